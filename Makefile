@@ -1,0 +1,27 @@
+PYTHON ?= python3
+# Any pip requirement, e.g. TORCH=torch==2.13.0
+TORCH ?= torch>=2.11
+BIN := .venv/bin
+
+.PHONY: bench test lint
+
+bench: .venv/.installed
+	$(BIN)/attnbench run configs/quickstart.yaml
+
+test: .venv/.installed-dev
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)" -e .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(BIN)/pip install --quiet -e ".[dev]"
+	touch $@

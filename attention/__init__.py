@@ -1,0 +1,35 @@
+"""Attention patterns and the backends that compute them. Tensors are [batch, tokens, heads, head_dim] throughout."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if __name__ != "attnbench.attention":
+    # A checkout also shows this folder as a top-level package, which would come with a registry of its own.
+    raise ImportError(f"import this package as `attnbench.attention`, not as `{__name__}`")
+
+if TYPE_CHECKING:
+    from attnbench.attention.lengths import Lengths
+    from attnbench.attention.module import Attention, use
+    from attnbench.attention.pattern import Buckets, Neighborhood, Pattern
+    from attnbench.attention.plan import Plan
+    from attnbench.attention.registry import register
+
+__all__ = ["Attention", "Buckets", "Lengths", "Neighborhood", "Pattern", "Plan", "register", "use"]
+
+_HOMES = {
+    "Attention": "module",
+    "Buckets": "pattern",
+    "Lengths": "lengths",
+    "Neighborhood": "pattern",
+    "Pattern": "pattern",
+    "Plan": "plan",
+    "register": "registry",
+    "use": "module",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # On demand, so that reading a config can use `catalog` and `pattern` without waiting for torch.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""One file for each library. Each lists its backends in BACKENDS."""

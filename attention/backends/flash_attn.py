@@ -1,0 +1,55 @@
+"""FlashAttention 2."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from attnbench.attention import varlen
+from attnbench.attention.backend import Backend, Library, Limits
+from attnbench.attention.lengths import Lengths
+from attnbench.attention.order import Order
+from attnbench.attention.plan import Plan
+from attnbench.attention.problem import Problem
+
+
+class FlashAttn(Backend):
+    name = "flash_attn"
+    summary = "FlashAttention 2: dense, window and varlen calls"
+    library = Library("flash-attn", "flash_attn", "pip install flash-attn --no-build-isolation")
+    limits = Limits(
+        {"cuda": {"causal", "window", "padded", "packed", "dropout", "gqa", "cross"}},
+        half_on_cuda=True,
+        max_head_dim=256,
+        equal_head_dims=True,
+        capability=(8, 0),
+    )
+    runs = frozenset({"flash-attn"})
+
+    def refuse(self, problem: Problem) -> list[str]:
+        if problem.cross and problem.features & {"causal", "window"}:
+            return ["with unequal lengths it aligns its mask to the last query, and this pattern to the first"]
+        return []
+
+    def order(self, problem: Problem, lengths: Lengths) -> Order:
+        return varlen.unpad(lengths, problem.device)
+
+    def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
+        if lengths.batching == "fixed":
+            return plan
+        return replace(plan, offsets=varlen.offsets(lengths, plan.order, problem.device))
+
+    def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+        from flash_attn import flash_attn_func, flash_attn_varlen_func
+
+        reach = plan.window - 1 if plan.window else -1
+        options = (plan.dropout, plan.scale, plan.causal, (reach, reach))
+        output: Tensor
+        if plan.offsets is None:
+            output = flash_attn_func(q, k, v, *options)
+            return output
+        flat = (x.flatten(0, 1) for x in (q, k, v))
+        output = flash_attn_varlen_func(*flat, plan.offsets, plan.offsets, plan.max_length, plan.max_length, *options)
+        return output.view(q.shape)
+
+
+BACKENDS = [FlashAttn()]

@@ -1,0 +1,84 @@
+"""FlexAttention: a Triton kernel generated for the pattern, which skips the blocks that the mask empties."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import flex_attention
+
+from attnbench.attention.backend import Backend, Limits
+from attnbench.attention.bias import by_distance
+from attnbench.attention.blocks import block_mask, tile_order
+from attnbench.attention.lengths import Lengths
+from attnbench.attention.order import Order
+from attnbench.attention.plan import Plan
+from attnbench.attention.problem import FEATURES, Problem
+
+# With a trained bias, the default tiles run out of shared memory.
+_SMALL_TILES: Any = {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_M1": 64, "BLOCK_N1": 64, "BLOCK_M2": 64, "BLOCK_N2": 64}
+
+
+@cache
+def _compiled() -> Callable[..., Any]:
+    # Uncompiled, it builds the whole score matrix. With fullgraph, the recompile limit is an error, not that.
+    return torch.compile(flex_attention, fullgraph=True)
+
+
+class Flex(Backend):
+    name = "flex"
+    summary = "FlexAttention with a block mask; its kernel is compiled even in an eager model"
+    limits = Limits({"cuda": frozenset(FEATURES) - {"linear", "dropout"}}, capability=(7, 0))
+    runs = frozenset({"flex"})
+
+    def refuse(self, problem: Problem) -> list[str]:
+        return ["its head size must be at least 16"] if min(problem.qk_dim, problem.v_dim) < 16 else []
+
+    def order(self, problem: Problem, lengths: Lengths) -> Order:
+        neighborhood = problem.pattern.neighborhood
+        return tile_order(neighborhood, lengths, problem.device) if neighborhood else Order()
+
+    def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
+        return replace(plan, state=block_mask(problem.pattern, lengths, problem.device))
+
+    def bind(self, plan: Plan, bias: Tensor | None, mask: Tensor | None) -> Plan:
+        if bias is not None and plan.buckets is not None:
+            bias = by_distance(bias, plan.buckets)
+        return replace(plan, bias=bias, mask=mask)
+
+    def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+        attend = flex_attention if torch.compiler.is_compiling() else _compiled()
+        output: Any = attend(
+            q.transpose(1, 2),
+            k.transpose(1, 2),
+            v.transpose(1, 2),
+            score_mod=_score_mod(plan, (q.shape[0], q.shape[2], q.shape[1], k.shape[1])),
+            block_mask=plan.state,
+            scale=plan.scale,
+            enable_gqa=bool(q.shape[2] != k.shape[2]),
+            kernel_options=None if plan.bias is None else _SMALL_TILES,
+        )
+        return output.transpose(1, 2)  # type: ignore[no-any-return]
+
+
+def _score_mod(plan: Plan, shape: tuple[int, ...]) -> Callable[..., Tensor] | None:
+    if plan.bias is None and plan.mask is None:
+        return None
+    line = plan.bias if plan.buckets is not None else None
+    dense = plan.bias.expand(shape) if plan.bias is not None and line is None else None
+    mask = None if plan.mask is None else plan.mask.expand(shape)
+    centre = plan.max_length - 1
+
+    def modify(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        if line is not None:
+            score = score + line[head, key - query + centre]
+        if dense is not None:
+            score = score + dense[row, head, query, key]
+        return score if mask is None else torch.where(mask[row, head, query, key], score, float("-inf"))
+
+    return modify
+
+
+BACKENDS = [Flex()]

@@ -1,0 +1,56 @@
+"""The textbook formula, with the whole score matrix in memory."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import dropout
+
+from attnbench.attention.backend import Backend, Limits, repeat_kv
+from attnbench.attention.lengths import Lengths
+from attnbench.attention.masks import dense_mask
+from attnbench.attention.plan import Plan
+from attnbench.attention.problem import FEATURES, Problem
+
+
+class Naive(Backend):
+    name = "naive"
+    summary = "the formula, with the score matrix in memory"
+    limits = Limits(dict.fromkeys(("cpu", "cuda"), frozenset(FEATURES)))
+    runs = frozenset()
+
+    def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
+        return replace(plan, mask=dense_mask(problem.pattern, lengths, problem.device))
+
+    def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+        heads, dtype = q.shape[2], q.dtype
+        q, k, v = (x.transpose(1, 2) for x in (q, repeat_kv(k, heads), repeat_kv(v, heads)))
+        with torch.autocast(q.device.type, enabled=False):
+            attend = _linear if plan.pattern.score == "linear" else _softmax
+            return attend(q, k, v, plan).to(dtype).transpose(1, 2)
+
+
+def _softmax(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+    # As baddbmm, because Inductor would turn softmax(q @ kᵀ) @ v into SDPA, and this row would time that.
+    scores = torch.baddbmm(q.new_zeros(()), q.flatten(0, 1), k.flatten(0, 1).mT, beta=0, alpha=plan.scale)
+    scores = scores.unflatten(0, q.shape[:2])
+    if plan.bias is not None:
+        scores = scores + plan.bias.to(scores.dtype)
+    if plan.mask is not None:
+        scores = torch.where(plan.mask, scores, torch.finfo(scores.dtype).min)
+    weights = dropout(scores.softmax(-1), plan.dropout)
+    if plan.pattern.masked and plan.mask is not None:
+        weights = weights * plan.mask.any(-1, keepdim=True)  # a query that sees nothing gives zeros
+    return weights @ v
+
+
+def _linear(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+    if q.dtype == torch.float16:  # its sums would overflow
+        q, k, v = q.float(), k.float(), v.float()
+    weights = q @ k.mT
+    if plan.mask is not None:
+        weights = weights * plan.mask
+    return (weights / weights.sum(-1, keepdim=True)) @ v
+
+
+BACKENDS = [Naive()]

@@ -1,0 +1,128 @@
+"""torch.nn.functional.scaled_dot_product_attention: as it chooses, or with one kernel forced."""
+
+import warnings
+from collections.abc import Set
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from attnbench.attention.backend import Backend, Limits, repeat_kv
+from attnbench.attention.bias import additive
+from attnbench.attention.lengths import Lengths
+from attnbench.attention.masks import dense_mask
+from attnbench.attention.plan import Plan
+from attnbench.attention.problem import FEATURES, Problem
+
+# Not looked up in torch.nn.functional, where people (and our redirection) replace it.
+_sdpa = torch._C._nn.scaled_dot_product_attention
+
+_SOFTMAX = frozenset(FEATURES) - {"linear"}
+_CAN_USE = {
+    SDPBackend.FLASH_ATTENTION: cuda.can_use_flash_attention,
+    SDPBackend.CUDNN_ATTENTION: cuda.can_use_cudnn_attention,
+    SDPBackend.EFFICIENT_ATTENTION: cuda.can_use_efficient_attention,
+}
+
+
+def needs_tensor_mask(problem: Problem) -> bool:
+    """Whether `is_causal` alone cannot say it. Padding lies to the right, where no real causal query looks."""
+    beyond_causal = problem.features & {"window", "packed", "neighborhood", "bias", "mask"}
+    return bool(beyond_causal) or (problem.batching == "padded" and not problem.pattern.causal)
+
+
+class Sdpa(Backend):
+    def __init__(
+        self, name: str, summary: str, kernel: SDPBackend | None, limits: Limits, runs: Set[str] | None
+    ) -> None:
+        self.name, self.summary, self.kernel, self.limits, self.runs = name, summary, kernel, limits, runs
+
+    def refuse(self, problem: Problem) -> list[str]:
+        if problem.device.type != "cuda" or self.kernel is None or self.kernel not in _CAN_USE:
+            return []
+        masked = needs_tensor_mask(problem)
+        if masked and self.kernel == SDPBackend.FLASH_ATTENTION:
+            return ["it takes no mask, which padding needs unless attention is causal"]
+        # What each kernel takes depends on the card and on the release, so torch is asked.
+        kv_heads = problem.heads if self._repeats_kv(problem) else problem.kv_heads
+        shapes = [(problem.heads, problem.qk_dim), (kv_heads, problem.qk_dim), (kv_heads, problem.v_dim)]
+        q, k, v = (
+            torch.empty(1, heads, 128, dim, dtype=problem.dtype, device=problem.device, requires_grad=problem.backward)
+            for heads, dim in shapes
+        )
+        mask = q.new_zeros(1, 1, 128, 128) if masked else None
+        causal = problem.pattern.causal and not masked
+        params = cuda.SDPAParams(q, k, v, mask, problem.pattern.dropout, causal, kv_heads != problem.heads)
+        with warnings.catch_warnings(record=True) as said, sdpa_kernel(self.kernel):
+            warnings.simplefilter("always")
+            if _CAN_USE[self.kernel](params, True):
+                return []
+        return [str(warning.message).partition(" (Triggered")[0] for warning in said] or ["PyTorch rules it out"]
+
+    def _repeats_kv(self, problem: Problem) -> bool:
+        # The efficient kernel knows no groups, so with them SDPA's own choice could sink to the math kernel.
+        may_need_efficient = self.kernel is None and (needs_tensor_mask(problem) or not problem.half)
+        return problem.device.type == "cuda" and (may_need_efficient or self.kernel == SDPBackend.EFFICIENT_ATTENTION)
+
+    def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
+        plan = replace(plan, state=self._repeats_kv(problem))
+        if not needs_tensor_mask(problem):
+            return plan
+        mask = dense_mask(problem.pattern, lengths, problem.device)
+        if problem.features & {"bias", "mask"}:
+            return replace(plan, mask=mask)
+        # SDPA would convert a boolean mask again in every layer.
+        return replace(plan, bias=additive(mask, None, problem.dtype))
+
+    def bind(self, plan: Plan, bias: Tensor | None, mask: Tensor | None) -> Plan:
+        plan = super().bind(plan, bias, mask)
+        return replace(plan, bias=additive(plan.mask, plan.bias, plan.dtype), mask=None)
+
+    def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+        if self.kernel is None:
+            return _attend(q, k, v, plan)
+        # Entered here and not around the model: the compile cache's key only sees what is inside the graph.
+        with sdpa_kernel(self.kernel):
+            return _attend(q, k, v, plan)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+    heads = q.shape[2]
+    if plan.state:
+        k, v = repeat_kv(k, heads), repeat_kv(v, heads)
+    return _sdpa(
+        q.transpose(1, 2),
+        k.transpose(1, 2),
+        v.transpose(1, 2),
+        attn_mask=plan.bias,
+        dropout_p=plan.dropout,
+        is_causal=plan.causal and plan.bias is None,
+        scale=plan.scale,
+        enable_gqa=bool(k.shape[2] != heads),
+    ).transpose(1, 2)
+
+
+_ANYWHERE = Limits({"cpu": _SOFTMAX, "cuda": _SOFTMAX})
+_FLASH = Limits(
+    {"cpu": _SOFTMAX - {"dropout", "bias"}, "cuda": {"causal", "padded", "dropout", "gqa", "cross"}},
+    half_on_cuda=True,
+    equal_head_dims=True,
+    capability=(8, 0),
+)
+_CUDNN = Limits({"cuda": _SOFTMAX - {"bias"}}, half_on_cuda=True, head_dim_multiple=8, capability=(8, 0))
+
+BACKENDS = [
+    Sdpa("sdpa", "the kernel that PyTorch picks by itself", None, _ANYWHERE, None),
+    Sdpa("sdpa_flash", "PyTorch's FlashAttention 2", SDPBackend.FLASH_ATTENTION, _FLASH, {"flash", "CPU flash"}),
+    Sdpa("sdpa_cudnn", "cuDNN's fused attention", SDPBackend.CUDNN_ATTENTION, _CUDNN, {"cuDNN"}),
+    Sdpa(
+        "sdpa_efficient",
+        "PyTorch's memory-efficient kernel",
+        SDPBackend.EFFICIENT_ATTENTION,
+        Limits({"cuda": _SOFTMAX}),
+        {"efficient"},
+    ),
+    Sdpa("sdpa_math", "PyTorch's unfused formula, in fp32", SDPBackend.MATH, _ANYWHERE, frozenset()),
+]

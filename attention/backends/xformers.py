@@ -1,0 +1,90 @@
+"""xformers' memory_efficient_attention, with a structured mask wherever it has one."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnbench.attention import varlen
+from attnbench.attention.backend import Backend, Library, Limits, repeat_kv
+from attnbench.attention.bias import additive
+from attnbench.attention.lengths import Lengths
+from attnbench.attention.masks import dense_mask
+from attnbench.attention.order import Order
+from attnbench.attention.plan import Plan
+from attnbench.attention.problem import FEATURES, Problem
+
+
+def _is_structured(problem: Problem) -> bool:
+    if problem.features & {"bias", "mask", "neighborhood"}:
+        return False
+    if not problem.pattern.window:
+        return True
+    if problem.batching != "fixed":
+        return problem.pattern.causal  # it has no block-diagonal window that looks both ways
+    # Only its flash kernels train with these windows.
+    has_flash = problem.half and torch.cuda.get_device_capability(problem.device) >= (8, 0)
+    return has_flash and not problem.cross and problem.qk_dim == problem.v_dim <= 256
+
+
+class Xformers(Backend):
+    name = "xformers"
+    summary = "memory_efficient_attention, which picks a flash or a CUTLASS kernel"
+    library = Library("xformers", "xformers.ops", "pip install xformers==0.0.35")
+    limits = Limits({"cuda": frozenset(FEATURES) - {"linear"}}, head_dim_multiple=8)
+    runs = frozenset({"flash-attn", "flash", "flash-attn 3", "efficient"})
+
+    def order(self, problem: Problem, lengths: Lengths) -> Order:
+        return varlen.unpad(lengths, problem.device) if _is_structured(problem) else Order()
+
+    def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
+        if not _is_structured(problem):
+            mask = dense_mask(problem.pattern, lengths, problem.device)
+            if problem.features & {"bias", "mask"}:
+                return replace(plan, mask=mask)
+            return replace(plan, bias=additive(mask, None, problem.dtype))
+        if lengths.batching == "fixed":
+            return replace(plan, state=_row_mask(plan))
+        offsets = varlen.offsets(lengths, plan.order, problem.device)
+        return replace(plan, offsets=offsets, state=_document_mask(plan, offsets, lengths))
+
+    def bind(self, plan: Plan, bias: Tensor | None, mask: Tensor | None) -> Plan:
+        plan = super().bind(plan, bias, mask)
+        return replace(plan, bias=additive(plan.mask, plan.bias, plan.dtype), mask=None)
+
+    def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+        from xformers.ops import memory_efficient_attention
+
+        batch, tokens, heads, _ = q.shape
+        k, v = repeat_kv(k, heads), repeat_kv(v, heads)  # its grouped form has no backward pass
+        if plan.offsets is not None:
+            q, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))
+        bias = plan.state if plan.bias is None else plan.bias.expand(batch, heads, tokens, k.shape[1])
+        # Already in our layout: the transpose that SDPA needs would make it attend over heads, without an error.
+        output: Tensor = memory_efficient_attention(q, k, v, bias, p=plan.dropout, scale=plan.scale)
+        return output.reshape(batch, tokens, heads, -1)
+
+
+def _row_mask(plan: Plan) -> Any:
+    from xformers.ops.fmha import attn_bias
+
+    if not plan.window:
+        return attn_bias.LowerTriangularMask() if plan.causal else None
+    if plan.causal:
+        return attn_bias.LowerTriangularFromBottomRightLocalAttentionMask(plan.window)
+    return attn_bias.LocalAttentionFromBottomRightMask(plan.window - 1, plan.window - 1)
+
+
+def _document_mask(plan: Plan, offsets: Tensor, lengths: Lengths) -> Any:
+    from xformers.ops.fmha import attn_bias
+
+    # `from_seqlens` would copy with a host sync, and its exact longest length would compile anew for each batch.
+    spans = attn_bias._SeqLenInfo(offsets, plan.max_length, 0, varlen.boundaries(lengths, plan.order))
+    mask = attn_bias.BlockDiagonalMask(spans, spans)
+    if plan.window:
+        return mask.make_local_attention(plan.window)
+    return mask.make_causal() if plan.causal else mask
+
+
+BACKENDS = [Xformers()]

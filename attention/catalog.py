@@ -1,0 +1,25 @@
+"""The names of the backends, known without importing torch."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+ENTRY_POINT_GROUP = "attnbench.backends"
+
+# Name: the file under backends/ whose BACKENDS holds it.
+BUILT_IN = {
+    "sdpa": "sdpa",
+    "sdpa_flash": "sdpa",
+    "sdpa_cudnn": "sdpa",
+    "sdpa_efficient": "sdpa",
+    "sdpa_math": "sdpa",
+    "naive": "naive",
+    "flex": "flex",
+    "flash_attn": "flash_attn",
+    "xformers": "xformers",
+}
+
+
+def unknown_backend(name: str, known: Iterable[str]) -> str:
+    guesses = get_close_matches(name, list(known), n=1)
+    hint = f' Did you mean "{guesses[0]}"?' if guesses else ""
+    return f'unknown backend "{name}".{hint} `attnbench backends` lists them.'

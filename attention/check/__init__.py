@@ -1,0 +1,38 @@
+"""The operator check: does a backend compute its problem's function, and that function's gradients?"""
+
+from dataclasses import replace
+
+import torch
+
+from attnbench.attention.backend import Backend
+from attnbench.attention.check.bench import Bench, Strides, Wrapper, WrongError
+from attnbench.attention.check.dropout import check_dropout
+from attnbench.attention.check.masks import check_mask
+from attnbench.attention.check.values import check_values
+from attnbench.attention.lengths import Lengths
+from attnbench.attention.problem import Problem
+
+__all__ = ["WrongError", "check_operator"]
+
+
+def check_operator(
+    backend: Backend,
+    problem: Problem,
+    lengths: Lengths,
+    *,
+    strides: Strides | None = None,
+    wrap: Wrapper = lambda function: function,
+    seed: int = 0,
+) -> float:
+    """Return the largest error as a share of its tolerance, or raise WrongError.
+
+    `strides` are those of q, k and v in the model. `wrap` applies the cell's compile mode and autocast.
+    """
+    generator = torch.Generator(problem.device).manual_seed(seed)
+    steady = replace(problem, pattern=replace(problem.pattern, dropout=0.0))
+    bench = Bench(backend, steady, lengths, strides, wrap, generator)
+    share = check_values(bench)
+    check_mask(bench)
+    if problem.pattern.dropout:
+        check_dropout(Bench(backend, problem, lengths, strides, wrap, generator), bench)
+    return share

@@ -1,0 +1,66 @@
+"""Output and gradients against float64, within a multiple of the plain formula's own rounding error."""
+
+import torch
+from torch import Tensor
+
+from attnbench.attention.check.bench import OUTPUT, Bench, Inputs, WrongError
+from attnbench.attention.lengths import Lengths
+from attnbench.attention.oracle import Oracle
+
+_OUTPUT_FACTOR = 3
+_GRADIENT_FACTOR = 5
+
+
+def epsilon(dtype: torch.dtype) -> float:
+    if dtype != torch.float32:
+        return torch.finfo(dtype).eps
+    # TF32 has the mantissa of fp16. True fp32 needs room for sums taken in another order.
+    return 1e-5 if torch.get_float32_matmul_precision() == "highest" else torch.finfo(torch.float16).eps
+
+
+def row_error(result: Tensor, truth: Tensor) -> float:
+    """The worst row's error, relative to that row's size plus the size of a typical one."""
+    norms = truth.norm(dim=-1)
+    # Rows that are zero by construction (filler, a lone key's dq) say nothing about the typical size.
+    sized = norms[norms > 1e-12]
+    typical = sized.square().mean().sqrt() if len(sized) else 1.0
+    return float(((result.double() - truth).norm(dim=-1) / (norms + typical)).max())
+
+
+def check_values(bench: Bench) -> float:
+    inputs = bench.random_inputs()
+    results = bench.candidate(inputs)
+    truth, plain = bench.oracle(inputs), bench.oracle(inputs, bench.problem.dtype)
+    worst = 0.0
+    for name, result in results.items():
+        factor = _OUTPUT_FACTOR if name == OUTPUT else _GRADIENT_FACTOR
+        tolerance = factor * row_error(plain[name], truth[name]) + epsilon(bench.problem.dtype)
+        share = row_error(result, truth[name]) / tolerance
+        if not share <= 1:  # a NaN tolerance is no pass
+            raise WrongError(f"{name} is off by {times(share)} the tolerance{_cause(bench, inputs, name, result)}")
+        worst = max(worst, share)
+    return worst
+
+
+def times(share: float) -> str:
+    return f"{share:.1f}×" if share < 10 else f"{share:,.0f}×"
+
+
+def _cause(bench: Bench, inputs: Inputs, name: str, result: Tensor) -> str:
+    if not result.any():
+        return ": it is all zeros"
+    if name == OUTPUT and _attends_over_heads(bench, inputs, result):
+        return (
+            ": it attends over the heads, not the tokens. "
+            "The layout is [batch, tokens, heads, head_dim]; transpose only for a kernel that wants heads first"
+        )
+    return ""
+
+
+def _attends_over_heads(bench: Bench, inputs: Inputs, output: Tensor) -> bool:
+    problem = bench.problem
+    if problem.features - {"causal"} or problem.heads == 1:
+        return False
+    q, k, v, got = (x[:1, :16].transpose(1, 2).double() for x in (inputs.q, inputs.k, inputs.v, output))
+    oracle = Oracle()
+    return row_error(got, oracle.call(q, k, v, oracle.plan(problem, Lengths.fixed(1, problem.heads)))) < 0.05

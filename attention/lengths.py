@@ -1,0 +1,63 @@
+"""Where the documents of a batch lie. Kept on the host, and never read inside a compiled graph."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+Batching = Literal["fixed", "padded", "packed"]
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """Each row holds its documents from the left. Filler takes the rest, and no real token sees it."""
+
+    rows: tuple[tuple[int, ...], ...]
+    width: int
+    batching: Batching
+    key_width: int | None = None  # where the keys are another sequence than the queries
+
+    def __post_init__(self) -> None:
+        if not self.rows or self.width < 1:
+            raise ValueError("a batch needs at least one row, one token wide")
+        for row in self.rows:
+            if sum(row) > self.width or min(row, default=0) < 0:
+                raise ValueError(f"documents of lengths {list(row)} do not fit a row of {self.width} tokens")
+
+    @classmethod
+    def fixed(cls, rows: int, width: int, key_width: int | None = None) -> Self:
+        return cls(((width,),) * rows, width, "fixed", None if key_width == width else key_width)
+
+    @classmethod
+    def padded(cls, lengths: Iterable[int], width: int) -> Self:
+        return cls(tuple((int(length),) for length in lengths), width, "padded")
+
+    @classmethod
+    def packed(cls, rows: Iterable[Iterable[int]], width: int) -> Self:
+        return cls(tuple(tuple(map(int, row)) for row in rows), width, "packed")
+
+    @property
+    def keys(self) -> int:
+        return self.key_width or self.width
+
+    @property
+    def slots(self) -> int:
+        return len(self.rows) * self.width
+
+    @property
+    def tokens(self) -> int:
+        """Real tokens, without filler."""
+        return sum(map(sum, self.rows))
+
+    @property
+    def documents(self) -> list[int]:
+        return [length for row in self.rows for length in row if length]
+
+    def segments(self) -> Iterator[tuple[int, bool]]:
+        """The length of each document and of each run of filler, row after row, and whether it is real."""
+        for row in self.rows:
+            yield from ((length, True) for length in row if length)
+            if filler := self.width - sum(row):
+                yield filler, False
+
+    def take(self, rows: slice) -> Self:
+        return replace(self, rows=self.rows[rows])

@@ -1,0 +1,95 @@
+"""The function that attention computes. Static, hashable and free of torch."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Neighborhood:
+    """Each token of a 1D to 3D grid, in raster order, sees a window around itself, as NATTEN defines it.
+
+    Every field has one entry an axis. A window at the border shifts inward and keeps its size.
+    """
+
+    grid: tuple[int, ...]
+    kernel: tuple[int, ...]
+    dilation: tuple[int, ...] = ()
+    stride: tuple[int, ...] = ()
+    causal: tuple[bool, ...] = ()
+
+    def __post_init__(self) -> None:
+        axes = len(self.grid)
+        if not 1 <= axes <= 3:
+            raise ValueError(f"a neighborhood has 1 to 3 axes, not {axes}")
+        for name, default in (("grid", 0), ("kernel", 0), ("dilation", 1), ("stride", 1), ("causal", False)):
+            values = tuple(getattr(self, name)) or (default,) * axes
+            if len(values) != axes:
+                raise ValueError(f"{name} has {len(values)} entries, but the grid has {axes} axes")
+            object.__setattr__(self, name, values)
+        for axis, (size, kernel, dilation, stride, _) in enumerate(self.axes):
+            if min(kernel, dilation, stride) < 1:
+                raise ValueError(f"kernel, dilation and stride must be at least 1 on axis {axis}")
+            if stride > kernel:
+                raise ValueError(f"stride {stride} is larger than kernel {kernel} on axis {axis}")
+            if kernel * dilation > size:
+                raise ValueError(f"kernel {kernel} × dilation {dilation} exceeds the {size} tokens of axis {axis}")
+
+    @property
+    def axes(self) -> list[tuple[int, int, int, int, bool]]:
+        """Size, kernel, dilation, stride and causality of each axis."""
+        return list(zip(self.grid, self.kernel, self.dilation, self.stride, self.causal, strict=True))
+
+    @property
+    def tokens(self) -> int:
+        return math.prod(self.grid)
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """T5's rule from a distance to a row of a learned [count, heads] table: exact when near, logarithmic when far."""
+
+    count: int = 32
+    max_distance: int = 128
+
+    def __post_init__(self) -> None:
+        if self.count < 4 or self.count % 2 or self.max_distance <= self.count // 4:
+            raise ValueError("the bucket count must be even and at least 4, and max_distance above a quarter of it")
+
+    def of(self, distance: int) -> int:
+        """The bucket of `key - query`. Keys after the query take the upper half."""
+        half = self.count // 2
+        exact = half // 2
+        bucket = abs(distance)
+        if bucket >= exact:
+            steps = math.log(bucket / exact) / math.log(self.max_distance / exact) * (half - exact)
+            bucket = min(half - 1, exact + int(steps + 1e-9))  # a whole step must not round down
+        return bucket + (half if distance > 0 else 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pattern:
+    """Which keys a query sees, and how it weighs them."""
+
+    causal: bool = False
+    window: int | None = None  # keys fewer than this many tokens away, on both sides unless causal
+    neighborhood: Neighborhood | None = None
+    masked: bool = False  # each call brings a boolean mask of its own
+    score: Literal["softmax", "linear"] = "softmax"  # linear: q · k over its sum, for positive q and k
+    bias: Buckets | Literal["dense"] | None = None
+    scale: float | None = None  # None is 1 / sqrt(head_dim)
+    dropout: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.score not in ("softmax", "linear"):
+            raise ValueError(f'score must be "softmax" or "linear", not {self.score!r}')
+        if self.window is not None and self.window < 1:
+            raise ValueError(f"window must be at least 1, not {self.window}")
+        if not 0 <= self.dropout < 1:
+            raise ValueError(f"dropout must lie in [0, 1), not {self.dropout}")
+        if self.scale is not None and self.scale <= 0:
+            raise ValueError(f"scale must be positive, not {self.scale}")
+        if self.neighborhood and (self.causal or self.window or self.bias or self.masked):
+            raise ValueError("a neighborhood has its own causal axes, and takes no window, bias or mask")
+        if self.score == "linear" and (self.bias or self.scale or self.dropout):
+            raise ValueError("linear attention takes no bias, scale or dropout")
