@@ -56,7 +56,7 @@ def _blocks(span: Span, size: int) -> tuple[Tensor, Tensor]:
     """For [rows, query blocks, key blocks]: whether some pair may be visible, and whether all are."""
 
     def blocked(x: Tensor, fill: int) -> Tensor:
-        return pad(x, (0, -x.shape[1] % size), value=fill).unflatten(1, (-1, size))
+        return pad(x, (0, -x.shape[1] % size), value=fill).view(len(x), -1, size)
 
     key = blocked(span.key, _UNSEEN)
     lowest, highest = key.amin(2)[:, None], key.amax(2)[:, None]

@@ -49,8 +49,8 @@ class Flex(Backend):
         return replace(plan, bias=bias, mask=mask)
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
-        attend = flex_attention if torch.compiler.is_compiling() else _compiled()
-        output: Any = attend(
+        attend: Any = flex_attention if torch.compiler.is_compiling() else _compiled()
+        output: Tensor = attend(
             q.transpose(1, 2),
             k.transpose(1, 2),
             v.transpose(1, 2),
@@ -60,7 +60,7 @@ class Flex(Backend):
             enable_gqa=bool(q.shape[2] != k.shape[2]),
             kernel_options=None if plan.bias is None else _SMALL_TILES,
         )
-        return output.transpose(1, 2)  # type: ignore[no-any-return]
+        return output.transpose(1, 2)
 
 
 def _score_mod(plan: Plan, shape: tuple[int, ...]) -> Callable[..., Tensor] | None:

@@ -1,0 +1,54 @@
+"""A run's progress on standard error: a live bar in a terminal, one line an event in a log."""
+
+import time
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import Progress as Bars
+
+from attnbench.report.labels import cell_label, printable, varying_keys
+from attnbench.report.terminal import say
+from attnbench.results.record import Cell
+from attnbench.sweep.progress import Progress
+
+
+class TerminalProgress(Progress):
+    def __init__(self, console: Console) -> None:
+        self.console, self.started = console, time.monotonic()
+        self.keys: list[str] = []
+        title, latest = TextColumn("{task.description}"), TextColumn("{task.fields[latest]}", "dim", markup=False)
+        columns = (SpinnerColumn(), title, BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), latest)
+        # Seldom redrawn: on CPU, this process shares its cores with the trial.
+        self.bars = Bars(
+            *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
+        )
+        self.task = self.bars.add_task("Starting", total=None, latest="")
+
+    def __enter__(self) -> Self:
+        self.bars.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self.console.is_terminal:
+            self.bars.stop()
+
+    def planned(self, cells: list[Cell]) -> None:
+        self.keys = varying_keys(cell.config for cell in cells)
+
+    def stage(self, title: str, total: int | None = None) -> None:
+        self.bars.remove_task(self.task)
+        self.task = self.bars.add_task(title, total=total, latest="")
+        self._log(title)
+
+    def finished(self, cell: Cell, outcome: str) -> None:
+        text = f"{cell_label(cell.config, self.keys)}: {outcome}"
+        self.bars.update(self.task, advance=1, latest=printable(text))
+        self._log(f"  {text}")
+
+    def note(self, text: str) -> None:
+        say(self.console, text, "yellow")
+
+    def _log(self, text: str) -> None:
+        if not self.console.is_terminal:
+            say(self.console, f"{time.monotonic() - self.started:4.0f} s  {text}")

@@ -1,0 +1,97 @@
+"""A config as a flat table from key to node, which later layers overwrite key by key."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from attnbench.config.document import Node
+
+Key = tuple[str, ...]
+Entries = dict[Key, Node]
+
+# `compile: inductor` stands for `compile: {mode: inductor}`.
+_SHORTHANDS = {"model": "name", "data": "name", "compile": "mode"}
+# Below these, a name can have dots of its own.
+_FREE_FORM = (("compile", "options"), ("env",))
+_RIVALS = ({("data", "batch_size"), ("data", "tokens_per_batch")},)
+
+
+def dotted(key: Key) -> str:
+    return ".".join(key)
+
+
+def split(name: str, parent: Key = ()) -> Key:
+    key = (*parent, *(part.strip() for part in name.split(".")))
+    for prefix in _FREE_FORM:
+        if key[: len(prefix)] == prefix and len(key) > len(prefix):
+            return (*prefix, dotted(key[len(prefix) :]))
+    return key
+
+
+def leaves(node: Node, key: Key = ()) -> Iterator[tuple[Key, Node]]:
+    if isinstance(node.value, dict):
+        for name, child in node.value.items():
+            yield from leaves(child, split(name, key))
+    elif len(key) == 1 and key[0] in _SHORTHANDS:
+        if node.value is not None:
+            yield (*key, _SHORTHANDS[key[0]]), node
+    else:
+        yield key, node
+
+
+def flatten(node: Node, key: Key = ()) -> Entries:
+    entries: Entries = {}
+    for leaf_key, leaf in leaves(node, key):
+        clash = (
+            leaf_key
+            if leaf_key in entries
+            else next((k for k in entries if within(k, leaf_key) or within(leaf_key, k)), None)
+        )
+        if clash:
+            raise leaf.place.error(f'"{dotted(clash)}" is set twice, first at {entries[clash].place.label}. Keep one')
+        entries[leaf_key] = leaf
+    return entries
+
+
+def within(key: Key, outer: Key) -> bool:
+    return key[: len(outer)] == outer
+
+
+def overlap(a: Key, b: Key) -> bool:
+    """Whether setting one key undoes the other."""
+    return within(a, b) or within(b, a) or {a, b} in _RIVALS
+
+
+def overlay(below: Entries, above: Entries) -> Entries:
+    return {key: node for key, node in below.items() if not any(overlap(key, new) for new in above)} | above
+
+
+def nest(entries: Entries) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, node in entries.items():
+        branch = tree
+        for name in key[:-1]:
+            branch = branch.setdefault(name, {})
+        branch[key[-1]] = _resolved(key, node)
+    return tree
+
+
+def _resolved(key: Key, node: Node) -> Any:
+    """The plain value, with paths made absolute: a relative one starts at the file that names it."""
+    if key == ("plugins",):
+        return [existing_path(item, "plugins") for item in node.items() if item.value is not None]
+    if key == ("data", "path") and node.value is not None:
+        return existing_path(node, "data.path")
+    if key == ("data", "tokenizer") and isinstance(node.value, str) and (node.place.folder / node.value).is_dir():
+        return existing_path(node, "data.tokenizer") if node.value != "bytes" else node.value
+    return node.plain()
+
+
+def existing_path(node: Node, name: str) -> str:
+    if isinstance(node.value, dict | list) or node.value == "":
+        raise node.place.error(f"{name}: expected one path")
+    path = node.place.folder / Path(str(node.value)).expanduser()
+    try:
+        return str(path.resolve(strict=True))
+    except (OSError, ValueError) as error:
+        raise node.place.error(f"{name}: {path} does not exist, or cannot be reached") from error

@@ -1,0 +1,184 @@
+"""Expands a config's sweep into cells, each with its group and its baseline."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from attnbench.attention.catalog import unknown_backend
+from attnbench.config.document import Node, Place
+from attnbench.config.entries import Entries, Key, dotted, flatten, leaves, nest, overlap, overlay, split, within
+from attnbench.config.identity import cell_id, group_id, idle_keys
+from attnbench.config.layers import Layer
+from attnbench.config.schema import CellConfig, RunSettings
+from attnbench.config.validate import place_of, validate
+from attnbench.errors import InputError
+
+MAX_CELLS = 2000
+
+Point = dict[Key, Node]  # one value for each swept key
+
+
+@dataclass(frozen=True)
+class PlannedCell:
+    id: str
+    group: str
+    baseline: str  # the id that its baseline has, or would have
+    config: CellConfig
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What a config leaves to the machine."""
+
+    device: str  # cpu or cuda
+    precision: str
+    backends: Sequence[str]
+    all_backends_known: bool = True  # False until the plugins have been run
+
+
+class Expansion:
+    def __init__(self, layer: Layer, machine: Machine, place: Place, folder: Path) -> None:
+        self.layer, self.machine, self.place, self.folder = layer, machine, place, folder
+        own = {key: node for key, node in layer.settings.items() if key[0] not in RunSettings.model_fields}
+        self.base = overlay({("precision",): Node(machine.precision, place)}, own)
+        self.pinned = {key: node for key, node in layer.pinned.items() if key in own}
+        self.axes = dict(layer.axes)
+        self.axes |= self._with_all_backends()
+
+    def cells(self) -> list[PlannedCell]:
+        points = self._points()
+        configs = [self._validate(self._entries(point)) for point in points]
+        self._refuse_idle_keys(points, configs)
+        baseline = self._baseline(points)
+        cells: dict[str, PlannedCell] = {}
+        for point in points:
+            config = self._effective(point)
+            self._check_on_machine(config, self._entries(point))
+            reference = cell_id(self._baseline_config(point, baseline), self.folder)
+            cell = PlannedCell(cell_id(config, self.folder), group_id(config, self.folder), reference, config)
+            cells.setdefault(cell.id, cell)
+        return list(cells.values())
+
+    def _with_all_backends(self) -> dict[Key, list[Node]]:
+        key = ("attention",)
+        values = self.axes.get(key) or ([self.base[key]] if key in self.base else [])
+        if [str(node.value).lower() for node in values] != ["all"]:
+            return {}
+        return {key: [Node(name, values[0].place) for name in self.machine.backends]}
+
+    def _points(self) -> list[Point]:
+        grids = [self.axes]
+        for rule in self.layer.add or ():
+            named = {split(name): [node] for name, node in rule.value.items()}
+            fixed = [leaf for key, (node,) in named.items() for leaf, _ in leaves(node, key)]
+            grids.append({k: v for k, v in self.axes.items() if not any(overlap(k, leaf) for leaf in fixed)} | named)
+        count = sum(math.prod(map(len, grid.values())) for grid in grids)
+        if count > MAX_CELLS:
+            place = next(iter(grids[-1].values()))[0].place
+            raise place.error(
+                f"the sweep has {count:,} cells, and the limit is {MAX_CELLS:,}. Split it into several runs"
+            )
+        for key, values in self.axes.items():
+            seen: set[str] = set()
+            for node in values:
+                if (text := repr(node.plain())) in seen:
+                    raise node.place.error(f"sweep.{dotted(key)}: {text} is listed twice")
+                seen.add(text)
+        points = [dict(zip(grid, values, strict=True)) for grid in grids for values in product(*grid.values())]
+        return self._without_skipped(points)
+
+    def _without_skipped(self, points: list[Point]) -> list[Point]:
+        skipped: set[int] = set()
+        for rule in self.layer.skip or ():
+            wanted = flatten(rule)
+            choices = [dict(zip(wanted, nodes, strict=True)) for nodes in product(*map(Node.items, wanted.values()))]
+            hits = {n for n, point in enumerate(points) if any(self._has(point, c) for c in [*choices, wanted])}
+            if not hits and not self.layer.changed_after_skip:
+                self._validate(overlay(self._entries(points[0]), choices[0] if choices else wanted))
+                raise rule.place.error(f"sweep.skip: no cell has {rule.plain()}")
+            skipped |= hits
+        if len(skipped) == len(points):
+            raise (self.layer.skip or [])[0].place.error("sweep.skip leaves no cell")
+        return [point for number, point in enumerate(points) if number not in skipped]
+
+    def _has(self, point: Point, wanted: Entries) -> bool:
+        """Whether the cell already has these values, however they are spelt."""
+        entries = self._entries(point)
+        try:
+            return self._validate(overlay(entries, wanted)) == self._validate(entries)
+        except InputError:
+            return False
+
+    def _entries(self, point: Point) -> Entries:
+        entries = self.base
+        for key, node in point.items():
+            entries = overlay(entries, flatten(node, key))
+        return overlay(entries, self.pinned)
+
+    def _validate(self, entries: Entries) -> CellConfig:
+        return validate(CellConfig, entries, self.place)
+
+    def _effective(self, point: Point) -> CellConfig:
+        """Without the keys that are meant for other cells, so that an eager cell is not run once per compile option."""
+        entries = self._entries(point)
+        idle = idle_keys(self._validate(entries))
+        return self._validate({key: node for key, node in entries.items() if not any(within(key, i) for i in idle)})
+
+    def _refuse_idle_keys(self, points: list[Point], configs: list[CellConfig]) -> None:
+        used: set[Key] = set()
+        unused: dict[Key, tuple[Node, str]] = {}
+        for point, config in zip(points, configs, strict=True):
+            idle, changed = idle_keys(config), config.model_dump(exclude_defaults=True)
+            for key, node in self._entries(point).items():
+                if key[:2] not in idle:
+                    used.add(key)
+                elif key[1] in changed.get(key[0], {}):
+                    unused[key] = (node, idle[key[:2]])
+        for key, (node, why) in unused.items():
+            if key not in used:
+                raise node.place.error(
+                    f"{dotted(key)} would have no effect: {why}. Remove it, or set it to its default"
+                )
+
+    def _baseline(self, points: list[Point]) -> Entries:
+        baseline = {}
+        for key, node in self.layer.baseline.items():
+            if any(self._has(point, {key: node}) for point in points):
+                baseline[key] = node
+            elif not any(overlap(key, changed) for changed in self.layer.changed_after_baseline):
+                self._validate(overlay(self._entries(points[0]), {key: node}))
+                raise node.place.error(f"baseline: no cell has {dotted(key)}: {node.plain()}. Add it to the sweep")
+        return baseline
+
+    def _baseline_config(self, point: Point, baseline: Entries) -> CellConfig:
+        compared = ("attention", "compile")
+        reference = {key: node for key, node in point.items() if key[0] not in compared}
+        reference |= {key: values[0] for key, values in self.axes.items() if key[0] in compared}
+        reference = {key: node for key, node in reference.items() if not any(overlap(key, k) for k in baseline)}
+        return self._effective(reference | baseline)
+
+    def _check_on_machine(self, config: CellConfig, entries: Entries) -> None:
+        def refuse(key: str, message: str) -> InputError:
+            return place_of(split(key), entries, self.place).error(f"{key}: {message}")
+
+        if self.machine.all_backends_known and config.attention not in self.machine.backends:
+            raise refuse("attention", unknown_backend(config.attention, self.machine.backends))
+        if self.machine.device == "cpu" and config.memory_limit:
+            raise refuse("memory_limit", "this limits a GPU, and the run is on CPU")
+        if self.machine.device == "cpu" and config.train.tf32:
+            raise refuse("train.tf32", "TF32 needs a GPU, and the run is on CPU")
+        if "CUDA_VISIBLE_DEVICES" in config.env:
+            raise refuse("env.CUDA_VISIBLE_DEVICES", "a run has one GPU; choose it with `device: cuda:N`")
+
+    def described(self) -> dict[str, Any]:
+        """The config with all layers merged, as it could be written in one file."""
+        layer = self.layer
+        sweep: dict[str, Any] = {dotted(key): [node.plain() for node in values] for key, values in self.axes.items()}
+        sweep |= {
+            name: [r.plain() for r in rules] for name, rules in (("add", layer.add), ("skip", layer.skip)) if rules
+        }
+        baseline = {dotted(key): node.plain() for key, node in layer.baseline.items()}
+        return nest(layer.settings) | {name: part for name, part in (("sweep", sweep), ("baseline", baseline)) if part}

@@ -1,0 +1,74 @@
+"""A config as read, before it has met the machine."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from attnbench.attention.catalog import BUILT_IN, ENTRY_POINT_GROUP
+from attnbench.config.document import Place, read_file, wrap
+from attnbench.config.expand import Expansion, Machine, PlannedCell
+from attnbench.config.layers import SHIPPED, Layer, argument_layers, find_config, read_layers
+from attnbench.config.schema import RunSettings
+from attnbench.config.validate import TOP_LEVEL, place_of, validate
+from attnbench.errors import InputError
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    settings: RunSettings
+    cells: list[PlannedCell]
+    config: dict[str, Any]
+    scaled_down: bool  # by the config's `on_cpu` section
+
+
+class Experiment:
+    def __init__(self, source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> None:
+        """Raises InputError for all that can be known to be wrong without torch."""
+        if isinstance(source, Mapping):
+            self.name, root = "run", wrap(dict(source), Place("the config", Path.cwd()))
+        else:
+            path = find_config(source)
+            self.name, root = path.stem, read_file(path)
+        self.place = root.place
+        self.folder = Path.cwd() if root.place.folder.is_relative_to(SHIPPED.resolve()) else root.place.folder
+        gpu, cpu = read_layers(root)
+        arguments = argument_layers(overrides)
+        self._layers = {"cuda": reduce(Layer.under, gpu + arguments), "cpu": reduce(Layer.under, cpu + arguments)}
+        self._has_cpu_section = len(cpu) > len(gpu)
+        self.settings = self._settings("cuda")
+        self._check_early()
+
+    def plan(self, machine: Machine) -> RunPlan:
+        expansion = Expansion(self._layers[machine.device], machine, self.place, self.folder)
+        scaled_down = machine.device == "cpu" and self._has_cpu_section
+        return RunPlan(self._settings(machine.device), expansion.cells(), expansion.described(), scaled_down)
+
+    def located(self, error: InputError) -> InputError:
+        """Adds the line to an error from a child process, if its message starts with a key that is set."""
+        layer = self._layers["cuda"]
+        entries = layer.settings | {key: values[0] for key, values in layer.axes.items()}
+        key = tuple(str(error).partition(": ")[0].split("."))
+        return place_of(key, entries, self.place).error(str(error)) if key[0] in TOP_LEVEL else error
+
+    def _settings(self, device: str) -> RunSettings:
+        entries = {
+            key: node for key, node in self._layers[device].settings.items() if key[0] in RunSettings.model_fields
+        }
+        return validate(RunSettings, entries, self.place)
+
+    def _check_early(self) -> None:
+        if self._settings("cpu").model_dump(exclude={"measure"}) != self.settings.model_dump(exclude={"measure"}):
+            raise self.place.error("on_cpu cannot change `device` or `plugins`")
+        backends = [*BUILT_IN, *entry_points(group=ENTRY_POINT_GROUP).names]
+        errors = []
+        for device, precision in (("cuda", "bf16-mixed"), ("cpu", "32-true")):
+            if self.settings.device.startswith((device, "auto")):
+                try:
+                    self.plan(Machine(device, precision, backends, all_backends_known=not self.settings.plugins))
+                    return
+                except InputError as error:
+                    errors.append(error)
+        raise errors[0]

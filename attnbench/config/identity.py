@@ -1,0 +1,62 @@
+"""What makes two cells the same cell, or members of one group."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from attnbench.config.entries import Key
+from attnbench.config.schema import CellConfig
+
+
+def cell_id(config: CellConfig, folder: Path) -> str:
+    return _digest(_settings(config, folder))
+
+
+def group_id(config: CellConfig, folder: Path) -> str:
+    """Equal for cells that train the same function on the same data in the same precision."""
+    settings = _settings(config, folder)
+    for key in ("attention", "compile", "env"):
+        settings.pop(key, None)
+    for section, key in (("train", "checkpointing"), ("train", "accumulate"), ("data", "batch_size")):
+        settings.setdefault(section, {}).pop(key, None)
+    if config.data.batching != "fixed":
+        settings["data"]["batching"] = "documents"
+    return _digest(settings)
+
+
+def _settings(config: CellConfig, folder: Path) -> dict[str, Any]:
+    # Without defaults, so that a key added by a later release changes no id. Paths count from the config's folder.
+    settings = config.model_dump(mode="json", exclude_defaults=True)
+    for section in ("model", "data"):
+        for key, value in settings.get(section, {}).items():
+            if isinstance(value, str) and Path(value).is_absolute():
+                settings[section][key] = os.path.relpath(value, folder)
+    settings["model"] |= {"name": settings["model"].get("name", config.model.name)}
+    settings["model"].pop("preset", None)
+    return settings
+
+
+def _digest(settings: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def idle_keys(config: CellConfig) -> dict[Key, str]:
+    """The keys that can have no effect on this cell, and why."""
+    idle: dict[Key, str] = {}
+    if not config.compile.enabled:
+        idle |= {("compile", key): "no cell is compiled" for key in ("fullgraph", "dynamic", "scope", "options")}
+    elif config.compile.mode == "aot_eager":
+        idle["compile", "options"] = "aot_eager does not use Inductor"
+    if config.data.batching == "fixed":
+        idle["data", "lengths"] = "it needs `data.batching: padded` or `packed`"
+    if config.data.name != "text":
+        idle |= {("data", key): "it needs `data.name: text`" for key in ("path", "tokenizer", "text_field")}
+    elif (config.data.path or "").endswith(".bin"):
+        idle |= {("data", key): "a .bin file is tokenized already" for key in ("tokenizer", "text_field")}
+    elif config.data.path is None:
+        idle["data", "text_field"] = "it needs a JSONL file in `data.path`"
+    if config.precision != "32-true":
+        idle["train", "tf32"] = "it needs `precision: 32-true`"
+    return idle

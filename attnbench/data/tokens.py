@@ -1,0 +1,61 @@
+"""Batches of tokens, with the targets of next-token or masked-token training."""
+
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from attnbench.attention.lengths import Lengths
+from attnbench.config.schema import DataSettings
+from attnbench.data.batch import Batch
+from attnbench.data.corpus import Corpus
+from attnbench.data.rows import Documents, PackedRows, Row
+from attnbench.errors import InputError
+from attnbench.models.layers import IGNORE
+
+Objective = Literal["next", "masked"]
+
+
+class TokenBatches:
+    def __init__(self, corpus: Corpus, settings: DataSettings, vocab: int, objective: Objective, seed: int) -> None:
+        assert settings.seq_len
+        self.corpus, self.settings, self.vocab, self.objective, self.seed = corpus, settings, vocab, objective, seed
+        self.width = settings.seq_len
+        if settings.batching != "fixed":
+            self.documents = Documents(corpus, settings, self.width, seed)
+        elif len(corpus.tokens) <= self.width:
+            raise InputError(f"the data has {len(corpus.tokens)} tokens, and one row needs {self.width + 1}")
+        if settings.batching == "packed":
+            self.packed = PackedRows(self.documents)
+
+    def __getitem__(self, index: int) -> Batch:
+        random = np.random.default_rng([self.seed, index])
+        rows = self._rows(index, random)
+        shape = (len(rows), self.width)
+        ids, positions, successors = np.zeros(shape, np.int64), np.zeros(shape, np.int64), np.full(shape, IGNORE)
+        # A fixed row is a stretch of the stream, so its last token has a successor too.
+        beyond = int(self.settings.batching == "fixed")
+        for number, row in enumerate(rows):
+            at = 0
+            for start, length in row:
+                tokens = self.corpus.tokens[start : start + length + beyond]
+                ids[number, at : at + length] = tokens[:length]
+                positions[number, at : at + length] = np.arange(length)
+                successors[number, at : at + len(tokens[1:])] = tokens[1:]
+                at += length
+        if (highest := max(ids.max(), successors.max())) >= self.vocab:
+            raise InputError(f"the data holds token {highest}, but `model.vocab` is {self.vocab}. Raise it")
+        lengths = Lengths(tuple(tuple(length for _, length in row) for row in rows), self.width, self.settings.batching)
+        arrays: dict[str, NDArray[Any]] = {"input_ids": ids, "positions": positions, "labels": successors}
+        return Batch({name: torch.from_numpy(array) for name, array in arrays.items()}, lengths)
+
+    def _rows(self, index: int, random: np.random.Generator) -> list[Row]:
+        count = self.settings.batch_size
+        if self.settings.batching == "packed":
+            return [self.packed[index * count + number] for number in range(count)]
+        if self.settings.batching == "padded":
+            return [[document] for document in self.documents.take(index * count, count)]
+        return [
+            [(int(start), self.width)] for start in random.integers(len(self.corpus.tokens) - self.width, size=count)
+        ]

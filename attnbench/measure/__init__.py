@@ -1,0 +1,1 @@
+"""What runs in the child processes: the check, the timing and the profile."""

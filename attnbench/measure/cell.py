@@ -1,0 +1,50 @@
+"""Sets a process up for one cell."""
+
+import os
+
+import torch
+
+from attnbench.attention.backend import Backend, UnavailableError
+from attnbench.attention.registry import get_backend
+from attnbench.measure.jobs import CellJob, DataJob, RefusalJob
+from attnbench.training.compiling import allow_warm_starts
+from attnbench.training.subject import Subject
+from attnbench.training.subjects import make_subject
+
+
+def set_up(job: CellJob) -> Subject:
+    config, device, cache = job.config, torch.device(job.workplace.device), job.workplace.cache
+    assert cache
+    # The cache's key leaves out things that cells differ in, such as the autocast dtype.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / job.id)
+    os.environ["TRITON_CACHE_DIR"] = str(cache / job.id / "triton")
+    allow_warm_starts()
+    torch.set_float32_matmul_precision("high" if config.train.tf32 else "highest")
+    torch.backends.cudnn.allow_tf32 = config.train.tf32
+    if device.type == "cuda":
+        torch.set_num_threads(1)  # the host's tensors are small, and idle OpenMP threads spin
+        if not isinstance(job, DataJob | RefusalJob):
+            torch.cuda.set_device(device)
+            _limit_memory(config.memory_limit, device)
+    return make_subject(config, device, cache / "data")
+
+
+def _limit_memory(limit: int | None, device: torch.device) -> None:
+    total = torch.cuda.get_device_properties(device).total_memory
+    if limit and limit > total:
+        raise UnavailableError("unsupported", f"memory_limit is above this card's {total / 2**30:.0f} GiB")
+    if limit:
+        torch.cuda.set_per_process_memory_fraction(limit / total, device)
+
+
+def accepted_backend(subject: Subject) -> Backend:
+    """The cell's backend, or UnavailableError."""
+    config = subject.config
+    backend = get_backend(config.attention)
+    for problem in subject.problems():
+        backend.require(problem)
+    if subject.device.type == "cpu" and config.precision == "16-mixed":
+        raise UnavailableError("unsupported", "Lightning has no 16-mixed on CPU. Use 32-true or bf16-mixed")
+    if subject.device.type == "cpu" and config.compile.mode == "reduce-overhead":
+        raise UnavailableError("unsupported", "reduce-overhead means CUDA graphs, which need a GPU. Use inductor")
+    return backend

@@ -1,0 +1,122 @@
+"""All that crosses between the main process and a child. Free of torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from attnbench.config.schema import CellConfig, MeasureSettings
+from attnbench.results.record import Check, Compile, Environment, Memory, Status
+
+
+@dataclass(frozen=True)
+class Workplace:
+    device: str
+    plugins: tuple[str, ...] = ()
+    cache: Path | None = None  # the run's; each cell has a compile cache in it
+
+
+@dataclass(frozen=True)
+class Job:
+    workplace: Workplace
+
+
+@dataclass(frozen=True)
+class ProbeJob(Job):
+    """Answered with Probed."""
+
+
+@dataclass(frozen=True)
+class BackendJob(Job):
+    """Answered with BackendReport."""
+
+    name: str
+    check: bool
+
+
+@dataclass(frozen=True)
+class CellJob(Job):
+    id: str
+    config: CellConfig
+
+
+@dataclass(frozen=True)
+class DataJob(CellJob):
+    """Reads the data once, so that its errors come before any work."""
+
+
+@dataclass(frozen=True)
+class PeakJob(CellJob):
+    """Answered with a Peak."""
+
+
+@dataclass(frozen=True)
+class RefusalJob(CellJob):
+    """Fails if the backend cannot run the cell."""
+
+
+@dataclass(frozen=True)
+class PrepareJob(CellJob):
+    """Checks and compiles. Answered with Prepared."""
+
+
+@dataclass(frozen=True)
+class TrialJob(CellJob):
+    """Answered with AtGate; then, once released, with a Trial and perhaps Profiled."""
+
+    measure: MeasureSettings
+    round: int
+    profile: bool
+
+
+@dataclass(frozen=True)
+class Envelope:
+    job: Job
+    directory: Path
+    log: Path
+
+
+@dataclass(frozen=True)
+class Probed:
+    environment: Environment
+    precision: str
+    backends: list[str]
+
+
+@dataclass(frozen=True)
+class BackendReport:
+    summary: str
+    features: list[str]
+    status: Status
+    detail: str
+
+
+@dataclass(frozen=True)
+class Prepared:
+    check: Check
+    compile: Compile | None
+    unpadded: bool
+    footprint: int | None  # an estimate of the bytes that a trial takes
+
+
+@dataclass(frozen=True)
+class AtGate:
+    """Started up and idle, until the device is free for this trial alone."""
+
+    footprint: int
+
+
+@dataclass(frozen=True)
+class Profiled:
+    kernels: list[str]
+    family: str | None
+    memory: Memory | None  # on CPU, where only the profiler sees it
+
+
+@dataclass(frozen=True)
+class Failed:
+    status: Status
+    reason: str
+
+
+@dataclass(frozen=True)
+class BadInput:
+    message: str

@@ -1,0 +1,45 @@
+"""A process's own peak memory, and what it is made of."""
+
+import resource
+import sys
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from attnbench.results.record import Memory
+
+_CUDA_CONTEXT = 1 << 30
+
+
+def tensor_bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def footprint(device: torch.device) -> int:
+    """The most that this process has taken from the device, whatever for."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device) + _CUDA_CONTEXT
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def lasting_parts(module: nn.Module, optimizers: Iterable[Optimizer]) -> Memory:
+    """With a peak of only what lives between steps."""
+    weights = tensor_bytes([*module.parameters(), *module.buffers()])
+    states = [value for optimizer in optimizers for state in optimizer.state.values() for value in state.values()]
+    optimizer = tensor_bytes(value for value in states if isinstance(value, Tensor))
+    gradients = tensor_bytes(parameter for parameter in module.parameters() if parameter.requires_grad)
+    return Memory(
+        peak_bytes=weights + optimizer, weights_bytes=weights, gradients_bytes=gradients, optimizer_bytes=optimizer
+    )
+
+
+def with_cuda_peak(parts: Memory, device: torch.device) -> Memory:
+    """The peak since `torch.cuda.reset_peak_memory_stats`."""
+    # A replayed CUDA graph allocates nothing, so its pool counts whole.
+    pools = [segment for segment in torch.cuda.memory_snapshot() if tuple(segment["segment_pool_id"]) != (0, 0)]
+    replayed = sum(segment["total_size"] - segment["allocated_size"] for segment in pools)
+    reserved = torch.cuda.max_memory_reserved(device)
+    peak = min(reserved, torch.cuda.max_memory_allocated(device) + replayed)
+    return parts.model_copy(update={"peak_bytes": peak, "reserved_bytes": reserved})

@@ -1,0 +1,93 @@
+"""The second part of the check: the model's gradients, against the same weights in fp32 with plain attention."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from filelock import FileLock
+from torch import Tensor
+
+from attnbench.attention.check import WrongError
+from attnbench.attention.check.values import epsilon, times
+from attnbench.attention.oracle import Oracle
+from attnbench.data.batch import Batch
+from attnbench.training.precision import PRECISIONS
+from attnbench.training.subject import Subject
+
+Gradients = dict[str, Tensor]
+
+_FACTOR = 3
+_FP16_SCALES = (2.0**14, 2.0**10, 2.0**5, 1.0)
+
+
+def gradients(subject: Subject, pieces: list[tuple[Batch, float]]) -> Gradients:
+    """In fp32. For fp16, the loss is scaled as far as stays finite, as it is in training."""
+    parameters = {name: p for name, p in subject.module.named_parameters() if p.requires_grad}
+    for scale in _FP16_SCALES if subject.precision.compute == torch.float16 else (1.0,):
+        total: Gradients = {}
+        for piece, weight in pieces:
+            arguments = subject.arguments(piece)
+            with subject.precision.autocast(subject.device):
+                loss = subject.loss(arguments)
+            (loss * (weight * scale)).backward()
+            for name, parameter in parameters.items():
+                gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                total[name] = gradient.float() / scale + total.get(name, 0)
+                parameter.grad = None
+        if torch.stack([gradient.isfinite().all() for gradient in total.values()]).all():
+            break
+    return total
+
+
+def check_model(subject: Subject, batch: Batch, candidate: Gradients) -> float:
+    """Return the largest error as a share of its tolerance, or raise WrongError."""
+    eps = epsilon(subject.precision.compute)
+    pieces = subject.pieces(batch) or [(batch, 1.0)]
+    with _alone(subject), torch.compiler.set_stance("force_eager"):
+        subject.use(Oracle(dtype=None))
+        plain = gradients(subject, pieces)
+        with _in_fp32(subject):
+            # In an fp32 cell, the plain formula's error would otherwise be zero by definition.
+            subject.use(Oracle(torch.float64 if subject.config.precision == "32-true" else torch.float32))
+            truth = gradients(subject, pieces)
+    size = sum(gradient.numel() for gradient in truth.values())
+    typical = math.sqrt(sum(float(gradient.norm()) ** 2 for gradient in truth.values()) / size)
+    if not 0 < typical < math.inf:
+        raise RuntimeError(f"the check cannot run: with plain attention in fp32, the gradients' RMS is {typical}")
+    shares = {}
+    for name, true in truth.items():
+        floor = eps * (float(true.norm()) + 0.1 * typical * math.sqrt(true.numel()))
+        share = float((candidate[name] - true).norm()) / (_FACTOR * float((plain[name] - true).norm()) + floor)
+        shares[name] = math.inf if math.isnan(share) else share
+    worst = max(shares, key=shares.__getitem__)
+    if shares[worst] > 1:
+        error = "is not finite" if math.isinf(shares[worst]) else f"is off by {times(shares[worst])} the tolerance"
+        raise WrongError(f"in the model, the gradient of {worst} {error}")
+    return shares[worst]
+
+
+@contextmanager
+def _alone(subject: Subject) -> Iterator[None]:
+    """Cells are prepared side by side, but only one at a time holds the reference's memory on the GPU."""
+    if subject.device.type != "cuda":
+        yield
+        return
+    torch.cuda.empty_cache()
+    with FileLock(subject.data_cache.with_name("reference.lock")):
+        yield
+        torch.cuda.empty_cache()
+
+
+@contextmanager
+def _in_fp32(subject: Subject) -> Iterator[None]:
+    precision, matmuls = subject.precision, torch.get_float32_matmul_precision()
+    subject.precision = PRECISIONS["32-true"]
+    subject.module.float()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        subject.precision = precision
+        subject.module.to(precision.weights)
+        torch.set_float32_matmul_precision(matmuls)

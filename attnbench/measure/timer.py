@@ -1,0 +1,99 @@
+"""The one timer. Its functions are generators: each `yield` lets the workload make one step."""
+
+import math
+import time
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import median
+from typing import Any
+
+import torch
+
+from attnbench.config.schema import MeasureSettings
+
+_STEADY = 0.03  # between the medians of two runs of steps
+_RUN = 3
+_MAX_COMPILING_STEPS = 50
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+class Clock:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def host(self) -> float:
+        return time.perf_counter()
+
+    def settled(self) -> float:
+        """The time once the device has finished all its work."""
+        synchronize(self.device)
+        return self.host()
+
+    def mark(self) -> Any:
+        """A point in the device's stream, without waiting for it."""
+        if self.device.type != "cuda":
+            return self.host()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def between(self, first: Any, second: Any) -> float:
+        """Milliseconds."""
+        return float(first.elapsed_time(second) if self.device.type == "cuda" else (second - first) * 1000)
+
+
+@dataclass(frozen=True)
+class WarmUp:
+    steps: int
+    steady: bool
+    step_seconds: float
+
+
+@dataclass(frozen=True)
+class Window:
+    seconds: float
+    step_ms: list[float]
+
+
+def warm_up(clock: Clock, settings: MeasureSettings, compiles: Callable[[], int]) -> Generator[None, None, WarmUp]:
+    """Until compiling has stopped and step times are steady, or for three windows' time after the last compile."""
+    times: list[float] = []
+    steps = compiling_steps = 0
+    end = clock.settled()
+    while True:
+        start, before = end, compiles()
+        yield
+        end = clock.settled()
+        steps += 1
+        if compiles() != before and compiling_steps < _MAX_COMPILING_STEPS:
+            compiling_steps += 1
+            times.clear()
+            continue
+        times.append(end - start)
+        latest = median(times[-_RUN:])
+        # The first fifth of a second or so brings an idle GPU's clocks up.
+        long_enough = len(times) >= 2 * _RUN and sum(times) >= settings.seconds / 5
+        if long_enough and abs(latest / median(times[-2 * _RUN : -_RUN]) - 1) <= _STEADY:
+            return WarmUp(steps, True, latest)
+        if len(times) >= 2 and sum(times) >= 3 * settings.seconds:
+            return WarmUp(steps, abs(times[-1] / times[-2] - 1) <= _STEADY, latest)
+
+
+def time_window(clock: Clock, settings: MeasureSettings, step_seconds: float) -> Generator[None, None, Window]:
+    """One synchronisation at each end, and none between: the host runs ahead as it does in training."""
+    # A host that is far ahead sees little time pass, so the count has a bound too.
+    enough = math.ceil(2 * settings.seconds / step_seconds)
+    start = clock.settled()
+    marks = [clock.mark()]
+    while (steps := len(marks) - 1) < settings.min_steps or (
+        steps < enough and clock.host() - start < settings.seconds
+    ):
+        yield
+        marks.append(clock.mark())
+    seconds = clock.settled() - start
+    return Window(seconds, [round(clock.between(*pair), 4) for pair in pairwise(marks)])

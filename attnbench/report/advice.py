@@ -1,0 +1,71 @@
+"""What to use, and what the figures do not say."""
+
+from attnbench.report import numbers
+from attnbench.report.labels import cell_label
+from attnbench.report.table import Table
+from attnbench.results.ranking import Standing, standings
+from attnbench.results.record import Cell, Results
+
+_UNMEASURED = ("missing", "broken", "pending", "timeout")
+
+
+def recommendations(results: Results, tables: list[Table]) -> dict[str, str]:
+    """By group."""
+    found = standings(results.cells, results.measure.trials)
+    return {table.group: _recommend(found.get(table.group), table) for table in tables}
+
+
+def _recommend(standing: Standing | None, table: Table) -> str:
+    cells = [row.cell for row in table.rows]
+    sentences = ["No cell was measured."]
+    if standing:
+        best, *rivals = (cell_label(cell.config, table.keys) for cell in standing.contenders)
+        if not standing.others:
+            sentences = [f"Only {best} was measured."]
+        elif len(standing.best.trials) < 2:
+            sentences = [f"Fastest in one trial: {best}. That is no verdict; run more trials for one."]
+        elif rivals:
+            sentences = [f"Use {best}. Not shown to be slower: {'; '.join(rivals)}."]
+        else:
+            sentences = [f"Use {best}."]
+        if steps := break_even_steps(standing.best, cells):
+            sentences.append(f"Compiling pays for itself after {float(f'{steps:.2g}'):,.0f} steps.")
+        if any(trial.noise for cell in cells for trial in cell.trials):
+            sentences.append("Some trials were disturbed, so repeat this on a quiet GPU.")
+    if unmeasured := {f"{c.config.attention} ({c.status})": None for c in cells if c.status in _UNMEASURED}:
+        sentences.append(f"Not measured: {', '.join(unmeasured)}.")
+    return " ".join(sentences)
+
+
+def break_even_steps(cell: Cell, cells: list[Cell]) -> float | None:
+    """Against the same cell without compiling, where that was measured and is slower."""
+    settings = cell.config.model_dump(exclude={"compile"})
+    for twin in cells:
+        if cell.compile and cell.metrics and twin.metrics and not twin.config.compile.enabled:
+            gain = (twin.metrics.step_ms - cell.metrics.step_ms) / 1000
+            if gain > 0 and twin.config.model_dump(exclude={"compile"}) == settings:
+                return max(1.0, cell.compile.seconds / gain)
+    return None
+
+
+def caveats(results: Results) -> list[str]:
+    device, notes = results.environment.device, []
+    if device.type == "cpu":
+        scaled = " The config's `on_cpu` section scaled the run down." if results.scaled_down else ""
+        notes.append(f"These are CPU results, which tell nothing about a GPU.{scaled}")
+    measured = {key: peak for key, peak in results.peaks.items() if peak.measured}
+    if measured:
+        rates = ", ".join(
+            f"{numbers.significant(p.flops_per_s / 1e12)} TFLOP/s in {key}" for key, p in measured.items()
+        )
+        notes.append(f"MFU is a share of a measured matmul ({rates}), not of a data sheet's peak.")
+    if any(cell.unpadded for cell in results.cells):
+        notes.append("unpadded: padding is taken out around all blocks, so these rows also have smaller MLPs.")
+    if any(cell.vs_baseline and cell.vs_baseline.stand_in for cell in results.cells):
+        notes.append(
+            "stand-in: the baseline that the config names has no result, so the first cell that has one serves."
+        )
+    if device.capability and device.capability >= (9, 0):
+        names = "FlashAttention 3 and 4" if device.capability[0] == 9 else "FlashAttention 4"
+        notes.append(f"Not measured: {names}, which this card may run. A plugin can add them.")
+    return notes

@@ -1,0 +1,26 @@
+"""Figures as people read them."""
+
+import math
+
+
+def significant(value: float, digits: int = 3) -> str:
+    return f"{value:,.{decimals(value, digits)}f}"
+
+
+def decimals(value: float, digits: int = 3) -> int:
+    return max(0, digits - 1 - math.floor(math.log10(value))) if value > 0 else 0
+
+
+def scaled(value: float) -> str:
+    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if value >= size:
+            return significant(value / size) + suffix
+    return significant(value)
+
+
+def size(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

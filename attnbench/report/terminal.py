@@ -1,0 +1,56 @@
+"""What a run ends with in the terminal."""
+
+import textwrap
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from attnbench.report.advice import caveats, recommendations
+from attnbench.report.labels import printable
+from attnbench.report.table import Table, tables
+from attnbench.results.record import Results
+
+_GAP = "  "
+
+
+def say(console: Console, text: str, style: str = "") -> None:
+    """As plain text, whatever it holds, and never cut to fit."""
+    console.print(Text(printable(text), style), soft_wrap=True)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A row may be short. Its last entry then runs on, without widening a column."""
+    widths = [max(len(row[n]) for row in rows if len(row) > n + 1) for n in range(max(map(len, rows)) - 1)]
+    return [_GAP.join([*map(str.ljust, row[:-1], widths), row[-1]]).rstrip() for row in rows]
+
+
+def print_results(console: Console, results: Results) -> None:
+    ranked = tables(results)
+    advice = recommendations(results, ranked)
+    for table in ranked:
+        say(console, "")
+        _print_table(console, table)
+        say(console, "")
+        say(console, advice[table.group], "bold green")
+    say(console, "")
+    for note in caveats(results):
+        say(console, note, "dim")
+
+
+def _print_table(console: Console, table: Table) -> None:
+    say(console, table.title, "bold")
+    heading, *lines = aligned(
+        [
+            table.label_headings + table.figure_headings,
+            *(row.labels + (row.figures or [row.failure]) for row in table.rows),
+        ]
+    )
+    say(console, heading, "underline")
+    indent = " " * heading.index(_GAP + table.figure_headings[0]) + _GAP
+    for row, line in zip(table.rows, lines, strict=True):
+        wraps = not row.figures and console.is_terminal
+        for part in (
+            textwrap.wrap(line, max(console.width, len(heading)), subsequent_indent=indent) if wraps else [line]
+        ):
+            say(console, part, "" if row.figures else "red" if row.cell.status == "wrong" else "yellow")

@@ -1,0 +1,82 @@
+"""Who is compared with whom, who may be the best, and who needs another trial."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from statistics import geometric_mean
+
+from attnbench.results.record import Cell, Comparison
+from attnbench.results.statistics import Estimate, judge, looks
+
+
+def speeds(cell: Cell) -> list[float]:
+    return [trial.tokens_per_s for trial in cell.trials]
+
+
+def partition(cells: Iterable[Cell], key: Callable[[Cell], str]) -> dict[str, list[Cell]]:
+    parts = defaultdict(list)
+    for cell in cells:
+        parts[key(cell)].append(cell)
+    return parts
+
+
+def against_baselines(cells: list[Cell], max_trials: int) -> dict[str, Comparison]:
+    measured = {cell.id: cell for cell in cells if cell.status == "ok"}
+    references: dict[str, Cell] = {}
+    for named, family in partition(measured.values(), lambda cell: cell.baseline).items():
+        references |= dict.fromkeys((cell.id for cell in family), measured.get(named, family[0]))
+    count = max(1, sum(reference.id != own for own, reference in references.items()))
+    comparisons = {}
+    for own, reference in references.items():
+        cell = measured[own]
+        estimate = judge(speeds(cell), speeds(reference), max_trials, count)
+        comparisons[own] = Comparison(
+            ratio=estimate.ratio,
+            ci=None if cell is reference else estimate.ci,
+            verdict="baseline" if cell is reference else estimate.verdict,
+            cell=reference.id,
+            stand_in=reference.id != cell.baseline,
+            different_function=reference.group != cell.group,
+        )
+    return comparisons
+
+
+@dataclass(frozen=True)
+class Standing:
+    """The measured cells of one group, against the fastest."""
+
+    best: Cell
+    others: list[tuple[Cell, Estimate]]
+
+    @property
+    def contenders(self) -> list[Cell]:
+        """The best, and all that were not shown to be slower."""
+        return [self.best, *(cell for cell, estimate in self.others if estimate.verdict != "slower")]
+
+
+def standings(cells: list[Cell], max_trials: int) -> dict[str, Standing]:
+    groups = partition((cell for cell in cells if cell.status == "ok"), lambda cell: cell.group)
+    count = max(1, sum(len(group) - 1 for group in groups.values()))
+    found = {}
+    for name, group in groups.items():
+        best, *rest = sorted(group, key=lambda cell: -geometric_mean(speeds(cell)))
+        found[name] = Standing(best, [(cell, judge(speeds(cell), speeds(best), max_trials, count)) for cell in rest])
+    return found
+
+
+def next_round(cells: list[Cell], max_trials: int) -> list[Cell]:
+    """The cells to time next: all up to the first look, then those in a comparison that is still open."""
+    alive = [cell for cell in cells if cell.status == "ok" or (cell.status == "pending" and cell.check)]
+    first_look = min(looks(max_trials), default=1)
+    due = [cell for cell in alive if len(cell.trials) < first_look]
+    if not due:
+        comparisons = against_baselines(cells, max_trials)
+        undecided = {own for own, comparison in comparisons.items() if comparison.verdict == "undecided"}
+        for standing in standings(cells, max_trials).values():
+            for cell, estimate in standing.others:
+                if estimate.verdict == "undecided":
+                    undecided |= {cell.id, standing.best.id}
+        undecided |= {comparisons[own].cell for own in undecided}
+        due = [cell for cell in alive if cell.id in undecided and len(cell.trials) < max_trials]
+    fewest = min((len(cell.trials) for cell in due), default=0)
+    return [cell for cell in due if len(cell.trials) == fewest]

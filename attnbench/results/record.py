@@ -1,0 +1,187 @@
+"""The contents of results.json."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from attnbench.config.schema import CellConfig, MeasureSettings
+
+SCHEMA_VERSION = 1
+
+Status = Literal[
+    "ok", "missing", "broken", "unsupported", "wrong", "compile_failed", "oom", "timeout", "crashed", "pending"
+]
+Verdict = Literal["baseline", "faster", "slower", "tied", "undecided"]
+FindingKind = Literal[
+    "host_sync",
+    "graph_break",
+    "recompile",
+    "fallback",
+    "same_kernel",
+    "layout_copy",
+    "padding_waste",
+    "launch_bound",
+    "input_bound",
+    "attention_share",
+    "stall",
+    "noisy",
+]
+Interval = tuple[float, float]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Device(Record):
+    type: Literal["cpu", "cuda"]
+    name: str
+    index: int = 0
+    uuid: str | None = None
+    memory_bytes: int
+    capability: tuple[int, int] | None = None
+    power_limit_w: float | None = None
+    threads: int | None = None  # on CPU
+
+
+class Environment(Record):
+    versions: dict[str, str]
+    device: Device
+    driver: str | None = None
+    git_commit: str | None = None  # of the working directory
+    platform: str
+    sources: dict[str, str] = {}  # digests of attnbench itself, the plugins and the data
+
+
+class Memory(Record):
+    peak_bytes: int
+    reserved_bytes: int | None = None
+    weights_bytes: int
+    gradients_bytes: int
+    optimizer_bytes: int
+
+    @property
+    def activations_bytes(self) -> int:
+        return max(0, self.peak_bytes - self.weights_bytes - self.gradients_bytes - self.optimizer_bytes)
+
+
+class Trial(Record):
+    """The raw samples of one process."""
+
+    round: int
+    seconds: float  # of the window
+    step_ms: list[float]
+    tokens: int  # real ones
+    slots: int  # with padding
+    flops: float | None
+    warmup_steps: int
+    steady: bool  # False if the warm-up reached its cap
+    loss: float | None = None
+    memory: Memory | None = None
+    compile_seconds: float = 0.0  # with a warm cache
+    compiles_in_window: int = 0
+    noise: str | None = None
+
+    @property
+    def it_per_s(self) -> float:
+        return len(self.step_ms) / self.seconds
+
+    @property
+    def tokens_per_s(self) -> float:
+        return self.tokens / self.seconds
+
+
+class Check(Record):
+    """The largest errors, as shares of their tolerances."""
+
+    operator: float
+    model: float | None
+
+
+class CodeEvent(Record):
+    where: str  # file:line
+    reason: str
+
+
+class Compile(Record):
+    seconds: float  # with a cold cache
+    warm_seconds: float | None = None
+    graph_breaks: int
+    recompiles: int
+    fullgraph: bool
+    breaks: list[CodeEvent] = []
+
+
+class Peak(Record):
+    """What MFU is a share of."""
+
+    flops_per_s: float
+    measured: bool  # on a large matmul, for want of a data sheet
+
+
+class StepTimes(Record):
+    p50: float
+    p90: float
+    p99: float
+
+
+class Metrics(Record):
+    it_per_s: float
+    it_per_s_ci: Interval | None
+    tokens_per_s: float
+    step_ms: float  # the mean
+    step_ms_percentiles: StepTimes
+    peak_memory_bytes: int | None
+    reserved_memory_bytes: int | None
+    memory_split_bytes: dict[str, int] | None
+    mfu: float | None
+
+
+class Comparison(Record):
+    ratio: float  # of real tokens/s; above 1 is faster
+    ci: Interval | None
+    verdict: Verdict | None  # None after a single trial
+    cell: str
+    stand_in: bool = False  # the cell that the config names is not ok
+    different_function: bool = False
+
+
+class Finding(Record):
+    kind: FindingKind
+    message: str
+
+
+class Cell(Record):
+    id: str
+    group: str
+    baseline: str
+    config: CellConfig
+    status: Status = "pending"
+    reason: str | None = "not measured yet. Run again with the same --out"
+    check: Check | None = None
+    unpadded: bool = False  # padding was taken out for the whole model, not only for attention
+    footprint_bytes: int | None = None  # what a trial takes from the device, to know how many can start together
+    trials: list[Trial] = []
+    metrics: Metrics | None = None
+    vs_baseline: Comparison | None = None
+    compile: Compile | None = None
+    kernels: list[str] = []
+    kernel_family: str | None = None
+    findings: list[Finding] = []
+
+
+class Results(Record):
+    schema_version: int = SCHEMA_VERSION
+    name: str
+    command: str
+    started: str
+    environment: Environment
+    config: dict[str, Any]
+    measure: MeasureSettings
+    scaled_down: bool = False
+    peaks: dict[str, Peak] = {}  # by `peak_key`
+    cells: list[Cell]
+
+
+def peak_key(config: CellConfig) -> str:
+    return "tf32" if config.train.tf32 else {"32-true": "fp32", "16-mixed": "fp16"}.get(config.precision, "bf16")

@@ -1,0 +1,51 @@
+"""Reads and writes results.json. Opening one runs no code."""
+
+import json
+import os
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from attnbench.errors import InputError
+from attnbench.results.record import SCHEMA_VERSION, Results
+
+FILE_NAME = "results.json"
+
+
+def load(path: str | Path) -> Results:
+    """The results in a run's folder, or in the file itself."""
+    file = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
+    try:
+        raw = json.loads(file.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is not valid JSON: {error}") from error
+    version = raw.get("schema_version") if isinstance(raw, dict) else None
+    if type(version) is not int:
+        raise InputError(f"{file} is no attnbench results file: it has no schema_version")
+    if version > SCHEMA_VERSION:
+        raise InputError(f"{file} has schema {version}, and this attnbench reads up to {SCHEMA_VERSION}. Upgrade it")
+    try:
+        return Results.model_validate(raw)
+    except ValidationError as failure:
+        first = failure.errors()[0]
+        raise InputError(f"{file} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+
+
+def save(results: Results, folder: Path) -> None:
+    write_whole(folder / FILE_NAME, results.model_dump_json(indent=1))
+
+
+def write_whole(file: Path, text: str) -> None:
+    """Whatever happens meanwhile, the file holds either its old text or all of the new."""
+    partial = file.with_name(f".{file.name}.partial")
+    try:
+        with partial.open("w", encoding="utf-8") as stream:
+            stream.write(text)
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(file)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise InputError(f"cannot write {file}: {error.strerror}. What was saved before is intact") from error

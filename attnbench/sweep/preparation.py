@@ -1,0 +1,45 @@
+"""Checks and compiles the cells, side by side."""
+
+import shutil
+
+from attnbench.measure.jobs import Failed, PrepareJob
+from attnbench.results.record import Cell
+from attnbench.sweep.pool import answers, capacity
+from attnbench.sweep.state import Run, may_be_crowding
+
+
+def prepare_cells(run: Run, cells: list[Cell]) -> None:
+    run.progress.stage("Checking and compiling", len(cells))
+    # Autotuning times kernels, and would keep whichever ran while the neighbours happened to be quiet.
+    tuning = [cell for cell in cells if _autotunes(cell)]
+    waiting = sorted((cell for cell in cells if not _autotunes(cell)), key=lambda cell: not cell.config.compile.enabled)
+    width = capacity()
+    while waiting:
+        width = min(width, len(waiting))
+        waiting = _prepare(run, waiting, width)
+        width = max(1, width // 4)
+    _prepare(run, tuning, 1)
+
+
+def _autotunes(cell: Cell) -> bool:
+    settings = cell.config.compile
+    return settings.mode == "max-autotune" or any("tun" in name and value for name, value in settings.options.items())
+
+
+def _prepare(run: Run, cells: list[Cell], width: int) -> list[Cell]:
+    """Return the cells to try again in less company."""
+    by_id, crowded = {cell.id: cell for cell in cells}, []
+    for job, answer in answers([PrepareJob(run.workplace, cell.id, cell.config) for cell in cells], run.start, width):
+        cell = by_id[job.id]
+        if not isinstance(answer, Failed):
+            cell.check, cell.compile, cell.unpadded = answer.check, answer.compile, answer.unpadded
+            cell.footprint_bytes = answer.footprint
+            run.save()
+            run.progress.finished(cell, "passed the check")
+        elif width > 1 and may_be_crowding(answer):
+            crowded.append(cell)
+            # The next attempt must be as cold as everyone else's.
+            shutil.rmtree(run.folder.cache / cell.id, ignore_errors=True)
+        else:
+            run.fail(cell, answer)
+    return crowded

@@ -1,0 +1,156 @@
+"""Child processes, seen from the main one. A crash or a hang comes back as a Failed message."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Mapping
+from multiprocessing import Pipe
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from attnbench.errors import InputError
+from attnbench.measure import server
+from attnbench.measure.jobs import BadInput, CellJob, Envelope, Failed, Job
+
+Answer = TypeVar("Answer")
+
+_DEFAULTS = {
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking CUDA itself for a GPU would spoil the server for forking
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",  # cells compile side by side, and no pool may start up during a trial
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+class _Server:
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self.control, theirs = socket.socketpair()
+        self.output = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the server)
+        with theirs:
+            # In a session of its own, so that Ctrl-C reaches only us. It ends when `control` closes.
+            self.process = subprocess.Popen(
+                server.command("serve", theirs.fileno()),
+                env=_DEFAULTS | dict(os.environ) | dict(env),
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self.output,
+                stderr=self.output,
+                start_new_session=True,
+            )
+
+    def last_words(self) -> str:
+        self.output.seek(0)
+        return _last_line(self.output.read().decode(errors="replace"))
+
+
+_servers: dict[tuple[tuple[str, str], ...], _Server] = {}
+
+
+def _server_for(env: Mapping[str, str]) -> _Server:
+    key = tuple(sorted(env.items()))
+    if key not in _servers or _servers[key].process.poll() is not None:
+        _servers[key] = _Server(env)
+    return _servers[key]
+
+
+class Child:
+    """One job. `receive` gives its messages; the last is None for success, or Failed."""
+
+    def __init__(self, job: Job, log: Path, timeout: float | None) -> None:
+        self.job, self.log, self.timeout = job, log, timeout
+        self.server = _server_for(job.config.env if isinstance(job, CellJob) else {})
+        (self._data, their_data), (self._life, their_life) = Pipe(), Pipe()
+        with their_data, their_life, contextlib.suppress(ConnectionError):
+            socket.send_fds(self.server.control, [b"j"], [their_data.fileno(), their_life.fileno()])
+            self._data.send(Envelope(job, Path.cwd(), log))
+        self._running = False
+        self.deadline: float | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def release(self) -> None:
+        """Let it pass its gate. The wait there was not its fault, so its time starts anew."""
+        self._restart_clock()
+        with contextlib.suppress(ConnectionError):
+            self._data.send(None)
+
+    def _restart_clock(self) -> None:
+        self.deadline = time.monotonic() + self.timeout if self.timeout else None
+
+    def has_news(self) -> bool:
+        if not self._running and self._life.poll():
+            try:
+                self._life.recv()
+            except (EOFError, ConnectionError):
+                self.server.process.wait()
+                raise InputError(f"torch or Lightning does not load: {self.server.last_words()}") from None
+            self._running = True
+            self._restart_clock()
+        late = self.deadline is not None and time.monotonic() > self.deadline
+        return self._running and (late or self._data.poll() or self._life.poll())
+
+    def receive(self, meanwhile: Callable[[], None] = lambda: None) -> Any:
+        first_with_news([self], meanwhile)
+        ended = self._life.poll()
+        if self._data.poll():
+            try:
+                message = self._data.recv()
+            except (EOFError, OSError):
+                ended = True
+            else:
+                if isinstance(message, BadInput):
+                    raise InputError(message.message)
+                return message
+        if not ended:
+            return Failed("timeout", f"no answer within {self.timeout:g} s. If it is only slow, raise measure.timeout")
+        self._life.poll(5)
+        return self._death(self.close())
+
+    def _death(self, code: int | None) -> Failed:
+        how = f"exited with status {code}"
+        if code is not None and code < 0:
+            how = f"was killed by {signal.Signals(-code).name}"
+            how += " (the system does that when it is out of memory)" if code == -signal.SIGKILL else ""
+        with contextlib.suppress(OSError):
+            said = _last_line(self.log.read_text(errors="replace").partition("Fatal Python error")[0])
+            how += f", after printing: {said}" if said else ""
+        return Failed("crashed", f"the process {how}")
+
+    def close(self) -> int | None:
+        """Kill it and all that it started, wait until it is gone, and return its exit status."""
+        code = None
+        if self._running and not self._life.closed:
+            with contextlib.suppress(OSError):
+                self._life.send(None)
+            with contextlib.suppress(EOFError, OSError):
+                code = self._life.recv() if self._life.poll(60) else None
+        self._life.close()
+        self._data.close()
+        return code
+
+
+def first_with_news(children: Iterable[Child], meanwhile: Callable[[], None] = lambda: None) -> Child:
+    children = list(children)
+    while not (found := next((child for child in children if child.has_news()), None)):
+        wait([end for child in children for end in (child._data, child._life)], timeout=0.1)
+        meanwhile()
+    return found
+
+
+def ask(job: Job, log: Path, expected: type[Answer], timeout: float | None = None) -> Answer | Failed:
+    with Child(job, log, timeout) as child:
+        answer = child.receive()
+    assert isinstance(answer, expected | Failed)
+    return answer
+
+
+def _last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2].strip()[:200]

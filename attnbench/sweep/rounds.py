@@ -1,0 +1,99 @@
+"""Times the cells, one at a time.
+
+Starting a trial takes longer than timing it, so as many as fit in memory start together. Each then sleeps at a gate
+until the device is its alone.
+"""
+
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+import psutil
+
+from attnbench.measure.gpu import Gpu
+from attnbench.measure.jobs import AtGate, Failed, Profiled, TrialJob
+from attnbench.results.record import Cell, Trial
+from attnbench.sweep.pool import capacity
+from attnbench.sweep.processes import Child, first_with_news
+from attnbench.sweep.state import Run, may_be_crowding
+
+_SHARE_OF_FREE_MEMORY = 0.85
+
+
+class Rounds:
+    def __init__(self, run: Run, gpu: Gpu | None) -> None:
+        self.run, self.gpu = run, gpu
+        self._repeated: set[tuple[str, int]] = set()
+
+    def time(self, cells: list[Cell]) -> None:
+        """One more trial for each, in a new order."""
+        number = len(cells[0].trials) + 1
+        self.run.progress.stage(f"Timing, round {number}", len(cells))
+        waiting = random.sample(cells, len(cells))
+        while waiting and not self.run.out_of_time:
+            wave = self._next_wave(waiting)
+            waiting = waiting[len(wave) :] + list(self._time_wave(wave))
+
+    def _next_wave(self, waiting: list[Cell]) -> list[Cell]:
+        free = (self.gpu.free_bytes() or 0) if self.gpu else psutil.virtual_memory().available // 2
+        room, size = _SHARE_OF_FREE_MEMORY * free, 0
+        for cell in waiting[: capacity()]:
+            room -= cell.footprint_bytes or float("inf")
+            size += room >= 0
+        return waiting[: max(1, size)]
+
+    def _time_wave(self, wave: list[Cell]) -> Iterator[Cell]:
+        """Yields the cells whose trial must be repeated."""
+        run = self.run
+        with ExitStack() as stack:
+            cells = {stack.enter_context(run.start(self._job(cell))): cell for cell in wave}
+            gates: dict[Child, AtGate | Failed] = {}
+            while len(gates) < len(cells):
+                child = first_with_news(cells.keys() - gates.keys())
+                gates[child] = child.receive()
+                if isinstance(gates[child], Failed):
+                    child.close()
+            for child, cell in cells.items():
+                gate = gates[child]
+                if isinstance(gate, AtGate):
+                    cell.footprint_bytes = gate.footprint
+                outcome = gate if isinstance(gate, Failed) else self._time_one(child)
+                if isinstance(outcome, Failed) and len(wave) > 1 and may_be_crowding(outcome):
+                    cell.footprint_bytes = None  # so that it runs alone
+                    yield cell
+                elif isinstance(outcome, Failed):
+                    run.fail(cell, outcome)
+                elif outcome[0].noise and (cell.id, len(cell.trials)) not in self._repeated:
+                    self._repeated.add((cell.id, len(cell.trials)))
+                    run.progress.note(f"Repeating a trial: {outcome[0].noise}")
+                    yield cell
+                else:
+                    self._keep(cell, *outcome)
+
+    def _job(self, cell: Cell) -> TrialJob:
+        run = self.run
+        return TrialJob(run.workplace, cell.id, cell.config, run.results.measure, len(cell.trials), not cell.trials)
+
+    def _time_one(self, child: Child) -> tuple[Trial, Profiled | None] | Failed:
+        gpu, heat = self.gpu, []
+        load = gpu.foreign_load() if gpu else 0
+        child.release()
+        trial = child.receive(lambda: heat.append(gpu is not None and gpu.too_hot()))
+        profiled = None if isinstance(trial, Failed) else child.receive()
+        child.close()
+        if failure := next((answer for answer in (trial, profiled) if isinstance(answer, Failed)), None):
+            return failure
+        if load := load or (gpu.foreign_load() if gpu else 0):
+            trial.noise = f"another job kept the GPU {load}% busy"
+        elif any(heat):
+            trial.noise = "the GPU slowed down because of its temperature"
+        return trial, profiled
+
+    def _keep(self, cell: Cell, trial: Trial, profiled: Profiled | None) -> None:
+        if profiled:
+            cell.kernels, cell.kernel_family = profiled.kernels, profiled.family
+            trial.memory = trial.memory or profiled.memory
+        cell.trials.append(trial)
+        cell.status, cell.reason = "ok", None
+        self.run.save()
+        self.run.progress.finished(cell, f"{trial.it_per_s:.4g} it/s")

@@ -1,0 +1,46 @@
+"""What the stages of a run share."""
+
+import time
+from dataclasses import dataclass, field
+
+from attnbench.measure.jobs import CellJob, Failed, Job, Workplace
+from attnbench.results import store
+from attnbench.results.record import Cell, Results
+from attnbench.results.summary import summarise
+from attnbench.sweep.folder import RunFolder
+from attnbench.sweep.processes import Child
+from attnbench.sweep.progress import Progress
+
+
+@dataclass
+class Run:
+    results: Results
+    folder: RunFolder
+    workplace: Workplace
+    progress: Progress
+    started: float = field(default_factory=time.monotonic)
+
+    @property
+    def out_of_time(self) -> bool:
+        budget = self.results.measure.budget
+        return budget is not None and time.monotonic() - self.started > budget
+
+    def start(self, job: Job) -> Child:
+        assert isinstance(job, CellJob)
+        return Child(job, self.folder.logs / f"{job.id}.log", self.results.measure.timeout)
+
+    def fail(self, cell: Cell, failure: Failed) -> None:
+        cell.status, cell.reason = failure.status, failure.reason
+        if failure.status in ("crashed", "compile_failed"):
+            cell.reason += f". See logs/{cell.id}.log"
+        self.save()
+        self.progress.finished(cell, failure.status)
+
+    def save(self) -> None:
+        summarise(self.results)
+        store.save(self.results, self.folder.path)
+
+
+def may_be_crowding(failure: Failed) -> bool:
+    """Whether its neighbours' memory could be to blame. `oom` is only said of a cell that failed alone."""
+    return failure.status == "oom" or (failure.status == "crashed" and "SIGKILL" in failure.reason)

@@ -1,0 +1,1 @@
+"""A cell's model with its attention swapped in, and the Lightning loop that trains it."""

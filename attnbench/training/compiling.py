@@ -1,0 +1,37 @@
+"""Applies a cell's compile settings."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch._inductor
+
+from attnbench.config.schema import CompileSettings
+from attnbench.errors import InputError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def compile_arguments(settings: CompileSettings) -> dict[str, Any]:
+    arguments: dict[str, Any] = {"fullgraph": settings.fullgraph, "dynamic": settings.dynamic}
+    if settings.mode == "aot_eager":
+        return arguments | {"backend": "aot_eager"}
+    if unknown := settings.options.keys() - set(torch._inductor.list_options()):
+        raise InputError(f"compile.options: Inductor {torch.__version__} has no option {unknown.pop()}")
+    # torch.compile takes a mode or options, not both.
+    of_the_mode = torch._inductor.list_mode_options("default" if settings.mode == "inductor" else settings.mode)
+    return arguments | {"options": of_the_mode | settings.options}
+
+
+def compiled(function: Function, settings: CompileSettings) -> Function:
+    return torch.compile(function, **compile_arguments(settings)) if settings.enabled else function  # type: ignore[return-value]
+
+
+def allow_warm_starts() -> None:
+    """Let the AOTAutograd cache hold graphs that it would pass over, each of which would be traced in every trial.
+
+    That is safe only because a cell has a cache of its own, for one run.
+    """
+    torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
+    forced_kernel = {f"torch.nn.attention.{name}": "1" for name in ("_sdpa_kernel", "_backend_from_string")}
+    torch._inductor.config.unsafe_marked_cacheable_functions = forced_kernel

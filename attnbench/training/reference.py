@@ -1,0 +1,99 @@
+"""The reference models as subjects."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from attnbench.attention.backend import Backend
+from attnbench.attention.lengths import Lengths
+from attnbench.attention.module import Planner
+from attnbench.attention.order import upload
+from attnbench.attention.plan import Plan
+from attnbench.attention.problem import Problem
+from attnbench.data.batch import Batch, Batches
+from attnbench.data.sources import reference_batches
+from attnbench.models.layers import IGNORE
+from attnbench.training.subject import Site, Subject
+
+_TOKENS_IN_A_PIECE = 2048
+
+
+class _ReachedError(Exception):
+    """Ends a forward pass at its first attention call, with the strides of q, k and v."""
+
+
+class _Tripwire(Backend):
+    def bind(self, plan: Plan, bias: Tensor | None, mask: Tensor | None) -> Plan:
+        return plan
+
+    def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+        raise _ReachedError(q.stride(), k.stride(), v.stride())
+
+
+class ReferenceSubject(Subject):
+    """A model of models/: it has `problem`, `blocks` and `flops(lengths)`, and takes its plan as an argument."""
+
+    def _construct(self, device: torch.device) -> Any:
+        with device:
+            build = import_module(f"attnbench.models.{self.config.model.name}").build
+            return build(self.config.model, self.config.data.seq_len)
+
+    @property
+    def _model(self) -> Any:
+        return self.module
+
+    def build(self) -> nn.Module:
+        model = self._construct(self.device)
+        model.blocks.checkpointing = self.config.train.checkpointing
+        return model  # type: ignore[no-any-return]
+
+    def blocks(self) -> Sequence[nn.Module]:
+        return list(self._model.blocks)
+
+    def batches(self, seed: int) -> Batches:
+        return reference_batches(self.config, seed, self.data_cache)
+
+    @cached_property
+    def _problem(self) -> Problem:
+        model = self.__dict__.get("module") or self._construct(torch.device("meta"))
+        problem: Problem = model.problem
+        return replace(
+            problem, device=self.device, batching=self.config.data.batching, compiled=self.config.compile.enabled
+        )
+
+    def problems(self) -> list[Problem]:
+        return [replace(self._problem, dtype=self.precision.compute)]
+
+    def use(self, backend: Backend) -> None:
+        self._planner = Planner(backend)
+
+    def sites(self, batch: Batch) -> list[Site]:
+        arguments = self.arguments(batch)
+        arguments["plan"] = replace(arguments["plan"], backend=_Tripwire())
+        try:
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"), self.precision.autocast(self.device):
+                self.module(**arguments)
+        except _ReachedError as reached:
+            return [Site(self.problems()[0], batch.lengths, reached.args, len(self.blocks()))]
+        raise RuntimeError(f"{self.config.model.name} never calls attention")
+
+    def arguments(self, batch: Batch) -> dict[str, Any]:
+        (problem,) = self.problems()
+        if not self.module.training:
+            problem = replace(problem, pattern=replace(problem.pattern, dropout=0.0))
+        tensors = {name: upload(tensor, self.device) for name, tensor in batch.tensors.items()}
+        return tensors | {"plan": self._planner(problem, batch.lengths)}
+
+    def pieces(self, batch: Batch) -> list[tuple[Batch, float]]:
+        step = max(1, _TOKENS_IN_A_PIECE // batch.lengths.width)
+        pieces = [batch.take(slice(row, row + step)) for row in range(0, len(batch.lengths.rows), step)]
+        targets = [int((piece.tensors["labels"] != IGNORE).sum()) for piece in pieces]
+        return [(piece, count / max(1, sum(targets))) for piece, count in zip(pieces, targets, strict=True)]
+
+    def flops(self, lengths: Lengths) -> float:
+        return float(self._model.flops(lengths))

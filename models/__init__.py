@@ -1,0 +1,1 @@
+"""The reference models. Each is one file; `settings` holds their sizes, without torch."""

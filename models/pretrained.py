@@ -1,0 +1,64 @@
+"""The reference models with transformers' weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnbench.models.gpt2 import GPT2
+from attnbench.models.settings import GPT2Settings
+
+_GPT2_BLOCK = {
+    "attention_norm": "ln_1",
+    "attention.qkv": "attn.c_attn",
+    "attention.out": "attn.c_proj",
+    "mlp_norm": "ln_2",
+    "mlp.up": "mlp.c_fc",
+    "mlp.down": "mlp.c_proj",
+}
+
+
+def load_gpt2(source: Any) -> GPT2:
+    """From a hub name, a folder or a `GPT2LMHeadModel`. The result has no dropout."""
+    from transformers import GPT2LMHeadModel
+
+    theirs = source if isinstance(source, torch.nn.Module) else GPT2LMHeadModel.from_pretrained(source)
+    config: Any = theirs.config
+    _require(
+        config,
+        model_type=("gpt2",),
+        activation_function=("gelu_new", "gelu_pytorch_tanh"),
+        n_inner=(None, 4 * getattr(config, "n_embd", 0)),
+        layer_norm_epsilon=(1e-5,),
+        scale_attn_weights=(True,),
+        scale_attn_by_inverse_layer_idx=(False,),
+        add_cross_attention=(False,),
+        tie_word_embeddings=(True,),
+    )
+    sizes = {"layers": config.n_layer, "heads": config.n_head, "width": config.n_embd, "vocab": config.vocab_size}
+    model = GPT2(GPT2Settings.model_validate(sizes), config.n_positions)
+    _copy_into(model, gpt2_tensors(dict(theirs.named_parameters()), config.n_layer))
+    return model
+
+
+def gpt2_tensors(theirs: dict[str, Tensor], layers: int) -> dict[str, Tensor]:
+    """Their weights (or gradients) under our names and in our layout."""
+    ours = {"vocabulary.weight": theirs["transformer.wte.weight"], "positions.weight": theirs["transformer.wpe.weight"]}
+    modules = {f"blocks.{n}.{our}": f"h.{n}.{their}" for n in range(layers) for our, their in _GPT2_BLOCK.items()}
+    for our, their in (modules | {"norm": "ln_f"}).items():
+        ours[f"{our}.weight"] = theirs[f"transformer.{their}.weight"].t()  # they store linear weights transposed
+        ours[f"{our}.bias"] = theirs[f"transformer.{their}.bias"]
+    return ours
+
+
+def _require(config: Any, **allowed: tuple[object, ...]) -> None:
+    for key, values in allowed.items():
+        if (value := getattr(config, key, None)) not in values:
+            raise ValueError(f"cannot load a model with {key}={value!r}; ours has {values[0]!r}")
+
+
+@torch.no_grad()
+def _copy_into(model: torch.nn.Module, tensors: dict[str, Tensor]) -> None:
+    for name, parameter in model.named_parameters():
+        # Our embedding tables can have spare rows.
+        parameter[: len(tensors[name])] = tensors[name]
