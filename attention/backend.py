@@ -82,6 +82,7 @@ class Backend(ABC):
     limits: Limits
     library: Library | None = None  # beyond torch; imported inside the methods, so that limits are known without it
     runs: Set[str] | None = None  # the fused kernel families that it may launch; None if it cannot know
+    computes_in_fp32 = False  # whatever the inputs' dtype; its rows then say so
 
     def load(self) -> None:
         """Import the library, or raise UnavailableError."""

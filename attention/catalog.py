@@ -13,9 +13,17 @@ BUILT_IN = {
     "sdpa_efficient": "sdpa",
     "sdpa_math": "sdpa",
     "naive": "naive",
+    "nested": "torch_varlen",
+    "torch_varlen": "torch_varlen",
     "flex": "flex",
     "flash_attn": "flash_attn",
     "xformers": "xformers",
+    "natten": "natten",
+    "natten_cutlass": "natten",
+    "natten_hopper": "natten",
+    "linear_chunked": "linear_chunked",
+    "fast_transformers": "fast_transformers",
+    "fla": "fla",
 }
 
 

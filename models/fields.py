@@ -51,6 +51,7 @@ def _listed(value: Any) -> Any:
 
 
 Lowered = BeforeValidator(_lower)
+Named = BeforeValidator(lambda value: _lower(value).replace("-", "_") if isinstance(value, str) else value)
 Listed = BeforeValidator(_listed)
 Count = Annotated[int, Field(ge=1), BeforeValidator(_count)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_count)]

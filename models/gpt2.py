@@ -3,41 +3,22 @@
 import torch
 from torch import Tensor, nn
 
-from attnbench.attention import Attention, Lengths, Pattern, Plan
+from attnbench.attention import Lengths, Pattern, Plan
 from attnbench.attention.flops import forward_flops
 from attnbench.attention.problem import Problem
-from attnbench.models.layers import IGNORE, MLP, Blocks, Vocabulary, init_like_gpt2, matmul_weights, plan_for
+from attnbench.models.layers import (
+    IGNORE,
+    Block,
+    Blocks,
+    SelfAttention,
+    Vocabulary,
+    init_like_gpt2,
+    matmul_weights,
+    plan_for,
+)
 from attnbench.models.settings import GPT2Settings
 
 MIN_POSITIONS = 1024
-
-
-class SelfAttention(nn.Module):
-    def __init__(self, width: int, problem: Problem) -> None:
-        super().__init__()
-        self.head_dim = problem.qk_dim
-        self.head_counts = [problem.heads, problem.kv_heads, problem.kv_heads]
-        self.qkv = nn.Linear(width, sum(self.head_counts) * self.head_dim)
-        self.attend = Attention(problem.pattern)
-        self.out = nn.Linear(width, width)
-
-    def forward(self, x: Tensor, plan: Plan) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_dim)).split(self.head_counts, dim=2)
-        return self.out(self.attend(q, k, v, plan).flatten(2))  # type: ignore[no-any-return]
-
-
-class Block(nn.Module):
-    def __init__(self, settings: GPT2Settings, problem: Problem) -> None:
-        super().__init__()
-        self.attention_norm = nn.LayerNorm(settings.width)
-        self.attention = SelfAttention(settings.width, problem)
-        self.mlp_norm = nn.LayerNorm(settings.width)
-        self.mlp = MLP(settings.width)
-        self.dropout = nn.Dropout(settings.dropout)
-
-    def forward(self, x: Tensor, plan: Plan) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x), plan))
-        return x + self.dropout(self.mlp(self.mlp_norm(x)))  # type: ignore[no-any-return]
 
 
 class GPT2(nn.Module):
@@ -51,7 +32,9 @@ class GPT2(nn.Module):
         self.vocabulary = Vocabulary(settings.vocab, settings.width)
         self.positions = nn.Embedding(max(MIN_POSITIONS, seq_len), settings.width)
         self.dropout = nn.Dropout(settings.dropout)
-        self.blocks = Blocks(Block(settings, self.problem) for _ in range(settings.layers))
+        self.blocks = Blocks(
+            Block(SelfAttention(settings.width, self.problem), settings.dropout) for _ in range(settings.layers)
+        )
         self.norm = nn.LayerNorm(settings.width)
         init_like_gpt2(self, settings.layers)
 

@@ -13,6 +13,7 @@ from attnbench.attention.plan import Plan
 from attnbench.attention.problem import Problem
 
 IGNORE = -100  # the label of a token that has no target
+MASKED_SHARE = 0.15  # of the tokens, in masked-token training
 
 
 class Blocks(nn.ModuleList):
@@ -26,6 +27,24 @@ class Blocks(nn.ModuleList):
         return x
 
 
+class SelfAttention(nn.Module):
+    def __init__(self, width: int, problem: Problem, features: nn.Module | None = None) -> None:
+        """`features` maps (q, k) to what attention gets in their place."""
+        super().__init__()
+        self.width, self.head_dim = width, problem.v_dim
+        self.head_counts = [problem.heads, problem.kv_heads, problem.kv_heads]
+        self.qkv = nn.Linear(width, sum(self.head_counts) * self.head_dim)
+        self.features = features
+        self.attend = Attention(problem.pattern)
+        self.out = nn.Linear(width, width)
+
+    def forward(self, x: Tensor, plan: Plan) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_dim)).split(self.head_counts, dim=2)
+        if self.features is not None:
+            q, k = self.features(q, k)
+        return self.out(self.attend(q, k, v, plan).flatten(2))  # type: ignore[no-any-return]
+
+
 class MLP(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -34,6 +53,22 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(gelu(self.up(x), approximate="tanh"))  # type: ignore[no-any-return]
+
+
+class Block(nn.Module):
+    """GPT-2's pre-norm block. x is [batch, tokens, width]."""
+
+    def __init__(self, attention: SelfAttention, dropout: float) -> None:
+        super().__init__()
+        self.attention_norm = nn.LayerNorm(attention.width)
+        self.attention = attention
+        self.mlp_norm = nn.LayerNorm(attention.width)
+        self.mlp = MLP(attention.width)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor, plan: Plan) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), plan))
+        return x + self.dropout(self.mlp(self.mlp_norm(x)))  # type: ignore[no-any-return]
 
 
 class Vocabulary(nn.Embedding):
@@ -55,6 +90,11 @@ class Vocabulary(nn.Embedding):
         logits = linear(x.flatten(0, -2), self.weight, self.spare_bias)
         total = cross_entropy(logits, labels.flatten(), ignore_index=IGNORE, reduction="sum")
         return total / (labels != IGNORE).sum().clamp(min=1)
+
+
+def at_masked(x: Tensor, masked: Tensor) -> Tensor:
+    """The rows of [batch, tokens, width] at [batch, count] positions: only those need the output layer."""
+    return x.gather(1, masked[..., None].expand(-1, -1, x.shape[2]))
 
 
 def init_like_gpt2(model: nn.Module, layers: int) -> None:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from attnbench.models.gpt2 import GPT2
-from attnbench.models.settings import GPT2Settings
+from attnbench.models.settings import GPT2Settings, T5Settings
+from attnbench.models.t5 import T5Encoder
 
 _GPT2_BLOCK = {
     "attention_norm": "ln_1",
@@ -15,6 +16,14 @@ _GPT2_BLOCK = {
     "mlp_norm": "ln_2",
     "mlp.up": "mlp.c_fc",
     "mlp.down": "mlp.c_proj",
+}
+_T5_BLOCK = {
+    "attention_norm": ["0.layer_norm"],
+    "qkv": ["0.SelfAttention.q", "0.SelfAttention.k", "0.SelfAttention.v"],
+    "out": ["0.SelfAttention.o"],
+    "mlp_norm": ["1.layer_norm"],
+    "up": ["1.DenseReluDense.wi", "1.DenseReluDense.wi_0", "1.DenseReluDense.wi_1"],  # the first, or the other two
+    "down": ["1.DenseReluDense.wo"],
 }
 
 
@@ -48,6 +57,43 @@ def gpt2_tensors(theirs: dict[str, Tensor], layers: int) -> dict[str, Tensor]:
     for our, their in (modules | {"norm": "ln_f"}).items():
         ours[f"{our}.weight"] = theirs[f"transformer.{their}.weight"].t()  # they store linear weights transposed
         ours[f"{our}.bias"] = theirs[f"transformer.{their}.bias"]
+    return ours
+
+
+def load_t5(source: Any) -> T5Encoder:
+    """From a hub name, a folder or a `T5EncoderModel`. The result has no dropout."""
+    from transformers import T5EncoderModel
+
+    theirs = source if isinstance(source, torch.nn.Module) else T5EncoderModel.from_pretrained(source)
+    config: Any = theirs.config
+    _require(config, model_type=("t5",), feed_forward_proj=("relu", "gated-gelu"), layer_norm_epsilon=(1e-6,))
+    sizes = {
+        "layers": config.num_layers,
+        "heads": config.num_heads,
+        "width": config.d_model,
+        "vocab": config.vocab_size,
+        "head_dim": config.d_kv,
+        "mlp_width": config.d_ff,
+        "activation": config.feed_forward_proj,
+        "buckets": config.relative_attention_num_buckets,
+        "max_distance": config.relative_attention_max_distance,
+    }
+    model = T5Encoder(T5Settings.model_validate(sizes))
+    _copy_into(model, t5_tensors(dict(theirs.named_parameters(remove_duplicate=False)), config.num_layers))
+    return model
+
+
+def t5_tensors(theirs: dict[str, Tensor], layers: int) -> dict[str, Tensor]:
+    """Their weights (or gradients) under our names and in our layout."""
+    ours = {
+        "vocabulary.weight": theirs["encoder.embed_tokens.weight"],
+        "bias_table": theirs["encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight"],
+        "norm.weight": theirs["encoder.final_layer_norm.weight"],
+    }
+    for n in range(layers):
+        for our, parts in _T5_BLOCK.items():
+            names = [f"encoder.block.{n}.layer.{part}.weight" for part in parts]
+            ours[f"blocks.{n}.{our}.weight"] = torch.cat([theirs[name] for name in names if name in theirs])
     return ours
 
 

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
 
-from attnbench.models.fields import Count, Lowered, Rate, SettingError, Settings, did_you_mean
+from attnbench.attention.pattern import Buckets, Neighborhood
+from attnbench.models.fields import Count, Listed, Lowered, Named, Rate, SettingError, Settings, did_you_mean
 
 
 class TransformerSettings(Settings):
@@ -20,7 +21,7 @@ class TransformerSettings(Settings):
     width: Count
     """Channels of the residual stream."""
     dropout: Rate = 0.0
-    """On the attention weights and the residual branches."""
+    """On the residual branches, and on softmax attention's weights."""
 
     @model_validator(mode="before")
     @classmethod
@@ -60,5 +61,122 @@ class GPT2Settings(TransformerSettings):
         return self
 
 
+class T5Settings(TransformerSettings):
+    presets: ClassVar[dict[str, dict[str, Any]]] = {
+        "tiny": {"layers": 2, "heads": 2, "width": 128, "vocab": 512},
+        "small": {"layers": 6, "heads": 8, "width": 512},
+        "base": {"layers": 12, "heads": 12, "width": 768},
+        "large": {"layers": 24, "heads": 16, "width": 1024},
+    }
+
+    name: Annotated[Literal["t5"], Lowered] = "t5"
+    vocab: Count = 32128
+    """Token ids. The last one marks a masked token."""
+    head_dim: Count = 64
+    """Channels of a head, whatever the width."""
+    mlp_width: Count | None = None
+    """Default: 4 × `width`."""
+    activation: Annotated[Literal["relu", "gated_gelu"], Named] = "relu"
+    """`gated_gelu` is that of T5 1.1 and Flan."""
+    position: Annotated[Literal["bias", "rope", "none"], Lowered] = "bias"
+    """`rope` and `none` are other functions than T5's, which the flash kernels can compute."""
+    buckets: Count = 32
+    """Rows of the bias table."""
+    max_distance: Count = 128
+    """From here on, all distances share a bucket."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.position == "rope" and self.head_dim % 2:
+            raise SettingError("head_dim", "rope turns pairs of channels, so this must be even")
+        try:
+            Buckets(self.buckets, self.max_distance)
+        except ValueError as error:
+            raise SettingError("buckets", str(error)) from None
+        return self
+
+
+Axes = Annotated[tuple[Count, ...], Field(min_length=1, max_length=3), Listed]
+
+
+def _full_as_none(value: Any) -> Any:
+    return None if isinstance(value, str) and value.strip().lower() == "full" else value
+
+
+class VideoSettings(TransformerSettings):
+    presets: ClassVar[dict[str, dict[str, Any]]] = {
+        "tiny": {"layers": 2, "heads": 2, "width": 128, "grid": (4, 6, 8), "kernel_size": (3, 3, 5)},
+        "small": {"layers": 12, "heads": 6, "width": 384, "grid": (8, 14, 14), "kernel_size": (5, 7, 7)},
+        "base": {"layers": 12, "heads": 12, "width": 768, "grid": (12, 20, 30), "kernel_size": (7, 7, 11)},
+    }
+
+    name: Annotated[Literal["video"], Lowered] = "video"
+    grid: Axes
+    """Tokens along time, height and width. With fewer axes, the leading ones are one tubelet deep."""
+    kernel_size: Annotated[
+        Axes | None, BeforeValidator(_full_as_none), PlainSerializer(lambda axes: "full" if axes is None else axes)
+    ]
+    """The neighborhood: one number an axis, one for all axes, or `full` for dense attention."""
+    dilation: Axes = (1,)
+    """The step between a neighborhood's tokens."""
+    stride: Axes = (1,)
+    """How many queries in a row share one neighborhood."""
+    causal: Annotated[tuple[bool, ...], Listed] = (False,)
+    """The axes along which a token only looks back."""
+    tubelet: tuple[Count, Count, Count] = (2, 8, 8)
+    """The frames, rows and columns of pixels in one token."""
+
+    @property
+    def neighborhood(self) -> Neighborhood | None:
+        if self.kernel_size is None:
+            return None
+        per_axis: Any = (self.kernel_size, self.dilation, self.stride, self.causal)
+        return Neighborhood(self.grid, *(x * len(self.grid) if len(x) == 1 else x for x in per_axis))
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self._require_whole_heads()
+        try:
+            _ = self.neighborhood
+        except ValueError as error:
+            key = str(error).partition(" ")[0]
+            raise SettingError(key if key in ("dilation", "stride", "causal") else "kernel_size", str(error)) from None
+        return self
+
+
+def _feature_map(value: Any) -> Any:
+    return str(value).strip().lower().removesuffix("+1").removesuffix("+")
+
+
+class PerformerSettings(TransformerSettings):
+    presets: ClassVar[dict[str, dict[str, Any]]] = {
+        "tiny": {"layers": 2, "heads": 2, "width": 128, "vocab": 512, "features": 64},
+        "small": {"layers": 4, "heads": 16, "width": 1024},
+        "base": {"layers": 12, "heads": 12, "width": 768},
+    }
+
+    name: Annotated[Literal["performer"], Lowered] = "performer"
+    vocab: Count = 50257
+    """Token ids. Without `causal`, the last one marks a masked token."""
+    feature_map: Annotated[Literal["favor", "elu", "softmax"], BeforeValidator(_feature_map)] = "favor"
+    """FAVOR+, ELU + 1, or `softmax` for dense attention."""
+    features: Count = 256
+    """FAVOR+'s random features a head."""
+    redraw_interval: Count = 1000
+    """Optimizer steps between two draws of them."""
+    causal: bool = True
+    """Predict the next token; otherwise look both ways and predict masked ones."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self._require_whole_heads()
+        return self
+
+
 # Name: its settings. The model is `build(settings, seq_len)` in the file of that name.
-MODELS: dict[str, type[TransformerSettings]] = {"gpt2": GPT2Settings}
+MODELS: dict[str, type[TransformerSettings]] = {
+    "gpt2": GPT2Settings,
+    "t5": T5Settings,
+    "video": VideoSettings,
+    "performer": PerformerSettings,
+}

@@ -17,7 +17,7 @@ from attnbench.attention.plan import Plan
 from attnbench.attention.problem import FEATURES, Problem
 
 # Not looked up in torch.nn.functional, where people (and our redirection) replace it.
-_sdpa = torch._C._nn.scaled_dot_product_attention
+torch_sdpa = torch._C._nn.scaled_dot_product_attention
 
 _SOFTMAX = frozenset(FEATURES) - {"linear"}
 _CAN_USE = {
@@ -38,6 +38,7 @@ class Sdpa(Backend):
         self, name: str, summary: str, kernel: SDPBackend | None, limits: Limits, runs: Set[str] | None
     ) -> None:
         self.name, self.summary, self.kernel, self.limits, self.runs = name, summary, kernel, limits, runs
+        self.computes_in_fp32 = kernel == SDPBackend.MATH
 
     def refuse(self, problem: Problem) -> list[str]:
         if problem.device.type != "cuda" or self.kernel is None or self.kernel not in _CAN_USE:
@@ -92,7 +93,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
     heads = q.shape[2]
     if plan.state:
         k, v = repeat_kv(k, heads), repeat_kv(v, heads)
-    return _sdpa(
+    return torch_sdpa(
         q.transpose(1, 2),
         k.transpose(1, 2),
         v.transpose(1, 2),

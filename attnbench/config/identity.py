@@ -8,6 +8,7 @@ from typing import Any
 
 from attnbench.config.entries import Key
 from attnbench.config.schema import CellConfig
+from attnbench.models.settings import PerformerSettings, T5Settings, VideoSettings
 
 
 def cell_id(config: CellConfig, folder: Path) -> str:
@@ -57,6 +58,13 @@ def idle_keys(config: CellConfig) -> dict[Key, str]:
         idle |= {("data", key): "a .bin file is tokenized already" for key in ("tokenizer", "text_field")}
     elif config.data.path is None:
         idle["data", "text_field"] = "it needs a JSONL file in `data.path`"
+    model = config.model
+    if isinstance(model, VideoSettings) and model.kernel_size is None:
+        idle |= {("model", key): "`kernel_size` is full" for key in ("dilation", "stride", "causal")}
+    if isinstance(model, T5Settings) and model.position != "bias":
+        idle |= {("model", key): "it needs `position: bias`" for key in ("buckets", "max_distance")}
+    if isinstance(model, PerformerSettings) and model.feature_map != "favor":
+        idle |= {("model", key): "it needs `feature_map: favor`" for key in ("features", "redraw_interval")}
     if config.precision != "32-true":
         idle["train", "tf32"] = "it needs `precision: 32-true`"
     return idle

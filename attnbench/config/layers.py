@@ -12,6 +12,10 @@ from attnbench.models.fields import did_you_mean
 
 SHIPPED = Path(__file__).parent.parent / "configs"
 _MAX_EXTENDS = 8
+_TAKE_LISTS = {
+    ("data", "lengths"),
+    *(("model", key) for key in ("grid", "kernel_size", "dilation", "stride", "tubelet")),
+}
 
 
 @dataclass(frozen=True)
@@ -148,6 +152,11 @@ def _axes(sweep: dict[str, Node], parent: Key = ()) -> dict[Key, list[Node]]:
         found = _axes(node.value, key) if isinstance(node.value, dict) else {key: node.items()}
         if node.value in (None, []):
             raise node.place.error(f"sweep.{dotted(key)}: needs at least one value")
+        if key in _TAKE_LISTS and isinstance(node.value, list) and all(type(item.value) is int for item in node.value):
+            raise node.place.error(
+                f"{dotted(key)} takes a list, so a sweep over it is a list of lists. "
+                f"For this one value, write {dotted(key)}={str(node.plain()).replace(' ', '')}, outside `sweep`"
+            )
         if any(within(key, (fixed,)) for fixed in RunSettings.model_fields):
             raise node.place.error(f"{dotted(key)} holds for the whole run, and cannot be swept")
         if twice := found.keys() & axes.keys():

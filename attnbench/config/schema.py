@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from attnbench.models.fields import Count, Listed, Lowered, NonNegative, Positive, SettingError, Settings, Whole
-from attnbench.models.settings import GPT2Settings
+from attnbench.models.settings import GPT2Settings, PerformerSettings, T5Settings, VideoSettings
 
 DEFAULT_SEQ_LEN = 1024
 
@@ -163,7 +163,18 @@ class CompileSettings(Settings):
         return bool(self.options.get("triton.cudagraphs", self.mode in ("reduce-overhead", "max-autotune")))
 
 
-ModelSettings = GPT2Settings
+def model_tag(value: Any) -> str:
+    name = value.get("name") if isinstance(value, dict) else getattr(value, "name", None)
+    return f"<{str(name).strip().lower()}>"
+
+
+ModelSettings = Annotated[
+    Annotated[GPT2Settings, Tag("<gpt2>")]
+    | Annotated[T5Settings, Tag("<t5>")]
+    | Annotated[VideoSettings, Tag("<video>")]
+    | Annotated[PerformerSettings, Tag("<performer>")],
+    Discriminator(model_tag),
+]
 
 
 class CellConfig(Settings):
@@ -184,7 +195,14 @@ class CellConfig(Settings):
 
     @model_validator(mode="after")
     def _fill_in(self) -> Self:
-        if self.data.seq_len is None:
+        if isinstance(self.model, VideoSettings):
+            plain = DataSettings()
+            for key in ("name", "seq_len", "batching"):
+                if getattr(self.data, key) != getattr(plain, key):
+                    raise SettingError(f"data.{key}", "the video model takes generated clips, as large as `model.grid`")
+            if "tokens_per_batch" in self.data.model_fields_set:
+                raise SettingError("data.tokens_per_batch", "the video model takes `batch_size`")
+        elif self.data.seq_len is None:
             self.__dict__["data"] = self.data.model_copy(update={"seq_len": DEFAULT_SEQ_LEN})
         return self
 

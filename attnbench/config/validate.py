@@ -8,6 +8,7 @@ from attnbench.config.document import Place
 from attnbench.config.entries import Entries, Key, dotted, nest, within
 from attnbench.config.schema import CellConfig, RunSettings
 from attnbench.models.fields import SettingError, did_you_mean
+from attnbench.models.settings import MODELS
 
 Record = TypeVar("Record", bound=BaseModel)
 
@@ -29,6 +30,8 @@ def validate(record: type[Record], entries: Entries, fallback: Place) -> Record:
         key = tuple(part for part in error["loc"] if isinstance(part, str) and not part.startswith("<"))
         if isinstance(cause := error.get("ctx", {}).get("error"), SettingError):
             key = (*key, *cause.key.split("."))
+        if error["type"] == "union_tag_invalid":
+            key = (*key, "name")
         raise place_of(key, entries, fallback).error(_describe(record, key, error)) from None
 
 
@@ -46,6 +49,10 @@ def _describe(record: type[BaseModel], key: Key, error: Any) -> str:
         return f'unknown key "{dotted(key)}". {_suggestion(record, key, error["loc"])}'
     if kind == "missing":
         return f'"{dotted(key)}" is missing' + ("; start with `model: gpt2`" if key == ("model",) else "")
+    if kind == "union_tag_invalid":
+        name = value.get("name") if isinstance(value, dict) else value
+        cause = f'unknown model "{name}"' if name else "missing"
+        return f"{dotted(key)}: {cause}. {did_you_mean(str(name), MODELS)}"
     if kind == "value_error":
         return f"{dotted(key)}: {error['ctx']['error']}"
     if kind == "literal_error":
@@ -73,8 +80,6 @@ def _record_at(record: type[BaseModel], location: tuple[str, ...]) -> type[BaseM
     annotation: Any = record
     for part in location:
         annotation = _tagged(annotation, part) if part.startswith("<") else annotation.model_fields[part].annotation
-        if not isinstance(annotation, type) and isinstance(first := get_args(annotation)[0], type):
-            annotation = first  # of `Record | None`
     found: type[BaseModel] = annotation
     return found
 

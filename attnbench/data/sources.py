@@ -4,8 +4,10 @@ from pathlib import Path
 
 from attnbench.config.schema import CellConfig, DataSettings
 from attnbench.data.batch import Batches
+from attnbench.data.clips import ClipBatches
 from attnbench.data.corpus import synthetic_corpus, text_corpus
 from attnbench.data.tokens import Objective, TokenBatches
+from attnbench.models.settings import PerformerSettings, T5Settings, VideoSettings
 
 
 def token_batches(settings: DataSettings, vocab: int, objective: Objective, seed: int, cache: Path) -> TokenBatches:
@@ -15,4 +17,8 @@ def token_batches(settings: DataSettings, vocab: int, objective: Objective, seed
 
 
 def reference_batches(config: CellConfig, seed: int, cache: Path) -> Batches:
-    return token_batches(config.data, config.model.vocab, "next", seed, cache)
+    model = config.model
+    if isinstance(model, VideoSettings):
+        return ClipBatches(model, config.data.batch_size, seed)
+    looks_both_ways = isinstance(model, T5Settings) or (isinstance(model, PerformerSettings) and not model.causal)
+    return token_batches(config.data, model.vocab, "masked" if looks_both_ways else "next", seed, cache)

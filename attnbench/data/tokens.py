@@ -1,5 +1,6 @@
 """Batches of tokens, with the targets of next-token or masked-token training."""
 
+import math
 from typing import Any, Literal
 
 import numpy as np
@@ -12,7 +13,7 @@ from attnbench.data.batch import Batch
 from attnbench.data.corpus import Corpus
 from attnbench.data.rows import Documents, PackedRows, Row
 from attnbench.errors import InputError
-from attnbench.models.layers import IGNORE
+from attnbench.models.layers import IGNORE, MASKED_SHARE
 
 Objective = Literal["next", "masked"]
 
@@ -48,7 +49,19 @@ class TokenBatches:
             raise InputError(f"the data holds token {highest}, but `model.vocab` is {self.vocab}. Raise it")
         lengths = Lengths(tuple(tuple(length for _, length in row) for row in rows), self.width, self.settings.batching)
         arrays: dict[str, NDArray[Any]] = {"input_ids": ids, "positions": positions, "labels": successors}
+        if self.objective == "masked":
+            arrays |= self._mask(ids, lengths, random)
         return Batch({name: torch.from_numpy(array) for name, array in arrays.items()}, lengths)
+
+    def _mask(self, ids: NDArray[Any], lengths: Lengths, random: np.random.Generator) -> dict[str, NDArray[Any]]:
+        """Hides some real tokens in `ids`. The count of places is the same in every batch, so no graph is new."""
+        shape = (len(ids), math.ceil(MASKED_SHARE * self.width))
+        places, labels = np.zeros(shape, np.int64), np.full(shape, IGNORE)
+        for number, row in enumerate(lengths.rows):
+            hidden = random.choice(sum(row), math.ceil(MASKED_SHARE * sum(row)), replace=False)
+            places[number, : len(hidden)], labels[number, : len(hidden)] = hidden, ids[number, hidden]
+            ids[number, hidden] = self.vocab - 1
+        return {"masked": places, "labels": labels}
 
     def _rows(self, index: int, random: np.random.Generator) -> list[Row]:
         count = self.settings.batch_size

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from attnbench.config.schema import CellConfig, MeasureSettings
-from attnbench.results.record import Check, Compile, Environment, Memory, Status
+from attnbench.results.record import Check, Compile, Environment, Memory, Remark, Status
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,8 @@ class BackendReport:
 class Prepared:
     check: Check
     compile: Compile | None
-    unpadded: bool
+    remarks: list[Remark]
+    notes: list[str]
     footprint: int | None  # an estimate of the bytes that a trial takes
 
 

@@ -16,7 +16,7 @@ from attnbench.measure.compile_log import CompileLog
 from attnbench.measure.jobs import Prepared
 from attnbench.measure.memory import footprint, tensor_bytes
 from attnbench.measure.model_check import check_model, gradients
-from attnbench.results.record import Check, Compile
+from attnbench.results.record import Check, Compile, Remark
 from attnbench.training.compiling import compiled
 from attnbench.training.subject import Site, Subject
 
@@ -49,8 +49,16 @@ def prepare(subject: Subject) -> Prepared:
         operator_share = _check_sites(subject, backend, sites, config.compile)
         _release_graphs(subject)
     check = Check(operator=operator_share, model=check_model(subject, checked, candidate))
-    unpadded = config.data.batching == "padded" and isinstance(backend.order(sites[0].problem, batch.lengths), Gathered)
-    return Prepared(check, compile_record, unpadded, needed)
+    return Prepared(check, compile_record, _remarks(backend, sites[0]), subject.notes(), needed)
+
+
+def _remarks(backend: Backend, site: Site) -> list[Remark]:
+    remarks: list[Remark] = []
+    if site.problem.batching == "padded" and isinstance(backend.order(site.problem, site.lengths), Gathered):
+        remarks.append("unpadded")
+    if backend.computes_in_fp32 and site.problem.half:
+        remarks.append("in fp32")
+    return remarks
 
 
 def _compile(subject: Subject, backend: Backend, sites: list[Site], steps: list[Batch]) -> Compile:

@@ -49,7 +49,8 @@ def break_even_steps(cell: Cell, cells: list[Cell]) -> float | None:
 
 
 def caveats(results: Results) -> list[str]:
-    device, notes = results.environment.device, []
+    device = results.environment.device
+    notes = list(dict.fromkeys(note for cell in results.cells for note in cell.notes))
     if device.type == "cpu":
         scaled = " The config's `on_cpu` section scaled the run down." if results.scaled_down else ""
         notes.append(f"These are CPU results, which tell nothing about a GPU.{scaled}")
@@ -59,7 +60,7 @@ def caveats(results: Results) -> list[str]:
             f"{numbers.significant(p.flops_per_s / 1e12)} TFLOP/s in {key}" for key, p in measured.items()
         )
         notes.append(f"MFU is a share of a measured matmul ({rates}), not of a data sheet's peak.")
-    if any(cell.unpadded for cell in results.cells):
+    if any("unpadded" in cell.remarks for cell in results.cells):
         notes.append("unpadded: padding is taken out around all blocks, so these rows also have smaller MLPs.")
     if any(cell.vs_baseline and cell.vs_baseline.stand_in for cell in results.cells):
         notes.append(

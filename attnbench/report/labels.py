@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from attnbench.config.schema import CellConfig
-from attnbench.models.settings import TransformerSettings
+from attnbench.models.settings import TransformerSettings, VideoSettings
 
 # A title or a column of their own says these.
 _SAID_ELSEWHERE = {"attention", "compile.mode", "model.name", "model.preset", "data.seq_len", "data.name", "precision"}
@@ -59,14 +59,21 @@ def group_title(members: list[CellConfig], varying_in_run: Iterable[str]) -> str
     model, data = first.model, first.data
     rows = "" if "data.batch_size" in within else f"{data.batch_size} × "
     batching = "" if data.batching == "fixed" or "data.batching" in within else f", {data.batching}"
+    content = f"{data.seq_len} tokens of {data.name}"
+    if isinstance(model, VideoSettings):
+        content = f"({' × '.join(map(str, model.grid))}) tokens"
     own = {key: value for key, value in flat_settings(first).items() if key.startswith("model.") and value is not None}
     keys = dict.fromkeys([*own, *varying_in_run])
-    keys = {key: None for key in keys if key not in {*within, *_SAID_ELSEWHERE, "data.batch_size", "data.batching"}}
+    keys = {
+        key: None
+        for key in keys
+        if key not in {*within, *_SAID_ELSEWHERE, "data.batch_size", "data.batching", "model.grid"}
+    }
     return " · ".join(
         [
             f"{model.name}-{model.preset}",
             *(f"{key}={show(setting(first, key))}" for key in keys if not key.startswith("compile.")),
-            f"{rows}{data.seq_len} tokens of {data.name}{batching}",
+            f"{rows}{content}{batching}",
             first.precision,
         ]
     )

@@ -49,7 +49,7 @@ def tables(results: Results) -> list[Table]:
 
 def _labels(cell: Cell, keys: list[str]) -> list[str]:
     remarks = [cell.kernel_family] if cell.kernel_family and cell.config.attention in _PICKS_ITS_KERNEL else []
-    remarks += ["unpadded"] * cell.unpadded + ["noisy"] * any(trial.noise for trial in cell.trials)
+    remarks += cell.remarks + ["noisy"] * any(trial.noise for trial in cell.trials)
     name = cell.config.attention + (f" ({', '.join(remarks)})" if remarks else "")
     return [name, cell.config.compile.mode, *(show(setting(cell.config, key)) for key in keys)]
 

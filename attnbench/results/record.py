@@ -26,6 +26,8 @@ FindingKind = Literal[
     "stall",
     "noisy",
 ]
+# unpadded: padding was taken out for the whole model. in fp32: attention casts its inputs up.
+Remark = Literal["unpadded", "in fp32"]
 Interval = tuple[float, float]
 
 
@@ -159,7 +161,8 @@ class Cell(Record):
     status: Status = "pending"
     reason: str | None = "not measured yet. Run again with the same --out"
     check: Check | None = None
-    unpadded: bool = False  # padding was taken out for the whole model, not only for attention
+    remarks: list[Remark] = []
+    notes: list[str] = []
     footprint_bytes: int | None = None  # what a trial takes from the device, to know how many can start together
     trials: list[Trial] = []
     metrics: Metrics | None = None

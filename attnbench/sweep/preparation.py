@@ -32,7 +32,8 @@ def _prepare(run: Run, cells: list[Cell], width: int) -> list[Cell]:
     for job, answer in answers([PrepareJob(run.workplace, cell.id, cell.config) for cell in cells], run.start, width):
         cell = by_id[job.id]
         if not isinstance(answer, Failed):
-            cell.check, cell.compile, cell.unpadded = answer.check, answer.compile, answer.unpadded
+            cell.check, cell.compile = answer.check, answer.compile
+            cell.remarks, cell.notes = answer.remarks, answer.notes
             cell.footprint_bytes = answer.footprint
             run.save()
             run.progress.finished(cell, "passed the check")

@@ -95,5 +95,12 @@ class ReferenceSubject(Subject):
         targets = [int((piece.tensors["labels"] != IGNORE).sum()) for piece in pieces]
         return [(piece, count / max(1, sum(targets))) for piece, count in zip(pieces, targets, strict=True)]
 
+    def before_step(self, step: int) -> None:
+        if hasattr(self._model, "before_step"):
+            self._model.before_step(step)
+
+    def notes(self) -> list[str]:
+        return list(self._model.notes()) if hasattr(self._model, "notes") else []
+
     def flops(self, lengths: Lengths) -> float:
         return float(self._model.flops(lengths))

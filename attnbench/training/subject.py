@@ -60,6 +60,10 @@ class Subject(ABC):
     def before_step(self, step: int) -> None:  # noqa: B027 (most models have nothing to do)
         """Upkeep between optimizer steps, outside the graph."""
 
+    def notes(self) -> list[str]:
+        """What a reader of this cell's figures should know about the model."""
+        return []
+
     @abstractmethod
     def build(self) -> nn.Module: ...
 

@@ -1,0 +1,70 @@
+"""fast-transformers' CausalDotProduct."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnbench.attention.backend import Backend, Library, Limits
+from attnbench.attention.plan import Plan
+from attnbench.attention.problem import Problem
+
+# Its kernels cannot be traced, and they launch on the default stream, where a CUDA graph does not capture them.
+_OPAQUE: dict[str, Any] = {"mutates_args": (), "tags": (torch.Tag.cudagraph_unsafe,)}
+
+
+@torch.library.custom_op("attnbench::causal_dot_product", **_OPAQUE)
+def _product(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    from fast_transformers.causal_product import CausalDotProduct
+
+    product = v.new_zeros(v.shape)
+    CausalDotProduct.dot[q.device.type](q.contiguous(), k.contiguous(), v.contiguous(), product)
+    return product
+
+
+@torch.library.custom_op("attnbench::causal_dot_product_backward", **_OPAQUE)
+def _product_backward(q: Tensor, k: Tensor, v: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    from fast_transformers.causal_product import CausalDotProduct
+
+    dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
+    CausalDotProduct.dot_backward[q.device.type](*(x.contiguous() for x in (q, k, v, gradient)), dq, dk, dv)
+    return dq, dk, dv
+
+
+_product.register_fake(lambda q, k, v: v.new_empty(v.shape))
+_product_backward.register_fake(lambda q, k, v, gradient: tuple(x.new_empty(x.shape) for x in (q, k, v)))
+_product.register_autograd(
+    lambda ctx, gradient: _product_backward(*ctx.saved_tensors, gradient),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
+
+class FastTransformers(Backend):
+    name = "fast_transformers"
+    summary = "CausalDotProduct. It is fp32 only, so the casts are timed with it"
+    library = Library(
+        "pytorch-fast-transformers",
+        "fast_transformers.causal_product",
+        "pip install pytorch-fast-transformers --no-build-isolation",
+    )
+    limits = Limits(dict.fromkeys(("cpu", "cuda"), frozenset({"linear", "causal", "padded"})), only="linear")
+    computes_in_fp32 = True
+
+    def refuse(self, problem: Problem) -> list[str]:
+        from fast_transformers.causal_product import CausalDotProduct
+
+        if not problem.pattern.causal:
+            return ["its kernel is causal"]
+        if CausalDotProduct.dot[problem.device.type] is None:
+            return ["it was built without its CUDA kernel; build it again with nvcc on the PATH"]
+        return []
+
+    def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+        dtype = v.dtype
+        q, k, v = (x.transpose(1, 2).to(torch.float32, memory_format=torch.contiguous_format) for x in (q, k, v))
+        normaliser = (q * k.cumsum(2)).sum(-1, keepdim=True)
+        output: Tensor = _product(q, k, v) / normaliser
+        return output.transpose(1, 2).to(dtype)
+
+
+BACKENDS = [FastTransformers()]

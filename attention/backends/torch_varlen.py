@@ -1,0 +1,85 @@
+"""PyTorch's own two ways to skip padding: `varlen_attn`, and SDPA over jagged tensors."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from attnbench.attention import varlen
+from attnbench.attention.backend import Backend, Limits, repeat_kv
+from attnbench.attention.backends.sdpa import torch_sdpa
+from attnbench.attention.lengths import Lengths
+from attnbench.attention.order import Order
+from attnbench.attention.plan import Plan
+from attnbench.attention.problem import Problem
+
+_HAS_GQA = "enable_gqa" in (varlen_attn.__kwdefaults__ or {})
+
+
+class TorchVarlen(Backend):
+    name = "torch_varlen"
+    summary = "torch.nn.attention.varlen: PyTorch's FlashAttention 2 over document offsets"
+    limits = Limits(
+        {"cuda": {"causal", "window", "padded", "packed", "gqa"}},
+        half_on_cuda=True,
+        max_head_dim=256,
+        head_dim_multiple=8,
+        equal_head_dims=True,
+        capability=(8, 0),
+    )
+    runs = frozenset({"flash", "cuDNN"})
+
+    def order(self, problem: Problem, lengths: Lengths) -> Order:
+        return varlen.unpad(lengths, problem.device)
+
+    def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
+        return replace(plan, offsets=varlen.offsets(lengths, plan.order, problem.device))
+
+    def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+        if not _HAS_GQA:
+            k, v = repeat_kv(k, q.shape[2]), repeat_kv(v, q.shape[2])
+        reach = plan.window - 1 if plan.window else -1
+        options = {"scale": plan.scale, "window_size": (reach, 0 if plan.causal else reach)}
+        if k.shape[2] != q.shape[2]:
+            options["enable_gqa"] = True
+        flat = (x.flatten(0, 1) for x in (q, k, v))
+        output: Tensor = varlen_attn(*flat, plan.offsets, plan.offsets, plan.max_length, plan.max_length, **options)  # type: ignore[arg-type,assignment,call-arg]
+        return output.view(q.shape)
+
+
+class Nested(Backend):
+    name = "nested"
+    summary = "SDPA over jagged nested tensors"
+    limits = Limits(
+        {"cpu": {"padded", "packed", "gqa"}, "cuda": {"causal", "padded", "packed", "dropout", "gqa"}},
+        head_dim_multiple=8,
+        equal_head_dims=True,
+    )
+
+    def refuse(self, problem: Problem) -> list[str]:
+        return ["on CPU it cannot be compiled"] if problem.device.type == "cpu" and problem.compiled else []
+
+    def order(self, problem: Problem, lengths: Lengths) -> Order:
+        return varlen.unpad(lengths, problem.device)
+
+    def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
+        # An empty document would rule out its fused kernels.
+        return replace(plan, offsets=varlen.offsets(lengths, plan.order, problem.device, spare=False))
+
+    def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+        def jagged(x: Tensor) -> Tensor:
+            values = repeat_kv(x, q.shape[2]).flatten(0, 1).contiguous()
+            # Without the two bounds it would read the offsets back from the GPU in every call.
+            nested = torch.nested.nested_tensor_from_jagged(
+                values, plan.offsets, min_seqlen=1, max_seqlen=plan.max_length
+            )
+            return nested.transpose(1, 2)
+
+        output = torch_sdpa(
+            jagged(q), jagged(k), jagged(v), dropout_p=plan.dropout, is_causal=plan.causal, scale=plan.scale
+        )
+        return output.transpose(1, 2).values().reshape(q.shape)
+
+
+BACKENDS = [TorchVarlen(), Nested()]
