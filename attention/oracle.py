@@ -120,14 +120,14 @@ def _attend(
         scores = torch.einsum("bqhd,bkhd->bhqk", q.to(dtype), k.to(dtype))
         if plan.pattern.score == "linear":
             weights = scores * seen
-            weights = weights / weights.sum(-1, keepdim=True)
-        else:
-            scores = scores * plan.scale
-            if bias is not None:
-                scores = scores + _bias(bias, plan, rows, queries).to(dtype)
-            # A query that sees nothing gives zeros, as in PyTorch.
-            blind = ~seen.any(-1, keepdim=True)
-            weights = scores.masked_fill(~(seen | blind), float("-inf")).softmax(-1).masked_fill(blind, 0)
+            # Divided last, as in any linear-time form. The two halves of dq then cancel only to their rounding.
+            return torch.einsum("bhqk,bkhd->bqhd", weights, v.to(dtype)) / weights.sum(-1).mT[..., None]
+        scores = scores * plan.scale
+        if bias is not None:
+            scores = scores + _bias(bias, plan, rows, queries).to(dtype)
+        # A query that sees nothing gives zeros, as in PyTorch.
+        blind = ~seen.any(-1, keepdim=True)
+        weights = scores.masked_fill(~(seen | blind), float("-inf")).softmax(-1) * ~blind
         return torch.einsum("bhqk,bkhd->bqhd", weights, v.to(dtype))
 
 

@@ -1,0 +1,88 @@
+"""Is the harness's figure what a plain loop gets? Times cells of a finished run again, with no Lightning or fork.
+
+python benchmarks/bare_loop.py RUN_FOLDER [BACKEND ...]
+"""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+from attnbench.results.record import Cell
+from attnbench.results.store import load
+
+WARM_UP, WINDOWS = 10, 3
+
+
+def time_cell(cell: Cell, device_name: str, scratch: Path) -> tuple[float, int]:
+    import torch
+
+    from attnbench.attention import use
+    from attnbench.data.sources import reference_batches
+    from attnbench.models.gpt2 import GPT2
+    from attnbench.models.layers import plan_for
+    from attnbench.models.settings import GPT2Settings
+
+    config, device = cell.config, torch.device(device_name)
+    assert isinstance(config.model, GPT2Settings)
+    assert config.data.seq_len
+    on_gpu = device.type == "cuda"
+    model = GPT2(config.model, config.data.seq_len).to(device)
+    use(model, config.attention)
+    forward = torch.compile(model) if config.compile.enabled else model
+    optimizer = torch.optim.AdamW(model.parameters(), lr=config.train.lr, fused=True)
+    batches = reference_batches(config, 0, scratch)
+    autocast = torch.autocast(
+        device.type, torch.bfloat16, enabled=config.precision == "bf16-mixed", cache_enabled=False
+    )
+    with autocast:
+        plan = plan_for(model, model.problem, batches[0].lengths)
+
+    def rate(steps: int) -> float:
+        start = time.perf_counter()
+        for step in range(steps):
+            tensors = batches[step].tensors
+            if on_gpu:
+                tensors = {name: x.pin_memory().to(device, non_blocking=True) for name, x in tensors.items()}
+            with autocast:
+                loss = forward(**tensors, plan=plan)
+            loss.backward()
+            if config.train.clip:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), config.train.clip)
+            optimizer.step()
+            optimizer.zero_grad()
+        if on_gpu:
+            torch.cuda.synchronize()
+        return steps / (time.perf_counter() - start)
+
+    rate(WARM_UP)
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    speed = median(rate(len(cell.trials[0].step_ms)) for _ in range(WINDOWS))
+    return speed, torch.cuda.max_memory_allocated() if on_gpu else 0
+
+
+def main(folder: str, *backends: str) -> None:
+    results = load(folder)
+    for cell in results.cells:
+        if not cell.metrics or cell.config.attention not in (backends or ("sdpa",)):
+            continue
+        if os.environ.get("BARE_CELL") is None:
+            subprocess.run([sys.executable, *sys.argv], env=os.environ | {"BARE_CELL": cell.id}, check=True)
+        elif os.environ["BARE_CELL"] == cell.id:
+            with TemporaryDirectory() as scratch:
+                os.environ["TORCHINDUCTOR_CACHE_DIR"] = scratch
+                speed, peak = time_cell(cell, results.environment.device.type, Path(scratch))
+            ours, our_peak = cell.metrics.it_per_s, cell.metrics.peak_memory_bytes or 0
+            line = f"{cell.config.attention}, {cell.config.compile.mode}: "
+            line += f"{ours:.2f} it/s, bare {speed:.2f} ({ours / speed - 1:+.2%})"
+            if peak:
+                line += f"; {our_peak / 2**30:.3f} GiB, bare {peak / 2**30:.3f} ({our_peak / peak - 1:+.2%})"
+            print(line)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,139 @@
+"""Every backend on every example that its limits accept."""
+
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+
+from attnbench.attention import Lengths, Neighborhood, Pattern
+from attnbench.attention.bias import bucket_line
+from attnbench.attention.catalog import BUILT_IN
+from attnbench.attention.check import check_operator
+from attnbench.attention.check.bench import operator
+from attnbench.attention.check.examples import EXAMPLES, example
+from attnbench.attention.pattern import Buckets
+from attnbench.attention.problem import Problem
+from attnbench.attention.registry import get_backend
+from tests.helpers import CPU, backend_or_skip, usual_dtype
+
+
+def matrix(examples=EXAMPLES):
+    for name in BUILT_IN:
+        limits = get_backend(name).limits
+        for label in examples:
+            features = example(label, torch.float32, CPU)[0].features
+            for kind, supported in limits.supports.items():
+                if features <= supported and (limits.only is None or limits.only in features):
+                    device = torch.device("cuda", 0) if kind == "cuda" else CPU
+                    marks = [pytest.mark.gpu] if kind == "cuda" else []
+                    yield pytest.param(name, label, device, marks=marks, id=f"{name}-{label}-{kind}")
+
+
+@pytest.mark.parametrize(("name", "label", "device"), list(matrix()))
+def test_passes_the_check(name, label, device, record_property):
+    problem, lengths = example(label, usual_dtype(device), device)
+    backend = backend_or_skip(name, problem)
+    # The oracle is slow on two cores, where the rarer examples get fewer seeds.
+    seeds = 20 if device.type == "cuda" or label in ("causal window", "dropout") or os.environ.get("ALL_SEEDS") else 2
+    worst = max(check_operator(backend, problem, lengths, seed=seed) for seed in range(seeds))
+    record_property("share", worst)
+    assert 0 < worst <= 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("name", "label", "device"), list(matrix(["grouped", "bias padded", "causal linear"])))
+def test_passes_in_the_other_dtypes(name, label, device, dtype):
+    problem, lengths = example(label, dtype, device)
+    assert check_operator(backend_or_skip(name, problem), problem, lengths) <= 1
+
+
+@pytest.mark.parametrize(("name", "label", "device"), list(matrix(["causal"])))
+@pytest.mark.parametrize("tokens", [1, 1025])
+def test_awkward_lengths(name, label, device, tokens):
+    if name == "sdpa_cudnn" and tokens == 1:
+        pytest.skip("cuDNN takes no single key")
+    problem, _ = example(label, usual_dtype(device), device)
+    assert check_operator(backend_or_skip(name, problem), problem, Lengths.fixed(1, tokens)) <= 1
+
+
+_CHANGING = ["causal padded", "causal packed", "causal linear packed"]
+
+
+@pytest.mark.parametrize(("name", "label", "device"), list(matrix(_CHANGING)))
+def test_changing_lengths_compile_once_without_a_break(name, label, device):
+    if name == "fla":
+        pytest.skip("it hides itself from the compiler")
+    problem, lengths = example(label, usual_dtype(device), device)
+    backend = backend_or_skip(name, replace(problem, compiled=True))
+    graphs = []
+    function = torch.compile(operator, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    for step in range(8):
+        rows = [[20 * step + 9] if "padded" in label else [step + 2] * (3 * step + 2), [150]]
+        plan = backend.plan(problem, replace(lengths, rows=tuple(map(tuple, rows)), width=256))
+        q, k, v = (plan.order.enter(torch.rand(2, 256, 4, 64, device=device, dtype=problem.dtype)) for _ in range(3))
+        for x in (q, k, v) if "padded" in label and len(q) == 1 else ():
+            torch._dynamo.maybe_mark_dynamic(x, 1)
+        assert function(q, k, v, None, None, plan).isfinite().all()
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("name", ["linear_chunked", "fast_transformers", "fla"])
+@pytest.mark.parametrize("causal", [True, False])
+def test_linear_attention_is_finite_at_16k_tokens_in_fp16(name, causal, device):
+    problem = Problem(Pattern(score="linear", causal=causal), 4, 4, 64, 64, torch.float16, device)
+    plan = backend_or_skip(name, problem).plan(problem, Lengths.fixed(1, 16384))
+    q, k, v = (torch.rand(1, 16384, 4, 64, device=device).mul(8).half().requires_grad_() for _ in range(3))
+    assert k.detach().sum(1).isinf().any(), "these sums should overflow fp16"
+    output = operator(q, k, v, None, None, plan)
+    output.backward(torch.ones_like(output))
+    assert all(x.isfinite().all() for x in (output, q.grad, k.grad, v.grad))
+    assert output[0, -1].float().mean().item() == pytest.approx(4, rel=0.01)
+
+
+def _long_problem(kind, tokens):
+    if kind == "neighborhood":
+        return Pattern(neighborhood=Neighborhood((tokens // 512, 16, 32), (3, 7, 7))), Lengths.fixed(1, tokens)
+    if kind == "bias":
+        return Pattern(bias=Buckets()), Lengths.fixed(1, tokens)
+    pattern = Pattern(causal=True, score="linear" if "linear" in kind else "softmax")
+    packed = Lengths.packed([[tokens // 2, 100, tokens // 4]], tokens)
+    return pattern, packed if "packed" in kind else Lengths.fixed(1, tokens)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        *((name, "causal") for name in ("sdpa", "sdpa_flash", "sdpa_cudnn", "sdpa_efficient")),
+        *((name, "packed") for name in ("flex", "flash_attn", "xformers", "torch_varlen", "nested")),
+        *((name, "neighborhood") for name in ("flex", "natten", "natten_cutlass", "natten_hopper")),
+        *((name, "linear") for name in ("linear_chunked", "fast_transformers", "fla")),
+        ("linear_chunked", "linear packed"),
+        ("flex", "bias"),
+    ],
+)
+def test_memory_grows_linearly_with_the_plan_included(name, kind, record_property):
+    device, peaks = torch.device("cuda", 0), []
+    for tokens in (4096, 40960):
+        pattern, lengths = _long_problem(kind, tokens)
+        problem = Problem(pattern, 4, 4, 64, 64, torch.bfloat16, device, lengths.batching)
+        backend = backend_or_skip(name, problem)
+        torch.compiler.reset()
+        for _ in range(2):  # the first pass pays for workspaces and autotuning
+            bucket_line.cache_clear()
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            _forward_and_backward(backend, problem, lengths)
+        peaks.append(torch.cuda.max_memory_allocated() - before)
+    record_property("growth", peaks[1] / peaks[0])
+    assert peaks[1] <= 11 * peaks[0]
+
+
+def _forward_and_backward(backend, problem, lengths):
+    plan = backend.plan(problem, lengths)
+    shape, options = (1, lengths.width, 4, 64), {"device": problem.device, "requires_grad": True}
+    q, k, v = (plan.order.enter(torch.rand(shape, dtype=problem.dtype, **options)) for _ in range(3))
+    table = torch.randn(32, 4, **options) if problem.pattern.bias else None
+    output = operator(q, k, v, table, None, plan)
+    output.backward(torch.ones_like(output))

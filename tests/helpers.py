@@ -1,0 +1,62 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from attnbench.attention.backend import UnavailableError
+from attnbench.attention.registry import get_backend
+from attnbench.config.expand import Machine
+from attnbench.config.experiment import Experiment
+from attnbench.sweep.folder import RunFolder
+from attnbench.sweep.progress import Progress
+from attnbench.sweep.runner import run_experiment
+from attnbench.training.subjects import make_subject
+
+ROOT = Path(__file__).parent.parent
+FAULTS = str(Path(__file__).with_name("faults.py"))
+CPU = torch.device("cpu")
+QUICK = {"trials": 1, "seconds": 0.02, "min_steps": 2}
+
+
+def usual_dtype(device):
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+def backend_or_skip(name, problem):
+    backend = get_backend(name)
+    try:
+        backend.require(problem)
+    except UnavailableError as error:
+        if error.status == "broken":
+            raise
+        pytest.skip(str(error))
+    return backend
+
+
+def cells_of(config, *overrides, device="cpu"):
+    from attnbench.attention.registry import backend_names
+
+    precision = "32-true" if device == "cpu" else "bf16-mixed"
+    return Experiment(config, overrides).plan(Machine(device, precision, backend_names())).cells
+
+
+def subject_of(tmp_path, device=CPU, **config):
+    (cell,) = cells_of(config, device=device.type)
+    subject = make_subject(cell.config, device, tmp_path / "data")
+    subject.use(get_backend(cell.config.attention))
+    return subject
+
+
+def tiny_run(folder, **config):
+    """Through real child processes."""
+    defaults = {
+        "model": {"name": "gpt2", "preset": "tiny"},
+        "data": {"batch_size": 2, "seq_len": 64},
+        "device": "cpu",
+        "measure": QUICK,
+    }
+    return run_experiment(Experiment(defaults | config), RunFolder(Path(folder)), "test", Progress())
+
+
+def by_backend(results):
+    return {cell.config.attention: cell for cell in results.cells}
