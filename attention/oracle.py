@@ -74,8 +74,11 @@ class Oracle(Backend):
     summary = "the definition"
     limits = Limits(dict.fromkeys(("cpu", "cuda"), frozenset(FEATURES) - {"dropout"}))
 
-    def __init__(self, dtype: torch.dtype | None = torch.float64) -> None:
+    def __init__(self, dtype: torch.dtype | None = torch.float64, *, hold_normaliser: bool = False) -> None:
         self.dtype = dtype  # None: that of the inputs
+        self.hold_normaliser = (
+            hold_normaliser  # of linear attention, so that gradients flow through its numerator alone
+        )
 
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
         return replace(plan, state=Visibility(problem.pattern, lengths, problem.device))
@@ -100,35 +103,42 @@ class Oracle(Backend):
             for number, part in enumerate(q[rows].split(query_step, dim=1)):
                 queries = slice(number * query_step, (number + 1) * query_step)
                 arguments = (part, keys, values, bias, plan, rows, queries, dtype)
-                parts.append(checkpoint(_attend, *arguments, use_reentrant=False, preserve_rng_state=False))
+                parts.append(checkpoint(self._attend, *arguments, use_reentrant=False, preserve_rng_state=False))
             outputs.append(torch.cat(parts, dim=1))
         return torch.cat(outputs).to(q.dtype)
 
-
-def _attend(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, plan: Plan, rows: slice, queries: slice, dtype: torch.dtype
-) -> Tensor:
-    if plan.pattern.score == "linear" and dtype == torch.float16:
-        dtype = torch.float32  # its sums overflow fp16
-    kv_head = torch.arange(q.shape[2], device=q.device) // (q.shape[2] // k.shape[2])
-    if q.shape[2] != k.shape[2]:
-        k, v = k[:, :, kv_head], v[:, :, kv_head]
-    seen = plan.state(rows, queries)[:, None]
-    if plan.mask is not None:
-        seen = seen & _part(plan.mask, rows, queries)
-    with torch.autocast(q.device.type, enabled=False):
-        scores = torch.einsum("bqhd,bkhd->bhqk", q.to(dtype), k.to(dtype))
-        if plan.pattern.score == "linear":
-            weights = scores * seen
-            # Divided last, as in any linear-time form. The two halves of dq then cancel only to their rounding.
-            return torch.einsum("bhqk,bkhd->bqhd", weights, v.to(dtype)) / weights.sum(-1).mT[..., None]
-        scores = scores * plan.scale
-        if bias is not None:
-            scores = scores + _bias(bias, plan, rows, queries).to(dtype)
-        # A query that sees nothing gives zeros, as in PyTorch.
-        blind = ~seen.any(-1, keepdim=True)
-        weights = scores.masked_fill(~(seen | blind), float("-inf")).softmax(-1) * ~blind
-        return torch.einsum("bhqk,bkhd->bqhd", weights, v.to(dtype))
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bias: Tensor | None,
+        plan: Plan,
+        rows: slice,
+        queries: slice,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        if plan.pattern.score == "linear" and dtype == torch.float16:
+            dtype = torch.float32  # its sums overflow fp16
+        kv_head = torch.arange(q.shape[2], device=q.device) // (q.shape[2] // k.shape[2])
+        if q.shape[2] != k.shape[2]:
+            k, v = k[:, :, kv_head], v[:, :, kv_head]
+        seen = plan.state(rows, queries)[:, None]
+        if plan.mask is not None:
+            seen = seen & _part(plan.mask, rows, queries)
+        with torch.autocast(q.device.type, enabled=False):
+            scores = torch.einsum("bqhd,bkhd->bhqk", q.to(dtype), k.to(dtype))
+            if plan.pattern.score == "linear":
+                weights = scores * seen
+                normaliser = (weights.detach() if self.hold_normaliser else weights).sum(-1)
+                return torch.einsum("bhqk,bkhd->bqhd", weights, v.to(dtype)).div(normaliser.mT[..., None])
+            scores = scores * plan.scale
+            if bias is not None:
+                scores = scores + _bias(bias, plan, rows, queries).to(dtype)
+            # A query that sees nothing gives zeros, as in PyTorch.
+            blind = ~seen.any(-1, keepdim=True)
+            weights = scores.masked_fill(~(seen | blind), float("-inf")).softmax(-1) * ~blind
+            return torch.einsum("bhqk,bkhd->bqhd", weights, v.to(dtype))
 
 
 def _bias(bias: Tensor, plan: Plan, rows: slice, queries: slice) -> Tensor:

@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from attnbench.attention import varlen
 from attnbench.attention.backend import Backend, Library, Limits
@@ -10,15 +12,16 @@ from attnbench.attention.lengths import Lengths
 from attnbench.attention.plan import Plan
 from attnbench.attention.problem import Problem
 
+_ONES = 16  # one would do, but rows must stay aligned
+
 
 class Fla(Backend):
     name = "fla"
-    summary = "chunk_linear_attn. With the normaliser it casts to fp32, and it is hidden from the compiler"
+    summary = "chunk_linear_attn, which autotunes for minutes and is hidden from the compiler"
     library = Library("fla-core", "fla.ops.linear_attn", "pip install fla-core")
     # Its fp32 matmuls are TF32, which an fp32 cell's check would rightly call wrong.
     limits = Limits({"cuda": {"linear", "causal", "padded", "packed"}}, only="linear", half_on_cuda=True)
     runs = frozenset({"fla"})
-    computes_in_fp32 = True
 
     def refuse(self, problem: Problem) -> list[str]:
         return [] if problem.pattern.causal else ["its kernel is causal"]
@@ -31,11 +34,17 @@ class Fla(Backend):
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         from fla.ops.linear_attn import chunk_linear_attn
 
-        shape = v.shape
+        shape, dtype = v.shape, v.dtype
+        # Its own normaliser casts everything to fp32. Channels of ones give the same sums in the same pass.
+        v = pad(v, (0, _ONES), value=1.0)
+        if dtype == torch.float16:  # the sums would overflow
+            q, k, v = q.float(), k.float(), v.float()
         if plan.offsets is not None:
             q, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))
-        output: Tensor = chunk_linear_attn(q, k, v, scale=1.0, normalize=True, cu_seqlens=plan.offsets)[0]
-        return output.view(shape)
+        with torch.autocast("cuda", enabled=False):
+            sums: Tensor = chunk_linear_attn(q, k, v, scale=1.0, normalize=False, cu_seqlens=plan.offsets)[0]
+        total, weight = torch.split(sums, [shape[-1], _ONES], dim=-1)
+        return (total / weight[..., :1]).to(dtype).view(shape)
 
 
 BACKENDS = [Fla()]

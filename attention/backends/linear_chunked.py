@@ -37,7 +37,7 @@ class LinearChunked(Backend):
         with torch.autocast(q.device.type, enabled=False):
             if plan.causal or plan.state is not None:
                 chunked = (pad(x, (0, 0, 0, -tokens % CHUNK)).contiguous().unflatten(2, (-1, CHUNK)) for x in (q, k, v))
-                total, weight = (x.flatten(2, 3)[:, :, :tokens] for x in _in_chunks(*chunked, plan=plan))
+                total, weight = (x.flatten(2, 3)[:, :, :tokens] for x in _in_chunks(plan, *chunked))
             else:
                 k = k if plan.mask is None else k * plan.mask.mT
                 total, weight = _read(q, k.mT @ v, k.sum(-2, keepdim=True, dtype=torch.float32))
@@ -49,7 +49,7 @@ def _read(q: Tensor, state: Tensor, key_sum: Tensor) -> tuple[Tensor, Tensor]:
     return q @ state.to(q.dtype), (q * key_sum.to(q.dtype)).sum(-1, keepdim=True, dtype=torch.float32)
 
 
-def _in_chunks(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
+def _in_chunks(plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """Each is [batch, heads, chunks, CHUNK, channels]."""
     documents = plan.state
     scores = (q @ k.mT).tril() if plan.causal else q @ k.mT

@@ -50,7 +50,7 @@ def _linear(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
     weights = q @ k.mT
     if plan.mask is not None:
         weights = weights * plan.mask
-    return (weights / weights.sum(-1, keepdim=True)) @ v
+    return (weights @ v) / weights.sum(-1, keepdim=True)
 
 
 BACKENDS = [Naive()]

@@ -45,7 +45,7 @@ class Natten(Backend):
         from natten import na1d, na2d, na3d
 
         neighborhood = plan.pattern.neighborhood
-        assert neighborhood
+        assert neighborhood is not None  # torch 2.11 cannot trace its truth value
         output: Tensor = (na1d, na2d, na3d)[len(neighborhood.grid) - 1](
             *(x.unflatten(1, neighborhood.grid) for x in (q, k, v)),
             kernel_size=neighborhood.kernel,

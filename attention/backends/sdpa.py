@@ -48,12 +48,17 @@ class Sdpa(Backend):
             return ["it takes no mask, which padding needs unless attention is causal"]
         # What each kernel takes depends on the card and on the release, so torch is asked.
         kv_heads = problem.heads if self._repeats_kv(problem) else problem.kv_heads
-        shapes = [(problem.heads, problem.qk_dim), (kv_heads, problem.qk_dim), (kv_heads, problem.v_dim)]
+        keys = 256 if problem.cross else 128
+        shapes = [
+            (problem.heads, 128, problem.qk_dim),
+            (kv_heads, keys, problem.qk_dim),
+            (kv_heads, keys, problem.v_dim),
+        ]
         q, k, v = (
-            torch.empty(1, heads, 128, dim, dtype=problem.dtype, device=problem.device, requires_grad=problem.backward)
-            for heads, dim in shapes
+            torch.empty(1, *shape, dtype=problem.dtype, device=problem.device, requires_grad=problem.backward)
+            for shape in shapes
         )
-        mask = q.new_zeros(1, 1, 128, 128) if masked else None
+        mask = q.new_zeros(1, 1, 128, keys) if masked else None
         causal = problem.pattern.causal and not masked
         params = cuda.SDPAParams(q, k, v, mask, problem.pattern.dropout, causal, kv_heads != problem.heads)
         with warnings.catch_warnings(record=True) as said, sdpa_kernel(self.kernel):

@@ -47,7 +47,7 @@ class Xformers(Backend):
         if lengths.batching == "fixed":
             return replace(plan, state=_row_mask(plan))
         offsets = varlen.offsets(lengths, plan.order, problem.device)
-        return replace(plan, offsets=offsets, state=_document_mask(plan, offsets, lengths))
+        return replace(plan, offsets=offsets, state=_document_mask(plan, offsets))
 
     def bind(self, plan: Plan, bias: Tensor | None, mask: Tensor | None) -> Plan:
         plan = super().bind(plan, bias, mask)
@@ -76,11 +76,12 @@ def _row_mask(plan: Plan) -> Any:
     return attn_bias.LocalAttentionFromBottomRightMask(plan.window - 1, plan.window - 1)
 
 
-def _document_mask(plan: Plan, offsets: Tensor, lengths: Lengths) -> Any:
+def _document_mask(plan: Plan, offsets: Tensor) -> Any:
     from xformers.ops.fmha import attn_bias
 
-    # `from_seqlens` would copy with a host sync, and its exact longest length would compile anew for each batch.
-    spans = attn_bias._SeqLenInfo(offsets, plan.max_length, 0, varlen.boundaries(lengths, plan.order))
+    # Not `from_seqlens`: its list of lengths would compile anew for each batch. The kernels read only the tensor, and
+    # the list only serves to compare the queries' lengths with the keys', which are the same here.
+    spans = attn_bias._SeqLenInfo(offsets, plan.max_length, 0, [])
     mask = attn_bias.BlockDiagonalMask(spans, spans)
     if plan.window:
         return mask.make_local_attention(plan.window)

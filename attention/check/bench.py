@@ -99,8 +99,10 @@ class Bench:
                 raise WrongError(f"{name} holds NaN or infinity")
         return self._real_part({n: x if n == GRADIENTS[3] else order.leave(x) for n, x in results.items()})
 
-    def oracle(self, inputs: Inputs, dtype: torch.dtype = torch.float64) -> dict[str, Tensor]:
-        plan = Oracle(dtype).plan(self.problem, self.lengths)
+    def oracle(
+        self, inputs: Inputs, dtype: torch.dtype = torch.float64, *, hold_normaliser: bool = False
+    ) -> dict[str, Tensor]:
+        plan = Oracle(dtype, hold_normaliser=hold_normaliser).plan(self.problem, self.lengths)
         leaves = [x.to(dtype, copy=True) for x in (inputs.q, inputs.k, inputs.v)]
         bias = inputs.bias if inputs.bias is None or dtype != torch.float64 else inputs.bias.double()
         return self._real_part(self._run(operator, plan, leaves, bias, inputs))

@@ -18,9 +18,12 @@ def epsilon(dtype: torch.dtype) -> float:
     return 1e-5 if torch.get_float32_matmul_precision() == "highest" else torch.finfo(torch.float16).eps
 
 
-def row_error(result: Tensor, truth: Tensor) -> float:
-    """The worst row's error, relative to that row's size plus the size of a typical one."""
-    norms = truth.norm(dim=-1)
+def row_error(result: Tensor, truth: Tensor, terms: Tensor | None = None) -> float:
+    """The worst row's error, relative to that row's size plus the size of a typical one.
+
+    Where the truth is a difference, rounding errors have the size of its `terms`, however small the difference is.
+    """
+    norms = truth.norm(dim=-1) if terms is None else truth.norm(dim=-1).maximum(terms.norm(dim=-1))
     # Rows that are zero by construction (filler, a lone key's dq) say nothing about the typical size.
     sized = norms[norms > 1e-12]
     typical = sized.square().mean().sqrt() if len(sized) else 1.0
@@ -31,11 +34,13 @@ def check_values(bench: Bench) -> float:
     inputs = bench.random_inputs()
     results = bench.candidate(inputs)
     truth, plain = bench.oracle(inputs), bench.oracle(inputs, bench.problem.dtype)
+    # In linear attention, dq and dk are the numerator's part less the normaliser's. With one key, those are equal.
+    terms = bench.oracle(inputs, hold_normaliser=True) if bench.problem.pattern.score == "linear" else {}
     worst = 0.0
     for name, result in results.items():
         factor = _OUTPUT_FACTOR if name == OUTPUT else _GRADIENT_FACTOR
-        tolerance = factor * row_error(plain[name], truth[name]) + epsilon(bench.problem.dtype)
-        share = row_error(result, truth[name]) / tolerance
+        tolerance = factor * row_error(plain[name], truth[name], terms.get(name)) + epsilon(bench.problem.dtype)
+        share = row_error(result, truth[name], terms.get(name)) / tolerance
         if not share <= 1:  # a NaN tolerance is no pass
             raise WrongError(f"{name} is off by {times(share)} the tolerance{_cause(bench, inputs, name, result)}")
         worst = max(worst, share)

@@ -55,7 +55,7 @@ def _pieces_by_length(bounds: NDArray[np.int64], width: int) -> NDArray[np.int64
     within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
     starts = np.repeat(bounds[:-1], counts) + within * width
     lengths = np.minimum(np.repeat(bounds[1:], counts) - starts, width)
-    return np.take(np.stack([starts, lengths], axis=1), lengths.argsort(kind="stable"), axis=0)
+    return np.asarray(np.stack([starts, lengths], axis=1)[lengths.argsort(kind="stable")], dtype=np.int64)
 
 
 def _inverse_cdf(spread: Distribution, quantiles: NDArray[np.float64], width: int) -> NDArray[np.int64]:

@@ -95,7 +95,7 @@ class Prepared:
     compile: Compile | None
     remarks: list[Remark]
     notes: list[str]
-    footprint: int | None  # an estimate of the bytes that a trial takes
+    footprint: int  # an estimate of the bytes that a trial takes
 
 
 @dataclass(frozen=True)

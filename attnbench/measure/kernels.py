@@ -10,7 +10,7 @@ _FAMILIES = {
     "flash-attn": r"flash::flash_",
     "cuDNN": r"cudnn.*(sdpa|fmha|flash)",
     "NATTEN hopper": r"natten.*(Sm90|[Hh]opper)|cutlass::fna::",
-    "NATTEN cutlass": r"natten::|^fna\dd_",
+    "NATTEN cutlass": r"\bfna\dd_",
     "efficient": r"fmha_cutlass[FB]",
     "flex": r"^triton_tem_.*flex_attention|^triton_flex_attention",
     "fast-transformers": r"nvidia::lmha|causal_dot_(product|backward)",
@@ -29,7 +29,9 @@ def family_of(kernel: str) -> str | None:
 
 def short_name(kernel: str) -> str:
     """Without the return type, template arguments and parameters."""
-    return re.split(r"[<(]", kernel.removeprefix("void ").replace("(anonymous namespace)::", ""))[0].strip()
+    name = re.sub(r"^void |\(anonymous namespace\)::", "", kernel)
+    # CUTLASS has one launcher for everything, with the kernel as its argument.
+    return re.split(r"[<(]", re.sub(r"^cutlass::device_kernel\w*<", "", name))[0].strip()
 
 
 def families(kernels: Iterable[str]) -> list[str]:

@@ -24,6 +24,20 @@ def footprint(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def forget_peak(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+def projected_footprint(module: nn.Module, device: torch.device, growth: float) -> int:
+    """A trial's footprint, judged from a backward pass without an optimizer on a batch `growth` times smaller."""
+    weights = tensor_bytes(module.parameters())
+    if device.type != "cuda":
+        return round(footprint(device) * growth) + 2 * weights
+    activations = max(0, torch.cuda.max_memory_allocated(device) - 2 * weights)
+    return round(activations * growth) + 4 * weights + _CUDA_CONTEXT
+
+
 def lasting_parts(module: nn.Module, optimizers: Iterable[Optimizer]) -> Memory:
     """With a peak of only what lives between steps."""
     weights = tensor_bytes([*module.parameters(), *module.buffers()])

@@ -14,7 +14,7 @@ from attnbench.data.batch import Batch
 from attnbench.measure.cell import accepted_backend
 from attnbench.measure.compile_log import CompileLog
 from attnbench.measure.jobs import Prepared
-from attnbench.measure.memory import footprint, tensor_bytes
+from attnbench.measure.memory import forget_peak, projected_footprint
 from attnbench.measure.model_check import check_model, gradients
 from attnbench.results.record import Check, Compile, Remark
 from attnbench.training.compiling import compiled
@@ -33,17 +33,18 @@ def prepare(subject: Subject) -> Prepared:
     steps = [batches[index] for index in range(_STEPS[config.data.batching])]
     batch = max(steps, key=lambda step: len(step.lengths.documents))
     sites = subject.sites(batch)
-    compile_record, needed = None, None
+    compile_record = None
     if config.compile.enabled:
         compile_record = _compile(subject, backend, sites, steps)
-        needed = footprint(subject.device) + 2 * tensor_bytes(subject.module.parameters())  # with AdamW's state
     else:
         operator_share = _check_sites(subject, backend, sites, config.compile)
 
     # A compiled cell is checked at full size where the reference can follow in pieces: that is the graph that is timed.
     whole = config.compile.enabled and subject.pieces(batch) is not None
     checked = batch if whole else batch.take(slice(_CHECKED_ROWS))
+    forget_peak(subject.device)
     candidate = _gradients_without_dropout(subject, checked)
+    needed = projected_footprint(subject.module, subject.device, batch.lengths.slots / checked.lengths.slots)
     if config.compile.enabled:
         _release_graphs(subject)
         operator_share = _check_sites(subject, backend, sites, config.compile)

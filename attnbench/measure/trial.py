@@ -6,13 +6,11 @@ from collections import Counter
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 
-import torch
-
 from attnbench.attention.check import WrongError
 from attnbench.attention.registry import get_backend
 from attnbench.measure.compile_log import CompileLog
 from attnbench.measure.jobs import AtGate, TrialJob
-from attnbench.measure.memory import footprint, lasting_parts, with_cuda_peak
+from attnbench.measure.memory import footprint, forget_peak, lasting_parts, with_cuda_peak
 from attnbench.measure.profile import profile_steps
 from attnbench.measure.timer import Clock, time_window, warm_up
 from attnbench.results.record import Trial
@@ -46,8 +44,7 @@ def _steps(loop: TrainingLoop, job: TrialJob, connection: Connection) -> Iterato
 
     warm = yield from warm_up(clock, job.measure, lambda: log.events)
     loop.feed.switch_to(timed_batches)
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
+    forget_peak(device)
     compile_seconds, compiles = log.seconds, log.events
     window = yield from time_window(clock, job.measure, warm.step_seconds)
 
