@@ -1,3 +1,8 @@
+import os
+
+# Tests run side by side, and threads that wait for a busy core spin. Set before torch reads it, for children too.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import pytest
 import torch
 

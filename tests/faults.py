@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch.nn.functional import dropout
@@ -196,7 +197,7 @@ def exits(q, k, v, plan):
 
 @register("hangs", supports={"causal"})
 def hangs(q, k, v, plan):
-    subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)", f"child-of-{os.getcwd()}"])
+    subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)", f"child-of-{Path.cwd()}"])
     time.sleep(600)
 
 

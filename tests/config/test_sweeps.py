@@ -1,0 +1,127 @@
+"""From a config and its overrides to cells, groups and baselines."""
+
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from attnbench.config.layers import SHIPPED
+from attnbench.report.labels import setting
+from tests.helpers import cells_of
+
+quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
+
+VALUES = {
+    "attention": ["sdpa", "naive", "flex", "xformers"],
+    "compile.mode": ["eager", "inductor", "aot_eager"],
+    "data.seq_len": [64, 128, 4096],
+    "data.batch_size": [1, 2, 8],
+    "train.checkpointing": [False, True],
+    "precision": ["32-true", "bf16-mixed"],
+}
+sweeps = st.fixed_dictionaries(
+    {}, optional={key: st.lists(st.sampled_from(v), min_size=1, max_size=2, unique=True) for key, v in VALUES.items()}
+)
+SWEEP = {"model": "gpt2", "sweep": {"attention": ["sdpa", "naive"], "compile": ["eager", "inductor"]}}
+
+
+def values(cells, *keys):
+    return [tuple(setting(cell.config, key) for key in keys) for cell in cells]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("path", sorted(SHIPPED.rglob("*.yaml")), ids=lambda path: path.stem)
+def test_a_shipped_config_loads_by_name_and_holds_its_baselines(path, device):
+    cells = cells_of(str(path.relative_to(SHIPPED).with_suffix("")), device=device)
+    assert len(cells) > 1
+    assert {cell.baseline for cell in cells} <= {cell.id for cell in cells}
+
+
+@quick
+@given(sweeps)
+def test_a_sweep_is_its_grid_with_a_baseline_in_each_group(sweep):
+    cells = cells_of({"model": "gpt2", "sweep": sweep})
+    assert len(set(values(cells, *sweep))) == len({cell.id for cell in cells}) == math.prod(map(len, sweep.values()))
+    by_id = {cell.id: cell for cell in cells}
+    for cell in cells:
+        baseline = by_id[cell.baseline]
+        assert baseline.group == cell.group
+        for key, swept in sweep.items():
+            expected = swept[0] if key in ("attention", "compile.mode") else setting(cell.config, key)
+            assert setting(baseline.config, key) == expected
+    functions = math.prod(len(sweep.get(key, [1])) for key in ("data.seq_len", "precision"))
+    assert len({cell.group for cell in cells}) == functions
+
+
+@quick
+@given(sweeps, sweeps)
+def test_overrides_give_the_cells_of_the_merged_file(written, typed):
+    arguments = [f"{key}={','.join(map(str, swept))}" for key, swept in typed.items()]
+    overridden = cells_of({"model": "gpt2", "sweep": written}, *arguments)
+    assert {cell.id for cell in overridden} == {c.id for c in cells_of({"model": "gpt2", "sweep": written | typed})}
+
+
+def test_a_bracketed_list_is_one_value():
+    (cell,) = cells_of({"model": "video"}, "model.kernel_size=[3,5,7]")
+    assert cell.config.model.kernel_size == (3, 5, 7)
+    assert len(cells_of({"model": "video"}, "model.kernel_size=[3,5,7],full")) == 2
+
+
+def test_all_is_every_backend():
+    assert {"sdpa", "flex", "natten", "fla"} <= {c.config.attention for c in cells_of(SWEEP, "attention=all")}
+
+
+def test_add_and_skip():
+    rules = {"add": [{"attention": "flex", "model.window": 8}], "skip": [{"attention": "naive", "compile": "inductor"}]}
+    assert values(cells_of(SWEEP | {"sweep": SWEEP["sweep"] | rules}), "attention", "compile.mode", "model.window") == [
+        ("sdpa", "eager", None),
+        ("sdpa", "inductor", None),
+        ("naive", "eager", None),
+        ("flex", "eager", 8),
+        ("flex", "inductor", 8),
+    ]
+
+
+def test_an_eager_cell_is_not_repeated_for_each_compile_option():
+    cells = cells_of(SWEEP, "attention=sdpa", "compile.fullgraph=true,false")
+    assert values(cells, "compile.mode", "compile.fullgraph") == [
+        ("eager", False),
+        ("inductor", True),
+        ("inductor", False),
+    ]
+
+
+def test_extends_overrides_key_by_key_and_keeps_each_files_paths(tmp_path):
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base/text.txt").write_text("words")
+    (tmp_path / "base/base.yaml").write_text("extends: gpt2\ndata: {path: text.txt}\nattention: naive")
+    (tmp_path / "own.yaml").write_text("extends: base/base.yaml\ndata: {batch_size: 3}")
+    cells = cells_of(tmp_path / "own.yaml", device="cuda")
+    assert values(cells, "attention", "compile.mode") == [("naive", "eager"), ("naive", "inductor")]
+    assert set(values(cells, "data.path", "data.batch_size")) == {(str(tmp_path / "base/text.txt"), 3)}
+
+
+def test_on_cpu_applies_only_there_and_loses_to_the_command_line():
+    assert set(values(cells_of("gpt2", device="cuda"), "model.preset")) == {("small",)}
+    assert set(values(cells_of("gpt2", "data.seq_len=99"), "model.preset", "data.seq_len")) == {("tiny", 99)}
+
+
+def test_tokens_per_batch_sets_the_rows_of_each_length():
+    cells = cells_of({"model": "gpt2"}, "data.tokens_per_batch=8k", "data.seq_len=256,4k")
+    assert values(cells, "data.batch_size", "data.seq_len") == [(32, 256), (2, 4096)]
+
+
+def test_padded_and_packed_share_a_group_and_fixed_does_not():
+    fixed, padded, packed = cells_of({"model": "gpt2"}, "data.batching=fixed,padded,packed")
+    assert fixed.group != padded.group == packed.group
+
+
+def test_an_id_depends_on_the_settings_and_not_on_their_spelling():
+    (cell,) = cells_of({"model": "gpt2"})
+    spelt_out = {
+        "model": {"name": "gpt2", "preset": "small", "layers": 12},
+        "data": {"seq_len": 1024},
+        "compile": "off",
+    }
+    assert cells_of(spelt_out)[0].id == cell.id != cells_of({"model": "gpt2"}, "model.layers=11")[0].id

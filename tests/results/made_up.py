@@ -1,0 +1,49 @@
+"""Results with invented timings, for what does not need a real run."""
+
+from attnbench.config.expand import Machine
+from attnbench.config.experiment import Experiment
+from attnbench.results.record import Cell, Check, Device, Environment, Memory, Results, Trial
+from attnbench.results.summary import summarise
+
+CARD = Device(type="cuda", name="Test card", memory_bytes=80 << 30, capability=(8, 0), power_limit_w=400)
+
+
+def planned(config, *overrides):
+    """Checked cells without trials. Any backend name will do."""
+    plan = Experiment({"model": "gpt2", "plugins": [__file__]} | config, overrides).plan(
+        Machine("cuda", "bf16-mixed", [], all_backends_known=False)
+    )
+    check = Check(operator=0.3, model=0.2)
+    return Results(
+        name="made-up",
+        command="attnbench run made-up.yaml",
+        started="2026-01-01T00:00:00+00:00",
+        environment=Environment(versions={"torch": "2.11.0"}, device=CARD, platform="Linux"),
+        config=plan.config,
+        measure=plan.settings.measure,
+        cells=[Cell(id=c.id, group=c.group, baseline=c.baseline, config=c.config, check=check) for c in plan.cells],
+    )
+
+
+def add_trial(cell, it_per_s, peak=2 << 30, **fields):
+    tokens = 10 * cell.config.data.batch_size * cell.config.data.seq_len
+    memory = Memory(peak_bytes=peak, weights_bytes=1 << 28, gradients_bytes=1 << 28, optimizer_bytes=1 << 29)
+    samples = {"seconds": 10 / it_per_s, "step_ms": [1000 / it_per_s] * 10, "tokens": tokens, "slots": tokens}
+    setup = {"round": len(cell.trials), "flops": None, "warmup_steps": 8, "steady": True, "memory": memory}
+    cell.trials.append(Trial(**samples | setup | fields))
+    cell.status, cell.reason = "ok", None
+
+
+def timed(speed, config=None, *overrides):
+    """`speed` gives a cell's it/s, or its status and reason. A dict of them by backend also makes the sweep."""
+    by_name = isinstance(speed, dict)
+    results = planned(({"sweep": {"attention": list(speed)}} if by_name else {}) | (config or {}), *overrides)
+    for cell in results.cells:
+        outcome = speed[cell.config.attention] if by_name else speed(cell.config)
+        if isinstance(outcome, tuple):
+            cell.status, cell.reason = outcome
+            continue
+        for scatter in (0.9999, 1.0, 1.0001):
+            add_trial(cell, outcome * scatter)
+    summarise(results)
+    return results

@@ -1,0 +1,83 @@
+import math
+import random
+
+import pytest
+import scipy.stats
+
+from attnbench.report.advice import recommendations
+from attnbench.report.table import tables
+from attnbench.results.ranking import against_baselines, next_round
+from attnbench.results.statistics import looks, welch
+from attnbench.results.summary import summarise
+from tests.results.made_up import add_trial, planned, timed
+
+RUNS = 400
+
+
+def simulated_verdicts(slowdown, scatter):
+    """Of the ten cells beside the baseline, in each of many runs. The last one takes `slowdown` times as long."""
+    generator, template = random.Random(0), planned({"sweep": {"attention": list("abcdefghijk")}})
+    for _ in range(RUNS):
+        cells = [cell.model_copy(update={"trials": []}) for cell in template.cells]
+        while due := next_round(cells, 5):
+            for cell in due:
+                add_trial(cell, 20 * math.exp(generator.gauss(0, scatter)) / (slowdown if cell is cells[-1] else 1))
+        comparisons = against_baselines(cells, 5)
+        yield [comparisons[cell.id].verdict for cell in cells[1:]]
+
+
+@pytest.mark.parametrize("scatter", [0.01, 0.05])
+def test_identical_cells_are_seldom_called_different(scatter, record_property):
+    false = sum(bool({"faster", "slower"} & set(verdicts)) for verdicts in simulated_verdicts(1, scatter)) / RUNS
+    record_property("false", false)
+    assert false <= 0.05
+
+
+def test_a_slowdown_of_5_percent_is_found(record_property):
+    found = sum(verdicts[-1] == "slower" for verdicts in simulated_verdicts(1.05, 0.01)) / RUNS
+    record_property("found", found)
+    assert found >= 0.9
+
+
+def test_the_interval_is_scipys():
+    ours, theirs = [10.0, 10.4, 9.7, 10.2], [8.0, 8.9, 8.1]
+    expected = scipy.stats.ttest_ind(*([math.log(x) for x in xs] for xs in (ours, theirs)), equal_var=False)
+    assert welch(ours, theirs, 0.01).ci == pytest.approx([math.exp(x) for x in expected.confidence_interval(0.99)])
+
+
+@pytest.mark.parametrize("trials", range(2, 12))
+def test_the_looks_spend_five_percent(trials):
+    assert sum(looks(trials).values()) == pytest.approx(0.05)
+
+
+def test_each_verdict_and_the_recommendation():
+    results = timed({"base": 10, "same": 10.1, "quick": 12, "close": 11.9, "slow": 9, "absent": ("missing", "pip")})
+    verdicts = [cell.vs_baseline and cell.vs_baseline.verdict for cell in results.cells]
+    assert verdicts == ["baseline", "tied", "faster", "faster", "slower", None]
+    assert results.cells[2].vs_baseline.ratio == pytest.approx(1.2)
+    assert not next_round(results.cells, 5)
+    (advice,) = recommendations(results, tables(results)).values()
+    assert advice == "Use quick, eager. Not shown to be slower: close, eager. Not measured: absent (missing)."
+
+
+def test_a_stand_in_serves_for_a_baseline_that_failed():
+    results = timed({"base": ("oom", "full"), "first": 10, "second": 20})
+    assert [(c.vs_baseline.verdict, c.vs_baseline.stand_in) for c in results.cells[1:]] == [
+        ("baseline", True),
+        ("faster", True),
+    ]
+
+
+def test_a_baseline_in_another_group_is_marked_and_recommends_nothing():
+    config = {"sweep": {"model.window": [None, 64]}, "baseline": {"model.window": None}}
+    results = timed(lambda cell: 20 if cell.model.window else 10, config)
+    assert "2.00× faster, different function" in tables(results)[1].rows[0].figures
+    assert set(recommendations(results, tables(results)).values()) == {"Only sdpa, eager was measured."}
+
+
+def test_one_trial_gives_no_verdict():
+    results = planned({"sweep": {"attention": ["a", "b"]}, "measure": {"trials": 1}})
+    for cell, speed in zip(results.cells, (10, 20), strict=True):
+        add_trial(cell, speed)
+    summarise(results)
+    assert (results.cells[1].vs_baseline.verdict, results.cells[1].metrics.it_per_s_ci) == (None, None)
