@@ -148,6 +148,17 @@ class Backend(ABC):
             mask = plan.mask if mask is None else plan.mask & mask
         return replace(plan, bias=bias, mask=mask)
 
+    def fits_any_shape(self, plan: Plan) -> bool:
+        """Whether this plan of whole rows would also serve other numbers of rows and tokens."""
+        parts = (plan.pattern.neighborhood, plan.offsets, plan.mask, plan.bias, plan.buckets)
+        return all(part is None for part in parts) and isinstance(plan.state, bool | None)
+
+    def with_offsets(self, plan: Plan, offsets: Tensor, max_length: int) -> Plan | None:
+        """In the graph: a packed row's plan for other documents. None if that takes their lengths on the host."""
+        if plan.offsets is None or plan.mask is not None or plan.bias is not None or plan.state is not None:
+            return None
+        return replace(plan, offsets=offsets, max_length=max_length)
+
     @abstractmethod
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         """[batch, tokens, heads, head_dim] in and out, in the plan's order."""

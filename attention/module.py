@@ -1,17 +1,14 @@
 """The module that models hold in place of a call to some library."""
 
 from dataclasses import replace
-from functools import lru_cache
 
-import torch
 from torch import Tensor, nn
 
-from attnbench.attention.backend import Backend
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Pattern
 from attnbench.attention.plan import Plan
-from attnbench.attention.problem import Problem
 from attnbench.attention.registry import get_backend
+from attnbench.attention.router import Router
 
 
 class Attention(nn.Module):
@@ -20,44 +17,43 @@ class Attention(nn.Module):
     def __init__(self, pattern: Pattern, backend: str = "sdpa") -> None:
         super().__init__()
         self.pattern = pattern
-        self.backend = get_backend(backend)
+        self.router = Router(get_backend(backend))
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        plan: Plan | None = None,
+        *,
+        lengths: Lengths | None = None,
+        bias: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        """`bias` and `mask` are those that the pattern announces. A model that plans for itself passes `plan` alone."""
+        if plan is None:
+            pattern = self.pattern if self.training else replace(self.pattern, dropout=0.0)
+            documents = self.router.documents if lengths is None else self.router.documents_of(lengths)
+            return self.router.attend(q, k, v, pattern, bias=bias, mask=mask, documents=documents)
+        if lengths is not None or bias is not None or mask is not None:
+            raise ValueError("a plan already holds its lengths, bias and mask")
         if plan.dropout and not self.training:
             plan = replace(plan, dropout=0.0)
         return plan.backend.call(q, k, v, plan)
 
     def extra_repr(self) -> str:
-        return f"{self.pattern}, backend={self.backend.name}"
+        return f"{self.pattern}, backend={self.router.backend.name}"
+
+
+def connect(model: nn.Module, router: Router) -> bool:
+    """Give every Attention module in `model` this router. False if there is none."""
+    modules = [module for module in model.modules() if isinstance(module, Attention)]
+    for module in modules:
+        module.router = router
+    return bool(modules)
 
 
 def use(model: nn.Module, backend: str) -> None:
     """Switch every Attention module in `model` to the backend of this name."""
-    chosen = get_backend(backend)
-    modules = [module for module in model.modules() if isinstance(module, Attention)]
-    if not modules:
+    if not connect(model, Router(get_backend(backend))):
         raise ValueError(f"{type(model).__name__} holds no attnbench.attention.Attention module")
-    for module in modules:
-        module.backend = chosen
-
-
-@lru_cache(maxsize=64)
-def _require(backend: Backend, problem: Problem) -> None:
-    backend.require(problem)
-
-
-class Planner:
-    """Plans for one backend, and again only when the lengths change."""
-
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
-        self._latest: dict[Problem, tuple[Lengths, Plan]] = {}
-
-    def __call__(self, problem: Problem, lengths: Lengths) -> Plan:
-        latest = self._latest.get(problem)
-        if latest is None or latest[0] != lengths:
-            _require(self.backend, problem)
-            # A plan outlives its forward pass, so it must not be made of inference tensors.
-            with torch.inference_mode(False):
-                latest = self._latest[problem] = (lengths, self.backend.plan(problem, lengths))
-        return latest[1]

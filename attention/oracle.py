@@ -135,9 +135,10 @@ class Oracle(Backend):
             scores = scores * plan.scale
             if bias is not None:
                 scores = scores + _bias(bias, plan, rows, queries).to(dtype)
+                seen = seen & ~scores.isneginf()
             # A query that sees nothing gives zeros, as in PyTorch.
             blind = ~seen.any(-1, keepdim=True)
-            weights = scores.masked_fill(~(seen | blind), float("-inf")).softmax(-1) * ~blind
+            weights = scores.masked_fill(~seen, float("-inf")).masked_fill(blind, 0).softmax(-1) * ~blind
             return torch.einsum("bhqk,bkhd->bqhd", weights, v.to(dtype))
 
 

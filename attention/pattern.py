@@ -76,7 +76,7 @@ class Pattern:
     neighborhood: Neighborhood | None = None
     masked: bool = False  # each call brings a boolean mask of its own
     score: Literal["softmax", "linear"] = "softmax"  # linear: q · k over its sum, for positive q and k
-    bias: Buckets | Literal["dense"] | None = None
+    bias: Buckets | Literal["dense", "constant"] | None = None  # constant: not trained, as an additive mask is
     scale: float | None = None  # None is 1 / sqrt(head_dim)
     dropout: float = 0.0
 

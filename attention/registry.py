@@ -16,6 +16,7 @@ from attnbench.attention.lengths import Lengths
 from attnbench.attention.masks import dense_mask
 from attnbench.attention.plan import Plan
 from attnbench.attention.problem import FEATURES, Problem
+from attnbench.attention.target import call_plugin
 
 Function = TypeVar("Function", bound=Callable[[Tensor, Tensor, Tensor, Plan], Tensor])
 
@@ -27,6 +28,11 @@ class FunctionBackend(Backend):
         self.name, self.function, self.limits = name, function, limits
         self.summary = (function.__doc__ or "a plugin").strip().partition("\n")[0]
 
+    def refuse(self, problem: Problem) -> list[str]:
+        if problem.pattern.bias == "constant" and "bias" not in self.limits.features:
+            return ["this mask is additive and comes as plan.bias, so `supports` must name `bias` too"]
+        return []
+
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
         if lengths.batching != "fixed":
             plan = replace(plan, offsets=varlen.offsets(lengths, plan.order, problem.device))
@@ -35,7 +41,7 @@ class FunctionBackend(Backend):
         return plan
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
-        return self.function(q, k, v, plan)
+        return call_plugin(self.function, q, k, v, plan)
 
 
 def register(name: str, *, supports: Iterable[str] = (), only: str | None = None) -> Callable[[Function], Function]:

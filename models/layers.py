@@ -8,8 +8,9 @@ from torch.nn.functional import cross_entropy, gelu, linear
 from torch.utils.checkpoint import checkpoint
 
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.module import Attention, Planner
+from attnbench.attention.module import Attention
 from attnbench.attention.plan import Plan
+from attnbench.attention.planner import Planner
 from attnbench.attention.problem import Problem
 
 IGNORE = -100  # the label of a token that has no target
@@ -116,5 +117,5 @@ def plan_for(model: nn.Module, problem: Problem, lengths: Lengths) -> Plan:
     device = weight.device
     dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else weight.dtype
     problem = replace(problem, dtype=dtype, device=device, batching=lengths.batching, backward=torch.is_grad_enabled())
-    backend = next(module.backend for module in model.modules() if isinstance(module, Attention))
+    backend = next(module.router.backend for module in model.modules() if isinstance(module, Attention))
     return Planner(backend)(problem, lengths)

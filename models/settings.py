@@ -103,6 +103,23 @@ def _full_as_none(value: Any) -> Any:
     return None if isinstance(value, str) and value.strip().lower() == "full" else value
 
 
+KernelSize = Annotated[
+    Axes | None, BeforeValidator(_full_as_none), PlainSerializer(lambda axes: "full" if axes is None else axes)
+]
+
+
+def neighborhood_of(grid: tuple[int, ...], kernel: tuple[int, ...] | None, *others: Any) -> Neighborhood | None:
+    """`others` are dilation, stride and causality. One value stands for all axes."""
+    if kernel is None:
+        return None
+    per_axis: Any = [x * len(grid) if len(x) == 1 else x for x in (kernel, *others)]
+    try:
+        return Neighborhood(grid, *per_axis)
+    except ValueError as error:
+        key = str(error).partition(" ")[0]
+        raise SettingError(key if key in ("dilation", "stride", "causal") else "kernel_size", str(error)) from None
+
+
 class VideoSettings(TransformerSettings):
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         "tiny": {"layers": 2, "heads": 2, "width": 128, "grid": (4, 6, 8), "kernel_size": (3, 3, 5)},
@@ -113,9 +130,7 @@ class VideoSettings(TransformerSettings):
     name: Annotated[Literal["video"], Lowered] = "video"
     grid: Axes
     """Tokens along time, height and width. With fewer axes, the leading ones are one tubelet deep."""
-    kernel_size: Annotated[
-        Axes | None, BeforeValidator(_full_as_none), PlainSerializer(lambda axes: "full" if axes is None else axes)
-    ]
+    kernel_size: KernelSize
     """The neighborhood: one number an axis, one for all axes, or `full` for dense attention."""
     dilation: Axes = (1,)
     """The step between a neighborhood's tokens."""
@@ -128,19 +143,12 @@ class VideoSettings(TransformerSettings):
 
     @property
     def neighborhood(self) -> Neighborhood | None:
-        if self.kernel_size is None:
-            return None
-        per_axis: Any = (self.kernel_size, self.dilation, self.stride, self.causal)
-        return Neighborhood(self.grid, *(x * len(self.grid) if len(x) == 1 else x for x in per_axis))
+        return neighborhood_of(self.grid, self.kernel_size, self.dilation, self.stride, self.causal)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         self._require_whole_heads()
-        try:
-            _ = self.neighborhood
-        except ValueError as error:
-            key = str(error).partition(" ")[0]
-            raise SettingError(key if key in ("dilation", "stride", "causal") else "kernel_size", str(error)) from None
+        _ = self.neighborhood
         return self
 
 

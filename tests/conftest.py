@@ -6,6 +6,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import pytest
 import torch
 
+from attnbench.attention.target import TARGET
+
 
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -17,6 +19,7 @@ def pytest_collection_modifyitems(items):
 def _fresh_compiler():
     yield
     torch.compiler.reset()
+    TARGET.router = None  # an own model's redirection would outlive its test
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -216,3 +216,8 @@ def raises_in_training(q, k, v, plan):
     if _calls > 12:
         raise RuntimeError("worn out")
     return honest(q, k, v, plan)
+
+
+@register("flat_on_small_inputs", supports={"causal"})
+def flat_on_small_inputs(q, k, v, plan):
+    return honest(q * (float(q.std()) > 0.5), k, v, plan)

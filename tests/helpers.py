@@ -47,7 +47,7 @@ def subject_of(tmp_path, device=CPU, **config):
     return subject
 
 
-def tiny_run(folder, **config):
+def tiny_run(folder, shard=None, **config):
     """Through real child processes."""
     defaults = {
         "model": {"name": "gpt2", "preset": "tiny"},
@@ -55,7 +55,7 @@ def tiny_run(folder, **config):
         "device": "cpu",
         "measure": QUICK,
     }
-    return run_experiment(Experiment(defaults | config), RunFolder(Path(folder)), "test", Progress())
+    return run_experiment(Experiment(defaults | config), RunFolder(Path(folder)), "test", Progress(), shard)
 
 
 def by_backend(results):

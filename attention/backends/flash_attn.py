@@ -10,6 +10,7 @@ from attnbench.attention.lengths import Lengths
 from attnbench.attention.order import Order
 from attnbench.attention.plan import Plan
 from attnbench.attention.problem import Problem
+from attnbench.attention.target import unredirected
 
 
 class FlashAttn(Backend):
@@ -43,13 +44,11 @@ class FlashAttn(Backend):
 
         reach = plan.window - 1 if plan.window else -1
         options = (plan.dropout, plan.scale, plan.causal, (reach, reach))
-        output: Tensor
         if plan.offsets is None:
-            output = flash_attn_func(q, k, v, *options)
-            return output
+            return unredirected(flash_attn_func)(q, k, v, *options)
         flat = (x.flatten(0, 1) for x in (q, k, v))
-        output = flash_attn_varlen_func(*flat, plan.offsets, plan.offsets, plan.max_length, plan.max_length, *options)
-        return output.view(q.shape)
+        bounds = (plan.offsets, plan.offsets, plan.max_length, plan.max_length)
+        return unredirected(flash_attn_varlen_func)(*flat, *bounds, *options).view(q.shape)
 
 
 BACKENDS = [FlashAttn()]

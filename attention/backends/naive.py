@@ -22,6 +22,11 @@ class Naive(Backend):
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
         return replace(plan, mask=dense_mask(problem.pattern, lengths, problem.device))
 
+    def bind(self, plan: Plan, bias: Tensor | None, mask: Tensor | None) -> Plan:
+        if bias is not None and plan.pattern.bias == "constant":
+            mask = ~bias.isneginf() if mask is None else mask & ~bias.isneginf()
+        return super().bind(plan, bias, mask)
+
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         heads, dtype = q.shape[2], q.dtype
         q, k, v = (x.transpose(1, 2) for x in (q, repeat_kv(k, heads), repeat_kv(v, heads)))
@@ -39,7 +44,7 @@ def _softmax(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
     if plan.mask is not None:
         scores = torch.where(plan.mask, scores, torch.finfo(scores.dtype).min)
     weights = dropout(scores.softmax(-1), plan.dropout)
-    if plan.pattern.masked and plan.mask is not None:
+    if (plan.pattern.masked or plan.pattern.bias == "constant") and plan.mask is not None:
         weights = weights * plan.mask.any(-1, keepdim=True)  # a query that sees nothing gives zeros
     return weights @ v
 

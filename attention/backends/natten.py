@@ -62,7 +62,7 @@ _ANY_CARD = Limits(_FEATURES, only="neighborhood", head_dim_multiple=8)
 _HOPPER = Limits(_FEATURES, only="neighborhood", half_on_cuda=True, equal_head_dims=True, capability=(9, 0))
 
 BACKENDS = [
-    Natten("natten", "the kernel that NATTEN picks by itself", None, _ANY_CARD, None),
+    Natten("natten", "the kernel that NATTEN picks by itself", None, _ANY_CARD, {"NATTEN cutlass", "NATTEN hopper"}),
     Natten("natten_cutlass", "NATTEN's kernel for any card", "cutlass-fna", _ANY_CARD, {"NATTEN cutlass"}),
     Natten("natten_hopper", "NATTEN's kernel for Hopper", "hopper-fna", _HOPPER, {"NATTEN hopper"}),
 ]

@@ -19,6 +19,8 @@ from attnbench.attention.problem import FEATURES, Problem
 # Not looked up in torch.nn.functional, where people (and our redirection) replace it.
 torch_sdpa = torch._C._nn.scaled_dot_product_attention
 
+FUSED_KERNELS = frozenset({"flash", "cuDNN", "efficient", "CPU flash"})
+
 _SOFTMAX = frozenset(FEATURES) - {"linear"}
 _CAN_USE = {
     SDPBackend.FLASH_ATTENTION: cuda.can_use_flash_attention,
@@ -120,7 +122,7 @@ _FLASH = Limits(
 _CUDNN = Limits({"cuda": _SOFTMAX - {"bias"}}, half_on_cuda=True, head_dim_multiple=8, capability=(8, 0))
 
 BACKENDS = [
-    Sdpa("sdpa", "the kernel that PyTorch picks by itself", None, _ANYWHERE, None),
+    Sdpa("sdpa", "the kernel that PyTorch picks by itself", None, _ANYWHERE, FUSED_KERNELS),
     Sdpa("sdpa_flash", "PyTorch's FlashAttention 2", SDPBackend.FLASH_ATTENTION, _FLASH, {"flash", "CPU flash"}),
     Sdpa("sdpa_cudnn", "cuDNN's fused attention", SDPBackend.CUDNN_ATTENTION, _CUDNN, {"cuDNN"}),
     Sdpa(

@@ -8,7 +8,7 @@ from torch.nn.attention.varlen import varlen_attn
 
 from attnbench.attention import varlen
 from attnbench.attention.backend import Backend, Limits, repeat_kv
-from attnbench.attention.backends.sdpa import torch_sdpa
+from attnbench.attention.backends.sdpa import FUSED_KERNELS, torch_sdpa
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.order import Order
 from attnbench.attention.plan import Plan
@@ -56,6 +56,7 @@ class Nested(Backend):
         head_dim_multiple=8,
         equal_head_dims=True,
     )
+    runs = FUSED_KERNELS
 
     def refuse(self, problem: Problem) -> list[str]:
         return ["on CPU it cannot be compiled"] if problem.device.type == "cpu" and problem.compiled else []

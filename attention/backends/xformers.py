@@ -53,6 +53,15 @@ class Xformers(Backend):
         plan = super().bind(plan, bias, mask)
         return replace(plan, bias=additive(plan.mask, plan.bias, plan.dtype), mask=None)
 
+    def fits_any_shape(self, plan: Plan) -> bool:
+        return super().fits_any_shape(replace(plan, state=None))  # its masks of whole rows hold no size
+
+    def with_offsets(self, plan: Plan, offsets: Tensor, max_length: int) -> Plan | None:
+        if plan.offsets is None:
+            return None
+        plan = replace(plan, offsets=offsets, max_length=max_length)
+        return replace(plan, state=_document_mask(plan, offsets))
+
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         from xformers.ops import memory_efficient_attention
 

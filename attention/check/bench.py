@@ -81,18 +81,27 @@ class Bench:
         if isinstance(pattern.bias, Buckets):
             bias = self.normal(pattern.bias.count, problem.heads)
         elif pattern.bias:
-            bias = self.normal(1, problem.heads, queries, keys).to(problem.dtype)
+            bias = self.normal(1, problem.heads if pattern.bias == "dense" else 1, queries, keys).to(problem.dtype)
+        if pattern.bias == "constant" and bias is not None:
+            bias = bias.masked_fill(~self._random_mask(1), float("-inf"))
         if pattern.masked:
-            mask = self.normal(rows, 1, queries, keys) > 0
-            mask |= torch.arange(keys, device=mask.device) == torch.arange(queries, device=mask.device)[:, None] % keys
+            mask = self._random_mask(rows)
         q, k, v, output_gradient = (x.to(problem.dtype) for x in (q, k, v, output_gradient))
         return Inputs(q, k, v, output_gradient, bias, mask)
 
+    def _random_mask(self, rows: int) -> Tensor:
+        queries, keys, device = self.lengths.width, self.lengths.keys, self.problem.device
+        diagonal = torch.arange(keys, device=device) == torch.arange(queries, device=device)[:, None] % keys
+        return (self.normal(rows, 1, queries, keys) > 0) | diagonal
+
+    def leaves(self, inputs: Inputs) -> list[Tensor]:
+        """q, k and v as the backend gets them from the model."""
+        tensors = zip((inputs.q, inputs.k, inputs.v), self.strides, strict=True)
+        return [with_strides(self.plan.order.enter(x), strides) for x, strides in tensors]
+
     def candidate(self, inputs: Inputs) -> dict[str, Tensor]:
         order = self.plan.order
-        tensors = (inputs.q, inputs.k, inputs.v)
-        leaves = [with_strides(order.enter(x), strides) for x, strides in zip(tensors, self.strides, strict=True)]
-        results = self._run(self.operator, self.plan, leaves, inputs.bias, inputs)
+        results = self._run(self.operator, self.plan, self.leaves(inputs), inputs.bias, inputs)
         for name, result in results.items():
             # Filler counts here: a NaN in it reaches the gradients of the weights.
             if not result.isfinite().all():
@@ -112,7 +121,7 @@ class Bench:
     ) -> dict[str, Tensor]:
         backward = self.problem.backward
         q, k, v = (leaf.requires_grad_(backward) for leaf in leaves)
-        if bias is not None:
+        if bias is not None and "bias" in self.problem.features:
             bias = bias.clone().requires_grad_(backward)
             leaves = [*leaves, bias]
         with torch.set_grad_enabled(backward):

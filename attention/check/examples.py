@@ -42,6 +42,7 @@ EXAMPLES: dict[str, tuple[Pattern, Lengths]] = {
     "bias padded": (_T5, _PADDED),
     "bias packed": (_T5, _PACKED),
     "dense bias": (Pattern(bias="dense"), _FIXED),
+    "additive mask": (Pattern(bias="constant"), _FIXED),
     "mask": (Pattern(masked=True), _FIXED),
     "neighborhood 1D": _grid((197,), (32,), (3,), causal=(True,)),
     "neighborhood 2D": _grid((14, 19), (5, 6), (1, 1), (2, 3)),

@@ -7,7 +7,7 @@ from attnbench.attention.check.bench import OUTPUT, Bench, Inputs, WrongError
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.oracle import Oracle
 
-_OUTPUT_FACTOR = 3
+OUTPUT_FACTOR = 3
 _GRADIENT_FACTOR = 5
 
 
@@ -38,7 +38,7 @@ def check_values(bench: Bench) -> float:
     terms = bench.oracle(inputs, hold_normaliser=True) if bench.problem.pattern.score == "linear" else {}
     worst = 0.0
     for name, result in results.items():
-        factor = _OUTPUT_FACTOR if name == OUTPUT else _GRADIENT_FACTOR
+        factor = OUTPUT_FACTOR if name == OUTPUT else _GRADIENT_FACTOR
         tolerance = factor * row_error(plain[name], truth[name], terms.get(name)) + epsilon(bench.problem.dtype)
         share = row_error(result, truth[name], terms.get(name)) / tolerance
         if not share <= 1:  # a NaN tolerance is no pass

@@ -1,7 +1,9 @@
 """The command line. Each command imports what it needs, so that `--help` answers at once."""
 
+import json
 import shlex
 import sys
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -26,26 +28,78 @@ def _root(
     """Which attention should I train with, for this model, on this GPU, and why?"""
 
 
+Config = Annotated[str, typer.Argument(help="A YAML file, or a shipped config such as quickstart or gpt2.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="key=value fixes a key; key=a,b sweeps it.")
+]
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder, or one to resume.")]
+
+
+class ReportFormat(StrEnum):
+    html = "html"
+    md = "md"
+    csv = "csv"
+    json = "json"
+
+
+class SchemaFormat(StrEnum):
+    json = "json"
+    md = "md"
+
+
 @app.command()
 def run(
-    config: Annotated[str, typer.Argument(help="A YAML file, or a shipped config such as quickstart or gpt2.")],
-    overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="key=value fixes a key; key=a,b sweeps it.")
-    ] = None,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder, or a run to resume.")] = None,
+    config: Config,
+    overrides: Overrides = None,
+    out: Out = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cells and the refusals.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 unless every cell is ok.")] = False,
+    shard: Annotated[str | None, typer.Option(metavar="I/N", help="Only the I-th of N parts, from 1.")] = None,
 ) -> None:
     """Check, time and rank the cells of a config."""
     from attnbench.cli.run import list_cells, run_and_print
     from attnbench.config.experiment import Experiment
+    from attnbench.results.shards import parse_shard
 
+    part = None if shard is None else parse_shard(shard)
     experiment = Experiment(config, overrides or ())
     if dry_run:
-        raise typer.Exit(list_cells(experiment, strict))
-    raise typer.Exit(
-        run_and_print(experiment, out, shlex.join(["attnbench", "run", config, *(overrides or ())]), strict)
-    )
+        raise typer.Exit(list_cells(experiment, strict, part))
+    command = shlex.join(["attnbench", "run", config, *(overrides or ()), *(["--shard", shard] if shard else [])])
+    raise typer.Exit(run_and_print(experiment, out, command, strict, part))
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="DIR...", help="One run, several runs, or the shards of one.")],
+    format: Annotated[ReportFormat, typer.Option(help="All but html go to standard output.")] = ReportFormat.html,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it to this file.")] = None,
+) -> None:
+    """Write the report of finished or unfinished runs."""
+    from attnbench.cli.report import write_report
+
+    write_report(runs, format.value, out)
+
+
+@app.command()
+def compare(
+    old: Annotated[Path, typer.Argument(help="A run's folder.")],
+    new: Annotated[Path, typer.Argument(help="A later run of the same settings.")],
+    fail_slower: Annotated[str, typer.Option(metavar="PERCENT", help="The slowdown that is a regression.")] = "3%",
+    run_noise: Annotated[str, typer.Option(metavar="PERCENT", help="How far two equal runs differ.")] = "2%",
+) -> None:
+    """Say what changed between two runs. Exits with 1 on a regression."""
+    from attnbench.cli.compare import print_changes
+
+    raise typer.Exit(print_changes(old, new, fail_slower, run_noise))
+
+
+@app.command()
+def schema(format: Annotated[SchemaFormat, typer.Option()] = SchemaFormat.json) -> None:
+    """Print the config's JSON Schema, for editors, or its keys as a page."""
+    from attnbench.config.reference import json_schema, keys_page
+
+    print(json.dumps(json_schema(), indent=1) if format == SchemaFormat.json else keys_page().rstrip())
 
 
 @app.command()

@@ -1,6 +1,9 @@
 """`attnbench run`."""
 
 import shlex
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from rich.console import Console
@@ -10,32 +13,57 @@ from attnbench.config.experiment import Experiment
 from attnbench.report import numbers
 from attnbench.report.labels import setting, show, varying_keys
 from attnbench.report.terminal import aligned, print_results, say
-from attnbench.results.store import FILE_NAME
+from attnbench.results.record import Results, Shard
+from attnbench.results.shards import cells_of_shard
+from attnbench.results.store import write_whole
 from attnbench.sweep.folder import RunFolder
+from attnbench.sweep.progress import Progress
 from attnbench.sweep.runner import run_experiment
 from attnbench.sweep.survey import refusals, survey
 
-_INTERRUPTED = 130
+INTERRUPTED = 130
 
 
-def run_and_print(experiment: Experiment, out: Path | None, command: str, strict: bool) -> int:
-    folder = RunFolder(out) if out else RunFolder.unused(experiment.name)
+@contextmanager
+def terminating_as_interrupt() -> Iterator[None]:
+    """A scheduler's SIGTERM ends the run as Ctrl-C does."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def run_and_report(
+    experiment: Experiment, folder: RunFolder, command: str, progress: Progress, shard: Shard | None = None
+) -> Results:
+    results = run_experiment(experiment, folder, command, progress, shard)
+    from attnbench.report import html  # matplotlib takes a second to import, and a bad config should fail at once
+
+    write_whole(folder.path / html.FILE_NAME, html.render([results]))
+    return results
+
+
+def run_and_print(experiment: Experiment, out: Path | None, command: str, strict: bool, shard: Shard | None) -> int:
+    name = f"{experiment.name}-shard{shard.index}of{shard.count}" if shard else experiment.name
+    folder = RunFolder(out) if out else RunFolder.unused(name)
     console, errors = Console(), Console(stderr=True)
     try:
-        with TerminalProgress(errors) as progress:
-            results = run_experiment(experiment, folder, command, progress)
+        with TerminalProgress(errors) as progress, terminating_as_interrupt():
+            results = run_and_report(experiment, folder, command, progress, shard)
     except KeyboardInterrupt:
         say(errors, f"Interrupted. To go on: {command} --out {shlex.quote(str(folder.path))}")
-        return _INTERRUPTED
+        return INTERRUPTED
     print_results(console, results)
-    say(console, f"Results: {folder.path / FILE_NAME}")
+    say(console, f"Report: {folder.path / 'report.html'}")
     ok = [cell.status == "ok" for cell in results.cells]
     return 0 if (all(ok) if strict else any(ok)) else 1
 
 
-def list_cells(experiment: Experiment, strict: bool) -> int:
+def list_cells(experiment: Experiment, strict: bool, shard: Shard | None) -> int:
     found = survey(experiment)
-    cells, refused = found.plan.cells, refusals(found)
+    cells = cells_of_shard(found.plan.cells, shard) if shard else found.plan.cells
+    refused = refusals(found, cells)
     keys = list(dict.fromkeys(["attention", "compile.mode", *varying_keys(cell.config for cell in cells)]))
     rows = [["id", *keys, ""]]
     for cell in cells:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from attnbench.config.document import Node
+from attnbench.config.subjects import split_function
 
 Key = tuple[str, ...]
 Entries = dict[Key, Node]
@@ -29,7 +30,7 @@ def split(name: str, parent: Key = ()) -> Key:
 
 
 def leaves(node: Node, key: Key = ()) -> Iterator[tuple[Key, Node]]:
-    if isinstance(node.value, dict):
+    if isinstance(node.value, dict) and (node.value or key != ("op",)):  # `op: {}` says something
         for name, child in node.value.items():
             yield from leaves(child, split(name, key))
     elif len(key) == 1 and key[0] in _SHORTHANDS:
@@ -84,6 +85,10 @@ def _resolved(key: Key, node: Node) -> Any:
         return existing_path(node, "data.path")
     if key == ("data", "tokenizer") and isinstance(node.value, str) and (node.place.folder / node.value).is_dir():
         return existing_path(node, "data.tokenizer") if node.value != "bytes" else node.value
+    if key == ("model", "id") and isinstance(node.value, str) and (node.place.folder / node.value).is_dir():
+        return existing_path(node, "model.id")
+    if key in (("model", "name"), ("data", "name")) and (parts := split_function(node.value)):
+        return f"{existing_path(Node(parts[0], node.place), dotted(key))}:{parts[1]}"
     return node.plain()
 
 

@@ -166,8 +166,8 @@ class Expansion:
 
         if self.machine.all_backends_known and config.attention not in self.machine.backends:
             raise refuse("attention", unknown_backend(config.attention, self.machine.backends))
-        if self.machine.device == "cpu" and config.memory_limit:
-            raise refuse("memory_limit", "this limits a GPU, and the run is on CPU")
+        if self.machine.device == "cpu" and config.data.batch_size == "max" and not config.memory_limit:
+            raise refuse("data.batch_size", "on CPU, `max` needs a `memory_limit`")
         if self.machine.device == "cpu" and config.train.tf32:
             raise refuse("train.tf32", "TF32 needs a GPU, and the run is on CPU")
         if "CUDA_VISIBLE_DEVICES" in config.env:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from attnbench.config.entries import Key
-from attnbench.config.schema import CellConfig
+from attnbench.config.schema import CellConfig, TrainSettings
 from attnbench.models.settings import PerformerSettings, T5Settings, VideoSettings
 
 
@@ -34,8 +34,9 @@ def _settings(config: CellConfig, folder: Path) -> dict[str, Any]:
         for key, value in settings.get(section, {}).items():
             if isinstance(value, str) and Path(value).is_absolute():
                 settings[section][key] = os.path.relpath(value, folder)
-    settings["model"] |= {"name": settings["model"].get("name", config.model.name)}
-    settings["model"].pop("preset", None)
+    if config.model:
+        settings["model"] |= {"name": settings["model"].get("name", config.model.name)}
+        settings["model"].pop("preset", None)
     return settings
 
 
@@ -58,6 +59,15 @@ def idle_keys(config: CellConfig) -> dict[Key, str]:
         idle |= {("data", key): "a .bin file is tokenized already" for key in ("tokenizer", "text_field")}
     elif config.data.path is None:
         idle["data", "text_field"] = "it needs a JSONL file in `data.path`"
+    if not config.data.own:
+        idle["data", "args"] = "it needs `data.name: FILE.py:FUNCTION`"
+    if not config.trains:
+        keys = TrainSettings.model_fields.keys() - {"tf32", "seed"}
+        idle |= {("train", key): "no optimizer step is timed" for key in keys}
+    if config.op:
+        idle["compile", "scope"] = "the operator has no blocks"
+    if config.op and not config.op.kernel_size:
+        idle |= {("op", key): "it needs a `kernel_size`" for key in ("dilation", "stride")}
     model = config.model
     if isinstance(model, VideoSettings) and model.kernel_size is None:
         idle |= {("model", key): "`kernel_size` is full" for key in ("dilation", "stride", "causal")}

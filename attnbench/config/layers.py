@@ -14,7 +14,11 @@ SHIPPED = Path(__file__).parent.parent / "configs"
 _MAX_EXTENDS = 8
 _TAKE_LISTS = {
     ("data", "lengths"),
-    *(("model", key) for key in ("grid", "kernel_size", "dilation", "stride", "tubelet")),
+    *(
+        (section, key)
+        for section in ("model", "op")
+        for key in ("grid", "kernel_size", "dilation", "stride", "tubelet")
+    ),
 }
 
 

@@ -3,9 +3,20 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, JsonValue, Tag, model_validator
 
-from attnbench.models.fields import Count, Listed, Lowered, NonNegative, Positive, SettingError, Settings, Whole
+from attnbench.config.subjects import HfSettings, OpSettings, OwnSettings, split_function
+from attnbench.models.fields import (
+    Count,
+    Listed,
+    Lowered,
+    NonNegative,
+    Positive,
+    SettingError,
+    Settings,
+    Whole,
+    did_you_mean,
+)
 from attnbench.models.settings import GPT2Settings, PerformerSettings, T5Settings, VideoSettings
 
 DEFAULT_SEQ_LEN = 1024
@@ -90,11 +101,27 @@ DocumentLengths = Annotated[
 ]
 
 
+BatchSize = Annotated[
+    Annotated[Count, Tag("<count>")] | Annotated[Literal["max"], Lowered, Tag("<max>")],
+    Discriminator(lambda value: "<max>" if str(value).strip().lower() == "max" else "<count>"),
+]
+
+
+def _data_name(name: str) -> str:
+    if split_function(name):
+        return name
+    if (lowered := name.strip().lower()) not in (known := ("synthetic", "text")):
+        raise ValueError(f'unknown data "{name}". {did_you_mean(name, known)} Your own is FILE.py:FUNCTION')
+    return lowered
+
+
 class DataSettings(Settings):
-    name: Annotated[Literal["synthetic", "text"], Lowered] = "synthetic"
-    """`synthetic` is generated, and can be learnt."""
-    batch_size: Count = 8
-    """Rows a device and micro-batch."""
+    name: Annotated[str, AfterValidator(_data_name)] = "synthetic"
+    """`synthetic` (generated, and can be learnt), `text`, or `FILE.py:FUNCTION` for your own batches."""
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+    """That function's keyword arguments."""
+    batch_size: BatchSize = 8
+    """Rows a device and micro-batch. `max` finds the most that fit, for each cell."""
     tokens_per_batch: Count | None = Field(default=None, exclude=True)
     """In place of `batch_size`, for length sweeps: the nearest whole number of rows."""
     seq_len: Count | None = None
@@ -109,6 +136,15 @@ class DataSettings(Settings):
     """`bytes`, or a transformers tokenizer's name or folder."""
     text_field: str = "text"
     """The key of the text in each JSONL record."""
+
+    @property
+    def rows(self) -> int:
+        assert self.batch_size != "max", "a job is given the size that was found"
+        return self.batch_size
+
+    @property
+    def own(self) -> bool:
+        return self.name not in ("synthetic", "text")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -165,14 +201,16 @@ class CompileSettings(Settings):
 
 def model_tag(value: Any) -> str:
     name = value.get("name") if isinstance(value, dict) else getattr(value, "name", None)
-    return f"<{str(name).strip().lower()}>"
+    return "<own>" if ".py" in str(name) else f"<{str(name).strip().lower()}>"
 
 
 ModelSettings = Annotated[
     Annotated[GPT2Settings, Tag("<gpt2>")]
     | Annotated[T5Settings, Tag("<t5>")]
     | Annotated[VideoSettings, Tag("<video>")]
-    | Annotated[PerformerSettings, Tag("<performer>")],
+    | Annotated[PerformerSettings, Tag("<performer>")]
+    | Annotated[HfSettings, Tag("<hf>")]
+    | Annotated[OwnSettings, Tag("<own>")],
     Discriminator(model_tag),
 ]
 
@@ -180,7 +218,10 @@ ModelSettings = Annotated[
 class CellConfig(Settings):
     """One point of a sweep."""
 
-    model: ModelSettings
+    model: ModelSettings | None = None
+    op: OpSettings | None = None
+    pass_: Annotated[Literal["both", "forward", "backward"], Lowered] = Field(default="both", alias="pass")
+    """`both` is a training step. `forward` runs without gradients; `backward` is for `op` only."""
     data: DataSettings = DataSettings()
     train: TrainSettings = TrainSettings()
     precision: Precision
@@ -189,22 +230,49 @@ class CellConfig(Settings):
     """A backend's name."""
     compile: CompileSettings = CompileSettings()
     memory_limit: Annotated[int, BeforeValidator(_size)] | None = None
-    """Makes a large GPU act as a small one, e.g. `24GiB`."""
+    """Makes a large GPU act as a small one, e.g. `24GiB`. On CPU, a cell whose tensors peak above it is `oom`."""
     env: dict[str, EnvValue] = Field(default_factory=dict)
     """Environment variables, set before torch is imported."""
 
+    @property
+    def trains(self) -> bool:
+        return self.op is None and self.pass_ == "both"
+
+    @property
+    def smallest(self) -> Self:
+        """With one row in place of `max`."""
+        return self.with_rows(1) if self.data.batch_size == "max" else self
+
+    def with_rows(self, rows: int) -> Self:
+        return self.model_copy(update={"data": self.data.model_copy(update={"batch_size": rows})})
+
     @model_validator(mode="after")
     def _fill_in(self) -> Self:
-        if isinstance(self.model, VideoSettings):
-            plain = DataSettings()
+        self._check_subject()
+        if isinstance(self.model, VideoSettings) or (self.op and self.op.grid):
+            plain, grid = DataSettings(), "op.grid" if self.op else "model.grid"
             for key in ("name", "seq_len", "batching"):
                 if getattr(self.data, key) != getattr(plain, key):
-                    raise SettingError(f"data.{key}", "the video model takes generated clips, as large as `model.grid`")
+                    raise SettingError(f"data.{key}", f"the inputs are generated, as large as `{grid}`")
             if "tokens_per_batch" in self.data.model_fields_set:
-                raise SettingError("data.tokens_per_batch", "the video model takes `batch_size`")
+                raise SettingError("data.tokens_per_batch", "a grid takes `batch_size`")
         elif self.data.seq_len is None:
             self.__dict__["data"] = self.data.model_copy(update={"seq_len": DEFAULT_SEQ_LEN})
         return self
+
+    def _check_subject(self) -> None:
+        if self.model is None and self.op is None:
+            raise SettingError("model", "missing; start with `model: gpt2`, or with `op` for the operator alone")
+        if self.model and self.op:
+            raise SettingError("op", "give this or `model`, not both")
+        if self.model and self.pass_ == "backward":
+            raise SettingError("pass", "`backward` alone is for `op`. A model's profile splits its step")
+        if self.op and self.op.q_len and self.data.batching != "fixed":
+            raise SettingError("op.q_len", "it needs `data.batching: fixed`")
+        if self.data.own and not isinstance(self.model, HfSettings | OwnSettings):
+            raise SettingError("data.name", "your own batches need your own model, or `hf`")
+        if self.data.own and self.data.batching != "fixed":
+            raise SettingError("data.batching", "your own batches are taken as they come")
 
 
 class MeasureSettings(Settings):
@@ -218,6 +286,8 @@ class MeasureSettings(Settings):
     """For each process."""
     budget: Seconds | None = None
     """For the whole run, e.g. `10m`. No new work starts after it."""
+    trace: bool = False
+    """Keep each cell's profile as a Chrome trace, in `traces/`."""
 
 
 class RunSettings(Settings):

@@ -48,11 +48,11 @@ def _describe(record: type[BaseModel], key: Key, error: Any) -> str:
     if kind == "extra_forbidden":
         return f'unknown key "{dotted(key)}". {_suggestion(record, key, error["loc"])}'
     if kind == "missing":
-        return f'"{dotted(key)}" is missing' + ("; start with `model: gpt2`" if key == ("model",) else "")
+        return f'"{dotted(key)}" is missing'
     if kind == "union_tag_invalid":
         name = value.get("name") if isinstance(value, dict) else value
         cause = f'unknown model "{name}"' if name else "missing"
-        return f"{dotted(key)}: {cause}. {did_you_mean(str(name), MODELS)}"
+        return f"{dotted(key)}: {cause}. {did_you_mean(str(name), [*MODELS, 'hf', 'FILE.py:FUNCTION'])}"
     if kind == "value_error":
         return f"{dotted(key)}: {error['ctx']['error']}"
     if kind == "literal_error":
@@ -80,7 +80,7 @@ def _record_at(record: type[BaseModel], location: tuple[str, ...]) -> type[BaseM
     annotation: Any = record
     for part in location:
         annotation = _tagged(annotation, part) if part.startswith("<") else annotation.model_fields[part].annotation
-    found: type[BaseModel] = annotation
+    found: type[BaseModel] = (get_args(annotation) or [annotation])[0]  # a section can be optional
     return found
 
 

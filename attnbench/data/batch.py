@@ -1,4 +1,5 @@
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -11,12 +12,21 @@ class Batch:
     No dataclass, so that Lightning does not take it apart to cast and move it.
     """
 
-    def __init__(self, tensors: dict[str, Tensor], lengths: Lengths) -> None:
+    def __init__(self, tensors: dict[str, Any], lengths: Lengths) -> None:
         self.tensors, self.lengths = tensors, lengths
 
     def take(self, rows: slice) -> "Batch":
-        return Batch({name: tensor[rows] for name, tensor in self.tensors.items()}, self.lengths.take(rows))
+        tensors = {name: x[rows] if isinstance(x, Tensor) and x.ndim else x for name, x in self.tensors.items()}
+        return Batch(tensors, self.lengths.take(rows))
 
 
 class Batches(Protocol):
     def __getitem__(self, index: int) -> Batch: ...
+
+
+class Converted:
+    def __init__(self, source: Batches, convert: Callable[[Batch], Batch]) -> None:
+        self.source, self.convert = source, convert
+
+    def __getitem__(self, index: int) -> Batch:
+        return self.convert(self.source[index])

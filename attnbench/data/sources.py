@@ -7,7 +7,7 @@ from attnbench.data.batch import Batches
 from attnbench.data.clips import ClipBatches
 from attnbench.data.corpus import synthetic_corpus, text_corpus
 from attnbench.data.tokens import Objective, TokenBatches
-from attnbench.models.settings import PerformerSettings, T5Settings, VideoSettings
+from attnbench.models.settings import GPT2Settings, PerformerSettings, T5Settings, VideoSettings
 
 
 def token_batches(settings: DataSettings, vocab: int, objective: Objective, seed: int, cache: Path) -> TokenBatches:
@@ -19,6 +19,7 @@ def token_batches(settings: DataSettings, vocab: int, objective: Objective, seed
 def reference_batches(config: CellConfig, seed: int, cache: Path) -> Batches:
     model = config.model
     if isinstance(model, VideoSettings):
-        return ClipBatches(model, config.data.batch_size, seed)
+        return ClipBatches(model, config.data.rows, seed)
+    assert isinstance(model, GPT2Settings | T5Settings | PerformerSettings)
     looks_both_ways = isinstance(model, T5Settings) or (isinstance(model, PerformerSettings) and not model.causal)
     return token_batches(config.data, model.vocab, "masked" if looks_both_ways else "next", seed, cache)

@@ -64,7 +64,7 @@ class TokenBatches:
         return {"masked": places, "labels": labels}
 
     def _rows(self, index: int, random: np.random.Generator) -> list[Row]:
-        count = self.settings.batch_size
+        count = self.settings.rows
         if self.settings.batching == "packed":
             return [self.packed[index * count + number] for number in range(count)]
         if self.settings.batching == "padded":

@@ -6,7 +6,7 @@ import torch
 
 from attnbench.attention.backend import Backend, UnavailableError
 from attnbench.attention.registry import get_backend
-from attnbench.measure.jobs import CellJob, DataJob, RefusalJob
+from attnbench.measure.jobs import CellJob, RefusalJob
 from attnbench.training.compiling import allow_warm_starts
 from attnbench.training.subject import Subject
 from attnbench.training.subjects import make_subject
@@ -23,7 +23,7 @@ def set_up(job: CellJob) -> Subject:
     torch.backends.cudnn.allow_tf32 = config.train.tf32
     if device.type == "cuda":
         torch.set_num_threads(1)  # the host's tensors are small, and idle OpenMP threads spin
-        if not isinstance(job, DataJob | RefusalJob):
+        if not isinstance(job, RefusalJob):
             torch.cuda.set_device(device)
             _limit_memory(config.memory_limit, device)
     return make_subject(config, device, cache / "data")
@@ -47,4 +47,6 @@ def accepted_backend(subject: Subject) -> Backend:
         raise UnavailableError("unsupported", "Lightning has no 16-mixed on CPU. Use 32-true or bf16-mixed")
     if subject.device.type == "cpu" and config.compile.mode == "reduce-overhead":
         raise UnavailableError("unsupported", "reduce-overhead means CUDA graphs, which need a GPU. Use inductor")
+    if config.pass_ == "backward" and config.compile.cuda_graphs:
+        raise UnavailableError("unsupported", "a CUDA graph replays no backward pass without its forward pass")
     return backend

@@ -1,19 +1,28 @@
-"""Watches torch.compile in this process."""
+"""Watches torch.compile in this process, through the logs that TORCH_LOGS would print."""
 
+import logging
+import re
 import time
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch._inductor.cudagraph_utils
 
 from attnbench.results.record import CodeEvent, Compile
 
+_BREAK = re.compile(r"in user code at (.+?):(\d+)\s+(?:Graph Break )?Reason: (.*)", re.DOTALL)
+_RECOMPILE = re.compile(r"Recompiling function \S+ in (.+?):(\d+).*?\n\s+- (?:\S+: )?([^\n]*)", re.DOTALL)
+_FRAME = re.compile(r'File "(.+?)", line (\d+)')
+_GENERAL = (
+    "Encountered graph break when attempting to|torch.compile cannot properly resume|Failed to handle graph break"
+)
 
-class CompileLog:
+
+class CompileTimer:
     def __init__(self) -> None:
         self.seconds = 0.0
         self.events = 0  # tracing, code generation, autotuning, recording a CUDA graph
-        self._recompiled: set[str] = set()
         self._started = 0.0
         torch._dynamo.callback_handler.register_start_callback(self._start)
         torch._dynamo.callback_handler.register_end_callback(self._end)
@@ -21,23 +30,97 @@ class CompileLog:
     def _start(self, event: Any) -> None:
         self.events += 1
         self._started = time.perf_counter()
-        # An id is frame/attempt.
-        if event.callback_trigger.name == "DYNAMO" and not event.compile_id.endswith("/0"):
-            self._recompiled.add(event.compile_id)
 
     def _end(self, event: Any) -> None:
         self.seconds += time.perf_counter() - self._started
 
+
+class CompileLog(logging.Handler):
+    """A context manager. It counts each line that breaks a graph once, however many layers reach it."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.DEBUG)
+        self.timer = CompileTimer()
+        self.breaks: dict[str, CodeEvent] = {}
+        self.recompiles: list[CodeEvent] = []
+        self.gave_up: str | None = None
+        self.cuda_graphs_skipped: str | None = None
+        self._graphs_before = _graphs()
+
+    def __enter__(self) -> "CompileLog":
+        state = torch._logging._internal.log_state
+        self._newly_enabled = [name for name in ("graph_breaks", "recompiles") if not state.is_artifact_enabled(name)]
+        self._levels = {logger: logger.level for logger in map(logging.getLogger, _LOGGERS)}
+        for name in self._newly_enabled:
+            state.enable_artifact(name)
+        for logger in self._levels:
+            logger.addHandler(self)
+            if logger.name.endswith(("graph_breaks", "recompiles")):
+                logger.setLevel(logging.DEBUG)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        torch._logging._internal.log_state.artifact_names.difference_update(self._newly_enabled)
+        for logger, level in self._levels.items():
+            logger.removeHandler(self)
+            logger.setLevel(level)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.getMessage()
+        if record.name.endswith("graph_breaks") and (found := _BREAK.search(text)):
+            where = _where(found[1], found[2])
+            self.breaks.setdefault(where, CodeEvent(where=_users_line(text) or where, reason=_cause(found[3])))
+        elif found := _RECOMPILE.search(text):
+            guard, _, comment = found[3].partition("  # ")
+            line = re.search(r"# (\S+\.py):(\d+)", "# " + comment)
+            where = _where(*line.groups()) if line and "_dynamo" not in line[1] else _where(found[1], found[2])
+            self.recompiles.append(CodeEvent(where=where, reason=guard.strip()[:200]))
+        elif "hit config." in text:
+            self.gave_up = "it recompiled up to the limit, and runs the rest in eager mode"
+        elif "skipping cudagraph" in text:
+            self.cuda_graphs_skipped = text.partition("due to ")[2].partition("\n")[0][:200] or text[:200]
+
     def summary(self) -> Compile:
-        breaks = {}
-        for reason in torch._dynamo.graph_break_reasons:
-            frame = reason.user_stack[-1]
-            where = f"{Path(frame.filename).name}:{frame.lineno}"
-            breaks[where] = CodeEvent(where=where, reason=reason.reason.strip().partition("\n")[0])
-        return Compile(
-            seconds=self.seconds,
-            graph_breaks=len(breaks),
-            recompiles=len(self._recompiled),
-            fullgraph=not breaks,
-            breaks=list(breaks.values()),
+        nothing = (
+            "no graph was captured, so everything runs in eager mode" if _graphs() == self._graphs_before else None
         )
+        return Compile(
+            seconds=self.timer.seconds,
+            graph_breaks=len(self.breaks),
+            recompiles=len(self.recompiles),
+            fullgraph=not self.breaks and not nothing,
+            breaks=list(self.breaks.values()),
+            failed_guards=self.recompiles,
+            back_to_eager=self.gave_up or nothing,
+            cuda_graphs_skipped=self.cuda_graphs_skipped,
+        )
+
+
+_LOGGERS = (
+    "torch._dynamo.symbolic_convert.__graph_breaks",
+    "torch._dynamo.convert_frame.__graph_breaks",
+    "torch._dynamo.guards.__recompiles",
+    "torch._dynamo.convert_frame",
+    "torch._inductor.cudagraph_utils.__cudagraphs",
+)
+
+
+def _graphs() -> int:
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+
+def _where(file: str, line: str) -> str:
+    return f"{Path(file).name}:{line}"
+
+
+def _users_line(text: str) -> str | None:
+    """The last line outside torch, for a break that lies inside it."""
+    inside = str(Path(torch.__file__).parent)
+    frames = [frame for frame in _FRAME.findall(text.rpartition("User code traceback")[2]) if inside not in frame[0]]
+    return _where(*frames[-1]) if frames else None
+
+
+def _cause(reason: str) -> str:
+    lines = [line.strip() for line in reason.splitlines() if line.strip() and not re.match(_GENERAL, line.strip())]
+    disabled = re.search(r"`torch.compiler.disable` \(reason: (.+?)\)\n", reason)
+    return disabled[1] if disabled and disabled[1] != "None" else lines[0][:200] if lines else "no reason is logged"

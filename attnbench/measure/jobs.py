@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from attnbench.config.schema import CellConfig, MeasureSettings
-from attnbench.results.record import Check, Compile, Environment, Memory, Remark, Status
+from attnbench.results.record import Check, Compile, Copy, Environment, Memory, Profile, Remark, Status
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,11 @@ class RefusalJob(CellJob):
 
 
 @dataclass(frozen=True)
+class SizeJob(CellJob):
+    """Answered with the peak bytes of a few steps."""
+
+
+@dataclass(frozen=True)
 class PrepareJob(CellJob):
     """Checks and compiles. Answered with Prepared."""
 
@@ -65,6 +70,7 @@ class TrialJob(CellJob):
     measure: MeasureSettings
     round: int
     profile: bool
+    trace: Path | None
 
 
 @dataclass(frozen=True)
@@ -93,8 +99,10 @@ class BackendReport:
 class Prepared:
     check: Check
     compile: Compile | None
+    copies: list[Copy]
     remarks: list[Remark]
     notes: list[str]
+    batch: str | None
     footprint: int  # an estimate of the bytes that a trial takes
 
 
@@ -109,6 +117,8 @@ class AtGate:
 class Profiled:
     kernels: list[str]
     family: str | None
+    profile: Profile
+    cuda_graphs: bool
     memory: Memory | None  # on CPU, where only the profiler sees it
 
 

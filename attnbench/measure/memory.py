@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from attnbench.results.record import Memory
+from attnbench.training.subject import Subject
 
 _CUDA_CONTEXT = 1 << 30
 
@@ -38,22 +39,36 @@ def projected_footprint(module: nn.Module, device: torch.device, growth: float) 
     return round(activations * growth) + 4 * weights + _CUDA_CONTEXT
 
 
-def lasting_parts(module: nn.Module, optimizers: Iterable[Optimizer]) -> Memory:
+def lasting_parts(subject: Subject, optimizers: Iterable[Optimizer]) -> Memory:
     """With a peak of only what lives between steps."""
+    module = subject.module
     weights = tensor_bytes([*module.parameters(), *module.buffers()])
     states = [value for optimizer in optimizers for state in optimizer.state.values() for value in state.values()]
     optimizer = tensor_bytes(value for value in states if isinstance(value, Tensor))
     gradients = tensor_bytes(parameter for parameter in module.parameters() if parameter.requires_grad)
     return Memory(
-        peak_bytes=weights + optimizer, weights_bytes=weights, gradients_bytes=gradients, optimizer_bytes=optimizer
+        peak_bytes=weights + optimizer + subject.held_bytes()[0],
+        weights_bytes=weights,
+        gradients_bytes=gradients if subject.config.trains else 0,
+        optimizer_bytes=optimizer,
     )
 
 
-def with_cuda_peak(parts: Memory, device: torch.device) -> Memory:
-    """The peak since `torch.cuda.reset_peak_memory_stats`."""
+def cuda_peak(device: torch.device) -> int:
+    """Since `torch.cuda.reset_peak_memory_stats`."""
     # A replayed CUDA graph allocates nothing, so its pool counts whole.
     pools = [segment for segment in torch.cuda.memory_snapshot() if tuple(segment["segment_pool_id"]) != (0, 0)]
     replayed = sum(segment["total_size"] - segment["allocated_size"] for segment in pools)
-    reserved = torch.cuda.max_memory_reserved(device)
-    peak = min(reserved, torch.cuda.max_memory_allocated(device) + replayed)
+    return int(min(torch.cuda.max_memory_reserved(device), torch.cuda.max_memory_allocated(device) + replayed))
+
+
+def with_cuda_peak(parts: Memory, subject: Subject) -> Memory:
+    device, spare = subject.device, subject.held_bytes()[1]
+    peak, reserved = cuda_peak(device) - spare, torch.cuda.max_memory_reserved(device) - spare
     return parts.model_copy(update={"peak_bytes": peak, "reserved_bytes": reserved})
+
+
+def require_within_limit(memory: Memory, limit: int | None) -> None:
+    """On CPU, where no allocator enforces it."""
+    if limit and memory.peak_bytes > limit:
+        raise MemoryError(f"it peaks at {memory.peak_bytes >> 20} MiB, above the memory_limit of {limit >> 20} MiB")

@@ -13,16 +13,20 @@ from attnbench.config.schema import CompileSettings
 from attnbench.data.batch import Batch
 from attnbench.measure.cell import accepted_backend
 from attnbench.measure.compile_log import CompileLog
+from attnbench.measure.copies import layout_copies
+from attnbench.measure.forward_check import check_forward
 from attnbench.measure.jobs import Prepared
 from attnbench.measure.memory import forget_peak, projected_footprint
 from attnbench.measure.model_check import check_model, gradients
 from attnbench.results.record import Check, Compile, Remark
 from attnbench.training.compiling import compiled
+from attnbench.training.loop import Feed
+from attnbench.training.plain_loop import PlainLoop
 from attnbench.training.subject import Site, Subject
 
-_CHECKED_ROWS = 2
 # A CUDA graph is first replayed in the third step. Changing lengths need more to show their recompiles.
-_STEPS = {"fixed": 3, "padded": 8, "packed": 8}
+_STEPS_OF_ONE_SHAPE = 3
+_STEPS_OF_CHANGING_SHAPES = 10
 
 
 def prepare(subject: Subject) -> Prepared:
@@ -30,32 +34,61 @@ def prepare(subject: Subject) -> Prepared:
     backend = accepted_backend(subject)
     subject.use(backend)
     batches = subject.batches(config.train.seed)
-    steps = [batches[index] for index in range(_STEPS[config.data.batching])]
-    batch = max(steps, key=lambda step: len(step.lengths.documents))
+    changing = config.data.batching != "fixed" or config.data.own
+    steps = [batches[index] for index in range(_STEPS_OF_CHANGING_SHAPES if changing else _STEPS_OF_ONE_SHAPE)]
+    batch = max(steps, key=lambda step: (len(step.lengths.documents), step.lengths.tokens < step.lengths.slots))
     sites = subject.sites(batch)
-    compile_record = None
+    compile_record, copies = None, []
     if config.compile.enabled:
         compile_record = _compile(subject, backend, sites, steps)
     else:
         operator_share = _check_sites(subject, backend, sites, config.compile)
+        copies = layout_copies(backend, sites)
 
-    # A compiled cell is checked at full size where the reference can follow in pieces: that is the graph that is timed.
-    whole = config.compile.enabled and subject.pieces(batch) is not None
-    checked = batch if whole else batch.take(slice(_CHECKED_ROWS))
-    forget_peak(subject.device)
-    candidate = _gradients_without_dropout(subject, checked)
-    needed = projected_footprint(subject.module, subject.device, batch.lengths.slots / checked.lengths.slots)
+    checked, needed, candidate = _trial_run(subject, batch)
     if config.compile.enabled:
         _release_graphs(subject)
         operator_share = _check_sites(subject, backend, sites, config.compile)
         _release_graphs(subject)
-    check = Check(operator=operator_share, model=check_model(subject, checked, candidate))
-    return Prepared(check, compile_record, _remarks(backend, sites[0]), subject.notes(), needed)
+    remarks = _remarks(backend, sites[0])
+    if config.op:
+        model_share = None
+    elif candidate is None:
+        model_share = check_forward(subject, backend, subject.cut(batch))
+    else:
+        model_share = check_model(subject, checked, candidate)
+    check = Check(operator=operator_share, model=model_share)
+    return Prepared(check, compile_record, copies, remarks, subject.notes(), subject.batch_in_words(), needed)
+
+
+def _trial_run(subject: Subject, batch: Batch) -> tuple[Batch, int, dict[str, Tensor] | None]:
+    """The batch that ran, the memory that a trial will need, and the gradients if the cell trains."""
+    config = subject.config
+    forget_peak(subject.device)
+    if not config.trains:
+        _step(subject, batch)
+        return batch, projected_footprint(subject.module, subject.device, 1), None
+    # A compiled cell is checked at full size where the reference can follow in pieces: that is the graph that is timed.
+    checked = batch if config.compile.enabled and subject.pieces(batch) is not None else subject.cut(batch)
+    found = _gradients_without_dropout(subject, checked)
+    return (
+        checked,
+        projected_footprint(subject.module, subject.device, batch.lengths.slots / checked.lengths.slots),
+        found,
+    )
+
+
+def _step(subject: Subject, batch: Batch) -> None:
+    if subject.config.trains:
+        gradients(subject, [(batch, 1.0)])
+    else:
+        PlainLoop(subject, Feed(subject.batches(0))).step(batch)
 
 
 def _remarks(backend: Backend, site: Site) -> list[Remark]:
     remarks: list[Remark] = []
-    if site.problem.batching == "padded" and isinstance(backend.order(site.problem, site.lengths), Gathered):
+    gathers = isinstance(backend.order(site.problem, site.lengths), Gathered)
+    if site.problem.batching == "padded" and gathers and not site.plans_each_call:
         remarks.append("unpadded")
     if backend.computes_in_fp32 and site.problem.half:
         remarks.append("in fp32")
@@ -63,10 +96,10 @@ def _remarks(backend: Backend, site: Site) -> list[Remark]:
 
 
 def _compile(subject: Subject, backend: Backend, sites: list[Site], steps: list[Batch]) -> Compile:
-    log = CompileLog()
     try:
-        for batch in steps:
-            gradients(subject, [(batch, 1.0)])
+        with CompileLog() as log:
+            for batch in steps:
+                _step(subject, batch)
     except torch.OutOfMemoryError:
         raise
     except Exception:
@@ -84,14 +117,17 @@ def _release_graphs(subject: Subject) -> None:
 
 def _gradients_without_dropout(subject: Subject, batch: Batch) -> dict[str, Tensor]:
     def random_state() -> Tensor:
-        return torch.cuda.get_rng_state() if subject.device.type == "cuda" else torch.get_rng_state()
+        on_host = torch.get_rng_state()
+        return torch.cat([on_host, torch.cuda.get_rng_state()]) if subject.device.type == "cuda" else on_host
 
     # eval() only where random numbers are drawn, since it is another graph than the one that is timed.
+    subject.rehearse(batch)
     before = random_state()
     found = gradients(subject, [(batch, 1.0)])
     if torch.equal(before, random_state()):
         return found
     subject.module.eval()
+    subject.rehearse(batch)
     return gradients(subject, [(batch, 1.0)])
 
 
@@ -107,9 +143,13 @@ def _check_sites(subject: Subject, backend: Backend, sites: list[Site], settings
 
         return call
 
-    # The second pass meets CUDA graphs that are replayed, no longer recorded.
-    return max(
-        check_operator(backend, site.problem, site.lengths, strides=site.strides, wrap=wrap, seed=seed)
-        for site in sites
-        for seed in range(2 if settings.cuda_graphs else 1)
-    )
+    shares = []
+    for site in sites:
+        # The second pass meets CUDA graphs that are replayed, no longer recorded.
+        for seed in range(2 if settings.cuda_graphs else 1):
+            shares.append(
+                check_operator(backend, site.problem, site.lengths, strides=site.strides, wrap=wrap, seed=seed)
+            )
+        if len(sites) > 1:
+            torch.compiler.reset()  # or many sites would reach the recompile limit
+    return max(shares)

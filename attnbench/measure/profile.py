@@ -1,35 +1,66 @@
 """Profiles a few steps after a trial's window has closed, in the process that was timed."""
 
 from collections.abc import Generator
-from itertools import accumulate
+from pathlib import Path
 
-import torch
-from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile
-
+from attnbench.attention.backend import Backend
+from attnbench.measure.attention_time import AttentionTimer
 from attnbench.measure.jobs import Profiled
 from attnbench.measure.kernels import families, family_of, short_name
-from attnbench.measure.timer import synchronize
-from attnbench.results.record import Memory
+from attnbench.measure.syncs import syncs_in_a_step, syncs_that_a_gpu_would_have
+from attnbench.measure.timer import Clock
+from attnbench.measure.trace import Trace, traced
+from attnbench.results.record import Memory, Profile
+from attnbench.training.loop import Loop
 
 _STEPS = 2
 
 
-def profile_steps(device: torch.device, parts: Memory) -> Generator[None, None, Profiled]:
-    on_gpu = device.type == "cuda"
-    with profile(
-        activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU], profile_memory=not on_gpu
-    ) as run:
-        for _ in range(_STEPS):
-            yield
-        synchronize(device)
-    assert run.profiler
-    events = run.profiler.kineto_results.events()
-    names = {event.name() for event in events if not on_gpu or event.device_type() == DeviceType.CUDA}
-    attention = [name for name in names if family_of(name)]
-    memory = None
-    if not on_gpu:
-        changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
-        rise = max(accumulate(change for _, change in changes), default=0)
-        memory = parts.model_copy(update={"peak_bytes": parts.peak_bytes + rise})
-    return Profiled(sorted(set(map(short_name, attention))), " + ".join(families(attention)) or None, memory)
+def profile_steps(
+    loop: Loop, backend: Backend, attention: AttentionTimer | None, parts: Memory, file: Path | None
+) -> Generator[None, None, Profiled]:
+    subject = loop.subject
+    on_gpu = subject.device.type == "cuda"
+    # Before the profiler, which leaves launches slower once it has been attached.
+    launch_ms = (yield from _launch_ms(Clock(subject.device))) if on_gpu else None
+    if on_gpu:
+        syncs = yield from syncs_in_a_step()
+    else:
+        syncs = syncs_that_a_gpu_would_have(subject, loop.feed.batches[len(loop.feed.served)])
+    trace = yield from traced(subject.device, _STEPS, file)
+    kernels = [name for name in trace.kernels if family_of(name)]
+    forward_ms, backward_ms = attention.measure() if attention and trace.kernels else (None, None)
+    profile = Profile(
+        phases_ms=trace.phases_ms,
+        launch_ms=launch_ms,
+        launches=round(trace.launches) if on_gpu else None,
+        attention_forward_ms=forward_ms,
+        attention_backward_ms=backward_ms,
+        host_syncs=syncs,
+        fallback=_fallback(backend, trace),
+    )
+    memory = None if on_gpu else parts.model_copy(update={"peak_bytes": parts.peak_bytes + trace.rise_bytes})
+    family = " + ".join(families(kernels)) or None
+    return Profiled(sorted(set(map(short_name, kernels))), family, profile, trace.graph_launches > 0, memory)
+
+
+def _launch_ms(clock: Clock) -> Generator[None, None, float]:
+    """How long the host takes to hand an idle GPU one step."""
+    times = []
+    for _ in range(_STEPS + 1):
+        start = clock.settled()
+        yield
+        times.append(clock.host() - start)
+    return 1000 * min(times)
+
+
+def _fallback(backend: Backend, trace: Trace) -> str | None:
+    ran = families(trace.kernels)
+    if "aten::_scaled_dot_product_attention_math" in trace.operators and backend.runs != frozenset():
+        return "SDPA ran its unfused math kernel, which holds the whole score matrix"
+    if backend.runs is None or not trace.kernels:
+        return None
+    if backend.runs and not ran:
+        return "no fused attention kernel ran"
+    strangers = [family for family in ran if family not in backend.runs]
+    return f"{' and '.join(strangers)} kernels ran, which are not this backend's" if strangers else None

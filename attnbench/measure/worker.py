@@ -10,15 +10,20 @@ from pathlib import Path
 
 import torch
 
+from attnbench.attention import redirect
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.check import WrongError
+from attnbench.config.subjects import OwnSettings
 from attnbench.errors import InputError
 from attnbench.measure import jobs
 from attnbench.measure.cell import accepted_backend, set_up
 from attnbench.measure.peak import peak_flops
 from attnbench.measure.prepare import prepare
 from attnbench.measure.probe import probe, report_backend
+from attnbench.measure.sizing import peak_bytes
+from attnbench.measure.source_lines import calling_line
 from attnbench.measure.trial import run_trial
+from attnbench.training.subject import Subject
 from attnbench.training.user_code import run_file
 
 _OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "can't allocate memory", "cudaErrorMemoryAllocation")
@@ -46,6 +51,8 @@ def work(connection: Connection) -> None:
 
 
 def _answer(job: jobs.Job, connection: Connection) -> object:
+    if isinstance(job, jobs.CellJob) and isinstance(job.config.model, OwnSettings):
+        redirect.install()  # a plugin's file can be the model's, too
     for plugin in job.workplace.plugins:
         run_file(Path(plugin))
     if isinstance(job, jobs.ProbeJob):
@@ -58,12 +65,18 @@ def _answer(job: jobs.Job, connection: Connection) -> object:
         run_trial(subject, job, connection)
         return None
     actions: dict[type, Callable[[], object]] = {
-        jobs.DataJob: lambda: subject.batches(0)[0].lengths.tokens,
+        jobs.DataJob: lambda: _read_data(subject),
+        jobs.SizeJob: lambda: peak_bytes(subject),
         jobs.PeakJob: lambda: peak_flops(subject.precision.compute, subject.device),
         jobs.RefusalJob: lambda: accepted_backend(subject).name,
         jobs.PrepareJob: lambda: prepare(subject),
     }
     return actions[type(job)]()
+
+
+def _read_data(subject: Subject) -> int:
+    subject.problems()
+    return subject.batches(0)[0].lengths.tokens
 
 
 def _failure(error: BaseException) -> jobs.Failed | jobs.BadInput:
@@ -81,8 +94,9 @@ def _failure(error: BaseException) -> jobs.Failed | jobs.BadInput:
         # What wraps the compiler's error only says that there was one.
         first = getattr(error, "inner_exception", error)
         return jobs.Failed("compile_failed", _first_lines(first))
-    origin = traceback.extract_tb(error.__traceback__)[-1]
-    return jobs.Failed("crashed", f"{_first_lines(error)} (at {Path(origin.filename).name}:{origin.lineno})")
+    return jobs.Failed(
+        "crashed", f"{_first_lines(error)} (at {calling_line(traceback.extract_tb(error.__traceback__))})"
+    )
 
 
 def _first_lines(error: BaseException) -> str:

@@ -4,7 +4,7 @@ from attnbench.report import numbers
 from attnbench.report.labels import cell_label
 from attnbench.report.table import Table
 from attnbench.results.ranking import Standing, standings
-from attnbench.results.record import Cell, Results
+from attnbench.results.record import Results
 
 _UNMEASURED = ("missing", "broken", "pending", "timeout")
 
@@ -28,7 +28,7 @@ def _recommend(standing: Standing | None, table: Table) -> str:
             sentences = [f"Use {best}. Not shown to be slower: {'; '.join(rivals)}."]
         else:
             sentences = [f"Use {best}."]
-        if steps := break_even_steps(standing.best, cells):
+        if standing.best.compile and (steps := standing.best.compile.break_even_steps):
             sentences.append(f"Compiling pays for itself after {float(f'{steps:.2g}'):,.0f} steps.")
         if any(trial.noise for cell in cells for trial in cell.trials):
             sentences.append("Some trials were disturbed, so repeat this on a quiet GPU.")
@@ -37,20 +37,11 @@ def _recommend(standing: Standing | None, table: Table) -> str:
     return " ".join(sentences)
 
 
-def break_even_steps(cell: Cell, cells: list[Cell]) -> float | None:
-    """Against the same cell without compiling, where that was measured and is slower."""
-    settings = cell.config.model_dump(exclude={"compile"})
-    for twin in cells:
-        if cell.compile and cell.metrics and twin.metrics and not twin.config.compile.enabled:
-            gain = (twin.metrics.step_ms - cell.metrics.step_ms) / 1000
-            if gain > 0 and twin.config.model_dump(exclude={"compile"}) == settings:
-                return max(1.0, cell.compile.seconds / gain)
-    return None
-
-
 def caveats(results: Results) -> list[str]:
     device = results.environment.device
     notes = list(dict.fromkeys(note for cell in results.cells for note in cell.notes))
+    if shard := results.shard:
+        notes.append(_shard_note(shard.merged or [shard.index], shard.count))
     if device.type == "cpu":
         scaled = " The config's `on_cpu` section scaled the run down." if results.scaled_down else ""
         notes.append(f"These are CPU results, which tell nothing about a GPU.{scaled}")
@@ -70,3 +61,11 @@ def caveats(results: Results) -> list[str]:
         names = "FlashAttention 3 and 4" if device.capability[0] == 9 else "FlashAttention 4"
         notes.append(f"Not measured: {names}, which this card may run. A plugin can add them.")
     return notes
+
+
+def _shard_note(present: list[int], count: int) -> str:
+    absent = [str(index) for index in range(1, count + 1) if index not in present]
+    note = f"Of {count} shards, these are not in this report: {', '.join(absent)}. " if absent else ""
+    return (
+        note + "Each ratio is against the baseline as its own shard timed it; speeds from two shards share no rounds."
+    )

@@ -1,35 +1,66 @@
 """Names cells and groups by what sets them apart."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any
 
 from attnbench.config.schema import CellConfig
+from attnbench.config.subjects import HfSettings, OpSettings, short_name
 from attnbench.models.settings import TransformerSettings, VideoSettings
 
 # A title or a column of their own says these.
-_SAID_ELSEWHERE = {"attention", "compile.mode", "model.name", "model.preset", "data.seq_len", "data.name", "precision"}
+_SAID_ELSEWHERE = frozenset(
+    {"attention", "precision", "pass", "model.name", "model.preset", "model.id", "model.grid", "op.grid", "op.heads"}
+    | {"op.head_dim", "data.seq_len", "data.name", "data.batch_size", "data.batching"}
+)
+_ONE_VALUE = ("data.lengths",)
 
 
 def printable(text: str) -> str:
-    """Without control characters, which a terminal would obey."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
+    """Without control characters, which a terminal would obey, and without those that reverse the text."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]+", " ", text)
 
 
-def flat_settings(config: CellConfig) -> dict[str, Any]:
-    """By dotted key, without the sizes that the preset implies."""
-    flat: dict[str, Any] = {}
-    for name, value in config.model_dump(mode="json").items():
-        flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
-    if isinstance(model := config.model, TransformerSettings):
-        implied = type(model).model_validate({"preset": model.preset}).model_dump(mode="json")
-        flat |= {f"model.{key}": None for key, value in implied.items() if flat[f"model.{key}"] == value}
-        flat |= {"model.name": model.name, "model.preset": model.preset}
+def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict) and key not in _ONE_VALUE:
+        for name, item in value.items():
+            yield from _leaves(item, f"{key}.{name}" if key else name)
+    else:
+        yield key, value
+
+
+def settings_by_key(config: CellConfig) -> dict[str, Any]:
+    return dict(_leaves(config.model_dump(mode="json", exclude={"model" if config.op else "op"}), ""))
+
+
+def setting(config: CellConfig, key: str) -> Any:
+    return settings_by_key(config).get(key)
+
+
+@cache
+def _implied(
+    kind: type[TransformerSettings] | type[OpSettings] | type[HfSettings], preset: str | None
+) -> dict[str, Any]:
+    if issubclass(kind, HfSettings):
+        return {"model.weights": False}
+    values = kind.model_validate({"preset": preset} if preset else {}).model_dump(
+        mode="json", exclude={"name", "preset"}
+    )
+    return dict(_leaves(values, "op" if issubclass(kind, OpSettings) else "model"))
+
+
+def _chosen(config: CellConfig) -> dict[str, Any]:
+    """With None for the sizes that the preset or the defaults imply."""
+    flat, subject = settings_by_key(config), config.op or config.model
+    if isinstance(subject, TransformerSettings | OpSettings | HfSettings):
+        implied = _implied(type(subject), getattr(subject, "preset", None))
+        flat |= {key: None for key, value in implied.items() if flat[key] == value}
     return flat
 
 
 def varying_keys(configs: Iterable[CellConfig]) -> list[str]:
-    settings = [flat_settings(config) for config in configs]
+    settings = [_chosen(config) for config in configs]
     keys = dict.fromkeys(key for flat in settings for key in flat)
     return [key for key in keys if any(flat.get(key) != settings[0].get(key) for flat in settings)]
 
@@ -39,41 +70,58 @@ def show(value: Any) -> str:
         return "{" + ",".join(f"{key}: {show(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
         return "[" + ",".join(map(show, value)) + "]"
-    return "default" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    return "default" if value is None else str(value).lower() if isinstance(value, bool) else short_name(str(value))
 
 
-def setting(config: CellConfig, key: str) -> Any:
-    section, _, name = key.partition(".")
-    value = config.model_dump(mode="json")[section]
-    return value.get(name) if name else value
+def _shown(flat: dict[str, Any], key: str) -> str:
+    value = flat.get(key)
+    if key == "op.causal" and value and len(value) == 1:
+        value = value[0]
+    return f"{key}={show(value)}"
 
 
 def cell_label(config: CellConfig, keys: Iterable[str]) -> str:
     """`keys` are those in which the cells being told apart differ."""
-    extra = [f"{key}={show(setting(config, key))}" for key in keys if key not in ("attention", "compile.mode")]
+    flat = settings_by_key(config)
+    extra = [_shown(flat, key) for key in keys if key not in ("attention", "compile.mode")]
     return ", ".join([config.attention, config.compile.mode, *extra])
 
 
-def group_title(members: list[CellConfig], varying_in_run: Iterable[str]) -> str:
+def subject_name(config: CellConfig) -> str:
+    model = config.model
+    if config.op:
+        return f"operator, {config.op.heads} heads × {config.op.head_dim}"
+    assert model
+    if isinstance(model, TransformerSettings):
+        return f"{model.name}-{model.preset}"
+    return short_name(model.id if isinstance(model, HfSettings) else model.name)
+
+
+def _batch(config: CellConfig, varying: list[str]) -> str:
+    data = config.data
+    rows = "" if "data.batch_size" in varying else f"{data.batch_size} × "
+    grid = config.op.grid if config.op else config.model.grid if isinstance(config.model, VideoSettings) else None
+    if data.own:
+        return short_name(data.name)
+    if grid:
+        return f"{rows}({' × '.join(map(str, grid))}) tokens"
+    batching = "" if data.batching == "fixed" or "data.batching" in varying else f", {data.batching}"
+    return f"{rows}{data.seq_len} tokens{'' if config.op else f' of {data.name}'}{batching}"
+
+
+def group_title(members: list[CellConfig], varying_in_run: Iterable[str], batch: str | None = None) -> str:
     first, within = members[0], varying_keys(members)
-    model, data = first.model, first.data
-    rows = "" if "data.batch_size" in within else f"{data.batch_size} × "
-    batching = "" if data.batching == "fixed" or "data.batching" in within else f", {data.batching}"
-    content = f"{data.seq_len} tokens of {data.name}"
-    if isinstance(model, VideoSettings):
-        content = f"({' × '.join(map(str, model.grid))}) tokens"
-    own = {key: value for key, value in flat_settings(first).items() if key.startswith("model.") and value is not None}
-    keys = dict.fromkeys([*own, *varying_in_run])
-    keys = {
-        key: None
-        for key in keys
-        if key not in {*within, *_SAID_ELSEWHERE, "data.batch_size", "data.batching", "model.grid"}
-    }
+    own = [key for key, value in _chosen(first).items() if key.startswith(("model.", "op.")) and value is not None]
+    keys = [key for key in dict.fromkeys([*own, *varying_in_run]) if key not in within and key not in _SAID_ELSEWHERE]
+    flat = settings_by_key(first)
+    if len(sizes := [key for key in keys if key.startswith("model.args.") and key not in varying_in_run]) > 3:
+        keys = [key for key in keys if key not in sizes]  # a whole architecture; the report holds the config
     return " · ".join(
         [
-            f"{model.name}-{model.preset}",
-            *(f"{key}={show(setting(first, key))}" for key in keys if not key.startswith("compile.")),
-            f"{rows}{content}{batching}",
+            subject_name(first),
+            *(_shown(flat, key) for key in keys if key in flat and not key.startswith(("compile.", "env."))),
+            batch or _batch(first, within),
             first.precision,
+            *([] if first.trains else [{"both": "forward + backward"}.get(first.pass_, first.pass_)]),
         ]
     )

@@ -1,9 +1,10 @@
 """The ranking as rows of text, for every view to lay out."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from attnbench.report import numbers
-from attnbench.report.labels import group_title, setting, show, varying_keys
+from attnbench.report.labels import group_title, settings_by_key, show, varying_keys
 from attnbench.results.ranking import partition
 from attnbench.results.record import Cell, Comparison, Results
 
@@ -30,6 +31,14 @@ class Table:
     figure_headings: list[str]
     rows: list[Row]
 
+    @cached_property
+    def fastest(self) -> float:
+        return max((row.cell.metrics.tokens_per_s for row in self.rows if row.cell.metrics), default=0)
+
+    @cached_property
+    def largest(self) -> int:
+        return max((row.cell.metrics.peak_memory_bytes or 0 for row in self.rows if row.cell.metrics), default=0)
+
 
 def tables(results: Results) -> list[Table]:
     varying = varying_keys(cell.config for cell in results.cells)
@@ -39,9 +48,21 @@ def tables(results: Results) -> list[Table]:
         keys = varying_keys(configs)
         extra = [key for key in keys if key not in ("attention", "compile.mode")]
         ranked = sorted(cells, key=lambda cell: -cell.metrics.tokens_per_s if cell.metrics else 0)
-        headings = ["it/s", "vs baseline", "tok/s", "MFU", "memory"] + ["compiling"] * any(c.compile for c in cells)
-        rows = [Row(cell, _labels(cell, extra), _figures(cell)[: len(headings)]) for cell in ranked]
-        title = f"{group_title(configs, varying)} · {results.environment.device.name}"
+        if "data.batch_size" not in keys and any(cell.batch_size for cell in cells):
+            extra.append("data.batch_size")
+        figures = [_figures(cell) for cell in ranked]
+        headings = ["it/s", "vs baseline", "tok/s", "MFU", "memory"]
+        if configs[0].op:
+            headings = ["ms", "vs baseline", "TFLOP/s", "memory"] + ["GPU ms", "launch ms"] * any(
+                "GPU ms" in f for f in figures
+            )
+        headings += ["compiling"] * any(cell.compile for cell in cells)
+        rows = [
+            Row(cell, _labels(cell, extra), [own.get(heading, "") for heading in headings] if own else [])
+            for cell, own in zip(ranked, figures, strict=True)
+        ]
+        batch = next((cell.batch for cell in cells if cell.batch), None)
+        title = f"{group_title(configs, varying, batch)} · {results.environment.device.name}"
         labels = ["attention", "compile", *(key.partition(".")[2] or key for key in extra)]
         found.append(Table(group, title, keys, labels, headings, rows))
     return found
@@ -51,28 +72,37 @@ def _labels(cell: Cell, keys: list[str]) -> list[str]:
     remarks = [cell.kernel_family] if cell.kernel_family and cell.config.attention in _PICKS_ITS_KERNEL else []
     remarks += cell.remarks + ["noisy"] * any(trial.noise for trial in cell.trials)
     name = cell.config.attention + (f" ({', '.join(remarks)})" if remarks else "")
-    return [name, cell.config.compile.mode, *(show(setting(cell.config, key)) for key in keys)]
+    settings = settings_by_key(cell.sized_config)
+    return [name, cell.config.compile.mode, *(show(settings.get(key)) for key in keys)]
 
 
-def _figures(cell: Cell) -> list[str]:
+def _figures(cell: Cell) -> dict[str, str]:
     if not (metrics := cell.metrics):
-        return []
-    speed = numbers.significant(metrics.it_per_s)
-    if interval := metrics.it_per_s_ci:
-        half, places = (interval[1] - interval[0]) / 2, numbers.decimals(metrics.it_per_s)
-        speed += f" ± {max(half, 10**-places):,.{places}f}"
-    compiling = ""
+        return {}
+    interval, mfu = metrics.it_per_s_ci, metrics.mfu
+    figures = {
+        "it/s": _with_interval(metrics.it_per_s, interval),
+        "ms": _with_interval(metrics.step_ms, interval and (1000 / interval[1], 1000 / interval[0])),
+        "vs baseline": versus(cell.vs_baseline) if cell.vs_baseline else "",
+        "tok/s": numbers.scaled(metrics.tokens_per_s),
+        "TFLOP/s": numbers.significant(metrics.tflops) if metrics.tflops else "",
+        "MFU": "" if mfu is None else f"{mfu:.0%}" if mfu >= 0.1 else f"{mfu:.1%}",
+        "memory": numbers.size(metrics.peak_memory_bytes) if metrics.peak_memory_bytes else "",
+    }
+    if (profile := cell.profile) and profile.launches and profile.launch_ms:
+        figures["GPU ms"] = numbers.significant(sum(profile.phases_ms.values()))
+        figures["launch ms"] = numbers.significant(profile.launch_ms, 2)
     if record := cell.compile:
-        compiling = f"{record.seconds:.0f} s, {numbers.counted(record.graph_breaks, 'break')}"
-        compiling += f", {numbers.counted(record.recompiles, 'recompile')}" if record.recompiles else ""
-    return [
-        speed,
-        versus(cell.vs_baseline) if cell.vs_baseline else "",
-        numbers.scaled(metrics.tokens_per_s),
-        "" if metrics.mfu is None else f"{metrics.mfu:.0%}" if metrics.mfu >= 0.1 else f"{metrics.mfu:.1%}",
-        numbers.size(metrics.peak_memory_bytes) if metrics.peak_memory_bytes else "",
-        compiling,
-    ]
+        figures["compiling"] = f"{record.seconds:.0f} s, {numbers.counted(record.graph_breaks, 'break')}"
+        figures["compiling"] += f", {numbers.counted(record.recompiles, 'recompile')}" if record.recompiles else ""
+    return figures
+
+
+def _with_interval(value: float, interval: tuple[float, float] | None) -> str:
+    if not interval:
+        return numbers.significant(value)
+    half, places = (interval[1] - interval[0]) / 2, numbers.decimals(value)
+    return f"{numbers.significant(value)} ± {max(half, 10**-places):,.{places}f}"
 
 
 def versus(comparison: Comparison) -> str:

@@ -7,11 +7,14 @@ from rich.console import Console
 from rich.text import Text
 
 from attnbench.report.advice import caveats, recommendations
+from attnbench.report.explanations import chief_findings, compile_matrix, crossover_sentences, profile_grid
+from attnbench.report.grid import Grid
 from attnbench.report.labels import printable
 from attnbench.report.table import Table, tables
 from attnbench.results.record import Results
 
 _GAP = "  "
+_CELLS_WITH_PROFILES = 24  # beyond this, they are left to the report
 
 
 def say(console: Console, text: str, style: str = "") -> None:
@@ -25,15 +28,36 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     return [_GAP.join([*map(str.ljust, row[:-1], widths), row[-1]]).rstrip() for row in rows]
 
 
+def print_grid(console: Console, grid: Grid) -> None:
+    heading, *lines = aligned([grid.headings, *grid.rows])
+    say(console, grid.title, "bold")
+    say(console, heading, "underline")
+    for line in lines:
+        say(console, line)
+
+
 def print_results(console: Console, results: Results) -> None:
     ranked = tables(results)
     advice = recommendations(results, ranked)
+    cells = {cell.id: cell for cell in results.cells}
+    brief = len(cells) > _CELLS_WITH_PROFILES
+    for grid in (*(profile_grid(table, cells) for table in ranked if not brief), compile_matrix(results)):
+        if grid:
+            say(console, "")
+            print_grid(console, grid)
+    if found := chief_findings(results):
+        say(console, "")
+        say(console, "Findings", "bold")
+    for line in found:
+        say(console, f"- {line}")
     for table in ranked:
         say(console, "")
         _print_table(console, table)
         say(console, "")
         say(console, advice[table.group], "bold green")
     say(console, "")
+    for sentence in crossover_sentences(results):
+        say(console, sentence, "bold")
     for note in caveats(results):
         say(console, note, "dim")
 

@@ -1,13 +1,173 @@
-"""What stands out about a cell, with its evidence."""
+"""What stands out about a cell: the measured evidence, and what to do. The most telling kinds come first."""
 
-from attnbench.results.record import Finding, Results
+from collections.abc import Callable, Iterator
+from statistics import median
+
+from attnbench.results.ranking import partition
+from attnbench.results.record import Cell, CodeEvent, Finding, FindingKind, Results
+
+_BUSY = 0.8  # of a step; a GPU below it waits for something
+_DATA = 0.2
+_REAL_TOKENS = 0.8
+_SMALL_SHARE = 0.25
+_STALL = 2.0  # times the median step
+_STALLED = 0.05  # of the window
 
 
 def add_findings(results: Results) -> None:
+    on_gpu = results.environment.device.type == "cuda"
+    twins = _same_kernels(results.cells)
     for cell in results.cells:
-        noises = [trial.noise for trial in cell.trials if trial.noise]
-        cell.findings = (
-            [Finding(kind="noisy", message=f"{len(noises)} of {len(cell.trials)} trials: {noises[0]}")]
-            if noises
-            else []
+        cell.findings = [
+            Finding(kind=kind, message=text) for kind, find in _FINDERS.items() for text in find(cell, on_gpu)
+        ]
+        if twin := twins.get(cell.id):
+            text = f"it runs the same {cell.kernel_family} kernels as {twin}, so any difference is the wrapper's"
+            cell.findings.append(Finding(kind="same_kernel", message=text))
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _places(events: list[CodeEvent]) -> str:
+    named = list(dict.fromkeys(f"{event.where} ({event.reason})" for event in events))
+    return ", ".join(named[:3]) + (f" and {len(named) - 3} more" if len(named) > 3 else "")
+
+
+def gpu_busy(cell: Cell) -> float | None:
+    """The share of a timed step in which kernels run."""
+    if not (cell.metrics and cell.profile and cell.profile.launches):
+        return None
+    return sum(cell.profile.phases_ms.values()) / cell.metrics.step_ms
+
+
+def _noisy(cell: Cell, on_gpu: bool) -> Iterator[str]:
+    if noises := [trial.noise for trial in cell.trials if trial.noise]:
+        yield f"in {len(noises)} of {len(cell.trials)} trials {noises[0]}. Repeat the run on a quiet GPU"
+
+
+def _fallback(cell: Cell, on_gpu: bool) -> Iterator[str]:
+    if cell.profile and cell.profile.fallback:
+        yield f"{cell.profile.fallback}. Force one (sdpa_flash, sdpa_efficient): its refusal names the cause"
+    if (record := cell.compile) and record.back_to_eager:
+        yield f"this row is compiled in name only: {record.back_to_eager}. Remove what it breaks or recompiles on"
+    if record and record.cuda_graphs is False:
+        why = record.cuda_graphs_skipped or "the compiler gave no reason"
+        yield f"no CUDA graph was replayed ({why}), so this row is plain inductor. Remove that cause"
+
+
+def _host_sync(cell: Cell, on_gpu: bool) -> Iterator[str]:
+    if cell.profile and (syncs := cell.profile.host_syncs):
+        count = _counted(sum(event.count for event in syncs), "host sync")
+        when = "a step" if on_gpu else "a forward pass, if this ran on a GPU"
+        yield f"{count} {when}, at {_places(syncs)}. Keep such values on the host, or out of the step"
+
+
+def _graph_break(cell: Cell, on_gpu: bool) -> Iterator[str]:
+    if cell.compile and cell.compile.breaks:
+        count = _counted(cell.compile.graph_breaks, "graph break")
+        yield f"{count}, at {_places(cell.compile.breaks)}. Rewrite the line, or wrap the call as a custom op"
+
+
+def _recompile(cell: Cell, on_gpu: bool) -> Iterator[str]:
+    if cell.compile and cell.compile.failed_guards:
+        count = _counted(cell.compile.recompiles, "recompile")
+        yield (
+            f"{count}, at {_places(cell.compile.failed_guards)}. "
+            "Keep that value fixed or in a tensor, or try compile.dynamic: true"
         )
+
+
+def _data_share(cell: Cell) -> float:
+    return sum(trial.data_seconds for trial in cell.trials) / sum(trial.seconds for trial in cell.trials)
+
+
+def _input_bound(cell: Cell, on_gpu: bool) -> Iterator[str]:
+    # A loader may take long and still hide behind a busy GPU.
+    if cell.metrics and (share := _data_share(cell)) > _DATA and (gpu_busy(cell) or 0) < _BUSY:
+        ms = share * cell.metrics.step_ms
+        yield f"the loader takes {ms:.3g} ms, {share:.0%} of the step. Give it workers, or prepare the data beforehand"
+
+
+def _launch_bound(cell: Cell, on_gpu: bool) -> Iterator[str]:
+    busy = gpu_busy(cell)
+    if busy is not None and busy < _BUSY and cell.profile and _data_share(cell) <= _DATA:
+        remedy = "Use a larger batch" + ("" if cell.config.compile.cuda_graphs else ", or compile: reduce-overhead")
+        yield (
+            f"the GPU works for {busy:.0%} of the step, and the host takes {cell.profile.launch_ms:.3g} ms to launch "
+            f"its {cell.profile.launches} kernels. {remedy}"
+        )
+
+
+def _stall(cell: Cell, on_gpu: bool) -> Iterator[str]:
+    if not cell.metrics:
+        return
+    stalls = []
+    for trial in cell.trials:
+        usual = median(trial.step_ms)
+        stalls += [(ms, usual) for ms in trial.step_ms if ms > _STALL * usual]
+    lost = sum(ms - usual for ms, usual in stalls) / sum(sum(trial.step_ms) for trial in cell.trials)
+    if lost > _STALLED:
+        compiled = any(trial.compiles_in_window for trial in cell.trials)
+        remedy = "It compiled again while it was timed" if compiled else "Look for new shapes, or for a busy host"
+        yield (
+            f"{_counted(len(stalls), 'step')} took up to {max(stalls)[0]:.3g} ms, against a median of "
+            f"{max(stalls)[1]:.3g}, which cost {lost:.0%} of the time. {remedy}"
+        )
+
+
+def _padding_waste(cell: Cell, on_gpu: bool) -> Iterator[str]:
+    if not cell.metrics or "unpadded" in cell.remarks:
+        return
+    real = sum(trial.tokens for trial in cell.trials) / sum(trial.slots for trial in cell.trials)
+    if real < _REAL_TOKENS:
+        remedy = "Use longer rows" if cell.config.data.batching == "packed" else "Pack the documents, or unpad them"
+        yield f"{1 - real:.0%} of the slots are padding. {remedy}"
+
+
+def _layout_copy(cell: Cell, on_gpu: bool) -> Iterator[str]:
+    if cell.metrics and cell.copies:
+        count, size = sum(copy.count for copy in cell.copies), sum(copy.bytes for copy in cell.copies)
+        places = ", ".join(copy.where for copy in cell.copies)
+        yield (
+            f"q, k or v is copied {_counted(count, 'time')} a forward pass ({size / 2**20:.3g} MiB), at {places}. "
+            "Pass a view, if the kernel takes strides"
+        )
+
+
+def _attention_share(cell: Cell, on_gpu: bool) -> Iterator[str]:
+    share = cell.profile.attention_share if cell.profile and cell.metrics else None
+    # Where the GPU waits, a backend with fewer launches can gain more than its kernels' time.
+    if share is not None and share < _SMALL_SHARE and (gpu_busy(cell) or 1) >= _BUSY:
+        yield (
+            f"attention is {share:.0%} of the step, so no kernel can gain more than {1 / (1 - share):.2f}×. "
+            "Look at the rest of the model"
+        )
+
+
+def _same_kernels(cells: list[Cell]) -> dict[str, str]:
+    """For each cell that launches the kernels of an earlier one, that one's backend."""
+
+    def rivals(cell: Cell) -> str:
+        return cell.config.model_dump_json(exclude={"attention"}) + str(cell.kernels)
+
+    # Flex's kernels are named after their neighbours, and two plugins can generate different ones.
+    named = (cell for cell in cells if cell.metrics and cell.kernels and cell.kernel_family != "flex")
+    return {cell.id: first.config.attention for first, *rest in partition(named, rivals).values() for cell in rest}
+
+
+_FINDERS: dict[FindingKind, Callable[[Cell, bool], Iterator[str]]] = {
+    "noisy": _noisy,
+    "fallback": _fallback,
+    "input_bound": _input_bound,
+    "graph_break": _graph_break,
+    "recompile": _recompile,
+    "host_sync": _host_sync,
+    "launch_bound": _launch_bound,
+    "stall": _stall,
+    "padding_waste": _padding_waste,
+    "attention_share": _attention_share,
+    "layout_copy": _layout_copy,
+}
+KINDS_BY_WEIGHT = [*_FINDERS, "same_kernel"]

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
 
 from attnbench.config.schema import CellConfig, MeasureSettings
 
@@ -28,11 +28,12 @@ FindingKind = Literal[
 ]
 # unpadded: padding was taken out for the whole model. in fp32: attention casts its inputs up.
 Remark = Literal["unpadded", "in fp32"]
+Phase = Literal["data", "forward", "backward", "optimizer"]
 Interval = tuple[float, float]
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
 class Device(Record):
@@ -71,11 +72,12 @@ class Trial(Record):
     """The raw samples of one process."""
 
     round: int
-    seconds: float  # of the window
-    step_ms: list[float]
+    seconds: PositiveFloat  # of the window
+    step_ms: list[float] = Field(min_length=1)
     tokens: int  # real ones
     slots: int  # with padding
     flops: float | None
+    data_seconds: float = 0.0  # in the loader
     warmup_steps: int
     steady: bool  # False if the warm-up reached its cap
     loss: float | None = None
@@ -103,6 +105,15 @@ class Check(Record):
 class CodeEvent(Record):
     where: str  # file:line
     reason: str
+    count: int = 1
+
+
+class Copy(Record):
+    """Of q, k or v, in one forward pass."""
+
+    where: str
+    count: int
+    bytes: int
 
 
 class Compile(Record):
@@ -112,6 +123,29 @@ class Compile(Record):
     recompiles: int
     fullgraph: bool
     breaks: list[CodeEvent] = []
+    failed_guards: list[CodeEvent] = []  # one for each recompile
+    back_to_eager: str | None = None
+    cuda_graphs: bool | None = None  # whether any was replayed; None if none was asked for
+    cuda_graphs_skipped: str | None = None
+    break_even_steps: float | None = None  # against the same cell in eager mode, if that is slower
+
+
+class Profile(Record):
+    """One step, apart from the timing. Times are those of the GPU's kernels, or the clock's on CPU."""
+
+    phases_ms: dict[Phase, float]
+    launch_ms: float | None = None  # the host's
+    launches: int | None = None
+    attention_forward_ms: float | None = None
+    attention_backward_ms: float | None = None
+    attention_share: float | None = None  # of the timed step
+    host_syncs: list[CodeEvent] = []
+    fallback: str | None = None
+
+    @property
+    def attention_ms(self) -> float | None:
+        forward, backward = self.attention_forward_ms, self.attention_backward_ms
+        return None if forward is None or backward is None else forward + backward
 
 
 class Peak(Record):
@@ -136,6 +170,7 @@ class Metrics(Record):
     peak_memory_bytes: int | None
     reserved_memory_bytes: int | None
     memory_split_bytes: dict[str, int] | None
+    tflops: float | None
     mfu: float | None
 
 
@@ -160,9 +195,11 @@ class Cell(Record):
     config: CellConfig
     status: Status = "pending"
     reason: str | None = "not measured yet. Run again with the same --out"
+    batch_size: int | None = None  # what `max` came to
     check: Check | None = None
     remarks: list[Remark] = []
     notes: list[str] = []
+    batch: str | None = None  # in words, where the data keys do not say it
     footprint_bytes: int | None = None  # what a trial takes from the device, to know how many can start together
     trials: list[Trial] = []
     metrics: Metrics | None = None
@@ -170,7 +207,19 @@ class Cell(Record):
     compile: Compile | None = None
     kernels: list[str] = []
     kernel_family: str | None = None
+    profile: Profile | None = None
+    copies: list[Copy] = []
     findings: list[Finding] = []
+
+    @property
+    def sized_config(self) -> CellConfig:
+        return self.config.with_rows(self.batch_size) if self.batch_size else self.config
+
+
+class Shard(Record):
+    index: int  # from 1
+    count: int
+    merged: list[int] = []  # in a report of several
 
 
 class Results(Record):
@@ -182,6 +231,7 @@ class Results(Record):
     config: dict[str, Any]
     measure: MeasureSettings
     scaled_down: bool = False
+    shard: Shard | None = None
     peaks: dict[str, Peak] = {}  # by `peak_key`
     cells: list[Cell]
 

@@ -3,7 +3,7 @@
 from statistics import geometric_mean, median, quantiles
 
 from attnbench.results.findings import add_findings
-from attnbench.results.ranking import against_baselines, speeds
+from attnbench.results.ranking import against_baselines, partition, speeds
 from attnbench.results.record import Cell, Metrics, Peak, Results, StepTimes, peak_key
 from attnbench.results.statistics import mean_interval
 
@@ -15,7 +15,22 @@ def summarise(results: Results) -> None:
         cell.vs_baseline = comparisons.get(cell.id)
         if cell.compile and cell.trials:
             cell.compile.warm_seconds = median(trial.compile_seconds for trial in cell.trials)
+        if cell.metrics and cell.profile and (attention := cell.profile.attention_ms) is not None:
+            # On CPU both come from the same few steps. On a GPU, kernels leave gaps that belong to the step.
+            step_ms = cell.metrics.step_ms if cell.profile.launches else sum(cell.profile.phases_ms.values())
+            cell.profile.attention_share = min(1.0, attention / step_ms)
+    _add_break_even_steps(results.cells)
     add_findings(results)
+
+
+def _add_break_even_steps(cells: list[Cell]) -> None:
+    for twins in partition(cells, lambda cell: cell.config.model_dump_json(exclude={"compile"})).values():
+        eager = next((cell.metrics for cell in twins if not cell.config.compile.enabled), None)
+        for cell in twins:
+            if cell.compile and cell.metrics and eager:
+                # In tokens, since `batch_size: max` can give the two different steps.
+                gain = (cell.metrics.tokens_per_s / eager.tokens_per_s - 1) / cell.metrics.it_per_s
+                cell.compile.break_even_steps = max(1.0, cell.compile.seconds / gain) if gain > 0 else None
 
 
 def _metrics(cell: Cell, peak: Peak | None) -> Metrics:
@@ -34,5 +49,6 @@ def _metrics(cell: Cell, peak: Peak | None) -> Metrics:
         peak_memory_bytes=memory.peak_bytes if memory else None,
         reserved_memory_bytes=memory.reserved_bytes if memory else None,
         memory_split_bytes={part: getattr(memory, f"{part}_bytes") for part in parts} if memory else None,
+        tflops=geometric_mean(flop_rates) / 1e12 if flop_rates else None,
         mfu=geometric_mean(flop_rates) / peak.flops_per_s if peak and flop_rates else None,
     )

@@ -1,5 +1,6 @@
 """A run's folder: a new one, or one to resume. Old trials are never mixed with those of another setup."""
 
+import ast
 import hashlib
 import shutil
 from collections.abc import Iterator
@@ -12,11 +13,13 @@ from filelock import FileLock, Timeout
 
 import attnbench
 from attnbench.config.experiment import RunPlan
+from attnbench.config.subjects import split_function
 from attnbench.errors import InputError
 from attnbench.results import store
-from attnbench.results.record import Cell, Environment, Results
+from attnbench.results.record import Cell, Environment, Results, Shard
+from attnbench.results.shards import cells_of_shard
 
-_OURS = {store.FILE_NAME, f".{store.FILE_NAME}.partial", ".lock", "cache", "logs"}
+_OURS = {store.FILE_NAME, f".{store.FILE_NAME}.partial", ".lock", "cache", "logs", "traces"}
 _MIN_FREE_BYTES = 64 << 20
 
 
@@ -85,7 +88,8 @@ class RunFolder:
                     log.unlink()
 
 
-def new_results(name: str, command: str, plan: RunPlan, environment: Environment) -> Results:
+def new_results(name: str, command: str, plan: RunPlan, environment: Environment, shard: Shard | None) -> Results:
+    cells = cells_of_shard(plan.cells, shard) if shard else plan.cells
     return Results(
         name=name,
         command=command,
@@ -94,7 +98,8 @@ def new_results(name: str, command: str, plan: RunPlan, environment: Environment
         config=plan.config,
         measure=plan.settings.measure,
         scaled_down=plan.scaled_down,
-        cells=[Cell(id=cell.id, group=cell.group, baseline=cell.baseline, config=cell.config) for cell in plan.cells],
+        shard=shard,
+        cells=[Cell(id=cell.id, group=cell.group, baseline=cell.baseline, config=cell.config) for cell in cells],
     )
 
 
@@ -104,12 +109,34 @@ def _sources(plan: RunPlan) -> dict[str, str]:
     contents = {
         "attnbench": [file.read_bytes() for part in measuring for file in sorted((package / part).rglob("*.py"))]
     }
-    contents |= {plugin: [Path(plugin).read_bytes()] for plugin in plan.settings.plugins}
+    names = {part.name for cell in plan.cells for part in (cell.config.model, cell.config.data) if part}
+    files = [*plan.settings.plugins, *(parts[0] for name in names if (parts := split_function(name)))]
+    contents |= {str(file): [file.read_bytes()] for file in _with_local_imports(files)}
     for path in {Path(cell.config.data.path) for cell in plan.cells if cell.config.data.path}:
         # Data can be too large to read.
-        files = [file for file in (path, *sorted(path.rglob("*"))) if file.is_file()]
-        contents[str(path)] = [f"{file} {file.stat().st_size} {file.stat().st_mtime_ns}".encode() for file in files]
+        data = [file for file in (path, *sorted(path.rglob("*"))) if file.is_file()]
+        contents[str(path)] = [f"{file} {file.stat().st_size} {file.stat().st_mtime_ns}".encode() for file in data]
     return {name: hashlib.sha256(b"\0".join(parts)).hexdigest()[:12] for name, parts in contents.items()}
+
+
+def _with_local_imports(files: list[str]) -> set[Path]:
+    """These files, and those beside them that they import."""
+    found: set[Path] = set()
+    waiting = [(Path(file), Path(file).parent) for file in files]
+    while waiting:
+        file, root = waiting.pop()
+        if file in found or not file.is_file():
+            continue
+        found.add(file)
+        with suppress(SyntaxError, ValueError):  # running it says where
+            for node in ast.walk(ast.parse(file.read_bytes())):
+                if isinstance(node, ast.Import | ast.ImportFrom):
+                    start = file.parents[node.level - 1] if isinstance(node, ast.ImportFrom) and node.level else root
+                    for alias in node.names:
+                        parts = f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".").split(".")
+                        stems = [start.joinpath(*parts[: n + 1]) for n in range(len(parts))]
+                        waiting += [(p, root) for stem in stems for p in (Path(f"{stem}.py"), stem / "__init__.py")]
+    return found
 
 
 def _changes(stored: Results, fresh: Results) -> list[str]:

@@ -5,10 +5,14 @@ import shutil
 from attnbench.measure.jobs import Failed, PrepareJob
 from attnbench.results.record import Cell
 from attnbench.sweep.pool import answers, capacity
+from attnbench.sweep.sizing import size_cells
 from attnbench.sweep.state import Run, may_be_crowding
 
 
 def prepare_cells(run: Run, cells: list[Cell]) -> None:
+    if unsized := [cell for cell in cells if cell.config.data.batch_size == "max" and not cell.batch_size]:
+        size_cells(run, unsized)
+        cells = [cell for cell in cells if cell.status == "pending"]
     run.progress.stage("Checking and compiling", len(cells))
     # Autotuning times kernels, and would keep whichever ran while the neighbours happened to be quiet.
     tuning = [cell for cell in cells if _autotunes(cell)]
@@ -29,12 +33,14 @@ def _autotunes(cell: Cell) -> bool:
 def _prepare(run: Run, cells: list[Cell], width: int) -> list[Cell]:
     """Return the cells to try again in less company."""
     by_id, crowded = {cell.id: cell for cell in cells}, []
-    for job, answer in answers([PrepareJob(run.workplace, cell.id, cell.config) for cell in cells], run.start, width):
+    for job, answer in answers(
+        [PrepareJob(run.workplace, cell.id, cell.sized_config) for cell in cells], run.start, width
+    ):
         cell = by_id[job.id]
         if not isinstance(answer, Failed):
             cell.check, cell.compile = answer.check, answer.compile
-            cell.remarks, cell.notes = answer.remarks, answer.notes
-            cell.footprint_bytes = answer.footprint
+            cell.copies, cell.remarks, cell.notes = answer.copies, answer.remarks, answer.notes
+            cell.batch, cell.footprint_bytes = answer.batch, answer.footprint
             run.save()
             run.progress.finished(cell, "passed the check")
         elif width > 1 and may_be_crowding(answer):

@@ -72,26 +72,34 @@ class Rounds:
 
     def _job(self, cell: Cell) -> TrialJob:
         run = self.run
-        return TrialJob(run.workplace, cell.id, cell.config, run.results.measure, len(cell.trials), not cell.trials)
+        measure, number = run.results.measure, len(cell.trials)
+        trace = run.folder.path.resolve() / "traces" / f"{cell.id}.json" if measure.trace else None
+        return TrialJob(run.workplace, cell.id, cell.sized_config, measure, number, number == 0, trace)
 
-    def _time_one(self, child: Child) -> tuple[Trial, Profiled | None] | Failed:
+    def _time_one(self, child: Child) -> tuple[Trial, Profiled | Failed | None] | Failed:
         gpu, heat = self.gpu, []
         load = gpu.foreign_load() if gpu else 0
         child.release()
         trial = child.receive(lambda: heat.append(gpu is not None and gpu.too_hot()))
         profiled = None if isinstance(trial, Failed) else child.receive()
         child.close()
-        if failure := next((answer for answer in (trial, profiled) if isinstance(answer, Failed)), None):
-            return failure
+        if isinstance(trial, Failed):
+            return trial
+        if isinstance(profiled, Failed) and not gpu:
+            return profiled  # on CPU it is the profile that measures the memory
         if load := load or (gpu.foreign_load() if gpu else 0):
             trial.noise = f"another job kept the GPU {load}% busy"
         elif any(heat):
             trial.noise = "the GPU slowed down because of its temperature"
         return trial, profiled
 
-    def _keep(self, cell: Cell, trial: Trial, profiled: Profiled | None) -> None:
-        if profiled:
-            cell.kernels, cell.kernel_family = profiled.kernels, profiled.family
+    def _keep(self, cell: Cell, trial: Trial, profiled: Profiled | Failed | None) -> None:
+        if isinstance(profiled, Failed):
+            cell.notes.append(f"{cell.config.attention} has no profile: {profiled.reason}")
+        elif profiled:
+            cell.kernels, cell.kernel_family, cell.profile = profiled.kernels, profiled.family, profiled.profile
+            if cell.compile and cell.config.compile.cuda_graphs and cell.profile.launches:
+                cell.compile.cuda_graphs = profiled.cuda_graphs
             trial.memory = trial.memory or profiled.memory
         cell.trials.append(trial)
         cell.status, cell.reason = "ok", None

@@ -9,13 +9,14 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from attnbench.config.experiment import Experiment
+from attnbench.config.subjects import HfSettings, OwnSettings
 from attnbench.errors import InputError
 from attnbench.measure.gpu import Gpu
 from attnbench.measure.jobs import DataJob, Failed, PeakJob
 from attnbench.results.ranking import next_round
-from attnbench.results.record import Peak, Results, peak_key
+from attnbench.results.record import Peak, Results, Shard, peak_key
 from attnbench.sweep.folder import RunFolder, new_results
-from attnbench.sweep.pool import capacity
+from attnbench.sweep.pool import answers, capacity
 from attnbench.sweep.preparation import prepare_cells
 from attnbench.sweep.processes import ask
 from attnbench.sweep.progress import Progress
@@ -24,17 +25,19 @@ from attnbench.sweep.state import Run
 from attnbench.sweep.survey import survey
 
 
-def run_experiment(experiment: Experiment, folder: RunFolder, command: str, progress: Progress) -> Results:
+def run_experiment(
+    experiment: Experiment, folder: RunFolder, command: str, progress: Progress, shard: Shard | None = None
+) -> Results:
     with folder.held():
         progress.stage("Loading torch")
         found = survey(experiment)
-        results = folder.resumed(new_results(experiment.name, command, found.plan, found.environment))
+        results = folder.resumed(new_results(experiment.name, command, found.plan, found.environment, shard))
         run = Run(results, folder, found.workplace(folder.cache), progress)
         progress.planned(results.cells)
         try:
-            _read_data(run)
-            run.save()
             with _gpu_to_ourselves(run) as gpu:
+                _read_data(run)
+                run.save()
                 _measure(run, gpu)
         except InputError as error:
             raise experiment.located(error) from None
@@ -44,12 +47,16 @@ def run_experiment(experiment: Experiment, folder: RunFolder, command: str, prog
 
 
 def _read_data(run: Run) -> None:
-    pending = [cell for cell in run.results.cells if cell.status == "pending" and cell.config.data.name != "synthetic"]
-    for cell in {(cell.config.model.model_dump_json(), cell.config.data): cell for cell in pending}.values():
+    """So that bad data, or a model that cannot be used, ends the run before any work. Other failures are a cell's."""
+    sources = {}
+    for cell in run.results.cells:
+        config = cell.config.smallest
+        foreign = isinstance(config.model, HfSettings | OwnSettings)
+        if cell.status == "pending" and config.model and (foreign or config.data.name != "synthetic"):
+            sources[config.model_dump_json(include={"model", "data"})] = DataJob(run.workplace, cell.id, config)
+    if sources:
         run.progress.stage("Reading the data")
-        answer = ask(DataJob(run.workplace, cell.id, cell.config), run.folder.logs / "data.log", int)
-        if isinstance(answer, Failed):
-            raise InputError(f"data: cannot be read: {answer.reason}")
+        list(answers(sources.values(), lambda job: run.start(job, "data"), capacity()))
 
 
 @contextmanager
@@ -97,7 +104,7 @@ def _measure(run: Run, gpu: Gpu | None) -> None:
 def _find_peaks(run: Run) -> None:
     for cell in run.results.cells:
         if cell.check and (key := peak_key(cell.config)) not in run.results.peaks:
-            job = PeakJob(run.workplace, cell.id, cell.config)
+            job = PeakJob(run.workplace, cell.id, cell.sized_config)
             peak = ask(job, run.folder.logs / "peak.log", Peak, max(60, run.results.measure.timeout))
             if isinstance(peak, Failed):
                 run.progress.note(f"MFU stays blank, since a large matmul failed: {peak.reason}")

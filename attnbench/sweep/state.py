@@ -25,9 +25,9 @@ class Run:
         budget = self.results.measure.budget
         return budget is not None and time.monotonic() - self.started > budget
 
-    def start(self, job: Job) -> Child:
+    def start(self, job: Job, log: str | None = None) -> Child:
         assert isinstance(job, CellJob)
-        return Child(job, self.folder.logs / f"{job.id}.log", self.results.measure.timeout)
+        return Child(job, self.folder.logs / f"{log or job.id}.log", self.results.measure.timeout)
 
     def fail(self, cell: Cell, failure: Failed) -> None:
         cell.status, cell.reason = failure.status, failure.reason

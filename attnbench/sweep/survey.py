@@ -4,7 +4,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from attnbench.config.expand import Machine
+from attnbench.config.expand import Machine, PlannedCell
 from attnbench.config.experiment import Experiment, RunPlan
 from attnbench.errors import InputError
 from attnbench.measure.jobs import BackendJob, BackendReport, Failed, Job, Probed, ProbeJob, RefusalJob, Workplace
@@ -46,10 +46,10 @@ def survey(experiment: Experiment) -> Survey:
     return Survey(found.environment, plan)
 
 
-def refusals(found: Survey) -> dict[str, Failed]:
+def refusals(found: Survey, cells: list[PlannedCell]) -> dict[str, Failed]:
     """By cell id."""
     with tempfile.TemporaryDirectory() as scratch:
-        jobs = [RefusalJob(found.workplace(Path(scratch)), cell.id, cell.config) for cell in found.plan.cells]
+        jobs = [RefusalJob(found.workplace(Path(scratch)), cell.id, cell.config.smallest) for cell in cells]
 
         def start(job: Job) -> Child:
             return Child(job, Path(scratch) / "log", found.plan.settings.measure.timeout)

@@ -1,16 +1,20 @@
 """Runs Trainer.fit for as long as a caller wants steps."""
 
 import logging
+import time
 import warnings
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import Tensor
+from torch.optim import Optimizer
 
 from attnbench.attention.lengths import Lengths
 from attnbench.data.batch import Batch, Batches
+from attnbench.training import phases
 from attnbench.training.module import TrainingModule
 from attnbench.training.subject import Subject
 
@@ -24,24 +28,41 @@ class Feed:
     def switch_to(self, batches: Batches) -> None:
         self.batches = batches
         self.served: list[Lengths] = []
+        self.seconds = 0.0  # spent waiting for the source
 
     def __len__(self) -> int:
         return 1 << 40
 
     def __iter__(self) -> Iterator[Batch]:
         while True:
+            phases.begin("data")
+            start = time.perf_counter()
             batch = self.batches[len(self.served)]
+            self.seconds += time.perf_counter() - start
             self.served.append(batch.lengths)
             yield batch
 
 
-class TrainingLoop(Callback):
+class Loop(ABC):
     def __init__(self, subject: Subject, feed: Feed) -> None:
         self.subject, self.feed = subject, feed
         self.last_loss: Tensor | None = None
 
+    @property
+    def optimizers(self) -> Sequence[Optimizer]:
+        return ()
+
+    @abstractmethod
     def run(self, steps: Iterator[None]) -> None:
-        """Make one optimizer step each time that `steps` yields."""
+        """Make one step each time that `steps` yields."""
+
+
+class TrainingLoop(Loop, Callback):
+    @property
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self.trainer.optimizers
+
+    def run(self, steps: Iterator[None]) -> None:
         config, device = self.subject.config, self.subject.device
         logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
         warnings.filterwarnings("ignore", module="lightning")

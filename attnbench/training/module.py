@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from attnbench.data.batch import Batch
+from attnbench.training import phases
 from attnbench.training.subject import Subject
 
 
@@ -30,11 +31,11 @@ class TrainingModule(LightningModule):
         # A CUDA graph overwrites its gradients in the next micro-batch, so they need a home outside of it.
         self._keeps_gradients = subject.config.compile.cuda_graphs and self.settings.accumulate > 1
 
-    def configure_optimizers(self) -> Optimizer:
+    def configure_optimizers(self) -> Any:
         if self._keeps_gradients:
             for parameter in self._trained:
                 parameter.grad = torch.zeros_like(parameter)
-        return make_optimizer(self.model, self.settings.lr)
+        return self.subject.own_optimizers() or make_optimizer(self.model, self.settings.lr)
 
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> dict[str, Any]:
         return self.subject.arguments(batch)
@@ -42,9 +43,13 @@ class TrainingModule(LightningModule):
     def training_step(self, arguments: dict[str, Any], batch_index: int) -> Tensor:
         if batch_index % self.settings.accumulate == 0:
             self.subject.before_step(self.global_step)
-        return self.subject.loss(arguments)
+        phases.begin("forward")
+        loss = self.subject.loss(arguments)
+        phases.begin("backward")
+        return loss
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        phases.begin("optimizer")
         # Lightning's own clipping refuses a fused optimizer under mixed precision.
         if self.settings.clip:
             if scaler := getattr(self.trainer.precision_plugin, "scaler", None):

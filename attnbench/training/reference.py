@@ -11,16 +11,13 @@ from torch import Tensor, nn
 
 from attnbench.attention.backend import Backend
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.module import Planner
 from attnbench.attention.order import upload
 from attnbench.attention.plan import Plan
+from attnbench.attention.planner import Planner
 from attnbench.attention.problem import Problem
 from attnbench.data.batch import Batch, Batches
 from attnbench.data.sources import reference_batches
-from attnbench.models.layers import IGNORE
-from attnbench.training.subject import Site, Subject
-
-_TOKENS_IN_A_PIECE = 2048
+from attnbench.training.subject import Site, Subject, pieces_by_labels
 
 
 class _ReachedError(Exception):
@@ -39,6 +36,7 @@ class ReferenceSubject(Subject):
     """A model of models/: it has `problem`, `blocks` and `flops(lengths)`, and takes its plan as an argument."""
 
     def _construct(self, device: torch.device) -> Any:
+        assert self.config.model
         with device:
             build = import_module(f"attnbench.models.{self.config.model.name}").build
             return build(self.config.model, self.config.data.seq_len)
@@ -62,6 +60,8 @@ class ReferenceSubject(Subject):
     def _problem(self) -> Problem:
         model = self.__dict__.get("module") or self._construct(torch.device("meta"))
         problem: Problem = model.problem
+        if not self.backward:
+            problem = replace(problem, pattern=replace(problem.pattern, dropout=0.0), backward=False)
         return replace(
             problem, device=self.device, batching=self.config.data.batching, compiled=self.config.compile.enabled
         )
@@ -80,7 +80,7 @@ class ReferenceSubject(Subject):
                 self.module(**arguments)
         except _ReachedError as reached:
             return [Site(self.problems()[0], batch.lengths, reached.args, len(self.blocks()))]
-        raise RuntimeError(f"{self.config.model.name} never calls attention")
+        raise RuntimeError("the model never calls attention")
 
     def arguments(self, batch: Batch) -> dict[str, Any]:
         (problem,) = self.problems()
@@ -90,10 +90,7 @@ class ReferenceSubject(Subject):
         return tensors | {"plan": self._planner(problem, batch.lengths)}
 
     def pieces(self, batch: Batch) -> list[tuple[Batch, float]]:
-        step = max(1, _TOKENS_IN_A_PIECE // batch.lengths.width)
-        pieces = [batch.take(slice(row, row + step)) for row in range(0, len(batch.lengths.rows), step)]
-        targets = [int((piece.tensors["labels"] != IGNORE).sum()) for piece in pieces]
-        return [(piece, count / max(1, sum(targets))) for piece, count in zip(pieces, targets, strict=True)]
+        return pieces_by_labels(batch)
 
     def before_step(self, step: int) -> None:
         if hasattr(self._model, "before_step"):

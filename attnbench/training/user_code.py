@@ -1,15 +1,21 @@
 """Runs the Python files that a config names."""
 
 import hashlib
+import inspect
 import sys
 import traceback
+from collections.abc import Callable, Mapping
 from functools import cache
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
+from attnbench.attention.redirect.flash_attn import importable
+from attnbench.config.subjects import split_function
 from attnbench.errors import InputError
+from attnbench.models.fields import did_you_mean
 
 
 @cache
@@ -28,7 +34,34 @@ def run_file(path: Path) -> ModuleType:
     try:
         loader.exec_module(module)
     except Exception as error:
+        del sys.modules[name]
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         line = lines[-1] if lines else getattr(error, "lineno", None)
         raise InputError(f"{path.name}{f', line {line}' if line else ''}: {type(error).__name__}: {error}") from error
     return module
+
+
+def function_named(name: str, section: str) -> Callable[..., Any]:
+    """`name` is FILE.py:FUNCTION, from `section` of the config."""
+    file, function = split_function(name) or ("", "")
+    try:
+        module = run_file(Path(file))
+    except InputError as error:
+        if not (isinstance(cause := error.__cause__, ImportError) and cause.name == "flash_attn"):
+            raise
+        with importable():
+            module = run_file(Path(file))
+    if not callable(found := getattr(module, function, None)):
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        raise InputError(
+            f'{section}.name: {Path(file).name} has no function "{function}". {did_you_mean(function, own)}'
+        )
+    return found  # type: ignore[no-any-return]
+
+
+def call_with(function: Callable[..., Any], arguments: Mapping[str, Any], section: str) -> Any:
+    try:
+        inspect.signature(function).bind(**arguments)
+    except TypeError as error:
+        raise InputError(f"{section}.args: {function.__name__}{inspect.signature(function)}: {error}") from None
+    return function(**arguments)

@@ -3,23 +3,10 @@ import sys
 
 import pytest
 
-from attnbench.cli import main
 from attnbench.results.store import load
 from tests.helpers import FAULTS, ROOT
 
 TINY = ["model.preset=tiny", "data.seq_len=64", "device=cpu", "measure={trials: 1, seconds: 0.02, min_steps: 2}"]
-
-
-@pytest.fixture
-def attnbench(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def call(*arguments):
-        with pytest.raises(SystemExit) as ended:
-            main(list(map(str, arguments)))
-        return ended.value.code, *capsys.readouterr()
-
-    return call
 
 
 def test_a_run_ends_with_its_table_and_takes_a_new_folder(attnbench, tmp_path):
@@ -30,6 +17,8 @@ def test_a_run_ends_with_its_table_and_takes_a_new_folder(attnbench, tmp_path):
     assert (sorted(rows[:2]), rows[2]) == (["naive", "sdpa"], "raises")
     assert "[bold]for[/bold]" in out
     assert "tell nothing about a GPU" in out
+    assert out.splitlines()[-1] == "Report: runs/quickstart-2/report.html"
+    assert (tmp_path / "runs/quickstart-2/report.html").exists()
     assert len(load(tmp_path / "runs/quickstart-2").cells) == 3
 
 

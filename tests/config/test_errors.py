@@ -58,7 +58,7 @@ def test_a_bad_line(text, message, tmp_path):
     ("text", "message"),
     [
         ("", "start with `model: gpt2`"),
-        ("attention: sdpa", '"model" is missing'),
+        ("attention: sdpa", "model: missing; start with"),
         ("model: gtp2", r'line 1: model.name: unknown model "gtp2". Did you mean "gpt2"\?'),
         ("model: video\nsweep:\n  model.kernel_size: [3, 3, 5]", "line 3: .* a list of lists"),
         ("model: {name: video, kernel_size: [9, 7, 7]}", "model.kernel_size: kernel 9 × dilation 1 exceeds the 8"),

@@ -47,3 +47,19 @@ def timed(speed, config=None, *overrides):
             add_trial(cell, outcome * scatter)
     summarise(results)
     return results
+
+
+HOSTILE = (
+    "=1+1 <script>alert(1)</script> <img src=//localhost/x onerror=alert(2)> [a](b) ![c](d) | `e` *f* _g_ ~~h~~ "
+    "$x^$ &amp; {{ 7*7 }} [red]x[/red] @someone\n\x1b[2J\r# heading"
+)
+
+
+def hostile():
+    """With markup wherever a name or an error text can stand."""
+    results = timed({"sdpa_flash": 10, "</svg><b>$^$": 20, "@sum": ("crashed", HOSTILE)}, {"env": {"NOTE": HOSTILE}})
+    results.name = results.command = HOSTILE
+    results.environment.device = CARD.model_copy(update={"name": HOSTILE})
+    results.cells[0].trials[0].noise = HOSTILE
+    summarise(results)
+    return results

@@ -1,0 +1,106 @@
+"""Attention's part of a step: the operator by itself, as the model calls it, times the number of calls.
+
+Inside a compiled model it cannot be told apart, since the compiler fuses across its edges.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnbench.attention.backend import Backend
+from attnbench.attention.check.bench import Bench
+from attnbench.attention.flops import score_pairs
+from attnbench.attention.plan import Plan
+from attnbench.measure.trace import clocked, traced
+from attnbench.training import phases
+from attnbench.training.compiling import compiled
+from attnbench.training.operator import differentiate, operator_inputs
+from attnbench.training.subject import Site, Subject
+
+_REPEATS = 3
+_BATCHES = 9
+
+
+def _once(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, mask: Tensor | None, plan: Plan) -> Tensor:
+    return plan.backend.call(q, k, v, plan.bind(bias, mask))
+
+
+def _twice(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, mask: Tensor | None, plan: Plan) -> Tensor:
+    plan = plan.bind(bias, mask)
+    return plan.backend.call(q, k, plan.backend.call(q, k, v, plan), plan)
+
+
+def _reordering(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, mask: Tensor | None, plan: Plan) -> Tensor:
+    order = plan.order
+    return order.leave(plan.backend.call(order.enter(q), order.enter(k), order.enter(v), plan.bind(bias, mask)))
+
+
+class AttentionTimer:
+    """Compiles when it is made, and holds no memory until it measures."""
+
+    def __init__(self, subject: Subject, backend: Backend) -> None:
+        self.subject, self.backend = subject, backend
+        config = subject.config
+        batches = subject.batches(config.train.seed)
+        candidates = [batches[index] for index in range(1 if config.data.batching == "fixed" else _BATCHES)]
+        pattern = subject.problems()[0].pattern
+        if len(candidates) > 1:
+            candidates.sort(key=lambda batch: score_pairs(pattern, batch.lengths))
+        # A CUDA graph of its own would copy q, k and v in, which the model's does not.
+        settings = config.compile
+        if settings.cuda_graphs:
+            settings = settings.model_copy(update={"options": settings.options | {"triton.cudagraphs": False}})
+        self.terms = [
+            (site, compiled(function, settings), weight)
+            for site in subject.sites(candidates[len(candidates) // 2])
+            for function, weight in _terms(site)
+        ]
+        for site, function, _ in self.terms:
+            self._stepper(site, function)()
+        if subject.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def measure(self) -> tuple[float, float]:
+        """Milliseconds in one step: forward, and backward."""
+        device, train = self.subject.device, self.subject.config.train
+        forward = backward = 0.0
+        for site, function, weight in self.terms:
+            step = self._stepper(site, function)
+            step()
+            steps: Any = traced(device, _REPEATS) if device.type == "cuda" else clocked(_REPEATS)
+            try:
+                while True:
+                    next(steps)
+                    step()
+            except StopIteration as stop:
+                times = stop.value.phases_ms if device.type == "cuda" else stop.value
+            forward += weight * train.accumulate * times.get("forward", 0.0)
+            backward += weight * train.accumulate * times.get("backward", 0.0)
+        return max(0.0, forward), max(0.0, backward + forward * train.checkpointing)
+
+    def _stepper(self, site: Site, function: Callable[..., Tensor]) -> Callable[[], None]:
+        subject = self.subject
+        generator = torch.Generator(subject.device).manual_seed(0)
+        bench = Bench(self.backend, site.problem, site.lengths, site.strides, lambda f: f, generator)
+        arguments, gradient = operator_inputs(bench, reordered=not site.plans_each_call or bool(site.strides))
+
+        def step() -> None:
+            phases.begin("forward")
+            with torch.set_grad_enabled(subject.backward), subject.precision.autocast(subject.device):
+                output = function(**arguments)
+            if subject.backward:
+                phases.begin("backward")
+                differentiate(output, arguments, gradient)
+
+        return step
+
+
+def _terms(site: Site) -> list[tuple[Callable[..., Tensor], int]]:
+    if site.plans_each_call:
+        return [(_reordering, site.calls)]
+    if site.problem.pattern.bias and site.calls > 1:
+        # The bias is bound once for all layers. Each further call costs the difference of these two.
+        return [(_once, 2 - site.calls), (_twice, site.calls - 1)]
+    return [(_once, site.calls)]

@@ -1,0 +1,58 @@
+"""What `attnbench compare` prints."""
+
+from attnbench.report import numbers
+from attnbench.report.grid import Grid
+from attnbench.report.labels import cell_label, varying_keys
+from attnbench.results.compare import Change, differences
+from attnbench.results.record import Results
+
+_HARDWARE = ("device", "power limit", "threads")
+
+
+def change_grid(found: list[Change]) -> Grid:
+    keys = varying_keys(change.new.config for change in found)
+    rows = [[cell_label(change.new.config, keys), *_figures(change), "; ".join(_remarks(change))] for change in found]
+    return Grid("New against old", ["cell", "tok/s", "change (interval)", "memory", ""], rows)
+
+
+def _figures(change: Change) -> list[str]:
+    old, new = change.old, change.new
+    speeds = [numbers.scaled(cell.metrics.tokens_per_s) if cell.metrics else cell.status for cell in (old, new)]
+    peaks = [numbers.size(size) for cell in (old, new) if cell.metrics and (size := cell.metrics.peak_memory_bytes)]
+    ratio = ""
+    if speed := change.speed:
+        interval = f"{speed.ci[0] - 1:+.1%} to {min(speed.ci[1] - 1, 99):+.1%}" if speed.ci else "one trial, so none"
+        ratio = f"{speed.ratio - 1:+.1%} ({interval})"
+    return [" → ".join(speeds), ratio, " → ".join(peaks) if len(peaks) == 2 else ""]
+
+
+def _remarks(change: Change) -> list[str]:
+    remarks = ["REGRESSION"] if change.regression else []
+    if change.speed and change.speed.verdict in ("faster", "slower") and not change.regression:
+        remarks.append(change.speed.verdict)
+    if change.new.status != change.old.status and change.new.reason:
+        remarks.append(change.new.reason)
+    if change.speed and change.old.kernel_family != change.new.kernel_family:
+        remarks.append(f"kernels: {change.old.kernel_family or 'unfused'} → {change.new.kernel_family or 'unfused'}")
+    remarks += ["noisy"] * any(trial.noise for cell in (change.old, change.new) for trial in cell.trials)
+    return remarks + [f"new graph break at {event.where} ({event.reason})" for event in change.new_breaks]
+
+
+def context_lines(old: Results, new: Results, found: list[Change]) -> list[str]:
+    lines = [
+        f"Warning: the {name} differs ({a} → {b}), so this compares machines."
+        if name in _HARDWARE
+        else f"{name}: {a} → {b}"
+        for name, (a, b) in differences(old.environment, new.environment).items()
+    ]
+    if (
+        old.environment.device.name == new.environment.device.name
+        and old.environment.device.uuid != new.environment.device.uuid
+    ):
+        lines.append("Warning: this is another card of the same model. Cards can differ by a few percent.")
+    if any(change.speed and not change.speed.ci for change in found):
+        lines.append("Warning: cells with one trial have no interval, so no slowdown of theirs counts as a regression.")
+    for name, results in (("old", old), ("new", new)):
+        if extra := len(results.cells) - len(found):
+            lines.append(f"Only in the {name} run: {numbers.counted(extra, 'cell')}.")
+    return lines

@@ -1,0 +1,130 @@
+"""Why the ranking is what it is: profiles, the compile matrix, findings and crossovers."""
+
+from dataclasses import dataclass
+from typing import get_args
+
+from attnbench.report import numbers
+from attnbench.report.grid import Grid
+from attnbench.report.labels import cell_label, setting, show, varying_keys
+from attnbench.report.table import Table
+from attnbench.results.findings import KINDS_BY_WEIGHT
+from attnbench.results.ranking import partition
+from attnbench.results.record import Cell, Finding, Phase, Results
+from attnbench.results.scaling import crossovers
+
+_LENGTH_KEYS = ("data.seq_len", "data.batch_size", "model.grid", "op.grid")
+
+
+def profile_grid(table: Table, cells: dict[str, Cell]) -> Grid | None:
+    """The operator's own table already splits its time."""
+    rows = []
+    for row in table.rows:
+        cell = row.cell
+        if not (cell.metrics and cell.profile) or cell.config.op:
+            continue
+        times = [cell.profile.phases_ms.get(phase) for phase in get_args(Phase)]
+        times[0] = 1000 * sum(t.data_seconds for t in cell.trials) / sum(len(t.step_ms) for t in cell.trials)
+        times += [cell.profile.attention_forward_ms, cell.profile.attention_backward_ms]
+        share = cell.profile.attention_share
+        figures = ["" if not ms else numbers.significant(ms) for ms in times]
+        rows.append([*row.labels, *figures, "" if share is None else f"{share:.0%}", *_gains(cell, cells)])
+    headings = [
+        "loader",
+        "forward",
+        "backward",
+        "optimizer",
+        "attn fwd",
+        "attn bwd",
+        "share",
+        "attn gain",
+        "model gain",
+    ]
+    return Grid(f"Milliseconds of a step: {table.title}", table.label_headings + headings, rows) if rows else None
+
+
+def _gains(cell: Cell, cells: dict[str, Cell]) -> list[str]:
+    if not cell.vs_baseline or cell.vs_baseline.cell == cell.id:
+        return ["", ""]
+    ours, theirs = (_attention_ms_a_token(each) for each in (cell, cells[cell.vs_baseline.cell]))
+    return [f"{theirs / ours:.2f}×" if ours and theirs else "", f"{cell.vs_baseline.ratio:.2f}×"]
+
+
+def _attention_ms_a_token(cell: Cell) -> float | None:
+    if not (cell.metrics and cell.profile and cell.profile.attention_ms):
+        return None
+    return cell.profile.attention_ms * cell.metrics.it_per_s / cell.metrics.tokens_per_s
+
+
+def compile_matrix(results: Results) -> Grid | None:
+    compiled = [cell for cell in results.cells if cell.config.compile.enabled]
+    if not compiled:
+        return None
+    varying = varying_keys(cell.config for cell in compiled)
+    options = [key for key in varying if key.startswith("compile.") and key != "compile.mode"]
+    others = [key for key in varying if not key.startswith("compile.") and key != "attention"]
+
+    def mode(cell: Cell) -> str:
+        extra = [f"{key.removeprefix('compile.')}={show(setting(cell.config, key))}" for key in options]
+        whole = ["fullgraph"] * (cell.config.compile.fullgraph and "compile.fullgraph" not in options)
+        return ", ".join([cell.config.compile.mode, *whole, *extra])
+
+    def backend(cell: Cell) -> str:
+        return ", ".join([cell.config.attention, *(f"{key}={show(setting(cell.config, key))}" for key in others)])
+
+    modes, rows = list(partition(compiled, mode)), []
+    for name, cells in partition(compiled, backend).items():
+        outcomes = {mode(cell): _compile_outcome(cell) for cell in cells}
+        rows.append([name, *(outcomes.get(column, "") for column in modes)])
+    return Grid("torch.compile", ["attention", *modes], rows)
+
+
+def _compile_outcome(cell: Cell) -> str:
+    if cell.status != "ok" or not (record := cell.compile):
+        return cell.status
+    parts = [numbers.counted(record.graph_breaks, "break") if record.graph_breaks else "one graph"]
+    parts += [numbers.counted(record.recompiles, "recompile")] * bool(record.recompiles)
+    parts = ["back to eager"] if record.back_to_eager else parts
+    parts += [] if record.cuda_graphs is None else ["CUDA graphs" if record.cuda_graphs else "no CUDA graphs"]
+    return ", ".join([*parts, f"{record.seconds:.0f} s cold", f"{record.warm_seconds or 0:.1f} s warm"])
+
+
+@dataclass(frozen=True)
+class Remarked:
+    label: str
+    finding: Finding
+
+
+def findings(results: Results) -> list[Remarked]:
+    """The weightiest kind first, and in it the fastest cell."""
+    keys = varying_keys(cell.config for cell in results.cells)
+    ranked = sorted(results.cells, key=lambda cell: -cell.vs_baseline.ratio if cell.vs_baseline else 0)
+    found = [Remarked(cell_label(cell.config, keys), finding) for cell in ranked for finding in cell.findings]
+    return sorted(found, key=lambda each: KINDS_BY_WEIGHT.index(each.finding.kind))
+
+
+def chief_findings(results: Results, count: int = 5) -> list[str]:
+    by_kind: dict[str, list[Remarked]] = {}
+    for each in findings(results):
+        by_kind.setdefault(each.finding.kind, []).append(each)
+    lines = []
+    for first, *rest in list(by_kind.values())[:count]:
+        more = f" (and {numbers.counted(len(rest), 'more such finding')})" if rest else ""
+        lines.append(f"{first.label}: {first.finding.message}.{more}")
+    return lines
+
+
+def crossover_sentences(results: Results) -> list[str]:
+    sentences = []
+    found = crossovers(results)
+    keys = (
+        [key for key in varying_keys(cell.config for cell in results.cells) if key not in _LENGTH_KEYS] if found else []
+    )
+    for each in found:
+        winner, loser = (cell_label(cell.config, keys) for cell in (each.winner, each.loser))
+        other = ", a different function" if each.winner.group != each.loser.group else ""
+        rough = " in one trial" if results.measure.trials == 1 else ""
+        sentences.append(
+            f"[{winner}] overtakes [{loser}{other}]{rough} between {each.between[0]:,} and {each.between[1]:,} tokens, "
+            f"at about {float(f'{each.length:.2g}'):,.0f}."
+        )
+    return sentences

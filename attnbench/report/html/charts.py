@@ -1,0 +1,157 @@
+"""The report's pictures, as SVG."""
+
+import io
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullLocator
+
+from attnbench.report import numbers
+from attnbench.report.html.palette import Look
+from attnbench.report.labels import cell_label, printable, setting, varying_keys
+from attnbench.report.table import Table
+from attnbench.results.ranking import partition
+from attnbench.results.record import Cell, Results
+
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "attnbench",
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.color": "#e8e8e8",
+    "legend.frameon": False,
+}
+_LINES = ("-", "--", ":", "-.")
+_SERIES_IN_A_CHART = 12
+_STEPS_IN_A_TRACE = 300
+
+Looks = dict[str, Look]
+
+
+class Chart:
+    def __init__(self, caption: str) -> None:
+        self.caption, self.svg = caption, ""
+
+
+@contextmanager
+def _axes(chart: Chart, x: str, y: str, *, log_x: bool = False) -> Iterator[Any]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text
+        figure = Figure(figsize=(5.2, 3.1))
+        axes = figure.subplots()
+        axes.set(xlabel=printable(x), ylabel=y, xscale="log" if log_x else "linear", axisbelow=True)
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: numbers.scaled(value) if value > 0 else "0"))
+        yield axes
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+        if axes.get_legend_handles_labels()[0]:
+            axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8, handlelength=3)
+        text = io.StringIO()
+        figure.savefig(
+            text, format="svg", bbox_inches="tight", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        )
+        chart.svg = text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def _style(cell: Cell, looks: Looks) -> dict[str, Any]:
+    look = looks[cell.config.attention]
+    return {"color": look.colour, "marker": look.marker, "mfc": look.colour if cell.config.compile.enabled else "white"}
+
+
+def _label(text: str) -> str:
+    return printable(text).lstrip("_")[:70]  # matplotlib hides labels that start with an underscore
+
+
+def speed_against_memory(table: Table, looks: Looks) -> Chart | None:
+    points = [(row.cell, m) for row in table.rows if (m := row.cell.metrics) and m.peak_memory_bytes]
+    if len(points) < 2:
+        return None
+    chart, named = Chart("Speed against memory. Hollow marks are eager, filled ones compiled."), set()
+    with _axes(chart, "peak memory, GiB", "tokens/s") as axes:
+        for cell, metrics in points:
+            name = cell.config.attention
+            label = None if name in named else _label(name)
+            axes.plot(
+                (metrics.peak_memory_bytes or 0) / 2**30,
+                metrics.tokens_per_s,
+                ls="",
+                ms=7,
+                label=label,
+                **_style(cell, looks),
+            )
+            named.add(name)
+        axes.set_xlim(0, axes.get_xlim()[1] * 1.05)
+    return chart
+
+
+def step_times(table: Table, looks: Looks) -> Chart | None:
+    cells = [row.cell for row in table.rows if row.cell.metrics]
+    if not cells:
+        return None
+    cut = f" Only the {_SERIES_IN_A_CHART} fastest rows." if len(cells) > _SERIES_IN_A_CHART else ""
+    chart = Chart(f"Every timed step, trial after trial.{cut}")
+    with _axes(chart, "step", "ms") as axes:
+        for cell in cells[:_SERIES_IN_A_CHART]:
+            steps = [ms for trial in cell.trials for ms in trial.step_ms]
+            stride = math.ceil(len(steps) / _STEPS_IN_A_TRACE)
+            starts = range(0, len(steps), stride)
+            slowest = [max(steps[start : start + stride]) for start in starts]  # so that no stall is thinned out
+            label = _label(cell_label(cell.config, table.keys))
+            axes.plot(starts, slowest, lw=1, ms=5, markevery=0.2, label=label, **_style(cell, looks))
+    return chart
+
+
+def curves(results: Results, looks: Looks) -> Iterator[Chart]:
+    """Speed and memory over each number that the run sweeps."""
+    cells = [cell for cell in results.cells if cell.metrics or cell.status == "oom"]
+    varying = varying_keys(cell.config for cell in cells)
+    pairs = {(cell.config.data.seq_len, cell.config.data.batch_size) for cell in cells}
+    if "data.seq_len" in varying and len(pairs) == len({length for length, _ in pairs}):
+        varying = [key for key in varying if key != "data.batch_size"]  # it follows the length
+    for key in varying:
+        along = [cell for cell in cells if _number(cell, key) is not None]
+        others = [other for other in varying if other != key]
+        series = partition(along, lambda cell, others=others: cell_label(cell.config, others))  # type: ignore[misc]
+        lines = [
+            (label, sorted(row, key=lambda c: _number(c, key) or 0)) for label, row in series.items() if len(row) > 1
+        ]
+        for start in range(0, len(lines), _SERIES_IN_A_CHART):
+            part = lines[start : start + _SERIES_IN_A_CHART]
+            yield _curve(key, "tokens/s", part, looks, lambda cell: cell.metrics and cell.metrics.tokens_per_s)
+            yield _curve(
+                key, "peak memory, GiB", part, looks, lambda c: c.metrics and (c.metrics.peak_memory_bytes or 0) / 2**30
+            )
+
+
+def _number(cell: Cell, key: str) -> float | None:
+    value = setting(cell.config, key)
+    if key.endswith(".grid") and value:
+        return float(math.prod(value))
+    return float(value) if type(value) in (int, float) else None
+
+
+def _curve(key: str, y: str, lines: list[tuple[str, list[Cell]]], looks: Looks, value: Callable[[Cell], Any]) -> Chart:
+    ticks = sorted({_number(cell, key) or 0 for _, row in lines for cell in row})
+    failed = any(cell.status == "oom" for _, row in lines for cell in row)
+    chart, uses = Chart(f"{y} over {key}." + " A cross on the axis is out of memory." * failed), dict[str, int]()
+    with _axes(chart, key, y, log_x=ticks[0] > 0 and ticks[-1] > 4 * ticks[0]) as axes:
+        for number, (label, row) in enumerate(lines):
+            name, style = row[0].config.attention, _style(row[0], looks)
+            uses[name] = uses.get(name, -1) + 1
+            measured = [cell for cell in row if cell.metrics]
+            xs = [_number(cell, key) for cell in measured]
+            axes.plot(xs, list(map(value, measured)), ls=_LINES[uses[name] % len(_LINES)], label=_label(label), **style)
+            full = [_number(cell, key) for cell in row if cell.status == "oom"]
+            height = [0.02 + 0.012 * number] * len(full)
+            axes.plot(full, height, "x", ms=8, mew=2, color=style["color"], transform=axes.get_xaxis_transform())
+        ticks = ticks[:: math.ceil(len(ticks) / 8)]
+        axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+        axes.xaxis.set_minor_locator(NullLocator())
+    return chart

@@ -1,0 +1,113 @@
+"""Fills the page's template."""
+
+import base64
+import hashlib
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from attnbench.report import explanations
+from attnbench.report.advice import caveats, recommendations
+from attnbench.report.grid import Grid
+from attnbench.report.html import charts
+from attnbench.report.html.palette import Look, looks
+from attnbench.report.labels import printable
+from attnbench.report.side_by_side import run_names, side_by_side
+from attnbench.report.table import Row, Table, tables
+from attnbench.results.compare import facts
+from attnbench.results.record import Cell, Results
+
+FILE_NAME = "report.html"
+
+_HERE = Path(__file__).parent
+# Tables show every cell. More pictures than these would only make the page slow.
+_GROUPS_WITH_CHARTS = 8
+_CURVES = 12
+
+
+def render(runs: list[Results]) -> str:
+    templates = Environment(
+        loader=FileSystemLoader(_HERE), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    templates.filters["text"] = printable
+    script = (_HERE / "sort.js").read_text(encoding="utf-8")
+    backends = looks(cell.config.attention for run in runs for cell in run.cells)
+    return templates.get_template("page.html").render(
+        runs=[_run(name, results, backends) for name, results in zip(run_names(runs), runs, strict=True)],
+        side_by_side=side_by_side(runs) if len(runs) > 1 else None,
+        looks=backends,
+        style=(_HERE / "page.css").read_text(encoding="utf-8"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _run(name: str, results: Results, backends: dict[str, Look]) -> dict[str, Any]:
+    ranked, cells = tables(results), {cell.id: cell for cell in results.cells}
+    advice = recommendations(results, ranked)
+    curves = list(islice(charts.curves(results, backends), _CURVES + 1))
+    findings = [[each.finding.kind, each.label, f"{each.finding.message}."] for each in explanations.findings(results)]
+    failures = [
+        [", ".join(row.labels), *[table.title] * (len(ranked) > 1), row.cell.status, row.cell.reason or ""]
+        for table in ranked
+        for row in table.rows
+        if not row.figures
+    ]
+    groups = []
+    for number, table in enumerate(ranked):
+        pictures = (charts.speed_against_memory, charts.step_times) if number < _GROUPS_WITH_CHARTS else ()
+        groups.append(
+            {
+                "table": table,
+                "advice": advice[table.group],
+                "rows": [_row(row, table) for row in table.rows if row.figures],
+                "profile": explanations.profile_grid(table, cells),
+                "charts": [chart for draw in pictures if (chart := draw(table, backends))],
+            }
+        )
+    return {
+        "name": name,
+        "results": results,
+        "groups": groups,
+        "notes": explanations.crossover_sentences(results) + caveats(results),
+        "curves": curves[:_CURVES],
+        "charts_left_out": len(curves) > _CURVES or len(ranked) > _GROUPS_WITH_CHARTS,
+        "matrix": explanations.compile_matrix(results),
+        "findings": Grid("Findings", ["kind", "cell", "evidence"], findings),
+        "failures": Grid("Not measured", ["cell", *["group"] * (len(ranked) > 1), "status", "reason"], failures),
+        "environment": Grid("Environment", ["", "value"], list(map(list, facts(results.environment).items()))),
+        "config": yaml.safe_dump(results.config, sort_keys=False, default_flow_style=None, allow_unicode=True),
+    }
+
+
+def _row(row: Row, table: Table) -> dict[str, Any]:
+    """With its bars, as percentages of the group's longest."""
+    metrics = row.cell.metrics
+    assert metrics
+    low, high = (x / metrics.it_per_s for x in metrics.it_per_s_ci or (metrics.it_per_s,) * 2)
+    speed = 90 * metrics.tokens_per_s / table.fastest
+    parts = metrics.memory_split_bytes or {}
+    return {
+        "row": row,
+        "speed": speed,
+        "interval": (speed * low, min(100.0, speed * high)),
+        "memory": {part: 100 * size / max(1, table.largest) for part, size in parts.items()},
+        "time": _time_split(row.cell),
+    }
+
+
+def _time_split(cell: Cell) -> dict[str, float]:
+    """Percentages of the step."""
+    if not (cell.metrics and cell.profile and cell.profile.phases_ms):
+        return {}
+    parts: dict[str, float] = {phase: cell.profile.phases_ms.get(phase, 0.0) for phase in ("forward", "backward")}
+    inside = (cell.profile.attention_forward_ms or 0.0, cell.profile.attention_backward_ms or 0.0)
+    attention = {phase: min(ms, parts[phase]) for phase, ms in zip(parts, inside, strict=True)}
+    parts = {"attention": sum(attention.values())} | {phase: ms - attention[phase] for phase, ms in parts.items()}
+    parts["optimizer"] = cell.profile.phases_ms.get("optimizer", 0.0)
+    whole = max(sum(cell.profile.phases_ms.values()), cell.metrics.step_ms if cell.profile.launches else 0)
+    parts["waiting"] = whole - sum(parts.values())
+    return {name: 100 * ms / whole for name, ms in parts.items()}

@@ -1,0 +1,59 @@
+"""A report to paste into an issue."""
+
+import re
+
+from attnbench.report.advice import caveats, recommendations
+from attnbench.report.explanations import chief_findings, compile_matrix, crossover_sentences, profile_grid
+from attnbench.report.grid import Grid
+from attnbench.report.labels import printable
+from attnbench.report.side_by_side import run_names, side_by_side
+from attnbench.report.table import tables
+from attnbench.results.compare import facts
+from attnbench.results.record import Results
+
+# An underscore inside a word means nothing to Markdown.
+_MARKUP = re.compile(r"[\\`*\[\]<>|&#~$]|(?<![^\W_])_|_(?![^\W_])|(?<=\w):(?=//)|(?<=www)\.|^[-+=]")
+
+
+def escape(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", printable(text)).replace("@", "@\u200b")
+
+
+def grid_lines(grid: Grid) -> list[str]:
+    def line(entries: list[str]) -> str:
+        return "| " + " | ".join([*map(escape, entries), *[""] * (len(grid.headings) - len(entries))]) + " |"
+
+    return [
+        f"**{escape(grid.title)}**",
+        "",
+        line(grid.headings),
+        "|" + "---|" * len(grid.headings),
+        *map(line, grid.rows),
+        "",
+    ]
+
+
+def markdown(runs: list[Results]) -> str:
+    lines = grid_lines(side_by_side(runs)) if len(runs) > 1 else []
+    for name, results in zip(run_names(runs), runs, strict=True):
+        lines += [f"## {escape(name)}", "", *_run_lines(results)]
+    return "\n".join(lines)
+
+
+def _run_lines(results: Results) -> list[str]:
+    ranked, cells = tables(results), {cell.id: cell for cell in results.cells}
+    advice, lines = recommendations(results, ranked), []
+    for table in ranked:
+        rows = [row.labels + (row.figures or [row.cell.status]) for row in table.rows]
+        lines += grid_lines(Grid(table.title, table.label_headings + table.figure_headings, rows))
+        lines += _bullets([f"{', '.join(row.labels)}: {row.failure}" for row in table.rows if not row.figures])
+        lines += [escape(advice[table.group]), ""]
+    lines += _bullets(crossover_sentences(results) + chief_findings(results) + caveats(results))
+    for grid in (*(profile_grid(table, cells) for table in ranked), compile_matrix(results)):
+        lines += grid_lines(grid) if grid else []
+    environment = " · ".join(f"{name} {value}" for name, value in facts(results.environment).items())
+    return [*lines, escape(environment), "", f"    {printable(results.command)}", ""]
+
+
+def _bullets(texts: list[str]) -> list[str]:
+    return [*(f"- {escape(text)}" for text in texts), ""] if texts else []

@@ -1,0 +1,32 @@
+"""Several runs in one report: two GPUs, or two versions of torch."""
+
+from attnbench.report import numbers
+from attnbench.report.grid import Grid
+from attnbench.report.labels import cell_label, varying_keys
+from attnbench.results.compare import facts
+from attnbench.results.record import Results
+
+_TOO_FINE = ("platform", "driver", "power limit", "cuda", "cudnn", "triton", "python")
+
+
+def run_names(runs: list[Results]) -> list[str]:
+    """By what sets their environments apart."""
+    known = [facts(run.environment) for run in runs]
+    differing = [key for key in dict.fromkeys(k for f in known for k in f) if len({f.get(key) for f in known}) > 1]
+    keys = [key for key in differing if key not in _TOO_FINE][:2]
+    names = [
+        ", ".join([run.name, *(f[key] if key == "device" else f"{key} {f.get(key, 'none')}" for key in keys)])
+        for run, f in zip(runs, known, strict=True)
+    ]
+    return names if len(set(names)) == len(names) else [f"{number}: {name}" for number, name in enumerate(names, 1)]
+
+
+def side_by_side(runs: list[Results]) -> Grid:
+    configs = {cell.id: cell.config for run in runs for cell in run.cells}
+    keys = varying_keys(configs.values())
+    columns = [
+        {cell.id: numbers.scaled(cell.metrics.tokens_per_s) if cell.metrics else cell.status for cell in run.cells}
+        for run in runs
+    ]
+    rows = [[cell_label(config, keys), *(column.get(own, "") for column in columns)] for own, config in configs.items()]
+    return Grid("Tokens a second in each run. `attnbench compare` gives intervals", ["cell", *run_names(runs)], rows)

@@ -1,0 +1,67 @@
+"""What changed between two runs. They share no rounds, so each interval is widened by the noise between runs."""
+
+import math
+from dataclasses import dataclass
+
+from attnbench.results.ranking import speeds
+from attnbench.results.record import Cell, CodeEvent, Environment, Results
+from attnbench.results.statistics import ALPHA, Estimate, welch
+
+
+@dataclass(frozen=True)
+class Change:
+    old: Cell
+    new: Cell
+    speed: Estimate | None  # new over old, where both are ok
+    regression: bool
+
+    @property
+    def new_breaks(self) -> list[CodeEvent]:
+        """By file and cause, since lines move."""
+        if not self.new.compile:
+            return []
+        known = (
+            [(event.where.partition(":")[0], event.reason) for event in self.old.compile.breaks]
+            if self.old.compile
+            else []
+        )
+        found = []
+        for event in self.new.compile.breaks:
+            if (key := (event.where.partition(":")[0], event.reason)) in known:
+                known.remove(key)
+            else:
+                found.append(event)
+        return found
+
+
+def changes(old: Results, new: Results, fail_slower: float, run_noise: float) -> list[Change]:
+    before = {cell.id: cell for cell in old.cells}
+    pairs = [(before[cell.id], cell) for cell in new.cells if cell.id in before]
+    timed = sum(a.status == b.status == "ok" for a, b in pairs)
+    found = []
+    for a, b in pairs:
+        speed, regression = None, a.status == "ok" != b.status
+        if a.status == b.status == "ok":
+            speed = welch(speeds(b), speeds(a), ALPHA / timed, math.log1p(run_noise))
+            regression = speed.ci is not None and speed.ci[1] < 1 and speed.ratio < 1 - fail_slower
+        found.append(Change(a, b, speed, regression))
+    return found
+
+
+def facts(environment: Environment) -> dict[str, str]:
+    device = environment.device
+    named = {
+        "device": device.name,
+        "power limit": device.power_limit_w and f"{device.power_limit_w:g} W",
+        "threads": device.threads,
+        "driver": environment.driver,
+        **environment.versions,
+        "platform": environment.platform,
+        "git commit": environment.git_commit,
+    }
+    return {name: str(value) for name, value in named.items() if value}
+
+
+def differences(old: Environment, new: Environment) -> dict[str, tuple[str, str]]:
+    a, b = facts(old), facts(new)
+    return {name: (a.get(name, "none"), b.get(name, "none")) for name in a | b if a.get(name) != b.get(name)}

@@ -1,0 +1,47 @@
+"""Counts the FLOPs of a model that states none, and knows when it cannot."""
+
+from typing import Any
+
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+from attnbench.attention import Lengths, Pattern
+from attnbench.attention.flops import score_pairs
+
+_HARMLESS_NAMESPACES = ("aten", "prim", "prims", "profiler", "c10d", "_c10d_functional")
+_UNCOUNTED = ("grouped_mm", "attention", "rnn", "lstm", "gru")
+
+
+class FlopCount(TorchDispatchMode):
+    """torch's own counter ignores causality, and takes what it does not know for zero."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.total = 0
+        self.unknown: str | None = None
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name, packet = func.name(), getattr(func, "overloadpacket", None)
+        if name.startswith("aten::_scaled_dot_product"):
+            self._count_sdpa(dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | (kwargs or {}))
+        elif any(word in name for word in _UNCOUNTED) or func.namespace not in _HARMLESS_NAMESPACES:
+            self.unknown = f"it calls {name}"
+        elif packet in flop_registry:
+            self.total += flop_registry[packet](*args, **(kwargs or {}), out_val=result)
+        return result
+
+    def _count_sdpa(self, named: dict[str, Any]) -> None:
+        q, k, v = named["query"], named["key"], named["value"]
+        if q.is_nested or named.get("attn_mask") is not None or named.get("attn_bias") is not None:
+            self.unknown = "its attention has a mask"
+            return
+        lengths = Lengths.fixed(q.shape[0], q.shape[2], k.shape[2])
+        pairs = score_pairs(Pattern(causal=named.get("is_causal", False)), lengths)
+        self.total += 2 * pairs * q.shape[1] * (q.shape[3] + v.shape[3])

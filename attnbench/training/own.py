@@ -1,0 +1,123 @@
+"""The user's own model, from FILE.py:FUNCTION."""
+
+import inspect
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import nn
+
+from attnbench.attention import redirect
+from attnbench.attention.lengths import Lengths
+from attnbench.attention.masks import real_tokens
+from attnbench.attention.module import Attention, connect
+from attnbench.attention.problem import Problem
+from attnbench.attention.target import TARGET
+from attnbench.config.schema import TrainSettings
+from attnbench.config.subjects import OwnSettings
+from attnbench.data.batch import Batch, Batches, Converted
+from attnbench.data.sources import token_batches
+from attnbench.errors import InputError
+from attnbench.training.foreign import ForeignSubject
+from attnbench.training.user_code import call_with, function_named
+
+_BYTES = 256
+
+
+class OwnSubject(ForeignSubject):
+    def build(self) -> nn.Module:
+        settings = self.config.model
+        assert isinstance(settings, OwnSettings)
+        redirect.install()
+        model = call_with(function_named(settings.name, "model"), settings.args, "model")
+        if not isinstance(model, nn.Module):
+            raise InputError(f"model.name: it must return an nn.Module or a LightningModule, not {model!r:.60}")
+        if isinstance(model, LightningModule):
+            self._adopt(model)
+        if self.config.train.checkpointing:
+            if not callable(enable := getattr(model, "gradient_checkpointing_enable", None)):
+                raise InputError(
+                    "train.checkpointing: the model has no gradient_checkpointing_enable(). Use model.args"
+                )
+            enable()
+        connect(model, self.router)
+        TARGET.router = self.router
+        return model
+
+    def _adopt(self, model: LightningModule) -> None:
+        if not model.automatic_optimization:
+            raise InputError("model.name: a LightningModule with manual optimization cannot be timed. Return a loss")
+        if is_overridden("configure_optimizers", model) and self.config.train.lr != TrainSettings().lr:
+            raise InputError("train.lr: the LightningModule makes its own optimizer. Pass the rate in model.args")
+        model.configure_model()
+        # The timed loop has no logger, and Lightning's `log` breaks the graph.
+        model.log = model.log_dict = lambda *_, **__: None  # type: ignore[method-assign,assignment]
+
+    def _overrides(self, method: str) -> bool:
+        return isinstance(self.module, LightningModule) and is_overridden(method, self.module)
+
+    @cached_property
+    def entry(self) -> Callable[..., Any]:
+        if not self._overrides("training_step"):
+            return self.module
+        step: Any = self.module.training_step
+        index = (0,) if len(inspect.signature(step).parameters) > 1 else ()
+        return lambda **batch: step(batch, *index)
+
+    def own_optimizers(self) -> Any:
+        return self.module.configure_optimizers() if self._overrides("configure_optimizers") else None  # type: ignore[operator]
+
+    def pieces(self, batch: Batch) -> None:
+        return None
+
+    def documents(self, batch: Batch) -> Lengths | None:
+        return None if self.config.data.own else batch.lengths
+
+    def built_in_batches(self, seed: int) -> Batches:
+        data = self.config.data
+        sizes = [
+            m.num_embeddings for m in self.module.modules() if isinstance(m, nn.Embedding) and m.num_embeddings > 2
+        ]
+        # Which table is the vocabulary is not known. Generated ids fit them all, and real ones must fit some.
+        vocab = min([_BYTES, *sizes]) if data.name == "synthetic" else max(sizes, default=1 << 31)
+        return Converted(token_batches(data, vocab, "next", seed, self.data_cache), self._as_asked)
+
+    @cached_property
+    def _parameters(self) -> set[str]:
+        return set(inspect.signature(self.module.forward).parameters)
+
+    def _as_asked(self, batch: Batch) -> Batch:
+        tensors = {name: batch.tensors[name] for name in ("input_ids", "labels")}
+        if "position_ids" in self._parameters:
+            tensors["position_ids"] = batch.tensors["positions"]
+        if "attention_mask" in self._parameters and batch.lengths.batching != "fixed":
+            tensors["attention_mask"] = real_tokens(batch.lengths)
+        return Batch(tensors, batch.lengths)
+
+    def problems(self) -> list[Problem]:
+        problems, batching = super().problems(), self.config.data.batching
+        told = {"padded": "attention_mask", "packed": "position_ids"}.get(batching)
+        for problem in problems if told and told not in self._parameters else ():
+            # Padding lies to the right, where no real causal query looks.
+            if problem.batching == "fixed" and not (batching == "padded" and problem.pattern.causal):
+                raise InputError(
+                    f"data.batching: the model would attend across {batching} documents. "
+                    f"Give its forward a parameter `{told}`, or let it hold attnbench's Attention module"
+                )
+        return problems
+
+    def why_no_call(self) -> str:
+        modules = list(self.module.modules())
+        if any(isinstance(module, nn.MultiheadAttention) for module in modules):
+            return "nn.MultiheadAttention calls SDPA only with need_weights=False, and its default is True"
+        if any(isinstance(module, Attention) for module in modules):
+            return "Its Attention modules are not called, or are given a plan of their own"
+        if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
+            return "Calls inside TorchScript cannot be redirected"
+        return (
+            "It must call torch.nn.functional.scaled_dot_product_attention or flash-attn, or hold "
+            "attnbench.attention.Attention. Attention that is written out as softmax(q @ k) @ v cannot be swapped"
+        )

@@ -1,0 +1,76 @@
+"""Planted causes of findings: backends, and a loader. A comment names each line that a finding should give."""
+
+import time
+
+import torch
+
+from attnbench.attention import register
+
+sdpa = torch._C._nn.scaled_dot_product_attention
+
+
+@register("clean", supports={"causal", "padded"})
+def clean(q, k, v, plan):
+    return sdpa(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=True).transpose(1, 2)
+
+
+@register("syncs", supports={"causal"})
+def syncs(q, k, v, plan):
+    assert q[0, 0, 0, 0].item() < 1e6  # syncs
+    return clean(q, k, v, plan)
+
+
+@register("copies", supports={"causal"})
+def copies(q, k, v, plan):
+    return clean(q, k, v.transpose(1, 2).contiguous().transpose(1, 2), plan)  # copies
+
+
+@register("sinks_to_math", supports={"causal"})
+def sinks_to_math(q, k, v, plan):
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        return clean(q, k, v, plan)
+
+
+@register("breaks", supports={"causal"})
+def breaks(q, k, v, plan):
+    print(end="")  # breaks
+    return clean(q, k, v, plan)
+
+
+class Calls:
+    count = 0
+
+
+@register("stalls", supports={"causal"})
+def stalls(q, k, v, plan):
+    Calls.count += 1
+    time.sleep(0.5 * (Calls.count % 10 == 0))
+    return clean(q, k, v, plan)
+
+
+@register("slow", supports={"causal"})
+def slow(q, k, v, plan):
+    if q.is_cuda:
+        torch.cuda._sleep(50_000_000)
+    else:
+        time.sleep(0.03)
+    return clean(q, k, v, plan)
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv = torch.nn.Linear(64, 192)
+
+    def forward(self, x, name):
+        q, k, v = self.qkv(x)[:, None].chunk(3, -1)
+        gain = 2 if name == "odd" else 1  # recompiles
+        return gain * torch.nn.functional.scaled_dot_product_attention(q, k, v).square().mean()
+
+
+def batches(sleep=0.0, names=("even",)):
+    x = torch.randn(2, 256, 64)
+    while True:
+        for name in names:
+            time.sleep(sleep) if sleep else None
+            yield {"x": x, "name": name}

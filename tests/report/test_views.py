@@ -1,0 +1,115 @@
+"""Markdown, CSV, JSON and the terminal, and what holds for all views."""
+
+import csv
+import io
+import json
+import time
+from pathlib import Path
+
+import pytest
+from markdown_it import MarkdownIt
+from rich.console import Console
+
+from attnbench.errors import InputError
+from attnbench.report.flat import as_csv
+from attnbench.report.html import render
+from attnbench.report.markdown import markdown
+from attnbench.report.terminal import print_results
+from attnbench.results import store
+from attnbench.results.record import SCHEMA_VERSION
+from attnbench.results.summary import summarise
+from tests.results.made_up import HOSTILE, hostile, timed
+
+SCHEMA_1 = Path(__file__).parent.parent / "results/schema-1.json"
+
+
+def test_markdown_keeps_text_as_text():
+    parser = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+    tokens = [child for token in parser.parse(markdown([hostile()])) for child in token.children or [token]]
+    assert not {"html_inline", "html_block", "link_open", "image", "code_inline", "em_open", "s_open"} & {
+        t.type for t in tokens
+    }
+    assert any(HOSTILE.split("\n")[0] in token.content.replace("\u200b", "") for token in tokens)
+    assert "| sdpa_flash (noisy) |" in markdown([hostile()])
+
+
+def test_csv_holds_every_cell_and_no_formula():
+    rows = list(csv.DictReader(io.StringIO(as_csv([hostile()]))))
+    assert [row["status"] for row in rows] == ["ok", "ok", "crashed"]
+    assert (float(rows[1]["ratio"]), rows[1]["data.seq_len"]) == (pytest.approx(2), "1024")
+    assert not [text for row in rows for text in row.values() if text.lstrip().startswith(("=", "+", "-", "@"))]
+
+
+def test_the_terminal_obeys_nothing_in_a_text():
+    console = Console(file=io.StringIO(), width=400)
+    print_results(console, hostile())
+    assert "[red]x[/red]" in console.file.getvalue()
+    assert "\x1b" not in console.file.getvalue()
+
+
+def test_several_runs_stand_side_by_side():
+    old, new = timed({"a": 10, "b": 20}), timed({"a": 30, "b": ("oom", "full")})
+    new.environment.versions["torch"] = "2.13.0"
+    text = markdown([old, new])
+    assert "| cell | made-up, torch 2.11.0 | made-up, torch 2.13.0 |" in text
+    assert "| b, eager | 164k | oom |" in text
+
+
+def test_a_file_of_schema_1_opens_whole_and_renders():
+    results, raw = store.load(SCHEMA_1), json.loads(SCHEMA_1.read_text(encoding="utf-8"))
+
+    def within(stored, loaded):
+        if isinstance(stored, dict):
+            return all(within(value, loaded[key]) for key, value in stored.items())
+        return (
+            len(stored) == len(loaded) and all(map(within, stored, loaded))
+            if isinstance(stored, list)
+            else stored == loaded
+        )
+
+    assert raw["schema_version"] == 1
+    assert within(raw, results.model_dump(mode="json"))
+    assert all(results.cells[0].config.attention in view([results]) for view in (markdown, as_csv, render))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            f'{{"schema_version": {SCHEMA_VERSION + 1}}}',
+            f"has schema {SCHEMA_VERSION + 1}, and this attnbench reads up to",
+        ),
+        ('{"schema_version": 1}', "is damaged at name"),
+        ("[1]", "is no attnbench results file"),
+        ('{"schema_version": 1, "na', "is not valid JSON"),
+        ("[" * 100_000, "is not valid JSON"),
+    ],
+    ids=["newer", "damaged", "foreign", "cut off", "deep"],
+)
+def test_a_file_that_cannot_be_read_is_refused_by_name(text, message, tmp_path):
+    (tmp_path / "results.json").write_text(text)
+    with pytest.raises(InputError, match=message):
+        store.load(tmp_path)
+
+
+def test_opening_results_runs_none_of_the_code_that_they_name(tmp_path):
+    (tmp_path / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    store.save(timed({"a": 1}, {"model": f"{tmp_path}/mine.py:build", "plugins": [tmp_path / "mine.py"]}), tmp_path)
+    assert "mine.py:build" in render([store.load(tmp_path)])
+    assert not (tmp_path / "ran").exists()
+
+
+def test_ten_times_the_cells_take_at_most_twelve_times_as_long(tmp_path, record_property):
+    def seconds(lengths):
+        start = time.process_time()
+        sweep = {"attention": list("abcdefghij"), "data.seq_len": list(range(64, 64 + lengths))}
+        results = timed(lambda cell: 1 + ord(cell.attention), {"sweep": sweep})
+        summarise(results)
+        store.save(results, tmp_path)
+        for view in (markdown, as_csv, render):
+            view([store.load(tmp_path)])
+        return time.process_time() - start
+
+    seconds(2)
+    record_property("ratio", ratio := seconds(100) / seconds(10))
+    assert ratio <= 12

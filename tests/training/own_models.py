@@ -1,0 +1,74 @@
+"""Models as users would bring them."""
+
+import itertools
+
+import lightning
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy, scaled_dot_product_attention
+
+from attnbench.attention import Attention, Pattern
+
+
+class Encoder(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.embed, self.out = nn.Embedding(100, 128), nn.Linear(128, 100)
+        layer = nn.TransformerEncoderLayer(128, 2, 64, dropout, "gelu")
+        self.stack = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+
+    def forward(self, input_ids, labels, attention_mask=None):
+        padding = None if attention_mask is None else ~attention_mask
+        x = self.stack(self.embed(input_ids).transpose(0, 1), src_key_padding_mask=padding).transpose(0, 1)
+        return cross_entropy(self.out(x).flatten(0, 1), labels.flatten())
+
+
+class Perceiver(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.latents, self.kv = nn.Parameter(torch.randn(2, 5, 64)), nn.Linear(8, 256)
+
+    def forward(self, signals):
+        k, v = self.kv(signals).unflatten(-1, (2, 2, 64)).permute(2, 0, 3, 1, 4)
+        return {"loss": scaled_dot_product_attention(self.latents.expand(len(k), -1, -1, -1), k, v).square().mean()}
+
+
+def signals(batch_size, lengths=(40,)):
+    return ({"signals": torch.randn(batch_size, length, 8)} for length in itertools.islice(itertools.cycle(lengths), 7))
+
+
+class Decoder(nn.Module):
+    def __init__(self, how="module"):
+        super().__init__()
+        self.embed, self.qkv, self.out = nn.Embedding(100, 128), nn.Linear(128, 384), nn.Linear(128, 100)
+        self.attend = Attention(Pattern(causal=True)) if how == "module" else None
+        self.heads = nn.MultiheadAttention(128, 2) if how == "with_weights" else None
+        self.how = how
+
+    def forward(self, input_ids, labels):
+        x = self.embed(input_ids)
+        q, k, v = self.qkv(x).unflatten(-1, (3, 2, 64)).unbind(2)
+        if self.how == "module":
+            x = x + self.attend(q, k, v).flatten(2)
+        elif self.how == "sdpa":
+            heads_first = (t.transpose(1, 2) for t in (q, k, v))
+            x = x + scaled_dot_product_attention(*heads_first, is_causal=True).transpose(1, 2).flatten(2)
+        elif self.how == "with_weights":
+            x = x + self.heads(x, x, x)[0]
+        logits = self.out(x)
+        return logits if self.how == "logits" else cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+class Lit(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = Decoder("sdpa")
+
+    def training_step(self, batch, batch_idx):
+        loss = self.net(batch["input_ids"], batch["labels"])
+        self.log("loss", loss)
+        return loss
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.01, momentum=0.9)
+        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 5), "interval": "step"}]
