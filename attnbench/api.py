@@ -8,13 +8,14 @@ from typing import Any
 from rich.console import Console
 
 from attnbench.cli.progress import TerminalProgress
-from attnbench.cli.run import run_and_report
+from attnbench.cli.run import write_report
 from attnbench.config.experiment import Experiment
 from attnbench.report.flat import records
 from attnbench.report.markdown import markdown
 from attnbench.results import store
 from attnbench.results.record import Results
 from attnbench.sweep.folder import RunFolder
+from attnbench.sweep.runner import run_experiment
 
 
 class Run(Results):
@@ -42,5 +43,5 @@ def run(config: str | Path | Mapping[str, Any], *overrides: str, out: str | Path
     else:
         command = shlex.join(["attnbench", "run", str(config), *overrides])
     with TerminalProgress(Console(stderr=True)) as progress:
-        run_and_report(experiment, folder, command, progress)
+        write_report(run_experiment(experiment, folder, command, progress), folder)
     return load(folder.path)

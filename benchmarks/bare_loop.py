@@ -1,16 +1,23 @@
-"""Is the harness's figure what a plain loop gets? Times cells of a finished run again, with no Lightning or fork.
+"""Is the harness's figure what a plain loop gets? Times cells of a finished run again, with no Lightning.
 
 python benchmarks/bare_loop.py RUN_FOLDER [BACKEND ...]
 """
 
-import os
-import subprocess
+import multiprocessing
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
+import torch
+
+from attnbench.attention import use
+from attnbench.data.sources import reference_batches
+from attnbench.models.gpt2 import GPT2
+from attnbench.models.layers import plan_for
+from attnbench.models.settings import GPT2Settings
 from attnbench.results.record import Cell
 from attnbench.results.store import load
 
@@ -18,14 +25,6 @@ WARM_UP, WINDOWS = 10, 3
 
 
 def time_cell(cell: Cell, device_name: str, scratch: Path) -> tuple[float, int]:
-    import torch
-
-    from attnbench.attention import use
-    from attnbench.data.sources import reference_batches
-    from attnbench.models.gpt2 import GPT2
-    from attnbench.models.layers import plan_for
-    from attnbench.models.settings import GPT2Settings
-
     config, device = cell.config, torch.device(device_name)
     assert isinstance(config.model, GPT2Settings)
     assert config.data.seq_len
@@ -65,23 +64,28 @@ def time_cell(cell: Cell, device_name: str, scratch: Path) -> tuple[float, int]:
     return speed, torch.cuda.max_memory_allocated() if on_gpu else 0
 
 
-def main(folder: str, *backends: str) -> None:
+def in_a_new_process(cell: Cell, device_name: str) -> tuple[float, int]:
+    """It/s and peak bytes. The parent has not touched CUDA, so it can fork."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool, TemporaryDirectory() as scratch:
+        return pool.submit(time_cell, cell, device_name, Path(scratch)).result()
+
+
+def cells_of(folder: str, backends: tuple[str, ...]) -> list[tuple[Cell, str]]:
     results = load(folder)
-    for cell in results.cells:
-        if not cell.metrics or cell.config.attention not in (backends or ("sdpa",)):
-            continue
-        if os.environ.get("BARE_CELL") is None:
-            subprocess.run([sys.executable, *sys.argv], env=os.environ | {"BARE_CELL": cell.id}, check=True)
-        elif os.environ["BARE_CELL"] == cell.id:
-            with TemporaryDirectory() as scratch:
-                os.environ["TORCHINDUCTOR_CACHE_DIR"] = scratch
-                speed, peak = time_cell(cell, results.environment.device.type, Path(scratch))
-            ours, our_peak = cell.metrics.it_per_s, cell.metrics.peak_memory_bytes or 0
-            line = f"{cell.config.attention}, {cell.config.compile.mode}: "
-            line += f"{ours:.2f} it/s, bare {speed:.2f} ({ours / speed - 1:+.2%})"
-            if peak:
-                line += f"; {our_peak / 2**30:.3f} GiB, bare {peak / 2**30:.3f} ({our_peak / peak - 1:+.2%})"
-            print(line)
+    chosen = [cell for cell in results.cells if cell.metrics and cell.config.attention in (backends or ("sdpa",))]
+    return [(cell, results.environment.device.type) for cell in chosen]
+
+
+def main(folder: str, *backends: str) -> None:
+    for cell, device in cells_of(folder, backends):
+        assert cell.metrics
+        speed, peak = in_a_new_process(cell, device)
+        ours, our_peak = cell.metrics.it_per_s, cell.metrics.peak_memory_bytes or 0
+        line = f"{cell.config.attention}, {cell.config.compile.mode}: "
+        line += f"{ours:.2f} it/s, bare {speed:.2f} ({ours / speed - 1:+.2%})"
+        if peak:
+            line += f"; {our_peak / 2**30:.3f} GiB, bare {peak / 2**30:.3f} ({our_peak / peak - 1:+.2%})"
+        print(line)
 
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from attnbench.attention import Plan, register
 
-# GPU clock cycles of spinning in each call: over twelve layers, about 5% of GPT-2 small's eager step on an H100.
-DELAY = 380_000
+# GPU clock cycles of spinning in each call: over two layers, about 5% of twins.yaml's step on an H100.
+DELAY = 650_000
 
 
 def twin(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:

@@ -108,7 +108,7 @@ def init_like_gpt2(model: nn.Module, layers: int) -> None:
 
 
 def matmul_weights(module: nn.Module) -> int:
-    return sum(layer.weight.numel() for layer in module.modules() if isinstance(layer, nn.Linear))
+    return sum(layer.in_features * layer.out_features for layer in module.modules() if isinstance(layer, nn.Linear))
 
 
 def plan_for(model: nn.Module, problem: Problem, lengths: Lengths) -> Plan:

@@ -1,4 +1,4 @@
-"""The reference models with transformers' weights."""
+"""The reference models from transformers' weights, and back."""
 
 from typing import Any
 
@@ -16,6 +16,17 @@ _GPT2_BLOCK = {
     "mlp_norm": "ln_2",
     "mlp.up": "mlp.c_fc",
     "mlp.down": "mlp.c_proj",
+}
+_T5_SIZES = {
+    "layers": "num_layers",
+    "heads": "num_heads",
+    "width": "d_model",
+    "vocab": "vocab_size",
+    "head_dim": "d_kv",
+    "mlp_width": "d_ff",
+    "activation": "feed_forward_proj",
+    "buckets": "relative_attention_num_buckets",
+    "max_distance": "relative_attention_max_distance",
 }
 _T5_BLOCK = {
     "attention_norm": ["0.layer_norm"],
@@ -67,17 +78,7 @@ def load_t5(source: Any) -> T5Encoder:
     theirs = source if isinstance(source, torch.nn.Module) else T5EncoderModel.from_pretrained(source)
     config: Any = theirs.config
     _require(config, model_type=("t5",), feed_forward_proj=("relu", "gated-gelu"), layer_norm_epsilon=(1e-6,))
-    sizes = {
-        "layers": config.num_layers,
-        "heads": config.num_heads,
-        "width": config.d_model,
-        "vocab": config.vocab_size,
-        "head_dim": config.d_kv,
-        "mlp_width": config.d_ff,
-        "activation": config.feed_forward_proj,
-        "buckets": config.relative_attention_num_buckets,
-        "max_distance": config.relative_attention_max_distance,
-    }
+    sizes = {key: getattr(config, name) for key, name in _T5_SIZES.items()}
     model = T5Encoder(T5Settings.model_validate(sizes))
     _copy_into(model, t5_tensors(dict(theirs.named_parameters(remove_duplicate=False)), config.num_layers))
     return model
@@ -85,16 +86,76 @@ def load_t5(source: Any) -> T5Encoder:
 
 def t5_tensors(theirs: dict[str, Tensor], layers: int) -> dict[str, Tensor]:
     """Their weights (or gradients) under our names and in our layout."""
+    return {name: torch.cat(parts) for name, parts in _t5_parts(theirs, layers).items()}
+
+
+def _t5_parts(theirs: dict[str, Any], layers: int) -> dict[str, list[Tensor]]:
+    """Each of our tensors is some of theirs, one above the other."""
     ours = {
-        "vocabulary.weight": theirs["encoder.embed_tokens.weight"],
-        "bias_table": theirs["encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight"],
-        "norm.weight": theirs["encoder.final_layer_norm.weight"],
+        "vocabulary.weight": [theirs["encoder.embed_tokens.weight"]],
+        "bias_table": [theirs["encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight"]],
+        "norm.weight": [theirs["encoder.final_layer_norm.weight"]],
     }
     for n in range(layers):
         for our, parts in _T5_BLOCK.items():
             names = [f"encoder.block.{n}.layer.{part}.weight" for part in parts]
-            ours[f"blocks.{n}.{our}.weight"] = torch.cat([theirs[name] for name in names if name in theirs])
+            ours[f"blocks.{n}.{our}.weight"] = [theirs[name] for name in names if name in theirs]
     return ours
+
+
+def copy_from(source: Any, model: Any) -> None:
+    """transformers' weights into a GPT-2 or a T5 encoder that has their sizes."""
+    loaded = load_gpt2(source) if isinstance(model, GPT2) else load_t5(source)
+    theirs, ours = _function_of(loaded.settings), _function_of(model.settings)
+    if needed := [f"model.{key}={value}" for key, value in theirs.items() if value != ours[key]]:
+        raise ValueError(f"{source} needs {' '.join(needed)}")
+    _copy_into(model, {name: x[: len(model.get_parameter(name))] for name, x in loaded.named_parameters()})
+
+
+def _function_of(settings: Any) -> dict[str, Any]:
+    sizes = settings.model_dump(exclude={"preset", "dropout", "window"})
+    implied = {"kv_heads": settings.heads, "mlp_width": 4 * settings.width}
+    return {key: implied.get(key) if value is None else value for key, value in sizes.items()}
+
+
+def their_config(model: Any) -> Any:
+    """Raises ValueError if transformers has no model that computes the same."""
+    from transformers import GPT2Config, T5Config
+
+    kind, ours = type(model), getattr(model, "settings", None)
+    if isinstance(ours, GPT2Settings) and not ours.window and ours.kv_heads in (None, ours.heads):
+        options: dict[str, Any] = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), ours.dropout)
+        options |= {"n_layer": ours.layers, "n_head": ours.heads, "n_embd": ours.width, "vocab_size": ours.vocab}
+        options |= dict.fromkeys(("bos_token_id", "eos_token_id"), ours.vocab - 1)
+        return GPT2Config(**options, n_positions=model.positions.num_embeddings)
+    if isinstance(ours, T5Settings) and ours.position == "bias":
+        sizes: Any = _function_of(ours) | {"activation": ours.activation.replace("_", "-"), "dropout": ours.dropout}
+        return T5Config(**{theirs: sizes[key] for key, theirs in (_T5_SIZES | {"dropout": "dropout_rate"}).items()})
+    raise ValueError(
+        f"transformers has no model like this {kind.__name__}. "
+        "It has GPT-2 without `window` and `kv_heads`, and T5 with `position: bias`"
+    )
+
+
+@torch.no_grad()
+def to_transformers(model: Any, weights: dict[str, Tensor]) -> Any:
+    """A `GPT2LMHeadModel` or a `T5EncoderModel` with `weights`, which are a state dict of `model`."""
+    from transformers import GPT2LMHeadModel, T5EncoderModel
+
+    config = their_config(model)
+    theirs: Any = GPT2LMHeadModel(config) if isinstance(model, GPT2) else T5EncoderModel(config)
+    named = dict(theirs.named_parameters(remove_duplicate=False))
+    homes = _gpt2_views if isinstance(model, GPT2) else _t5_parts
+    for name, parts in homes(named, model.settings.layers).items():
+        start = 0
+        for part in parts:
+            part.copy_(weights[name][start : start + len(part)])
+            start += len(part)
+    return theirs.eval()
+
+
+def _gpt2_views(theirs: dict[str, Any], layers: int) -> dict[str, list[Tensor]]:
+    return {name: [view] for name, view in gpt2_tensors(theirs, layers).items()}
 
 
 def _require(config: Any, **allowed: tuple[object, ...]) -> None:

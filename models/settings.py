@@ -140,6 +140,8 @@ class VideoSettings(TransformerSettings):
     """The axes along which a token only looks back."""
     tubelet: tuple[Count, Count, Count] = (2, 8, 8)
     """The frames, rows and columns of pixels in one token."""
+    classes: Count = 4
+    """Generated clips have four. With `data.name: clips`, the default is the number of sub-folders."""
 
     @property
     def neighborhood(self) -> Neighborhood | None:

@@ -12,8 +12,6 @@ from attnbench.attention.problem import Problem
 from attnbench.models.layers import Block, Blocks, SelfAttention, init_like_gpt2, matmul_weights
 from attnbench.models.settings import VideoSettings
 
-CLASSES = 4
-
 
 class Tubelets(nn.Module):
     """One token for each box of pixels: a strided 3D convolution, written as the matmul that it is."""
@@ -47,7 +45,7 @@ class VideoTransformer(nn.Module):
             Block(SelfAttention(settings.width, self.problem), settings.dropout) for _ in range(settings.layers)
         )
         self.norm = nn.LayerNorm(settings.width)
-        self.classify = nn.Linear(settings.width, CLASSES)
+        self.classify = nn.Linear(settings.width, settings.classes)
         init_like_gpt2(self, settings.layers)
 
     def forward(self, clips: Tensor, labels: Tensor, plan: Plan) -> Tensor:

@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 # Tests run side by side, and threads that wait for a busy core spin. Set before torch reads it, for children too.
@@ -13,6 +14,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        elif item.get_closest_marker("alone") and "PYTEST_XDIST_WORKER" in os.environ:
+            item.add_marker(pytest.mark.skip(reason="needs the GPU to itself: run `pytest -m alone`"))
 
 
 @pytest.fixture(autouse=True)
@@ -25,3 +28,12 @@ def _fresh_compiler():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _sharing_the_gpu(request):
+    """Tests that time nothing run side by side, so they take no turns and do not mind each other's load."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("alone"):
+            patch.setattr("attnbench.sweep.runner._gpus_to_ourselves", lambda run, uuids: contextlib.nullcontext())
+        yield

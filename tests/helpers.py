@@ -7,6 +7,7 @@ from attnbench.attention.backend import UnavailableError
 from attnbench.attention.registry import get_backend
 from attnbench.config.expand import Machine
 from attnbench.config.experiment import Experiment
+from attnbench.sweep.fitting import fit_experiment
 from attnbench.sweep.folder import RunFolder
 from attnbench.sweep.progress import Progress
 from attnbench.sweep.runner import run_experiment
@@ -47,15 +48,21 @@ def subject_of(tmp_path, device=CPU, **config):
     return subject
 
 
+TINY = {
+    "model": {"name": "gpt2", "preset": "tiny"},
+    "data": {"batch_size": 2, "seq_len": 64},
+    "device": "cpu",
+    "measure": QUICK,
+}
+
+
 def tiny_run(folder, shard=None, **config):
     """Through real child processes."""
-    defaults = {
-        "model": {"name": "gpt2", "preset": "tiny"},
-        "data": {"batch_size": 2, "seq_len": 64},
-        "device": "cpu",
-        "measure": QUICK,
-    }
-    return run_experiment(Experiment(defaults | config), RunFolder(Path(folder)), "test", Progress(), shard)
+    return run_experiment(Experiment(TINY | config), RunFolder(Path(folder)), "test", Progress(), shard)
+
+
+def tiny_fit(folder, progress=None, **config):
+    return fit_experiment(Experiment(TINY | config), RunFolder(Path(folder)), "test", progress or Progress())
 
 
 def by_backend(results):

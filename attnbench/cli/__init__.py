@@ -70,15 +70,23 @@ def run(
 
 
 @app.command()
+def fit(config: Config, overrides: Overrides = None, out: Out = None) -> None:
+    """Train the cells of a config for real, with validation, checkpoints and logs."""
+    from attnbench.cli.fit import fit_and_print
+
+    raise typer.Exit(fit_and_print(config, overrides or (), out))
+
+
+@app.command()
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="DIR...", help="One run, several runs, or the shards of one.")],
     format: Annotated[ReportFormat, typer.Option(help="All but html go to standard output.")] = ReportFormat.html,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it to this file.")] = None,
 ) -> None:
     """Write the report of finished or unfinished runs."""
-    from attnbench.cli.report import write_report
+    from attnbench.cli.report import report_runs
 
-    write_report(runs, format.value, out)
+    report_runs(runs, format.value, out)
 
 
 @app.command()

@@ -46,6 +46,11 @@ class TerminalProgress(Progress):
         self.bars.update(self.task, advance=1, latest=printable(text))
         self._log(f"  {text}")
 
+    def reached(self, cell: Cell, step: int, outcome: str) -> None:
+        text = f"{cell_label(cell.config, self.keys)}: step {step}, {outcome}"
+        self.bars.update(self.task, completed=step, latest=printable(text))
+        self._log(f"  {text}")
+
     def note(self, text: str) -> None:
         say(self.console, text, "yellow")
 

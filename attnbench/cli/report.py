@@ -12,7 +12,7 @@ from attnbench.results.shards import merged
 from attnbench.results.store import load, write_whole
 
 
-def write_report(paths: list[Path], format: str, out: Path | None) -> None:
+def report_runs(paths: list[Path], format: str, out: Path | None) -> None:
     runs = merged([load(path) for path in paths])
     text = _text(runs, format)
     if out is None and format == "html":

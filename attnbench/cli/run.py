@@ -17,11 +17,10 @@ from attnbench.results.record import Results, Shard
 from attnbench.results.shards import cells_of_shard
 from attnbench.results.store import write_whole
 from attnbench.sweep.folder import RunFolder
-from attnbench.sweep.progress import Progress
 from attnbench.sweep.runner import run_experiment
 from attnbench.sweep.survey import refusals, survey
 
-INTERRUPTED = 130
+_INTERRUPTED = 130
 
 
 @contextmanager
@@ -34,14 +33,16 @@ def terminating_as_interrupt() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-def run_and_report(
-    experiment: Experiment, folder: RunFolder, command: str, progress: Progress, shard: Shard | None = None
-) -> Results:
-    results = run_experiment(experiment, folder, command, progress, shard)
+def write_report(results: Results, folder: RunFolder) -> Path:
     from attnbench.report import html  # matplotlib takes a second to import, and a bad config should fail at once
 
-    write_whole(folder.path / html.FILE_NAME, html.render([results]))
-    return results
+    write_whole(file := folder.path / html.FILE_NAME, html.render([results]))
+    return file
+
+
+def interrupted(console: Console, command: str, folder: RunFolder) -> int:
+    say(console, f"Interrupted. To go on: {command} --out {shlex.quote(str(folder.path))}")
+    return _INTERRUPTED
 
 
 def run_and_print(experiment: Experiment, out: Path | None, command: str, strict: bool, shard: Shard | None) -> int:
@@ -50,12 +51,11 @@ def run_and_print(experiment: Experiment, out: Path | None, command: str, strict
     console, errors = Console(), Console(stderr=True)
     try:
         with TerminalProgress(errors) as progress, terminating_as_interrupt():
-            results = run_and_report(experiment, folder, command, progress, shard)
+            results = run_experiment(experiment, folder, command, progress, shard)
     except KeyboardInterrupt:
-        say(errors, f"Interrupted. To go on: {command} --out {shlex.quote(str(folder.path))}")
-        return INTERRUPTED
+        return interrupted(errors, command, folder)
     print_results(console, results)
-    say(console, f"Report: {folder.path / 'report.html'}")
+    say(console, f"Report: {write_report(results, folder)}")
     ok = [cell.status == "ok" for cell in results.cells]
     return 0 if (all(ok) if strict else any(ok)) else 1
 

@@ -81,8 +81,10 @@ def _resolved(key: Key, node: Node) -> Any:
     """The plain value, with paths made absolute: a relative one starts at the file that names it."""
     if key == ("plugins",):
         return [existing_path(item, "plugins") for item in node.items() if item.value is not None]
-    if key == ("data", "path") and node.value is not None:
-        return existing_path(node, "data.path")
+    if key in (("data", "path"), ("train", "resume")) and node.value is not None:
+        return existing_path(node, dotted(key))
+    if key == ("train", "init") and isinstance(node.value, str) and (node.place.folder / node.value).exists():
+        return existing_path(node, "train.init")
     if key == ("data", "tokenizer") and isinstance(node.value, str) and (node.place.folder / node.value).is_dir():
         return existing_path(node, "data.tokenizer") if node.value != "bytes" else node.value
     if key == ("model", "id") and isinstance(node.value, str) and (node.place.folder / node.value).is_dir():

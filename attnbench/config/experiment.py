@@ -10,6 +10,7 @@ from typing import Any
 from attnbench.attention.catalog import BUILT_IN, ENTRY_POINT_GROUP
 from attnbench.config.document import Place, read_file, wrap
 from attnbench.config.expand import Expansion, Machine, PlannedCell
+from attnbench.config.launch import Rank
 from attnbench.config.layers import SHIPPED, Layer, argument_layers, find_config, read_layers
 from attnbench.config.schema import RunSettings
 from attnbench.config.validate import TOP_LEVEL, place_of, validate
@@ -46,6 +47,19 @@ class Experiment:
         scaled_down = machine.device == "cpu" and self._has_cpu_section
         return RunPlan(self._settings(machine.device), expansion.cells(), expansion.described(), scaled_down)
 
+    def require_fit(self, rank: Rank | None) -> None:
+        """Raises InputError for what only `run` can do."""
+        for config in (cell.config for cell in self._early_cells):
+            if not config.trains:
+                raise self.located(
+                    InputError(f"{'op' if config.op else 'pass'}: fit trains a model, forward and backward")
+                )
+            if rank and (config.devices != rank.per_node or config.data.batch_size == "max"):
+                message = (
+                    f"{rank.launcher} starts {rank.per_node} on a node, and each needs a batch size that is a number"
+                )
+                raise self.located(InputError(f"devices: {message}"))
+
     def located(self, error: InputError) -> InputError:
         """Adds the line to an error from a child process, if its message starts with a key that is set."""
         layer = self._layers["cuda"]
@@ -67,7 +81,8 @@ class Experiment:
         for device, precision in (("cuda", "bf16-mixed"), ("cpu", "32-true")):
             if self.settings.device.startswith((device, "auto")):
                 try:
-                    self.plan(Machine(device, precision, backends, all_backends_known=not self.settings.plugins))
+                    machine = Machine(device, precision, backends, all_backends_known=not self.settings.plugins)
+                    self._early_cells = self.plan(machine).cells
                     return
                 except InputError as error:
                     errors.append(error)

@@ -18,7 +18,7 @@ def cell_id(config: CellConfig, folder: Path) -> str:
 def group_id(config: CellConfig, folder: Path) -> str:
     """Equal for cells that train the same function on the same data in the same precision."""
     settings = _settings(config, folder)
-    for key in ("attention", "compile", "env"):
+    for key in ("attention", "compile", "env", "devices", "strategy"):
         settings.pop(key, None)
     for section, key in (("train", "checkpointing"), ("train", "accumulate"), ("data", "batch_size")):
         settings.setdefault(section, {}).pop(key, None)
@@ -30,7 +30,7 @@ def group_id(config: CellConfig, folder: Path) -> str:
 def _settings(config: CellConfig, folder: Path) -> dict[str, Any]:
     # Without defaults, so that a key added by a later release changes no id. Paths count from the config's folder.
     settings = config.model_dump(mode="json", exclude_defaults=True)
-    for section in ("model", "data"):
+    for section in ("model", "data", "train"):
         for key, value in settings.get(section, {}).items():
             if isinstance(value, str) and Path(value).is_absolute():
                 settings[section][key] = os.path.relpath(value, folder)
@@ -54,7 +54,8 @@ def idle_keys(config: CellConfig) -> dict[Key, str]:
     if config.data.batching == "fixed":
         idle["data", "lengths"] = "it needs `data.batching: padded` or `packed`"
     if config.data.name != "text":
-        idle |= {("data", key): "it needs `data.name: text`" for key in ("path", "tokenizer", "text_field")}
+        keys = ["tokenizer", "text_field", *["path"] * (config.data.name != "clips")]
+        idle |= {("data", key): "it needs `data.name: text`" for key in keys}
     elif (config.data.path or "").endswith(".bin"):
         idle |= {("data", key): "a .bin file is tokenized already" for key in ("tokenizer", "text_field")}
     elif config.data.path is None:
@@ -62,7 +63,7 @@ def idle_keys(config: CellConfig) -> dict[Key, str]:
     if not config.data.own:
         idle["data", "args"] = "it needs `data.name: FILE.py:FUNCTION`"
     if not config.trains:
-        keys = TrainSettings.model_fields.keys() - {"tf32", "seed"}
+        keys = [key for key in TrainSettings.model_fields if key not in ("tf32", "seed")]
         idle |= {("train", key): "no optimizer step is timed" for key in keys}
     if config.op:
         idle["compile", "scope"] = "the operator has no blocks"

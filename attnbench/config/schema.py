@@ -1,6 +1,7 @@
 """Every config key, with its type, default and meaning."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, JsonValue, Tag, model_validator
@@ -110,14 +111,14 @@ BatchSize = Annotated[
 def _data_name(name: str) -> str:
     if split_function(name):
         return name
-    if (lowered := name.strip().lower()) not in (known := ("synthetic", "text")):
+    if (lowered := name.strip().lower()) not in (known := ("synthetic", "text", "clips")):
         raise ValueError(f'unknown data "{name}". {did_you_mean(name, known)} Your own is FILE.py:FUNCTION')
     return lowered
 
 
 class DataSettings(Settings):
     name: Annotated[str, AfterValidator(_data_name)] = "synthetic"
-    """`synthetic` (generated, and can be learnt), `text`, or `FILE.py:FUNCTION` for your own batches."""
+    """`synthetic` (generated, and can be learnt), `text`, `clips` (video files), or your own `FILE.py:FUNCTION`."""
     args: dict[str, JsonValue] = Field(default_factory=dict)
     """That function's keyword arguments."""
     batch_size: BatchSize = 8
@@ -131,7 +132,8 @@ class DataSettings(Settings):
     lengths: DocumentLengths | None = None
     """Document lengths: a list, used in turn, or a distribution. Default: the text's own, or else uniform."""
     path: str | None = None
-    """A file or folder of text or JSONL, or a flat uint16 `.bin` file. Default: Python's standard library."""
+    """A file or folder of text or JSONL, or a flat uint16 `.bin` file. Default: Python's standard library.
+    For `clips`, a folder with one sub-folder for each class."""
     tokenizer: str = "bytes"
     """`bytes`, or a transformers tokenizer's name or folder."""
     text_field: str = "text"
@@ -144,7 +146,7 @@ class DataSettings(Settings):
 
     @property
     def own(self) -> bool:
-        return self.name not in ("synthetic", "text")
+        return self.name not in ("synthetic", "text", "clips")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -176,6 +178,33 @@ class TrainSettings(Settings):
     """Let fp32 matmuls on CUDA use TF32."""
     seed: Annotated[Whole, Field(lt=2**32)] = 0
     """For the weights and the data."""
+    steps: Count = 1000
+    """`fit`: optimizer steps."""
+    warmup: Whole | None = None
+    """`fit`: steps in which the rate rises to `lr`; a cosine then takes it to a tenth. Default: `steps` / 10."""
+    validate_every: Count = 250
+    """`fit`: steps between two validations. The last step has one too."""
+    validation_batches: Count = 8
+    """`fit`: batches of held-out data in each, for each device."""
+    checkpoint_every: Count = 1000
+    """`fit`: steps between two checkpoints. The last step and an interruption write one too."""
+    init: str | None = None
+    """`fit`: weights to start from: a checkpoint file, or for `gpt2` and `t5` a hub name or a transformers folder."""
+    resume: str | None = None
+    """`fit`: a checkpoint file to go on from, with its step, optimizer, data position and random state."""
+    export: bool = False
+    """`fit`: also save the final weights in transformers' format (`gpt2`, `t5` and `hf`)."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.warmup is not None and self.warmup > self.steps:
+            raise SettingError("warmup", f"more than the {self.steps} steps")
+        if self.init and self.resume:
+            raise SettingError("resume", "give this or `init`, not both")
+        return self
+
+
+FIT_KEYS = ("steps", "warmup", "validate_every", "validation_batches", "checkpoint_every", "init", "resume", "export")
 
 
 class CompileSettings(Settings):
@@ -197,6 +226,10 @@ class CompileSettings(Settings):
     @property
     def cuda_graphs(self) -> bool:
         return bool(self.options.get("triton.cudagraphs", self.mode in ("reduce-overhead", "max-autotune")))
+
+
+def class_folders(path: Path) -> list[Path]:
+    return sorted(entry for entry in path.glob("[!.]*") if entry.is_dir())
 
 
 def model_tag(value: Any) -> str:
@@ -229,6 +262,10 @@ class CellConfig(Settings):
     attention: Annotated[str, AfterValidator(backend_name)] = "sdpa"
     """A backend's name."""
     compile: CompileSettings = CompileSettings()
+    devices: Count = 1
+    """GPUs of one node, counted from `device`, or processes on CPU."""
+    strategy: Annotated[Literal["ddp", "fsdp"], Lowered] = "ddp"
+    """How they share the model, on Lightning's strategies."""
     memory_limit: Annotated[int, BeforeValidator(_size)] | None = None
     """Makes a large GPU act as a small one, e.g. `24GiB`. On CPU, a cell whose tensors peak above it is `oom`."""
     env: dict[str, EnvValue] = Field(default_factory=dict)
@@ -249,16 +286,25 @@ class CellConfig(Settings):
     @model_validator(mode="after")
     def _fill_in(self) -> Self:
         self._check_subject()
+        if self.data.name == "clips":
+            self._count_classes()
         if isinstance(self.model, VideoSettings) or (self.op and self.op.grid):
             plain, grid = DataSettings(), "op.grid" if self.op else "model.grid"
-            for key in ("name", "seq_len", "batching"):
+            for key in ("seq_len", "batching") if self.data.name == "clips" else ("name", "seq_len", "batching"):
                 if getattr(self.data, key) != getattr(plain, key):
-                    raise SettingError(f"data.{key}", f"the inputs are generated, as large as `{grid}`")
+                    raise SettingError(f"data.{key}", f"the inputs are no text, and as large as `{grid}`")
             if "tokens_per_batch" in self.data.model_fields_set:
                 raise SettingError("data.tokens_per_batch", "a grid takes `batch_size`")
         elif self.data.seq_len is None:
             self.__dict__["data"] = self.data.model_copy(update={"seq_len": DEFAULT_SEQ_LEN})
         return self
+
+    def _count_classes(self) -> None:
+        if not isinstance(self.model, VideoSettings) or not self.data.path:
+            raise SettingError("data.name", "`clips` needs `model: video`, and a folder in `data.path`")
+        if "classes" not in self.model.model_fields_set:
+            classes = max(2, len(class_folders(Path(self.data.path))))
+            self.__dict__["model"] = self.model.model_copy(update={"classes": classes})
 
     def _check_subject(self) -> None:
         if self.model is None and self.op is None:
@@ -267,6 +313,10 @@ class CellConfig(Settings):
             raise SettingError("op", "give this or `model`, not both")
         if self.model and self.pass_ == "backward":
             raise SettingError("pass", "`backward` alone is for `op`. A model's profile splits its step")
+        if not self.trains and (self.devices > 1 or self.strategy == "fsdp"):
+            raise SettingError("devices" if self.devices > 1 else "strategy", "several devices need a training step")
+        if self.devices > 1 and self.data.batch_size == "max":
+            raise SettingError("data.batch_size", "`max` is found on one device. Find it there, and give the number")
         if self.op and self.op.q_len and self.data.batching != "fixed":
             raise SettingError("op.q_len", "it needs `data.batching: fixed`")
         if self.data.own and not isinstance(self.model, HfSettings | OwnSettings):

@@ -1,9 +1,11 @@
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
 from attnbench.attention.lengths import Lengths
+
+Split = Literal["train", "validation"]
 
 
 class Batch:

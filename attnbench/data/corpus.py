@@ -13,11 +13,13 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from attnbench.config.schema import DataSettings
+from attnbench.data.batch import Split
 from attnbench.errors import InputError
 from attnbench.text import decode
 
 _SYNTHETIC_TOKENS = 1 << 20
 _SYNTHETIC_RUN = 16
+_HELD_OUT = 20
 _JSONL = (".jsonl", ".ndjson")
 
 
@@ -25,6 +27,17 @@ _JSONL = (".jsonl", ".ndjson")
 class Corpus:
     tokens: NDArray[Any]
     bounds: NDArray[np.int64] | None  # where each document starts, and the last one ends
+
+    def part(self, split: Split | None, width: int) -> "Corpus":
+        """The end is held out for validation: a twentieth, and at least a row."""
+        if split is None:
+            return self
+        cut = len(self.tokens) - max(len(self.tokens) // _HELD_OUT, width + 1)
+        if cut <= width:
+            raise InputError(f"the data has {len(self.tokens)} tokens, too few to hold out a row of {width}")
+        start, stop = (0, cut) if split == "train" else (cut, len(self.tokens))
+        bounds = None if self.bounds is None else np.unique(self.bounds.clip(start, stop)) - start
+        return Corpus(self.tokens[start:stop], bounds)
 
 
 def synthetic_corpus(vocab: int, seq_len: int) -> Corpus:
@@ -73,7 +86,7 @@ def _encoder(name: str) -> Callable[[str], NDArray[Any]]:
     return lambda text: np.array(tokenizer.encode(text, add_special_tokens=False, verbose=False) + end)
 
 
-def text_files(path: Path) -> list[Path]:
+def visible_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     files = sorted(file for file in path.rglob("*") if file.is_file())
@@ -84,7 +97,7 @@ def _documents(settings: DataSettings) -> Iterator[str]:
     if settings.path is None:
         yield from _standard_library()
         return
-    for file in text_files(Path(settings.path)):
+    for file in visible_files(Path(settings.path)):
         try:
             text = decode(file.read_bytes(), str(file))
         except OSError as error:

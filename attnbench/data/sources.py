@@ -3,23 +3,28 @@
 from pathlib import Path
 
 from attnbench.config.schema import CellConfig, DataSettings
-from attnbench.data.batch import Batches
+from attnbench.data.batch import Batches, Split
+from attnbench.data.clip_folder import ClipFolder
 from attnbench.data.clips import ClipBatches
 from attnbench.data.corpus import synthetic_corpus, text_corpus
 from attnbench.data.tokens import Objective, TokenBatches
 from attnbench.models.settings import GPT2Settings, PerformerSettings, T5Settings, VideoSettings
 
 
-def token_batches(settings: DataSettings, vocab: int, objective: Objective, seed: int, cache: Path) -> TokenBatches:
+def token_batches(
+    settings: DataSettings, vocab: int, objective: Objective, seed: int, cache: Path, split: Split | None = None
+) -> TokenBatches:
     assert settings.seq_len
     corpus = text_corpus(settings, cache) if settings.name == "text" else synthetic_corpus(vocab, settings.seq_len)
-    return TokenBatches(corpus, settings, vocab, objective, seed)
+    return TokenBatches(corpus.part(split, settings.seq_len), settings, vocab, objective, seed)
 
 
-def reference_batches(config: CellConfig, seed: int, cache: Path) -> Batches:
+def reference_batches(config: CellConfig, seed: int, cache: Path, split: Split | None = None) -> Batches:
     model = config.model
+    if isinstance(model, VideoSettings) and config.data.path:
+        return ClipFolder(Path(config.data.path), model, config.data.rows, seed, split)
     if isinstance(model, VideoSettings):
         return ClipBatches(model, config.data.rows, seed)
     assert isinstance(model, GPT2Settings | T5Settings | PerformerSettings)
     looks_both_ways = isinstance(model, T5Settings) or (isinstance(model, PerformerSettings) and not model.causal)
-    return token_batches(config.data, model.vocab, "masked" if looks_both_ways else "next", seed, cache)
+    return token_batches(config.data, model.vocab, "masked" if looks_both_ways else "next", seed, cache, split)

@@ -31,8 +31,9 @@ class TokenBatches:
             self.packed = PackedRows(self.documents)
 
     def __getitem__(self, index: int) -> Batch:
-        random = np.random.default_rng([self.seed, index])
-        rows = self._rows(index, random)
+        # A row depends on its number alone, so two devices see what one sees with twice the batch.
+        numbers = range(index * self.settings.rows, (index + 1) * self.settings.rows)
+        rows = self._rows(numbers)
         shape = (len(rows), self.width)
         ids, positions, successors = np.zeros(shape, np.int64), np.zeros(shape, np.int64), np.full(shape, IGNORE)
         # A fixed row is a stretch of the stream, so its last token has a successor too.
@@ -50,25 +51,24 @@ class TokenBatches:
         lengths = Lengths(tuple(tuple(length for _, length in row) for row in rows), self.width, self.settings.batching)
         arrays: dict[str, NDArray[Any]] = {"input_ids": ids, "positions": positions, "labels": successors}
         if self.objective == "masked":
-            arrays |= self._mask(ids, lengths, random)
+            arrays |= self._mask(ids, lengths, numbers)
         return Batch({name: torch.from_numpy(array) for name, array in arrays.items()}, lengths)
 
-    def _mask(self, ids: NDArray[Any], lengths: Lengths, random: np.random.Generator) -> dict[str, NDArray[Any]]:
+    def _mask(self, ids: NDArray[Any], lengths: Lengths, numbers: range) -> dict[str, NDArray[Any]]:
         """Hides some real tokens in `ids`. The count of places is the same in every batch, so no graph is new."""
         shape = (len(ids), math.ceil(MASKED_SHARE * self.width))
         places, labels = np.zeros(shape, np.int64), np.full(shape, IGNORE)
         for number, row in enumerate(lengths.rows):
+            random = np.random.default_rng([self.seed, numbers[number], 1])
             hidden = random.choice(sum(row), math.ceil(MASKED_SHARE * sum(row)), replace=False)
             places[number, : len(hidden)], labels[number, : len(hidden)] = hidden, ids[number, hidden]
             ids[number, hidden] = self.vocab - 1
         return {"masked": places, "labels": labels}
 
-    def _rows(self, index: int, random: np.random.Generator) -> list[Row]:
-        count = self.settings.rows
+    def _rows(self, numbers: range) -> list[Row]:
         if self.settings.batching == "packed":
-            return [self.packed[index * count + number] for number in range(count)]
+            return [self.packed[number] for number in numbers]
         if self.settings.batching == "padded":
-            return [[document] for document in self.documents.take(index * count, count)]
-        return [
-            [(int(start), self.width)] for start in random.integers(len(self.corpus.tokens) - self.width, size=count)
-        ]
+            return [[document] for document in self.documents.take(numbers.start, len(numbers))]
+        room = len(self.corpus.tokens) - self.width
+        return [[(int(np.random.default_rng([self.seed, number]).integers(room)), self.width)] for number in numbers]

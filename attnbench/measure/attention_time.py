@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attnbench.attention.backend import Backend
-from attnbench.attention.check.bench import Bench
+from attnbench.attention.check.bench import Bench, operator
 from attnbench.attention.flops import score_pairs
 from attnbench.attention.plan import Plan
 from attnbench.measure.trace import clocked, traced
@@ -21,10 +21,6 @@ from attnbench.training.subject import Site, Subject
 
 _REPEATS = 3
 _BATCHES = 9
-
-
-def _once(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, mask: Tensor | None, plan: Plan) -> Tensor:
-    return plan.backend.call(q, k, v, plan.bind(bias, mask))
 
 
 def _twice(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, mask: Tensor | None, plan: Plan) -> Tensor:
@@ -102,5 +98,5 @@ def _terms(site: Site) -> list[tuple[Callable[..., Tensor], int]]:
         return [(_reordering, site.calls)]
     if site.problem.pattern.bias and site.calls > 1:
         # The bias is bound once for all layers. Each further call costs the difference of these two.
-        return [(_once, 2 - site.calls), (_twice, site.calls - 1)]
-    return [(_once, site.calls)]
+        return [(operator, 2 - site.calls), (_twice, site.calls - 1)]
+    return [(operator, site.calls)]

@@ -132,7 +132,7 @@ class Throughput(Callback):
         on_gpu = self._device.type == "cuda"
         if wait:
             self._clock.settled()
-        while self._closed and (not on_gpu or self._closed[0].end.query()):
+        while self._closed and self._clock.passed(self._closed[0].end):
             window = self._closed.popleft()
             seconds = self._clock.between(window.start, window.end) / 1000
             figures = {

@@ -6,7 +6,7 @@ import torch
 
 from attnbench.attention.backend import Backend, UnavailableError
 from attnbench.attention.registry import get_backend
-from attnbench.measure.jobs import CellJob, RefusalJob
+from attnbench.measure.jobs import CellJob, RefusalJob, TrainingJob
 from attnbench.training.compiling import allow_warm_starts
 from attnbench.training.subject import Subject
 from attnbench.training.subjects import make_subject
@@ -15,6 +15,10 @@ from attnbench.training.subjects import make_subject
 def set_up(job: CellJob) -> Subject:
     config, device, cache = job.config, torch.device(job.workplace.device), job.workplace.cache
     assert cache
+    if isinstance(job, TrainingJob) and job.rank and device.type == "cuda":
+        device = torch.device("cuda", device.index + job.rank.local)
+    elif isinstance(job, TrainingJob):
+        torch.set_num_threads(max(1, torch.get_num_threads() // config.devices))
     # The cache's key leaves out things that cells differ in, such as the autocast dtype.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / job.id)
     os.environ["TRITON_CACHE_DIR"] = str(cache / job.id / "triton")
@@ -47,6 +51,10 @@ def accepted_backend(subject: Subject) -> Backend:
         raise UnavailableError("unsupported", "Lightning has no 16-mixed on CPU. Use 32-true or bf16-mixed")
     if subject.device.type == "cpu" and config.compile.mode == "reduce-overhead":
         raise UnavailableError("unsupported", "reduce-overhead means CUDA graphs, which need a GPU. Use inductor")
+    if subject.device.type == "cpu" and config.strategy == "fsdp":
+        raise UnavailableError("unsupported", "Lightning has no FSDP on CPU. Use ddp")
+    if subject.device.type == "cuda" and config.devices > (there := torch.cuda.device_count() - subject.device.index):
+        raise UnavailableError("unsupported", f"it needs {config.devices} GPUs, and this machine has {there}")
     if config.pass_ == "backward" and config.compile.cuda_graphs:
         raise UnavailableError("unsupported", "a CUDA graph replays no backward pass without its forward pass")
     return backend

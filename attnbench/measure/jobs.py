@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from attnbench.config.launch import Rank
 from attnbench.config.schema import CellConfig, MeasureSettings
-from attnbench.results.record import Check, Compile, Copy, Environment, Memory, Profile, Remark, Status
+from attnbench.results.record import Check, Compile, Copy, Environment, Fit, Memory, Profile, Remark, Status, Trial
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,19 @@ class PrepareJob(CellJob):
 
 
 @dataclass(frozen=True)
-class TrialJob(CellJob):
+class TrainingJob(CellJob):
+    rank: Rank | None  # None until a cell with several devices is given its processes
+
+
+@dataclass(frozen=True)
+class FitJob(TrainingJob):
+    """Answered with a Fit now and then, and at last with Fitted. Any message to it means: checkpoint and stop."""
+
+    folder: Path
+
+
+@dataclass(frozen=True)
+class TrialJob(TrainingJob):
     """Answered with AtGate; then, once released, with a Trial and perhaps Profiled."""
 
     measure: MeasureSettings
@@ -85,6 +98,7 @@ class Probed:
     environment: Environment
     precision: str
     backends: list[str]
+    gpus: list[str]  # the UUIDs, from the chosen one on
 
 
 @dataclass(frozen=True)
@@ -120,6 +134,13 @@ class Profiled:
     profile: Profile
     cuda_graphs: bool
     memory: Memory | None  # on CPU, where only the profiler sees it
+
+
+@dataclass(frozen=True)
+class Fitted:
+    fit: Fit
+    trial: Trial
+    notes: list[str]
 
 
 @dataclass(frozen=True)

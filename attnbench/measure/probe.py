@@ -43,13 +43,14 @@ def probe(wanted: str) -> Probed:
     for package in _PACKAGES:
         with suppress(PackageNotFoundError):
             versions[package] = version(package)
-    driver = None
+    driver, gpus = None, []
     if wanted == "cpu" or not torch.cuda.is_available():
         device, precision = _cpu(), "32-true"
     else:
         index = 0 if wanted == "auto" else torch.device(wanted).index or 0
         card = torch.cuda.get_device_properties(index)
-        gpu = Gpu(f"GPU-{card.uuid}")
+        gpus = [f"GPU-{torch.cuda.get_device_properties(n).uuid}" for n in range(index, torch.cuda.device_count())]
+        gpu = Gpu(gpus[0])
         device = Device(
             type="cuda",
             name=card.name,
@@ -64,7 +65,7 @@ def probe(wanted: str) -> Probed:
     environment = Environment(
         versions=versions, device=device, driver=driver, git_commit=_git_commit(), platform=platform.platform()
     )
-    return Probed(environment, precision, backend_names())
+    return Probed(environment, precision, backend_names(), gpus)
 
 
 def _cpu() -> Device:

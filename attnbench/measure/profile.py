@@ -7,17 +7,18 @@ from attnbench.attention.backend import Backend
 from attnbench.measure.attention_time import AttentionTimer
 from attnbench.measure.jobs import Profiled
 from attnbench.measure.kernels import families, family_of, short_name
+from attnbench.measure.memory import lasting_parts
 from attnbench.measure.syncs import syncs_in_a_step, syncs_that_a_gpu_would_have
 from attnbench.measure.timer import Clock
 from attnbench.measure.trace import Trace, traced
-from attnbench.results.record import Memory, Profile
+from attnbench.results.record import Profile
 from attnbench.training.loop import Loop
 
 _STEPS = 2
 
 
 def profile_steps(
-    loop: Loop, backend: Backend, attention: AttentionTimer | None, parts: Memory, file: Path | None
+    loop: Loop, backend: Backend, attention: AttentionTimer | None, file: Path | None
 ) -> Generator[None, None, Profiled]:
     subject = loop.subject
     on_gpu = subject.device.type == "cuda"
@@ -26,7 +27,7 @@ def profile_steps(
     if on_gpu:
         syncs = yield from syncs_in_a_step()
     else:
-        syncs = syncs_that_a_gpu_would_have(subject, loop.feed.batches[len(loop.feed.served)])
+        syncs = syncs_that_a_gpu_would_have(subject, loop.feed.at(loop.feed.position))
     trace = yield from traced(subject.device, _STEPS, file)
     kernels = [name for name in trace.kernels if family_of(name)]
     forward_ms, backward_ms = attention.measure() if attention and trace.kernels else (None, None)
@@ -39,7 +40,9 @@ def profile_steps(
         host_syncs=syncs,
         fallback=_fallback(backend, trace),
     )
-    memory = None if on_gpu else parts.model_copy(update={"peak_bytes": parts.peak_bytes + trace.rise_bytes})
+    parts = lasting_parts(subject, loop.optimizers)
+    peak = parts.peak_bytes + int(loop.feed.ranks.highest(trace.rise_bytes))
+    memory = None if on_gpu else parts.model_copy(update={"peak_bytes": peak})
     family = " + ".join(families(kernels)) or None
     return Profiled(sorted(set(map(short_name, kernels))), family, profile, trace.graph_launches > 0, memory)
 

@@ -34,6 +34,10 @@ class Clock:
         synchronize(self.device)
         return self.host()
 
+    def glance(self, expected: float) -> float:
+        """The time now, without waiting for anything."""
+        return self.host()
+
     def mark(self) -> Any:
         """A point in the device's stream, without waiting for it."""
         if self.device.type != "cuda":
@@ -42,9 +46,27 @@ class Clock:
         event.record()
         return event
 
+    def passed(self, mark: Any) -> bool:
+        return bool(self.device.type != "cuda" or mark.query())
+
     def between(self, first: Any, second: Any) -> float:
         """Milliseconds."""
         return float(first.elapsed_time(second) if self.device.type == "cuda" else (second - first) * 1000)
+
+
+class SharedClock(Clock):
+    """Gives all ranks the same times, the slowest's, so that they all decide alike."""
+
+    def __init__(self, device: torch.device, highest: Callable[[float], float]) -> None:
+        super().__init__(device)
+        self.highest = highest
+
+    def settled(self) -> float:
+        synchronize(self.device)
+        return self.highest(self.host())  # ranks that are timed together share a node, and its clock
+
+    def glance(self, expected: float) -> float:
+        return expected  # asking the others would hold up the step
 
 
 @dataclass(frozen=True)
@@ -91,7 +113,7 @@ def time_window(clock: Clock, settings: MeasureSettings, step_seconds: float) ->
     start = clock.settled()
     marks = [clock.mark()]
     while (steps := len(marks) - 1) < settings.min_steps or (
-        steps < enough and clock.host() - start < settings.seconds
+        steps < enough and clock.glance(start + steps * step_seconds) - start < settings.seconds
     ):
         yield
         marks.append(clock.mark())

@@ -17,7 +17,7 @@ from attnbench.measure.timer import synchronize
 from attnbench.training import phases
 from attnbench.training.phases import Phase
 
-_MARK = "attnbench::"
+_MARK = "phase: "
 
 
 @dataclass

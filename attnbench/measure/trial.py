@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
+from typing import Any
 
 from attnbench.attention.backend import Backend
 from attnbench.attention.check import WrongError
@@ -14,10 +15,11 @@ from attnbench.measure.compile_log import CompileTimer
 from attnbench.measure.jobs import AtGate, TrialJob
 from attnbench.measure.memory import footprint, forget_peak, lasting_parts, require_within_limit, with_cuda_peak
 from attnbench.measure.profile import profile_steps
-from attnbench.measure.timer import Clock, time_window, warm_up
+from attnbench.measure.timer import Clock, SharedClock, Window, time_window, warm_up
 from attnbench.results.record import Trial
 from attnbench.training.loop import Feed, Loop
 from attnbench.training.plain_loop import loop_for
+from attnbench.training.ranks import Ranks
 from attnbench.training.subject import Subject
 
 _WARM_UP_SEED = 1 << 32
@@ -29,7 +31,7 @@ def run_trial(subject: Subject, job: TrialJob, connection: Connection) -> None:
     backend = get_backend(subject.config.attention)
     subject.use(backend)
     attention = AttentionTimer(subject, backend) if job.profile and not subject.config.op else None
-    loop = loop_for(subject, Feed(subject.batches(_WARM_UP_SEED + job.round)))
+    loop = loop_for(subject, Feed(subject.batches(_WARM_UP_SEED + job.round), Ranks(job.rank)))
     loop.run(_steps(loop, backend, attention, job, connection))
 
 
@@ -38,7 +40,8 @@ def _steps(
 ) -> Iterator[None]:
     subject = loop.subject
     device, config = subject.device, subject.config
-    clock, compiling = Clock(device), CompileTimer()
+    ranks, compiling = loop.feed.ranks, CompileTimer()
+    clock = Clock(device) if ranks.count == 1 else SharedClock(device, ranks.highest)
     timed_batches = subject.batches(config.train.seed + job.round)  # the same for all cells of the round
     for _ in range(subject.starting_steps):
         yield
@@ -49,39 +52,51 @@ def _steps(
     connection.send(AtGate(footprint(device)))
     connection.recv()
 
-    warm = yield from warm_up(clock, job.measure, lambda: compiling.events)
+    warm = yield from warm_up(clock, job.measure, lambda: int(ranks.highest(compiling.events)))
     loop.feed.switch_to(timed_batches)
     forget_peak(device)
     compile_seconds, compiles = compiling.seconds, compiling.events
     window = yield from time_window(clock, job.measure, warm.step_seconds)
 
-    parts = lasting_parts(subject, loop.optimizers)
-    loss = None if loop.last_loss is None else float(loop.last_loss) * config.train.accumulate
+    loss = None if loop.last_loss is None else float(loop.last_loss)
     if loss is not None and not math.isfinite(loss):
         raise WrongError(f"the loss became {loss}, and NaNs are not timed. Lower train.lr if all rows say so")
-    served = Counter(loop.feed.served)
-    flops = [count * times for lengths, times in served.items() if (count := subject.flops(lengths))]
-    connection.send(
-        Trial(
-            round=job.round,
-            seconds=window.seconds,
-            step_ms=window.step_ms,
-            tokens=sum(lengths.tokens for lengths in served.elements()),
-            slots=sum(lengths.slots for lengths in served.elements()),
-            flops=_FLOPS[config.pass_] * sum(flops)
-            if flops and len(flops) == sum(x.tokens > 0 for x in served)
-            else None,
-            data_seconds=loop.feed.seconds,
-            warmup_steps=subject.starting_steps + warm.steps,
-            steady=warm.steady,
-            loss=loss,
-            memory=with_cuda_peak(parts, subject) if device.type == "cuda" else None,
-            compile_seconds=compile_seconds,
-            compiles_in_window=compiling.events - compiles,
-        )
-    )
+    warming = {"warmup_steps": subject.starting_steps + warm.steps, "steady": warm.steady}
+    compiled = {"compile_seconds": compile_seconds, "compiles_in_window": compiling.events - compiles}
+    connection.send(trial_of(loop, window, round=job.round, loss=loss, **warming, **compiled))
     if job.profile:
-        profiled = yield from profile_steps(loop, backend, attention, parts, job.trace)
+        profiled = yield from profile_steps(loop, backend, attention, None if ranks.index else job.trace)
         if profiled.memory:
             require_within_limit(profiled.memory, config.memory_limit)
         connection.send(profiled)
+
+
+def trial_of(loop: Loop, window: Window, **fields: Any) -> Trial:
+    """Of the batches that the feed has served: all ranks' work, in the slowest's time and the largest's memory."""
+    subject, served = loop.subject, Counter(lengths for lengths, _ in loop.feed.served)
+    flops = [(subject.flops(lengths), times) for lengths, times in served.items()]
+    known = all(count is not None for count, _ in flops)
+    own = Trial(
+        seconds=window.seconds,
+        step_ms=window.step_ms,
+        tokens=sum(lengths.tokens * times for lengths, times in served.items()),
+        slots=sum(lengths.slots * times for lengths, times in served.items()),
+        flops=_FLOPS[subject.config.pass_] * sum((count or 0) * times for count, times in flops) if known else None,
+        data_seconds=sum(seconds for _, seconds in loop.feed.served),
+        memory=with_cuda_peak(lasting_parts(subject, loop.optimizers), subject)
+        if subject.device.type == "cuda"
+        else None,
+        ranks=loop.feed.ranks.count,
+        **fields,
+    )
+    trials = loop.feed.ranks.gather(own)
+    return own.model_copy(
+        update={
+            "seconds": max(trial.seconds for trial in trials),
+            "tokens": sum(trial.tokens for trial in trials),
+            "slots": sum(trial.slots for trial in trials),
+            "flops": sum(trial.flops or 0 for trial in trials) if all(trial.flops for trial in trials) else None,
+            "data_seconds": max(trial.data_seconds for trial in trials),
+            "memory": max((t.memory for t in trials if t.memory), key=lambda memory: memory.peak_bytes, default=None),
+        }
+    )

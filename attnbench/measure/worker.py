@@ -1,6 +1,7 @@
 """Runs one job in a child process. Here, and nowhere else, an exception becomes a status."""
 
 import faulthandler
+import gc
 import os
 import traceback
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from attnbench.config.subjects import OwnSettings
 from attnbench.errors import InputError
 from attnbench.measure import jobs
 from attnbench.measure.cell import accepted_backend, set_up
+from attnbench.measure.fit import Fitting
 from attnbench.measure.peak import peak_flops
 from attnbench.measure.prepare import prepare
 from attnbench.measure.probe import probe, report_backend
@@ -34,6 +36,8 @@ def preload() -> None:
     for module in ("torch._dynamo", "torch._inductor.compile_fx", "torch.nn.attention.flex_attention"):
         import_module(module)
     import_module("torch._inductor.codecache").torch_key()
+    gc.collect()
+    gc.freeze()  # no child then has to look through all that was imported
 
 
 def work(connection: Connection) -> None:
@@ -63,6 +67,9 @@ def _answer(job: jobs.Job, connection: Connection) -> object:
     subject = set_up(job)
     if isinstance(job, jobs.TrialJob):
         run_trial(subject, job, connection)
+        return None
+    if isinstance(job, jobs.FitJob):
+        Fitting(subject, job, connection).run()
         return None
     actions: dict[type, Callable[[], object]] = {
         jobs.DataJob: lambda: _read_data(subject),

@@ -1,8 +1,9 @@
 """What to use, and what the figures do not say."""
 
 from attnbench.report import numbers
-from attnbench.report.labels import cell_label
+from attnbench.report.labels import cell_label, varying_keys
 from attnbench.report.table import Table
+from attnbench.report.training import fit_command
 from attnbench.results.ranking import Standing, standings
 from attnbench.results.record import Results
 
@@ -12,7 +13,18 @@ _UNMEASURED = ("missing", "broken", "pending", "timeout")
 def recommendations(results: Results, tables: list[Table]) -> dict[str, str]:
     """By group."""
     found = standings(results.cells, results.measure.trials)
+    if results.kind == "fit":
+        return dict.fromkeys((table.group for table in tables), "These speeds are of one training each, so no verdict.")
     return {table.group: _recommend(found.get(table.group), table) for table in tables}
+
+
+def fit_commands(results: Results) -> dict[str, str]:
+    """By group, for its fastest cell."""
+    if results.kind == "fit":
+        return {}
+    varying = varying_keys(cell.config for cell in results.cells)
+    found = standings(results.cells, results.measure.trials)
+    return {group: command for group, each in found.items() if (command := fit_command(results, each.best, varying))}
 
 
 def _recommend(standing: Standing | None, table: Table) -> str:

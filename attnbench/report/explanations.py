@@ -57,7 +57,7 @@ def _attention_ms_a_token(cell: Cell) -> float | None:
 
 def compile_matrix(results: Results) -> Grid | None:
     compiled = [cell for cell in results.cells if cell.config.compile.enabled]
-    if not compiled:
+    if not compiled or results.kind == "fit":
         return None
     varying = varying_keys(cell.config for cell in compiled)
     options = [key for key in varying if key.startswith("compile.") and key != "compile.mode"]

@@ -24,7 +24,7 @@ def _figures(cell: Cell) -> dict[str, Any]:
     metrics, versus = cell.metrics, cell.vs_baseline
     low, high = (metrics and metrics.it_per_s_ci) or (None, None)
     ratio_low, ratio_high = (versus and versus.ci) or (None, None)
-    measured = ("it_per_s", "tokens_per_s", "step_ms", "peak_memory_bytes", "tflops", "mfu")
+    measured = ("it_per_s", "tokens_per_s", "step_ms", "peak_memory_bytes", "tflops", "mfu", "scaling_efficiency")
     return {
         "status": cell.status,
         **{name: getattr(metrics, name, None) for name in measured},

@@ -2,12 +2,13 @@
 
 import re
 
-from attnbench.report.advice import caveats, recommendations
+from attnbench.report.advice import caveats, fit_commands, recommendations
 from attnbench.report.explanations import chief_findings, compile_matrix, crossover_sentences, profile_grid
 from attnbench.report.grid import Grid
 from attnbench.report.labels import printable
 from attnbench.report.side_by_side import run_names, side_by_side
 from attnbench.report.table import tables
+from attnbench.report.training import training_grid
 from attnbench.results.compare import facts
 from attnbench.results.record import Results
 
@@ -42,14 +43,15 @@ def markdown(runs: list[Results]) -> str:
 
 def _run_lines(results: Results) -> list[str]:
     ranked, cells = tables(results), {cell.id: cell for cell in results.cells}
-    advice, lines = recommendations(results, ranked), []
+    advice, commands, lines = recommendations(results, ranked), fit_commands(results), []
     for table in ranked:
         rows = [row.labels + (row.figures or [row.cell.status]) for row in table.rows]
         lines += grid_lines(Grid(table.title, table.label_headings + table.figure_headings, rows))
         lines += _bullets([f"{', '.join(row.labels)}: {row.failure}" for row in table.rows if not row.figures])
         lines += [escape(advice[table.group]), ""]
+        lines += [f"    {printable(commands[table.group])}", ""] if table.group in commands else []
     lines += _bullets(crossover_sentences(results) + chief_findings(results) + caveats(results))
-    for grid in (*(profile_grid(table, cells) for table in ranked), compile_matrix(results)):
+    for grid in (training_grid(results), *(profile_grid(table, cells) for table in ranked), compile_matrix(results)):
         lines += grid_lines(grid) if grid else []
     environment = " · ".join(f"{name} {value}" for name, value in facts(results.environment).items())
     return [*lines, escape(environment), "", f"    {printable(results.command)}", ""]

@@ -56,6 +56,7 @@ def tables(results: Results) -> list[Table]:
             headings = ["ms", "vs baseline", "TFLOP/s", "memory"] + ["GPU ms", "launch ms"] * any(
                 "GPU ms" in f for f in figures
             )
+        headings += ["scaling"] * any("scaling" in own for own in figures)
         headings += ["compiling"] * any(cell.compile for cell in cells)
         rows = [
             Row(cell, _labels(cell, extra), [own.get(heading, "") for heading in headings] if own else [])
@@ -89,6 +90,8 @@ def _figures(cell: Cell) -> dict[str, str]:
         "MFU": "" if mfu is None else f"{mfu:.0%}" if mfu >= 0.1 else f"{mfu:.1%}",
         "memory": numbers.size(metrics.peak_memory_bytes) if metrics.peak_memory_bytes else "",
     }
+    if metrics.scaling_efficiency:
+        figures["scaling"] = f"{metrics.scaling_efficiency:.0%}"
     if (profile := cell.profile) and profile.launches and profile.launch_ms:
         figures["GPU ms"] = numbers.significant(sum(profile.phases_ms.values()))
         figures["launch ms"] = numbers.significant(profile.launch_ms, 2)

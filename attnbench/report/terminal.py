@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from attnbench.report.advice import caveats, recommendations
+from attnbench.report.advice import caveats, fit_commands, recommendations
 from attnbench.report.explanations import chief_findings, compile_matrix, crossover_sentences, profile_grid
 from attnbench.report.grid import Grid
 from attnbench.report.labels import printable
 from attnbench.report.table import Table, tables
+from attnbench.report.training import training_grid
 from attnbench.results.record import Results
 
 _GAP = "  "
@@ -38,7 +39,7 @@ def print_grid(console: Console, grid: Grid) -> None:
 
 def print_results(console: Console, results: Results) -> None:
     ranked = tables(results)
-    advice = recommendations(results, ranked)
+    advice, commands = recommendations(results, ranked), fit_commands(results)
     cells = {cell.id: cell for cell in results.cells}
     brief = len(cells) > _CELLS_WITH_PROFILES
     for grid in (*(profile_grid(table, cells) for table in ranked if not brief), compile_matrix(results)):
@@ -55,6 +56,11 @@ def print_results(console: Console, results: Results) -> None:
         _print_table(console, table)
         say(console, "")
         say(console, advice[table.group], "bold green")
+        if table.group in commands:
+            say(console, f"To train with it: {commands[table.group]}")
+    if grid := training_grid(results):
+        say(console, "")
+        print_grid(console, grid)
     say(console, "")
     for sentence in crossover_sentences(results):
         say(console, sentence, "bold")

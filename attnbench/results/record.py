@@ -29,6 +29,7 @@ FindingKind = Literal[
 # unpadded: padding was taken out for the whole model. in fp32: attention casts its inputs up.
 Remark = Literal["unpadded", "in fp32"]
 Phase = Literal["data", "forward", "backward", "optimizer"]
+Kind = Literal["run", "fit"]
 Interval = tuple[float, float]
 
 
@@ -77,6 +78,7 @@ class Trial(Record):
     tokens: int  # real ones
     slots: int  # with padding
     flops: float | None
+    ranks: int = 1  # tokens, slots and flops are their sums
     data_seconds: float = 0.0  # in the loader
     warmup_steps: int
     steady: bool  # False if the warm-up reached its cap
@@ -172,6 +174,7 @@ class Metrics(Record):
     memory_split_bytes: dict[str, int] | None
     tflops: float | None
     mfu: float | None
+    scaling_efficiency: float | None = None  # against as many times the same cell on one device
 
 
 class Comparison(Record):
@@ -186,6 +189,18 @@ class Comparison(Record):
 class Finding(Record):
     kind: FindingKind
     message: str
+
+
+class Point(Record):
+    step: int
+    seconds: float  # in training steps so far
+    loss: float
+
+
+class Fit(Record):
+    steps: int
+    curve: list[Point]  # each is the mean since the one before
+    validation: list[Point]
 
 
 class Cell(Record):
@@ -210,6 +225,7 @@ class Cell(Record):
     profile: Profile | None = None
     copies: list[Copy] = []
     findings: list[Finding] = []
+    fit: Fit | None = None
 
     @property
     def sized_config(self) -> CellConfig:
@@ -224,6 +240,7 @@ class Shard(Record):
 
 class Results(Record):
     schema_version: int = SCHEMA_VERSION
+    kind: Kind = "run"
     name: str
     command: str
     started: str

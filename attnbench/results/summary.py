@@ -10,8 +10,9 @@ from attnbench.results.statistics import mean_interval
 
 def summarise(results: Results) -> None:
     comparisons = against_baselines(results.cells, results.measure.trials)
+    on_cpu = results.environment.device.type == "cpu"
     for cell in results.cells:
-        cell.metrics = _metrics(cell, results.peaks.get(peak_key(cell.config))) if cell.status == "ok" else None
+        cell.metrics = _metrics(cell, results.peaks.get(peak_key(cell.config)), on_cpu) if cell.status == "ok" else None
         cell.vs_baseline = comparisons.get(cell.id)
         if cell.compile and cell.trials:
             cell.compile.warm_seconds = median(trial.compile_seconds for trial in cell.trials)
@@ -20,7 +21,16 @@ def summarise(results: Results) -> None:
             step_ms = cell.metrics.step_ms if cell.profile.launches else sum(cell.profile.phases_ms.values())
             cell.profile.attention_share = min(1.0, attention / step_ms)
     _add_break_even_steps(results.cells)
+    _add_scaling_efficiency(results.cells)
     add_findings(results)
+
+
+def _add_scaling_efficiency(cells: list[Cell]) -> None:
+    for twins in partition(cells, lambda cell: cell.config.model_dump_json(exclude={"devices", "strategy"})).values():
+        alone = next((c.metrics for c in twins if c.config.devices == 1 and c.config.strategy == "ddp"), None)
+        for cell in twins:
+            if alone and cell.metrics and cell.config.devices > 1:
+                cell.metrics.scaling_efficiency = cell.metrics.tokens_per_s / alone.tokens_per_s / cell.config.devices
 
 
 def _add_break_even_steps(cells: list[Cell]) -> None:
@@ -33,12 +43,13 @@ def _add_break_even_steps(cells: list[Cell]) -> None:
                 cell.compile.break_even_steps = max(1.0, cell.compile.seconds / gain) if gain > 0 else None
 
 
-def _metrics(cell: Cell, peak: Peak | None) -> Metrics:
+def _metrics(cell: Cell, peak: Peak | None, on_cpu: bool) -> Metrics:
     it_per_s, interval = mean_interval([trial.it_per_s for trial in cell.trials])
     steps = [ms for trial in cell.trials for ms in trial.step_ms]
     cuts = quantiles(steps, n=100, method="inclusive") if len(steps) > 1 else steps * 99
     memory = max((trial.memory for trial in cell.trials if trial.memory), key=lambda m: m.peak_bytes, default=None)
     flop_rates = [trial.flops / trial.seconds for trial in cell.trials if trial.flops]
+    peak_shares = 1 if on_cpu else cell.trials[0].ranks  # ranks on CPU share the cores that were measured
     parts = ("weights", "gradients", "optimizer", "activations")
     return Metrics(
         it_per_s=it_per_s,
@@ -50,5 +61,5 @@ def _metrics(cell: Cell, peak: Peak | None) -> Metrics:
         reserved_memory_bytes=memory.reserved_bytes if memory else None,
         memory_split_bytes={part: getattr(memory, f"{part}_bytes") for part in parts} if memory else None,
         tflops=geometric_mean(flop_rates) / 1e12 if flop_rates else None,
-        mfu=geometric_mean(flop_rates) / peak.flops_per_s if peak and flop_rates else None,
+        mfu=geometric_mean(flop_rates) / peak.flops_per_s / peak_shares if peak and flop_rates else None,
     )

@@ -16,7 +16,7 @@ from attnbench.config.experiment import RunPlan
 from attnbench.config.subjects import split_function
 from attnbench.errors import InputError
 from attnbench.results import store
-from attnbench.results.record import Cell, Environment, Results, Shard
+from attnbench.results.record import Cell, Environment, Kind, Results, Shard
 from attnbench.results.shards import cells_of_shard
 
 _OURS = {store.FILE_NAME, f".{store.FILE_NAME}.partial", ".lock", "cache", "logs", "traces"}
@@ -75,7 +75,8 @@ class RunFolder:
             return fresh
         stored = store.load(self.path)
         if changes := _changes(stored, fresh):
-            raise InputError(f"cannot resume {self.path}: {'; '.join(changes)}. Use a new --out folder")
+            hint = ", where train.resume can name a checkpoint of this one" if stored.kind == "fit" else ""
+            raise InputError(f"cannot resume {self.path}: {'; '.join(changes)}. Use a new --out folder{hint}")
         stored.measure = fresh.measure
         return stored
 
@@ -88,15 +89,18 @@ class RunFolder:
                     log.unlink()
 
 
-def new_results(name: str, command: str, plan: RunPlan, environment: Environment, shard: Shard | None) -> Results:
+def new_results(
+    kind: Kind, name: str, command: str, plan: RunPlan, environment: Environment, shard: Shard | None
+) -> Results:
     cells = cells_of_shard(plan.cells, shard) if shard else plan.cells
     return Results(
+        kind=kind,
         name=name,
         command=command,
         started=datetime.now().astimezone().isoformat(timespec="seconds"),
         environment=environment.model_copy(update={"sources": _sources(plan)}),
         config=plan.config,
-        measure=plan.settings.measure,
+        measure=plan.settings.measure.model_copy(update={"trials": 1} if kind == "fit" else {}),
         scaled_down=plan.scaled_down,
         shard=shard,
         cells=[Cell(id=cell.id, group=cell.group, baseline=cell.baseline, config=cell.config) for cell in cells],
@@ -141,6 +145,11 @@ def _with_local_imports(files: list[str]) -> set[Path]:
 
 def _changes(stored: Results, fresh: Results) -> list[str]:
     old, new = stored.environment, fresh.environment
+    if fresh.kind == "fit":  # a requeued job goes on with another card of the same model
+        card = {"uuid", "index", "power_limit_w"}
+        old = old.model_copy(
+            update={"driver": new.driver, "device": old.device.model_copy(update=new.device.model_dump(include=card))}
+        )
     changes = [
         f"{name} was {old.versions.get(name, 'not installed')} and is {new.versions.get(name, 'not installed')}"
         for name in sorted(old.versions.keys() | new.versions.keys())
@@ -150,7 +159,11 @@ def _changes(stored: Results, fresh: Results) -> list[str]:
         changes.append(f"it ran on another device or driver ({old.device.name}, {old.device.uuid or old.device.type})")
     limits = {"timeout", "budget"}
     cells = [{(cell.id, cell.baseline) for cell in results.cells} for results in (stored, fresh)]
-    if cells[0] != cells[1] or stored.measure.model_dump(exclude=limits) != fresh.measure.model_dump(exclude=limits):
+    if (
+        stored.kind != fresh.kind
+        or cells[0] != cells[1]
+        or stored.measure.model_dump(exclude=limits) != fresh.measure.model_dump(exclude=limits)
+    ):
         return [*changes, f"the config differs from that of `{stored.command}`"]
     changed = [
         name for name in old.sources.keys() | new.sources.keys() if old.sources.get(name) != new.sources.get(name)

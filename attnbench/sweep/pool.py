@@ -8,6 +8,7 @@ import psutil
 
 from attnbench.measure.jobs import Job
 from attnbench.sweep.processes import Child, first_with_news
+from attnbench.sweep.team import Team
 
 _HOST_BYTES_OF_A_JOB = 3 << 30
 
@@ -18,10 +19,10 @@ def capacity() -> int:
     return max(1, min(cores, psutil.virtual_memory().available // _HOST_BYTES_OF_A_JOB))
 
 
-def answers(jobs: Iterable[Job], start: Callable[[Job], Child], width: int) -> Iterator[tuple[Any, Any]]:
+def answers(jobs: Iterable[Job], start: Callable[[Job], Child | Team], width: int) -> Iterator[tuple[Any, Any]]:
     """Each job with its one answer, as they finish."""
     waiting = list(jobs)
-    running: list[Child] = []
+    running: list[Child | Team] = []
     try:
         while waiting or running:
             while waiting and len(running) < width:

@@ -10,6 +10,8 @@ from attnbench.sweep.state import Run, may_be_crowding
 
 
 def prepare_cells(run: Run, cells: list[Cell]) -> None:
+    if not cells:
+        return
     if unsized := [cell for cell in cells if cell.config.data.batch_size == "max" and not cell.batch_size]:
         size_cells(run, unsized)
         cells = [cell for cell in cells if cell.status == "pending"]

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 from attnbench.errors import InputError
 from attnbench.measure import server
@@ -78,12 +78,16 @@ class Child:
 
     def release(self) -> None:
         """Let it pass its gate. The wait there was not its fault, so its time starts anew."""
-        self._restart_clock()
+        self.restart_clock()
         with contextlib.suppress(ConnectionError):
             self._data.send(None)
 
-    def _restart_clock(self) -> None:
+    def restart_clock(self) -> None:
         self.deadline = time.monotonic() + self.timeout if self.timeout else None
+
+    @property
+    def pipes(self) -> list[Any]:
+        return [self._data, self._life]
 
     def has_news(self) -> bool:
         if not self._running and self._life.poll():
@@ -93,7 +97,7 @@ class Child:
                 self.server.process.wait()
                 raise InputError(f"torch or Lightning does not load: {self.server.last_words()}") from None
             self._running = True
-            self._restart_clock()
+            self.restart_clock()
         late = self.deadline is not None and time.monotonic() > self.deadline
         return self._running and (late or self._data.poll() or self._life.poll())
 
@@ -137,10 +141,20 @@ class Child:
         return code
 
 
-def first_with_news(children: Iterable[Child], meanwhile: Callable[[], None] = lambda: None) -> Child:
+class Watched(Protocol):
+    @property
+    def pipes(self) -> list[Any]: ...
+
+    def has_news(self) -> bool: ...
+
+
+Watching = TypeVar("Watching", bound=Watched)
+
+
+def first_with_news(children: Iterable[Watching], meanwhile: Callable[[], None] = lambda: None) -> Watching:
     children = list(children)
     while not (found := next((child for child in children if child.has_news()), None)):
-        wait([end for child in children for end in (child._data, child._life)], timeout=0.1)
+        wait([pipe for child in children for pipe in child.pipes], timeout=0.1)
         meanwhile()
     return found
 

@@ -15,5 +15,8 @@ class Progress:
     def finished(self, cell: Cell, outcome: str) -> None:
         pass
 
+    def reached(self, cell: Cell, step: int, outcome: str) -> None:
+        pass
+
     def note(self, text: str) -> None:
         pass

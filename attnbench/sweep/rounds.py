@@ -10,18 +10,19 @@ from contextlib import ExitStack
 
 import psutil
 
-from attnbench.measure.gpu import Gpu
+from attnbench.measure.gpu import Gpus
 from attnbench.measure.jobs import AtGate, Failed, Profiled, TrialJob
 from attnbench.results.record import Cell, Trial
 from attnbench.sweep.pool import capacity
 from attnbench.sweep.processes import Child, first_with_news
 from attnbench.sweep.state import Run, may_be_crowding
+from attnbench.sweep.team import Team
 
 _SHARE_OF_FREE_MEMORY = 0.85
 
 
 class Rounds:
-    def __init__(self, run: Run, gpu: Gpu | None) -> None:
+    def __init__(self, run: Run, gpu: Gpus | None) -> None:
         self.run, self.gpu = run, gpu
         self._repeated: set[tuple[str, int]] = set()
 
@@ -38,7 +39,7 @@ class Rounds:
         free = (self.gpu.free_bytes() or 0) if self.gpu else psutil.virtual_memory().available // 2
         room, size = _SHARE_OF_FREE_MEMORY * free, 0
         for cell in waiting[: capacity()]:
-            room -= cell.footprint_bytes or float("inf")
+            room -= (cell.config.devices == 1 and cell.footprint_bytes) or float("inf")  # ranks start alone
             size += room >= 0
         return waiting[: max(1, size)]
 
@@ -46,8 +47,11 @@ class Rounds:
         """Yields the cells whose trial must be repeated."""
         run = self.run
         with ExitStack() as stack:
-            cells = {stack.enter_context(run.start(self._job(cell))): cell for cell in wave}
-            gates: dict[Child, AtGate | Failed] = {}
+            cells: dict[Child | Team, Cell] = {}
+            for cell in wave:
+                cells[child := run.start(self._job(cell))] = cell
+                stack.callback(child.close)
+            gates: dict[Child | Team, AtGate | Failed] = {}
             while len(gates) < len(cells):
                 child = first_with_news(cells.keys() - gates.keys())
                 gates[child] = child.receive()
@@ -74,9 +78,9 @@ class Rounds:
         run = self.run
         measure, number = run.results.measure, len(cell.trials)
         trace = run.folder.path.resolve() / "traces" / f"{cell.id}.json" if measure.trace else None
-        return TrialJob(run.workplace, cell.id, cell.sized_config, measure, number, number == 0, trace)
+        return TrialJob(run.workplace, cell.id, cell.sized_config, None, measure, number, number == 0, trace)
 
-    def _time_one(self, child: Child) -> tuple[Trial, Profiled | Failed | None] | Failed:
+    def _time_one(self, child: Child | Team) -> tuple[Trial, Profiled | Failed | None] | Failed:
         gpu, heat = self.gpu, []
         load = gpu.foreign_load() if gpu else 0
         child.release()
@@ -85,7 +89,7 @@ class Rounds:
         child.close()
         if isinstance(trial, Failed):
             return trial
-        if isinstance(profiled, Failed) and not gpu:
+        if isinstance(profiled, Failed) and trial.memory is None:
             return profiled  # on CPU it is the profile that measures the memory
         if load := load or (gpu.foreign_load() if gpu else 0):
             trial.noise = f"another job kept the GPU {load}% busy"

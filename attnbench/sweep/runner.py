@@ -3,18 +3,19 @@
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from attnbench.config.experiment import Experiment
+from attnbench.config.schema import FIT_KEYS
 from attnbench.config.subjects import HfSettings, OwnSettings
 from attnbench.errors import InputError
-from attnbench.measure.gpu import Gpu
+from attnbench.measure.gpu import Gpus
 from attnbench.measure.jobs import DataJob, Failed, PeakJob
 from attnbench.results.ranking import next_round
-from attnbench.results.record import Peak, Results, Shard, peak_key
+from attnbench.results.record import Kind, Peak, Results, Shard, peak_key
 from attnbench.sweep.folder import RunFolder, new_results
 from attnbench.sweep.pool import answers, capacity
 from attnbench.sweep.preparation import prepare_cells
@@ -28,22 +29,42 @@ from attnbench.sweep.survey import survey
 def run_experiment(
     experiment: Experiment, folder: RunFolder, command: str, progress: Progress, shard: Shard | None = None
 ) -> Results:
-    with folder.held():
-        progress.stage("Loading torch")
-        found = survey(experiment)
-        results = folder.resumed(new_results(experiment.name, command, found.plan, found.environment, shard))
-        run = Run(results, folder, found.workplace(folder.cache), progress)
-        progress.planned(results.cells)
-        try:
-            with _gpu_to_ourselves(run) as gpu:
-                _read_data(run)
-                run.save()
-                _measure(run, gpu)
-        except InputError as error:
-            raise experiment.located(error) from None
+    with opened_run(experiment, folder, command, progress, shard=shard) as (run, gpus):
+        results = run.results
+        if for_fit := {
+            key for c in results.cells for key in c.config.train.model_dump(exclude_defaults=True) if key in FIT_KEYS
+        }:
+            progress.note(f"Only `fit` uses {', '.join(f'train.{key}' for key in sorted(for_fit))}.")
+        _measure(run, gpus)
         unfinished = any(cell.status == "pending" for cell in results.cells)
         folder.tidy(finished=not unfinished and not next_round(results.cells, results.measure.trials))
     return results
+
+
+@contextmanager
+def opened_run(
+    experiment: Experiment,
+    folder: RunFolder,
+    command: str,
+    progress: Progress,
+    *,
+    kind: Kind = "run",
+    shard: Shard | None = None,
+) -> Iterator[tuple[Run, Gpus | None]]:
+    """With its folder and its GPUs held, its data read, and its cells saved."""
+    with folder.held():
+        progress.stage("Loading torch")
+        found = survey(experiment)
+        results = folder.resumed(new_results(kind, experiment.name, command, found.plan, found.environment, shard))
+        run = Run(results, folder, found.workplace(folder.cache), progress)
+        progress.planned(results.cells)
+        try:
+            with _gpus_to_ourselves(run, found.gpus) as gpus:
+                _read_data(run)
+                run.save()
+                yield run, gpus
+        except InputError as error:
+            raise experiment.located(error) from None
 
 
 def _read_data(run: Run) -> None:
@@ -60,30 +81,24 @@ def _read_data(run: Run) -> None:
 
 
 @contextmanager
-def _gpu_to_ourselves(run: Run) -> Iterator[Gpu | None]:
-    uuid = run.results.environment.device.uuid
-    if uuid is None:
-        yield None
-        return
+def _gpus_to_ourselves(run: Run, uuids: list[str]) -> Iterator[Gpus | None]:
     # Not TMPDIR, which schedulers make private to each job.
     shared = Path("/tmp") if Path("/tmp").is_dir() else Path(tempfile.gettempdir())
-    lock = FileLock(shared / f"attnbench-{uuid}.lock", mode=0o666)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        run.progress.stage("Waiting for another run to finish with this GPU")
-        lock.acquire()
-    run.started = time.monotonic()
-    try:
-        gpu = Gpu(uuid)
-        if gpu.utilisation() is None:
+    with ExitStack() as held:
+        for uuid in sorted(uuids):  # in one order for all, so that no two runs wait for each other
+            lock = FileLock(shared / f"attnbench-{uuid}.lock", mode=0o666)
+            try:
+                held.enter_context(lock.acquire(timeout=0))
+            except Timeout:
+                run.progress.stage("Waiting for another run to finish with this GPU")
+                held.enter_context(lock.acquire())
+        run.started, gpus = time.monotonic(), Gpus(uuids) if uuids else None
+        if gpus and any(gpu.utilisation() is None for gpu in gpus.all):
             run.progress.note("NVML gives no utilisation for this GPU, so another job on it would go unnoticed.")
-        yield gpu
-    finally:
-        lock.release()
+        yield gpus
 
 
-def _measure(run: Run, gpu: Gpu | None) -> None:
+def _measure(run: Run, gpu: Gpus | None) -> None:
     cells, settings = run.results.cells, run.results.measure
     rounds = Rounds(run, gpu)
     unprepared = [cell for cell in cells if cell.status == "pending" and not cell.check]
@@ -92,16 +107,16 @@ def _measure(run: Run, gpu: Gpu | None) -> None:
     while unprepared and not run.out_of_time:
         prepare_cells(run, unprepared[:step])
         unprepared = unprepared[step:]
-        _find_peaks(run)
+        find_peaks(run)
         if untimed := [cell for cell in cells if cell.status == "pending" and cell.check]:
             rounds.time(untimed)
-    _find_peaks(run)
+    find_peaks(run)
     while not run.out_of_time and (due := next_round(cells, settings.trials)):
         rounds.time(due)
     run.save()
 
 
-def _find_peaks(run: Run) -> None:
+def find_peaks(run: Run) -> None:
     for cell in run.results.cells:
         if cell.check and (key := peak_key(cell.config)) not in run.results.peaks:
             job = PeakJob(run.workplace, cell.id, cell.sized_config)

@@ -3,13 +3,14 @@
 import time
 from dataclasses import dataclass, field
 
-from attnbench.measure.jobs import CellJob, Failed, Job, Workplace
+from attnbench.measure.jobs import CellJob, Failed, Job, TrainingJob, Workplace
 from attnbench.results import store
 from attnbench.results.record import Cell, Results
 from attnbench.results.summary import summarise
 from attnbench.sweep.folder import RunFolder
 from attnbench.sweep.processes import Child
 from attnbench.sweep.progress import Progress
+from attnbench.sweep.team import Team
 
 
 @dataclass
@@ -25,9 +26,12 @@ class Run:
         budget = self.results.measure.budget
         return budget is not None and time.monotonic() - self.started > budget
 
-    def start(self, job: Job, log: str | None = None) -> Child:
+    def start(self, job: Job, log: str | None = None) -> Child | Team:
         assert isinstance(job, CellJob)
-        return Child(job, self.folder.logs / f"{log or job.id}.log", self.results.measure.timeout)
+        file, timeout = self.folder.logs / f"{log or job.id}.log", self.results.measure.timeout
+        if isinstance(job, TrainingJob) and not job.rank and job.config.devices > 1:
+            return Team(job, file, timeout)
+        return Child(job, file, timeout)
 
     def fail(self, cell: Cell, failure: Failed) -> None:
         cell.status, cell.reason = failure.status, failure.reason

@@ -19,6 +19,7 @@ _TIMEOUT = 600
 class Survey:
     environment: Environment
     plan: RunPlan
+    gpus: list[str]
 
     def workplace(self, cache: Path) -> Workplace:
         return Workplace(device_name(self.environment), self.plan.settings.plugins, cache)
@@ -43,7 +44,7 @@ def survey(experiment: Experiment) -> Survey:
     except InputError as error:
         raise experiment.located(error) from None
     plan = experiment.plan(Machine(found.environment.device.type, found.precision, found.backends))
-    return Survey(found.environment, plan)
+    return Survey(found.environment, plan, found.gpus[: max(cell.config.devices for cell in plan.cells)])
 
 
 def refusals(found: Survey, cells: list[PlannedCell]) -> dict[str, Failed]:

@@ -21,7 +21,7 @@ from attnbench.attention.problem import Problem
 from attnbench.attention.registry import get_backend
 from attnbench.attention.router import Call, Router
 from attnbench.config.schema import DEFAULT_SEQ_LEN, DataSettings
-from attnbench.data.batch import Batch, Batches
+from attnbench.data.batch import Batch, Batches, Split
 from attnbench.data.own import OwnBatches, token_lengths
 from attnbench.errors import InputError
 from attnbench.training.counting import FlopCount
@@ -38,7 +38,7 @@ class Recording:
 
 class ForeignSubject(Subject):
     @abstractmethod
-    def built_in_batches(self, seed: int) -> Batches: ...
+    def built_in_batches(self, seed: int, split: Split | None = None) -> Batches: ...
 
     @abstractmethod
     def documents(self, batch: Batch) -> Lengths | None:
@@ -51,8 +51,16 @@ class ForeignSubject(Subject):
     def router(self) -> Router:
         return Router(get_backend("sdpa"), compiled=self.config.compile.enabled, backward=self.backward)
 
-    def batches(self, seed: int) -> Batches:
-        return self._own_batches(seed, self._measure) if self.config.data.own else self.built_in_batches(seed)
+    def batches(self, seed: int, split: Split | None = None) -> Batches:
+        return (
+            self._own_batches(seed, self._measure, split)
+            if self.config.data.own
+            else self.built_in_batches(seed, split)
+        )
+
+    def has_validation(self) -> bool:
+        data = self.config.data
+        return not data.own or "split" in inspect.signature(function_named(data.name, "data")).parameters
 
     def blocks(self) -> Sequence[nn.Module]:
         if blocks := _outermost_stacks(self.module):
@@ -85,8 +93,8 @@ class ForeignSubject(Subject):
         self.router.begin(self.documents(batch))
         return tree_map_only(Tensor, self._on_device, batch.tensors)  # type: ignore[no-any-return]
 
-    def loss(self, arguments: dict[str, Any]) -> Tensor:
-        return _loss_in(super().loss(arguments))
+    def loss_in(self, output: Any) -> Tensor:
+        return _loss_in(output)
 
     def cut(self, batch: Batch) -> Batch:
         rows = {len(x) for x in batch.tensors.values() if isinstance(x, Tensor) and x.ndim}
@@ -154,11 +162,13 @@ class ForeignSubject(Subject):
         rows = len(here) if len(there) == len(queries.rows) else len(queries.rows)
         return Lengths.fixed(rows, max(1, round(queries.slots * here.numel() / there.numel() / rows)))
 
-    def _own_batches(self, seed: int, measure: Callable[[dict[str, Any]], Lengths]) -> Batches:
+    def _own_batches(
+        self, seed: int, measure: Callable[[dict[str, Any]], Lengths], split: Split | None = None
+    ) -> Batches:
         data = self.config.data
         function = function_named(data.name, "data")
         taken = inspect.signature(function).parameters
-        offered = {"batch_size": data.rows, "seq_len": data.seq_len}
+        offered = {"batch_size": data.rows, "seq_len": data.seq_len, "split": split or "train"}
         for key, default in (("batch_size", DataSettings().rows), ("seq_len", DEFAULT_SEQ_LEN)):
             if offered[key] != default and (key not in taken or key in data.args):
                 raise InputError(f"data.{key}: {function.__name__} has no such parameter, or data.args sets it too")

@@ -4,31 +4,48 @@ import logging
 import time
 import warnings
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.plugins.environments import LightningEnvironment
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from attnbench.attention.lengths import Lengths
 from attnbench.data.batch import Batch, Batches
 from attnbench.training import phases
 from attnbench.training.module import TrainingModule
+from attnbench.training.ranks import Ranks
 from attnbench.training.subject import Subject
+
+_REMEMBERED = 100_000  # batches
 
 
 class Feed:
     """An endless loader whose source can be swapped. It has a length, since Lightning prefetches from one without."""
 
-    def __init__(self, batches: Batches) -> None:
+    def __init__(self, batches: Batches, ranks: Ranks | None = None, position: int = 0) -> None:
+        self.ranks = ranks or Ranks()
         self.switch_to(batches)
+        self.position = position
 
     def switch_to(self, batches: Batches) -> None:
-        self.batches = batches
-        self.served: list[Lengths] = []
-        self.seconds = 0.0  # spent waiting for the source
+        self.batches, self.position = batches, 0
+        self.served: deque[tuple[Lengths, float]] = deque(maxlen=_REMEMBERED)  # with the seconds that each took
+
+    def at(self, position: int) -> Batch:
+        return self.batches[position * self.ranks.count + self.ranks.index]
+
+    def catch_up(self) -> None:
+        """Let a source that can only be read in order reach the position."""
+        if self.position:
+            self.at(self.position - 1)
+
+    def keep_latest(self, count: int) -> None:
+        """Of `served`. If none was, the one before the position stands for it."""
+        self.served = deque(self.served or [(self.at(self.position - 1).lengths, 0.0)] * count, maxlen=count)
 
     def __len__(self) -> int:
         return 1 << 40
@@ -37,9 +54,9 @@ class Feed:
         while True:
             phases.begin("data")
             start = time.perf_counter()
-            batch = self.batches[len(self.served)]
-            self.seconds += time.perf_counter() - start
-            self.served.append(batch.lengths)
+            batch = self.at(self.position)
+            self.served.append((batch.lengths, time.perf_counter() - start))
+            self.position += 1
             yield batch
 
 
@@ -58,36 +75,55 @@ class Loop(ABC):
 
 
 class TrainingLoop(Loop, Callback):
+    def __init__(self, subject: Subject, feed: Feed, first_step: int = 0) -> None:
+        super().__init__(subject, feed)
+        self.module = TrainingModule(subject, first_step)
+
     @property
     def optimizers(self) -> Sequence[Optimizer]:
         return self.trainer.optimizers
 
+    @property
+    def wrapped(self) -> nn.Module:
+        """By the strategy."""
+        assert self.trainer.model is not None
+        return self.trainer.model
+
     def run(self, steps: Iterator[None]) -> None:
-        config, device = self.subject.config, self.subject.device
-        logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+        config = self.subject.config
+        for name in ("lightning.pytorch", "lightning.fabric"):
+            logging.getLogger(name).setLevel(logging.WARNING)
         warnings.filterwarnings("ignore", module="lightning")
         self._steps = steps
         self.trainer = Trainer(
-            accelerator=device.type,
-            devices=[device.index] if device.type == "cuda" else 1,
+            **self.feed.ranks.trainer_options(self.subject),
             precision=config.precision,
             accumulate_grad_batches=config.train.accumulate,
             max_epochs=1,
+            limit_val_batches=0,
+            use_distributed_sampler=False,
             barebones=True,
             callbacks=[self],
-            plugins=[LightningEnvironment()],  # or it would take a Slurm job's tasks for its ranks
         )
-        next(steps)
-        self.trainer.fit(TrainingModule(self.subject), self.feed)
+        with suppress(_NoStepsError):
+            self.trainer.fit(self.module, self.feed)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if next(self._steps, _DONE) is _DONE:
+            raise _NoStepsError
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        accumulate = self.subject.config.train.accumulate
-        if (batch_idx + 1) % accumulate:
-            return
-        self.last_loss = outputs["loss"]  # divided by `accumulate`
-        try:
-            next(self._steps)
-        except StopIteration:
+        # Lightning has divided each by `accumulate`, so their sum is the step's mean.
+        accumulate, loss = self.subject.config.train.accumulate, outputs["loss"]
+        self.last_loss = loss if batch_idx % accumulate == 0 else self.last_loss + loss
+        if (batch_idx + 1) % accumulate == 0 and next(self._steps, _DONE) is _DONE:
             trainer.should_stop = True
+
+
+_DONE = object()
+
+
+class _NoStepsError(Exception):
+    """Lightning would make one step before it looks at `should_stop`."""

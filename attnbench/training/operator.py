@@ -15,7 +15,7 @@ from attnbench.attention.flops import forward_flops
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Problem
 from attnbench.config.subjects import OpSettings
-from attnbench.data.batch import Batch, Batches
+from attnbench.data.batch import Batch, Batches, Split
 from attnbench.data.sources import token_batches
 from attnbench.training.subject import Site, Subject
 
@@ -101,7 +101,7 @@ class OperatorSubject(Subject):
             sets.append(Batch(arguments | {"gradient": gradient if self.backward else None}, lengths))
         return sets
 
-    def batches(self, seed: int) -> Batches:
+    def batches(self, seed: int, split: Split | None = None) -> Batches:
         """The same for every seed, so that nothing is made inside the window."""
         return _Rotation(self.sets)
 

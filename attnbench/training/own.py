@@ -18,7 +18,7 @@ from attnbench.attention.problem import Problem
 from attnbench.attention.target import TARGET
 from attnbench.config.schema import TrainSettings
 from attnbench.config.subjects import OwnSettings
-from attnbench.data.batch import Batch, Batches, Converted
+from attnbench.data.batch import Batch, Batches, Converted, Split
 from attnbench.data.sources import token_batches
 from attnbench.errors import InputError
 from attnbench.training.foreign import ForeignSubject
@@ -76,14 +76,14 @@ class OwnSubject(ForeignSubject):
     def documents(self, batch: Batch) -> Lengths | None:
         return None if self.config.data.own else batch.lengths
 
-    def built_in_batches(self, seed: int) -> Batches:
+    def built_in_batches(self, seed: int, split: Split | None = None) -> Batches:
         data = self.config.data
         sizes = [
             m.num_embeddings for m in self.module.modules() if isinstance(m, nn.Embedding) and m.num_embeddings > 2
         ]
         # Which table is the vocabulary is not known. Generated ids fit them all, and real ones must fit some.
         vocab = min([_BYTES, *sizes]) if data.name == "synthetic" else max(sizes, default=1 << 31)
-        return Converted(token_batches(data, vocab, "next", seed, self.data_cache), self._as_asked)
+        return Converted(token_batches(data, vocab, "next", seed, self.data_cache, split), self._as_asked)
 
     @cached_property
     def _parameters(self) -> set[str]:

@@ -15,7 +15,7 @@ from attnbench.attention.order import upload
 from attnbench.attention.plan import Plan
 from attnbench.attention.planner import Planner
 from attnbench.attention.problem import Problem
-from attnbench.data.batch import Batch, Batches
+from attnbench.data.batch import Batch, Batches, Split
 from attnbench.data.sources import reference_batches
 from attnbench.training.subject import Site, Subject, pieces_by_labels
 
@@ -53,8 +53,8 @@ class ReferenceSubject(Subject):
     def blocks(self) -> Sequence[nn.Module]:
         return list(self._model.blocks)
 
-    def batches(self, seed: int) -> Batches:
-        return reference_batches(self.config, seed, self.data_cache)
+    def batches(self, seed: int, split: Split | None = None) -> Batches:
+        return reference_batches(self.config, seed, self.data_cache, split)
 
     @cached_property
     def _problem(self) -> Problem:

@@ -15,7 +15,7 @@ from attnbench.attention.check.bench import Strides
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Problem
 from attnbench.config.schema import CellConfig
-from attnbench.data.batch import Batch, Batches
+from attnbench.data.batch import Batch, Batches, Split
 from attnbench.models.layers import IGNORE
 from attnbench.training.compiling import compile_arguments, compiled
 from attnbench.training.precision import PRECISIONS
@@ -65,8 +65,13 @@ class Subject(ABC):
     def loss(self, arguments: dict[str, Any]) -> Tensor:
         if self.config.compile.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
-        loss: Tensor = self.forward(**arguments)
-        return loss
+        return self.loss_in(self.forward(**arguments))
+
+    def loss_in(self, output: Any) -> Tensor:
+        return output  # type: ignore[no-any-return]
+
+    def has_validation(self) -> bool:
+        return True
 
     def before_step(self, step: int) -> None:  # noqa: B027 (most models have nothing to do)
         """Upkeep between optimizer steps, outside the graph."""
@@ -106,7 +111,7 @@ class Subject(ABC):
     def blocks(self) -> Sequence[nn.Module]: ...
 
     @abstractmethod
-    def batches(self, seed: int) -> Batches: ...
+    def batches(self, seed: int, split: Split | None = None) -> Batches: ...
 
     @abstractmethod
     def problems(self) -> list[Problem]:

@@ -33,7 +33,7 @@ def cells(request, tmp_path_factory):
     config = {"plugins": [CAUSES], "sweep": sweep, "device": request.param, "measure": QUICK | {"trace": True}}
     folder = tmp_path_factory.mktemp("run")
     found = by_backend(tiny_run(folder, **config))
-    assert '"attnbench::backward"' in (folder / "traces" / f"{found['clean'].id}.json").read_text()
+    assert '"phase: backward"' in (folder / "traces" / f"{found['clean'].id}.json").read_text()
     return found
 
 

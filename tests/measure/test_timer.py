@@ -25,7 +25,7 @@ class FakeDevice:
         except StopIteration as stop:
             return stop.value
 
-    def host(self):
+    def glance(self, expected):
         return self.now
 
     def settled(self):

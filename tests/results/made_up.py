@@ -3,6 +3,7 @@
 from attnbench.config.expand import Machine
 from attnbench.config.experiment import Experiment
 from attnbench.results.record import Cell, Check, Device, Environment, Memory, Results, Trial
+from attnbench.results.scaling import length_of
 from attnbench.results.summary import summarise
 
 CARD = Device(type="cuda", name="Test card", memory_bytes=80 << 30, capability=(8, 0), power_limit_w=400)
@@ -10,9 +11,8 @@ CARD = Device(type="cuda", name="Test card", memory_bytes=80 << 30, capability=(
 
 def planned(config, *overrides):
     """Checked cells without trials. Any backend name will do."""
-    plan = Experiment({"model": "gpt2", "plugins": [__file__]} | config, overrides).plan(
-        Machine("cuda", "bf16-mixed", [], all_backends_known=False)
-    )
+    source = config if isinstance(config, str) else {"model": "gpt2", "plugins": [__file__]} | config
+    plan = Experiment(source, overrides).plan(Machine("cuda", "bf16-mixed", [], all_backends_known=False))
     check = Check(operator=0.3, model=0.2)
     return Results(
         name="made-up",
@@ -26,7 +26,7 @@ def planned(config, *overrides):
 
 
 def add_trial(cell, it_per_s, peak=2 << 30, **fields):
-    tokens = 10 * cell.config.data.batch_size * cell.config.data.seq_len
+    tokens = 10 * cell.config.data.batch_size * length_of(cell.config)
     memory = Memory(peak_bytes=peak, weights_bytes=1 << 28, gradients_bytes=1 << 28, optimizer_bytes=1 << 29)
     samples = {"seconds": 10 / it_per_s, "step_ms": [1000 / it_per_s] * 10, "tokens": tokens, "slots": tokens}
     setup = {"round": len(cell.trials), "flops": None, "warmup_steps": 8, "steady": True, "memory": memory}

@@ -3,6 +3,7 @@
 import io
 import math
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -42,7 +43,7 @@ class Chart:
 
 
 @contextmanager
-def _axes(chart: Chart, x: str, y: str, *, log_x: bool = False) -> Iterator[Any]:
+def _axes(chart: Chart, x: str, y: str, *, log_x: bool = False, from_zero: bool = True) -> Iterator[Any]:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text
         figure = Figure(figsize=(5.2, 3.1))
@@ -50,7 +51,8 @@ def _axes(chart: Chart, x: str, y: str, *, log_x: bool = False) -> Iterator[Any]
         axes.set(xlabel=printable(x), ylabel=y, xscale="log" if log_x else "linear", axisbelow=True)
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: numbers.scaled(value) if value > 0 else "0"))
         yield axes
-        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+        if from_zero:
+            axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
         if axes.get_legend_handles_labels()[0]:
             axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8, handlelength=3)
         text = io.StringIO()
@@ -106,6 +108,22 @@ def step_times(table: Table, looks: Looks) -> Chart | None:
             label = _label(cell_label(cell.config, table.keys))
             axes.plot(starts, slowest, lw=1, ms=5, markevery=0.2, label=label, **_style(cell, looks))
     return chart
+
+
+def losses(results: Results, looks: Looks) -> Iterator[Chart]:
+    trained = [(cell, cell.fit) for cell in results.cells if cell.fit]
+    keys = varying_keys(cell.config for cell in results.cells) if trained else []
+    for start in range(0, len(trained), _SERIES_IN_A_CHART):
+        for field, x in (("step", "step"), ("seconds", "seconds of training")):
+            chart, uses = Chart(f"Loss over {x}. Lines are training, and marks validation."), Counter[str]()
+            with _axes(chart, x, "loss", from_zero=False) as axes:
+                for cell, fit in trained[start : start + _SERIES_IN_A_CHART]:
+                    style = _style(cell, looks) | {"ls": _LINES[uses[cell.config.attention] % len(_LINES)], "lw": 1.1}
+                    uses[cell.config.attention] += 1
+                    for points, extra in ((fit.curve, {"marker": ""}), (fit.validation, {"ls": "", "zorder": 3})):
+                        axes.plot([getattr(p, field) for p in points], [p.loss for p in points], **style | extra)
+                    axes.plot([], [], label=_label(cell_label(cell.config, keys)), **style)
+            yield chart
 
 
 def curves(results: Results, looks: Looks) -> Iterator[Chart]:

@@ -10,13 +10,14 @@ import yaml
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from attnbench.report import explanations
-from attnbench.report.advice import caveats, recommendations
+from attnbench.report.advice import caveats, fit_commands, recommendations
 from attnbench.report.grid import Grid
 from attnbench.report.html import charts
 from attnbench.report.html.palette import Look, looks
 from attnbench.report.labels import printable
 from attnbench.report.side_by_side import run_names, side_by_side
 from attnbench.report.table import Row, Table, tables
+from attnbench.report.training import training_grid
 from attnbench.results.compare import facts
 from attnbench.results.record import Cell, Results
 
@@ -47,7 +48,7 @@ def render(runs: list[Results]) -> str:
 
 def _run(name: str, results: Results, backends: dict[str, Look]) -> dict[str, Any]:
     ranked, cells = tables(results), {cell.id: cell for cell in results.cells}
-    advice = recommendations(results, ranked)
+    advice, commands = recommendations(results, ranked), fit_commands(results)
     curves = list(islice(charts.curves(results, backends), _CURVES + 1))
     findings = [[each.finding.kind, each.label, f"{each.finding.message}."] for each in explanations.findings(results)]
     failures = [
@@ -63,6 +64,7 @@ def _run(name: str, results: Results, backends: dict[str, Look]) -> dict[str, An
             {
                 "table": table,
                 "advice": advice[table.group],
+                "command": commands.get(table.group),
                 "rows": [_row(row, table) for row in table.rows if row.figures],
                 "profile": explanations.profile_grid(table, cells),
                 "charts": [chart for draw in pictures if (chart := draw(table, backends))],
@@ -75,6 +77,8 @@ def _run(name: str, results: Results, backends: dict[str, Look]) -> dict[str, An
         "notes": explanations.crossover_sentences(results) + caveats(results),
         "curves": curves[:_CURVES],
         "charts_left_out": len(curves) > _CURVES or len(ranked) > _GROUPS_WITH_CHARTS,
+        "training": training_grid(results),
+        "losses": list(charts.losses(results, backends)),
         "matrix": explanations.compile_matrix(results),
         "findings": Grid("Findings", ["kind", "cell", "evidence"], findings),
         "failures": Grid("Not measured", ["cell", *["group"] * (len(ranked) > 1), "status", "reason"], failures),

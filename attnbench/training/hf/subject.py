@@ -11,7 +11,7 @@ from attnbench.attention.lengths import Lengths
 from attnbench.attention.oracle import Oracle
 from attnbench.config.schema import DEFAULT_SEQ_LEN, DataSettings
 from attnbench.config.subjects import HfSettings
-from attnbench.data.batch import Batch, Batches, Converted
+from attnbench.data.batch import Batch, Batches, Converted, Split
 from attnbench.data.sources import token_batches
 from attnbench.errors import InputError
 from attnbench.training.foreign import ForeignSubject
@@ -67,7 +67,7 @@ class HfSubject(ForeignSubject):
         balanced = getattr(self._their_config, "output_router_logits", False)
         return None if self.config.data.own or balanced else pieces_by_labels(batch)
 
-    def built_in_batches(self, seed: int) -> Batches:
+    def built_in_batches(self, seed: int, split: Split | None = None) -> Batches:
         data = self.config.data
         if self._task == "image_classification":
             return self._images(seed)
@@ -76,7 +76,7 @@ class HfSubject(ForeignSubject):
         if positions and not getattr(text, "rope_parameters", None) and (data.seq_len or 0) > positions:
             raise InputError(f"data.seq_len: {text.model_type} has {positions} positions, and a row has {data.seq_len}")
         source = token_batches(
-            data, text.vocab_size, "masked" if self._task == "masked_lm" else "next", seed, self.data_cache
+            data, text.vocab_size, "masked" if self._task == "masked_lm" else "next", seed, self.data_cache, split
         )
         return Converted(source, partial(for_text, task=self._task))
 

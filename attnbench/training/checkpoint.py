@@ -1,0 +1,60 @@
+"""A checkpoint: tensors and plain values only, under names that no backend, compile mode or strategy changes."""
+
+import os
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnbench.errors import InputError
+
+FORMAT = 1
+
+
+def save(contents: dict[str, Any], file: Path) -> None:
+    """Whatever happens meanwhile, the file is the checkpoint before or this one, whole."""
+    partial = file.with_name(f".{file.name}.partial")
+    try:
+        with partial.open("wb") as stream:
+            torch.save({"attnbench_format": FORMAT} | contents, stream)
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(file)
+    except (OSError, RuntimeError) as error:  # torch's writer wraps the system's error
+        partial.unlink(missing_ok=True)
+        cause = error.strerror if isinstance(error, OSError) else "the disk may be full"
+        raise InputError(f"cannot write {file}: {cause}. The checkpoint before it is intact") from error
+
+
+def load(file: str | Path) -> dict[str, Any]:
+    try:
+        contents = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError:
+        raise InputError(f"{file} holds more than tensors and plain values, so it is not opened") from None
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"cannot read {file}: {str(error).splitlines()[0]}") from error
+    version = contents.get("attnbench_format") if isinstance(contents, dict) else None
+    if type(version) is not int:
+        raise InputError(f"{file} is no attnbench checkpoint")
+    if version > FORMAT:
+        raise InputError(f"{file} has format {version}, and this attnbench reads up to {FORMAT}. Upgrade it")
+    return contents  # type: ignore[no-any-return]
+
+
+def require_same_shapes(stored: dict[str, Tensor], ours: dict[str, Tensor], key: str) -> None:
+    for name in sorted(stored.keys() | ours.keys()):
+        shapes = [list(tensors[name].shape) if name in tensors else "absent" for tensors in (stored, ours)]
+        if shapes[0] != shapes[1]:
+            raise InputError(f"{key}: it holds another model: {name} is {shapes[0]} there, and {shapes[1]} here")
+
+
+def random_state(device: torch.device) -> list[Tensor]:
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+
+
+def set_random_state(state: list[Tensor], device: torch.device) -> None:
+    torch.set_rng_state(state[0].clone())
+    if device.type == "cuda" and len(state) > 1:
+        torch.cuda.set_rng_state(state[1].clone(), device)

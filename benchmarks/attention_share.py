@@ -1,0 +1,34 @@
+"""Is the profile's share of attention the time that a step saves without attention?
+
+python benchmarks/attention_share.py RUN_FOLDER [BACKEND ...]
+"""
+
+import sys
+
+from bare_loop import cells_of, in_a_new_process
+from torch import Tensor
+
+from attnbench.attention import Plan, register
+
+
+@register("trivial", supports={"causal"})
+def trivial(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+    """The least that still gives q, k and v their gradients."""
+    return q + k + v
+
+
+def main(folder: str, *backends: str) -> None:
+    without: dict[str, float] = {}
+    for cell, device in cells_of(folder, backends):
+        mode = cell.config.compile.mode
+        if mode not in without:
+            stripped = cell.model_copy(update={"config": cell.config.model_copy(update={"attention": "trivial"})})
+            without[mode] = in_a_new_process(stripped, device)[0]
+        assert cell.metrics
+        assert cell.profile
+        saved = 1 - cell.metrics.it_per_s / without[mode]
+        print(f"{cell.config.attention}, {mode}: profile {cell.profile.attention_share:.1%}, saved {saved:.1%}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,34 @@
+"""Are an operator run's times those of triton.testing.do_bench?
+
+python benchmarks/do_bench.py RUN_FOLDER
+"""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+import torch
+from triton.testing import do_bench
+
+from attnbench.attention.registry import get_backend
+from attnbench.results.store import load
+from attnbench.training.loop import Feed
+from attnbench.training.plain_loop import PlainLoop
+from attnbench.training.subjects import make_subject
+
+
+def main(folder: str) -> None:
+    for cell in load(folder).cells:
+        if not cell.metrics or cell.metrics.step_ms < 1:
+            continue
+        subject = make_subject(cell.sized_config, torch.device("cuda", 0), Path(folder) / "cache")
+        subject.use(get_backend(cell.config.attention))
+        batches = subject.batches(0)
+        step = partial(PlainLoop(subject, Feed(batches)).step, batches[0])
+        theirs, ours = do_bench(step, warmup=100, rep=300, return_mode="median"), cell.metrics.step_ms
+        label = f"{cell.config.attention}, {cell.config.data.seq_len} tokens"
+        print(f"{label}: {ours:.3f} ms, do_bench {theirs:.3f} ({ours / theirs - 1:+.1%})")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
