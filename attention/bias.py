@@ -34,5 +34,7 @@ def additive(mask: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Te
         bias = torch.where(mask, start, float("-inf"))
     if bias is None:
         return None
-    keys = bias.shape[-1]
-    return pad(bias.to(dtype), (0, -keys % 8))[..., :keys] if keys % 8 else bias.to(dtype)
+    keys, bias = bias.shape[-1], bias.to(dtype)
+    if bias.stride(-1) != 1:  # as in transformers' T5. SDPA would sink to its math kernel
+        bias = bias.contiguous()
+    return pad(bias, (0, -keys % 8))[..., :keys] if keys % 8 else bias

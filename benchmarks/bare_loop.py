@@ -29,6 +29,7 @@ def time_cell(cell: Cell, device_name: str, scratch: Path) -> tuple[float, int]:
     assert isinstance(config.model, GPT2Settings)
     assert config.data.seq_len
     on_gpu = device.type == "cuda"
+    torch.autograd.set_multithreading_enabled(False)
     model = GPT2(config.model, config.data.seq_len).to(device)
     use(model, config.attention)
     forward = torch.compile(model) if config.compile.enabled else model

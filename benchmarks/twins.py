@@ -7,7 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from attnbench.attention import Plan, register
 
 # GPU clock cycles of spinning in each call: over two layers, about 5% of twins.yaml's step on an H100.
-DELAY = 650_000
+DELAY = 1_700_000
 
 
 def twin(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:

@@ -1,6 +1,6 @@
 # The same documents, padded or packed, in real tokens a second.
 model: {name: gpt2, preset: small, layers: 6}
-data: {name: text, batch_size: 8, seq_len: 2048}
+data: {name: text, batch_size: 16, seq_len: 2048}
 sweep:
   attention: [sdpa, flex, flash_attn, torch_varlen, nested, xformers]
   compile: [eager, inductor]

@@ -1,6 +1,6 @@
 # A 7 × 7 × 11 neighborhood in a 12 × 20 × 30 grid, against dense attention over all of it.
 model: {name: video, preset: base, layers: 4}
-data: {batch_size: 2}
+data: {batch_size: 4}
 sweep:
   attention: [natten, natten_cutlass, natten_hopper, flex, sdpa, naive]
   compile: [eager, inductor]
@@ -10,4 +10,5 @@ baseline: {model.kernel_size: full, attention: sdpa, compile: eager}
 
 on_cpu:
   model: {preset: tiny, layers: 2}
+  data: {batch_size: 2}
   compile: eager

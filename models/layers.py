@@ -12,6 +12,7 @@ from attnbench.attention.module import Attention
 from attnbench.attention.plan import Plan
 from attnbench.attention.planner import Planner
 from attnbench.attention.problem import Problem
+from attnbench.models.casting import Weights, autocast_together
 
 IGNORE = -100  # the label of a token that has no target
 MASKED_SHARE = 0.15  # of the tokens, in masked-token training
@@ -39,11 +40,11 @@ class SelfAttention(nn.Module):
         self.attend = Attention(problem.pattern)
         self.out = nn.Linear(width, width)
 
-    def forward(self, x: Tensor, plan: Plan) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_dim)).split(self.head_counts, dim=2)
+    def forward(self, x: Tensor, plan: Plan, qkv: Weights, out: Weights) -> Tensor:
+        q, k, v = linear(x, *qkv).unflatten(-1, (-1, self.head_dim)).split(self.head_counts, dim=2)
         if self.features is not None:
             q, k = self.features(q, k)
-        return self.out(self.attend(q, k, v, plan).flatten(2))  # type: ignore[no-any-return]
+        return linear(self.attend(q, k, v, plan).flatten(2), *out)
 
 
 class MLP(nn.Module):
@@ -52,8 +53,8 @@ class MLP(nn.Module):
         self.up = nn.Linear(width, 4 * width)
         self.down = nn.Linear(4 * width, width)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down(gelu(self.up(x), approximate="tanh"))  # type: ignore[no-any-return]
+    def forward(self, x: Tensor, up: Weights, down: Weights) -> Tensor:
+        return linear(gelu(linear(x, *up), approximate="tanh"), *down)
 
 
 class Block(nn.Module):
@@ -68,8 +69,9 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, plan: Plan) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x), plan))
-        return x + self.dropout(self.mlp(self.mlp_norm(x)))  # type: ignore[no-any-return]
+        qkv, out, up, down = autocast_together(self.attention.qkv, self.attention.out, self.mlp.up, self.mlp.down)
+        x = x + self.dropout(self.attention(self.attention_norm(x), plan, qkv, out))
+        return x + self.dropout(self.mlp(self.mlp_norm(x), up, down))  # type: ignore[no-any-return]
 
 
 class Vocabulary(nn.Embedding):

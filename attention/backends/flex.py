@@ -17,6 +17,8 @@ from attnbench.attention.order import Order
 from attnbench.attention.plan import Plan
 from attnbench.attention.problem import FEATURES, Problem
 
+# Under 128 queries it would pick its decoding kernel, which fails with grouped heads.
+_NO_DECODING: Any = {"BACKEND": "TRITON"}
 # With a trained bias, the default tiles run out of shared memory.
 _SMALL_TILES: Any = {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_M1": 64, "BLOCK_N1": 64, "BLOCK_M2": 64, "BLOCK_N2": 64}
 
@@ -50,6 +52,7 @@ class Flex(Backend):
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         attend: Any = flex_attention if torch.compiler.is_compiling() else _compiled()
+        grouped = bool(q.shape[2] != k.shape[2])
         output: Tensor = attend(
             q.transpose(1, 2),
             k.transpose(1, 2),
@@ -57,8 +60,8 @@ class Flex(Backend):
             score_mod=_score_mod(plan, (q.shape[0], q.shape[2], q.shape[1], k.shape[1])),
             block_mask=plan.state,
             scale=plan.scale,
-            enable_gqa=bool(q.shape[2] != k.shape[2]),
-            kernel_options=None if plan.bias is None else _SMALL_TILES,
+            enable_gqa=grouped,
+            kernel_options=(_NO_DECODING if grouped else {}) | ({} if plan.bias is None else _SMALL_TILES),
         )
         return output.transpose(1, 2)
 

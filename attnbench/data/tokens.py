@@ -1,6 +1,7 @@
 """Batches of tokens, with the targets of next-token or masked-token training."""
 
 import math
+from random import Random
 from typing import Any, Literal
 
 import numpy as np
@@ -22,7 +23,7 @@ class TokenBatches:
     def __init__(self, corpus: Corpus, settings: DataSettings, vocab: int, objective: Objective, seed: int) -> None:
         assert settings.seq_len
         self.corpus, self.settings, self.vocab, self.objective, self.seed = corpus, settings, vocab, objective, seed
-        self.width = settings.seq_len
+        self.width, self.tokens = settings.seq_len, np.asarray(corpus.tokens)  # slicing a memmap itself is slow
         if settings.batching != "fixed":
             self.documents = Documents(corpus, settings, self.width, seed)
         elif len(corpus.tokens) <= self.width:
@@ -41,7 +42,7 @@ class TokenBatches:
         for number, row in enumerate(rows):
             at = 0
             for start, length in row:
-                tokens = self.corpus.tokens[start : start + length + beyond]
+                tokens = self.tokens[start : start + length + beyond]
                 ids[number, at : at + length] = tokens[:length]
                 positions[number, at : at + length] = np.arange(length)
                 successors[number, at : at + len(tokens[1:])] = tokens[1:]
@@ -71,4 +72,4 @@ class TokenBatches:
         if self.settings.batching == "padded":
             return [[document] for document in self.documents.take(numbers.start, len(numbers))]
         room = len(self.corpus.tokens) - self.width
-        return [[(int(np.random.default_rng([self.seed, number]).integers(room)), self.width)] for number in numbers]
+        return [[(Random(self.seed << 64 | number).randrange(room), self.width)] for number in numbers]

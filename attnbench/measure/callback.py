@@ -12,7 +12,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from attnbench.measure.memory import cuda_peak, footprint
+from attnbench.measure.memory import cuda_peak, most_taken
 from attnbench.measure.peak import peak_flops
 from attnbench.measure.timer import Clock
 from attnbench.training.counting import FlopCount
@@ -139,7 +139,7 @@ class Throughput(Callback):
                 "it_per_s": window.steps / seconds,
                 "tokens_per_s": float(window.tokens) / seconds,
                 "mfu": window.flops / seconds / self._peak,
-                "peak_memory_bytes": float(cuda_peak(self._device) if on_gpu else footprint(self._device)),
+                "peak_memory_bytes": float(cuda_peak(self._device) if on_gpu else most_taken(self._device)),
             }
             known = {name: value for name, value in figures.items() if not math.isnan(value)}
             self.history.append({"step": window.global_step} | known)

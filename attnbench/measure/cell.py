@@ -6,7 +6,7 @@ import torch
 
 from attnbench.attention.backend import Backend, UnavailableError
 from attnbench.attention.registry import get_backend
-from attnbench.measure.jobs import CellJob, RefusalJob, TrainingJob
+from attnbench.measure.jobs import CellJob, RefusalJob, SizeJob, TrainingJob
 from attnbench.training.compiling import allow_warm_starts
 from attnbench.training.subject import Subject
 from attnbench.training.subjects import make_subject
@@ -27,17 +27,19 @@ def set_up(job: CellJob) -> Subject:
     torch.backends.cudnn.allow_tf32 = config.train.tf32
     if device.type == "cuda":
         torch.set_num_threads(1)  # the host's tensors are small, and idle OpenMP threads spin
+        torch.autograd.set_multithreading_enabled(False)  # with one device, its thread only adds a hand-over
         if not isinstance(job, RefusalJob):
             torch.cuda.set_device(device)
-            _limit_memory(config.memory_limit, device)
+            _limit_memory(config.memory_limit, device, enforce=isinstance(job, TrainingJob | SizeJob))
     return make_subject(config, device, cache / "data")
 
 
-def _limit_memory(limit: int | None, device: torch.device) -> None:
+def _limit_memory(limit: int | None, device: torch.device, *, enforce: bool) -> None:
+    """What the check takes is no part of training, so it may go beyond."""
     total = torch.cuda.get_device_properties(device).total_memory
     if limit and limit > total:
         raise UnavailableError("unsupported", f"memory_limit is above this card's {total / 2**30:.0f} GiB")
-    if limit:
+    if limit and enforce:
         torch.cuda.set_per_process_memory_fraction(limit / total, device)
 
 

@@ -5,7 +5,19 @@ from pathlib import Path
 
 from attnbench.config.launch import Rank
 from attnbench.config.schema import CellConfig, MeasureSettings
-from attnbench.results.record import Check, Compile, Copy, Environment, Fit, Memory, Profile, Remark, Status, Trial
+from attnbench.results.record import (
+    Check,
+    Compile,
+    Copy,
+    Environment,
+    Fit,
+    Footprint,
+    Memory,
+    Profile,
+    Remark,
+    Status,
+    Trial,
+)
 
 
 @dataclass(frozen=True)
@@ -84,6 +96,7 @@ class TrialJob(TrainingJob):
     round: int
     profile: bool
     trace: Path | None
+    lane: int  # the trials of one lane make their first steps in turn, since memory would not hold them all
 
 
 @dataclass(frozen=True)
@@ -117,14 +130,14 @@ class Prepared:
     remarks: list[Remark]
     notes: list[str]
     batch: str | None
-    footprint: int  # an estimate of the bytes that a trial takes
+    footprint: Footprint  # an estimate
 
 
 @dataclass(frozen=True)
 class AtGate:
     """Started up and idle, until the device is free for this trial alone."""
 
-    footprint: int
+    footprint: Footprint
 
 
 @dataclass(frozen=True)

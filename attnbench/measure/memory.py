@@ -5,10 +5,10 @@ import sys
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from attnbench.results.record import Memory
+from attnbench.results.record import Footprint, Memory
 from attnbench.training.subject import Subject
 
 _CUDA_CONTEXT = 1 << 30
@@ -18,7 +18,7 @@ def tensor_bytes(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
-def footprint(device: torch.device) -> int:
+def most_taken(device: torch.device) -> int:
     """The most that this process has taken from the device, whatever for."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device) + _CUDA_CONTEXT
@@ -30,13 +30,24 @@ def forget_peak(device: torch.device) -> None:
         torch.cuda.reset_peak_memory_stats(device)
 
 
-def projected_footprint(module: nn.Module, device: torch.device, growth: float) -> int:
-    """A trial's footprint, judged from a backward pass without an optimizer on a batch `growth` times smaller."""
-    weights = tensor_bytes(module.parameters())
+def footprint_at_rest(subject: Subject) -> Footprint:
+    """Gives back what the allocator only keeps for the next step."""
+    device, working = subject.device, most_taken(subject.device)
     if device.type != "cuda":
-        return round(footprint(device) * growth) + 2 * weights
-    activations = max(0, torch.cuda.max_memory_allocated(device) - 2 * weights)
-    return round(activations * growth) + 4 * weights + _CUDA_CONTEXT
+        return Footprint(working_bytes=working, waiting_bytes=working)
+    torch.cuda.empty_cache()
+    return Footprint(working_bytes=working, waiting_bytes=torch.cuda.memory_reserved(device) + _CUDA_CONTEXT)
+
+
+def projected_footprint(subject: Subject, growth: float) -> Footprint:
+    """A trial's, judged from a step without an optimizer on a batch `growth` times smaller."""
+    device, weights = subject.device, tensor_bytes(subject.module.parameters())
+    if device.type != "cuda":
+        working = round(most_taken(device) * growth) + 2 * weights
+        return Footprint(working_bytes=working, waiting_bytes=working)
+    waiting = 3 * weights + sum(subject.held_bytes()) + _CUDA_CONTEXT
+    working = waiting + weights + round(max(0, torch.cuda.max_memory_allocated(device) - 2 * weights) * growth)
+    return Footprint(working_bytes=working, waiting_bytes=working if subject.config.compile.cuda_graphs else waiting)
 
 
 def lasting_parts(subject: Subject, optimizers: Iterable[Optimizer]) -> Memory:

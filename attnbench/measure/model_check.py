@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from filelock import FileLock
 from torch import Tensor
 
 from attnbench.attention.check import WrongError
@@ -44,7 +43,7 @@ def check_model(subject: Subject, batch: Batch, candidate: Gradients) -> float:
     """Return the largest error as a share of its tolerance, or raise WrongError."""
     eps = epsilon(subject.precision.compute)
     pieces = subject.pieces(batch) or [(batch, 1.0)]
-    with _alone(subject), torch.compiler.set_stance("force_eager"):
+    with torch.compiler.set_stance("force_eager"):
         subject.use(Oracle(dtype=None))
         plain = gradients(subject, pieces)
         with _in_fp32(subject):
@@ -65,18 +64,6 @@ def check_model(subject: Subject, batch: Batch, candidate: Gradients) -> float:
         error = "is not finite" if math.isinf(shares[worst]) else f"is off by {times(shares[worst])} the tolerance"
         raise WrongError(f"in the model, the gradient of {worst} {error}")
     return shares[worst]
-
-
-@contextmanager
-def _alone(subject: Subject) -> Iterator[None]:
-    """Cells are prepared side by side, but only one at a time holds the reference's memory on the GPU."""
-    if subject.device.type != "cuda":
-        yield
-        return
-    torch.cuda.empty_cache()
-    with FileLock(subject.data_cache.with_name("reference.lock")):
-        yield
-        torch.cuda.empty_cache()
 
 
 @contextmanager

@@ -1,8 +1,11 @@
 """Gets a cell ready for its trials: refusal, the cold compile, and both parts of the check."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from filelock import FileLock
 from torch import Tensor
 
 from attnbench.attention.backend import Backend
@@ -18,7 +21,7 @@ from attnbench.measure.forward_check import check_forward
 from attnbench.measure.jobs import Prepared
 from attnbench.measure.memory import forget_peak, projected_footprint
 from attnbench.measure.model_check import check_model, gradients
-from attnbench.results.record import Check, Compile, Remark
+from attnbench.results.record import Check, Compile, Footprint, Remark
 from attnbench.training.compiling import compiled
 from attnbench.training.loop import Feed
 from attnbench.training.plain_loop import PlainLoop
@@ -41,41 +44,49 @@ def prepare(subject: Subject) -> Prepared:
     compile_record, copies = None, []
     if config.compile.enabled:
         compile_record = _compile(subject, backend, sites, steps)
-    else:
-        operator_share = _check_sites(subject, backend, sites, config.compile)
-        copies = layout_copies(backend, sites)
-
-    checked, needed, candidate = _trial_run(subject, batch)
+        checked, needed, candidate = _trial_run(subject, batch)
+        _release_graphs(subject)
+    operator_share = _check_sites(subject, backend, sites, config.compile)
     if config.compile.enabled:
         _release_graphs(subject)
-        operator_share = _check_sites(subject, backend, sites, config.compile)
-        _release_graphs(subject)
-    remarks = _remarks(backend, sites[0])
-    if config.op:
-        model_share = None
-    elif candidate is None:
-        model_share = check_forward(subject, backend, subject.cut(batch))
     else:
-        model_share = check_model(subject, checked, candidate)
-    check = Check(operator=operator_share, model=model_share)
+        copies = layout_copies(backend, sites)
+    with _alone(subject):
+        if not config.compile.enabled:
+            checked, needed, candidate = _trial_run(subject, batch)
+        if config.op:
+            model_share = None
+        elif candidate is None:
+            model_share = check_forward(subject, backend, subject.cut(batch))
+        else:
+            model_share = check_model(subject, checked, candidate)
+    check, remarks = Check(operator=operator_share, model=model_share), _remarks(backend, sites[0])
     return Prepared(check, compile_record, copies, remarks, subject.notes(), subject.batch_in_words(), needed)
 
 
-def _trial_run(subject: Subject, batch: Batch) -> tuple[Batch, int, dict[str, Tensor] | None]:
+@contextmanager
+def _alone(subject: Subject) -> Iterator[None]:
+    """Cells are prepared side by side, but only one at a time holds the reference's memory on the GPU."""
+    if subject.device.type != "cuda":
+        yield
+        return
+    torch.cuda.empty_cache()
+    with FileLock(subject.data_cache.with_name("reference.lock")):
+        yield
+        torch.cuda.empty_cache()
+
+
+def _trial_run(subject: Subject, batch: Batch) -> tuple[Batch, Footprint, dict[str, Tensor] | None]:
     """The batch that ran, the memory that a trial will need, and the gradients if the cell trains."""
     config = subject.config
     forget_peak(subject.device)
     if not config.trains:
         _step(subject, batch)
-        return batch, projected_footprint(subject.module, subject.device, 1), None
+        return batch, projected_footprint(subject, 1), None
     # A compiled cell is checked at full size where the reference can follow in pieces: that is the graph that is timed.
     checked = batch if config.compile.enabled and subject.pieces(batch) is not None else subject.cut(batch)
     found = _gradients_without_dropout(subject, checked)
-    return (
-        checked,
-        projected_footprint(subject.module, subject.device, batch.lengths.slots / checked.lengths.slots),
-        found,
-    )
+    return checked, projected_footprint(subject, batch.lengths.slots / checked.lengths.slots), found
 
 
 def _step(subject: Subject, batch: Batch) -> None:

@@ -191,6 +191,13 @@ class Finding(Record):
     message: str
 
 
+class Footprint(Record):
+    """What a trial takes from the device, to know how many can start together."""
+
+    working_bytes: int
+    waiting_bytes: int
+
+
 class Point(Record):
     step: int
     seconds: float  # in training steps so far
@@ -215,7 +222,7 @@ class Cell(Record):
     remarks: list[Remark] = []
     notes: list[str] = []
     batch: str | None = None  # in words, where the data keys do not say it
-    footprint_bytes: int | None = None  # what a trial takes from the device, to know how many can start together
+    footprint: Footprint | None = None
     trials: list[Trial] = []
     metrics: Metrics | None = None
     vs_baseline: Comparison | None = None

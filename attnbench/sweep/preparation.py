@@ -42,7 +42,7 @@ def _prepare(run: Run, cells: list[Cell], width: int) -> list[Cell]:
         if not isinstance(answer, Failed):
             cell.check, cell.compile = answer.check, answer.compile
             cell.copies, cell.remarks, cell.notes = answer.copies, answer.remarks, answer.notes
-            cell.batch, cell.footprint_bytes = answer.batch, answer.footprint
+            cell.batch, cell.footprint = answer.batch, answer.footprint
             run.save()
             run.progress.finished(cell, "passed the check")
         elif width > 1 and may_be_crowding(answer):

@@ -32,24 +32,31 @@ class Rounds:
         self.run.progress.stage(f"Timing, round {number}", len(cells))
         waiting = random.sample(cells, len(cells))
         while waiting and not self.run.out_of_time:
-            wave = self._next_wave(waiting)
-            waiting = waiting[len(wave) :] + list(self._time_wave(wave))
+            wave, lanes = self._next_wave(waiting)
+            waiting = waiting[len(wave) :] + list(self._time_wave(wave, lanes))
 
-    def _next_wave(self, waiting: list[Cell]) -> list[Cell]:
+    def _next_wave(self, waiting: list[Cell]) -> tuple[list[Cell], int]:
+        """As many cells as can wait in memory while one of them works, and how many could work at once."""
         free = (self.gpu.free_bytes() or 0) if self.gpu else psutil.virtual_memory().available // 2
-        room, size = _SHARE_OF_FREE_MEMORY * free, 0
+        room, extra, size, lanes = _SHARE_OF_FREE_MEMORY * free, 1, 0, 1
         for cell in waiting[: capacity()]:
-            room -= (cell.config.devices == 1 and cell.footprint_bytes) or float("inf")  # ranks start alone
-            size += room >= 0
-        return waiting[: max(1, size)]
+            if not (footprint := cell.footprint) or cell.config.devices > 1:
+                break
+            room -= footprint.waiting_bytes
+            extra = max(extra, footprint.working_bytes - footprint.waiting_bytes)
+            if room < extra:
+                break
+            size, lanes = size + 1, int(room // extra)
+        return waiting[: max(1, size)], lanes
 
-    def _time_wave(self, wave: list[Cell]) -> Iterator[Cell]:
+    def _time_wave(self, wave: list[Cell], lanes: int) -> Iterator[Cell]:
         """Yields the cells whose trial must be repeated."""
         run = self.run
+        slow_first = [cell.id for cell in sorted(wave, key=lambda cell: not cell.config.compile.enabled)]
         with ExitStack() as stack:
             cells: dict[Child | Team, Cell] = {}
             for cell in wave:
-                cells[child := run.start(self._job(cell))] = cell
+                cells[child := run.start(self._job(cell, slow_first.index(cell.id) % lanes))] = cell
                 stack.callback(child.close)
             gates: dict[Child | Team, AtGate | Failed] = {}
             while len(gates) < len(cells):
@@ -60,10 +67,10 @@ class Rounds:
             for child, cell in cells.items():
                 gate = gates[child]
                 if isinstance(gate, AtGate):
-                    cell.footprint_bytes = gate.footprint
-                outcome = gate if isinstance(gate, Failed) else self._time_one(child)
+                    cell.footprint = gate.footprint
+                outcome = gate if isinstance(gate, Failed) else self._time_one(child, not cell.trials)
                 if isinstance(outcome, Failed) and len(wave) > 1 and may_be_crowding(outcome):
-                    cell.footprint_bytes = None  # so that it runs alone
+                    cell.footprint = None  # so that it runs alone
                     yield cell
                 elif isinstance(outcome, Failed):
                     run.fail(cell, outcome)
@@ -74,18 +81,19 @@ class Rounds:
                 else:
                     self._keep(cell, *outcome)
 
-    def _job(self, cell: Cell) -> TrialJob:
+    def _job(self, cell: Cell, lane: int) -> TrialJob:
         run = self.run
         measure, number = run.results.measure, len(cell.trials)
         trace = run.folder.path.resolve() / "traces" / f"{cell.id}.json" if measure.trace else None
-        return TrialJob(run.workplace, cell.id, cell.sized_config, None, measure, number, number == 0, trace)
+        return TrialJob(run.workplace, cell.id, cell.sized_config, None, measure, number, number == 0, trace, lane)
 
-    def _time_one(self, child: Child | Team) -> tuple[Trial, Profiled | Failed | None] | Failed:
+    def _time_one(self, child: Child | Team, profile: bool) -> tuple[Trial, Profiled | Failed | None] | Failed:
         gpu, heat = self.gpu, []
         load = gpu.foreign_load() if gpu else 0
         child.release()
         trial = child.receive(lambda: heat.append(gpu is not None and gpu.too_hot()))
-        profiled = None if isinstance(trial, Failed) else child.receive()
+        # Without a profile, all that is left is Lightning's copy of the model back to the host.
+        profiled = child.receive() if profile and not isinstance(trial, Failed) else None
         child.close()
         if isinstance(trial, Failed):
             return trial

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from attnbench.attention.masks import real_tokens
 from attnbench.attention.module import Attention, connect
 from attnbench.attention.problem import Problem
 from attnbench.attention.target import TARGET
-from attnbench.config.schema import TrainSettings
+from attnbench.config.schema import CellConfig, TrainSettings
 from attnbench.config.subjects import OwnSettings
 from attnbench.data.batch import Batch, Batches, Converted, Split
 from attnbench.data.sources import token_batches
@@ -28,10 +29,13 @@ _BYTES = 256
 
 
 class OwnSubject(ForeignSubject):
+    def __init__(self, config: CellConfig, device: torch.device, data_cache: Path) -> None:
+        super().__init__(config, device, data_cache)
+        redirect.install()
+
     def build(self) -> nn.Module:
         settings = self.config.model
         assert isinstance(settings, OwnSettings)
-        redirect.install()
         model = call_with(function_named(settings.name, "model"), settings.args, "model")
         if not isinstance(model, nn.Module):
             raise InputError(f"model.name: it must return an nn.Module or a LightningModule, not {model!r:.60}")

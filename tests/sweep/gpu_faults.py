@@ -15,7 +15,7 @@ def after_the_check(name, fault):
 
     @register(name, supports={"causal"})
     def backend(q, k, v, plan):
-        if next(calls) > 40:
+        if next(calls) > 12:
             fault(q.device)
         return sdpa(q, k, v)
 

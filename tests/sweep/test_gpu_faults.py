@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.alone]
 # Large enough to keep the GPU busy.
 BUSY = {
     "model": {"name": "gpt2", "layers": 2, "heads": 32, "width": 2048, "vocab": 512},
-    "data": {"batch_size": 12},
+    "data": {"batch_size": 24},
     "device": "cuda",
     "measure": {"trials": 1, "seconds": 0.5},
 }

@@ -9,10 +9,11 @@ import transformers
 import attnbench
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.catalog import BUILT_IN
+from attnbench.attention.check.values import epsilon
 from attnbench.attention.registry import get_backend
 from attnbench.errors import InputError
 from attnbench.measure.prepare import prepare
-from tests.helpers import FAULTS, by_backend, subject_of, tiny_run
+from tests.helpers import FAULTS, by_backend, subject_of, tiny_run, usual_dtype
 
 SIZES = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
 DECODER = SIZES | {"vocab_size": 99, "num_key_value_heads": 1, "head_dim": 64}
@@ -62,15 +63,15 @@ def assert_matches_eager(model, backend, batch, reference=None):
     """In fp32 on CPU. In bf16, the bound is three times the error of their eager attention in bf16."""
     half, reference = model.device.type == "cuda", reference or [(batch, 1.0)]
     loss, gradient = loss_and_gradients(model, reference)
-    rounding = (loss_and_gradients(model, reference, half)[1] - gradient).norm()
+    rounded_loss, rounded = loss_and_gradients(model, reference, half)
     try:
         attnbench.use(model, backend)
         ours = loss_and_gradients(model, [(batch, 1.0)], half)
     except UnavailableError as error:
         assert backend not in ("sdpa", "naive"), "these take everything"
         pytest.skip(str(error))
-    assert ours[0] == pytest.approx(loss, rel=2**-7 if half else 1e-5)
-    assert (ours[1] - gradient).norm() <= 3 * rounding + 1e-5 * gradient.norm()
+    assert abs(ours[0] - loss) <= 3 * abs(rounded_loss - loss) + epsilon(usual_dtype(model.device)) * loss
+    assert (ours[1] - gradient).norm() <= 3 * (rounded - gradient).norm() + 1e-5 * gradient.norm()
 
 
 @pytest.mark.parametrize("backend", SOFTMAX)

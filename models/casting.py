@@ -1,0 +1,43 @@
+"""Autocast's copies of a block's weights, in one launch. One by one they are a quarter of a step's launches."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Weights = tuple[Tensor, Tensor]  # and bias
+
+
+def _copies(tensors: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, ...]:
+    copies = [torch.empty_like(tensor, dtype=dtype) for tensor in tensors]
+    torch._foreach_copy_(copies, list(tensors))
+    return tuple(copies)
+
+
+class _Cast(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, dtype: torch.dtype, *tensors: Tensor) -> tuple[Tensor, ...]:
+        context.dtype = tensors[0].dtype
+        return _copies(tensors, dtype)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *_copies(gradients, context.dtype)
+
+
+def _cast(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    if not torch.compiler.is_compiling():
+        return list(_Cast.apply(dtype, *tensors))  # type: ignore[no-untyped-call]
+    # Traced, that function gets zeros for gradients (torch 2.11 to 2.13). The compiler fuses these steps instead.
+    flat = torch.cat([tensor.flatten() for tensor in tensors]).to(dtype)
+    parts = torch.split(flat, [tensor.numel() for tensor in tensors])
+    return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+def autocast_together(*layers: nn.Linear) -> list[Weights]:
+    tensors = [tensor for layer in layers for tensor in (layer.weight, layer.bias)]
+    kind = tensors[0].device.type
+    if torch.is_autocast_enabled(kind) and tensors[0].dtype == torch.float32:
+        tensors = _cast(tensors, torch.get_autocast_dtype(kind))
+    return [(tensors[n], tensors[n + 1]) for n in range(0, len(tensors), 2)]
