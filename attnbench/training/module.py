@@ -39,10 +39,12 @@ class TrainingModule(LightningModule):
         # A CUDA graph overwrites its gradients in the next micro-batch, so they need a home outside of it.
         self._keeps_gradients = subject.config.compile.cuda_graphs and self.settings.accumulate > 1
 
-    def configure_optimizers(self) -> Any:
+    def on_train_start(self) -> None:
         if self._keeps_gradients:
             for parameter in self._trained:
                 parameter.grad = torch.zeros_like(parameter)
+
+    def configure_optimizers(self) -> Any:
         own = self.subject.own_optimizers()
         self.has_own_optimizer = own is not None
         return own or make_optimizer(self._matrices, self._others, self.settings.lr)
