@@ -1,4 +1,4 @@
-"""Autocast's copies of a block's weights, in one launch. One by one they are a quarter of a step's launches."""
+"""Autocast's copies of a block's weights, in one launch. One by one they are a sixth of a step's launches."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from rich.console import Console
 
+from attnbench import numbers
 from attnbench.errors import InputError
-from attnbench.report import numbers
 from attnbench.report.changes import change_grid, context_lines
 from attnbench.report.terminal import print_grid, say
 from attnbench.results.compare import changes

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from rich.console import Console
 
+from attnbench import numbers
 from attnbench.cli.progress import TerminalProgress
 from attnbench.config.experiment import Experiment
-from attnbench.report import numbers
 from attnbench.report.labels import setting, show, varying_keys
 from attnbench.report.terminal import aligned, print_results, say
 from attnbench.results.record import Results, Shard

@@ -5,7 +5,14 @@ from pathlib import Path
 
 import torch
 
-_PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "/lightning/", "/warnings.py", "<")
+_PLUMBING = (
+    str(Path(torch.__file__).parent),
+    str(Path(__file__).parent),
+    "/lightning/",
+    "/warnings.py",
+    "/attention/backend.py",
+    "<",
+)
 
 
 def calling_line(stack: traceback.StackSummary | None = None) -> str:

@@ -29,6 +29,8 @@ from attnbench.training.subject import Subject
 from attnbench.training.user_code import run_file
 
 _OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "can't allocate memory", "cudaErrorMemoryAllocation")
+# Lines that torch adds to every error of a kind.
+_ADVICE = ("Hint:", "Search for `", "CUDA kernel errors might", "For debugging", "Compile with `")
 
 
 def preload() -> None:
@@ -108,4 +110,4 @@ def _failure(error: BaseException) -> jobs.Failed | jobs.BadInput:
 
 def _first_lines(error: BaseException) -> str:
     lines = [line.strip() for line in str(error).strip().partition("\n\n")[0].splitlines()]
-    return f"{type(error).__name__}: {' '.join(line for line in lines[:4] if not line.startswith('Hint:'))}"[:400]
+    return f"{type(error).__name__}: {' '.join(line for line in lines[:4] if not line.startswith(_ADVICE))}"[:400]

@@ -1,6 +1,6 @@
 """What to use, and what the figures do not say."""
 
-from attnbench.report import numbers
+from attnbench import numbers
 from attnbench.report.labels import cell_label, varying_keys
 from attnbench.report.table import Table
 from attnbench.report.training import fit_command

@@ -1,6 +1,6 @@
 """What `attnbench compare` prints."""
 
-from attnbench.report import numbers
+from attnbench import numbers
 from attnbench.report.grid import Grid
 from attnbench.report.labels import cell_label, varying_keys
 from attnbench.results.compare import Change, differences

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import get_args
 
-from attnbench.report import numbers
+from attnbench import numbers
 from attnbench.report.grid import Grid
 from attnbench.report.labels import cell_label, setting, show, varying_keys
 from attnbench.report.table import Table

@@ -1,6 +1,6 @@
 """Several runs in one report: two GPUs, or two versions of torch."""
 
-from attnbench.report import numbers
+from attnbench import numbers
 from attnbench.report.grid import Grid
 from attnbench.report.labels import cell_label, varying_keys
 from attnbench.results.compare import facts

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from attnbench.report import numbers
+from attnbench import numbers
 from attnbench.report.labels import group_title, settings_by_key, show, varying_keys
 from attnbench.results.ranking import partition
 from attnbench.results.record import Cell, Comparison, Results

@@ -4,8 +4,8 @@ import json
 import shlex
 from statistics import fmean
 
+from attnbench import numbers
 from attnbench.config.schema import CellConfig
-from attnbench.report import numbers
 from attnbench.report.grid import Grid
 from attnbench.report.labels import cell_label, settings_by_key, varying_keys
 from attnbench.results.record import Cell, Results

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from statistics import median
 
+from attnbench.numbers import counted, significant
 from attnbench.results.ranking import partition
 from attnbench.results.record import Cell, CodeEvent, Finding, FindingKind, Results
 
@@ -24,10 +25,6 @@ def add_findings(results: Results) -> None:
         if twin := twins.get(cell.id):
             text = f"it runs the same {cell.kernel_family} kernels as {twin}, so any difference is the wrapper's"
             cell.findings.append(Finding(kind="same_kernel", message=text))
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def _places(events: list[CodeEvent]) -> str:
@@ -59,20 +56,20 @@ def _fallback(cell: Cell, on_gpu: bool) -> Iterator[str]:
 
 def _host_sync(cell: Cell, on_gpu: bool) -> Iterator[str]:
     if cell.profile and (syncs := cell.profile.host_syncs):
-        count = _counted(sum(event.count for event in syncs), "host sync")
+        count = counted(sum(event.count for event in syncs), "host sync")
         when = "a step" if on_gpu else "a forward pass, if this ran on a GPU"
         yield f"{count} {when}, at {_places(syncs)}. Keep such values on the host, or out of the step"
 
 
 def _graph_break(cell: Cell, on_gpu: bool) -> Iterator[str]:
     if cell.compile and cell.compile.breaks:
-        count = _counted(cell.compile.graph_breaks, "graph break")
+        count = counted(cell.compile.graph_breaks, "graph break")
         yield f"{count}, at {_places(cell.compile.breaks)}. Rewrite the line, or wrap the call as a custom op"
 
 
 def _recompile(cell: Cell, on_gpu: bool) -> Iterator[str]:
     if cell.compile and cell.compile.failed_guards:
-        count = _counted(cell.compile.recompiles, "recompile")
+        count = counted(cell.compile.recompiles, "recompile")
         yield (
             f"{count}, at {_places(cell.compile.failed_guards)}. "
             "Keep that value fixed or in a tensor, or try compile.dynamic: true"
@@ -87,7 +84,7 @@ def _input_bound(cell: Cell, on_gpu: bool) -> Iterator[str]:
     # A loader may take long and still hide behind a busy GPU.
     if cell.metrics and (share := _data_share(cell)) > _DATA and (gpu_busy(cell) or 0) < _BUSY:
         ms = share * cell.metrics.step_ms
-        yield f"the loader takes {ms:.3g} ms, {share:.0%} of the step. Give it workers, or prepare the data beforehand"
+        yield f"the loader takes {significant(ms)} ms, {share:.0%} of the step. Give it workers, or prepare the data beforehand"
 
 
 def _launch_bound(cell: Cell, on_gpu: bool) -> Iterator[str]:
@@ -95,7 +92,7 @@ def _launch_bound(cell: Cell, on_gpu: bool) -> Iterator[str]:
     if busy is not None and busy < _BUSY and cell.profile and _data_share(cell) <= _DATA:
         remedy = "Use a larger batch" + ("" if cell.config.compile.cuda_graphs else ", or compile: reduce-overhead")
         yield (
-            f"the GPU works for {busy:.0%} of the step, and the host takes {cell.profile.launch_ms:.3g} ms to launch "
+            f"the GPU works for {busy:.0%} of the step, and the host takes {significant(cell.profile.launch_ms)} ms to launch "
             f"its {cell.profile.launches} kernels. {remedy}"
         )
 
@@ -112,8 +109,8 @@ def _stall(cell: Cell, on_gpu: bool) -> Iterator[str]:
         compiled = any(trial.compiles_in_window for trial in cell.trials)
         remedy = "It compiled again while it was timed" if compiled else "Look for new shapes, or for a busy host"
         yield (
-            f"{_counted(len(stalls), 'step')} took up to {max(stalls)[0]:.3g} ms, against a median of "
-            f"{max(stalls)[1]:.3g}, which cost {lost:.0%} of the time. {remedy}"
+            f"{counted(len(stalls), 'step')} took up to {significant(max(stalls)[0])} ms, against a median of "
+            f"{significant(max(stalls)[1])}, which cost {lost:.0%} of the time. {remedy}"
         )
 
 
@@ -131,7 +128,7 @@ def _layout_copy(cell: Cell, on_gpu: bool) -> Iterator[str]:
         count, size = sum(copy.count for copy in cell.copies), sum(copy.bytes for copy in cell.copies)
         places = ", ".join(copy.where for copy in cell.copies)
         yield (
-            f"q, k or v is copied {_counted(count, 'time')} a forward pass ({size / 2**20:.3g} MiB), at {places}. "
+            f"q, k or v is copied {counted(count, 'time')} a forward pass ({significant(size / 2**20)} MiB), at {places}. "
             "Pass a view, if the kernel takes strides"
         )
 

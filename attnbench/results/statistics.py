@@ -77,6 +77,9 @@ def judge(ours: Sequence[float], theirs: Sequence[float], max_trials: int, compa
             latest = welch(ours[:count], theirs[:count], alpha / comparisons)
             if latest.verdict != "undecided":
                 break
+    ratio = welch(ours, theirs, ALPHA).ratio
     if latest is None:
-        return Estimate(welch(ours, theirs, ALPHA).ratio, None, None if max_trials == 1 else "undecided")
-    return latest
+        return Estimate(ratio, None, None if max_trials == 1 else "undecided")
+    # The ratio is of all trials, as the speeds beside it are.
+    assert latest.ci
+    return Estimate(ratio, (min(ratio, latest.ci[0]), max(ratio, latest.ci[1])), latest.verdict)

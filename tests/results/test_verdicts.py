@@ -7,7 +7,7 @@ import scipy.stats
 from attnbench.report.advice import recommendations
 from attnbench.report.table import tables
 from attnbench.results.ranking import against_baselines, next_round
-from attnbench.results.statistics import looks, welch
+from attnbench.results.statistics import judge, looks, welch
 from attnbench.results.summary import summarise
 from tests.results.made_up import add_trial, planned, timed
 
@@ -81,3 +81,9 @@ def test_one_trial_gives_no_verdict():
         add_trial(cell, speed)
     summarise(results)
     assert (results.cells[1].vs_baseline.verdict, results.cells[1].metrics.it_per_s_ci) == (None, None)
+
+
+def test_later_trials_move_the_ratio_and_not_the_verdict():
+    estimate = judge([12, 12.01, 11.99, 11, 11], [10, 10.01, 9.99, 10, 10], 5, 1)
+    assert (estimate.verdict, estimate.ratio) == ("faster", pytest.approx((1.2**3 * 1.1**2) ** 0.2))
+    assert estimate.ci[0] <= estimate.ratio < estimate.ci[1]

@@ -12,7 +12,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator
 
-from attnbench.report import numbers
+from attnbench import numbers
 from attnbench.report.html.palette import Look
 from attnbench.report.labels import cell_label, printable, setting, varying_keys
 from attnbench.report.table import Table

@@ -8,7 +8,7 @@ def significant(value: float, digits: int = 3) -> str:
 
 
 def decimals(value: float, digits: int = 3) -> int:
-    return max(0, digits - 1 - math.floor(math.log10(value))) if value > 0 else 0
+    return max(0, digits - 1 - math.floor(math.log10(float(f"{value:.{digits}g}")))) if value > 0 else 0
 
 
 def scaled(value: float) -> str:

@@ -1,0 +1,28 @@
+import re
+import runpy
+import shlex
+
+import pytest
+
+from attnbench.config.experiment import Experiment
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_the_table_of_backends_is_current():
+    table = runpy.run_path(str(ROOT / "docs/backends_table.py"))["table"]()
+    assert table in (ROOT / "docs/backends.md").read_text(encoding="utf-8"), "run: python docs/backends_table.py"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_commands_are_accepted(page, monkeypatch):
+    text = page.read_text(encoding="utf-8")
+    assert text.startswith("# ")
+    for target in re.findall(r"\]\(([^)#:]+)[)#]", text):
+        assert (page.parent / target).exists(), target
+    monkeypatch.chdir(ROOT)
+    for command in re.findall(r"^attnbench (?:run|fit) (.+)$", text, re.MULTILINE):
+        config, *overrides = shlex.split(command.partition(" --")[0], comments=True)
+        if "runs/" not in command.partition(" --")[0]:
+            Experiment(config, overrides)
