@@ -84,7 +84,10 @@ def _input_bound(cell: Cell, on_gpu: bool) -> Iterator[str]:
     # A loader may take long and still hide behind a busy GPU.
     if cell.metrics and (share := _data_share(cell)) > _DATA and (gpu_busy(cell) or 0) < _BUSY:
         ms = share * cell.metrics.step_ms
-        yield f"the loader takes {significant(ms)} ms, {share:.0%} of the step. Give it workers, or prepare the data beforehand"
+        yield (
+            f"the loader takes {significant(ms)} ms, {share:.0%} of the step. "
+            "Give it workers, or prepare the data beforehand"
+        )
 
 
 def _launch_bound(cell: Cell, on_gpu: bool) -> Iterator[str]:
@@ -92,8 +95,8 @@ def _launch_bound(cell: Cell, on_gpu: bool) -> Iterator[str]:
     if busy is not None and busy < _BUSY and cell.profile and _data_share(cell) <= _DATA:
         remedy = "Use a larger batch" + ("" if cell.config.compile.cuda_graphs else ", or compile: reduce-overhead")
         yield (
-            f"the GPU works for {busy:.0%} of the step, and the host takes {significant(cell.profile.launch_ms)} ms to launch "
-            f"its {cell.profile.launches} kernels. {remedy}"
+            f"the GPU works for {busy:.0%} of the step, and the host takes {significant(cell.profile.launch_ms or 0)} "
+            f"ms to launch its {cell.profile.launches} kernels. {remedy}"
         )
 
 
@@ -128,8 +131,8 @@ def _layout_copy(cell: Cell, on_gpu: bool) -> Iterator[str]:
         count, size = sum(copy.count for copy in cell.copies), sum(copy.bytes for copy in cell.copies)
         places = ", ".join(copy.where for copy in cell.copies)
         yield (
-            f"q, k or v is copied {counted(count, 'time')} a forward pass ({significant(size / 2**20)} MiB), at {places}. "
-            "Pass a view, if the kernel takes strides"
+            f"q, k or v is copied {counted(count, 'time')} a forward pass ({significant(size / 2**20)} MiB), "
+            f"at {places}. Pass a view, if the kernel takes strides"
         )
 
 

@@ -13,7 +13,7 @@ def test_a_run_ends_with_its_table_and_takes_a_new_folder(attnbench, tmp_path):
     (tmp_path / "runs/quickstart").mkdir(parents=True)
     code, out, _ = attnbench("run", "quickstart", *TINY, f"plugins={FAULTS}", "attention=sdpa,raises,naive")
     assert code == 0
-    rows = [line.split()[0] for line in out.splitlines() if " eager  " in line]
+    rows = [line.split()[0] for line in out.partition("vs baseline")[2].splitlines() if " eager  " in line]
     assert (sorted(rows[:2]), rows[2]) == (["naive", "sdpa"], "raises")
     assert "[bold]for[/bold]" in out
     assert "tell nothing about a GPU" in out
