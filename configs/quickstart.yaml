@@ -5,7 +5,8 @@ sweep:
   attention: [sdpa, sdpa_flash, sdpa_efficient, naive, flash_attn, xformers]
 
 on_cpu:
-  model: {preset: tiny, layers: 2}
-  data: {batch_size: 2, seq_len: 512}
+  model: {preset: tiny, layers: 1}
+  data: {batch_size: 1, seq_len: 2048}
+  measure: {min_steps: 5}
   sweep:
     attention: [sdpa, sdpa_math, naive, flash_attn]

@@ -223,7 +223,7 @@ def test_two_torchrun_agents_on_loopback(tmp_path):
         for agent in agents:
             agent.send_signal(signal.SIGTERM)
     (trial,) = load(tmp_path).cells[0].trials
-    assert (trial.ranks, trial.tokens / len(trial.step_ms)) == (2, 2 * 2 * 32)
+    assert (trial.ranks, trial.tokens / len(trial.step_ms)) == (2, 2 * 32)
 
 
 @pytest.mark.gpu
