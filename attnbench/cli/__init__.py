@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that `--help` answers at once."""
 
+import io
 import json
 import shlex
 import sys
@@ -124,6 +125,8 @@ def backends(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a finished run must not fail on printing × in an ASCII locale
     try:
         app(arguments, prog_name="attnbench")
     except InputError as error:

@@ -18,6 +18,11 @@ MAX_NODES = 20_000  # with aliases expanded
 _INTEGER = re.compile(r"[-+]?\d+(_\d+)*")
 _FLOAT = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"0\d\d")
+_USUAL_CAUSES = {
+    "\t": "indent with spaces, not tabs",
+    "\xa0": "this line or the one before it has a no-break space, as text copied from a page often does",
+    "```": "remove the Markdown fence",
+}
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 
 
@@ -83,8 +88,8 @@ class _Reader:
             roots = [self._node(next(self.events), 0) for e in self.events if isinstance(e, yaml.DocumentStartEvent)]
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line if error.problem_mark else 0
-            tabbed = "\t" in "".join(text.splitlines()[line : line + 1])
-            hint = "; indent with spaces, not tabs" if tabbed else ""
+            near = "".join(text.split("\n")[max(0, line - 1) : line + 1])
+            hint = next((f"; {advice}" for sign, advice in _USUAL_CAUSES.items() if sign in near), "")
             raise self._place(line).error(f"not valid YAML: {error.problem}{hint}") from error
         except yaml.YAMLError as error:
             raise InputError(f"{self.name}: not valid YAML: {str(error).splitlines()[0]}") from error

@@ -1,12 +1,13 @@
-"""Every config key, with its type, default and meaning."""
+"""A cell's and a run's config keys, with their types, defaults and meanings."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, JsonValue, Tag, model_validator
+from pydantic import Discriminator, Field, Tag, model_validator
 
-from attnbench.config.subjects import HfSettings, OpSettings, OwnSettings, split_function
+from attnbench.config.data import DEFAULT_SEQ_LEN, DataSettings, class_folders
+from attnbench.config.subjects import HfSettings, OpSettings, OwnSettings
+from attnbench.config.values import BackendName, Bytes, CompileMode, DeviceName, EnvValue, Precision, Seconds
 from attnbench.models.fields import (
     Count,
     Listed,
@@ -16,153 +17,8 @@ from attnbench.models.fields import (
     SettingError,
     Settings,
     Whole,
-    did_you_mean,
 )
 from attnbench.models.settings import GPT2Settings, PerformerSettings, T5Settings, VideoSettings
-
-DEFAULT_SEQ_LEN = 1024
-
-_PRECISIONS = {
-    "32-true": ("32", "fp32", "float32"),
-    "bf16-mixed": ("bf16", "bfloat16"),
-    "16-mixed": ("16", "fp16", "float16", "fp16-mixed"),
-}
-_BYTES = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
-_SECONDS = {"ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600}
-
-
-def _precision(value: Any) -> Any:
-    text = str(value).strip().lower().replace("_", "-")
-    return next((name for name, aliases in _PRECISIONS.items() if text in aliases), text)
-
-
-def _compile_mode(value: Any) -> Any:
-    text = str(value).strip().lower().replace("_", "-")
-    if text in ("off", "false", "no", "none"):
-        return "eager"
-    return "inductor" if text in ("on", "true", "yes", "default") else text.replace("aot-eager", "aot_eager")
-
-
-def _with_unit(value: Any, units: dict[str, Any], example: str) -> Any:
-    if not isinstance(value, str):
-        return value
-    match = re.fullmatch(r"(\d+\.?\d*) ?([a-z]+)", value.strip().lower())
-    if not match or match[2] not in units:
-        raise ValueError(f'cannot read "{value}"; write it like {example}')
-    return float(match[1]) * units[match[2]]
-
-
-def _size(value: Any) -> Any:
-    size = _with_unit(value, _BYTES, "24GiB")
-    if isinstance(size, int | float) and size < 2**20:
-        raise ValueError(f"{value} is less than 1 MiB; give a unit, as in 24GiB")
-    return round(size) if isinstance(size, float) else size
-
-
-def _device(value: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", value := "cuda" if value == "gpu" else value):
-        raise ValueError(f'"{value}" is none of auto, cpu, cuda and cuda:N')
-    return value
-
-
-def backend_name(value: str) -> str:
-    return value.strip().lower().replace("-", "_")
-
-
-Precision = Annotated[Literal["32-true", "bf16-mixed", "16-mixed", "bf16-true"], BeforeValidator(_precision)]
-CompileMode = Annotated[
-    Literal["eager", "inductor", "reduce-overhead", "max-autotune", "aot_eager"], BeforeValidator(_compile_mode)
-]
-Seconds = Annotated[Positive, BeforeValidator(lambda value: _with_unit(value, _SECONDS, "90s, 10m or 2h"))]
-EnvValue = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
-
-
-class Distribution(Settings):
-    distribution: Annotated[Literal["uniform", "lognormal"], Lowered] = "uniform"
-    """How document lengths spread."""
-    min: Whole = 1
-    """The shortest length."""
-    max: Count | None = None
-    """The longest length. Default: `seq_len`."""
-    median: Count | None = None
-    """Of `lognormal`. Default: a quarter of `max`."""
-    sigma: Positive | None = None
-    """Of `lognormal`'s logarithm. Default: 1."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.distribution != "lognormal" and (self.median or self.sigma):
-            raise SettingError("median" if self.median else "sigma", "only `distribution: lognormal` uses this")
-        return self
-
-
-DocumentLengths = Annotated[
-    Annotated[tuple[Whole, ...], Listed, Tag("<list>")] | Annotated[Distribution, Tag("<distribution>")],
-    Discriminator(lambda value: "<distribution>" if isinstance(value, dict | Distribution) else "<list>"),
-]
-
-
-BatchSize = Annotated[
-    Annotated[Count, Tag("<count>")] | Annotated[Literal["max"], Lowered, Tag("<max>")],
-    Discriminator(lambda value: "<max>" if str(value).strip().lower() == "max" else "<count>"),
-]
-
-
-def _data_name(name: str) -> str:
-    if split_function(name):
-        return name
-    if (lowered := name.strip().lower()) not in (known := ("synthetic", "text", "clips")):
-        raise ValueError(f'unknown data "{name}". {did_you_mean(name, known)} Your own is FILE.py:FUNCTION')
-    return lowered
-
-
-class DataSettings(Settings):
-    name: Annotated[str, AfterValidator(_data_name)] = "synthetic"
-    """`synthetic` (generated, and can be learnt), `text`, `clips` (video files), or your own `FILE.py:FUNCTION`."""
-    args: dict[str, JsonValue] = Field(default_factory=dict)
-    """That function's keyword arguments."""
-    batch_size: BatchSize = 8
-    """Rows a device and micro-batch. `max` finds the most that fit, for each cell."""
-    tokens_per_batch: Count | None = Field(default=None, exclude=True)
-    """In place of `batch_size`, for length sweeps: the nearest whole number of rows."""
-    seq_len: Count | None = None
-    """Tokens a row. Default: 1024."""
-    batching: Annotated[Literal["fixed", "padded", "packed"], Lowered] = "fixed"
-    """`fixed` rows have no document mask; a `padded` row is one document; a `packed` row holds several."""
-    lengths: DocumentLengths | None = None
-    """Document lengths: a list, used in turn, or a distribution. Default: the text's own, or else uniform."""
-    path: str | None = None
-    """A file or folder of text or JSONL, or a flat uint16 `.bin` file. Default: Python's standard library.
-    For `clips`, a folder with one sub-folder for each class."""
-    tokenizer: str = "bytes"
-    """`bytes`, or a transformers tokenizer's name or folder."""
-    text_field: str = "text"
-    """The key of the text in each JSONL record."""
-
-    @property
-    def rows(self) -> int:
-        assert self.batch_size != "max", "a job is given the size that was found"
-        return self.batch_size
-
-    @property
-    def own(self) -> bool:
-        return self.name not in ("synthetic", "text", "clips")
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        seq_len = self.seq_len or DEFAULT_SEQ_LEN
-        if self.tokens_per_batch:
-            if "batch_size" in self.model_fields_set:
-                raise SettingError("tokens_per_batch", "give this or batch_size, not both")
-            if self.tokens_per_batch < seq_len:
-                raise SettingError("tokens_per_batch", f"less than one row of {seq_len} tokens")
-            self.__dict__.update(batch_size=round(self.tokens_per_batch / seq_len), tokens_per_batch=None)
-        if isinstance(self.lengths, Distribution):
-            if not self.lengths.min <= (self.lengths.max or seq_len) <= seq_len:
-                raise SettingError("lengths", f"min ≤ max ≤ seq_len ({seq_len}) does not hold")
-        elif self.lengths is not None and not 1 <= max(self.lengths, default=0) <= seq_len:
-            raise SettingError("lengths", f"the longest document must have 1 to seq_len ({seq_len}) tokens")
-        return self
 
 
 class TrainSettings(Settings):
@@ -228,10 +84,6 @@ class CompileSettings(Settings):
         return bool(self.options.get("triton.cudagraphs", self.mode in ("reduce-overhead", "max-autotune")))
 
 
-def class_folders(path: Path) -> list[Path]:
-    return sorted(entry for entry in path.glob("[!.]*") if entry.is_dir())
-
-
 def model_tag(value: Any) -> str:
     name = value.get("name") if isinstance(value, dict) else getattr(value, "name", None)
     return "<own>" if ".py" in str(name) else f"<{str(name).strip().lower()}>"
@@ -259,14 +111,14 @@ class CellConfig(Settings):
     train: TrainSettings = TrainSettings()
     precision: Precision
     """Lightning's names. Default: `bf16-mixed` on a GPU that has it, `16-mixed` on older ones, `32-true` on CPU."""
-    attention: Annotated[str, AfterValidator(backend_name)] = "sdpa"
+    attention: BackendName = "sdpa"
     """A backend's name."""
     compile: CompileSettings = CompileSettings()
     devices: Count = 1
     """GPUs of one node, counted from `device`, or processes on CPU."""
     strategy: Annotated[Literal["ddp", "fsdp"], Lowered] = "ddp"
     """How they share the model, on Lightning's strategies."""
-    memory_limit: Annotated[int, BeforeValidator(_size)] | None = None
+    memory_limit: Bytes | None = None
     """Makes a large GPU act as a small one, e.g. `24GiB`. On CPU, a cell whose tensors peak above it is `oom`."""
     env: dict[str, EnvValue] = Field(default_factory=dict)
     """Environment variables, set before torch is imported."""
@@ -343,7 +195,7 @@ class MeasureSettings(Settings):
 class RunSettings(Settings):
     """What holds for all cells, and so cannot be swept."""
 
-    device: Annotated[str, Lowered, AfterValidator(_device)] = "auto"
+    device: DeviceName = "auto"
     """`auto`, `cpu`, `cuda` or `cuda:N`."""
     plugins: Annotated[tuple[str, ...], Listed] = ()
     """Python files that register backends, relative to the config. They are run as code."""

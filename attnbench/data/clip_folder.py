@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from attnbench.attention.lengths import Lengths
-from attnbench.config.schema import class_folders
+from attnbench.config.data import class_folders
 from attnbench.data.batch import Batch, Split
 from attnbench.data.clips import clip_size
 from attnbench.data.corpus import visible_files

@@ -12,7 +12,7 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from attnbench.config.schema import DataSettings
+from attnbench.config.data import DataSettings
 from attnbench.data.batch import Split
 from attnbench.errors import InputError
 from attnbench.text import decode

@@ -7,7 +7,7 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
-from attnbench.config.schema import DataSettings, Distribution
+from attnbench.config.data import DataSettings, Distribution
 from attnbench.data.corpus import Corpus
 from attnbench.errors import InputError
 

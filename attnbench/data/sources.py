@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from attnbench.config.schema import CellConfig, DataSettings
+from attnbench.config.data import DataSettings
+from attnbench.config.schema import CellConfig
 from attnbench.data.batch import Batches, Split
 from attnbench.data.clip_folder import ClipFolder
 from attnbench.data.clips import ClipBatches

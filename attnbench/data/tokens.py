@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from attnbench.attention.lengths import Lengths
-from attnbench.config.schema import DataSettings
+from attnbench.config.data import DataSettings
 from attnbench.data.batch import Batch
 from attnbench.data.corpus import Corpus
 from attnbench.data.rows import Documents, PackedRows, Row

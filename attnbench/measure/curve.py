@@ -43,6 +43,7 @@ class Logs:
 
     def __init__(self, folder: Path, history: History) -> None:
         self.history, self._written = history, 0
+        folder.mkdir(parents=True, exist_ok=True)
         self._file = (folder / "metrics.csv").open("w", newline="")
         self._csv = csv.writer(self._file)
         self._csv.writerow(["step", "seconds", "lr", "loss", "validation_loss"])

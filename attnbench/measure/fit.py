@@ -73,7 +73,6 @@ class Fitting:
         return None
 
     def run(self) -> None:
-        self.job.folder.mkdir(parents=True, exist_ok=True)
         self.logs = Logs(self.job.folder, self.history) if self.ranks.index == 0 else None
         self.loop.run(self._steps())
 

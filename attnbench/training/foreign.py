@@ -20,7 +20,7 @@ from attnbench.attention.order import Gathered, upload
 from attnbench.attention.problem import Problem
 from attnbench.attention.registry import get_backend
 from attnbench.attention.router import Call, Router
-from attnbench.config.schema import DEFAULT_SEQ_LEN, DataSettings
+from attnbench.config.data import DEFAULT_SEQ_LEN, DataSettings
 from attnbench.data.batch import Batch, Batches, Split
 from attnbench.data.own import OwnBatches, token_lengths
 from attnbench.errors import InputError

@@ -1,10 +1,14 @@
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from attnbench.results import store
 from attnbench.results.record import CodeEvent, Compile
+from tests.helpers import ROOT
 from tests.results.made_up import timed
 
 
@@ -75,3 +79,16 @@ def test_report_formats(attnbench):
     assert attnbench("report", one)[1] == "Report: one/report.html\n"
     assert attnbench("report", one, two)[1] == "Report: one/merged-report.html\n"
     assert "Tokens a second in each run" in Path("one/merged-report.html").read_text(encoding="utf-8")
+
+
+def test_an_ascii_terminal_gets_its_report(attnbench):
+    command = [
+        sys.executable,
+        ROOT / "attnbench/__main__.py",
+        "report",
+        saved("one", timed({"a": 1})),
+        "--format",
+        "md",
+    ]
+    env = os.environ | {"PYTHONIOENCODING": "ascii", "PYTHONPATH": str(ROOT), "PYTHONSAFEPATH": "1"}
+    assert b"8 ? 1024 tokens" in subprocess.run(command, env=env, capture_output=True, check=True).stdout

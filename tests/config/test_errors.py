@@ -38,6 +38,8 @@ BAD = [
     ("baseline: {attention: flex}", "line 2: baseline: no cell has attention: flex"),
     ("extends: bad.yaml", "line 2: extends: more than 8 files deep, or in a circle"),
     ("data:\n\tseq_len: 8", "line 3: not valid YAML: .*indent with spaces"),
+    ("data:\n  name:\xa0text\n  seq_len: 8", "line 4: not valid YAML: .*no-break space"),
+    ("```", "line 2: not valid YAML: .*Markdown fence"),
     ("data: !!python/object/apply:os.getcwd []", "line 2: YAML tags"),
     ("---\nmodel: t5", "line 3: a config is one YAML document"),
 ]

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attnbench.config.schema import DataSettings
+from attnbench.config.data import DataSettings
 from attnbench.data.rows import pack
 from attnbench.data.sources import token_batches
 from attnbench.errors import InputError

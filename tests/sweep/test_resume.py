@@ -47,7 +47,7 @@ def trials_in(folder):
 
 def test_signals_at_random_moments_lose_no_trial_and_leave_no_process(tmp_path):
     out, generator, kept = tmp_path / "run", random.Random(0), {}
-    measure = f"measure={{trials: {max(3, MOMENTS)}, seconds: 0.02, min_steps: 2}}"
+    measure = f"measure={{trials: {2 * MOMENTS + 2}, seconds: 0.02, min_steps: 2}}"
     command = [sys.executable, ROOT / "train.py", "quickstart", "device=cpu", "data.seq_len=64", measure, "--out", out]
     options = {
         "env": os.environ | {"RUN_UNDER_TEST": str(out)},

@@ -9,7 +9,7 @@ from torch import nn
 from attnbench.attention.backend import Backend
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.oracle import Oracle
-from attnbench.config.schema import DEFAULT_SEQ_LEN, DataSettings
+from attnbench.config.data import DEFAULT_SEQ_LEN, DataSettings
 from attnbench.config.subjects import HfSettings
 from attnbench.data.batch import Batch, Batches, Converted, Split
 from attnbench.data.sources import token_batches
