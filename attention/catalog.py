@@ -28,6 +28,7 @@ BUILT_IN = {
 
 
 def unknown_backend(name: str, known: Iterable[str]) -> str:
-    guesses = get_close_matches(name, list(known), n=1)
+    known = list(known)
+    guesses = [longer for longer in known if longer.startswith(name)] or get_close_matches(name, known, n=1)
     hint = f' Did you mean "{guesses[0]}"?' if guesses else ""
     return f'unknown backend "{name}".{hint} `attnbench backends` lists them.'

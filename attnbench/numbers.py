@@ -19,7 +19,9 @@ def scaled(value: float) -> str:
 
 
 def size(count: float) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+    if count >= 2**30:
+        return f"{count / 2**30:.1f} GiB"
+    return f"{count / 2**20:.0f} MiB" if count >= 10 * 2**20 else f"{significant(count / 2**20, 2)} MiB"
 
 
 def counted(count: int, noun: str) -> str:

@@ -81,13 +81,16 @@ def fit(config: Config, overrides: Overrides = None, out: Out = None) -> None:
 @app.command()
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="DIR...", help="One run, several runs, or the shards of one.")],
-    format: Annotated[ReportFormat, typer.Option(help="All but html go to standard output.")] = ReportFormat.html,
+    format: Annotated[
+        ReportFormat | None, typer.Option(help="Default: by --out's suffix, or html. The others go to standard output.")
+    ] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it to this file.")] = None,
 ) -> None:
     """Write the report of finished or unfinished runs."""
     from attnbench.cli.report import report_runs
 
-    report_runs(runs, format.value, out)
+    by_suffix = ReportFormat.__members__.get(out.suffix[1:].lower()) if out else None
+    report_runs(runs, (format or by_suffix or ReportFormat.html).value, out)
 
 
 @app.command()

@@ -39,7 +39,10 @@ class OwnBatches:
                 raise InputError(f"data.name: it must return an iterable of dicts, not a {type(source).__name__}")
             for batch in source:
                 if not isinstance(batch, Mapping) or not any(isinstance(x, Tensor) for x in batch.values()):
-                    raise InputError(f"data.name: a batch must be a dict of tensors, not {batch!r:.60}")
+                    raise InputError(
+                        f"data.name: a batch must be a dict of tensors, and this is a {type(batch).__name__}. "
+                        'Name its parts, as in ({"x": x, "y": y} for x, y in loader)'
+                    )
                 empty = False
                 yield dict(batch)
             if empty:

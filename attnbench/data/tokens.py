@@ -48,7 +48,7 @@ class TokenBatches:
                 successors[number, at : at + len(tokens[1:])] = tokens[1:]
                 at += length
         if (highest := max(ids.max(), successors.max())) >= self.vocab:
-            raise InputError(f"the data holds token {highest}, but `model.vocab` is {self.vocab}. Raise it")
+            raise InputError(f"the data holds token {highest}, but the model's vocabulary has {self.vocab}. Raise that")
         lengths = Lengths(tuple(tuple(length for _, length in row) for row in rows), self.width, self.settings.batching)
         arrays: dict[str, NDArray[Any]] = {"input_ids": ids, "positions": positions, "labels": successors}
         if self.objective == "masked":

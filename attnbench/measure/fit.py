@@ -15,6 +15,7 @@ from torch.distributed.checkpoint import state_dict as states
 from attnbench.attention.check import WrongError
 from attnbench.attention.registry import get_backend
 from attnbench.config.schema import TrainSettings
+from attnbench.errors import InputError
 from attnbench.measure.curve import History, Logs, Recorder
 from attnbench.measure.jobs import FitJob, Fitted
 from attnbench.measure.timer import Clock, Window
@@ -58,7 +59,7 @@ class Fitting:
         subject.use(get_backend(subject.config.attention))
         self.validation_batches = subject.batches(_VALIDATION_SEED, "validation") if subject.has_validation() else None
         feed = Feed(subject.batches(self.settings.seed, "train"), self.ranks, self.step * self.settings.accumulate)
-        self.loop = TrainingLoop(subject, feed, first_step=self.step)
+        self.loop = TrainingLoop(subject, feed, self.step, self.settings.steps)
         self._reported = time.monotonic()
 
     def _starting_point(self) -> dict[str, Any] | None:
@@ -78,6 +79,10 @@ class Fitting:
 
     def _steps(self) -> Iterator[None]:
         settings, first = self.settings, self.step
+        if any(each.interval != "step" or each.reduce_on_plateau for each in self.loop.trainer.lr_scheduler_configs):
+            raise InputError(
+                'model.name: fit has no epochs, so its scheduler would never step. Give it "interval": "step"'
+            )
         self._restore()
         recorder, stopping = Recorder(self.clock, self.history), False
         while self.step < settings.steps and not stopping:

@@ -78,6 +78,7 @@ def caveats(results: Results) -> list[str]:
 def _shard_note(present: list[int], count: int) -> str:
     absent = [str(index) for index in range(1, count + 1) if index not in present]
     note = f"Of {count} shards, these are not in this report: {', '.join(absent)}. " if absent else ""
-    return (
-        note + "Each ratio is against the baseline as its own shard timed it; speeds from two shards share no rounds."
+    return note + (
+        "Each ratio is against the baseline as its own shard timed it. The order and the recommendation go by speed, "
+        "so across shards they also compare cards and moments."
     )

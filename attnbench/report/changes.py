@@ -1,5 +1,7 @@
 """What `attnbench compare` prints."""
 
+from pathlib import Path
+
 from attnbench import numbers
 from attnbench.report.grid import Grid
 from attnbench.report.labels import cell_label, varying_keys
@@ -50,6 +52,11 @@ def context_lines(old: Results, new: Results, found: list[Change]) -> list[str]:
         and old.environment.device.uuid != new.environment.device.uuid
     ):
         lines.append("Warning: this is another card of the same model. Cards can differ by a few percent.")
+    before, after = (
+        {Path(name).name: digest for name, digest in run.environment.sources.items()} for run in (old, new)
+    )
+    if edited := sorted(name for name in before.keys() & after.keys() if before[name] != after[name]):
+        lines.append(f"Changed in between: {', '.join(edited)}.")
     if any(change.speed and not change.speed.ci for change in found):
         lines.append("Warning: cells with one trial have no interval, so no slowdown of theirs counts as a regression.")
     for name, results in (("old", old), ("new", new)):

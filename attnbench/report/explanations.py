@@ -15,7 +15,7 @@ from attnbench.results.scaling import crossovers
 _LENGTH_KEYS = ("data.seq_len", "data.batch_size", "model.grid", "op.grid")
 
 
-def profile_grid(table: Table, cells: dict[str, Cell]) -> Grid | None:
+def profile_grid(table: Table) -> Grid | None:
     """The operator's own table already splits its time."""
     rows = []
     for row in table.rows:
@@ -27,7 +27,7 @@ def profile_grid(table: Table, cells: dict[str, Cell]) -> Grid | None:
         times += [cell.profile.attention_forward_ms, cell.profile.attention_backward_ms]
         share = cell.profile.attention_share
         figures = ["" if not ms else numbers.significant(ms) for ms in times]
-        rows.append([*row.labels, *figures, "" if share is None else f"{share:.0%}", *_gains(cell, cells)])
+        rows.append([*row.labels, *figures, "" if share is None else f"{share:.0%}", *_gains(cell)])
     headings = [
         "loader",
         "forward",
@@ -42,17 +42,10 @@ def profile_grid(table: Table, cells: dict[str, Cell]) -> Grid | None:
     return Grid(f"Milliseconds of a step: {table.title}", table.label_headings + headings, rows) if rows else None
 
 
-def _gains(cell: Cell, cells: dict[str, Cell]) -> list[str]:
-    if not cell.vs_baseline or cell.vs_baseline.cell == cell.id:
+def _gains(cell: Cell) -> list[str]:
+    if not (versus := cell.vs_baseline) or versus.cell == cell.id:
         return ["", ""]
-    ours, theirs = (_attention_ms_a_token(each) for each in (cell, cells[cell.vs_baseline.cell]))
-    return [f"{theirs / ours:.2f}×" if ours and theirs else "", f"{cell.vs_baseline.ratio:.2f}×"]
-
-
-def _attention_ms_a_token(cell: Cell) -> float | None:
-    if not (cell.metrics and cell.profile and cell.profile.attention_ms):
-        return None
-    return cell.profile.attention_ms * cell.metrics.it_per_s / cell.metrics.tokens_per_s
+    return [f"{versus.attention_ratio:.2f}×" if versus.attention_ratio else "", f"{versus.ratio:.2f}×"]
 
 
 def compile_matrix(results: Results) -> Grid | None:

@@ -109,10 +109,11 @@ def _batch(config: CellConfig, varying: list[str]) -> str:
     return f"{rows}{data.seq_len} tokens{'' if config.op else f' of {data.name}'}{batching}"
 
 
-def group_title(members: list[CellConfig], varying_in_run: Iterable[str], batch: str | None = None) -> str:
+def group_title(members: list[CellConfig], varying_in_run: list[str], batch: str | None = None) -> str:
     first, within = members[0], varying_keys(members)
     own = [key for key, value in _chosen(first).items() if key.startswith(("model.", "op.")) and value is not None]
     keys = [key for key in dict.fromkeys([*own, *varying_in_run]) if key not in within and key not in _SAID_ELSEWHERE]
+    keys += [key for key in ("data.seq_len",) if first.data.own and key in varying_in_run]
     flat = settings_by_key(first)
     if len(sizes := [key for key in keys if key.startswith("model.args.") and key not in varying_in_run]) > 3:
         keys = [key for key in keys if key not in sizes]  # a whole architecture; the report holds the config

@@ -42,7 +42,7 @@ def markdown(runs: list[Results]) -> str:
 
 
 def _run_lines(results: Results) -> list[str]:
-    ranked, cells = tables(results), {cell.id: cell for cell in results.cells}
+    ranked = tables(results)
     advice, commands, lines = recommendations(results, ranked), fit_commands(results), []
     for table in ranked:
         rows = [row.labels + (row.figures or [row.cell.status]) for row in table.rows]
@@ -51,7 +51,7 @@ def _run_lines(results: Results) -> list[str]:
         lines += [escape(advice[table.group]), ""]
         lines += [f"    {printable(commands[table.group])}", ""] if table.group in commands else []
     lines += _bullets(crossover_sentences(results) + chief_findings(results) + caveats(results))
-    for grid in (training_grid(results), *(profile_grid(table, cells) for table in ranked), compile_matrix(results)):
+    for grid in (training_grid(results), *(profile_grid(table) for table in ranked), compile_matrix(results)):
         lines += grid_lines(grid) if grid else []
     environment = " · ".join(f"{name} {value}" for name, value in facts(results.environment).items())
     return [*lines, escape(environment), "", f"    {printable(results.command)}", ""]

@@ -105,6 +105,8 @@ def _with_interval(value: float, interval: tuple[float, float] | None) -> str:
     if not interval:
         return numbers.significant(value)
     half, places = (interval[1] - interval[0]) / 2, numbers.decimals(value)
+    if half > value / 2:  # it is far from symmetric by then
+        return f"{numbers.significant(value)} ({numbers.significant(interval[0], 2)} to {numbers.scaled(interval[1])})"
     return f"{numbers.significant(value)} ± {max(half, 10**-places):,.{places}f}"
 
 

@@ -40,9 +40,8 @@ def print_grid(console: Console, grid: Grid) -> None:
 def print_results(console: Console, results: Results) -> None:
     ranked = tables(results)
     advice, commands = recommendations(results, ranked), fit_commands(results)
-    cells = {cell.id: cell for cell in results.cells}
-    brief = len(cells) > _CELLS_WITH_PROFILES
-    for grid in (*(profile_grid(table, cells) for table in ranked if not brief), compile_matrix(results)):
+    brief = len(results.cells) > _CELLS_WITH_PROFILES
+    for grid in (*(profile_grid(table) for table in ranked if not brief), compile_matrix(results)):
         if grid:
             say(console, "")
             print_grid(console, grid)

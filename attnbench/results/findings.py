@@ -46,7 +46,7 @@ def _noisy(cell: Cell, on_gpu: bool) -> Iterator[str]:
 
 def _fallback(cell: Cell, on_gpu: bool) -> Iterator[str]:
     if cell.profile and cell.profile.fallback:
-        yield f"{cell.profile.fallback}. Force one (sdpa_flash, sdpa_efficient): its refusal names the cause"
+        yield f"{cell.profile.fallback}. Try attention=sdpa_flash, whose refusal names the cause"
     if (record := cell.compile) and record.back_to_eager:
         yield f"this row is compiled in name only: {record.back_to_eager}. Remove what it breaks or recompiles on"
     if record and record.cuda_graphs is False:

@@ -184,6 +184,7 @@ class Comparison(Record):
     cell: str
     stand_in: bool = False  # the cell that the config names is not ok
     different_function: bool = False
+    attention_ratio: float | None = None  # the same for attention alone, from the two profiles
 
 
 class Finding(Record):

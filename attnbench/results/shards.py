@@ -5,6 +5,7 @@ import re
 
 from attnbench.config.expand import PlannedCell
 from attnbench.errors import InputError
+from attnbench.numbers import counted
 from attnbench.results.compare import differences
 from attnbench.results.record import Results, Shard
 
@@ -25,7 +26,7 @@ def cells_of_shard(cells: list[PlannedCell], shard: Shard) -> list[PlannedCell]:
     for baseline, family in families.items():
         units += [cell for cell in family if cell.id != baseline] or family
     if shard.count > len(units):
-        raise InputError(f"--shard: this config can be split into at most {len(units)} parts")
+        raise InputError(f"--shard: this config has only {counted(len(units), 'cell')} to share out, besides baselines")
     own = units[len(units) * (shard.index - 1) // shard.count : len(units) * shard.index // shard.count]
     wanted = {cell.id for cell in own} | {cell.baseline for cell in own}
     return [cell for cell in cells if cell.id in wanted]

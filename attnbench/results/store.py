@@ -20,7 +20,7 @@ def load(path: str | Path) -> Results:
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{file} is not valid JSON: {error}") from error
+        raise InputError(f"{file} is not valid JSON: {error}. Name a run's folder, or its {FILE_NAME}") from error
     version = raw.get("schema_version") if isinstance(raw, dict) else None
     if type(version) is not int:
         raise InputError(f"{file} is no attnbench results file: it has no schema_version")

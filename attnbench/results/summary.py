@@ -20,9 +20,21 @@ def summarise(results: Results) -> None:
             # On CPU both come from the same few steps. On a GPU, kernels leave gaps that belong to the step.
             step_ms = cell.metrics.step_ms if cell.profile.launches else sum(cell.profile.phases_ms.values())
             cell.profile.attention_share = min(1.0, attention / step_ms)
+    _add_attention_ratios(results.cells)
     _add_break_even_steps(results.cells)
     _add_scaling_efficiency(results.cells)
     add_findings(results)
+
+
+def _add_attention_ratios(cells: list[Cell]) -> None:
+    ms_a_token = {
+        cell.id: cell.profile.attention_ms * cell.metrics.it_per_s / cell.metrics.tokens_per_s
+        for cell in cells
+        if cell.metrics and cell.profile and cell.profile.attention_ms
+    }
+    for cell in cells:
+        if (versus := cell.vs_baseline) and cell.id in ms_a_token and versus.cell in ms_a_token:
+            versus.attention_ratio = ms_a_token[versus.cell] / ms_a_token[cell.id]
 
 
 def _add_scaling_efficiency(cells: list[Cell]) -> None:

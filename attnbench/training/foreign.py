@@ -133,8 +133,11 @@ class ForeignSubject(Subject):
             )
         return recording
 
+    def call_for_recording(self, arguments: dict[str, Any]) -> Any:
+        return self.entry(**arguments)
+
     def _record(self, batch: Batch) -> Recording:
-        entry, arguments = self.entry, self.arguments(batch)
+        module, arguments = self.module, self.arguments(batch)
         with (
             self.router.recording() as calls,
             torch.compiler.set_stance("force_eager"),
@@ -143,9 +146,9 @@ class ForeignSubject(Subject):
             torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda x: x),
             FlopCount() as count,
         ):
-            _loss_in(entry(**arguments))
+            _loss_in(self.call_for_recording(arguments))
         # With frozen weights, the backward pass is not twice the forward pass.
-        frozen = any(not weight.requires_grad for module in self.module.modules() for weight in _matrices(module))
+        frozen = any(not weight.requires_grad for part in module.modules() for weight in _matrices(part))
         return Recording(batch, calls, None if count.unknown or frozen else count.total)
 
     def own_lengths(self, tensors: dict[str, Any]) -> Lengths | None:
@@ -193,5 +196,8 @@ def _loss_in(output: Any) -> Tensor:
     scalars = [x for x in candidates if isinstance(x, Tensor) and x.numel() == 1]
     if not scalars:
         got = f"a tensor of shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
-        raise InputError(f'model.name: the model must return its loss, alone or under "loss", and it returns {got}')
+        raise InputError(
+            f'model.name: the model must return its loss, alone or under "loss", and it returns {got}. '
+            "Does the batch hold its labels?"
+        )
     return scalars[0]

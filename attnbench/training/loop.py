@@ -75,9 +75,10 @@ class Loop(ABC):
 
 
 class TrainingLoop(Loop, Callback):
-    def __init__(self, subject: Subject, feed: Feed, first_step: int = 0) -> None:
+    def __init__(self, subject: Subject, feed: Feed, first_step: int = 0, last_step: int = -1) -> None:
+        """The steps are what a LightningModule of the user's sees as `global_step` and `max_steps`."""
         super().__init__(subject, feed)
-        self.module = TrainingModule(subject, first_step)
+        self.module, self.first_step, self.last_step = TrainingModule(subject), first_step, last_step
 
     @property
     def optimizers(self) -> Sequence[Optimizer]:
@@ -100,11 +101,14 @@ class TrainingLoop(Loop, Callback):
             precision=config.precision,
             accumulate_grad_batches=config.train.accumulate,
             max_epochs=1,
+            max_steps=max(self.last_step, self.first_step + 1) if self.last_step > 0 else -1,
             limit_val_batches=0,
             use_distributed_sampler=False,
             barebones=True,
             callbacks=[self],
         )
+        progress = self.trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress
+        progress.optimizer.step.total.completed = self.first_step  # `global_step` has no setter
         with suppress(_NoStepsError):
             self.trainer.fit(self.module, self.feed)
 

@@ -26,9 +26,8 @@ class Arguments:
 
 
 class TrainingModule(LightningModule):
-    def __init__(self, subject: Subject, first_step: int = 0) -> None:
+    def __init__(self, subject: Subject) -> None:
         super().__init__()
-        self.first_step = first_step
         self.subject = subject
         self.model = subject.module
         self.settings = subject.config.train
@@ -54,7 +53,7 @@ class TrainingModule(LightningModule):
 
     def training_step(self, arguments: Arguments, batch_index: int) -> Tensor:
         if batch_index % self.settings.accumulate == 0:
-            self.subject.before_step(self.first_step + self.global_step)
+            self.subject.before_step(self.global_step)
         phases.begin("forward")
         loss = self.subject.loss(arguments.named)
         phases.begin("backward")

@@ -17,7 +17,7 @@ from attnbench.attention.masks import real_tokens
 from attnbench.attention.module import Attention, connect
 from attnbench.attention.problem import Problem
 from attnbench.attention.target import TARGET
-from attnbench.config.schema import CellConfig, TrainSettings
+from attnbench.config.schema import CellConfig
 from attnbench.config.subjects import OwnSettings
 from attnbench.data.batch import Batch, Batches, Converted, Split
 from attnbench.data.sources import token_batches
@@ -54,8 +54,10 @@ class OwnSubject(ForeignSubject):
     def _adopt(self, model: LightningModule) -> None:
         if not model.automatic_optimization:
             raise InputError("model.name: a LightningModule with manual optimization cannot be timed. Return a loss")
-        if is_overridden("configure_optimizers", model) and self.config.train.lr != TrainSettings().lr:
-            raise InputError("train.lr: the LightningModule makes its own optimizer. Pass the rate in model.args")
+        changed = self.config.train.model_dump(include={"lr", "warmup"}, exclude_defaults=True)
+        if changed and is_overridden("configure_optimizers", model):
+            key = next(iter(changed))
+            raise InputError(f"train.{key}: the LightningModule makes its own optimizer. Pass this in model.args")
         model.configure_model()
         # The timed loop has no logger, and Lightning's `log` breaks the graph.
         model.log = model.log_dict = lambda *_, **__: None  # type: ignore[method-assign,assignment]
@@ -70,6 +72,25 @@ class OwnSubject(ForeignSubject):
         step: Any = self.module.training_step
         index = (0,) if len(inspect.signature(step).parameters) > 1 else ()
         return lambda **batch: step(batch, *index)
+
+    def call_for_recording(self, arguments: dict[str, Any]) -> Any:
+        if self.entry is self.module:
+            try:
+                inspect.signature(self.module.forward).bind(**arguments)
+            except TypeError as error:
+                raise InputError(
+                    f"model.name: it is called as model(**batch), and a batch holds {', '.join(arguments)}: {error}. "
+                    "Wrap it in a module whose forward has these names, or give data.name batches with its own"
+                ) from None
+        try:
+            return super().call_for_recording(arguments)
+        except RuntimeError as error:
+            if "is not attached to a" not in str(error):
+                raise
+            raise InputError(
+                "model.name: training_step uses the Trainer or its optimizers, which the check runs without. "
+                "Put that line under `if self._trainer:`"
+            ) from error
 
     def own_optimizers(self) -> Any:
         return self.module.configure_optimizers() if self._overrides("configure_optimizers") else None  # type: ignore[operator]

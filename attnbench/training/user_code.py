@@ -1,5 +1,6 @@
 """Runs the Python files that a config names."""
 
+import ast
 import hashlib
 import inspect
 import sys
@@ -26,6 +27,8 @@ def run_file(path: Path) -> ModuleType:
         return loaded
     if loaded or name in sys.stdlib_module_names or name in ("flash_attn", "xformers", "natten", "triton", "fla"):
         name += "_" + hashlib.sha256(bytes(path)).hexdigest()[:8]
+    if any(isinstance(node, ast.ImportFrom) and node.level for node in _statements(path)):
+        name = f"{_package_of(path)}.{name}"
     loader = SourceFileLoader(name, str(path))
     spec = spec_from_loader(name, loader)
     assert spec
@@ -39,6 +42,27 @@ def run_file(path: Path) -> ModuleType:
         line = lines[-1] if lines else getattr(error, "lineno", None)
         raise InputError(f"{path.name}{f', line {line}' if line else ''}: {type(error).__name__}: {error}") from error
     return module
+
+
+def _statements(path: Path) -> list[ast.AST]:
+    try:
+        return list(ast.walk(ast.parse(path.read_bytes())))
+    except (SyntaxError, ValueError):
+        return []  # running it says where
+
+
+def _package_of(file: Path) -> str:
+    """Makes the folders above a file with relative imports its packages, without running their `__init__.py`."""
+    folders = [file.parent]
+    while (folders[0].parent / "__init__.py").exists():
+        folders.insert(0, folders[0].parent)
+    sys.path.append(str(folders[0].parent))
+    name = ""
+    for folder in folders:
+        name = f"{name}.{folder.name}" if name else f"{folder.name}_{hashlib.sha256(bytes(folder)).hexdigest()[:8]}"
+        package = sys.modules.setdefault(name, ModuleType(name))
+        package.__path__ = [str(folder)]
+    return name
 
 
 def function_named(name: str, section: str) -> Callable[..., Any]:

@@ -76,6 +76,8 @@ def test_report_formats(attnbench):
     assert len(json.loads(attnbench("report", one, two, "--format", "json")[1])["runs"]) == 2
     assert len(attnbench("report", one, two, "--format", "csv")[1].splitlines()) == 3
     assert attnbench("report", one, "--format", "md")[1].startswith("## made-up")
+    attnbench("report", one, "--out", "one.md")
+    assert Path("one.md").read_text(encoding="utf-8").startswith("## made-up")
     assert attnbench("report", one)[1] == "Report: one/report.html\n"
     assert attnbench("report", one, two)[1] == "Report: one/merged-report.html\n"
     assert "Tokens a second in each run" in Path("one/merged-report.html").read_text(encoding="utf-8")

@@ -122,7 +122,7 @@ def test_a_folder_is_its_visible_files(batches, tmp_path):
         ("a.txt", b"short", "5 tokens, and one row needs 65"),
         ("a.txt", b"caf\xe9", "not valid UTF-8"),
         ("a.bin", b"odd", "no list of uint16"),
-        ("a.bin", b"\xff" * 400, "token 65535, but `model.vocab` is 512"),
+        ("a.bin", b"\xff" * 400, "token 65535, but the model's vocabulary has 512"),
     ],
 )
 def test_bad_data_names_its_cause(batches, name, content, message, tmp_path):

@@ -16,7 +16,7 @@ from attnbench.report.html import render
 from attnbench.report.markdown import markdown
 from attnbench.report.terminal import print_results
 from attnbench.results import store
-from attnbench.results.record import SCHEMA_VERSION
+from attnbench.results.record import SCHEMA_VERSION, Profile
 from attnbench.results.summary import summarise
 from tests.results.made_up import HOSTILE, hostile, timed
 
@@ -113,3 +113,11 @@ def test_ten_times_the_cells_take_at_most_twelve_times_as_long(tmp_path, record_
     seconds(2)
     record_property("ratio", ratio := seconds(100) / seconds(10))
     assert ratio <= 12
+
+
+def test_a_profile_shows_the_kernels_gain_beside_the_models():
+    results = timed({"a": 10, "b": 11})
+    for cell, ms in zip(results.cells, (10, 5), strict=True):
+        cell.profile = Profile(phases_ms={"forward": 90}, launches=9, attention_forward_ms=ms, attention_backward_ms=ms)
+    summarise(results)
+    assert "| 11% | 2.00× | 1.10× |" in markdown([results])

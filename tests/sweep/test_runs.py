@@ -84,6 +84,13 @@ def test_accumulation_counts_optimizer_steps_and_padding_is_no_token(tmp_path):
     assert cell.metrics.tokens_per_s == pytest.approx(cell.metrics.it_per_s * 3 * 80)
 
 
+def test_faults_in_windows_and_dropout_get_no_speed(tmp_path):
+    model = {"name": "gpt2", "preset": "tiny", "window": 20, "dropout": 0.1}
+    sweep = {"attention": ["honest", "window_off_by_one", "dropout_ignored"]}
+    cells = tiny_run(tmp_path, model=model, plugins=[FAULTS], sweep=sweep).cells
+    assert [(cell.status, bool(cell.metrics)) for cell in cells] == [("ok", True), ("wrong", False), ("wrong", False)]
+
+
 def test_the_check_meets_the_compiled_code(tmp_path):
     sweep = {"compile": ["eager", "aot_eager"]}
     eager, compiled = tiny_run(tmp_path, plugins=[FAULTS], attention="wrong_when_compiled", sweep=sweep).cells

@@ -72,3 +72,19 @@ class Lit(lightning.LightningModule):
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), lr=0.01, momentum=0.9)
         return [optimizer], [{"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 5), "interval": "step"}]
+
+
+class Scheduled(Lit):
+    def __init__(self, interval):
+        super().__init__()
+        self.interval = interval
+
+    def configure_optimizers(self):
+        optimizer, steps = torch.optim.SGD(self.parameters(), lr=0.1), self.trainer.estimated_stepping_batches
+        scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
+        return [optimizer], [{"scheduler": scheduler, "interval": self.interval}]
+
+
+class LogsItsRate(Lit):
+    def training_step(self, batch, batch_idx):
+        self.log("lr", self.optimizers().param_groups[0]["lr"])

@@ -150,6 +150,25 @@ def test_loading_runs_no_code_and_a_newer_format_is_refused(tmp_path):
         checkpoint.load(tmp_path / "b.pt")
 
 
+def test_a_lightning_modules_own_schedule_is_kept_or_refused(tmp_path):
+    def fit(interval, **train):
+        model = {"name": f"{OWN}:Scheduled", "args": {"interval": interval}}
+        return tiny_fit(tmp_path / f"{interval}{len(train)}", model=model, train={"steps": 4} | train)
+
+    fit("step")
+    assert [float(row[1]) for row in logged(tmp_path / "step0")] == pytest.approx([0.1, 0.075, 0.05, 0.025])
+    with pytest.raises(InputError, match="its scheduler would never step"):
+        fit("epoch")
+    with pytest.raises(InputError, match=r"train\.warmup: the LightningModule makes its own"):
+        fit("step", warmup=1)
+
+
+def test_a_finished_checkpoint_can_be_resumed_without_a_step(tmp_path):
+    (first,) = tiny_fit(tmp_path / "a", train={"steps": 3}).cells
+    (again,) = tiny_fit(tmp_path / "b", train={"steps": 3, "resume": tmp_path / "a/training/checkpoint.pt"}).cells
+    assert (again.status, again.fit) == ("ok", first.fit)
+
+
 def test_the_schedule():
     settings = TrainSettings(lr=1.0, steps=110, warmup=10)
     assert [learning_rate(step, settings) for step in (1, 10, 60, 110)] == pytest.approx([0.1, 1, 0.55, 0.1])

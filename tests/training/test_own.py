@@ -139,6 +139,8 @@ def test_the_stand_in_takes_what_sdpa_takes(shapes, mask, options, backend):
         (own("Decoder", how="with_weights"), TEXT, "no attention call reached a backend.*need_weights=False"),
         (own("Decoder", how="logits"), TEXT, r"must return its loss.*shape \[2, 48, 100\]"),
         (own("Decoder", how="sdpa"), TEXT | {"batching": "packed"}, "would attend across packed documents"),
+        (own("Perceiver"), TEXT, r"called as model\(\*\*batch\), and a batch holds input_ids, labels"),
+        (own("LogsItsRate"), TEXT, "training_step uses the Trainer"),
         (own("Decodr"), TEXT, 'no function "Decodr". Did you mean "Decoder"'),
         (own("Decoder", hwo=1), TEXT, "model.args: Decoder.* unexpected keyword argument 'hwo'"),
         (own("signals", batch_size=1), TEXT, "must return an nn.Module"),
@@ -155,6 +157,14 @@ def test_a_model_without_a_redirected_call_ends_the_run(tmp_path):
     with pytest.raises(InputError, match="no attention call"):
         by_backend(tiny_run(tmp_path / "run", model=own("Decoder", how="by hand")))
     assert not (tmp_path / "run").exists()
+
+
+def test_a_file_in_a_package_can_import_relatively(tmp_path):
+    (tmp_path / "models/nets").mkdir(parents=True)
+    (tmp_path / "models/__init__.py").touch()
+    (tmp_path / "models/parts.py").write_text(OWN.read_text())
+    (tmp_path / "models/nets/mine.py").write_text("from ..parts import Decoder as build")
+    assert subject_of(tmp_path, model=f"{tmp_path}/models/nets/mine.py:build", data=TEXT).problems()
 
 
 def test_the_module_by_itself_takes_lengths_and_survives_copying():

@@ -47,7 +47,7 @@ def render(runs: list[Results]) -> str:
 
 
 def _run(name: str, results: Results, backends: dict[str, Look]) -> dict[str, Any]:
-    ranked, cells = tables(results), {cell.id: cell for cell in results.cells}
+    ranked = tables(results)
     advice, commands = recommendations(results, ranked), fit_commands(results)
     curves = list(islice(charts.curves(results, backends), _CURVES + 1))
     findings = [[each.finding.kind, each.label, f"{each.finding.message}."] for each in explanations.findings(results)]
@@ -66,7 +66,7 @@ def _run(name: str, results: Results, backends: dict[str, Look]) -> dict[str, An
                 "advice": advice[table.group],
                 "command": commands.get(table.group),
                 "rows": [_row(row, table) for row in table.rows if row.figures],
-                "profile": explanations.profile_grid(table, cells),
+                "profile": explanations.profile_grid(table),
                 "charts": [chart for draw in pictures if (chart := draw(table, backends))],
             }
         )

@@ -51,6 +51,8 @@ def _is_a_type(settings: HfSettings) -> bool:
 
 
 def _saved_config(name: str) -> dict[str, Any]:
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise InputError(f"model.id: there is no folder {name}")
     try:
         return PreTrainedConfig.get_config_dict(name)[0]
     except (OSError, ValueError) as error:
