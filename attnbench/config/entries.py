@@ -10,6 +10,8 @@ from attnbench.config.subjects import split_function
 Key = tuple[str, ...]
 Entries = dict[Key, Node]
 
+MAX_KEYS = 300
+
 # `compile: inductor` stands for `compile: {mode: inductor}`.
 _SHORTHANDS = {"model": "name", "data": "name", "compile": "mode"}
 # Below these, a name can have dots of its own.
@@ -43,6 +45,8 @@ def leaves(node: Node, key: Key = ()) -> Iterator[tuple[Key, Node]]:
 def flatten(node: Node, key: Key = ()) -> Entries:
     entries: Entries = {}
     for leaf_key, leaf in leaves(node, key):
+        if len(entries) == MAX_KEYS:
+            raise leaf.place.error(f"more than {MAX_KEYS} keys, the limit for a config")
         clash = (
             leaf_key
             if leaf_key in entries

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from attnbench.attention.catalog import unknown_backend
-from attnbench.config.document import Node, Place
+from attnbench.config.document import Node, Place, wrap
 from attnbench.config.entries import Entries, Key, dotted, flatten, leaves, nest, overlap, overlay, split, within
 from attnbench.config.identity import cell_id, group_id, idle_keys
 from attnbench.config.layers import Layer
@@ -50,13 +51,12 @@ class Expansion:
 
     def cells(self) -> list[PlannedCell]:
         points = self._points()
-        configs = [self._validate(self._entries(point)) for point in points]
+        configs = [self._on_machine(self._entries(point)) for point in points]
         self._refuse_idle_keys(points, configs)
         baseline = self._baseline(points)
         cells: dict[str, PlannedCell] = {}
         for point in points:
             config = self._effective(point)
-            self._check_on_machine(config, self._entries(point))
             reference = cell_id(self._baseline_config(point, baseline), self.folder)
             cell = PlannedCell(cell_id(config, self.folder), group_id(config, self.folder), reference, config)
             cells.setdefault(cell.id, cell)
@@ -91,18 +91,38 @@ class Expansion:
         return self._without_skipped(points)
 
     def _without_skipped(self, points: list[Point]) -> list[Point]:
+        if not self.layer.skip:
+            return points
+        cells = [self._values(self._entries(point)) for point in points]
+        # One of each kind of model, since they take different keys.
+        samples = list({repr(cell.get(("model", "name"))): p for p, cell in zip(points, cells, strict=True)}.values())
         skipped: set[int] = set()
-        for rule in self.layer.skip or ():
-            wanted = flatten(rule)
-            choices = [dict(zip(wanted, nodes, strict=True)) for nodes in product(*map(Node.items, wanted.values()))]
-            hits = {n for n, point in enumerate(points) if any(self._has(point, c) for c in [*choices, wanted])}
+        for rule in self.layer.skip:
+            wanted = {key: self._spellings(key, node, samples) for key, node in flatten(rule).items()}
+            hits = {n for n, cell in enumerate(cells) if all(cell.get(key, set()) & wanted[key] for key in wanted)}
             if not hits and not self.layer.changed_after_skip:
-                self._validate(overlay(self._entries(points[0]), choices[0] if choices else wanted))
-                raise rule.place.error(f"sweep.skip: no cell has {rule.plain()}")
+                first = {key: (node.items() or [node])[0] for key, node in flatten(rule).items()}
+                self._validate(overlay(self._entries(points[0]), first))
+                raise rule.place.error(f"sweep.skip: no cell has {str(rule.plain())[:200]}")
             skipped |= hits
         if len(skipped) == len(points):
-            raise (self.layer.skip or [])[0].place.error("sweep.skip leaves no cell")
+            raise self.layer.skip[0].place.error("sweep.skip leaves no cell")
         return [point for number, point in enumerate(points) if number not in skipped]
+
+    def _values(self, entries: Entries) -> dict[Key, set[str]]:
+        """Each key's value as it was written, and as it is read."""
+        values = {key: {repr(node.plain())} for key, node in entries.items()}
+        with suppress(InputError):  # the very cells that are skipped may be invalid
+            for key, node in leaves(wrap(self._validate(entries).model_dump(mode="json"), self.place)):
+                values.setdefault(key, set()).add(repr(node.plain()))
+        return values
+
+    def _spellings(self, key: Key, node: Node, samples: list[Point]) -> set[str]:
+        """Of a value, or of any value in a list."""
+        found: set[str] = set()
+        for choice, sample in product([node, *node.items()], samples):
+            found |= self._values(overlay(self._entries(sample), {key: choice}))[key]
+        return found
 
     def _has(self, point: Point, wanted: Entries) -> bool:
         """Whether the cell already has these values, however they are spelt."""
@@ -160,7 +180,9 @@ class Expansion:
         reference = {key: node for key, node in reference.items() if not any(overlap(key, k) for k in baseline)}
         return self._effective(reference | baseline)
 
-    def _check_on_machine(self, config: CellConfig, entries: Entries) -> None:
+    def _on_machine(self, entries: Entries) -> CellConfig:
+        config = self._validate(entries)
+
         def refuse(key: str, message: str) -> InputError:
             return place_of(split(key), entries, self.place).error(f"{key}: {message}")
 
@@ -171,7 +193,8 @@ class Expansion:
         if self.machine.device == "cpu" and config.train.tf32:
             raise refuse("train.tf32", "TF32 needs a GPU, and the run is on CPU")
         if "CUDA_VISIBLE_DEVICES" in config.env:
-            raise refuse("env.CUDA_VISIBLE_DEVICES", "a run has one GPU; choose it with `device: cuda:N`")
+            raise refuse("env.CUDA_VISIBLE_DEVICES", "choose the GPU with `device: cuda:N`")
+        return config
 
     def described(self) -> dict[str, Any]:
         """The config with all layers merged, as it could be written in one file."""

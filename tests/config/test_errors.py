@@ -99,10 +99,12 @@ _MANY = str(list(range(1, 101)))
         (_LAUGHS, "more than 20,000 values"),
         ("env: " + "[" * 5000 + "]" * 5000, "nested deeper than 16|maximum nesting depth"),
         ("env: " + "[" * 20 + "]" * 20, "nested deeper than 16"),
+        ("\n".join(f"k{n}: 1" for n in range(7000)), "more than 300 keys"),
+        (f"sweep: {{skip: {{data.seq_len: {_MANY}, data.batch_size: {_MANY}, train.seed: {_MANY}}}}}", "no cell has"),
         ("#" * 10**6, "larger than 64 KiB"),
         (f"sweep: {{data.seq_len: {_MANY}, data.batch_size: {_MANY}, train.seed: {_MANY}}}", "1,000,000 cells"),
     ],
-    ids=["aliases", "deep nesting", "nesting", "size", "cells"],
+    ids=["aliases", "deep nesting", "nesting", "keys", "skip", "size", "cells"],
 )
 def test_limits_refuse_at_once(text, message, tmp_path):
     start = time.process_time()

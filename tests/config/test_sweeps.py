@@ -125,3 +125,14 @@ def test_an_id_depends_on_the_settings_and_not_on_their_spelling():
         "compile": "off",
     }
     assert cells_of(spelt_out)[0].id == cell.id != cells_of({"model": "gpt2"}, "model.layers=11")[0].id
+
+
+def test_skip_takes_lists_other_spellings_and_cells_that_would_be_invalid():
+    sweep = {"model.heads": [7, 12], "data.seq_len": [512, 1024, "2k"], "attention": ["sdpa", "flash_attn"]}
+    skip = [{"model.heads": 7}, {"data.seq_len": ["1k", 2048], "attention": "flash-attn", "compile": "off"}]
+    assert values(cells_of({"model": "gpt2", "sweep": sweep | {"skip": skip}}), "data.seq_len", "attention") == [
+        (512, "sdpa"),
+        (512, "flash_attn"),
+        (1024, "sdpa"),
+        (2048, "sdpa"),
+    ]
