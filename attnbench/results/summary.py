@@ -10,9 +10,11 @@ from attnbench.results.statistics import mean_interval
 
 def summarise(results: Results) -> None:
     comparisons = against_baselines(results.cells, results.measure.trials)
-    on_cpu = results.environment.device.type == "cpu"
+    threads = results.environment.device.threads
     for cell in results.cells:
-        cell.metrics = _metrics(cell, results.peaks.get(peak_key(cell.config)), on_cpu) if cell.status == "ok" else None
+        cell.metrics = (
+            _metrics(cell, results.peaks.get(peak_key(cell.config)), threads) if cell.status == "ok" else None
+        )
         cell.vs_baseline = comparisons.get(cell.id)
         if cell.compile and cell.trials:
             cell.compile.warm_seconds = median(trial.compile_seconds for trial in cell.trials)
@@ -55,13 +57,14 @@ def _add_break_even_steps(cells: list[Cell]) -> None:
                 cell.compile.break_even_steps = max(1.0, cell.compile.seconds / gain) if gain > 0 else None
 
 
-def _metrics(cell: Cell, peak: Peak | None, on_cpu: bool) -> Metrics:
+def _metrics(cell: Cell, peak: Peak | None, threads: int | None) -> Metrics:
     it_per_s, interval = mean_interval([trial.it_per_s for trial in cell.trials])
     steps = [ms for trial in cell.trials for ms in trial.step_ms]
     cuts = quantiles(steps, n=100, method="inclusive") if len(steps) > 1 else steps * 99
     memory = max((trial.memory for trial in cell.trials if trial.memory), key=lambda m: m.peak_bytes, default=None)
     flop_rates = [trial.flops / trial.seconds for trial in cell.trials if trial.flops]
-    peak_shares = 1 if on_cpu else cell.trials[0].ranks  # ranks on CPU share the cores that were measured
+    # On CPU, the ranks of a node share the threads that the peak was measured with.
+    peak_shares = cell.trials[0].ranks * (max(1, threads // cell.config.devices) / threads if threads else 1)
     parts = ("weights", "gradients", "optimizer", "activations")
     return Metrics(
         it_per_s=it_per_s,
