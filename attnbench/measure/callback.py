@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from attnbench.measure.memory import cuda_peak, most_taken
 from attnbench.measure.peak import peak_flops
 from attnbench.measure.timer import Clock
-from attnbench.training.counting import FlopCount
+from attnbench.training.counting import FlopCount, has_frozen_layers
 
 
 @dataclass
@@ -65,7 +65,7 @@ class Throughput(Callback):
         if not self._may_count:
             return
         self._may_count, self._batch_shapes = False, _shapes(batch)
-        if any(isinstance(m, torch.nn.Linear) and not m.weight.requires_grad for m in pl_module.modules()):
+        if has_frozen_layers(pl_module):
             _no_mfu("some weights are frozen")
         else:
             self._count = FlopCount().__enter__()  # type: ignore[no-untyped-call]

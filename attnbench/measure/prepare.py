@@ -22,6 +22,7 @@ from attnbench.measure.jobs import Prepared
 from attnbench.measure.memory import forget_peak, projected_footprint
 from attnbench.measure.model_check import check_model, gradients
 from attnbench.results.record import Check, Compile, Footprint, Remark
+from attnbench.training.checkpoint import random_state
 from attnbench.training.compiling import compiled
 from attnbench.training.loop import Feed
 from attnbench.training.plain_loop import PlainLoop
@@ -127,15 +128,11 @@ def _release_graphs(subject: Subject) -> None:
 
 
 def _gradients_without_dropout(subject: Subject, batch: Batch) -> dict[str, Tensor]:
-    def random_state() -> Tensor:
-        on_host = torch.get_rng_state()
-        return torch.cat([on_host, torch.cuda.get_rng_state()]) if subject.device.type == "cuda" else on_host
-
     # eval() only where random numbers are drawn, since it is another graph than the one that is timed.
     subject.rehearse(batch)
-    before = random_state()
+    before = random_state(subject.device)
     found = gradients(subject, [(batch, 1.0)])
-    if torch.equal(before, random_state()):
+    if all(map(torch.equal, before, random_state(subject.device))):
         return found
     subject.module.eval()
     subject.rehearse(batch)

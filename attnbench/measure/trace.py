@@ -14,8 +14,8 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from attnbench.measure.timer import synchronize
+from attnbench.results.record import Phase
 from attnbench.training import phases
-from attnbench.training.phases import Phase
 
 _MARK = "phase: "
 

@@ -61,7 +61,7 @@ class Team:
         self.close()
         failures = [(self.members.index(member), said) for member, said in answers.items() if isinstance(said, Failed)]
         rank, failure = min(failures, key=lambda each: any(echo in each[1].reason for echo in _ECHOES))
-        return Failed(failure.status, f"on rank {rank}, {failure.reason}") if len(self.members) > 1 else failure
+        return Failed(failure.status, f"on rank {rank}, {failure.reason}")
 
     def close(self) -> None:
         for member in self.members:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
@@ -10,6 +11,11 @@ from attnbench.attention.flops import score_pairs
 
 _HARMLESS_NAMESPACES = ("aten", "prim", "prims", "profiler", "c10d", "_c10d_functional")
 _UNCOUNTED = ("grouped_mm", "attention", "rnn", "lstm", "gru")
+
+
+def has_frozen_layers(module: nn.Module) -> bool:
+    """With frozen weights, the backward pass is not twice the forward pass."""
+    return any(isinstance(part, nn.Linear) and not part.weight.requires_grad for part in module.modules())
 
 
 class FlopCount(TorchDispatchMode):

@@ -24,7 +24,7 @@ from attnbench.config.data import DEFAULT_SEQ_LEN, DataSettings
 from attnbench.data.batch import Batch, Batches, Split
 from attnbench.data.own import OwnBatches, token_lengths
 from attnbench.errors import InputError
-from attnbench.training.counting import FlopCount
+from attnbench.training.counting import FlopCount, has_frozen_layers
 from attnbench.training.subject import Site, Subject
 from attnbench.training.user_code import call_with, function_named
 
@@ -147,9 +147,7 @@ class ForeignSubject(Subject):
             FlopCount() as count,
         ):
             _loss_in(self.call_for_recording(arguments))
-        # With frozen weights, the backward pass is not twice the forward pass.
-        frozen = any(not weight.requires_grad for part in module.modules() for weight in _matrices(part))
-        return Recording(batch, calls, None if count.unknown or frozen else count.total)
+        return Recording(batch, calls, None if count.unknown or has_frozen_layers(module) else count.total)
 
     def own_lengths(self, tensors: dict[str, Any]) -> Lengths | None:
         return token_lengths(tensors)
@@ -177,10 +175,6 @@ class ForeignSubject(Subject):
                 raise InputError(f"data.{key}: {function.__name__} has no such parameter, or data.args sets it too")
         arguments = {key: value for key, value in offered.items() if key in taken} | data.args
         return OwnBatches(lambda: call_with(function, arguments, "data"), seed, measure)
-
-
-def _matrices(module: nn.Module) -> list[Tensor]:
-    return [module.weight] if isinstance(module, nn.Linear) else []
 
 
 def _outermost_stacks(module: nn.Module) -> list[nn.Module]:

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Literal
 
-Phase = Literal["data", "forward", "backward", "optimizer"]
+from attnbench.results.record import Phase
 
 _listeners: list[Callable[[Phase], None]] = []
 
