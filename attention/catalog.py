@@ -24,7 +24,15 @@ BUILT_IN = {
     "linear_chunked": "linear_chunked",
     "fast_transformers": "fast_transformers",
     "fla": "fla",
+    "fused_bias": "fused",
+    "fused_linear": "fused",
 }
+# The tile shapes that a backend lets you choose for a neighborhood.
+TILE_KEYS = {"flex": ("kv",)} | dict.fromkeys(
+    ("natten_cutlass", "natten_hopper"), ("q", "kv", "backward_q", "backward_kv")
+)
+# Those that time their own kernels at first use, and keep the fastest in Triton's cache.
+SELF_TUNING = frozenset({"fla"})
 
 
 def unknown_backend(name: str, known: Iterable[str]) -> str:

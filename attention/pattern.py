@@ -1,6 +1,7 @@
 """The function that attention computes. Static, hashable and free of torch."""
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Literal
 
@@ -55,6 +56,12 @@ class Buckets:
     def __post_init__(self) -> None:
         if self.count < 4 or self.count % 2 or self.max_distance <= self.count // 4:
             raise ValueError("the bucket count must be even and at least 4, and max_distance above a quarter of it")
+
+    @property
+    def reach(self) -> int:
+        """The distance from which on the bucket no longer changes."""
+        last = self.of(self.max_distance)
+        return bisect_left(range(1, self.max_distance), last, key=self.of) + 1
 
     def of(self, distance: int) -> int:
         """The bucket of `key - query`. Keys after the query take the upper half."""

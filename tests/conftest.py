@@ -9,6 +9,9 @@ import torch
 
 from attnbench.attention.target import TARGET
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
 
 def pytest_collection_modifyitems(items):
     for item in items:

@@ -1,7 +1,10 @@
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
+from packaging.version import Version
 
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.registry import get_backend
@@ -17,6 +20,12 @@ ROOT = Path(__file__).parent.parent
 FAULTS = str(Path(__file__).with_name("faults.py"))
 CPU = torch.device("cpu")
 QUICK = {"trials": 1, "seconds": 0.02, "min_steps": 2}
+
+# Before 3.7, it fails with current NumPy.
+needs_the_interpreter = pytest.mark.skipif(
+    torch.cuda.is_available() or not find_spec("triton") or Version(version("triton")) < Version("3.7"),
+    reason="needs Triton 3.7 or newer, and no GPU",
+)
 
 
 def usual_dtype(device):

@@ -15,6 +15,8 @@ _FAMILIES = {
     "flex": r"^triton_tem_.*flex_attention|^triton_flex_attention",
     "fast-transformers": r"nvidia::lmha|causal_dot_(product|backward)",
     "fla": r"^chunk_(fwd|bwd)_kernel",
+    "fused_bias": r"^_fused_bias_",
+    "fused_linear": r"^_fused_linear_",
     "CPU flash": r"^aten::_scaled_dot_product_flash_attention_for_cpu",
 }
 # Inductor names its own elementwise kernels after their neighbours.
