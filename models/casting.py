@@ -26,18 +26,16 @@ class _Cast(torch.autograd.Function):
         return None, *_copies(gradients, context.dtype)
 
 
-def _cast(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    if not torch.compiler.is_compiling():
-        return list(_Cast.apply(dtype, *tensors))  # type: ignore[no-untyped-call]
-    # Traced, that function gets zeros for gradients (torch 2.11 to 2.13). The compiler fuses these steps instead.
-    flat = torch.cat([tensor.flatten() for tensor in tensors]).to(dtype)
-    parts = torch.split(flat, [tensor.numel() for tensor in tensors])
-    return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """That of a matmul with x."""
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
 
 
 def autocast_together(*layers: nn.Linear) -> list[Weights]:
     tensors = [tensor for layer in layers for tensor in (layer.weight, layer.bias)]
-    kind = tensors[0].device.type
-    if torch.is_autocast_enabled(kind) and tensors[0].dtype == torch.float32:
-        tensors = _cast(tensors, torch.get_autocast_dtype(kind))
+    dtype = compute_dtype(tensors[0])
+    # Traced, _Cast gets zeros for gradients (torch 2.11 to 2.13).
+    if dtype != tensors[0].dtype and not torch.compiler.is_compiling():
+        tensors = _Cast.apply(dtype, *tensors)  # type: ignore[no-untyped-call]
     return [(tensors[n], tensors[n + 1]) for n in range(0, len(tensors), 2)]

@@ -7,7 +7,6 @@ from attnbench.attention import Lengths, Pattern, Plan
 from attnbench.attention.flops import forward_flops
 from attnbench.attention.problem import Problem
 from attnbench.models.layers import (
-    IGNORE,
     Block,
     Blocks,
     SelfAttention,
@@ -16,6 +15,7 @@ from attnbench.models.layers import (
     matmul_weights,
     plan_for,
 )
+from attnbench.models.loss import IGNORE
 from attnbench.models.settings import GPT2Settings
 
 MIN_POSITIONS = 1024

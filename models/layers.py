@@ -1,10 +1,11 @@
 """What the reference models share."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, gelu, linear
+from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
 from attnbench.attention.lengths import Lengths
@@ -12,10 +13,13 @@ from attnbench.attention.module import Attention
 from attnbench.attention.plan import Plan
 from attnbench.attention.planner import Planner
 from attnbench.attention.problem import Problem
-from attnbench.models.casting import Weights, autocast_together
+from attnbench.models.casting import Weights, autocast_together, compute_dtype
+from attnbench.models.folding import folded, gelu, standardise
+from attnbench.models.loss import IGNORE, summed_loss
 
-IGNORE = -100  # the label of a token that has no target
 MASKED_SHARE = 0.15  # of the tokens, in masked-token training
+
+Norm = Callable[[Tensor], Tensor]
 
 
 class Blocks(nn.ModuleList):
@@ -54,7 +58,7 @@ class MLP(nn.Module):
         self.down = nn.Linear(4 * width, width)
 
     def forward(self, x: Tensor, up: Weights, down: Weights) -> Tensor:
-        return linear(gelu(linear(x, *up), approximate="tanh"), *down)
+        return linear(gelu(linear(x, *up)), *down)
 
 
 class Block(nn.Module):
@@ -70,28 +74,27 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, plan: Plan) -> Tensor:
         qkv, out, up, down = autocast_together(self.attention.qkv, self.attention.out, self.mlp.up, self.mlp.down)
-        x = x + self.dropout(self.attention(self.attention_norm(x), plan, qkv, out))
-        return x + self.dropout(self.mlp(self.mlp_norm(x), up, down))  # type: ignore[no-any-return]
+        attention_norm: Norm = self.attention_norm
+        mlp_norm: Norm = self.mlp_norm
+        if torch.compiler.is_compiling():
+            qkv, up = folded(self.attention_norm, self.attention.qkv), folded(self.mlp_norm, self.mlp.up)
+            attention_norm = mlp_norm = standardise
+        x = x + self.dropout(self.attention(attention_norm(x), plan, qkv, out))
+        return x + self.dropout(self.mlp(mlp_norm(x), up, down))  # type: ignore[no-any-return]
 
 
 class Vocabulary(nn.Embedding):
     """An embedding that is also the output layer. Its size is rounded up, since 50257 columns make a slow matmul."""
 
-    spare_bias: Tensor
-
     def __init__(self, size: int, width: int) -> None:
         super().__init__(-(-size // 128) * 128, width)
         self.size = size
-        # The spare ids get probability zero, so the loss is that of the true vocabulary.
-        spare = torch.arange(self.num_embeddings) >= size
-        self.register_buffer("spare_bias", spare * -1e4, persistent=False)
 
     def logits(self, x: Tensor) -> Tensor:
         return linear(x, self.weight[: self.size])
 
     def loss(self, x: Tensor, labels: Tensor) -> Tensor:
-        logits = linear(x.flatten(0, -2), self.weight, self.spare_bias)
-        total = cross_entropy(logits, labels.flatten(), ignore_index=IGNORE, reduction="sum")
+        total = summed_loss(x.flatten(0, -2), self.weight, labels.flatten(), self.size)
         return total / (labels != IGNORE).sum().clamp(min=1)
 
 
@@ -116,8 +119,7 @@ def matmul_weights(module: nn.Module) -> int:
 def plan_for(model: nn.Module, problem: Problem, lengths: Lengths) -> Plan:
     """A plan with the backend that `use` chose, for calls from outside the benchmark."""
     weight = next(model.parameters())
-    device = weight.device
-    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else weight.dtype
+    dtype, device = compute_dtype(weight), weight.device
     problem = replace(problem, dtype=dtype, device=device, batching=lengths.batching, backward=torch.is_grad_enabled())
     backend = next(module.router.backend for module in model.modules() if isinstance(module, Attention))
     return Planner(backend)(problem, lengths)

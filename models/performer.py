@@ -9,7 +9,6 @@ from attnbench.attention.flops import forward_flops
 from attnbench.attention.order import upload
 from attnbench.attention.problem import Problem
 from attnbench.models.layers import (
-    IGNORE,
     MASKED_SHARE,
     Block,
     Blocks,
@@ -19,6 +18,7 @@ from attnbench.models.layers import (
     init_like_gpt2,
     matmul_weights,
 )
+from attnbench.models.loss import IGNORE
 from attnbench.models.settings import PerformerSettings
 
 _FLOOR = 1e-4  # keeps every weight positive

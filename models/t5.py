@@ -2,11 +2,12 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, relu
+from torch.nn.functional import relu
 
 from attnbench.attention import Attention, Buckets, Lengths, Pattern, Plan
 from attnbench.attention.flops import forward_flops
 from attnbench.attention.problem import Problem
+from attnbench.models.folding import gelu
 from attnbench.models.layers import MASKED_SHARE, Blocks, Vocabulary, at_masked, matmul_weights, plan_for
 from attnbench.models.settings import T5Settings
 
@@ -55,7 +56,7 @@ class Block(nn.Module):
         hidden = self.up(self.mlp_norm(x))
         if self.gated:
             gate, hidden = hidden.chunk(2, dim=-1)
-            hidden = gelu(gate, approximate="tanh") * hidden
+            hidden = gelu(gate) * hidden
         else:
             hidden = relu(hidden)
         return x + self.dropout(self.down(self.dropout(hidden)))  # type: ignore[no-any-return]

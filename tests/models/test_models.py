@@ -7,16 +7,15 @@ from attnbench.attention import Lengths
 from attnbench.attention.registry import get_backend
 from attnbench.data.batch import Batch
 from attnbench.measure.model_check import check_model, gradients
-from attnbench.models.casting import autocast_together
-from attnbench.models.layers import IGNORE
+from attnbench.models.loss import IGNORE
 from attnbench.training.loop import Feed, TrainingLoop
 from tests.helpers import backend_or_skip, subject_of
 
 TEXT_MODELS = {
     "gpt2": ({"name": "gpt2", "window": 20, "kv_heads": 1}, ["sdpa", "flex", "flash_attn", "xformers", "torch_varlen"]),
-    "t5": ({"name": "t5"}, ["sdpa", "flex", "xformers"]),
+    "t5": ({"name": "t5"}, ["sdpa", "flex", "xformers", "fused_bias"]),
     "t5-rope": ({"name": "t5", "position": "rope", "activation": "gated_gelu"}, ["sdpa", "nested", "flash_attn"]),
-    "favor": ({"name": "performer"}, ["linear_chunked", "naive"]),
+    "favor": ({"name": "performer"}, ["linear_chunked", "naive", "fused_linear"]),
     "elu-both-ways": ({"name": "performer", "feature_map": "elu", "causal": False}, ["linear_chunked"]),
 }
 MODELS = {label: model for label, (model, _) in TEXT_MODELS.items()} | {
@@ -173,19 +172,3 @@ def test_video_takes_one_to_three_axes(tmp_path):
         found = gradients(subject, [(batch, 1.0)])
         subject.use(get_backend("naive"))
         torch.testing.assert_close(gradients(subject, [(batch, 1.0)]), found)
-
-
-@pytest.mark.parametrize("compiled", [False, True])
-def test_casting_together_gives_autocasts_own_results(compiled, device):
-    layers, x = [torch.nn.Linear(8, 8, device=device) for _ in range(2)], torch.randn(4, 8, device=device)
-    parameters = [parameter for layer in layers for parameter in layer.parameters()]
-
-    def together(x):
-        first, second = autocast_together(*layers)
-        return torch.nn.functional.linear(torch.nn.functional.linear(x, *first), *second)
-
-    with torch.autocast(device.type, torch.bfloat16):
-        ours = torch.compile(together, backend="aot_eager", fullgraph=True, disable=not compiled)(x)
-        theirs = layers[1](layers[0](x))
-    results = [(y, torch.autograd.grad(y.sum(), parameters)) for y in (ours, theirs)]
-    torch.testing.assert_close(*results, rtol=0, atol=0)

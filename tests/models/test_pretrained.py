@@ -5,7 +5,8 @@ import torch
 import transformers
 
 from attnbench.attention import Lengths
-from attnbench.models.layers import IGNORE, plan_for
+from attnbench.models.layers import plan_for
+from attnbench.models.loss import IGNORE
 from attnbench.models.pretrained import gpt2_tensors, load_gpt2, load_t5, t5_tensors
 
 

@@ -5,7 +5,7 @@ import torch
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.masks import real_tokens
 from attnbench.data.batch import Batch
-from attnbench.models.layers import IGNORE
+from attnbench.models.loss import IGNORE
 
 _TARGET_SHARE = 4  # as in T5's span corruption, the decoder gets about a quarter of the encoder's length
 _IMAGE_BATCHES = 4
