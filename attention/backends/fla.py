@@ -15,9 +15,41 @@ from attnbench.attention.problem import Problem
 _ONES = 16  # one would do, but rows must stay aligned
 
 
+# The library hides its call from the compiler. Only its plan for documents needs that: it reads their offsets back.
+@torch.library.custom_op("attnbench::fla", mutates_args=())
+def _sums(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return _call(q, k, v, None)
+
+
+@torch.library.custom_op("attnbench::fla_backward", mutates_args=())
+def _sums_backward(q: Tensor, k: Tensor, v: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    from fla.ops.simple_gla.chunk import chunk_simple_gla_bwd
+
+    q, k, v, gradient = (x.contiguous() for x in (q, k, v, gradient))
+    unused = dict.fromkeys(("g", "g_gamma", "initial_state", "dht"))
+    dq, dk, dv, *_ = chunk_simple_gla_bwd(q=q, k=k, v=v, do=gradient, scale=1.0, **unused)
+    return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype)
+
+
+_sums.register_fake(lambda q, k, v: v.new_empty(v.shape))
+_sums_backward.register_fake(lambda q, k, v, gradient: tuple(x.new_empty(x.shape) for x in (q, k, v)))
+_sums.register_autograd(
+    lambda ctx, gradient: _sums_backward(*ctx.saved_tensors, gradient),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
+
+def _call(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor | None) -> Tensor:
+    from fla.ops.linear_attn import chunk_linear_attn
+
+    with torch.autocast("cuda", enabled=False):
+        sums: Tensor = chunk_linear_attn(q, k, v, scale=1.0, normalize=False, cu_seqlens=offsets)[0]
+    return sums
+
+
 class Fla(Backend):
     name = "fla"
-    summary = "chunk_linear_attn, which autotunes for minutes and is hidden from the compiler"
+    summary = "chunk_linear_attn, which autotunes for minutes"
     library = Library("fla-core", "fla.ops.linear_attn", "pip install fla-core")
     # Its fp32 matmuls are TF32, which an fp32 cell's check would rightly call wrong.
     limits = Limits({"cuda": {"linear", "causal", "padded", "packed"}}, only="linear", half_on_cuda=True)
@@ -32,17 +64,15 @@ class Fla(Backend):
         return replace(plan, offsets=varlen.offsets(lengths, plan.order, problem.device, spare=False))
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
-        from fla.ops.linear_attn import chunk_linear_attn
-
         shape, dtype = v.shape, v.dtype
         # Its own normaliser casts everything to fp32. Channels of ones give the same sums in the same pass.
         v = pad(v, (0, _ONES), value=1.0)
         if dtype == torch.float16:  # the sums would overflow
             q, k, v = q.float(), k.float(), v.float()
-        if plan.offsets is not None:
-            q, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))
-        with torch.autocast("cuda", enabled=False):
-            sums: Tensor = chunk_linear_attn(q, k, v, scale=1.0, normalize=False, cu_seqlens=plan.offsets)[0]
+        if plan.offsets is None:
+            sums = _sums(q, k, v)
+        else:
+            sums = _call(q.flatten(0, 1)[None], k.flatten(0, 1)[None], v.flatten(0, 1)[None], plan.offsets)
         total, weight = torch.split(sums, [shape[-1], _ONES], dim=-1)
         return (total / weight[..., :1]).to(dtype).view(shape)
 

@@ -16,6 +16,66 @@ from attnbench.attention.plan import Plan
 from attnbench.attention.problem import FEATURES, Problem
 
 
+# Up to 2.11, torch cannot trace xformers' own backward pass with a tensor bias: its meta kernel lacks an argument.
+@torch.library.custom_op("attnbench::xformers_biased", mutates_args=())
+def _biased(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    from xformers.ops import fmha
+
+    bias = _for_each_head(bias, q, k)
+    return fmha.memory_efficient_attention_forward_requires_grad(q, k, v, bias, scale=scale, op=fmha.cutlass.FwOp)  # type: ignore[no-any-return]
+
+
+@torch.library.custom_op("attnbench::xformers_biased_backward", mutates_args=())
+def _biased_backward(
+    d_out: Tensor,
+    out: Tensor,
+    log_totals: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor,
+    scale: float,
+    trained: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    from xformers.ops import fmha
+
+    # The public call drops the bias's gradient.
+    inputs = fmha.Inputs(q, k, v, _for_each_head(bias, q, k).detach().requires_grad_(trained), scale=scale)
+    found = fmha.cutlass.BwOp.apply(fmha.Context(log_totals, out), inputs, d_out)
+    d_bias = found.db.sum_to_size(bias.shape) if trained else bias.new_empty(0)
+    return found.dq.contiguous(), found.dk.contiguous(), found.dv.contiguous(), d_bias.contiguous()
+
+
+@_biased.register_fake
+def _biased_outputs(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    batch, tokens, heads, _ = q.shape
+    log_totals = q.new_empty(batch, heads, (tokens + 31) // 32 * 32, dtype=torch.float32)
+    return q.new_empty(batch, tokens, heads, v.shape[3]), log_totals
+
+
+@_biased_backward.register_fake
+def _biased_gradients(*inputs: Any) -> tuple[Tensor, ...]:
+    q, k, v, bias, _, trained = inputs[3:]
+    return *(x.new_empty(x.shape) for x in (q, k, v)), bias.new_empty(bias.shape if trained else 0)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:4])
+    ctx.scale, ctx.trained = inputs[4], inputs[3].requires_grad
+
+
+def _differentiate(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    dq, dk, dv, d_bias = _biased_backward(d_out, *ctx.saved_tensors, ctx.scale, ctx.trained)
+    return dq, dk, dv, d_bias if ctx.trained else None, None
+
+
+_biased.register_autograd(_differentiate, setup_context=_remember)
+
+
+def _for_each_head(bias: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    return bias.expand(q.shape[0], q.shape[2], q.shape[1], k.shape[1])
+
+
 def _is_structured(problem: Problem) -> bool:
     if problem.features & {"bias", "mask", "neighborhood"}:
         return False
@@ -69,7 +129,9 @@ class Xformers(Backend):
         k, v = repeat_kv(k, heads), repeat_kv(v, heads)  # its grouped form has no backward pass
         if plan.offsets is not None:
             q, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))
-        bias = plan.state if plan.bias is None else plan.bias.expand(batch, heads, tokens, k.shape[1])
+        if plan.bias is not None and not plan.dropout and torch.compiler.is_compiling():
+            return _biased(q, k, v, plan.bias, plan.scale)[0]  # type: ignore[no-any-return]
+        bias = plan.state if plan.bias is None else _for_each_head(plan.bias, q, k)
         # Already in our layout: the transpose that SDPA needs would make it attend over heads, without an error.
         output: Tensor = memory_efficient_attention(q, k, v, bias, p=plan.dropout, scale=plan.scale)
         return output.reshape(batch, tokens, heads, -1)

@@ -70,8 +70,6 @@ def test_a_lightning_module_keeps_its_step_and_its_optimizer_and_args_are_swept(
 )
 @pytest.mark.parametrize("backend", ["sdpa", "naive", "flex", "xformers", "flash_attn"])
 def test_unequal_lengths_compile_whole(model, batching, backend, device, tmp_path):
-    if backend == "xformers" and model == own("Encoder") and torch.__version__ < "2.12":
-        pytest.skip("this torch cannot trace the backward pass of xformers' kernel for tensor masks")
     subject = subject_of(tmp_path, device, model=model, data=TEXT | {"batching": batching}, compile=WHOLE)
     backend_or_skip(backend, subject.problems()[0])
     subject.config = subject.config.model_copy(update={"attention": backend})
