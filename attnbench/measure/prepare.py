@@ -1,11 +1,12 @@
 """Gets a cell ready for its trials: refusal, the cold compile, and both parts of the check."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import cycle
 from typing import Any
 
 import torch
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from torch import Tensor
 
 from attnbench.attention.backend import Backend
@@ -31,6 +32,8 @@ from attnbench.training.subject import Site, Subject
 # A CUDA graph is first replayed in the third step. Changing lengths need more to show their recompiles.
 _STEPS_OF_ONE_SHAPE = 3
 _STEPS_OF_CHANGING_SHAPES = 10
+_REFERENCE_ACTIVATIONS = 24 << 30
+_REFERENCE_BYTES_A_WEIGHT = 32  # itself and several sets of gradients, in fp32
 
 
 def prepare(subject: Subject) -> Prepared:
@@ -52,7 +55,7 @@ def prepare(subject: Subject) -> Prepared:
         _release_graphs(subject)
     else:
         copies = layout_copies(backend, sites)
-    with _alone(subject):
+    with _with_room_for_the_reference(subject):
         if not config.compile.enabled:
             checked, needed, candidate = _trial_run(subject, batch)
         if config.op:
@@ -66,15 +69,19 @@ def prepare(subject: Subject) -> Prepared:
 
 
 @contextmanager
-def _alone(subject: Subject) -> Iterator[None]:
-    """Cells are prepared side by side, but only one at a time holds the reference's memory on the GPU."""
+def _with_room_for_the_reference(subject: Subject) -> Iterator[None]:
+    """Cells are prepared side by side, but only as many hold the reference on the GPU as it surely has room for."""
     if subject.device.type != "cuda":
         yield
         return
     torch.cuda.empty_cache()
-    with FileLock(subject.data_cache.with_name("reference.lock")):
-        yield
-        torch.cuda.empty_cache()
+    needed = _REFERENCE_ACTIVATIONS + _REFERENCE_BYTES_A_WEIGHT * sum(p.numel() for p in subject.module.parameters())
+    lanes = max(1, torch.cuda.get_device_properties(subject.device).total_memory // needed)
+    for lane in cycle(range(lanes)):
+        with suppress(Timeout), FileLock(subject.data_cache.with_name(f"reference-{lane}.lock"), timeout=0.05):
+            yield
+            torch.cuda.empty_cache()
+            return
 
 
 def _trial_run(subject: Subject, batch: Batch) -> tuple[Batch, Footprint, dict[str, Tensor] | None]:

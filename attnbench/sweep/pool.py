@@ -13,10 +13,15 @@ from attnbench.sweep.team import Team
 _HOST_BYTES_OF_A_JOB = 3 << 30
 
 
+def room_in_memory() -> int:
+    """How many jobs the host's memory holds."""
+    return max(1, psutil.virtual_memory().available // _HOST_BYTES_OF_A_JOB)
+
+
 def capacity() -> int:
     """How many jobs the cores and the host's memory allow at once."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores, psutil.virtual_memory().available // _HOST_BYTES_OF_A_JOB))
+    return min(cores, room_in_memory())
 
 
 def answers(jobs: Iterable[Job], start: Callable[[Job], Child | Team], width: int) -> Iterator[tuple[Any, Any]]:

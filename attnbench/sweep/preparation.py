@@ -2,6 +2,7 @@
 
 import shutil
 
+from attnbench.attention.catalog import SELF_TUNING
 from attnbench.measure.jobs import Failed, PrepareJob
 from attnbench.results.record import Cell
 from attnbench.sweep.pool import answers, capacity
@@ -25,6 +26,17 @@ def prepare_cells(run: Run, cells: list[Cell]) -> None:
         waiting = _prepare(run, waiting, width)
         width = max(1, width // 4)
     _prepare(run, tuning, 1)
+    if len(cells) > 1:
+        _tune_again(run, [cell for cell in cells if cell.config.attention in SELF_TUNING and cell.check])
+
+
+def _tune_again(run: Run, cells: list[Cell]) -> None:
+    """Alone, which takes seconds now that the minutes of compiling all candidates are done."""
+    for cell in cells:
+        for choice in (run.folder.cache / cell.id).rglob("*.autotune.json"):
+            choice.unlink()
+        cell.check = None
+        _prepare(run, [cell], 1)
 
 
 def _autotunes(cell: Cell) -> bool:
@@ -40,7 +52,7 @@ def _prepare(run: Run, cells: list[Cell], width: int) -> list[Cell]:
     ):
         cell = by_id[job.id]
         if not isinstance(answer, Failed):
-            cell.check, cell.compile = answer.check, answer.compile
+            cell.check, cell.compile = answer.check, cell.compile or answer.compile  # the first was the cold one
             cell.copies, cell.remarks, cell.notes = answer.copies, answer.remarks, answer.notes
             cell.batch, cell.footprint = answer.batch, answer.footprint
             run.save()

@@ -1,10 +1,11 @@
 """Times the cells, one at a time.
 
-Starting a trial takes longer than timing it, so as many as fit in memory start together. Each then sleeps at a gate
-until the device is its alone.
+Starting a trial takes longer than timing it, so as many as fit in memory start together, those of later rounds too.
+Each then sleeps at a gate until the device is its alone.
 """
 
 import random
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 
@@ -13,12 +14,15 @@ import psutil
 from attnbench.measure.gpu import Gpus
 from attnbench.measure.jobs import AtGate, Failed, Profiled, TrialJob
 from attnbench.results.record import Cell, Trial
-from attnbench.sweep.pool import capacity
+from attnbench.sweep.pool import capacity, room_in_memory
 from attnbench.sweep.processes import Child, first_with_news
 from attnbench.sweep.state import Run, may_be_crowding
 from attnbench.sweep.team import Team
 
 _SHARE_OF_FREE_MEMORY = 0.85
+_TRIALS_FOR_A_CORE = 3  # in one wave; more would only put off the first result
+
+Started = tuple[Child | Team, AtGate | Failed]
 
 
 class Rounds:
@@ -26,20 +30,21 @@ class Rounds:
         self.run, self.gpu = run, gpu
         self._repeated: set[tuple[str, int]] = set()
 
-    def time(self, cells: list[Cell]) -> None:
-        """One more trial for each, in a new order."""
-        number = len(cells[0].trials) + 1
-        self.run.progress.stage(f"Timing, round {number}", len(cells))
-        waiting = random.sample(cells, len(cells))
+    def time(self, cells: list[Cell], rounds: int = 1) -> None:
+        """So many more trials for each, every round in a new order."""
+        first = len(cells[0].trials) + 1
+        title = f"Timing, round {first}" if rounds == 1 else f"Timing, rounds {first} to {first + rounds - 1}"
+        self.run.progress.stage(title, rounds * len(cells))
+        waiting = [cell for _ in range(rounds) for cell in random.sample(cells, len(cells))]
         while waiting and not self.run.out_of_time:
             wave, lanes = self._next_wave(waiting)
-            waiting = waiting[len(wave) :] + list(self._time_wave(wave, lanes))
+            waiting = [cell for cell in (*self._time_wave(wave, lanes), *waiting[len(wave) :]) if _is_alive(cell)]
 
     def _next_wave(self, waiting: list[Cell]) -> tuple[list[Cell], int]:
         """As many cells as can wait in memory while one of them works, and how many could work at once."""
         free = (self.gpu.free_bytes() or 0) if self.gpu else psutil.virtual_memory().available // 2
         room, extra, size, lanes = _SHARE_OF_FREE_MEMORY * free, 1, 0, 1
-        for cell in waiting[: capacity()]:
+        for cell in waiting[: min(_TRIALS_FOR_A_CORE * capacity(), room_in_memory())]:
             if not (footprint := cell.footprint) or cell.config.devices > 1:
                 break
             room -= footprint.waiting_bytes
@@ -50,25 +55,18 @@ class Rounds:
         return waiting[: max(1, size)], lanes
 
     def _time_wave(self, wave: list[Cell], lanes: int) -> Iterator[Cell]:
-        """Yields the cells whose trial must be repeated."""
+        """Yields a cell for each trial that it is still owed."""
         run = self.run
-        slow_first = [cell.id for cell in sorted(wave, key=lambda cell: not cell.config.compile.enabled)]
         with ExitStack() as stack:
-            cells: dict[Child | Team, Cell] = {}
-            for cell in wave:
-                cells[child := run.start(self._job(cell, slow_first.index(cell.id) % lanes))] = cell
-                stack.callback(child.close)
-            gates: dict[Child | Team, AtGate | Failed] = {}
-            while len(gates) < len(cells):
-                child = first_with_news(cells.keys() - gates.keys())
-                gates[child] = child.receive()
-                if isinstance(gates[child], Failed):
+            for cell, (child, gate) in zip(wave, self._started(wave, lanes, stack), strict=True):
+                assert isinstance(child.job, TrialJob)
+                if not _is_alive(cell) or child.job.round != len(cell.trials):  # an earlier one is to be repeated
                     child.close()
-            for child, cell in cells.items():
-                gate = gates[child]
+                    yield cell
+                    continue
                 if isinstance(gate, AtGate):
                     cell.footprint = gate.footprint
-                outcome = gate if isinstance(gate, Failed) else self._time_one(child, not cell.trials)
+                outcome = gate if isinstance(gate, Failed) else self._time_one(child, child.job.profile)
                 if isinstance(outcome, Failed) and len(wave) > 1 and may_be_crowding(outcome):
                     cell.footprint = None  # so that it runs alone
                     yield cell
@@ -81,9 +79,29 @@ class Rounds:
                 else:
                     self._keep(cell, *outcome)
 
-    def _job(self, cell: Cell, lane: int) -> TrialJob:
-        run = self.run
-        measure, number = run.results.measure, len(cell.trials)
+    def _started(self, wave: list[Cell], lanes: int, stack: ExitStack) -> list[Started]:
+        """One for each core at a time, the compiled ones first since they take longest."""
+        waiting = sorted(enumerate(wave), key=lambda entry: not entry[1].config.compile.enabled)
+        earlier: Counter[str] = Counter()
+        starting: dict[Child | Team, int] = {}
+        started: dict[int, Started] = {}
+        width = capacity()
+        while waiting or starting:
+            while waiting and len(starting) < width:
+                place, cell = waiting.pop(0)
+                child = self.run.start(self._job(cell, len(cell.trials) + earlier[cell.id], len(waiting) % lanes))
+                stack.callback(child.close)
+                starting[child] = place
+                earlier[cell.id] += 1
+            child = first_with_news(starting)
+            gate = child.receive()
+            started[starting.pop(child)] = child, gate
+            if isinstance(gate, Failed):
+                child.close()
+        return [started[place] for place in range(len(wave))]
+
+    def _job(self, cell: Cell, number: int, lane: int) -> TrialJob:
+        run, measure = self.run, self.run.results.measure
         trace = run.folder.path.resolve() / "traces" / f"{cell.id}.json" if measure.trace else None
         return TrialJob(run.workplace, cell.id, cell.sized_config, None, measure, number, number == 0, trace, lane)
 
@@ -117,3 +135,7 @@ class Rounds:
         cell.status, cell.reason = "ok", None
         self.run.save()
         self.run.progress.finished(cell, f"{trial.it_per_s:.4g} it/s")
+
+
+def _is_alive(cell: Cell) -> bool:
+    return cell.status in ("ok", "pending")

@@ -16,6 +16,7 @@ from attnbench.measure.gpu import Gpus
 from attnbench.measure.jobs import DataJob, Failed, PeakJob
 from attnbench.results.ranking import next_round
 from attnbench.results.record import Kind, Peak, Results, Shard, peak_key
+from attnbench.results.statistics import looks
 from attnbench.sweep.folder import RunFolder, new_results
 from attnbench.sweep.pool import answers, capacity
 from attnbench.sweep.preparation import prepare_cells
@@ -108,11 +109,15 @@ def _measure(run: Run, gpu: Gpus | None) -> None:
         prepare_cells(run, unprepared[:step])
         unprepared = unprepared[step:]
         find_peaks(run)
-        if untimed := [cell for cell in cells if cell.status == "pending" and cell.check]:
+        if settings.budget and (untimed := [cell for cell in cells if cell.status == "pending" and cell.check]):
             rounds.time(untimed)
     find_peaks(run)
     while not run.out_of_time and (due := next_round(cells, settings.trials)):
-        rounds.time(due)
+        done = len(due[0].trials)
+        # Nothing is decided between two looks, so those rounds are known ahead. A budget may end after any of them.
+        until = min((count for count in looks(settings.trials) if count > done), default=done + 1)
+        in_step = all(len(cell.trials) not in range(done + 1, until) for cell in cells)
+        rounds.time(due, until - done if in_step and not settings.budget else 1)
     run.save()
 
 
