@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Set
+from copy import copy
 from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
@@ -76,6 +77,16 @@ def _lacking(problem: Problem, supported: Set[str], where: str) -> list[str]:
     return [f"it does not do {' or '.join(lacking)}{where}"] if lacking else []
 
 
+@dataclass(frozen=True)
+class TileShapes:
+    """The boxes of a grid that a neighborhood kernel takes at a time. None leaves the choice to the backend."""
+
+    q: tuple[int, ...] | None = None
+    kv: tuple[int, ...] | None = None
+    backward_q: tuple[int, ...] | None = None
+    backward_kv: tuple[int, ...] | None = None
+
+
 class Backend(ABC):
     name: str
     summary: str
@@ -83,6 +94,12 @@ class Backend(ABC):
     library: Library | None = None  # beyond torch; imported inside the methods, so that limits are known without it
     runs: Set[str] | None = None  # the fused kernel families that it may launch; None if it cannot know
     computes_in_fp32 = False  # whatever the inputs' dtype; its rows then say so
+    tiles = TileShapes()  # `catalog.TILE_KEYS` says who reads which
+
+    def with_tiles(self, tiles: TileShapes) -> Self:
+        tiled = copy(self)
+        tiled.tiles = tiles
+        return tiled
 
     def load(self) -> None:
         """Import the library, or raise UnavailableError."""

@@ -21,11 +21,12 @@ _UNSEEN = 1 << 30  # the coordinate of a filler key
 _COST_OF_A_TILE = 16
 
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+Tile = tuple[int, ...] | None  # None: the shape that touches the fewest blocks
 
 
-def block_mask(pattern: Pattern, lengths: Lengths, device: torch.device) -> BlockMask | None:
+def block_mask(pattern: Pattern, lengths: Lengths, device: torch.device, tile: Tile = None) -> BlockMask | None:
     if pattern.neighborhood:
-        spans = _tiled_spans(pattern.neighborhood)
+        spans = _tiled_spans(pattern.neighborhood, tile)
         function = _neighborhood_function(spans, pattern.neighborhood, device)
     elif lengths.batching != "fixed":
         spans = [sequence_span(pattern, lengths)]
@@ -111,15 +112,15 @@ def _neighborhood_function(spans: list[Span], neighborhood: Neighborhood, device
     return sees
 
 
-def tile_order(neighborhood: Neighborhood, lengths: Lengths, device: torch.device) -> Order:
+def tile_order(neighborhood: Neighborhood, lengths: Lengths, device: torch.device, tile: Tile = None) -> Order:
     """Make each block a compact tile of the grid. In raster order, a window would touch many more blocks."""
-    tokens = _tile_tokens(neighborhood)
+    tokens = _tile_tokens(neighborhood, tile)
     row_starts = torch.arange(len(lengths.rows))[:, None] * lengths.width
     return gathered((tokens + row_starts).masked_fill(tokens < 0, -1), lengths, device)
 
 
-def _tiled_spans(neighborhood: Neighborhood) -> list[Span]:
-    tokens = _tile_tokens(neighborhood)
+def _tiled_spans(neighborhood: Neighborhood, tile: Tile) -> list[Span]:
+    tokens = _tile_tokens(neighborhood, tile)
     # As a query, filler stands in for the first token of its tile, which adds no block.
     stand_ins = tokens.where(tokens >= 0, tokens[::BLOCK].repeat_interleave(BLOCK))
     spans = [span.take(stand_ins) for span in neighborhood_spans(neighborhood)]
@@ -127,11 +128,11 @@ def _tiled_spans(neighborhood: Neighborhood) -> list[Span]:
 
 
 @cache
-def _tile_tokens(neighborhood: Neighborhood) -> Tensor:
+def _tile_tokens(neighborhood: Neighborhood, tile: Tile) -> Tensor:
     """The token in each slot, tile after tile, with -1 where a tile is not full."""
     tokens = torch.arange(neighborhood.tokens).view(neighborhood.grid)
     ranks = [axis_span(*axis).key[0].argsort() for axis in neighborhood.axes]
-    shape = _tile_shape(neighborhood)
+    shape = tile or _tile_shape(neighborhood)
     for axis, (rank, side) in enumerate(zip(ranks, shape, strict=True)):
         along = tokens.index_select(axis, rank).movedim(axis, -1)
         tokens = pad(along, (0, -len(rank) % side), value=-1).unflatten(-1, (-1, side)).movedim(-2, axis)

@@ -1,5 +1,6 @@
 """FlexAttention: a Triton kernel generated for the pattern, which skips the blocks that the mask empties."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -11,7 +12,7 @@ from torch.nn.attention.flex_attention import flex_attention
 
 from attnbench.attention.backend import Backend, Limits
 from attnbench.attention.bias import by_distance
-from attnbench.attention.blocks import block_mask, tile_order
+from attnbench.attention.blocks import BLOCK, block_mask, tile_order
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.order import Order
 from attnbench.attention.plan import Plan
@@ -36,14 +37,16 @@ class Flex(Backend):
     runs = frozenset({"flex"})
 
     def refuse(self, problem: Problem) -> list[str]:
+        if math.prod(self.tiles.kv or ()) > BLOCK:
+            return [f"its tiles hold at most {BLOCK} tokens"]
         return ["its head size must be at least 16"] if min(problem.qk_dim, problem.v_dim) < 16 else []
 
     def order(self, problem: Problem, lengths: Lengths) -> Order:
         neighborhood = problem.pattern.neighborhood
-        return tile_order(neighborhood, lengths, problem.device) if neighborhood else Order()
+        return tile_order(neighborhood, lengths, problem.device, self.tiles.kv) if neighborhood else Order()
 
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
-        return replace(plan, state=block_mask(problem.pattern, lengths, problem.device))
+        return replace(plan, state=block_mask(problem.pattern, lengths, problem.device, self.tiles.kv))
 
     def bind(self, plan: Plan, bias: Tensor | None, mask: Tensor | None) -> Plan:
         if bias is not None and plan.buckets is not None:

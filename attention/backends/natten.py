@@ -1,11 +1,15 @@
 """NATTEN's fused neighborhood attention."""
 
 from collections.abc import Set
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnbench.attention.backend import Backend, Library, Limits, UnavailableError
+from attnbench.attention.backend import Backend, Library, Limits, UnavailableError, repeat_kv
+from attnbench.attention.backends.natten_tiled import TiledAttention, launch_for
+from attnbench.attention.lengths import Lengths
 from attnbench.attention.plan import Plan
 from attnbench.attention.problem import Problem
 
@@ -35,10 +39,6 @@ class Natten(Backend):
             reasons.append("its kernel must be at least 2 on every axis")
         if neighborhood.kernel == neighborhood.grid and (len(neighborhood.grid) == 1 or not any(neighborhood.causal)):
             reasons.append("it would hand a kernel that covers the grid to dense attention; use `kernel_size: full`")
-        if self.kernel == "hopper-fna" and torch.cuda.get_device_capability(problem.device) != (9, 0):
-            reasons.append("it needs a Hopper card (H100, H200)")
-        if self.kernel == "hopper-fna" and problem.qk_dim not in (32, 64, 128):
-            reasons.append("its head size must be 32, 64 or 128")
         return reasons
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
@@ -54,8 +54,65 @@ class Natten(Backend):
             is_causal=neighborhood.causal,
             scale=plan.scale,
             backend=self.kernel,
+            q_tile_shape=self.tiles.q,
+            kv_tile_shape=self.tiles.kv,
+            backward_q_tile_shape=self.tiles.backward_q,
+            backward_kv_tile_shape=self.tiles.backward_kv,
         )
         return output.flatten(1, -3)
+
+
+class Cutlass(Natten):
+    def refuse(self, problem: Problem) -> list[str]:
+        from natten.backends.configs.cutlass import check_cutlass_fna_backward_config, check_cutlass_fna_forward_config
+
+        assert problem.pattern.neighborhood
+        tiles, sample = self.tiles, _sample(problem)
+        try:
+            check_cutlass_fna_forward_config(sample, problem.pattern.neighborhood.dilation, tiles.q, tiles.kv)
+            check_cutlass_fna_backward_config(sample, tiles.backward_q, tiles.backward_kv)
+        except ValueError as error:
+            return [" ".join(str(error).split())]
+        return super().refuse(problem)
+
+
+class Hopper(Natten):
+    def refuse(self, problem: Problem) -> list[str]:
+        if torch.cuda.get_device_capability(problem.device) != (9, 0):
+            return ["it needs a Hopper card (H100, H200)"]
+        if problem.qk_dim not in (32, 64, 128):
+            return ["its head size must be 32, 64 or 128"]
+        try:
+            self._configuration(problem)
+        except ValueError as error:
+            return [" ".join(str(error).split())]
+        return super().refuse(problem)
+
+    def _configuration(self, problem: Problem) -> tuple[int, list[Any]]:
+        """The kernel's schedule, and its four tile shapes."""
+        from natten.backends.configs import cutlass_hopper
+
+        tiles, sample = self.tiles, _sample(problem)
+        forward, schedule = cutlass_hopper.check_cutlass_hopper_fna_forward_config(sample, tiles.q, tiles.kv)
+        backward = cutlass_hopper.check_cutlass_hopper_fna_backward_config(sample, tiles.backward_q, tiles.backward_kv)
+        return schedule.value, [*forward, *backward]
+
+    def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
+        assert problem.pattern.neighborhood
+        schedule, tiles = self._configuration(problem)
+        launch = launch_for(problem.pattern.neighborhood, plan.scale, schedule, tiles, lengths, problem.device)
+        return replace(plan, state=launch)
+
+    def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+        k, v = repeat_kv(k, q.shape[2]), repeat_kv(v, q.shape[2])
+        return TiledAttention.apply(q, k, v, plan.state)  # type: ignore[no-any-return,no-untyped-call]
+
+
+def _sample(problem: Problem) -> Tensor:
+    """NATTEN reads the number of axes, the head size, the dtype and the card off a tensor."""
+    assert problem.pattern.neighborhood
+    shape = (1, *problem.pattern.neighborhood.grid, problem.heads, max(problem.qk_dim, problem.v_dim))
+    return torch.empty((), dtype=problem.dtype, device=problem.device).expand(shape)
 
 
 _ANY_CARD = Limits(_FEATURES, only="neighborhood", head_dim_multiple=8)
@@ -63,6 +120,6 @@ _HOPPER = Limits(_FEATURES, only="neighborhood", half_on_cuda=True, equal_head_d
 
 BACKENDS = [
     Natten("natten", "the kernel that NATTEN picks by itself", None, _ANY_CARD, {"NATTEN cutlass", "NATTEN hopper"}),
-    Natten("natten_cutlass", "NATTEN's kernel for any card", "cutlass-fna", _ANY_CARD, {"NATTEN cutlass"}),
-    Natten("natten_hopper", "NATTEN's kernel for Hopper", "hopper-fna", _HOPPER, {"NATTEN hopper"}),
+    Cutlass("natten_cutlass", "NATTEN's kernel for any card", "cutlass-fna", _ANY_CARD, {"NATTEN cutlass"}),
+    Hopper("natten_hopper", "NATTEN's kernel for Hopper, with fewer copies", "hopper-fna", _HOPPER, {"NATTEN hopper"}),
 ]

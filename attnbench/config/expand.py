@@ -174,7 +174,7 @@ class Expansion:
         return baseline
 
     def _baseline_config(self, point: Point, baseline: Entries) -> CellConfig:
-        compared = ("attention", "compile")
+        compared = ("attention", "tiles", "compile")
         reference = {key: node for key, node in point.items() if key[0] not in compared}
         reference |= {key: values[0] for key, values in self.axes.items() if key[0] in compared}
         reference = {key: node for key, node in reference.items() if not any(overlap(key, k) for k in baseline)}

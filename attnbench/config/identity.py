@@ -6,8 +6,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+from attnbench.attention.catalog import TILE_KEYS
 from attnbench.config.entries import Key
-from attnbench.config.schema import CellConfig, TrainSettings
+from attnbench.config.schema import CellConfig, TileSettings, TrainSettings
 from attnbench.models.settings import PerformerSettings, T5Settings, VideoSettings
 
 
@@ -18,7 +19,7 @@ def cell_id(config: CellConfig, folder: Path) -> str:
 def group_id(config: CellConfig, folder: Path) -> str:
     """Equal for cells that train the same function on the same data in the same precision."""
     settings = _settings(config, folder)
-    for key in ("attention", "compile", "env", "devices", "strategy"):
+    for key in ("attention", "tiles", "compile", "env", "devices", "strategy"):
         settings.pop(key, None)
     for section, key in (("train", "checkpointing"), ("train", "accumulate"), ("data", "batch_size")):
         settings.setdefault(section, {}).pop(key, None)
@@ -69,6 +70,10 @@ def idle_keys(config: CellConfig) -> dict[Key, str]:
         idle["compile", "scope"] = "the operator has no blocks"
     if config.op and not config.op.kernel_size:
         idle |= {("op", key): "it needs a `kernel_size`" for key in ("dilation", "stride")}
+    for key in TileSettings.model_fields:
+        if not config.neighborhood or key not in TILE_KEYS.get(config.attention, ()):
+            takers = " or ".join(name for name, keys in TILE_KEYS.items() if key in keys)
+            idle["tiles", key] = f"it needs a neighborhood, under {takers}"
     model = config.model
     if isinstance(model, VideoSettings) and model.kernel_size is None:
         idle |= {("model", key): "`kernel_size` is full" for key in ("dilation", "stride", "causal")}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from attnbench.config.document import Node, Place, read_argument, read_file
 from attnbench.config.entries import Entries, Key, dotted, flatten, leaves, overlap, overlay, split, within
-from attnbench.config.schema import RunSettings
+from attnbench.config.schema import RunSettings, TileSettings
 from attnbench.errors import InputError
 from attnbench.models.fields import did_you_mean
 
@@ -14,6 +14,7 @@ SHIPPED = Path(__file__).parent.parent / "configs"
 _MAX_EXTENDS = 8
 _TAKE_LISTS = {
     ("data", "lengths"),
+    *(("tiles", key) for key in TileSettings.model_fields),
     *(
         (section, key)
         for section in ("model", "op")

@@ -18,6 +18,7 @@ _SECTIONS = {
     "data": "DataSettings",
     "data.lengths": "Distribution",
     "train": "TrainSettings",
+    "tiles": "TileSettings",
     "compile": "CompileSettings",
     "measure": "MeasureSettings",
     **{f"model ({name})": settings.__name__ for name, settings in MODELS.items()},

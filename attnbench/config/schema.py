@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
+from attnbench.attention.pattern import Neighborhood
 from attnbench.config.data import DEFAULT_SEQ_LEN, DataSettings, class_folders
 from attnbench.config.subjects import HfSettings, OpSettings, OwnSettings
 from attnbench.config.values import BackendName, Bytes, CompileMode, DeviceName, EnvValue, Precision, Seconds
@@ -18,7 +19,7 @@ from attnbench.models.fields import (
     Settings,
     Whole,
 )
-from attnbench.models.settings import GPT2Settings, PerformerSettings, T5Settings, VideoSettings
+from attnbench.models.settings import Axes, GPT2Settings, PerformerSettings, T5Settings, VideoSettings
 
 
 class TrainSettings(Settings):
@@ -84,6 +85,17 @@ class CompileSettings(Settings):
         return bool(self.options.get("triton.cudagraphs", self.mode in ("reduce-overhead", "max-autotune")))
 
 
+class TileSettings(Settings):
+    q: Axes | None = None
+    """The box of queries that a neighborhood kernel takes at a time. Default: the backend's choice."""
+    kv: Axes | None = None
+    """That of keys and values. `flex` has this one alone, for all tokens."""
+    backward_q: Axes | None = None
+    """As `q`, for the backward pass."""
+    backward_kv: Axes | None = None
+    """As `kv`, for the backward pass."""
+
+
 def model_tag(value: Any) -> str:
     name = value.get("name") if isinstance(value, dict) else getattr(value, "name", None)
     return "<own>" if ".py" in str(name) else f"<{str(name).strip().lower()}>"
@@ -113,6 +125,7 @@ class CellConfig(Settings):
     """Lightning's names. Default: `bf16-mixed` on a GPU that has it, `16-mixed` on older ones, `32-true` on CPU."""
     attention: BackendName = "sdpa"
     """A backend's name."""
+    tiles: TileSettings = TileSettings()
     compile: CompileSettings = CompileSettings()
     devices: Count = 1
     """GPUs of one node, counted from `device`, or processes on CPU."""
@@ -128,6 +141,11 @@ class CellConfig(Settings):
         return self.op is None and self.pass_ == "both"
 
     @property
+    def neighborhood(self) -> Neighborhood | None:
+        subject = self.op or self.model
+        return subject.neighborhood if isinstance(subject, OpSettings | VideoSettings) else None
+
+    @property
     def smallest(self) -> Self:
         """With one row in place of `max`."""
         return self.with_rows(1) if self.data.batch_size == "max" else self
@@ -138,6 +156,9 @@ class CellConfig(Settings):
     @model_validator(mode="after")
     def _fill_in(self) -> Self:
         self._check_subject()
+        for key, shape in self.tiles:
+            if shape and (neighborhood := self.neighborhood) and len(shape) != len(neighborhood.grid):
+                raise SettingError(f"tiles.{key}", f"it needs one number for each of {len(neighborhood.grid)} axes")
         if self.data.name == "clips":
             self._count_classes()
         if isinstance(self.model, VideoSettings) or (self.op and self.op.grid):

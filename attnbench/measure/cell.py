@@ -5,7 +5,6 @@ import os
 import torch
 
 from attnbench.attention.backend import Backend, UnavailableError
-from attnbench.attention.registry import get_backend
 from attnbench.measure.jobs import CellJob, RefusalJob, SizeJob, TrainingJob
 from attnbench.training.compiling import allow_warm_starts
 from attnbench.training.subject import Subject
@@ -46,7 +45,7 @@ def _limit_memory(limit: int | None, device: torch.device, *, enforce: bool) -> 
 def accepted_backend(subject: Subject) -> Backend:
     """The cell's backend, or UnavailableError."""
     config = subject.config
-    backend = get_backend(config.attention)
+    backend = subject.backend
     for problem in subject.problems():
         backend.require(problem)
     if subject.device.type == "cpu" and config.precision == "16-mixed":

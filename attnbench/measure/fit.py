@@ -13,7 +13,6 @@ import torch
 from torch.distributed.checkpoint import state_dict as states
 
 from attnbench.attention.check import WrongError
-from attnbench.attention.registry import get_backend
 from attnbench.config.schema import TrainSettings
 from attnbench.errors import InputError
 from attnbench.measure.curve import History, Logs, Recorder
@@ -56,7 +55,7 @@ class Fitting:
         self.step = len(self.history.losses)
         if self.settings.export:
             weights.require_exportable(subject)
-        subject.use(get_backend(subject.config.attention))
+        subject.use(subject.backend)
         self.validation_batches = subject.batches(_VALIDATION_SEED, "validation") if subject.has_validation() else None
         feed = Feed(subject.batches(self.settings.seed, "train"), self.ranks, self.step * self.settings.accumulate)
         self.loop = TrainingLoop(subject, feed, self.step, self.settings.steps)

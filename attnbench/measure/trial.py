@@ -11,7 +11,6 @@ from filelock import FileLock
 
 from attnbench.attention.backend import Backend
 from attnbench.attention.check import WrongError
-from attnbench.attention.registry import get_backend
 from attnbench.measure.attention_time import AttentionTimer
 from attnbench.measure.compile_log import CompileTimer
 from attnbench.measure.jobs import AtGate, TrialJob
@@ -30,7 +29,7 @@ _FLOPS = {"forward": 1, "backward": 2, "both": 3}
 
 
 def run_trial(subject: Subject, job: TrialJob, connection: Connection) -> None:
-    backend = get_backend(subject.config.attention)
+    backend = subject.backend
     subject.use(backend)
     attention = AttentionTimer(subject, backend) if job.profile and not subject.config.op else None
     loop = loop_for(subject, Feed(subject.batches(_WARM_UP_SEED + job.round), Ranks(job.rank)))

@@ -120,7 +120,7 @@ def group_title(members: list[CellConfig], varying_in_run: list[str], batch: str
     return " · ".join(
         [
             subject_name(first),
-            *(_shown(flat, key) for key in keys if key in flat and not key.startswith(("compile.", "env."))),
+            *(_shown(flat, key) for key in keys if key in flat and not key.startswith(("tiles.", "compile.", "env."))),
             batch or _batch(first, within),
             first.precision,
             *([] if first.trains else [{"both": "forward + backward"}.get(first.pass_, first.pass_)]),

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnbench.attention.backend import Backend
+from attnbench.attention.backend import Backend, TileShapes
 from attnbench.attention.check.bench import Strides
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Problem
+from attnbench.attention.registry import get_backend
 from attnbench.config.schema import CellConfig
 from attnbench.data.batch import Batch, Batches, Split
-from attnbench.models.layers import IGNORE
+from attnbench.models.loss import IGNORE
 from attnbench.training.compiling import compile_arguments, compiled
 from attnbench.training.precision import PRECISIONS
 
@@ -46,6 +47,11 @@ class Subject(ABC):
         torch.manual_seed(self.config.train.seed)
         module = self.build().to(self.device).train(self.backward or self.config.op is not None)
         return module if self.precision.weights == torch.float32 else module.to(self.precision.weights)
+
+    @cached_property
+    def backend(self) -> Backend:
+        """The one that the cell names. The check puts others to `use` as well."""
+        return get_backend(self.config.attention).with_tiles(TileShapes(**dict(self.config.tiles)))
 
     @property
     def entry(self) -> Callable[..., Any]:

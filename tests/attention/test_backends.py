@@ -2,11 +2,13 @@
 
 import os
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from attnbench.attention import Lengths, Neighborhood, Pattern
+from attnbench.attention.backend import TileShapes, UnavailableError
 from attnbench.attention.bias import bucket_line
 from attnbench.attention.catalog import BUILT_IN
 from attnbench.attention.check import check_operator
@@ -16,6 +18,16 @@ from attnbench.attention.pattern import Buckets
 from attnbench.attention.problem import Problem
 from attnbench.attention.registry import get_backend
 from tests.helpers import CPU, backend_or_skip, usual_dtype
+
+
+@pytest.fixture(autouse=True)
+def _one_tile_size_for_fla(request, monkeypatch):
+    """Trying them all takes minutes for each shape, and these tests time nothing."""
+    if (
+        "fla" in getattr(request.node, "callspec", SimpleNamespace(params={})).params.values()
+        and torch.cuda.is_available()
+    ):
+        monkeypatch.setattr("triton.runtime.Autotuner.prune_configs", lambda tuner, _: tuner.configs[-1:])
 
 
 def matrix(examples=EXAMPLES):
@@ -63,7 +75,7 @@ _CHANGING = ["causal padded", "causal packed", "causal linear packed"]
 @pytest.mark.parametrize(("name", "label", "device"), list(matrix(_CHANGING)))
 def test_changing_lengths_compile_once_without_a_break(name, label, device):
     if name == "fla":
-        pytest.skip("it hides itself from the compiler")
+        pytest.skip("it reads the offsets back to the host")
     problem, lengths = example(label, usual_dtype(device), device)
     backend = backend_or_skip(name, replace(problem, compiled=True))
     graphs = []
@@ -78,7 +90,7 @@ def test_changing_lengths_compile_once_without_a_break(name, label, device):
     assert len(graphs) == 1
 
 
-@pytest.mark.parametrize("name", ["linear_chunked", "fast_transformers", "fla"])
+@pytest.mark.parametrize("name", ["linear_chunked", "fast_transformers", "fla", "fused_linear"])
 @pytest.mark.parametrize("causal", [True, False])
 def test_linear_attention_is_finite_at_16k_tokens_in_fp16(name, causal, device):
     problem = Problem(Pattern(score="linear", causal=causal), 4, 4, 64, 64, torch.float16, device)
@@ -108,9 +120,9 @@ def _long_problem(kind, tokens):
         *((name, "causal") for name in ("sdpa", "sdpa_flash", "sdpa_cudnn", "sdpa_efficient")),
         *((name, "packed") for name in ("flex", "flash_attn", "xformers", "torch_varlen", "nested")),
         *((name, "neighborhood") for name in ("flex", "natten", "natten_cutlass", "natten_hopper")),
-        *((name, "linear") for name in ("linear_chunked", "fast_transformers", "fla")),
-        ("linear_chunked", "linear packed"),
-        ("flex", "bias"),
+        *((name, "linear") for name in ("linear_chunked", "fast_transformers", "fla", "fused_linear")),
+        *((name, "linear packed") for name in ("linear_chunked", "fused_linear")),
+        *((name, "bias") for name in ("flex", "fused_bias")),
     ],
 )
 def test_memory_grows_linearly_with_the_plan_included(name, kind, record_property):
@@ -137,3 +149,57 @@ def _forward_and_backward(backend, problem, lengths):
     table = torch.randn(32, 4, **options) if problem.pattern.bias else None
     output = operator(q, k, v, table, None, plan)
     output.backward(torch.ones_like(output))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "label"),
+    [
+        ("xformers", "bias"),
+        ("xformers", "mask"),
+        ("fused_bias", "bias packed"),
+        ("fla", "causal linear"),
+        ("fused_linear", "causal linear packed"),
+        ("natten_hopper", "neighborhood 3D"),
+    ],
+)
+def test_our_wrappers_compile_whole(name, label):
+    problem, lengths = example(label, torch.bfloat16, torch.device("cuda", 0))
+    wrap = torch.compile(fullgraph=True, mode="reduce-overhead")
+    assert check_operator(backend_or_skip(name, problem), problem, lengths, wrap=wrap) <= 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "tiles"),
+    [
+        ("flex", TileShapes(kv=(2, 8, 8))),
+        ("natten_cutlass", TileShapes((4, 4, 4), (4, 4, 4), (4, 4, 4), (4, 4, 4))),
+        ("natten_hopper", TileShapes((4, 4, 4), (2, 8, 8), (4, 4, 8), (4, 4, 8))),
+    ],
+)
+def test_chosen_tile_shapes(name, tiles):
+    problem, lengths = example("neighborhood 3D", torch.bfloat16, torch.device("cuda", 0))
+    backend = backend_or_skip(name, problem)
+    assert check_operator(backend.with_tiles(tiles), problem, lengths) <= 1
+    with pytest.raises(UnavailableError, match="tile"):
+        backend.with_tiles(TileShapes((7, 7, 7), (7, 7, 7))).require(problem)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("name", "qk_dim", "v_dim"),
+    [
+        ("fused_bias", 64, 64),
+        ("fused_bias", 128, 128),
+        ("fused_bias", 40, 40),
+        ("fused_linear", 256, 64),
+        ("fused_linear", 100, 24),
+    ],
+)
+def test_our_kernels_on_long_documents(name, qk_dim, v_dim, dtype):
+    pattern = Pattern(bias=Buckets()) if name == "fused_bias" else Pattern(score="linear", causal=True)
+    problem = Problem(pattern, 3, 3, qk_dim, v_dim, dtype, torch.device("cuda", 0), "packed")
+    lengths = Lengths.packed([[1500, 1, 3000], [257, 4096]], 4600)
+    assert check_operator(backend_or_skip(name, problem), problem, lengths) <= 1

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from attnbench.config.layers import SHIPPED
+from attnbench.errors import InputError
 from attnbench.report.labels import setting
 from tests.helpers import cells_of
 
@@ -136,3 +137,20 @@ def test_skip_takes_lists_other_spellings_and_cells_that_would_be_invalid():
         (1024, "sdpa"),
         (2048, "sdpa"),
     ]
+
+
+def test_tile_shapes_are_swept_only_for_the_backends_that_take_them():
+    shapes = [{"q": [4, 4, 4], "kv": [4, 4, 8]}, {"q": [4, 4, 4], "kv": [2, 8, 8]}]
+    cells = cells_of({"model": "video", "sweep": {"attention": ["sdpa", "flex", "natten_hopper"], "tiles": shapes}})
+    assert [(cell.config.attention, cell.config.tiles.q, cell.config.tiles.kv) for cell in cells] == [
+        ("sdpa", None, None),
+        ("flex", None, (4, 4, 8)),
+        ("flex", None, (2, 8, 8)),
+        ("natten_hopper", (4, 4, 4), (4, 4, 8)),
+        ("natten_hopper", (4, 4, 4), (2, 8, 8)),
+    ]
+    assert len({(cell.group, cell.baseline) for cell in cells}) == 1
+    with pytest.raises(InputError, match="no effect: it needs a neighborhood"):
+        cells_of({"model": "gpt2", "attention": "flex"}, "tiles.kv=[4,4,8]")
+    with pytest.raises(InputError, match="each of 3 axes"):
+        cells_of({"model": "video", "attention": "flex"}, "tiles.kv=[8,16]")
