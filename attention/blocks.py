@@ -28,7 +28,7 @@ def block_mask(pattern: Pattern, lengths: Lengths, device: torch.device, tile: T
     if pattern.neighborhood:
         spans = _tiled_spans(pattern.neighborhood, tile)
         function = _neighborhood_function(spans, pattern.neighborhood, device)
-    elif lengths.batching != "fixed":
+    elif lengths.of_keys.batching != "fixed":
         spans = [sequence_span(pattern, lengths)]
         function = _document_function(spans[0].to(device))
     elif pattern.causal or pattern.window:

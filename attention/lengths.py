@@ -15,6 +15,7 @@ class Lengths:
     width: int
     batching: Batching
     key_width: int | None = None  # where the keys are another sequence than the queries
+    key_lengths: tuple[int, ...] | None = None  # and are padded: how many of each row's are real
 
     def __post_init__(self) -> None:
         if not self.rows or self.width < 1:
@@ -22,6 +23,11 @@ class Lengths:
         for row in self.rows:
             if sum(row) > self.width or min(row, default=0) < 0:
                 raise ValueError(f"documents of lengths {list(row)} do not fit a row of {self.width} tokens")
+        if self.key_lengths is not None:
+            if self.batching != "fixed" or len(self.key_lengths) != len(self.rows):
+                raise ValueError("padded keys need whole rows of queries, and one length for each")
+            if not 1 <= min(self.key_lengths) <= max(self.key_lengths) <= self.keys:
+                raise ValueError(f"each row needs 1 to {self.keys} keys")
 
     @classmethod
     def fixed(cls, rows: int, width: int, key_width: int | None = None) -> Self:
@@ -38,6 +44,13 @@ class Lengths:
     @property
     def keys(self) -> int:
         return self.key_width or self.width
+
+    @property
+    def of_keys(self) -> "Lengths":
+        """The keys as a batch of their own."""
+        if self.key_lengths:
+            return Lengths.padded(self.key_lengths, self.keys)
+        return Lengths.fixed(len(self.rows), self.key_width) if self.key_width else self
 
     @property
     def slots(self) -> int:
@@ -60,4 +73,4 @@ class Lengths:
                 yield filler, False
 
     def take(self, rows: slice) -> Self:
-        return replace(self, rows=self.rows[rows])
+        return replace(self, rows=self.rows[rows], key_lengths=self.key_lengths and self.key_lengths[rows])

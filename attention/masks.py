@@ -38,7 +38,10 @@ def real_tokens(lengths: Lengths) -> Tensor:
 
 def sequence_span(pattern: Pattern, lengths: Lengths) -> Span:
     query = torch.arange(lengths.width)[None]
-    if lengths.batching == "fixed":
+    if lengths.key_lengths:
+        stop = torch.tensor(lengths.key_lengths)[:, None].repeat(1, lengths.width)
+        first = torch.zeros_like(stop)
+    elif lengths.batching == "fixed":
         first, stop = torch.zeros_like(query), torch.full_like(query, lengths.keys)
     else:
         sizes = torch.tensor([size for size, _ in lengths.segments()])
@@ -82,8 +85,8 @@ def dense_mask(pattern: Pattern, lengths: Lengths, device: torch.device) -> Tens
         spans = [sequence_span(pattern, Lengths.fixed(1, lengths.width) if hidden_anyway else lengths)]
     elif lengths.batching == "packed":
         spans = [sequence_span(pattern, lengths)]
-    elif lengths.batching == "padded":
-        visible = real_tokens(lengths)
+    elif lengths.of_keys.batching == "padded":
+        visible = real_tokens(lengths.of_keys)
         visible[:, 0] = True  # even in a row that is all padding
         return upload(visible, device)[:, None, None]
     else:

@@ -42,6 +42,10 @@ class Visibility:
                 start += size
         self.documents = documents.to(device)
         self.real = self.documents != _FILLER
+        self.real_keys = self.real
+        if lengths.key_width or lengths.key_lengths:
+            counts = torch.tensor(lengths.key_lengths or [lengths.keys] * len(lengths.rows), device=device)
+            self.real_keys = torch.arange(lengths.keys, device=device) < counts[:, None]
         self.window_ends = []
         for axis in pattern.neighborhood.axes if pattern.neighborhood else ():
             windows = [window_of(index, *axis) for index in range(axis[0])]
@@ -62,6 +66,8 @@ class Visibility:
                 here, there, ends = query % size, key % size, self.window_ends[axis]
                 seen &= (ends[here, 0] <= there) & (there <= ends[here, 1]) & (there % dilation == here % dilation)
                 query, key = query // size, key // size
+        if self.lengths.key_lengths:
+            return seen & self.real_keys[rows, None, :]
         if self.lengths.batching == "fixed":
             return seen[None]
         return seen & (self.documents[rows, queries, None] == self.documents[rows, None, :])
@@ -76,9 +82,7 @@ class Oracle(Backend):
 
     def __init__(self, dtype: torch.dtype | None = torch.float64, *, hold_normaliser: bool = False) -> None:
         self.dtype = dtype  # None: that of the inputs
-        self.hold_normaliser = (
-            hold_normaliser  # of linear attention, so that gradients flow through its numerator alone
-        )
+        self.hold_normaliser = hold_normaliser  # so that gradients flow through the numerator alone
 
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
         return replace(plan, state=Visibility(problem.pattern, lengths, problem.device))
@@ -96,11 +100,11 @@ class Oracle(Backend):
         k, v = k.to(wide), v.to(wide)
         bias = None if plan.bias is None else plan.bias.to(wide)
         outputs = []
-        for row in range(0, batch, row_step):
+        by_rows = zip(range(0, batch, row_step), *(x.split(row_step) for x in (q, k, v)), strict=True)
+        for row, row_queries, keys, values in by_rows:
             rows = slice(row, row + row_step)
-            keys, values = k[rows], v[rows]
             parts = []
-            for number, part in enumerate(q[rows].split(query_step, dim=1)):
+            for number, part in enumerate(row_queries.split(query_step, dim=1)):
                 queries = slice(number * query_step, (number + 1) * query_step)
                 arguments = (part, keys, values, bias, plan, rows, queries, dtype)
                 parts.append(checkpoint(self._attend, *arguments, use_reentrant=False, preserve_rng_state=False))
@@ -139,6 +143,8 @@ class Oracle(Backend):
             # A query that sees nothing gives zeros, as in PyTorch.
             blind = ~seen.any(-1, keepdim=True)
             weights = scores.masked_fill(~seen, float("-inf")).masked_fill(blind, 0).softmax(-1) * ~blind
+            if self.hold_normaliser:
+                weights = weights.detach() * (scores - scores.detach()).masked_fill(~seen, 0).exp()
             return torch.einsum("bhqk,bkhd->bqhd", weights, v.to(dtype))
 
 

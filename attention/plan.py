@@ -30,7 +30,23 @@ class Plan:
     mask: Tensor | None = None  # True where a query sees a key; broadcasts to [batch, heads, queries, keys]
     bias: Tensor | None = None  # added to the scaled scores; broadcasts likewise
     buckets: Tensor | None = None  # the bias bucket of each distance
+    key_order: Order | None = None  # these three where padded keys of another sequence are taken out
+    key_offsets: Tensor | None = None
+    max_keys: int | None = None
     state: Any = None  # the backend's own
+
+    @property
+    def orders(self) -> tuple[Order, Order, Order]:
+        """Of q, k and v."""
+        keys = self.order if self.key_order is None else self.key_order
+        return self.order, keys, keys
+
+    @property
+    def bounds(self) -> tuple[Tensor | None, Tensor | None, int, int]:
+        """As varlen kernels take them: the offsets of queries and of keys, and the most of each in a document."""
+        if self.max_keys is None:
+            return self.offsets, self.offsets, self.max_length, self.max_length
+        return self.offsets, self.key_offsets, self.max_length, self.max_keys
 
     def bind(self, bias: Tensor | None = None, mask: Tensor | None = None) -> "Plan":
         """Add this forward pass's bias (a bucket table, or dense) and mask. Once a pass, not once a layer."""

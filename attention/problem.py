@@ -20,6 +20,7 @@ FEATURES = {
     "dropout": "dropout",
     "gqa": "grouped KV heads",
     "cross": "unequal query and key lengths",
+    "padded_keys": "padded keys of another sequence",
 }
 
 
@@ -36,10 +37,13 @@ class Problem:
     cross: bool = False
     backward: bool = True
     compiled: bool = False
+    padded_keys: bool = False
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
             raise ValueError(f"{self.heads} query heads cannot be grouped over {self.kv_heads} KV heads")
+        if self.padded_keys and (self.pattern.causal or self.pattern.window):
+            raise ValueError("with padded keys of another sequence, each query sees them all")
 
     @property
     def scale(self) -> float:
@@ -63,6 +67,7 @@ class Problem:
             "linear": pattern.score == "linear",
             "dropout": pattern.dropout,
             "gqa": self.heads != self.kv_heads,
-            "cross": self.cross,
+            "cross": self.cross and not self.padded_keys,
+            "padded_keys": self.padded_keys,
         }
         return frozenset(name for name, value in asked.items() if value)

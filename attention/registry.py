@@ -35,8 +35,9 @@ class FunctionBackend(Backend):
 
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
         if lengths.batching != "fixed":
-            plan = replace(plan, offsets=varlen.offsets(lengths, plan.order, problem.device))
-        if "mask" in self.limits.features and problem.features & {"window", "padded", "packed", "neighborhood", "mask"}:
+            plan = varlen.planned(plan, lengths, problem.device)
+        beyond_causal = problem.features & {"window", "padded", "packed", "neighborhood", "mask"}
+        if problem.padded_keys or (beyond_causal and "mask" in self.limits.features):
             plan = replace(plan, mask=dense_mask(problem.pattern, lengths, problem.device))
         return plan
 

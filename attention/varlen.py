@@ -1,5 +1,6 @@
 """What the variable-length kernels share: taking padding out, and the offsets of documents."""
 
+from dataclasses import replace
 from itertools import accumulate
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.masks import real_tokens
 from attnbench.attention.order import Gathered, Order, gathered, upload
+from attnbench.attention.plan import Plan
 
 # Sizes come in steps, so that the allocator and CUDA graphs meet few of them.
 _SIZES_OF_A_BATCH = 32
@@ -50,6 +52,17 @@ def offsets(lengths: Lengths, order: Order, device: torch.device, *, spare: bool
     if changing:
         torch._dynamo.maybe_mark_dynamic(result, 0)
     return result
+
+
+def planned(plan: Plan, lengths: Lengths, device: torch.device, *, spare: bool = True) -> Plan:
+    """With its offsets, and with the padding taken out of another sequence's keys."""
+    plan = replace(plan, offsets=offsets(lengths, plan.order, device, spare=spare))
+    if not lengths.key_lengths:
+        return plan
+    # No filler here, since no query would take it: its gradients would stay unwritten.
+    keys = lengths.of_keys
+    order = gathered(real_tokens(keys).flatten().nonzero().T, keys, device)
+    return replace(plan, key_order=order, key_offsets=offsets(keys, order, device, spare=False), max_keys=keys.width)
 
 
 def _round_up(value: int, step: int) -> int:

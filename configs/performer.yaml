@@ -2,7 +2,7 @@
 model: {name: performer, preset: small}
 data: {name: text, batch_size: 4, seq_len: 4096}
 sweep:
-  attention: [linear_chunked, fast_transformers, fla, naive]
+  attention: [linear_chunked, fast_transformers, fla, fused_linear, naive]
   compile: [eager, inductor]
   add:
     - {model.feature_map: softmax, attention: sdpa}

@@ -47,7 +47,8 @@ def cells_of(config, *overrides, device="cpu"):
     from attnbench.attention.registry import backend_names
 
     precision = "32-true" if device == "cpu" else "bf16-mixed"
-    return Experiment(config, overrides).plan(Machine(device, precision, backend_names())).cells
+    experiment = Experiment(config, overrides)
+    return experiment.plan(Machine(device, precision, backend_names(), not experiment.settings.plugins)).cells
 
 
 def subject_of(tmp_path, device=CPU, **config):

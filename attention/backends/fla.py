@@ -1,7 +1,5 @@
 """flash-linear-attention's chunked Triton kernels."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -61,7 +59,7 @@ class Fla(Backend):
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
         if lengths.batching != "packed":
             return plan  # padding lies to the right, where no real causal query looks
-        return replace(plan, offsets=varlen.offsets(lengths, plan.order, problem.device, spare=False))
+        return varlen.planned(plan, lengths, problem.device, spare=False)
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         shape, dtype = v.shape, v.dtype

@@ -1,7 +1,5 @@
 """FlashAttention 2."""
 
-from dataclasses import replace
-
 from torch import Tensor
 
 from attnbench.attention import varlen
@@ -18,7 +16,7 @@ class FlashAttn(Backend):
     summary = "FlashAttention 2: dense, window and varlen calls"
     library = Library("flash-attn", "flash_attn", "pip install flash-attn --no-build-isolation")
     limits = Limits(
-        {"cuda": {"causal", "window", "padded", "packed", "dropout", "gqa", "cross"}},
+        {"cuda": {"causal", "window", "padded", "packed", "dropout", "gqa", "cross", "padded_keys"}},
         half_on_cuda=True,
         max_head_dim=256,
         equal_head_dims=True,
@@ -35,9 +33,7 @@ class FlashAttn(Backend):
         return varlen.unpad(lengths, problem.device)
 
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
-        if lengths.batching == "fixed":
-            return plan
-        return replace(plan, offsets=varlen.offsets(lengths, plan.order, problem.device))
+        return plan if lengths.of_keys.batching == "fixed" else varlen.planned(plan, lengths, problem.device)
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         from flash_attn import flash_attn_func, flash_attn_varlen_func
@@ -47,8 +43,7 @@ class FlashAttn(Backend):
         if plan.offsets is None:
             return unredirected(flash_attn_func)(q, k, v, *options)
         flat = (x.flatten(0, 1) for x in (q, k, v))
-        bounds = (plan.offsets, plan.offsets, plan.max_length, plan.max_length)
-        return unredirected(flash_attn_varlen_func)(*flat, *bounds, *options).view(q.shape)
+        return unredirected(flash_attn_varlen_func)(*flat, *plan.bounds, *options).view(q.shape)
 
 
 BACKENDS = [FlashAttn()]

@@ -92,7 +92,7 @@ class _Fused(Backend):
         return varlen.unpad(lengths, problem.device)
 
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
-        return replace(plan, offsets=varlen.offsets(lengths, plan.order, problem.device))
+        return varlen.planned(plan, lengths, problem.device)
 
 
 class FusedBias(_Fused):

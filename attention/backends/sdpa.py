@@ -31,7 +31,7 @@ _CAN_USE = {
 
 def needs_tensor_mask(problem: Problem) -> bool:
     """Whether `is_causal` alone cannot say it. Padding lies to the right, where no real causal query looks."""
-    beyond_causal = problem.features & {"window", "packed", "neighborhood", "bias", "mask"}
+    beyond_causal = problem.features & {"window", "packed", "neighborhood", "bias", "mask", "padded_keys"}
     return bool(beyond_causal) or (problem.batching == "padded" and not problem.pattern.causal)
 
 

@@ -1,7 +1,5 @@
 """PyTorch's own two ways to skip padding: `varlen_attn`, and SDPA over jagged tensors."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
@@ -21,7 +19,7 @@ class TorchVarlen(Backend):
     name = "torch_varlen"
     summary = "torch.nn.attention.varlen: PyTorch's FlashAttention 2 over document offsets"
     limits = Limits(
-        {"cuda": {"causal", "window", "padded", "packed", "gqa"}},
+        {"cuda": {"causal", "window", "padded", "packed", "gqa", "padded_keys"}},
         half_on_cuda=True,
         max_head_dim=256,
         head_dim_multiple=8,
@@ -34,7 +32,7 @@ class TorchVarlen(Backend):
         return varlen.unpad(lengths, problem.device)
 
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
-        return replace(plan, offsets=varlen.offsets(lengths, plan.order, problem.device))
+        return varlen.planned(plan, lengths, problem.device)
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         if not _HAS_GQA:
@@ -44,7 +42,7 @@ class TorchVarlen(Backend):
         if k.shape[2] != q.shape[2]:
             options["enable_gqa"] = True
         flat = (x.flatten(0, 1) for x in (q, k, v))
-        output: Tensor = varlen_attn(*flat, plan.offsets, plan.offsets, plan.max_length, plan.max_length, **options)  # type: ignore[arg-type,assignment,call-arg]
+        output: Tensor = varlen_attn(*flat, *plan.bounds, **options)  # type: ignore[arg-type,assignment,call-arg]
         return output.view(q.shape)
 
 
@@ -52,7 +50,10 @@ class Nested(Backend):
     name = "nested"
     summary = "SDPA over jagged nested tensors"
     limits = Limits(
-        {"cpu": {"padded", "packed", "gqa"}, "cuda": {"causal", "padded", "packed", "dropout", "gqa"}},
+        {
+            "cpu": {"padded", "packed", "gqa", "padded_keys"},
+            "cuda": {"causal", "padded", "packed", "dropout", "gqa", "padded_keys"},
+        },
         head_dim_multiple=8,
         equal_head_dims=True,
     )
@@ -66,20 +67,18 @@ class Nested(Backend):
 
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
         # An empty document would rule out its fused kernels.
-        return replace(plan, offsets=varlen.offsets(lengths, plan.order, problem.device, spare=False))
+        return varlen.planned(plan, lengths, problem.device, spare=False)
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
-        def jagged(x: Tensor) -> Tensor:
+        def jagged(x: Tensor, offsets: Tensor | None, longest: int) -> Tensor:
             values = repeat_kv(x, q.shape[2]).flatten(0, 1).contiguous()
             # Without the two bounds it would read the offsets back from the GPU in every call.
-            nested = torch.nested.nested_tensor_from_jagged(
-                values, plan.offsets, min_seqlen=1, max_seqlen=plan.max_length
-            )
+            nested = torch.nested.nested_tensor_from_jagged(values, offsets, min_seqlen=1, max_seqlen=longest)
             return nested.transpose(1, 2)
 
-        output = torch_sdpa(
-            jagged(q), jagged(k), jagged(v), dropout_p=plan.dropout, is_causal=plan.causal, scale=plan.scale
-        )
+        offsets, key_offsets, longest, most_keys = plan.bounds
+        nested = jagged(q, offsets, longest), jagged(k, key_offsets, most_keys), jagged(v, key_offsets, most_keys)
+        output = torch_sdpa(*nested, dropout_p=plan.dropout, is_causal=plan.causal, scale=plan.scale)
         return output.transpose(1, 2).values().reshape(q.shape)
 
 

@@ -104,10 +104,9 @@ class Xformers(Backend):
             if problem.features & {"bias", "mask"}:
                 return replace(plan, mask=mask)
             return replace(plan, bias=additive(mask, None, problem.dtype))
-        if lengths.batching == "fixed":
+        if lengths.of_keys.batching == "fixed":
             return replace(plan, state=_row_mask(plan))
-        offsets = varlen.offsets(lengths, plan.order, problem.device)
-        return replace(plan, offsets=offsets, state=_document_mask(plan, offsets))
+        return _with_document_mask(varlen.planned(plan, lengths, problem.device))
 
     def bind(self, plan: Plan, bias: Tensor | None, mask: Tensor | None) -> Plan:
         plan = super().bind(plan, bias, mask)
@@ -119,8 +118,7 @@ class Xformers(Backend):
     def with_offsets(self, plan: Plan, offsets: Tensor, max_length: int) -> Plan | None:
         if plan.offsets is None:
             return None
-        plan = replace(plan, offsets=offsets, max_length=max_length)
-        return replace(plan, state=_document_mask(plan, offsets))
+        return _with_document_mask(replace(plan, offsets=offsets, max_length=max_length))
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         from xformers.ops import memory_efficient_attention
@@ -147,16 +145,17 @@ def _row_mask(plan: Plan) -> Any:
     return attn_bias.LocalAttentionFromBottomRightMask(plan.window - 1, plan.window - 1)
 
 
-def _document_mask(plan: Plan, offsets: Tensor) -> Any:
+def _with_document_mask(plan: Plan) -> Plan:
     from xformers.ops.fmha import attn_bias
 
     # Not `from_seqlens`: its list of lengths would compile anew for each batch. The kernels read only the tensor, and
-    # the list only serves to compare the queries' lengths with the keys', which are the same here.
-    spans = attn_bias._SeqLenInfo(offsets, plan.max_length, 0, [])
-    mask = attn_bias.BlockDiagonalMask(spans, spans)
+    # the list only serves to compare the queries' lengths with the keys', under a causal mask, where they are the same.
+    offsets, key_offsets, longest, most_keys = plan.bounds
+    queries, keys = attn_bias._SeqLenInfo(offsets, longest, 0, []), attn_bias._SeqLenInfo(key_offsets, most_keys, 0, [])
+    mask = attn_bias.BlockDiagonalMask(queries, keys)
     if plan.window:
-        return mask.make_local_attention(plan.window)
-    return mask.make_causal() if plan.causal else mask
+        return replace(plan, state=mask.make_local_attention(plan.window))
+    return replace(plan, state=mask.make_causal() if plan.causal else mask)
 
 
 BACKENDS = [Xformers()]

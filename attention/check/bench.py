@@ -19,6 +19,7 @@ Strides = tuple[tuple[int, ...], ...]
 
 OUTPUT = "the output"
 GRADIENTS = ("the gradient of q", "the gradient of k", "the gradient of v", "the gradient of the bias")
+_BY_TOKEN = (OUTPUT, *GRADIENTS[:3])
 
 
 class WrongError(Exception):
@@ -59,7 +60,8 @@ class Bench:
         self.strides = strides or (None, None, None)
         self.plan = backend.plan(problem, lengths)
         self.operator = wrap(operator)
-        self.real = Visibility(problem.pattern, lengths, problem.device).real
+        visibility = Visibility(problem.pattern, lengths, problem.device)
+        self.real, self.real_keys = visibility.real, visibility.real_keys
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator, device=self.problem.device, dtype=torch.float32)
@@ -96,17 +98,17 @@ class Bench:
 
     def leaves(self, inputs: Inputs) -> list[Tensor]:
         """q, k and v as the backend gets them from the model."""
-        tensors = zip((inputs.q, inputs.k, inputs.v), self.strides, strict=True)
-        return [with_strides(self.plan.order.enter(x), strides) for x, strides in tensors]
+        tensors = zip((inputs.q, inputs.k, inputs.v), self.plan.orders, self.strides, strict=True)
+        return [with_strides(order.enter(x), strides) for x, order, strides in tensors]
 
     def candidate(self, inputs: Inputs) -> dict[str, Tensor]:
-        order = self.plan.order
+        orders = dict(zip(_BY_TOKEN, (self.plan.order, *self.plan.orders), strict=True))
         results = self._run(self.operator, self.plan, self.leaves(inputs), inputs.bias, inputs)
         for name, result in results.items():
             # Filler counts here: a NaN in it reaches the gradients of the weights.
             if not result.isfinite().all():
                 raise WrongError(f"{name} holds NaN or infinity")
-        return self._real_part({n: x if n == GRADIENTS[3] else order.leave(x) for n, x in results.items()})
+        return self._real_part({name: orders[name].leave(x) if name in orders else x for name, x in results.items()})
 
     def oracle(
         self, inputs: Inputs, dtype: torch.dtype = torch.float64, *, hold_normaliser: bool = False
@@ -141,6 +143,7 @@ class Bench:
         return results
 
     def _real_part(self, results: dict[str, Tensor]) -> dict[str, Tensor]:
-        if self.lengths.batching == "fixed":
+        if self.lengths.of_keys.batching == "fixed":
             return results
-        return {n: x if n == GRADIENTS[3] else x * self.real[..., None, None] for n, x in results.items()}
+        real = dict(zip(_BY_TOKEN, (self.real, self.real, self.real_keys, self.real_keys), strict=True))
+        return {name: x * real[name][..., None, None] if name in real else x for name, x in results.items()}

@@ -33,6 +33,8 @@ EXAMPLES: dict[str, tuple[Pattern, Lengths]] = {
     "dropout": (Pattern(causal=True, dropout=0.1), _FIXED),
     "cross": (Pattern(), Lengths.fixed(2, 97, 150)),
     "causal cross": (_CAUSAL, Lengths.fixed(2, 97, 150)),
+    "padded keys": (Pattern(), replace(Lengths.fixed(3, 5, 150), key_lengths=(150, 1, 97))),
+    "one query, padded keys": (Pattern(), replace(Lengths.fixed(3, 1, 150), key_lengths=(150, 1, 97))),
     "padded": (Pattern(), _PADDED),
     "causal padded": (_CAUSAL, _PADDED),
     "packed": (Pattern(), _PACKED),
@@ -59,4 +61,5 @@ EXAMPLES: dict[str, tuple[Pattern, Lengths]] = {
 def example(name: str, dtype: torch.dtype, device: torch.device) -> tuple[Problem, Lengths]:
     pattern, lengths = EXAMPLES[name]
     problem = Problem(pattern, 4, 4, 64, 64, dtype, device, lengths.batching, cross=bool(lengths.key_width))
+    problem = replace(problem, padded_keys=bool(lengths.key_lengths))
     return replace(problem, kv_heads=2) if name.startswith("grouped") else problem, lengths

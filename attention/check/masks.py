@@ -26,7 +26,7 @@ def probe_inputs(bench: Bench) -> Inputs:
 def _one_hot(bench: Bench, like: Tensor) -> Tensor:
     rows, width, heads, channels = like.shape
     tokens = torch.randint(width, (rows, heads * channels), generator=bench.generator, device=like.device)
-    for row, sizes in enumerate(bench.lengths.rows):
+    for row, sizes in enumerate(bench.lengths.of_keys.rows):
         edges = [0, width, *accumulate(sizes), bench.problem.pattern.window or 0, 64, 128]
         near = list(dict.fromkeys(t for edge in edges for t in (edge - 1, edge) if 0 <= t < width))
         near = near[: heads * channels // 2]

@@ -34,8 +34,10 @@ def check_values(bench: Bench) -> float:
     inputs = bench.random_inputs()
     results = bench.candidate(inputs)
     truth, plain = bench.oracle(inputs), bench.oracle(inputs, bench.problem.dtype)
-    # In linear attention, dq and dk are the numerator's part less the normaliser's. With one key, those are equal.
-    terms = bench.oracle(inputs, hold_normaliser=True) if bench.problem.pattern.score == "linear" else {}
+    # dq and dk are the numerator's part less the normaliser's, and with one key those are equal. Softmax's are then
+    # small beside a typical row, unless few queries share many keys.
+    cancels = bench.problem.pattern.score == "linear" or bench.problem.padded_keys
+    terms = bench.oracle(inputs, hold_normaliser=True) if cancels else {}
     worst = 0.0
     for name, result in results.items():
         factor = OUTPUT_FACTOR if name == OUTPUT else _GRADIENT_FACTOR

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bars
 
-from attnbench.report.labels import cell_label, printable, varying_keys
+from attnbench.report.labels import CellNames, printable
 from attnbench.report.terminal import say
 from attnbench.results.record import Cell
 from attnbench.sweep.progress import Progress
@@ -16,7 +16,7 @@ from attnbench.sweep.progress import Progress
 class TerminalProgress(Progress):
     def __init__(self, console: Console) -> None:
         self.console, self.started = console, time.monotonic()
-        self.keys: list[str] = []
+        self.name = CellNames([])
         title, latest = TextColumn("{task.description}"), TextColumn("{task.fields[latest]}", "dim", markup=False)
         columns = (SpinnerColumn(), title, BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), latest)
         # Seldom redrawn: on CPU, this process shares its cores with the trial.
@@ -34,7 +34,7 @@ class TerminalProgress(Progress):
             self.bars.stop()
 
     def planned(self, cells: list[Cell]) -> None:
-        self.keys = varying_keys(cell.config for cell in cells)
+        self.name = CellNames(cells)
 
     def stage(self, title: str, total: int | None = None) -> None:
         self.bars.remove_task(self.task)
@@ -42,12 +42,12 @@ class TerminalProgress(Progress):
         self._log(title)
 
     def finished(self, cell: Cell, outcome: str) -> None:
-        text = f"{cell_label(cell.config, self.keys)}: {outcome}"
+        text = f"{self.name(cell)}: {outcome}"
         self.bars.update(self.task, advance=1, latest=printable(text))
         self._log(f"  {text}")
 
     def reached(self, cell: Cell, step: int, outcome: str) -> None:
-        text = f"{cell_label(cell.config, self.keys)}: step {step}, {outcome}"
+        text = f"{self.name(cell)}: step {step}, {outcome}"
         self.bars.update(self.task, completed=step, latest=printable(text))
         self._log(f"  {text}")
 

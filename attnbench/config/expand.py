@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ class PlannedCell:
     group: str
     baseline: str  # the id that its baseline has, or would have
     config: CellConfig
+    part: str | None = None
 
 
 @dataclass(frozen=True)
@@ -49,10 +51,12 @@ class Expansion:
         self.axes = dict(layer.axes)
         self.axes |= self._with_all_backends()
 
+    def settings(self) -> list[tuple[Entries, CellConfig]]:
+        """Of each point, as written and as read."""
+        return [(entries, self._on_machine(entries)) for entries in map(self._entries, self.points)]
+
     def cells(self) -> list[PlannedCell]:
-        points = self._points()
-        configs = [self._on_machine(self._entries(point)) for point in points]
-        self._refuse_idle_keys(points, configs)
+        points = self.points
         baseline = self._baseline(points)
         cells: dict[str, PlannedCell] = {}
         for point in points:
@@ -69,7 +73,8 @@ class Expansion:
             return {}
         return {key: [Node(name, values[0].place) for name in self.machine.backends]}
 
-    def _points(self) -> list[Point]:
+    @cached_property
+    def points(self) -> list[Point]:
         grids = [self.axes]
         for rule in self.layer.add or ():
             named = {split(name): [node] for name, node in rule.value.items()}
@@ -146,22 +151,6 @@ class Expansion:
         entries = self._entries(point)
         idle = idle_keys(self._validate(entries))
         return self._validate({key: node for key, node in entries.items() if not any(within(key, i) for i in idle)})
-
-    def _refuse_idle_keys(self, points: list[Point], configs: list[CellConfig]) -> None:
-        used: set[Key] = set()
-        unused: dict[Key, tuple[Node, str]] = {}
-        for point, config in zip(points, configs, strict=True):
-            idle, changed = idle_keys(config), config.model_dump(exclude_defaults=True)
-            for key, node in self._entries(point).items():
-                if key[:2] not in idle:
-                    used.add(key)
-                elif key[1] in changed.get(key[0], {}):
-                    unused[key] = (node, idle[key[:2]])
-        for key, (node, why) in unused.items():
-            if key not in used:
-                raise node.place.error(
-                    f"{dotted(key)} would have no effect: {why}. Remove it, or set it to its default"
-                )
 
     def _baseline(self, points: list[Point]) -> Entries:
         baseline = {}

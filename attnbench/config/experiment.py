@@ -9,9 +9,11 @@ from typing import Any
 
 from attnbench.attention.catalog import BUILT_IN, ENTRY_POINT_GROUP
 from attnbench.config.document import Place, read_file, wrap
+from attnbench.config.entries import Entries, dotted
 from attnbench.config.expand import Expansion, Machine, PlannedCell
 from attnbench.config.launch import Rank
-from attnbench.config.layers import SHIPPED, Layer, argument_layers, find_config, read_layers
+from attnbench.config.layers import SHIPPED, Layer, argument_layers, find_config, read_stacks
+from attnbench.config.parts import cells_of_parts, chosen_parts, described
 from attnbench.config.schema import RunSettings
 from attnbench.config.validate import TOP_LEVEL, place_of, validate
 from attnbench.errors import InputError
@@ -35,17 +37,20 @@ class Experiment:
             self.name, root = path.stem, read_file(path)
         self.place = root.place
         self.folder = Path.cwd() if root.place.folder.is_relative_to(SHIPPED.resolve()) else root.place.folder
-        gpu, cpu = read_layers(root)
-        arguments = argument_layers(overrides)
-        self._layers = {"cuda": reduce(Layer.under, gpu + arguments), "cpu": reduce(Layer.under, cpu + arguments)}
-        self._has_cpu_section = len(cpu) > len(gpu)
+        stacks, arguments = read_stacks(root), argument_layers(overrides)
+        self._layers = {
+            "cuda": chosen_parts({name: reduce(Layer.under, (*x.gpu, *arguments)) for name, x in stacks.items()}),
+            "cpu": chosen_parts({name: reduce(Layer.under, (*x.cpu, *arguments)) for name, x in stacks.items()}),
+        }
+        self._has_cpu_section = any(len(stack.cpu) > len(stack.gpu) for stack in stacks.values())
         self.settings = self._settings("cuda")
         self._check_early()
 
     def plan(self, machine: Machine) -> RunPlan:
-        expansion = Expansion(self._layers[machine.device], machine, self.place, self.folder)
+        parts = self._layers[machine.device]
+        expansions = {name: Expansion(layer, machine, self.place, self.folder) for name, layer in parts.items()}
         scaled_down = machine.device == "cpu" and self._has_cpu_section
-        return RunPlan(self._settings(machine.device), expansion.cells(), expansion.described(), scaled_down)
+        return RunPlan(self._settings(machine.device), cells_of_parts(expansions), described(expansions), scaled_down)
 
     def require_fit(self, rank: Rank | None) -> None:
         """Raises InputError for what only `run` can do."""
@@ -62,16 +67,22 @@ class Experiment:
 
     def located(self, error: InputError) -> InputError:
         """Adds the line to an error from a child process, if its message starts with a key that is set."""
-        layer = self._layers["cuda"]
-        entries = layer.settings | {key: values[0] for key, values in layer.axes.items()}
+        entries: Entries = {}
+        for layer in self._layers["cuda"].values():
+            entries |= layer.settings | {key: values[0] for key, values in layer.axes.items()}
         key = tuple(str(error).partition(": ")[0].split("."))
         return place_of(key, entries, self.place).error(str(error)) if key[0] in TOP_LEVEL else error
 
     def _settings(self, device: str) -> RunSettings:
-        entries = {
-            key: node for key, node in self._layers[device].settings.items() if key[0] in RunSettings.model_fields
-        }
-        return validate(RunSettings, entries, self.place)
+        first, *others = (
+            {key: node for key, node in layer.settings.items() if key[0] in RunSettings.model_fields}
+            for layer in self._layers[device].values()
+        )
+        for other in others:
+            for key, node in (first | other).items():
+                if first.get(key) is not other.get(key):
+                    raise node.place.error(f"{dotted(key)} holds for the whole run, so it belongs outside `parts`")
+        return validate(RunSettings, first, self.place)
 
     def _check_early(self) -> None:
         if self._settings("cpu").model_dump(exclude={"measure"}) != self.settings.model_dump(exclude={"measure"}):

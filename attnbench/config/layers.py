@@ -12,6 +12,7 @@ from attnbench.models.fields import did_you_mean
 
 SHIPPED = Path(__file__).parent.parent / "configs"
 _MAX_EXTENDS = 8
+_MAX_PARTS = 16
 _TAKE_LISTS = {
     ("data", "lengths"),
     *(("tiles", key) for key in TileSettings.model_fields),
@@ -73,13 +74,25 @@ def find_config(name: str | Path) -> Path:
     raise InputError(f'"{name}" is no config file, and no shipped config. {did_you_mean(path.stem, shipped)}')
 
 
-def read_layers(root: Node, depth: int = 0) -> tuple[list[Layer], list[Layer]]:
-    """The layers for a GPU, and those for a CPU."""
+@dataclass(frozen=True)
+class Stack:
+    """One sweep's layers, the lowest first."""
+
+    gpu: tuple[Layer, ...] = ()
+    cpu: tuple[Layer, ...] = ()
+
+    def under(self, *sections: tuple[Layer, ...]) -> "Stack":
+        """Each section is a layer, and perhaps its `on_cpu`."""
+        plain = [section[0] for section in sections]
+        return Stack((*self.gpu, *plain), (*self.cpu, *plain, *(x for section in sections for x in section[1:])))
+
+
+def read_stacks(root: Node, depth: int = 0) -> dict[str | None, Stack]:
+    """One for each part, or else one named None."""
     if not isinstance(root.value, dict):
         raise root.place.error("a config holds keys and values; start with `model: gpt2`")
     sections = dict(root.value)
-    gpu: list[Layer] = []
-    cpu: list[Layer] = []
+    below: dict[str | None, Stack] = {None: Stack()}
     if parent := sections.pop("extends", None):
         if depth == _MAX_EXTENDS:
             raise parent.place.error(f"extends: more than {_MAX_EXTENDS} files deep, or in a circle")
@@ -88,10 +101,28 @@ def read_layers(root: Node, depth: int = 0) -> tuple[list[Layer], list[Layer]]:
             path = beside if beside.is_file() else find_config(str(parent.value))
         except InputError as error:
             raise parent.place.error(f"extends: {error}") from None
-        gpu, cpu = read_layers(read_file(path), depth + 1)
+        below = read_stacks(read_file(path), depth + 1)
+    parts = sections.pop("parts", None)
+    own = _with_cpu_section(sections, root.place)
+    if parts is None:
+        return {name: stack.under(own) for name, stack in below.items()}
+    if None not in below:
+        raise parts.place.error("parts: the config that this one extends has parts already")
+    if not 1 <= len(named := _mapping(parts, "parts")) <= _MAX_PARTS:
+        raise parts.place.error(f"parts: expected 1 to {_MAX_PARTS} names, each with its keys")
+    for name, part in named.items():
+        for key, node in _mapping(part, f"parts.{name}").items():
+            if key in ("extends", "parts", "part"):
+                raise node.place.error(f"{key} belongs at the top of the file, not in a part")
+    return {
+        name: below[None].under(own, _with_cpu_section(_mapping(part, f"parts.{name}"), part.place))
+        for name, part in named.items()
+    }
+
+
+def _with_cpu_section(sections: dict[str, Node], place: Place) -> tuple[Layer, ...]:
     on_cpu = sections.pop("on_cpu", None)
-    own = _layer(sections, root.place)
-    return [*gpu, own], [*cpu, own, *([_layer(_mapping(on_cpu, "on_cpu"), on_cpu.place)] if on_cpu else [])]
+    return _layer(sections, place), *([_layer(_mapping(on_cpu, "on_cpu"), on_cpu.place)] if on_cpu else [])
 
 
 def argument_layers(arguments: Sequence[str]) -> list[Layer]:

@@ -179,6 +179,15 @@ class CellConfig(Settings):
             classes = max(2, len(class_folders(Path(self.data.path))))
             self.__dict__["model"] = self.model.model_copy(update={"classes": classes})
 
+    def _check_padded_keys(self, op: OpSettings) -> None:
+        lengths = self.data.lengths
+        if self.data.batching == "packed":
+            raise SettingError("op.q_len", "it needs `data.batching: fixed`, or `padded` for padded keys")
+        if op.causal[0] or op.window:
+            raise SettingError("op.q_len", "with padded keys each query sees them all, so there is no causal or window")
+        if lengths and (min(lengths) if isinstance(lengths, tuple) else lengths.min) < 1:
+            raise SettingError("data.lengths", "with `op.q_len`, each row needs at least one key")
+
     def _check_subject(self) -> None:
         if self.model is None and self.op is None:
             raise SettingError("model", "missing; start with `model: gpt2`, or with `op` for the operator alone")
@@ -191,7 +200,7 @@ class CellConfig(Settings):
         if self.devices > 1 and self.data.batch_size == "max":
             raise SettingError("data.batch_size", "`max` is found on one device. Find it there, and give the number")
         if self.op and self.op.q_len and self.data.batching != "fixed":
-            raise SettingError("op.q_len", "it needs `data.batching: fixed`")
+            self._check_padded_keys(self.op)
         if self.data.own and not isinstance(self.model, HfSettings | OwnSettings):
             raise SettingError("data.name", "your own batches need your own model, or `hf`")
         if self.data.own and self.data.batching != "fixed":

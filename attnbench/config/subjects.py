@@ -60,7 +60,7 @@ class OpSettings(Settings):
     v_head_dim: Count | None = None
     """Channels of a value. Default: `head_dim`."""
     q_len: Count | None = None
-    """Queries a row, where they are another sequence than the `data.seq_len` keys."""
+    """Queries a row, where they are another sequence than the `data.seq_len` keys. `data.batching` pads those."""
     causal: Annotated[tuple[bool, ...], Listed] = (False,)
     """With a `grid`, one value for all axes or one for each."""
     window: Count | None = None

@@ -16,6 +16,8 @@ TOP_LEVEL = [
     *(field.alias or name for record in (CellConfig, RunSettings) for name, field in record.model_fields.items()),
     "sweep",
     "baseline",
+    "parts",
+    "part",
     "extends",
     "on_cpu",
 ]

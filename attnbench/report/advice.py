@@ -1,7 +1,7 @@
 """What to use, and what the figures do not say."""
 
 from attnbench import numbers
-from attnbench.report.labels import cell_label, varying_keys
+from attnbench.report.labels import cell_label, varying_by_part
 from attnbench.report.table import Table
 from attnbench.report.training import fit_command
 from attnbench.results.ranking import Standing, standings
@@ -22,9 +22,11 @@ def fit_commands(results: Results) -> dict[str, str]:
     """By group, for its fastest cell."""
     if results.kind == "fit":
         return {}
-    varying = varying_keys(cell.config for cell in results.cells)
-    found = standings(results.cells, results.measure.trials)
-    return {group: command for group, each in found.items() if (command := fit_command(results, each.best, varying))}
+    varying = varying_by_part(results.cells)
+    best = {group: each.best for group, each in standings(results.cells, results.measure.trials).items()}
+    return {
+        group: command for group, cell in best.items() if (command := fit_command(results, cell, varying[cell.part]))
+    }
 
 
 def _recommend(standing: Standing | None, table: Table) -> str:

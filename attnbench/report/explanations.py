@@ -5,7 +5,7 @@ from typing import get_args
 
 from attnbench import numbers
 from attnbench.report.grid import Grid
-from attnbench.report.labels import cell_label, setting, show, varying_keys
+from attnbench.report.labels import CellNames, setting, show, varying_keys
 from attnbench.report.table import Table
 from attnbench.results.findings import KINDS_BY_WEIGHT
 from attnbench.results.ranking import partition
@@ -89,9 +89,9 @@ class Remarked:
 
 def findings(results: Results) -> list[Remarked]:
     """The weightiest kind first, and in it the fastest cell."""
-    keys = varying_keys(cell.config for cell in results.cells)
+    name = CellNames(results.cells)
     ranked = sorted(results.cells, key=lambda cell: -cell.vs_baseline.ratio if cell.vs_baseline else 0)
-    found = [Remarked(cell_label(cell.config, keys), finding) for cell in ranked for finding in cell.findings]
+    found = [Remarked(name(cell), finding) for cell in ranked for finding in cell.findings]
     return sorted(found, key=lambda each: KINDS_BY_WEIGHT.index(each.finding.kind))
 
 
@@ -108,12 +108,9 @@ def chief_findings(results: Results, count: int = 5) -> list[str]:
 
 def crossover_sentences(results: Results) -> list[str]:
     sentences = []
-    found = crossovers(results)
-    keys = (
-        [key for key in varying_keys(cell.config for cell in results.cells) if key not in _LENGTH_KEYS] if found else []
-    )
-    for each in found:
-        winner, loser = (cell_label(cell.config, keys) for cell in (each.winner, each.loser))
+    name = CellNames(results.cells, without=_LENGTH_KEYS)
+    for each in crossovers(results):
+        winner, loser = name(each.winner), name(each.loser)
         other = ", a different function" if each.winner.group != each.loser.group else ""
         rough = " in one trial" if results.measure.trials == 1 else ""
         sentences.append(

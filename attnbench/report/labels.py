@@ -1,13 +1,14 @@
 """Names cells and groups by what sets them apart."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from functools import cache
 from typing import Any
 
 from attnbench.config.schema import CellConfig
 from attnbench.config.subjects import HfSettings, OpSettings, short_name
 from attnbench.models.settings import TransformerSettings, VideoSettings
+from attnbench.results.record import Cell
 
 # A title or a column of their own says these.
 _SAID_ELSEWHERE = frozenset(
@@ -65,6 +66,22 @@ def varying_keys(configs: Iterable[CellConfig]) -> list[str]:
     return [key for key in keys if any(flat.get(key) != settings[0].get(key) for flat in settings)]
 
 
+def varying_by_part(cells: list[Cell]) -> dict[str | None, list[str]]:
+    parts = dict.fromkeys(cell.part for cell in cells)
+    return {part: varying_keys(cell.config for cell in cells if cell.part == part) for part in parts}
+
+
+class CellNames:
+    """Tells a run's cells apart in as few words as will do."""
+
+    def __init__(self, cells: list[Cell], without: Container[str] = ()) -> None:
+        self._keys = {part: [k for k in keys if k not in without] for part, keys in varying_by_part(cells).items()}
+
+    def __call__(self, cell: Cell) -> str:
+        label = cell_label(cell.config, self._keys[cell.part])
+        return f"{cell.part}: {label}" if len(self._keys) > 1 else label
+
+
 def show(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ",".join(f"{key}: {show(item)}" for key, item in value.items()) + "}"
@@ -83,7 +100,7 @@ def _shown(flat: dict[str, Any], key: str) -> str:
 def cell_label(config: CellConfig, keys: Iterable[str]) -> str:
     """`keys` are those in which the cells being told apart differ."""
     flat = settings_by_key(config)
-    extra = [_shown(flat, key) for key in keys if key not in ("attention", "compile.mode")]
+    extra = [_shown(flat, key) for key in keys if key in flat and key not in ("attention", "compile.mode")]
     return ", ".join([config.attention, config.compile.mode, *extra])
 
 

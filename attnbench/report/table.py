@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from attnbench import numbers
-from attnbench.report.labels import group_title, settings_by_key, show, varying_keys
+from attnbench.report.labels import group_title, settings_by_key, show, varying_by_part, varying_keys
 from attnbench.results.ranking import partition
 from attnbench.results.record import Cell, Comparison, Results
 
@@ -41,7 +41,7 @@ class Table:
 
 
 def tables(results: Results) -> list[Table]:
-    varying = varying_keys(cell.config for cell in results.cells)
+    varying = varying_by_part(results.cells)
     found = []
     for group, cells in partition(results.cells, lambda cell: cell.group).items():
         configs = [cell.config for cell in cells]
@@ -62,8 +62,10 @@ def tables(results: Results) -> list[Table]:
             Row(cell, _labels(cell, extra), [own.get(heading, "") for heading in headings] if own else [])
             for cell, own in zip(ranked, figures, strict=True)
         ]
+        part = cells[0].part
         batch = next((cell.batch for cell in cells if cell.batch), None)
-        title = f"{group_title(configs, varying, batch)} · {results.environment.device.name}"
+        title = f"{group_title(configs, varying[part], batch)} · {results.environment.device.name}"
+        title = f"{part}: {title}" if part else title
         labels = ["attention", "compile", *(key.partition(".")[2] or key for key in extra)]
         found.append(Table(group, title, keys, labels, headings, rows))
     return found

@@ -18,13 +18,14 @@ def fit_command(results: Results, cell: Cell, varying: list[str]) -> str | None:
     if not cell.config.trains or not results.command.startswith("attnbench run "):
         return None
     config, *arguments = shlex.split(results.command.partition(" --shard ")[0])[2:]
-    sweep, flat = results.config.get("sweep", {}), settings_by_key(cell.sized_config)
+    written = results.config["parts"][cell.part] if cell.part else results.config
+    sweep, flat = written.get("sweep", {}), settings_by_key(cell.sized_config)
     changed = _changed_keys(cell.sized_config)
-    axes = [key for key in (*sweep, *results.config.get("baseline", ())) if key not in ("add", "skip")]
+    axes = [key for key in (*sweep, *written.get("baseline", ())) if key not in ("add", "skip")]
     inside = [key for key in changed if any(key.startswith(f"{axis}.") for axis in axes)]
     sized = ["data.batch_size"] * bool(cell.batch_size)
     keys = [_SECTIONS.get(axis, axis) for axis in axes] + inside + [key for key in varying if key in changed] + sized
-    fixed = {key: flat[key] for key in keys if key in flat}
+    fixed = ({"part": cell.part} if cell.part else {}) | {key: flat[key] for key in keys if key in flat}
     replaced = {*fixed, *axes, "sweep.add", "sweep.skip", *["data.tokens_per_batch"] * ("data.batch_size" in fixed)}
     kept = [x for x in arguments if x.partition("=")[0] not in replaced and not x.startswith(("measure", "sweep"))]
     settings = [

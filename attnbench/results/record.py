@@ -216,6 +216,7 @@ class Cell(Record):
     group: str
     baseline: str
     config: CellConfig
+    part: str | None = None  # of the config
     status: Status = "pending"
     reason: str | None = "not measured yet. Run again with the same --out"
     batch_size: int | None = None  # what `max` came to

@@ -100,5 +100,5 @@ def new_results(
         measure=plan.settings.measure.model_copy(update={"trials": 1} if kind == "fit" else {}),
         scaled_down=plan.scaled_down,
         shard=shard,
-        cells=[Cell(id=cell.id, group=cell.group, baseline=cell.baseline, config=cell.config) for cell in cells],
+        cells=[Cell(**vars(cell)) for cell in cells],
     )

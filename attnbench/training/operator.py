@@ -70,8 +70,10 @@ class OperatorSubject(Subject):
         op, data = self._settings, self.config.data
         sizes = (op.heads, op.kv_heads or op.heads, op.head_dim, op.v_head_dim or op.head_dim)
         problem = Problem(op.pattern, *sizes, self.precision.compute, self.device, data.batching)
-        cross = op.q_len not in (None, data.seq_len)
-        return [replace(problem, cross=cross, backward=self.backward, compiled=self.config.compile.enabled)]
+        if op.q_len:
+            padded = data.batching == "padded"
+            problem = replace(problem, batching="fixed", cross=op.q_len != data.seq_len, padded_keys=padded)
+        return [replace(problem, backward=self.backward, compiled=self.config.compile.enabled)]
 
     def use(self, backend: Backend) -> None:
         self._backend = backend
@@ -86,10 +88,12 @@ class OperatorSubject(Subject):
         cache = torch.cuda.get_device_properties(self.device).L2_cache_size if on_gpu else _CPU_CACHE
         size = data.rows * keys * problem.kv_heads * (problem.qk_dim + problem.v_dim) * problem.dtype.itemsize
         count = min(_MAX_SETS, max(2, math.ceil(2 * cache / size)))
+        whole = Lengths.fixed(data.rows, op.q_len or keys, keys)
         if data.batching == "fixed":
-            return [Lengths.fixed(data.rows, op.q_len or keys, keys)] * count
+            return [whole] * count
         source = token_batches(data, _ANY_VOCAB, "next", self.config.train.seed, self.data_cache)
-        return [source[index].lengths for index in range(max(count, _SETS_OF_CHANGING_LENGTHS))]
+        sets = [source[index].lengths for index in range(max(count, _SETS_OF_CHANGING_LENGTHS))]
+        return [replace(whole, key_lengths=tuple(map(sum, x.rows))) for x in sets] if op.q_len else sets
 
     @cached_property
     def sets(self) -> list[Batch]:

@@ -154,3 +154,44 @@ def test_tile_shapes_are_swept_only_for_the_backends_that_take_them():
         cells_of({"model": "gpt2", "attention": "flex"}, "tiles.kv=[4,4,8]")
     with pytest.raises(InputError, match="each of 3 axes"):
         cells_of({"model": "video", "attention": "flex"}, "tiles.kv=[8,16]")
+
+
+PARTS = {
+    "data": {"seq_len": 64},
+    "train": {"clip": 2},  # nothing to the operator
+    "parts": {
+        "alone": {"op": {"heads": 2}, "sweep": {"attention": ["naive", "sdpa"]}},
+        "whole": {"model": "gpt2", "data": {"seq_len": 32}, "on_cpu": {"model": {"preset": "tiny"}}},
+    },
+}
+
+
+def test_parts_have_their_own_keys_on_top_of_the_shared_ones():
+    cells = cells_of(PARTS, "data.batch_size=3")
+    assert [cell.part for cell in cells] == ["alone", "alone", "whole"]
+    assert values(cells, "data.seq_len", "data.batch_size", "model.preset") == [(64, 3, None)] * 2 + [(32, 3, "tiny")]
+    assert [cell.baseline for cell in cells] == [cells[0].id, cells[0].id, cells[2].id]
+    assert cells_of(PARTS, "part=whole,alone") == cells_of(PARTS)
+    assert values(cells_of(PARTS, "part=whole", "model.layers=1"), "model.layers") == [(1,)]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (PARTS | {"part": "hole"}, 'Did you mean "whole"'),
+        (PARTS | {"part": "alone"}, "train.clip would have no effect"),
+        ({"model": "gpt2", "part": "a"}, "has no `parts`"),
+        ({"model": "gpt2", "parts": {}}, "1 to 16 names"),
+        ({"model": "gpt2", "parts": ["a"]}, "expected keys and values"),
+        ({"model": "gpt2", "parts": {"a": {"parts": {}}}}, "top of the file"),
+        ({"model": "gpt2", "parts": {"a": {"part": "a"}, "b": {}}}, "top of the file"),
+        ({"model": "gpt2", "parts": {"a": {}, "b": {"measure.trials": 1}}}, "holds for the whole run"),
+        ({"extends": "cases/nested", "parts": {"a": {}}}, "has parts already"),
+        ({"op": {"q_len": 1}, "data": {"batching": "packed"}}, "`padded` for padded keys"),
+        ({"op": {"q_len": 1, "causal": True}, "data": {"batching": "padded"}}, "no causal or window"),
+        ({"op": {"q_len": 1}, "data": {"batching": "padded", "lengths": [0, 5]}}, "at least one key"),
+    ],
+)
+def test_bad_parts_and_padded_keys(config, message):
+    with pytest.raises(InputError, match=message):
+        cells_of(config)

@@ -128,7 +128,12 @@ def losses(results: Results, looks: Looks) -> Iterator[Chart]:
 
 def curves(results: Results, looks: Looks) -> Iterator[Chart]:
     """Speed and memory over each number that the run sweeps."""
-    cells = [cell for cell in results.cells if cell.metrics or cell.status == "oom"]
+    drawn = [cell for cell in results.cells if cell.metrics or cell.status == "oom"]
+    for cells in partition(drawn, lambda cell: cell.part or "").values():
+        yield from _curves(cells, looks)
+
+
+def _curves(cells: list[Cell], looks: Looks) -> Iterator[Chart]:
     varying = varying_keys(cell.config for cell in cells)
     pairs = {(cell.config.data.seq_len, cell.config.data.batch_size) for cell in cells}
     if "data.seq_len" in varying and len(pairs) == len({length for length, _ in pairs}):
