@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from attnbench.attention import use
+from attnbench.config.schema import CellConfig
 from attnbench.data.sources import reference_batches
 from attnbench.models.gpt2 import GPT2
 from attnbench.models.layers import plan_for
@@ -24,8 +25,8 @@ from attnbench.results.store import load
 WARM_UP, WINDOWS = 10, 3
 
 
-def time_cell(cell: Cell, device_name: str, scratch: Path) -> tuple[float, int]:
-    config, device = cell.config, torch.device(device_name)
+def time_cell(config: CellConfig, steps: int, device_name: str, scratch: Path) -> tuple[float, int]:
+    device = torch.device(device_name)
     assert isinstance(config.model, GPT2Settings)
     assert config.data.seq_len
     on_gpu = device.type == "cuda"
@@ -61,14 +62,14 @@ def time_cell(cell: Cell, device_name: str, scratch: Path) -> tuple[float, int]:
     rate(WARM_UP)
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    speed = median(rate(len(cell.trials[0].step_ms)) for _ in range(WINDOWS))
+    speed = median(rate(steps) for _ in range(WINDOWS))
     return speed, torch.cuda.max_memory_allocated() if on_gpu else 0
 
 
 def in_a_new_process(cell: Cell, device_name: str) -> tuple[float, int]:
     """It/s and peak bytes. The parent has not touched CUDA, so it can fork."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool, TemporaryDirectory() as scratch:
-        return pool.submit(time_cell, cell, device_name, Path(scratch)).result()
+        return pool.submit(time_cell, cell.config, len(cell.trials[0].step_ms), device_name, Path(scratch)).result()
 
 
 def cells_of(folder: str, backends: tuple[str, ...]) -> list[tuple[Cell, str]]:

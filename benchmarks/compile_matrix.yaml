@@ -6,3 +6,8 @@ sweep:
   model.name: [gpt2, t5, video, performer]
   attention: all
   compile: [{mode: inductor, fullgraph: true}, reduce-overhead]
+
+on_cpu:
+  model: {preset: tiny}
+  attention: naive
+  compile: {mode: aot_eager, fullgraph: true}

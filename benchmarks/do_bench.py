@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 from triton.testing import do_bench
 
-from attnbench.attention.registry import get_backend
 from attnbench.results.store import load
 from attnbench.training.loop import Feed
 from attnbench.training.plain_loop import PlainLoop
@@ -18,11 +17,12 @@ from attnbench.training.subjects import make_subject
 
 
 def main(folder: str) -> None:
+    torch.autograd.set_multithreading_enabled(False)  # as in a trial
     for cell in load(folder).cells:
         if not cell.metrics or cell.metrics.step_ms < 1:
             continue
         subject = make_subject(cell.sized_config, torch.device("cuda", 0), Path(folder) / "cache")
-        subject.use(get_backend(cell.config.attention))
+        subject.use(subject.backend)
         batches = subject.batches(0)
         step = partial(PlainLoop(subject, Feed(batches)).step, batches[0])
         theirs, ours = do_bench(step, warmup=100, rep=300, return_mode="median"), cell.metrics.step_ms

@@ -1,0 +1,115 @@
+"""transformers' own GPT-2 and T5 encoder in a bare loop, at the sizes of fastest.yaml, in each promising setting.
+
+python benchmarks/peers.py [gpt2 | t5]
+
+Each setting compiles in a process of its own, side by side, and is then timed alone. On CPU the models are tiny.
+"""
+
+import multiprocessing
+import os
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from statistics import median
+
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that this process can still fork
+
+import torch
+from torch import Tensor, nn
+from transformers import GPT2Config, GPT2LMHeadModel, T5Config, T5EncoderModel
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+SETTINGS = [
+    ("gpt2", "sdpa", "inductor"),
+    ("gpt2", "sdpa", "reduce-overhead"),
+    ("gpt2", "flash_attention_2", "inductor"),
+    ("gpt2", "flash_attention_2", "reduce-overhead"),
+    ("t5", "sdpa", "inductor"),
+    ("t5", "flex_attention", "inductor"),
+]
+WARM_UP, WINDOWS, SECONDS = 5, 3, 0.5
+
+
+def gpt2(attention: str) -> tuple[nn.Module, Callable[[], Tensor]]:
+    """With the padded vocabulary and the fused GELU, which are faster than its defaults."""
+    config = GPT2Config(
+        vocab_size=50304,
+        n_layer=12 if ON_GPU else 1,
+        activation_function="gelu_pytorch_tanh",
+        use_cache=False,
+        attn_implementation=attention,
+        **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0),
+    )
+    model, ids = GPT2LMHeadModel(config), torch.randint(50257, (16, 1024) if ON_GPU else (1, 8))
+    return model, lambda: model(ids, labels=ids).loss
+
+
+def t5(attention: str) -> tuple[nn.Module, Callable[[], Tensor]]:
+    """With the output layer on 15% of the tokens, as ours has it."""
+    sizes = {"d_model": 768, "d_ff": 3072, "num_heads": 12, "num_layers": 12 if ON_GPU else 1}
+    model = T5EncoderModel(T5Config(**sizes, dropout_rate=0.0, attn_implementation=attention))
+    ids = torch.randint(32128, (4, 4096) if ON_GPU else (1, 8))
+    masked = torch.randperm(ids.shape[1])[: round(0.15 * ids.shape[1])]
+
+    def loss() -> Tensor:
+        hidden = model(ids).last_hidden_state[:, masked].flatten(0, 1) * 768**-0.5
+        return nn.functional.cross_entropy(hidden @ model.shared.weight.T, ids[:, masked].flatten())
+
+    return model, loss
+
+
+def measure(name: str, attention: str, mode: str, parent: Connection) -> None:
+    torch.autograd.set_multithreading_enabled(False)
+    with torch.device(DEVICE):
+        model, loss = {"gpt2": gpt2, "t5": t5}[name](attention)
+    loss = torch.compile(loss, mode="default" if mode == "inductor" else mode, disable=not ON_GPU)
+    optimizer = torch.optim.AdamW(model.train().parameters(), fused=True)
+
+    def step_seconds(steps: int) -> float:
+        start = time.perf_counter()
+        for _ in range(steps):
+            torch.compiler.cudagraph_mark_step_begin()
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=ON_GPU):
+                value = loss()
+            value.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        if ON_GPU:
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) / steps
+
+    step_seconds(3)
+    torch.cuda.empty_cache()
+    parent.send("ready")
+    parent.recv()
+    steps = max(3, round(SECONDS / step_seconds(WARM_UP)))
+    seconds = median(step_seconds(steps) for _ in range(WINDOWS))
+    parent.send(f"{1000 * seconds:.1f} ms, {torch.cuda.max_memory_allocated() / 2**30 if ON_GPU else 0:.1f} GiB")
+
+
+def answer(child: Connection) -> str | None:
+    try:
+        return str(child.recv())
+    except EOFError:
+        return None
+
+
+def main(*names: str) -> None:
+    context, children = multiprocessing.get_context("fork"), {}
+    for setting in SETTINGS:
+        if setting[0] in (names or setting):
+            children[setting], theirs = context.Pipe()
+            context.Process(target=measure, args=(*setting, theirs)).start()
+            theirs.close()
+    ready = {setting: answer(child) for setting, child in children.items()}
+    for setting, child in children.items():
+        if ready[setting]:
+            child.send("go")
+        print(f"{', '.join(setting)}: {(ready[setting] and answer(child)) or 'failed, with the error above'}")
+        answer(child)  # until it has left the GPU
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
