@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-TUNE = [8192, 16]
+_BLOCK, _WARPS = 8192, 32  # the fastest on an H200, for GPT-2's vocabulary
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _RUN = tl.constexpr(8)  # logits in one load of a thread
 
@@ -64,6 +64,6 @@ def losses_and_gradients(
 ) -> None:
     """Fills `losses`, and with `backward` overwrites the contiguous logits with their gradient."""
     rows, columns = logits.shape
-    block = min(TUNE[0], triton.next_power_of_2(columns))
-    warps = max(1, min(TUNE[1], block // 256))
+    block = min(_BLOCK, triton.next_power_of_2(columns))
+    warps = max(1, min(_WARPS, block // 256))
     _cross_entropy[(rows,)](logits, labels, losses, size, columns, ignore, backward, block, num_warps=warps)
