@@ -41,7 +41,7 @@ def stepper(name: str, pattern: Pattern, rows: int, tokens: int, heads: int, qk_
     device, backend = torch.device("cuda", 0), get_backend(name)
     problem = Problem(pattern, heads, heads, qk_dim, 64, torch.bfloat16, device)
     backend.require(problem)
-    bench = Bench(backend, problem, Lengths.fixed(rows, tokens), None, lambda f: f, torch.Generator(device))
+    bench = Bench(backend, problem, Lengths.fixed(rows, tokens))
     arguments, gradient = operator_inputs(bench, reordered=True)
     return lambda: differentiate(operator(**arguments), arguments, gradient)
 

@@ -36,6 +36,11 @@ class TransformerSettings(Settings):
             raise SettingError("heads", f"width {self.width} cannot be split into {self.heads} heads")
 
 
+def require_whole_groups(heads: int, kv_heads: int | None) -> None:
+    if kv_heads and heads % kv_heads:
+        raise SettingError("kv_heads", f"{heads} heads cannot be grouped over {kv_heads} KV heads")
+
+
 class GPT2Settings(TransformerSettings):
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         "tiny": {"layers": 2, "heads": 2, "width": 128, "vocab": 512},
@@ -56,8 +61,7 @@ class GPT2Settings(TransformerSettings):
     @model_validator(mode="after")
     def _check(self) -> Self:
         self._require_whole_heads()
-        if self.kv_heads and self.heads % self.kv_heads:
-            raise SettingError("kv_heads", f"{self.heads} heads cannot be grouped over {self.kv_heads} KV heads")
+        require_whole_groups(self.heads, self.kv_heads)
         return self
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attnbench.attention.backend import Backend, Library, Limits
+from attnbench.attention.backends import products
 from attnbench.attention.plan import Plan
 from attnbench.attention.problem import Problem
 
@@ -31,12 +32,7 @@ def _product_backward(q: Tensor, k: Tensor, v: Tensor, gradient: Tensor) -> tupl
     return dq, dk, dv
 
 
-_product.register_fake(lambda q, k, v: v.new_empty(v.shape))
-_product_backward.register_fake(lambda q, k, v, gradient: tuple(x.new_empty(x.shape) for x in (q, k, v)))
-_product.register_autograd(
-    lambda ctx, gradient: _product_backward(*ctx.saved_tensors, gradient),
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
-)
+products.connect(_product, _product_backward)
 
 
 class FastTransformers(Backend):

@@ -6,6 +6,7 @@ from torch.nn.functional import pad
 
 from attnbench.attention import varlen
 from attnbench.attention.backend import Backend, Library, Limits
+from attnbench.attention.backends import products
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.plan import Plan
 from attnbench.attention.problem import Problem
@@ -29,12 +30,7 @@ def _sums_backward(q: Tensor, k: Tensor, v: Tensor, gradient: Tensor) -> tuple[T
     return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype)
 
 
-_sums.register_fake(lambda q, k, v: v.new_empty(v.shape))
-_sums_backward.register_fake(lambda q, k, v, gradient: tuple(x.new_empty(x.shape) for x in (q, k, v)))
-_sums.register_autograd(
-    lambda ctx, gradient: _sums_backward(*ctx.saved_tensors, gradient),
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
-)
+products.connect(_sums, _sums_backward)
 
 
 def _call(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor | None) -> Tensor:
@@ -47,7 +43,7 @@ def _call(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor | None) -> Tensor:
 
 class Fla(Backend):
     name = "fla"
-    summary = "chunk_linear_attn, which autotunes for minutes"
+    summary = "chunk_linear_attn, which is causal and autotunes for minutes"
     library = Library("fla-core", "fla.ops.linear_attn", "pip install fla-core")
     # Its fp32 matmuls are TF32, which an fp32 cell's check would rightly call wrong.
     limits = Limits({"cuda": {"linear", "causal", "padded", "packed"}}, only="linear", half_on_cuda=True)

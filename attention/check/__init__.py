@@ -21,7 +21,7 @@ def check_operator(
     lengths: Lengths,
     *,
     strides: Strides | None = None,
-    wrap: Wrapper = lambda function: function,
+    wrap: Wrapper | None = None,
     seed: int = 0,
 ) -> float:
     """Return the largest error as a share of its tolerance, or raise WrongError.

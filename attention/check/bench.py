@@ -52,14 +52,15 @@ class Bench:
         backend: Backend,
         problem: Problem,
         lengths: Lengths,
-        strides: Strides | None,
-        wrap: Wrapper,
-        generator: torch.Generator,
+        strides: Strides | None = None,
+        wrap: Wrapper | None = None,
+        generator: torch.Generator | None = None,
     ) -> None:
-        self.problem, self.lengths, self.generator = problem, lengths, generator
+        self.problem, self.lengths = problem, lengths
+        self.generator = generator or torch.Generator(problem.device).manual_seed(0)
         self.strides = strides or (None, None, None)
         self.plan = backend.plan(problem, lengths)
-        self.operator = wrap(operator)
+        self.operator = wrap(operator) if wrap else operator
         visibility = Visibility(problem.pattern, lengths, problem.device)
         self.real, self.real_keys = visibility.real, visibility.real_keys
 

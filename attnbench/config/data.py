@@ -18,6 +18,7 @@ from attnbench.models.fields import (
 )
 
 DEFAULT_SEQ_LEN = 1024
+_BUILT_IN = ("synthetic", "text", "clips")
 
 
 class Distribution(Settings):
@@ -54,8 +55,8 @@ BatchSize = Annotated[
 def _data_name(name: str) -> str:
     if split_function(name):
         return name
-    if (lowered := name.strip().lower()) not in (known := ("synthetic", "text", "clips")):
-        raise ValueError(f'unknown data "{name}". {did_you_mean(name, known)} Your own is FILE.py:FUNCTION')
+    if (lowered := name.strip().lower()) not in _BUILT_IN:
+        raise ValueError(f'unknown data "{name}". {did_you_mean(name, _BUILT_IN)} Your own is FILE.py:FUNCTION')
     return lowered
 
 
@@ -89,7 +90,7 @@ class DataSettings(Settings):
 
     @property
     def own(self) -> bool:
-        return self.name not in ("synthetic", "text", "clips")
+        return self.name not in _BUILT_IN
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -5,17 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from attnbench.attention.catalog import BUILT_IN
-from attnbench.config.schema import CellConfig, RunSettings
+from attnbench.config.schema import LAYOUT_KEYS, CellConfig, RunSettings
 from attnbench.models.settings import MODELS
 
-_OWN_KEYS = {
-    "sweep": "Keys with a list of values each; the cells are their grid. `add` and `skip` add and drop cells.",
-    "baseline": "The swept values that every cell is compared with. Default: the first backend and compile mode.",
-    "parts": "Named sweeps that run together. Each has keys of its own, on top of those outside.",
-    "part": "The name of the one to run, or a list. Default: all.",
-    "extends": "A file or a shipped config that this one starts from.",
-    "on_cpu": "Keys that apply only when the run is on CPU.",
-}
 _SECTIONS = {
     "data": "DataSettings",
     "data.lengths": "Distribution",
@@ -32,7 +24,7 @@ _SECTIONS = {
 
 def _strict_schema() -> dict[str, Any]:
     cell, run = CellConfig.model_json_schema(), RunSettings.model_json_schema()
-    own = {key: {"description": text} for key, text in _OWN_KEYS.items()}
+    own = {key: {"description": text} for key, text in LAYOUT_KEYS.items()}
     return {"properties": cell["properties"] | run["properties"] | own, "$defs": cell["$defs"] | run["$defs"]}
 
 

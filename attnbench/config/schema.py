@@ -230,3 +230,14 @@ class RunSettings(Settings):
     plugins: Annotated[tuple[str, ...], Listed] = ()
     """Python files that register backends, relative to the config. They are run as code."""
     measure: MeasureSettings = MeasureSettings()
+
+
+# These say which cells there are, and are gone once a config is expanded.
+LAYOUT_KEYS = {
+    "sweep": "Keys with a list of values each; the cells are their grid. `add` and `skip` add and drop cells.",
+    "baseline": "The swept values that every cell is compared with. Default: the first backend and compile mode.",
+    "parts": "Named sweeps that run together. Each has keys of its own, on top of those outside.",
+    "part": "The name of the one to run, or a list. Default: all.",
+    "extends": "A file or a shipped config that this one starts from.",
+    "on_cpu": "Keys that apply only when the run is on CPU.",
+}

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from attnbench.attention.pattern import Buckets, Neighborhood, Pattern
 from attnbench.models.fields import Count, Listed, Lowered, Named, Positive, Rate, SettingError, Settings
-from attnbench.models.settings import Axes, KernelSize, neighborhood_of
+from attnbench.models.settings import Axes, KernelSize, neighborhood_of, require_whole_groups
 
 _FUNCTION = re.compile(r"(.+\.py):([^\W\d]\w*)")
 
@@ -108,8 +108,7 @@ class OpSettings(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.kv_heads and self.heads % self.kv_heads:
-            raise SettingError("kv_heads", f"{self.heads} heads cannot be grouped over {self.kv_heads} KV heads")
+        require_whole_groups(self.heads, self.kv_heads)
         if self.kernel_size and not self.grid:
             raise SettingError("kernel_size", "a neighborhood needs a `grid`")
         if not self.kernel_size and len(self.causal) != 1:

@@ -6,7 +6,7 @@ from pydantic import BaseModel, Tag, ValidationError
 
 from attnbench.config.document import Place
 from attnbench.config.entries import Entries, Key, dotted, nest, within
-from attnbench.config.schema import CellConfig, RunSettings
+from attnbench.config.schema import LAYOUT_KEYS, CellConfig, RunSettings
 from attnbench.models.fields import SettingError, did_you_mean
 from attnbench.models.settings import MODELS
 
@@ -14,12 +14,7 @@ Record = TypeVar("Record", bound=BaseModel)
 
 TOP_LEVEL = [
     *(field.alias or name for record in (CellConfig, RunSettings) for name, field in record.model_fields.items()),
-    "sweep",
-    "baseline",
-    "parts",
-    "part",
-    "extends",
-    "on_cpu",
+    *LAYOUT_KEYS,
 ]
 
 

@@ -5,10 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator
 
-from attnbench.models.fields import (
-    Lowered,
-    Positive,
-)
+from attnbench.models.fields import Lowered, Positive
 
 _PRECISIONS = {
     "32-true": ("32", "fp32", "float32"),

@@ -78,8 +78,7 @@ class AttentionTimer:
 
     def _stepper(self, site: Site, function: Callable[..., Tensor]) -> Callable[[], None]:
         subject = self.subject
-        generator = torch.Generator(subject.device).manual_seed(0)
-        bench = Bench(self.backend, site.problem, site.lengths, site.strides, lambda f: f, generator)
+        bench = Bench(self.backend, site.problem, site.lengths, site.strides)
         arguments, gradient = operator_inputs(bench, reordered=not site.plans_each_call or bool(site.strides))
 
         def step() -> None:

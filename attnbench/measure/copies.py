@@ -45,8 +45,7 @@ def layout_copies(backend: Backend, sites: list[Site]) -> list[Copy]:
     """In one forward pass of the model."""
     copies: dict[str, Copy] = {}
     for site in sites:
-        generator = torch.Generator(site.problem.device).manual_seed(0)
-        bench = Bench(backend, site.problem, site.lengths, site.strides, lambda function: function, generator)
+        bench = Bench(backend, site.problem, site.lengths, site.strides)
         arguments, _ = operator_inputs(bench, reordered=True)
         operator(**arguments)  # anything that it compiles, it should compile undisturbed
         with _Copies([arguments[name] for name in "qkv"]) as mode:

@@ -64,10 +64,7 @@ class Fitting:
     def _starting_point(self) -> dict[str, Any] | None:
         own = self.job.folder / CHECKPOINT
         if source := own if own.exists() else self.settings.resume:
-            stored = checkpoint.load(source)
-            checkpoint.require_same_shapes(stored["model"], self.subject.module.state_dict(), "train.resume")
-            self.subject.module.load_state_dict(stored.pop("model"))
-            return stored
+            return checkpoint.load_into(self.subject.module, source, "train.resume")
         if self.settings.init:
             weights.start_from(self.settings.init, self.subject)
         return None

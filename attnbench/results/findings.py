@@ -16,12 +16,9 @@ _STALLED = 0.05  # of the window
 
 
 def add_findings(results: Results) -> None:
-    on_gpu = results.environment.device.type == "cuda"
     twins = _same_kernels(results.cells)
     for cell in results.cells:
-        cell.findings = [
-            Finding(kind=kind, message=text) for kind, find in _FINDERS.items() for text in find(cell, on_gpu)
-        ]
+        cell.findings = [Finding(kind=kind, message=text) for kind, find in _FINDERS.items() for text in find(cell)]
         if twin := twins.get(cell.id):
             text = f"it runs the same {cell.kernel_family} kernels as {twin}, so any difference is the wrapper's"
             cell.findings.append(Finding(kind="same_kernel", message=text))
@@ -32,19 +29,19 @@ def _places(events: list[CodeEvent]) -> str:
     return ", ".join(named[:3]) + (f" and {len(named) - 3} more" if len(named) > 3 else "")
 
 
-def gpu_busy(cell: Cell) -> float | None:
+def _gpu_busy(cell: Cell) -> float | None:
     """The share of a timed step in which kernels run."""
     if not (cell.metrics and cell.profile and cell.profile.launches):
         return None
     return sum(cell.profile.phases_ms.values()) / cell.metrics.step_ms
 
 
-def _noisy(cell: Cell, on_gpu: bool) -> Iterator[str]:
+def _noisy(cell: Cell) -> Iterator[str]:
     if noises := [trial.noise for trial in cell.trials if trial.noise]:
         yield f"in {len(noises)} of {len(cell.trials)} trials {noises[0]}. Repeat the run on a quiet GPU"
 
 
-def _fallback(cell: Cell, on_gpu: bool) -> Iterator[str]:
+def _fallback(cell: Cell) -> Iterator[str]:
     if cell.profile and cell.profile.fallback:
         yield f"{cell.profile.fallback}. Try attention=sdpa_flash, whose refusal names the cause"
     if (record := cell.compile) and record.back_to_eager:
@@ -54,20 +51,20 @@ def _fallback(cell: Cell, on_gpu: bool) -> Iterator[str]:
         yield f"no CUDA graph was replayed ({why}), so this row is plain inductor. Remove that cause"
 
 
-def _host_sync(cell: Cell, on_gpu: bool) -> Iterator[str]:
+def _host_sync(cell: Cell) -> Iterator[str]:
     if cell.profile and (syncs := cell.profile.host_syncs):
         count = counted(sum(event.count for event in syncs), "host sync")
-        when = "a step" if on_gpu else "a forward pass, if this ran on a GPU"
+        when = "a forward pass, if this ran on a GPU" if cell.profile.launches is None else "a step"
         yield f"{count} {when}, at {_places(syncs)}. Keep such values on the host, or out of the step"
 
 
-def _graph_break(cell: Cell, on_gpu: bool) -> Iterator[str]:
+def _graph_break(cell: Cell) -> Iterator[str]:
     if cell.compile and cell.compile.breaks:
         count = counted(cell.compile.graph_breaks, "graph break")
         yield f"{count}, at {_places(cell.compile.breaks)}. Rewrite the line, or wrap the call as a custom op"
 
 
-def _recompile(cell: Cell, on_gpu: bool) -> Iterator[str]:
+def _recompile(cell: Cell) -> Iterator[str]:
     if cell.compile and cell.compile.failed_guards:
         count = counted(cell.compile.recompiles, "recompile")
         yield (
@@ -80,9 +77,9 @@ def _data_share(cell: Cell) -> float:
     return sum(trial.data_seconds for trial in cell.trials) / sum(trial.seconds for trial in cell.trials)
 
 
-def _input_bound(cell: Cell, on_gpu: bool) -> Iterator[str]:
+def _input_bound(cell: Cell) -> Iterator[str]:
     # A loader may take long and still hide behind a busy GPU.
-    if cell.metrics and (share := _data_share(cell)) > _DATA and (gpu_busy(cell) or 0) < _BUSY:
+    if cell.metrics and (share := _data_share(cell)) > _DATA and (_gpu_busy(cell) or 0) < _BUSY:
         ms = share * cell.metrics.step_ms
         yield (
             f"the loader takes {significant(ms)} ms, {share:.0%} of the step. "
@@ -90,8 +87,8 @@ def _input_bound(cell: Cell, on_gpu: bool) -> Iterator[str]:
         )
 
 
-def _launch_bound(cell: Cell, on_gpu: bool) -> Iterator[str]:
-    busy = gpu_busy(cell)
+def _launch_bound(cell: Cell) -> Iterator[str]:
+    busy = _gpu_busy(cell)
     if busy is not None and busy < _BUSY and cell.profile and _data_share(cell) <= _DATA:
         remedy = "Use a larger batch" + ("" if cell.config.compile.cuda_graphs else ", or compile: reduce-overhead")
         yield (
@@ -100,7 +97,7 @@ def _launch_bound(cell: Cell, on_gpu: bool) -> Iterator[str]:
         )
 
 
-def _stall(cell: Cell, on_gpu: bool) -> Iterator[str]:
+def _stall(cell: Cell) -> Iterator[str]:
     if not cell.metrics:
         return
     stalls = []
@@ -117,7 +114,7 @@ def _stall(cell: Cell, on_gpu: bool) -> Iterator[str]:
         )
 
 
-def _padding_waste(cell: Cell, on_gpu: bool) -> Iterator[str]:
+def _padding_waste(cell: Cell) -> Iterator[str]:
     if not cell.metrics or "unpadded" in cell.remarks:
         return
     real = sum(trial.tokens for trial in cell.trials) / sum(trial.slots for trial in cell.trials)
@@ -126,7 +123,7 @@ def _padding_waste(cell: Cell, on_gpu: bool) -> Iterator[str]:
         yield f"{1 - real:.0%} of the slots are padding. {remedy}"
 
 
-def _layout_copy(cell: Cell, on_gpu: bool) -> Iterator[str]:
+def _layout_copy(cell: Cell) -> Iterator[str]:
     if cell.metrics and cell.copies:
         count, size = sum(copy.count for copy in cell.copies), sum(copy.bytes for copy in cell.copies)
         places = ", ".join(copy.where for copy in cell.copies)
@@ -136,10 +133,10 @@ def _layout_copy(cell: Cell, on_gpu: bool) -> Iterator[str]:
         )
 
 
-def _attention_share(cell: Cell, on_gpu: bool) -> Iterator[str]:
+def _attention_share(cell: Cell) -> Iterator[str]:
     share = cell.profile.attention_share if cell.profile and cell.metrics else None
     # Where the GPU waits, a backend with fewer launches can gain more than its kernels' time.
-    if share is not None and share < _SMALL_SHARE and (gpu_busy(cell) or 1) >= _BUSY:
+    if share is not None and share < _SMALL_SHARE and (_gpu_busy(cell) or 1) >= _BUSY:
         yield (
             f"attention is {share:.0%} of the step, so no kernel can gain more than {1 / (1 - share):.2f}×. "
             "Look at the rest of the model"
@@ -157,7 +154,7 @@ def _same_kernels(cells: list[Cell]) -> dict[str, str]:
     return {cell.id: first.config.attention for first, *rest in partition(named, rivals).values() for cell in rest}
 
 
-_FINDERS: dict[FindingKind, Callable[[Cell, bool], Iterator[str]]] = {
+_FINDERS: dict[FindingKind, Callable[[Cell], Iterator[str]]] = {
     "noisy": _noisy,
     "fallback": _fallback,
     "input_bound": _input_bound,

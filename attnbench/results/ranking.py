@@ -4,16 +4,19 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from statistics import geometric_mean
+from typing import TypeVar
 
 from attnbench.results.record import Cell, Comparison
 from attnbench.results.statistics import Estimate, judge, looks
+
+AnyCell = TypeVar("AnyCell")  # planned, or with results
 
 
 def speeds(cell: Cell) -> list[float]:
     return [trial.tokens_per_s for trial in cell.trials]
 
 
-def partition(cells: Iterable[Cell], key: Callable[[Cell], str]) -> dict[str, list[Cell]]:
+def partition(cells: Iterable[AnyCell], key: Callable[[AnyCell], str]) -> dict[str, list[AnyCell]]:
     parts = defaultdict(list)
     for cell in cells:
         parts[key(cell)].append(cell)

@@ -7,6 +7,7 @@ from attnbench.config.expand import PlannedCell
 from attnbench.errors import InputError
 from attnbench.numbers import counted
 from attnbench.results.compare import differences
+from attnbench.results.ranking import partition
 from attnbench.results.record import Results, Shard
 
 
@@ -19,11 +20,8 @@ def parse_shard(text: str) -> Shard:
 
 def cells_of_shard(cells: list[PlannedCell], shard: Shard) -> list[PlannedCell]:
     """An even part of the cells, and their baselines: a ratio only means something within one shard's rounds."""
-    families: dict[str, list[PlannedCell]] = {}
-    for cell in cells:
-        families.setdefault(cell.baseline, []).append(cell)
     units = []
-    for baseline, family in families.items():
+    for baseline, family in partition(cells, lambda cell: cell.baseline).items():
         units += [cell for cell in family if cell.id != baseline] or family
     if shard.count > len(units):
         raise InputError(f"--shard: this config has only {counted(len(units), 'cell')} to share out, besides baselines")

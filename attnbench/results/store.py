@@ -1,11 +1,11 @@
 """Reads and writes results.json. Opening one runs no code."""
 
 import json
-import os
 from pathlib import Path
 
 from pydantic import ValidationError
 
+from attnbench.atomic import replacing
 from attnbench.errors import InputError
 from attnbench.results.record import SCHEMA_VERSION, Results
 
@@ -38,14 +38,8 @@ def save(results: Results, folder: Path) -> None:
 
 
 def write_whole(file: Path, text: str) -> None:
-    """Whatever happens meanwhile, the file holds either its old text or all of the new."""
-    partial = file.with_name(f".{file.name}.partial")
     try:
-        with partial.open("w", encoding="utf-8") as stream:
-            stream.write(text)
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(file)
+        with replacing(file) as stream:
+            stream.write(text.encode())
     except OSError as error:
-        partial.unlink(missing_ok=True)
         raise InputError(f"cannot write {file}: {error.strerror}. What was saved before is intact") from error

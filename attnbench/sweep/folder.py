@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from attnbench.atomic import partial_name
 from attnbench.config.experiment import RunPlan
 from attnbench.errors import InputError
 from attnbench.results import store
@@ -16,7 +17,7 @@ from attnbench.results.record import Cell, Environment, Kind, Results, Shard
 from attnbench.results.shards import cells_of_shard
 from attnbench.sweep.setup import setup_changes, source_digests
 
-_OURS = {store.FILE_NAME, f".{store.FILE_NAME}.partial", ".lock", "cache", "logs", "traces"}
+_OURS = {store.FILE_NAME, partial_name(store.FILE_NAME), ".lock", "cache", "logs", "traces"}
 _MIN_FREE_BYTES = 64 << 20
 
 

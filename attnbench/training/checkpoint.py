@@ -1,29 +1,23 @@
 """A checkpoint: tensors and plain values only, under names that no backend, compile mode or strategy changes."""
 
-import os
 import pickle
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from attnbench.atomic import replacing
 from attnbench.errors import InputError
 
 FORMAT = 1
 
 
 def save(contents: dict[str, Any], file: Path) -> None:
-    """Whatever happens meanwhile, the file is the checkpoint before or this one, whole."""
-    partial = file.with_name(f".{file.name}.partial")
     try:
-        with partial.open("wb") as stream:
+        with replacing(file) as stream:
             torch.save({"attnbench_format": FORMAT} | contents, stream)
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(file)
     except (OSError, RuntimeError) as error:  # torch's writer wraps the system's error
-        partial.unlink(missing_ok=True)
         cause = error.strerror if isinstance(error, OSError) else "the disk may be full"
         raise InputError(f"cannot write {file}: {cause}. The checkpoint before it is intact") from error
 
@@ -43,11 +37,16 @@ def load(file: str | Path) -> dict[str, Any]:
     return contents  # type: ignore[no-any-return]
 
 
-def require_same_shapes(stored: dict[str, Tensor], ours: dict[str, Tensor], key: str) -> None:
+def load_into(module: nn.Module, file: str | Path, key: str) -> dict[str, Any]:
+    """Gives the module its weights, and returns the rest. `key` is the setting that names the file."""
+    contents = load(file)
+    stored, ours = contents.pop("model"), module.state_dict()
     for name in sorted(stored.keys() | ours.keys()):
         shapes = [list(tensors[name].shape) if name in tensors else "absent" for tensors in (stored, ours)]
         if shapes[0] != shapes[1]:
             raise InputError(f"{key}: it holds another model: {name} is {shapes[0]} there, and {shapes[1]} here")
+    module.load_state_dict(stored)
+    return contents
 
 
 def random_state(device: torch.device) -> list[Tensor]:

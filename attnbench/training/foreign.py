@@ -94,7 +94,21 @@ class ForeignSubject(Subject):
         return tree_map_only(Tensor, self._on_device, batch.tensors)  # type: ignore[no-any-return]
 
     def loss_in(self, output: Any) -> Tensor:
-        return _loss_in(output)
+        candidates = (
+            [output.get("loss")] if isinstance(output, Mapping) else output if isinstance(output, tuple) else [output]
+        )
+        scalars = [x for x in candidates if isinstance(x, Tensor) and x.numel() == 1]
+        if not scalars:
+            got = (
+                f"a tensor of shape {list(output.shape)}"
+                if isinstance(output, Tensor)
+                else f"a {type(output).__name__}"
+            )
+            raise InputError(
+                f'model.name: the model must return its loss, alone or under "loss", and it returns {got}. '
+                "Does the batch hold its labels?"
+            )
+        return scalars[0]
 
     def cut(self, batch: Batch) -> Batch:
         rows = {len(x) for x in batch.tensors.values() if isinstance(x, Tensor) and x.ndim}
@@ -123,7 +137,7 @@ class ForeignSubject(Subject):
     def _first(self) -> Recording:
         seed = self.config.train.seed
         if self.config.data.own:
-            source: Batches = self._own_batches(seed, lambda tensors: self.own_lengths(tensors) or Lengths.fixed(1, 1))
+            source: Batches = self._own_batches(seed, lambda tensors: token_lengths(tensors) or Lengths.fixed(1, 1))
         else:
             source = self.built_in_batches(seed)
         recording = self._record(source[0])
@@ -146,14 +160,11 @@ class ForeignSubject(Subject):
             torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda x: x),
             FlopCount() as count,
         ):
-            _loss_in(self.call_for_recording(arguments))
+            self.loss_in(self.call_for_recording(arguments))
         return Recording(batch, calls, None if count.unknown or has_frozen_layers(module) else count.total)
 
-    def own_lengths(self, tensors: dict[str, Any]) -> Lengths | None:
-        return token_lengths(tensors)
-
     def _measure(self, tensors: dict[str, Any]) -> Lengths:
-        if lengths := self.own_lengths(tensors):
+        if lengths := token_lengths(tensors):
             return lengths
         # Tokens are then the queries of the first attention call, in proportion to the first tensor's size.
         here, there = (
@@ -181,17 +192,3 @@ def _outermost_stacks(module: nn.Module) -> list[nn.Module]:
     if isinstance(module, nn.ModuleList | nn.Sequential):
         return list(module)
     return [block for child in module.children() for block in _outermost_stacks(child)]
-
-
-def _loss_in(output: Any) -> Tensor:
-    candidates = (
-        [output.get("loss")] if isinstance(output, Mapping) else output if isinstance(output, tuple) else [output]
-    )
-    scalars = [x for x in candidates if isinstance(x, Tensor) and x.numel() == 1]
-    if not scalars:
-        got = f"a tensor of shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
-        raise InputError(
-            f'model.name: the model must return its loss, alone or under "loss", and it returns {got}. '
-            "Does the batch hold its labels?"
-        )
-    return scalars[0]

@@ -98,7 +98,7 @@ class OperatorSubject(Subject):
     @cached_property
     def sets(self) -> list[Batch]:
         generator, (problem,) = torch.Generator(self.device).manual_seed(self.config.train.seed), self.problems()
-        benches = {x: Bench(self._backend, problem, x, None, lambda f: f, generator) for x in set(self._lengths)}
+        benches = {x: Bench(self._backend, problem, x, generator=generator) for x in set(self._lengths)}
         sets = []
         for lengths in self._lengths:
             arguments, gradient = operator_inputs(benches[lengths], reordered=True)

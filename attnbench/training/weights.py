@@ -17,9 +17,7 @@ def start_from(source: str, subject: Subject) -> None:
     """A checkpoint of ours, or for GPT-2 and T5 a hub name or a folder of transformers'."""
     settings, module = subject.config.model, subject.module
     if Path(source).is_file():
-        stored = checkpoint.load(source)["model"]
-        checkpoint.require_same_shapes(stored, module.state_dict(), "train.init")
-        module.load_state_dict(stored)
+        checkpoint.load_into(module, source, "train.init")
         return
     if not isinstance(settings, GPT2Settings | T5Settings):
         raise InputError(
