@@ -22,12 +22,17 @@ def folded(norm: nn.LayerNorm, layer: nn.Linear) -> Weights:
     return layer.weight * norm.weight, layer.bias + (layer.weight * norm.bias).sum(1)
 
 
+def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
+    # Traced by torch 2.11, a Function that ends in a cast which changes nothing gives gradients of zero.
+    return x if x.dtype == dtype else x.to(dtype)
+
+
 class _Standardise(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
         variance, mean = torch.var_mean(x.float(), -1, correction=0, keepdim=True)
         scale = (variance + _EPSILON).rsqrt()
-        y = ((x - mean) * scale).to(dtype)
+        y = _rounded((x - mean) * scale, dtype)
         context.save_for_backward(y, scale)
         return y
 
@@ -43,7 +48,7 @@ class _Gelu(torch.autograd.Function):
     def forward(context: Any, x: Tensor) -> Tensor:
         context.save_for_backward(x)
         wide = x.float()
-        return (wide * torch.sigmoid(wide * (_LINEAR + _CUBIC * wide * wide))).to(x.dtype)
+        return _rounded(wide * torch.sigmoid(wide * (_LINEAR + _CUBIC * wide * wide)), x.dtype)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
