@@ -32,7 +32,7 @@ def peak_flops(dtype: torch.dtype, device: torch.device) -> Peak:
     for attempt in range(10):
         synchronize(device)
         start = time.perf_counter()
-        torch.mm(a, b)
+        torch.mm(a, b if attempt % 2 else b.T)  # without bf16 units, a CPU is far slower in one of the two layouts
         synchronize(device)
         fastest = min(fastest, time.perf_counter() - start)
         if attempt and time.perf_counter() > deadline:
