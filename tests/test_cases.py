@@ -15,6 +15,7 @@ def test_a_case_runs_at_cpu_size(case, tmp_path):
         needs_xformers = cell.config.attention.startswith("xformers")
         assert (cell.status == "ok") != needs_xformers, cell.reason
         assert needs_xformers or not cell.vs_baseline.stand_in
+    assert {row["part"] for row in run.rows()} == set(run.config.get("parts", [None]))
     assert (tmp_path / FILE_NAME).exists()
 
 

@@ -31,6 +31,8 @@ def test_the_wheel_has_one_top_level_name_with_everything_in_it(tmp_path):
         "attention/backends/sdpa.py",
         "models/gpt2.py",
         "configs/quickstart.yaml",
+        "configs/cases/varlen.yaml",
+        "configs/cases/max_seqlen.py",
         "report/html/page.html",
         "report/html/sort.js",
     )

@@ -12,7 +12,7 @@ from attnbench.results.record import Cell, Results
 def records(results: Results) -> list[dict[str, Any]]:
     environment = {"device": results.environment.device.name, "torch": results.environment.versions.get("torch")}
     return [
-        {"id": cell.id, "group": cell.group, "attention": cell.config.attention, "compile.mode": None}
+        {"id": cell.id, "group": cell.group, "part": cell.part, "attention": None, "compile.mode": None}
         | _figures(cell)
         | settings_by_key(cell.sized_config)
         | environment
