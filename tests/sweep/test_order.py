@@ -1,0 +1,114 @@
+"""What starts when, with stand-ins for the child processes."""
+
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+
+from attnbench.measure.jobs import AtGate, Failed, Prepared, Workplace
+from attnbench.results.record import Footprint, Trial
+from attnbench.sweep import preparation, rounds
+from attnbench.sweep.folder import RunFolder
+from attnbench.sweep.progress import Progress
+from attnbench.sweep.state import Run
+from tests.results.made_up import planned
+
+SMALL = Footprint(working_bytes=2, waiting_bytes=1)
+SAMPLES = {"seconds": 1, "step_ms": [1000], "tokens": 1, "slots": 1, "flops": None, "warmup_steps": 1, "steady": True}
+
+
+class Child:
+    def __init__(self, job, events, outcome):
+        self.job, self.events, self.outcome, self.state = job, events, outcome, "started"
+        self.pipes, self.name = [], (job.config.attention, getattr(job, "round", None))
+        events.append(("start", *self.name))
+
+    def has_news(self):
+        return True
+
+    def release(self):
+        self.events.append(("release", *self.name))
+        self.state = "released"
+
+    def receive(self, meanwhile=None):
+        if self.state == "started" and self.name[1] is not None:
+            return AtGate(SMALL)
+        answered, self.state = self.state == "answered", "answered"
+        return None if answered else self.outcome(self.job)
+
+    def close(self):
+        if self.state != "closed":
+            self.events.append(("close", *self.name))
+        self.state = "closed"
+
+
+@pytest.fixture
+def make_run(tmp_path, monkeypatch):
+    for module in (rounds, preparation):
+        monkeypatch.setattr(module, "capacity", lambda: 4)
+    monkeypatch.setattr(rounds, "room_in_memory", lambda: 100)
+
+    def make(backends, outcome):
+        run = Run(planned({"sweep": {"attention": backends}}), RunFolder(tmp_path), Workplace("cpu"), Progress())
+        events = []
+        run.start = lambda job: Child(job, events, outcome)
+        for cell in run.results.cells:
+            cell.footprint = SMALL
+        return run, events
+
+    return make
+
+
+def trial(job):
+    return Trial(round=job.round, **SAMPLES)
+
+
+def timed(events):
+    """In order, having made sure that each had the device to itself."""
+    for event, following in pairwise(events):
+        assert event[0] != "release" or following == ("close", *event[1:])
+    return [event[1:] for event in events if event[0] == "release"]
+
+
+def test_three_rounds_start_together_and_are_timed_in_turn(make_run):
+    run, events = make_run(["a", "b", "c"], trial)
+    rounds.Rounds(run, None).time(run.results.cells, 3)
+    assert [event[0] for event in events[:9]] == ["start"] * 9
+    assert [number for _, number in timed(events)] == [0, 0, 0, 1, 1, 1, 2, 2, 2]
+
+
+def test_a_disturbed_trial_is_repeated_before_the_cells_later_ones(make_run):
+    loads = iter([90])
+    gpu = SimpleNamespace(free_bytes=lambda: 1000, too_hot=lambda: False, foreign_load=lambda: next(loads, 0))
+    run, events = make_run(["a", "b"], trial)
+    rounds.Rounds(run, gpu).time(run.results.cells, 3)
+    disturbed = timed(events)[0][0]
+    assert [number for name, number in timed(events) if name == disturbed] == [0, 0, 1, 2]
+    for cell in run.results.cells:
+        assert [(each.round, each.noise) for each in cell.trials] == [(0, None), (1, None), (2, None)]
+
+
+def test_the_waiting_trials_of_a_failed_cell_are_not_timed(make_run):
+    run, events = make_run(
+        ["a", "b"], lambda job: Failed("wrong", "NaN") if job.config.attention == "a" else trial(job)
+    )
+    rounds.Rounds(run, None).time(run.results.cells, 3)
+    assert sorted(timed(events)) == [("a", 0), ("b", 0), ("b", 1), ("b", 2)]
+    assert [cell.status for cell in run.results.cells] == ["wrong", "ok"]
+
+
+def test_a_library_that_tunes_itself_does_so_again_alone(make_run):
+    found_a_choice = []
+
+    def prepared(job):
+        choice = run.folder.cache / job.id / "triton/kernel.autotune.json"
+        found_a_choice.append(choice.exists())
+        choice.parent.mkdir(parents=True, exist_ok=True)
+        choice.touch()
+        return Prepared(check, None, [], [], [], None, SMALL)
+
+    run, events = make_run(["fla", "naive"], prepared)
+    check = run.results.cells[0].check
+    preparation.prepare_cells(run, run.results.cells)
+    assert [event[:2] for event in events[-3:]] == [("close", "naive"), ("start", "fla"), ("close", "fla")]
+    assert found_a_choice == [False] * 3
