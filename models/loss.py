@@ -4,6 +4,13 @@ They are a language model's largest tensor. On a GPU, a slice of them is made, t
 multiplied back at once, so the backward pass has only to scale the results.
 """
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from importlib.util import find_spec
+from shutil import which
 from typing import Any
 
 import torch
@@ -14,12 +21,35 @@ from attnbench.models.casting import compute_dtype
 
 IGNORE = -100  # the label of a token that has no target
 _LOGITS_IN_A_SLICE = 1 << 29
+_kernel_allowed = ContextVar("kernel_allowed", default=True)
+
+
+@cache
+def has_kernel(device: torch.device) -> bool:
+    # Triton builds its launcher with a C compiler, which slim images lack.
+    builds = find_spec("triton") and (os.environ.get("CC") or which("gcc") or which("clang"))
+    return device.type == "cuda" and bool(builds) and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+@contextmanager
+def plain_loss() -> Iterator[None]:
+    """For the check's reference. With the kernel in it, a fault there would widen the tolerance to fit itself."""
+    token = _kernel_allowed.set(False)
+    try:
+        yield
+    finally:
+        _kernel_allowed.reset(token)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _uses_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    return dtype != torch.float32 and has_kernel(device) and _kernel_allowed.get()
 
 
 def summed_loss(x: Tensor, weight: Tensor, labels: Tensor, size: int) -> Tensor:
     """Of [tokens, width] and [tokens] labels. Only the first `size` rows of `weight` are tokens."""
     dtype = compute_dtype(x)
-    if x.device.type != "cuda" or dtype == torch.float32:
+    if not _uses_kernel(x.device, dtype):
         return cross_entropy(linear(x, weight[:size]), labels, ignore_index=IGNORE, reduction="sum")
     loss: Tensor = sliced_loss(x.to(dtype), weight, labels, size, torch.is_grad_enabled())[0]
     return loss

@@ -11,6 +11,7 @@ from attnbench.attention.check import WrongError
 from attnbench.attention.check.values import epsilon, times
 from attnbench.attention.oracle import Oracle
 from attnbench.data.batch import Batch
+from attnbench.models.loss import plain_loss
 from attnbench.training.precision import PRECISIONS
 from attnbench.training.subject import Subject
 
@@ -43,7 +44,7 @@ def check_model(subject: Subject, batch: Batch, candidate: Gradients) -> float:
     """Return the largest error as a share of its tolerance, or raise WrongError."""
     eps = epsilon(subject.precision.compute)
     pieces = subject.pieces(batch) or [(batch, 1.0)]
-    with torch.compiler.set_stance("force_eager"):
+    with torch.compiler.set_stance("force_eager"), plain_loss():
         subject.use(Oracle(dtype=None))
         plain = gradients(subject, pieces)
         with _in_fp32(subject):

@@ -17,6 +17,7 @@ from attnbench.attention.planner import Planner
 from attnbench.attention.problem import Problem
 from attnbench.data.batch import Batch, Batches, Split
 from attnbench.data.sources import reference_batches
+from attnbench.models.loss import has_kernel
 from attnbench.training.subject import Site, Subject, pieces_by_labels
 
 
@@ -97,7 +98,14 @@ class ReferenceSubject(Subject):
             self._model.before_step(step)
 
     def notes(self) -> list[str]:
-        return list(self._model.notes()) if hasattr(self._model, "notes") else []
+        notes = list(self._model.notes()) if hasattr(self._model, "notes") else []
+        half_on_gpu = self.device.type == "cuda" and self.precision.compute != torch.float32
+        if half_on_gpu and hasattr(self._model, "vocabulary") and not has_kernel(self.device):
+            notes.append(
+                "The loss holds all logits, which costs every row time and memory. "
+                "Its kernel needs Triton, a C compiler and a card of compute capability 8.0 or newer."
+            )
+        return notes
 
     def flops(self, lengths: Lengths) -> float:
         return float(self._model.flops(lengths))

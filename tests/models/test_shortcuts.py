@@ -5,12 +5,14 @@ import torch
 from torch.nn.functional import cross_entropy, linear
 
 from attnbench.attention import Lengths
+from attnbench.attention.check import WrongError
+from attnbench.measure.model_check import check_model, gradients
 from attnbench.models import loss
 from attnbench.models.casting import autocast_together
 from attnbench.models.gpt2 import GPT2
 from attnbench.models.layers import plan_for
 from attnbench.models.settings import GPT2Settings
-from tests.helpers import needs_the_interpreter
+from tests.helpers import needs_the_interpreter, subject_of
 
 
 def _loss_inputs(rows, size, device):
@@ -57,6 +59,34 @@ def test_the_sliced_loss_is_as_exact_as_autocasts(dtype, monkeypatch):
             assert loss.summed_loss(x, weight, labels, 50257) == values[0]
     for ours, plain, true in zip(*(_with_gradients(value, x, weight) for value in values), truth, strict=True):
         assert (ours - true).norm() <= 2 * (plain - true).norm() + 1e-5 * true.norm()
+
+
+def _tiny_in_bf16(tmp_path, **config):
+    model = {"name": "gpt2", "preset": "tiny", "layers": 1}
+    subject = subject_of(tmp_path, model=model, data={"batch_size": 2, "seq_len": 16}, precision="bf16", **config)
+    return subject, subject.batches(0)[0]
+
+
+@pytest.mark.parametrize("mode", ["eager", {"mode": "aot_eager", "fullgraph": True}], ids=["eager", "compiled"])
+def test_the_check_catches_a_faulty_loss_kernel(mode, tmp_path, monkeypatch):
+    monkeypatch.setattr(loss, "has_kernel", lambda device: True)
+    monkeypatch.setattr(loss, "sliced_loss", lambda *inputs: [1.2 * _plain_loss(*inputs[:4])])
+    subject, batch = _tiny_in_bf16(tmp_path, compile=mode)
+    with pytest.raises(WrongError, match="in the model"):
+        check_model(subject, batch, gradients(subject, [(batch, 1.0)]))
+
+
+@pytest.mark.parametrize(("compiler", "capability"), [("gcc", (8, 0)), (None, (8, 0)), ("gcc", (7, 5))])
+def test_a_gpu_without_the_loss_kernel_is_told_so(compiler, capability, tmp_path, monkeypatch):
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setattr(loss, "which", lambda name: compiler)
+    monkeypatch.setattr(loss, "find_spec", lambda name: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr("attnbench.training.reference.has_kernel", loss.has_kernel.__wrapped__)
+    subject, _ = _tiny_in_bf16(tmp_path)
+    assert subject.notes() == []
+    subject.device = torch.device("cuda", 0)
+    assert any("holds all logits" in note for note in subject.notes()) == (not compiler or capability < (8, 0))
 
 
 def test_a_compiled_block_computes_the_same(device):
