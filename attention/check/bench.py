@@ -20,6 +20,7 @@ Strides = tuple[tuple[int, ...], ...]
 OUTPUT = "the output"
 GRADIENTS = ("the gradient of q", "the gradient of k", "the gradient of v", "the gradient of the bias")
 _BY_TOKEN = (OUTPUT, *GRADIENTS[:3])
+_VALUES_IN_A_PART = 1 << 24  # of one tensor
 
 
 class WrongError(Exception):
@@ -34,6 +35,10 @@ class Inputs:
     output_gradient: Tensor
     bias: Tensor | None
     mask: Tensor | None
+
+    def take(self, rows: slice) -> "Inputs":
+        mask = None if self.mask is None else self.mask[rows]
+        return Inputs(self.q[rows], self.k[rows], self.v[rows], self.output_gradient[rows], self.bias, mask)
 
 
 def operator(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, mask: Tensor | None, plan: Plan) -> Tensor:
@@ -111,13 +116,22 @@ class Bench:
                 raise WrongError(f"{name} holds NaN or infinity")
         return self._real_part({name: orders[name].leave(x) if name in orders else x for name, x in results.items()})
 
+    @property
+    def parts(self) -> list[slice]:
+        """Rows for the oracle to take at a time. All at once, it would need several times the cell's own memory."""
+        problem, rows = self.problem, len(self.lengths.rows)
+        values = max(self.lengths.width, self.lengths.keys) * problem.heads * max(problem.qk_dim, problem.v_dim)
+        step = rows if "bias" in problem.features else max(1, _VALUES_IN_A_PART // values)  # a bias sums over all rows
+        return [slice(None)] if step >= rows else [slice(row, row + step) for row in range(0, rows, step)]
+
     def oracle(
-        self, inputs: Inputs, dtype: torch.dtype = torch.float64, *, hold_normaliser: bool = False
+        self, inputs: Inputs, rows: slice, dtype: torch.dtype = torch.float64, *, hold_normaliser: bool = False
     ) -> dict[str, Tensor]:
-        plan = Oracle(dtype, hold_normaliser=hold_normaliser).plan(self.problem, self.lengths)
+        plan = Oracle(dtype, hold_normaliser=hold_normaliser).plan(self.problem, self.lengths.take(rows))
+        inputs = inputs.take(rows)
         leaves = [x.to(dtype, copy=True) for x in (inputs.q, inputs.k, inputs.v)]
         bias = inputs.bias if inputs.bias is None or dtype != torch.float64 else inputs.bias.double()
-        return self._real_part(self._run(operator, plan, leaves, bias, inputs))
+        return self._real_part(self._run(operator, plan, leaves, bias, inputs), rows)
 
     def _run(
         self, function: Operator, plan: Plan, leaves: list[Tensor], bias: Tensor | None, inputs: Inputs
@@ -143,8 +157,8 @@ class Bench:
             results |= {name: gradient.clone() for name, gradient in zip(GRADIENTS, gradients, strict=False)}
         return results
 
-    def _real_part(self, results: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _real_part(self, results: dict[str, Tensor], rows: slice = slice(None)) -> dict[str, Tensor]:
         if self.lengths.of_keys.batching == "fixed":
             return results
         real = dict(zip(_BY_TOKEN, (self.real, self.real, self.real_keys, self.real_keys), strict=True))
-        return {name: x * real[name][..., None, None] if name in real else x for name, x in results.items()}
+        return {name: x * real[name][rows, :, None, None] if name in real else x for name, x in results.items()}

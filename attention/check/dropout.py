@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from attnbench.attention.check.bench import GRADIENTS, OUTPUT, Bench, WrongError
 from attnbench.attention.check.masks import probe_inputs
 from attnbench.attention.check.values import epsilon
@@ -15,7 +17,7 @@ def check_dropout(bench: Bench, steady: Bench) -> None:
     rate = bench.problem.pattern.dropout
     slack = 4 * epsilon(bench.problem.dtype)
     inputs = probe_inputs(bench)
-    whole = steady.oracle(inputs)[OUTPUT]
+    whole = torch.cat([steady.oracle(inputs, rows)[OUTPUT] for rows in steady.parts])
     seen = whole != 0
     # Each entry is one attention weight: dropped, or scaled up.
     gains, again = (bench.candidate(inputs)[OUTPUT] for _ in range(2))

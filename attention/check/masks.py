@@ -39,15 +39,17 @@ def _one_hot(bench: Bench, like: Tensor) -> Tensor:
 
 def check_mask(bench: Bench) -> None:
     inputs = probe_inputs(bench)
-    results, truth = bench.candidate(inputs), bench.oracle(inputs)
+    results = bench.candidate(inputs)
+    seen = [{name: x != 0 for name, x in bench.oracle(inputs, rows).items()} for rows in bench.parts]
     for name, marked in ((OUTPUT, inputs.v), (GRADIENTS[2], inputs.output_gradient)):
         if name not in results:
             continue
-        differs = (results[name] != 0) != (truth[name] != 0)
+        truth = torch.cat([part[name] for part in seen])
+        differs = (results[name] != 0) != truth
         if not differs.any():
             continue
         row, token, head, channel = differs.nonzero()[0].tolist()
         other = int(marked[row, :, head * marked.shape[2] // differs.shape[2], channel].argmax())
         query, key = (token, other) if name == OUTPUT else (other, token)
-        fault = "misses" if truth[name][row, token, head, channel] else "wrongly sees"
+        fault = "misses" if truth[row, token, head, channel] else "wrongly sees"
         raise WrongError(f"{name} shows another mask: in row {row}, query {query} {fault} key {key}")

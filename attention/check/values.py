@@ -18,31 +18,45 @@ def epsilon(dtype: torch.dtype) -> float:
     return 1e-5 if torch.get_float32_matmul_precision() == "highest" else torch.finfo(torch.float16).eps
 
 
-def row_error(result: Tensor, truth: Tensor, terms: Tensor | None = None) -> float:
-    """The worst row's error, relative to that row's size plus the size of a typical one.
+def row_error(result: Tensor, truth: Tensor) -> float:
+    return _worst(_distances(result, truth), truth.norm(dim=-1))
 
-    Where the truth is a difference, rounding errors have the size of its `terms`, however small the difference is.
-    """
-    norms = truth.norm(dim=-1) if terms is None else truth.norm(dim=-1).maximum(terms.norm(dim=-1))
+
+def _distances(result: Tensor, truth: Tensor) -> Tensor:
+    return (result.double() - truth).norm(dim=-1)  # type: ignore[no-any-return]
+
+
+def _worst(errors: Tensor, sizes: Tensor) -> float:
+    """The worst row's error, relative to that row's size plus the size of a typical one."""
     # Rows that are zero by construction (filler, a lone key's dq) say nothing about the typical size.
-    sized = norms[norms > 1e-12]
+    sized = sizes[sizes > 1e-12]
     typical = sized.square().mean().sqrt() if len(sized) else 1.0
-    return float(((result.double() - truth).norm(dim=-1) / (norms + typical)).max())
+    return float((errors / (sizes + typical)).max())
+
+
+def _compared(bench: Bench, inputs: Inputs, results: dict[str, Tensor], rows: slice) -> dict[str, Tensor]:
+    """For each token and head of these rows: its error, the plain formula's, and its size."""
+    truth, plain = bench.oracle(inputs, rows), bench.oracle(inputs, rows, bench.problem.dtype)
+    # dq and dk are the numerator's part less the normaliser's, and with one key those are equal. Softmax's are then
+    # small beside a typical row, unless few queries share many keys. Rounding errors have the size of those terms.
+    cancels = bench.problem.pattern.score == "linear" or bench.problem.padded_keys
+    terms = bench.oracle(inputs, rows, hold_normaliser=True) if cancels else truth
+    found = {}
+    for name, true in truth.items():
+        sizes = true.norm(dim=-1).maximum(terms[name].norm(dim=-1))
+        found[name] = torch.stack([_distances(results[name][rows], true), _distances(plain[name], true), sizes])
+    return found
 
 
 def check_values(bench: Bench) -> float:
     inputs = bench.random_inputs()
     results = bench.candidate(inputs)
-    truth, plain = bench.oracle(inputs), bench.oracle(inputs, bench.problem.dtype)
-    # dq and dk are the numerator's part less the normaliser's, and with one key those are equal. Softmax's are then
-    # small beside a typical row, unless few queries share many keys.
-    cancels = bench.problem.pattern.score == "linear" or bench.problem.padded_keys
-    terms = bench.oracle(inputs, hold_normaliser=True) if cancels else {}
+    parts = [_compared(bench, inputs, results, rows) for rows in bench.parts]
     worst = 0.0
     for name, result in results.items():
+        errors, plain_errors, sizes = torch.cat([part[name] for part in parts], dim=1)
         factor = OUTPUT_FACTOR if name == OUTPUT else _GRADIENT_FACTOR
-        tolerance = factor * row_error(plain[name], truth[name], terms.get(name)) + epsilon(bench.problem.dtype)
-        share = row_error(result, truth[name], terms.get(name)) / tolerance
+        share = _worst(errors, sizes) / (factor * _worst(plain_errors, sizes) + epsilon(bench.problem.dtype))
         if not share <= 1:  # a NaN tolerance is no pass
             raise WrongError(f"{name} is off by {times(share)} the tolerance{_cause(bench, inputs, name, result)}")
         worst = max(worst, share)

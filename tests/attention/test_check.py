@@ -11,7 +11,7 @@ from attnbench.attention.check import WrongError, check_operator
 from attnbench.attention.check.examples import EXAMPLES, example
 from attnbench.attention.registry import get_backend
 from attnbench.training.user_code import run_file
-from tests.helpers import FAULTS
+from tests.helpers import CPU, FAULTS
 
 run_file(Path(FAULTS))
 
@@ -69,3 +69,24 @@ def test_the_models_strides_are_used(device):
     assert check_operator(get_backend("assumes_contiguous"), problem, lengths) <= 1
     with pytest.raises(WrongError):
         check_operator(get_backend("assumes_contiguous"), problem, lengths, strides=((197 * 768, 768, 64, 1),) * 3)
+
+
+@pytest.mark.parametrize(
+    "label", ["padded", "causal packed", "mask", "padded keys", "dropout", "bias", "additive mask"]
+)
+def test_a_row_at_a_time_gives_the_same_share(label, monkeypatch):
+    arguments = (get_backend("honest"), *example(label, torch.float32, CPU))
+    whole = check_operator(*arguments)
+    monkeypatch.setattr("attnbench.attention.check.bench._VALUES_IN_A_PART", 1)
+    assert check_operator(*arguments) == pytest.approx(whole, rel=1e-6)
+
+
+def test_a_fault_in_the_last_part_is_found(device, monkeypatch):
+    monkeypatch.setattr("attnbench.attention.check.bench._VALUES_IN_A_PART", 1)
+    problem, _ = example("causal packed", torch.float32, device)
+    arguments = (get_backend("documents_leak"), problem, Lengths.packed([[50], [50], [20, 30]], 50))
+    with pytest.raises(WrongError, match="the output is off"):
+        check_operator(*arguments)
+    monkeypatch.setattr("attnbench.attention.check.check_values", lambda bench: 0.0)
+    with pytest.raises(WrongError, match="in row 2, query 20 wrongly sees key 0"):
+        check_operator(*arguments)
