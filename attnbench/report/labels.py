@@ -84,7 +84,7 @@ class CellNames:
 
 def show(value: Any) -> str:
     if isinstance(value, dict):
-        return "{" + ",".join(f"{key}: {show(item)}" for key, item in value.items()) + "}"
+        return "{" + ",".join(f"{key}: {show(item)}" for key, item in value.items() if item is not None) + "}"
     if isinstance(value, list | tuple):
         return "[" + ",".join(map(show, value)) + "]"
     return "default" if value is None else str(value).lower() if isinstance(value, bool) else short_name(str(value))
