@@ -7,7 +7,7 @@ import pytest
 from attnbench.config.experiment import Experiment
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def test_the_table_of_backends_is_current():
@@ -15,7 +15,7 @@ def test_the_table_of_backends_is_current():
     assert table in (ROOT / "docs/backends.md").read_text(encoding="utf-8"), "run: python docs/backends_table.py"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere_and_commands_are_accepted(page, monkeypatch):
     text = page.read_text(encoding="utf-8")
     assert text.startswith("# ")
