@@ -27,10 +27,11 @@ def fit_command(results: Results, cell: Cell, varying: list[str]) -> str | None:
     keys = [_SECTIONS.get(axis, axis) for axis in axes] + inside + [key for key in varying if key in changed] + sized
     fixed = ({"part": cell.part} if cell.part else {}) | {key: flat[key] for key in keys if key in flat}
     replaced = {*fixed, *axes, "sweep.add", "sweep.skip", *["data.tokens_per_batch"] * ("data.batch_size" in fixed)}
-    kept = [x for x in arguments if x.partition("=")[0] not in replaced and not x.startswith(("measure", "sweep"))]
-    settings = [
-        f"{key.removesuffix('.mode') if _only_mode(fixed, key) else key}={_typed(x)}" for key, x in fixed.items()
-    ]
+    kept = [x for x in arguments if _key(x) not in replaced and not x.startswith(("measure", "sweep"))]
+    # `compile=inductor` reads better, but would clash with an argument that sets the section.
+    if [key for key in fixed if key.startswith("compile.")] == ["compile.mode"] and "compile" not in map(_key, kept):
+        fixed = {"compile" if key == "compile.mode" else key: value for key, value in fixed.items()}
+    settings = [f"{key}={_typed(value)}" for key, value in fixed.items()]
     rules = [f"sweep.{name}=[]" for name in ("add", "skip") if name in sweep]
     return shlex.join(["attnbench", "fit", config, *kept, *settings, *rules])
 
@@ -45,11 +46,13 @@ def _holds(tree: dict[str, object], path: list[str]) -> bool:
     return path[0] in tree and (len(path) == 1 or (isinstance(branch, dict) and path[1] in branch))
 
 
-def _only_mode(fixed: dict[str, object], key: str) -> bool:
-    return [other for other in fixed if other.startswith("compile.")] == [key] == ["compile.mode"]
+def _key(argument: str) -> str:
+    return argument.partition("=")[0]
 
 
 def _typed(value: object) -> str:
+    if isinstance(value, dict):
+        value = {key: item for key, item in value.items() if item is not None}
     plain = isinstance(value, str) and value.replace("-", "_").isidentifier() and value not in ("true", "false", "null")
     return str(value) if plain else json.dumps(value, separators=(",", ": "))
 

@@ -21,7 +21,7 @@ def planned(config, *overrides):
         environment=Environment(versions={"torch": "2.11.0"}, device=CARD, platform="Linux"),
         config=plan.config,
         measure=plan.settings.measure,
-        cells=[Cell(id=c.id, group=c.group, baseline=c.baseline, config=c.config, check=check) for c in plan.cells],
+        cells=[Cell(**vars(cell), check=check) for cell in plan.cells],
     )
 
 

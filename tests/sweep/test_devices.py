@@ -77,6 +77,11 @@ def test_only_the_tasks_of_srun_are_ranks(monkeypatch):
         "llama model.args.num_hidden_layers=1,2",
         "quickstart 'compile=eager,{mode: inductor, fullgraph: true}' data.tokens_per_batch=8k data.seq_len=1k,2k",
         "quickstart model.preset=small,medium env.CHOICE=1,2 model.window=null,64",
+        "gpt2 'compile={mode: inductor, fullgraph: true}' attention=sdpa,flex",
+        "cases/nested part=training",
+        "cases/neighborhood part=model",
+        "cases/performer part=lengths",
+        "cases/xformers part=gpt2",
     ],
 )
 def test_the_fit_command_names_exactly_the_winner(command):
