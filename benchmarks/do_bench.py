@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from triton.testing import do_bench
 
 from attnbench.results.store import load
 from attnbench.training.loop import Feed
@@ -17,6 +16,10 @@ from attnbench.training.subjects import make_subject
 
 
 def main(folder: str) -> None:
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs a GPU.")
+    from triton.testing import do_bench
+
     torch.autograd.set_multithreading_enabled(False)  # as in a trial
     for cell in load(folder).cells:
         if not cell.metrics or cell.metrics.step_ms < 1:

@@ -11,7 +11,6 @@ from collections.abc import Callable
 
 import torch
 from torch.profiler import ProfilerActivity, profile
-from triton.testing import do_bench
 
 from attnbench.attention import Buckets, Lengths, Neighborhood, Pattern
 from attnbench.attention.backend import UnavailableError
@@ -62,6 +61,10 @@ def kernel_ms(step: Callable[[], None]) -> float:
 
 
 def main(*names: str) -> None:
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs a GPU.")
+    from triton.testing import do_bench
+
     torch.autograd.set_multithreading_enabled(False)
     rows = []
     for comparison in names or COMPARISONS:

@@ -2,7 +2,7 @@
 
 python benchmarks/peers.py [gpt2 | t5]
 
-Each setting compiles in a process of its own, side by side, and is then timed alone. On CPU the models are tiny.
+Each setting compiles in a process of its own, side by side, and is then timed alone. It needs a GPU.
 """
 
 import multiprocessing
@@ -10,6 +10,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from statistics import median
 
@@ -19,8 +20,7 @@ import torch
 from torch import Tensor, nn
 from transformers import GPT2Config, GPT2LMHeadModel, T5Config, T5EncoderModel
 
-ON_GPU = torch.cuda.is_available()
-DEVICE = "cuda" if ON_GPU else "cpu"
+DEVICE = "cuda"
 SETTINGS = [
     ("gpt2", "sdpa", "inductor"),
     ("gpt2", "sdpa", "reduce-overhead"),
@@ -36,21 +36,21 @@ def gpt2(attention: str) -> tuple[nn.Module, Callable[[], Tensor]]:
     """With the padded vocabulary and the fused GELU, which are faster than its defaults."""
     config = GPT2Config(
         vocab_size=50304,
-        n_layer=12 if ON_GPU else 1,
+        n_layer=12,
         activation_function="gelu_pytorch_tanh",
         use_cache=False,
         attn_implementation=attention,
         **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0),
     )
-    model, ids = GPT2LMHeadModel(config), torch.randint(50257, (16, 1024) if ON_GPU else (1, 8))
+    model, ids = GPT2LMHeadModel(config), torch.randint(50257, (16, 1024))
     return model, lambda: model(ids, labels=ids).loss
 
 
 def t5(attention: str) -> tuple[nn.Module, Callable[[], Tensor]]:
     """With the output layer on 15% of the tokens, as ours has it."""
-    sizes = {"d_model": 768, "d_ff": 3072, "num_heads": 12, "num_layers": 12 if ON_GPU else 1}
+    sizes = {"d_model": 768, "d_ff": 3072, "num_heads": 12, "num_layers": 12}
     model = T5EncoderModel(T5Config(**sizes, dropout_rate=0.0, attn_implementation=attention))
-    ids = torch.randint(32128, (4, 4096) if ON_GPU else (1, 8))
+    ids = torch.randint(32128, (4, 4096))
     masked = torch.randperm(ids.shape[1])[: round(0.15 * ids.shape[1])]
 
     def loss() -> Tensor:
@@ -64,20 +64,19 @@ def measure(name: str, attention: str, mode: str, parent: Connection) -> None:
     torch.autograd.set_multithreading_enabled(False)
     with torch.device(DEVICE):
         model, loss = {"gpt2": gpt2, "t5": t5}[name](attention)
-    loss = torch.compile(loss, mode="default" if mode == "inductor" else mode, disable=not ON_GPU)
+    loss = torch.compile(loss, mode="default" if mode == "inductor" else mode)
     optimizer = torch.optim.AdamW(model.train().parameters(), fused=True)
 
     def step_seconds(steps: int) -> float:
         start = time.perf_counter()
         for _ in range(steps):
             torch.compiler.cudagraph_mark_step_begin()
-            with torch.autocast(DEVICE, torch.bfloat16, enabled=ON_GPU):
+            with torch.autocast(DEVICE, torch.bfloat16):
                 value = loss()
             value.backward()
             optimizer.step()
             optimizer.zero_grad()
-        if ON_GPU:
-            torch.cuda.synchronize()
+        torch.cuda.synchronize()
         return (time.perf_counter() - start) / steps
 
     step_seconds(3)
@@ -86,7 +85,7 @@ def measure(name: str, attention: str, mode: str, parent: Connection) -> None:
     parent.recv()
     steps = max(3, round(SECONDS / step_seconds(WARM_UP)))
     seconds = median(step_seconds(steps) for _ in range(WINDOWS))
-    parent.send(f"{1000 * seconds:.1f} ms, {torch.cuda.max_memory_allocated() / 2**30 if ON_GPU else 0:.1f} GiB")
+    parent.send(f"{1000 * seconds:.1f} ms, {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB")
 
 
 def answer(child: Connection) -> str | None:
@@ -97,9 +96,13 @@ def answer(child: Connection) -> str | None:
 
 
 def main(*names: str) -> None:
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs a GPU.")
     context, children = multiprocessing.get_context("fork"), {}
-    for setting in SETTINGS:
-        if setting[0] in (names or setting):
+    for setting in (setting for setting in SETTINGS if not names or setting[0] in names):
+        if "flash_attention_2" in setting and not find_spec("flash_attn"):  # transformers would download a kernel
+            print(f"{', '.join(setting)}: flash-attn is not installed")
+        else:
             children[setting], theirs = context.Pipe()
             context.Process(target=measure, args=(*setting, theirs)).start()
             theirs.close()
@@ -109,6 +112,7 @@ def main(*names: str) -> None:
             child.send("go")
         print(f"{', '.join(setting)}: {(ready[setting] and answer(child)) or 'failed, with the error above'}")
         answer(child)  # until it has left the GPU
+    sys.exit(not all(ready.values()))
 
 
 if __name__ == "__main__":
