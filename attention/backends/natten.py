@@ -13,7 +13,7 @@ from attnbench.attention.lengths import Lengths
 from attnbench.attention.plan import Plan
 from attnbench.attention.problem import Problem
 
-_INSTALL = "pip install natten (it compiles its kernels; natten.org lists built wheels)"
+_INSTALL = "pip install natten==0.21.7 (it compiles its kernels; natten.org lists built wheels)"
 _FEATURES = {"cuda": {"neighborhood", "gqa"}}
 
 

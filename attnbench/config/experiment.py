@@ -50,7 +50,13 @@ class Experiment:
         parts = self._layers[machine.device]
         expansions = {name: Expansion(layer, machine, self.place, self.folder) for name, layer in parts.items()}
         scaled_down = machine.device == "cpu" and self._has_cpu_section
-        return RunPlan(self._settings(machine.device), cells_of_parts(expansions), described(expansions), scaled_down)
+        try:
+            cells = cells_of_parts(expansions)
+        except InputError as error:
+            if scaled_down:
+                raise InputError(f"{error} (on CPU, the config's `on_cpu` section applies)") from None
+            raise
+        return RunPlan(self._settings(machine.device), cells, described(expansions), scaled_down)
 
     def require_fit(self, rank: Rank | None) -> None:
         """Raises InputError for what only `run` can do."""

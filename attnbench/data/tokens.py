@@ -49,7 +49,10 @@ class TokenBatches:
                 successors[number, at : at + len(tokens[1:])] = tokens[1:]
                 at += length
         if (highest := max(ids.max(), successors.max())) >= self.vocab:
-            raise InputError(f"the data holds token {highest}, but the model's vocabulary has {self.vocab}. Raise that")
+            raise InputError(
+                f"the data holds token {highest}, but the model's vocabulary has {self.vocab}. "
+                "Raise model.vocab, or the vocabulary's size in model.args"
+            )
         lengths = Lengths(tuple(tuple(length for _, length in row) for row in rows), self.width, self.settings.batching)
         arrays: dict[str, NDArray[Any]] = {"input_ids": ids, "positions": positions, "labels": successors}
         if self.objective == "masked":

@@ -203,4 +203,7 @@ class Fitting:
         trial = trial_of(
             self.loop, window, round=0, warmup_steps=self.step - count, steady=True, loss=self.history.losses[-1]
         )
-        self.connection.send(Fitted(self._record(), trial, self.logs.notes if self.logs else []))
+        notes = list(self.logs.notes) if self.logs else []
+        if self.step == first:
+            notes.append(f"Nothing was trained: the checkpoint is at step {first}, and train.steps is the total.")
+        self.connection.send(Fitted(self._record(), trial, notes))

@@ -43,7 +43,9 @@ def _noisy(cell: Cell) -> Iterator[str]:
 
 def _fallback(cell: Cell) -> Iterator[str]:
     if cell.profile and cell.profile.fallback:
-        yield f"{cell.profile.fallback}. Try attention=sdpa_flash, whose refusal names the cause"
+        chose = cell.config.attention == "sdpa"
+        remedy = "Try attention=sdpa_flash, whose refusal names the cause" if chose else "This row times what ran"
+        yield f"{cell.profile.fallback}. {remedy}"
     if (record := cell.compile) and record.back_to_eager:
         yield f"this row is compiled in name only: {record.back_to_eager}. Remove what it breaks or recompiles on"
     if record and record.cuda_graphs is False:

@@ -195,3 +195,16 @@ def test_parts_have_their_own_keys_on_top_of_the_shared_ones():
 def test_bad_parts_and_padded_keys(config, message):
     with pytest.raises(InputError, match=message):
         cells_of(config)
+
+
+def test_dropping_the_added_cells_drops_a_baseline_among_them():
+    cells = cells_of("video", "sweep.add=[]", device="cuda")
+    baselines = {cell.baseline for cell in cells}
+    assert [(c.config.attention, c.config.model.kernel_size) for c in cells if c.id in baselines] == [
+        ("sdpa", (7, 7, 11))
+    ]
+
+
+def test_an_error_at_cpu_size_says_that_the_config_was_scaled_down():
+    with pytest.raises(InputError, match=r"exceeds the 4 tokens .*`on_cpu`"):
+        cells_of("video", "model.kernel_size=[7,7,11]")

@@ -167,6 +167,7 @@ def test_a_finished_checkpoint_can_be_resumed_without_a_step(tmp_path):
     (first,) = tiny_fit(tmp_path / "a", train={"steps": 3}).cells
     (again,) = tiny_fit(tmp_path / "b", train={"steps": 3, "resume": tmp_path / "a/training/checkpoint.pt"}).cells
     assert (again.status, again.fit) == ("ok", first.fit)
+    assert ["Nothing was trained" in " ".join(cell.notes) for cell in (first, again)] == [False, True]
 
 
 def test_the_schedule():
