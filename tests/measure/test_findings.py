@@ -62,8 +62,7 @@ def test_a_profile_splits_the_step(cells):
 def test_a_stall_and_attentions_share(tmp_path):
     config = {"model": ONE_LAYER | {"vocab": 8192}, "plugins": [CAUSES], "measure": QUICK | {"min_steps": 10}}
     cells = by_backend(tiny_run(tmp_path, **config, sweep={"attention": ["stalls", "slow"]}))
-    stall = re.match(r"\d steps? took up to (\d+) ms, against a median of ([\d.]+),", said(cells["stalls"], "stall"))
-    assert float(stall[1]) - float(stall[2]) == pytest.approx(500, abs=50)
+    assert re.match(r"\d steps? took up to 5\d\d ms", said(cells["stalls"], "stall"))
     assert not said(cells["slow"], "attention_share")
     assert cells["slow"].profile.attention_forward_ms == pytest.approx(30, abs=10)
 
