@@ -51,8 +51,6 @@ def _key(argument: str) -> str:
 
 
 def _typed(value: object) -> str:
-    if isinstance(value, dict):
-        value = {key: item for key, item in value.items() if item is not None}
     plain = isinstance(value, str) and value.replace("-", "_").isidentifier() and value not in ("true", "false", "null")
     return str(value) if plain else json.dumps(value, separators=(",", ": "))
 

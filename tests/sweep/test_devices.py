@@ -95,3 +95,12 @@ def test_the_fit_command_names_exactly_the_winner(command):
         assert standings(results.cells, 1)[winner.group].best is winner
         arguments = shlex.split(fit_commands(results)[winner.group])[2:]
         assert [cell.id for cell in cells_of(*arguments, device="cuda")] == [winner.id], arguments
+
+
+def test_the_fit_command_keeps_a_null_that_undoes_the_files_value(tmp_path):
+    (config := tmp_path / "lengths.yaml").write_text(
+        "model: gpt2\n"
+        "data: {batching: padded, lengths: {distribution: lognormal, median: 300}}\n"
+        "sweep: {data.lengths: [{median: 100}, {distribution: uniform, median: null}]}\n"
+    )
+    test_the_fit_command_names_exactly_the_winner(str(config))
