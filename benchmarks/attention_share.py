@@ -27,7 +27,8 @@ def main(folder: str, *backends: str) -> None:
         assert cell.metrics
         assert cell.profile
         saved = 1 - cell.metrics.it_per_s / without[mode]
-        share = cell.profile.attention_share or 0
+        share = cell.profile.attention_share
+        assert share is not None
         difference = f"{100 * (share - saved):+.1f} points"
         print(f"{cell.config.attention}, {mode}: profile {share:.1%}, saved {saved:.1%} ({difference})")
 
