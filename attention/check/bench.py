@@ -119,10 +119,12 @@ class Bench:
     @property
     def parts(self) -> list[slice]:
         """Rows for the oracle to take at a time. All at once, it would need several times the cell's own memory."""
-        problem, rows = self.problem, len(self.lengths.rows)
+        problem = self.problem
+        if "bias" in problem.features:
+            return [slice(None)]  # its gradient is a sum over all rows
         values = max(self.lengths.width, self.lengths.keys) * problem.heads * max(problem.qk_dim, problem.v_dim)
-        step = rows if "bias" in problem.features else max(1, _VALUES_IN_A_PART // values)  # a bias sums over all rows
-        return [slice(None)] if step >= rows else [slice(row, row + step) for row in range(0, rows, step)]
+        step = max(1, _VALUES_IN_A_PART // values)
+        return [slice(row, row + step) for row in range(0, len(self.lengths.rows), step)]
 
     def oracle(
         self, inputs: Inputs, rows: slice, dtype: torch.dtype = torch.float64, *, hold_normaliser: bool = False

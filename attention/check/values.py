@@ -40,10 +40,12 @@ def _compared(bench: Bench, inputs: Inputs, results: dict[str, Tensor], rows: sl
     # dq and dk are the numerator's part less the normaliser's, and with one key those are equal. Softmax's are then
     # small beside a typical row, unless few queries share many keys. Rounding errors have the size of those terms.
     cancels = bench.problem.pattern.score == "linear" or bench.problem.padded_keys
-    terms = bench.oracle(inputs, rows, hold_normaliser=True) if cancels else truth
+    terms = bench.oracle(inputs, rows, hold_normaliser=True) if cancels else {}
     found = {}
     for name, true in truth.items():
-        sizes = true.norm(dim=-1).maximum(terms[name].norm(dim=-1))
+        sizes = true.norm(dim=-1)
+        if terms:
+            sizes = sizes.maximum(terms[name].norm(dim=-1))
         found[name] = torch.stack([_distances(results[name][rows], true), _distances(plain[name], true), sizes])
     return found
 

@@ -50,10 +50,10 @@ def prepare(subject: Subject) -> Prepared:
         compile_record = _compile(subject, backend, sites, steps)
         checked, needed, candidate = _trial_run(subject, batch)
         _release_graphs(subject)
-        operator_share = _check_sites(subject, backend, sites, config.compile)
+    operator_share = _check_sites(subject, backend, sites, config.compile)
+    if config.compile.enabled:
         _release_graphs(subject)
     else:
-        operator_share = _check_sites(subject, backend, sites, config.compile)
         copies = layout_copies(backend, sites)
     with _with_room_for_the_reference(subject):
         if not config.compile.enabled:
