@@ -90,13 +90,12 @@ class FitJob(TrainingJob):
 
 @dataclass(frozen=True)
 class TrialJob(TrainingJob):
-    """Answered with AtGate; then, once released, with a Trial and perhaps Profiled."""
+    """Answered with Built and then AtGate, each of which waits to be released; then a Trial and perhaps Profiled."""
 
     measure: MeasureSettings
     round: int
     profile: bool
     trace: Path | None
-    lane: int  # the trials of one lane make their first steps in turn, since memory would not hold them all
 
 
 @dataclass(frozen=True)
@@ -131,6 +130,11 @@ class Prepared:
     notes: list[str]
     batch: str | None
     footprint: Footprint  # an estimate
+
+
+@dataclass(frozen=True)
+class Built:
+    """Idle, until memory has room for its first steps."""
 
 
 @dataclass(frozen=True)

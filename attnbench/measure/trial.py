@@ -7,13 +7,11 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
-from filelock import FileLock
-
 from attnbench.attention.backend import Backend
 from attnbench.attention.check import WrongError
 from attnbench.measure.attention_time import AttentionTimer
 from attnbench.measure.compile_log import CompileTimer
-from attnbench.measure.jobs import AtGate, TrialJob
+from attnbench.measure.jobs import AtGate, Built, TrialJob
 from attnbench.measure.memory import footprint_at_rest, forget_peak, lasting_parts, require_within_limit, with_cuda_peak
 from attnbench.measure.profile import profile_steps
 from attnbench.measure.timer import Clock, SharedClock, Window, time_window, warm_up
@@ -44,11 +42,12 @@ def _steps(
     ranks, compiling = loop.feed.ranks, CompileTimer()
     clock = Clock(device) if ranks.count == 1 else SharedClock(device, ranks.highest)
     timed_batches = subject.batches(config.train.seed + job.round)  # the same for all cells of the round
-    with FileLock(subject.data_cache.with_name(f"lane-{job.lane}-{ranks.index}.lock")):
-        for _ in range(subject.starting_steps):
-            yield
-        clock.settled()
-        footprint = footprint_at_rest(subject)
+    connection.send(Built())
+    connection.recv()
+    for _ in range(subject.starting_steps):
+        yield
+    clock.settled()
+    footprint = footprint_at_rest(subject)
     # What imports and compiling left behind would make one full collection a stall of a good part of a second.
     gc.collect()
     gc.freeze()

@@ -1,8 +1,4 @@
-"""Times the cells, one at a time.
-
-Starting a trial takes longer than timing it, so as many as fit in memory start together, those of later rounds too.
-Each then sleeps at a gate until the device is its alone.
-"""
+"""Times the cells, one at a time. The others of a wave sleep at their gates."""
 
 import random
 from collections import Counter
@@ -14,15 +10,12 @@ import psutil
 from attnbench.measure.gpu import Gpus
 from attnbench.measure.jobs import AtGate, Failed, Profiled, TrialJob
 from attnbench.results.record import Cell, Trial
-from attnbench.sweep.pool import capacity, room_in_memory
-from attnbench.sweep.processes import Child, first_with_news
+from attnbench.sweep.processes import Child
 from attnbench.sweep.state import Run, may_be_crowding
 from attnbench.sweep.team import Team
+from attnbench.sweep.waves import next_wave, start_wave
 
 _SHARE_OF_FREE_MEMORY = 0.85
-_TRIALS_FOR_A_CORE = 3  # in one wave; more would only put off the first result
-
-Started = tuple[Child | Team, AtGate | Failed]
 
 
 class Rounds:
@@ -37,28 +30,23 @@ class Rounds:
         self.run.progress.stage(title, rounds * len(cells))
         waiting = [cell for _ in range(rounds) for cell in random.sample(cells, len(cells))]
         while waiting and not self.run.out_of_time:
-            wave, lanes = self._next_wave(waiting)
-            waiting = [cell for cell in (*self._time_wave(wave, lanes), *waiting[len(wave) :]) if _is_alive(cell)]
+            free = (self.gpu.free_bytes() or 0) if self.gpu else psutil.virtual_memory().available // 2
+            room = _SHARE_OF_FREE_MEMORY * free
+            wave = next_wave(waiting, room)
+            waiting = [cell for cell in (*self._time_wave(wave, room), *waiting[len(wave) :]) if _is_alive(cell)]
 
-    def _next_wave(self, waiting: list[Cell]) -> tuple[list[Cell], int]:
-        """As many cells as can wait in memory while one of them works, and how many could work at once."""
-        free = (self.gpu.free_bytes() or 0) if self.gpu else psutil.virtual_memory().available // 2
-        room, extra, size, lanes = _SHARE_OF_FREE_MEMORY * free, 1, 0, 1
-        for cell in waiting[: min(_TRIALS_FOR_A_CORE * capacity(), room_in_memory())]:
-            if not (footprint := cell.footprint) or cell.config.devices > 1:
-                break
-            room -= footprint.waiting_bytes
-            extra = max(extra, footprint.working_bytes - footprint.waiting_bytes)
-            if room < extra:
-                break
-            size, lanes = size + 1, int(room // extra)
-        return waiting[: max(1, size)], lanes
-
-    def _time_wave(self, wave: list[Cell], lanes: int) -> Iterator[Cell]:
+    def _time_wave(self, wave: list[Cell], room: float) -> Iterator[Cell]:
         """Yields a cell for each trial that it is still owed."""
-        run = self.run
+        run, earlier = self.run, Counter[str]()
+
+        def start(cell: Cell) -> Child | Team:
+            child = run.start(self._job(cell, len(cell.trials) + earlier[cell.id]))
+            stack.callback(child.close)
+            earlier[cell.id] += 1
+            return child
+
         with ExitStack() as stack:
-            for cell, (child, gate) in zip(wave, self._started(wave, lanes, stack), strict=True):
+            for cell, (child, gate) in zip(wave, start_wave(wave, room, start), strict=True):
                 assert isinstance(child.job, TrialJob)
                 if not _is_alive(cell) or child.job.round != len(cell.trials):  # an earlier one is to be repeated
                     child.close()
@@ -79,31 +67,10 @@ class Rounds:
                 else:
                     self._keep(cell, *outcome)
 
-    def _started(self, wave: list[Cell], lanes: int, stack: ExitStack) -> list[Started]:
-        """One for each core at a time, the compiled ones first since they take longest."""
-        waiting = sorted(enumerate(wave), key=lambda entry: not entry[1].config.compile.enabled)
-        earlier: Counter[str] = Counter()
-        starting: dict[Child | Team, int] = {}
-        started: dict[int, Started] = {}
-        width = capacity()
-        while waiting or starting:
-            while waiting and len(starting) < width:
-                place, cell = waiting.pop(0)
-                child = self.run.start(self._job(cell, len(cell.trials) + earlier[cell.id], len(waiting) % lanes))
-                stack.callback(child.close)
-                starting[child] = place
-                earlier[cell.id] += 1
-            child = first_with_news(starting)
-            gate = child.receive()
-            started[starting.pop(child)] = child, gate
-            if isinstance(gate, Failed):
-                child.close()
-        return [started[place] for place in range(len(wave))]
-
-    def _job(self, cell: Cell, number: int, lane: int) -> TrialJob:
+    def _job(self, cell: Cell, number: int) -> TrialJob:
         run, measure = self.run, self.run.results.measure
         trace = run.folder.path.resolve() / "traces" / f"{cell.id}.json" if measure.trace else None
-        return TrialJob(run.workplace, cell.id, cell.sized_config, None, measure, number, number == 0, trace, lane)
+        return TrialJob(run.workplace, cell.id, cell.sized_config, None, measure, number, number == 0, trace)
 
     def _time_one(self, child: Child | Team, profile: bool) -> tuple[Trial, Profiled | Failed | None] | Failed:
         gpu, heat = self.gpu, []

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from attnbench.measure.jobs import AtGate, Failed, Prepared, Workplace
+from attnbench.measure.jobs import AtGate, Built, Failed, Prepared, Workplace
 from attnbench.results.record import Footprint, Trial
-from attnbench.sweep import preparation, rounds
+from attnbench.sweep import preparation, rounds, waves
 from attnbench.sweep.folder import RunFolder
 from attnbench.sweep.progress import Progress
 from attnbench.sweep.state import Run
@@ -18,8 +18,9 @@ SAMPLES = {"seconds": 1, "step_ms": [1000], "tokens": 1, "slots": 1, "flops": No
 
 
 class Child:
-    def __init__(self, job, events, outcome):
+    def __init__(self, job, events, outcome, footprint):
         self.job, self.events, self.outcome, self.state = job, events, outcome, "started"
+        self.footprint = footprint
         self.pipes, self.name = [], (job.config.attention, getattr(job, "round", None))
         events.append(("start", *self.name))
 
@@ -27,12 +28,18 @@ class Child:
         return True
 
     def release(self):
-        self.events.append(("release", *self.name))
-        self.state = "released"
+        self.state = {"built": "stepping", "at gate": "released"}[self.state]
+        self.events.append(("release" if self.state == "released" else "step", *self.name))
 
     def receive(self, meanwhile=None):
+        assert self.state not in ("built", "at gate")
         if self.state == "started" and self.name[1] is not None:
-            return AtGate(SMALL)
+            self.state = "built"
+            return Built()
+        if self.state == "stepping":
+            self.state = "at gate"
+            self.events.append(("rest", *self.name))
+            return AtGate(self.footprint)
         answered, self.state = self.state == "answered", "answered"
         return None if answered else self.outcome(self.job)
 
@@ -44,14 +51,14 @@ class Child:
 
 @pytest.fixture
 def make_run(tmp_path, monkeypatch):
-    for module in (rounds, preparation):
+    for module in (waves, preparation):
         monkeypatch.setattr(module, "capacity", lambda: 4)
-    monkeypatch.setattr(rounds, "room_in_memory", lambda: 100)
+    monkeypatch.setattr(waves, "room_in_memory", lambda: 100)
 
-    def make(backends, outcome):
+    def make(backends, outcome, real=None):
         run = Run(planned({"sweep": {"attention": backends}}), RunFolder(tmp_path), Workplace("cpu"), Progress())
         events = []
-        run.start = lambda job: Child(job, events, outcome)
+        run.start = lambda job: Child(job, events, outcome, (real or {}).get(job.config.attention, SMALL))
         for cell in run.results.cells:
             cell.footprint = SMALL
         return run, events
@@ -73,8 +80,36 @@ def timed(events):
 def test_three_rounds_start_together_and_are_timed_in_turn(make_run):
     run, events = make_run(["a", "b", "c"], trial)
     rounds.Rounds(run, None).time(run.results.cells, 3)
-    assert [event[0] for event in events[:9]] == ["start"] * 9
+    kinds = [event[0] for event in events]
+    assert kinds[: kinds.index("release")].count("rest") == 9
     assert [number for _, number in timed(events)] == [0, 0, 0, 1, 1, 1, 2, 2, 2]
+
+
+def card(free):
+    return SimpleNamespace(free_bytes=lambda: free / 0.85, too_hot=lambda: False, foreign_load=lambda: 0)
+
+
+def test_first_steps_overlap_as_far_as_memory_allows(make_run, monkeypatch):
+    sizes = dict.fromkeys("abc", SMALL) | {"large": Footprint(working_bytes=9, waiting_bytes=1)}
+    run, events = make_run(list(sizes), trial, sizes)
+    for cell in run.results.cells:
+        cell.footprint = sizes[cell.config.attention]
+    # All are built before any is through its steps, as when compiling takes long.
+    monkeypatch.setattr(waves, "first_with_news", lambda children: min(children, key=lambda c: c.state != "started"))
+    rounds.Rounds(run, card(16.5)).time(run.results.cells, 2)
+    held, overlaps = {}, []
+    for kind, name, number in events:
+        held[name, number] = {"step": sizes[name].working_bytes, "close": 0}.get(kind, sizes[name].waiting_bytes)
+        assert sum(held.values()) <= 16
+        overlaps.append(sum(size > 1 for size in held.values()))
+    assert max(overlaps) >= 3  # although two of the large one would not fit
+    assert len(timed(events)) == 8
+
+
+def test_a_wave_whose_footprints_were_too_low_still_starts(make_run):
+    run, events = make_run(["a", "b"], trial, dict.fromkeys("ab", Footprint(working_bytes=60, waiting_bytes=50)))
+    rounds.Rounds(run, card(100)).time(run.results.cells, 3)
+    assert len(timed(events)) == 6
 
 
 def test_a_disturbed_trial_is_repeated_before_the_cells_later_ones(make_run):
