@@ -4,17 +4,30 @@ python benchmarks/attention_share.py RUN_FOLDER [BACKEND ...]
 """
 
 import sys
+from typing import Any
 
 from bare_loop import cells_of, in_a_new_process
 from torch import Tensor
+from torch.autograd import Function
 
 from attnbench.attention import Plan, register
 
 
+class Trivial(Function):
+    """A new tensor, and gradients for q, k and v. Even `q + k + v` would take 3% of an eager GPT-2's step."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return v.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return gradient, gradient, gradient
+
+
 @register("trivial", supports={"causal"})
 def trivial(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
-    """The least that still gives q, k and v their gradients."""
-    return q + k + v
+    return Trivial.apply(q, k, v)
 
 
 def main(folder: str, *backends: str) -> None:

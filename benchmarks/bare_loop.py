@@ -21,6 +21,7 @@ from attnbench.models.layers import plan_for
 from attnbench.models.settings import GPT2Settings
 from attnbench.results.record import Cell
 from attnbench.results.store import load
+from attnbench.training.compiling import compiled
 
 WARM_UP, WINDOWS = 10, 3
 
@@ -33,7 +34,7 @@ def time_cell(config: CellConfig, steps: int, device_name: str, scratch: Path) -
     torch.autograd.set_multithreading_enabled(False)
     model = GPT2(config.model, config.data.seq_len).to(device)
     use(model, config.attention)
-    forward = torch.compile(model) if config.compile.enabled else model
+    forward = compiled(model, config.compile)
     optimizer = torch.optim.AdamW(model.parameters(), lr=config.train.lr, fused=True)
     batches = reference_batches(config, 0, scratch)
     autocast = torch.autocast(
