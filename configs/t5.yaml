@@ -3,7 +3,7 @@
 model: {name: t5, preset: small}
 data: {name: text, batch_size: 8, seq_len: 2048}
 sweep:
-  attention: [sdpa, sdpa_efficient, flex, xformers, fused_bias, naive]
+  attention: [sdpa, sdpa_efficient, sdpa_math, flex, xformers, fused_bias, naive]
   compile: [eager, inductor]
   add:
     - {model.position: rope, attention: flash_attn}
