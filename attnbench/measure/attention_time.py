@@ -4,6 +4,7 @@ Inside a compiled model it cannot be told apart, since the compiler fuses across
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,9 +24,12 @@ _REPEATS = 3
 _BATCHES = 9
 
 
-def _twice(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, mask: Tensor | None, plan: Plan) -> Tensor:
+def _twice(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, mask: Tensor | None, plan: Plan, q2: Tensor, k2: Tensor
+) -> Tensor:
+    """With the same q and k in both calls, a compiler would work out an unfused backend's scores once."""
     plan = plan.bind(bias, mask)
-    return plan.backend.call(q, k, plan.backend.call(q, k, v, plan), plan)
+    return plan.backend.call(q2, k2, plan.backend.call(q, k, v, plan), plan)
 
 
 def _reordering(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, mask: Tensor | None, plan: Plan) -> Tensor:
@@ -49,12 +53,12 @@ class AttentionTimer:
         if settings.cuda_graphs:
             settings = settings.model_copy(update={"options": settings.options | {"triton.cudagraphs": False}})
         self.terms = [
-            (site, compiled(function, settings), weight)
+            (partial(self._stepper, site, compiled(function, settings), twice=function is _twice), weight)
             for site in subject.sites(candidates[len(candidates) // 2])
             for function, weight in _terms(site)
         ]
-        for site, function, _ in self.terms:
-            self._stepper(site, function)()
+        for stepper, _ in self.terms:
+            stepper()()
         if subject.device.type == "cuda":
             torch.cuda.empty_cache()
 
@@ -62,8 +66,8 @@ class AttentionTimer:
         """Milliseconds in one step: forward, and backward."""
         device, train = self.subject.device, self.subject.config.train
         forward = backward = 0.0
-        for site, function, weight in self.terms:
-            step = self._stepper(site, function)
+        for stepper, weight in self.terms:
+            step = stepper()
             step()
             steps: Any = traced(device, _REPEATS) if device.type == "cuda" else clocked(_REPEATS)
             try:
@@ -76,10 +80,13 @@ class AttentionTimer:
             backward += weight * train.accumulate * times.get("backward", 0.0)
         return max(0.0, forward), max(0.0, backward + forward * train.checkpointing)
 
-    def _stepper(self, site: Site, function: Callable[..., Tensor]) -> Callable[[], None]:
+    def _stepper(self, site: Site, function: Callable[..., Tensor], *, twice: bool) -> Callable[[], None]:
         subject = self.subject
         bench = Bench(self.backend, site.problem, site.lengths, site.strides)
         arguments, gradient = operator_inputs(bench, reordered=not site.plans_each_call or bool(site.strides))
+        if twice:
+            others, _ = operator_inputs(bench, reordered=True)
+            arguments |= {"q2": others["q"], "k2": others["k"]}
 
         def step() -> None:
             phases.begin("forward")

@@ -1,6 +1,7 @@
 """What looks into a backend must work with every one."""
 
 import pytest
+from torch.profiler import profile
 
 from attnbench.measure.attention_time import AttentionTimer
 from attnbench.measure.copies import layout_copies
@@ -28,3 +29,16 @@ def test_attention_is_timed_and_its_copies_are_found(name, model, data, device, 
     assert copies or name != "nested"
     assert not copies or name not in ("flash_attn", "flex")
     assert min(AttentionTimer(subject, backend).measure()) > 0
+
+
+def test_the_compiler_cannot_share_scores_between_the_two_calls_with_a_bias(tmp_path):
+    """Or a further layer would seem to cost one matmul, and attention's share would be half of what it is."""
+    matmuls = {}
+    for mode in ("eager", "aot_eager"):
+        model = {"name": "t5", "preset": "tiny"}
+        subject = subject_of(tmp_path, model=model, data=TEXT, attention="naive", compile=mode)
+        timer = AttentionTimer(subject, backend_or_skip("naive", subject.problems()[0]))
+        with profile() as trace:
+            timer.measure()
+        matmuls[mode] = sum(event.name in ("aten::bmm", "aten::baddbmm") for event in trace.events())
+    assert matmuls["aot_eager"] == matmuls["eager"] > 0
