@@ -5,9 +5,11 @@ from attnbench.report.labels import cell_label, varying_by_part
 from attnbench.report.table import Table
 from attnbench.report.training import fit_command
 from attnbench.results.ranking import Standing, standings
-from attnbench.results.record import Results
+from attnbench.results.record import Cell, Results
 
 _UNMEASURED = ("missing", "broken", "pending", "timeout")
+_WAITING = ("launch_bound", "input_bound")
+_CLEARLY_LESS = 0.85
 
 
 def recommendations(results: Results, tables: list[Table]) -> dict[str, str]:
@@ -44,11 +46,34 @@ def _recommend(standing: Standing | None, table: Table) -> str:
             sentences = [f"Use {best}."]
         if standing.best.compile and (steps := standing.best.compile.break_even_steps):
             sentences.append(f"Compiling pays for itself after {float(f'{steps:.2g}'):,.0f} steps.")
+        sentences += _held_back(standing, table)
         if any(trial.noise for cell in cells for trial in cell.trials):
             sentences.append("Some trials were disturbed, so repeat this on a quiet GPU.")
     if unmeasured := {f"{c.config.attention} ({c.status})": None for c in cells if c.status in _UNMEASURED}:
         sentences.append(f"Not measured: {', '.join(unmeasured)}.")
     return " ".join(sentences)
+
+
+def _held_back(standing: Standing, table: Table) -> list[str]:
+    """Where the host sets the pace, the ranking can hide the best kernel."""
+    waiting = [cell for cell, _ in standing.others if any(finding.kind in _WAITING for finding in cell.findings)]
+    measured = [cell for cell in waiting if _gpu_ms_a_token(cell)]
+    if not measured or not (leader := _gpu_ms_a_token(standing.best)):
+        return []
+    cell = min(measured, key=_gpu_ms_a_token)
+    if (share := _gpu_ms_a_token(cell) / leader) > _CLEARLY_LESS:
+        return []
+    return [
+        f"But {cell_label(cell.config, table.keys)} needs only {share:.0%} of the fastest's GPU time, and waits for "
+        "the host: it may lead with a larger batch or CUDA graphs."
+    ]
+
+
+def _gpu_ms_a_token(cell: Cell) -> float:
+    """0 where that was not measured."""
+    if not (cell.metrics and cell.profile and cell.profile.launches):
+        return 0.0
+    return sum(cell.profile.phases_ms.values()) * cell.metrics.it_per_s / cell.metrics.tokens_per_s
 
 
 def caveats(results: Results) -> list[str]:

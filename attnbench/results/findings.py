@@ -8,6 +8,8 @@ from attnbench.results.ranking import partition
 from attnbench.results.record import Cell, CodeEvent, Finding, FindingKind, Results
 
 _BUSY = 0.8  # of a step; a GPU below it waits for something
+_SURELY_BUSY = 0.9  # between the two it may only be clocks or batches that differ from the profile's
+_NO_HEADROOM = 0.75  # the host's time to launch a step, over the GPU's to run it
 _DATA = 0.2
 _REAL_TOKENS = 0.8
 _SMALL_SHARE = 0.25
@@ -34,6 +36,14 @@ def _gpu_busy(cell: Cell) -> float | None:
     if not (cell.metrics and cell.profile and cell.profile.launches):
         return None
     return sum(cell.profile.phases_ms.values()) / cell.metrics.step_ms
+
+
+def _gpu_waits(cell: Cell) -> bool:
+    if (busy := _gpu_busy(cell)) is None:
+        return False
+    assert cell.profile
+    tight = (cell.profile.launch_ms or 0) > _NO_HEADROOM * sum(cell.profile.phases_ms.values())
+    return busy < (_SURELY_BUSY if tight else _BUSY)
 
 
 def _noisy(cell: Cell) -> Iterator[str]:
@@ -81,7 +91,7 @@ def _data_share(cell: Cell) -> float:
 
 def _input_bound(cell: Cell) -> Iterator[str]:
     # A loader may take long and still hide behind a busy GPU.
-    if cell.metrics and (share := _data_share(cell)) > _DATA and (_gpu_busy(cell) or 0) < _BUSY:
+    if cell.metrics and (share := _data_share(cell)) > _DATA and (_gpu_busy(cell) is None or _gpu_waits(cell)):
         ms = share * cell.metrics.step_ms
         yield (
             f"the loader takes {significant(ms)} ms, {share:.0%} of the step. "
@@ -90,12 +100,11 @@ def _input_bound(cell: Cell) -> Iterator[str]:
 
 
 def _launch_bound(cell: Cell) -> Iterator[str]:
-    busy = _gpu_busy(cell)
-    if busy is not None and busy < _BUSY and cell.profile and _data_share(cell) <= _DATA:
+    if _gpu_waits(cell) and cell.profile and _data_share(cell) <= _DATA:
         remedy = "Use a larger batch" + ("" if cell.config.compile.cuda_graphs else ", or compile: reduce-overhead")
         yield (
-            f"the GPU works for {busy:.0%} of the step, and the host takes {significant(cell.profile.launch_ms or 0)} "
-            f"ms to launch its {cell.profile.launches} kernels. {remedy}"
+            f"the GPU works for {_gpu_busy(cell):.0%} of the step, and the host takes "
+            f"{significant(cell.profile.launch_ms or 0)} ms to launch its {cell.profile.launches} kernels. {remedy}"
         )
 
 
@@ -138,7 +147,7 @@ def _layout_copy(cell: Cell) -> Iterator[str]:
 def _attention_share(cell: Cell) -> Iterator[str]:
     share = cell.profile.attention_share if cell.profile and cell.metrics else None
     # Where the GPU waits, a backend with fewer launches can gain more than its kernels' time.
-    if share is not None and share < _SMALL_SHARE and (_gpu_busy(cell) or 1) >= _BUSY:
+    if share is not None and share < _SMALL_SHARE and not _gpu_waits(cell):
         yield (
             f"attention is {share:.0%} of the step, so no kernel can gain more than {1 / (1 - share):.2f}×. "
             "Look at the rest of the model"

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import TypeVar
 
-from attnbench.results.record import Cell, Comparison
-from attnbench.results.statistics import Estimate, judge, looks
+from attnbench.results.record import Cell, Comparison, Verdict
+from attnbench.results.statistics import judge, looks, mean_interval
 
 AnyCell = TypeVar("AnyCell")  # planned, or with results
 
@@ -46,25 +46,38 @@ def against_baselines(cells: list[Cell], max_trials: int) -> dict[str, Compariso
 
 @dataclass(frozen=True)
 class Standing:
-    """The measured cells of one group, against the fastest."""
+    """The measured cells of one group, each with its verdict against the leaders."""
 
     best: Cell
-    others: list[tuple[Cell, Estimate]]
+    others: list[tuple[Cell, Verdict | None]]
 
     @property
     def contenders(self) -> list[Cell]:
         """The best, and all that were not shown to be slower."""
-        return [self.best, *(cell for cell, estimate in self.others if estimate.verdict != "slower")]
+        return [self.best, *(cell for cell, verdict in self.others if verdict != "slower")]
 
 
 def standings(cells: list[Cell], max_trials: int) -> dict[str, Standing]:
     groups = partition((cell for cell in cells if cell.status == "ok"), lambda cell: cell.group)
     count = max(1, sum(len(group) - 1 for group in groups.values()))
-    found = {}
-    for name, group in groups.items():
-        best, *rest = sorted(group, key=lambda cell: -geometric_mean(speeds(cell)))
-        found[name] = Standing(best, [(cell, judge(speeds(cell), speeds(best), max_trials, count)) for cell in rest])
-    return found
+    return {name: _standing(group, max_trials, count) for name, group in groups.items()}
+
+
+def _standing(group: list[Cell], max_trials: int, comparisons: int) -> Standing:
+    best, *rest = sorted(group, key=lambda cell: -geometric_mean(speeds(cell)))
+    # If the best one's trials scatter, nothing is shown to be slower than it. A steady runner-up can still show that.
+    surest = max((best, *rest), key=_lowest_plausible_speed)
+
+    def verdict(cell: Cell) -> Verdict | None:
+        verdicts = [judge(speeds(cell), speeds(leader), max_trials, comparisons).verdict for leader in (best, surest)]
+        return "slower" if "slower" in verdicts else verdicts[0]
+
+    return Standing(best, [(cell, verdict(cell)) for cell in rest])
+
+
+def _lowest_plausible_speed(cell: Cell) -> float:
+    _, interval = mean_interval(speeds(cell))
+    return interval[0] if interval else 0.0
 
 
 def next_round(cells: list[Cell], max_trials: int) -> list[Cell]:
@@ -76,8 +89,8 @@ def next_round(cells: list[Cell], max_trials: int) -> list[Cell]:
         comparisons = against_baselines(cells, max_trials)
         undecided = {own for own, comparison in comparisons.items() if comparison.verdict == "undecided"}
         for standing in standings(cells, max_trials).values():
-            for cell, estimate in standing.others:
-                if estimate.verdict == "undecided":
+            for cell, verdict in standing.others:
+                if verdict == "undecided":
                     undecided |= {cell.id, standing.best.id}
         undecided |= {comparisons[own].cell for own in undecided}
         due = [cell for cell in alive if cell.id in undecided and len(cell.trials) < max_trials]

@@ -112,6 +112,14 @@ def test_what_needs_a_gpu_to_plant():
     assert "works for 30% of the step" in said(results.cells[0], "launch_bound")
 
 
+@pytest.mark.parametrize(("launch_ms", "kinds"), [(8.0, ["launch_bound"]), (3.0, [])])
+def test_a_gpu_that_idles_a_little_is_the_hosts_fault_only_if_launching_takes_long(launch_ms, kinds):
+    results = timed({"cell": 100})
+    results.cells[0].profile = Profile(phases_ms={"forward": 8.5}, launch_ms=launch_ms, launches=700)
+    summarise(results)
+    assert [finding.kind for finding in results.cells[0].findings] == kinds
+
+
 PLANTED = """
 import contextlib, sys, torch
 from attnbench.measure.compile_log import CompileLog

@@ -6,7 +6,8 @@ import scipy.stats
 
 from attnbench.report.advice import recommendations
 from attnbench.report.table import tables
-from attnbench.results.ranking import against_baselines, next_round
+from attnbench.results.ranking import against_baselines, next_round, standings
+from attnbench.results.record import Profile
 from attnbench.results.statistics import judge, looks, welch
 from attnbench.results.summary import summarise
 from tests.results.made_up import add_trial, planned, timed
@@ -87,3 +88,38 @@ def test_later_trials_move_the_ratio_and_not_the_verdict():
     estimate = judge([12, 12.01, 11.99, 11, 11], [10, 10.01, 9.99, 10, 10], 5, 1)
     assert (estimate.verdict, estimate.ratio) == ("faster", pytest.approx((1.2**3 * 1.1**2) ** 0.2))
     assert estimate.ci[0] <= estimate.ratio < estimate.ci[1]
+
+
+def test_a_steady_runner_up_rules_out_what_a_scattered_leader_cannot():
+    results = timed({"scattered": 30, "steady": 29, "slow": 10}, {"measure": {"trials": 3}})
+    results.cells[0].trials.clear()
+    for speed in (20, 30, 45):
+        add_trial(results.cells[0], speed)
+    summarise(results)
+    assert results.cells[2].vs_baseline.verdict == "undecided"
+    (advice,) = recommendations(results, tables(results)).values()
+    assert advice == "Use scattered, eager. Not shown to be slower: steady, eager."
+
+
+def test_the_cell_that_is_really_fastest_is_seldom_ruled_out():
+    """Its lead is tiny and its trials scatter more than its rivals', which is the hardest case."""
+    generator, template, lost = random.Random(0), planned({"sweep": {"attention": list("abcdefgh")}}), 0
+    for _ in range(RUNS):
+        cells = [cell.model_copy(update={"trials": []}) for cell in template.cells]
+        while due := next_round(cells, 5):
+            for cell in due:
+                add_trial(cell, math.exp(generator.gauss(*((0.001, 0.1) if cell is cells[-1] else (0, 0.02)))))
+        (standing,) = standings(cells, 5).values()
+        lost += not any(cell is cells[-1] for cell in standing.contenders)
+    assert lost / RUNS <= 0.05
+
+
+@pytest.mark.parametrize(("kernel_ms", "named"), [(5.0, True), (9.0, False)])
+def test_the_advice_names_a_better_kernel_that_the_host_holds_back(kernel_ms, named):
+    results = timed({"leader": 100, "waits": 80})
+    for cell, ms in zip(results.cells, (9.8, kernel_ms), strict=True):
+        cell.profile = Profile(phases_ms={"forward": ms}, launch_ms=9.0, launches=700)
+    summarise(results)
+    (advice,) = recommendations(results, tables(results)).values()
+    assert advice.startswith("Use leader, eager.")
+    assert ("But waits, eager needs only 51% of the fastest's GPU time" in advice) == ("But" in advice) == named
