@@ -40,7 +40,7 @@ def _gather(x: Tensor, index: Tensor) -> Tensor:
 
 def upload(x: Tensor, device: torch.device) -> Tensor:
     """Copy to the device without waiting for it: a copy from unpinned memory would."""
-    return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x.to(device)
+    return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" and x.is_cpu else x.to(device)
 
 
 def gathered(sources: Tensor, lengths: Lengths, device: torch.device) -> Gathered:

@@ -36,7 +36,7 @@ def time_cell(config: CellConfig, steps: int, device_name: str, scratch: Path) -
     use(model, config.attention)
     forward = compiled(model, config.compile)
     optimizer = torch.optim.AdamW(model.parameters(), lr=config.train.lr, fused=True)
-    batches = reference_batches(config, 0, scratch)
+    batches = reference_batches(config, 0, scratch, device)
     autocast = torch.autocast(
         device.type, torch.bfloat16, enabled=config.precision == "bf16-mixed", cache_enabled=False
     )

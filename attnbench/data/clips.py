@@ -5,6 +5,7 @@ import math
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from attnbench.attention.lengths import Lengths
 from attnbench.data.batch import Batch
@@ -23,28 +24,33 @@ def clip_size(model: VideoSettings) -> tuple[int, ...]:
 
 
 class ClipBatches:
-    """A window that slides over one large texture."""
+    """A window that slides over one large texture. It is cut on the device, so that no row waits for its data."""
 
-    def __init__(self, model: VideoSettings, batch_size: int, seed: int) -> None:
+    def __init__(self, model: VideoSettings, batch_size: int, seed: int, device: torch.device) -> None:
         if model.classes < len(_DIRECTIONS):
             raise InputError(f"model.classes: generated clips have {len(_DIRECTIONS)}")
         self.frames, self.height, self.width = clip_size(model)
         self.travel = self.frames * _PIXELS_A_FRAME
         self.seed, self.lengths = seed, Lengths.fixed(batch_size, math.prod(model.grid))
         margin = 2 * self.travel + _SPARE
-        self.texture = _blurred_noise(self.height + margin, self.width + margin)
+        self.texture = torch.from_numpy(_blurred_noise(self.height + margin, self.width + margin)).to(device)
 
     def __getitem__(self, index: int) -> Batch:
-        rows = len(self.lengths.rows)
-        labels, clips = np.empty(rows, np.int64), np.empty((rows, self.frames, self.height, self.width, 3), np.uint8)
-        for row, clip in enumerate(clips):
+        rows, labels, clips = len(self.lengths.rows), [], []
+        for row in range(rows):
             random = np.random.default_rng([self.seed, index * rows + row])
-            label = labels[row] = random.integers(len(_DIRECTIONS))
-            start = self.travel + random.integers(_SPARE, size=2)
-            for frame in range(self.frames):
-                top, left = start + np.array(_DIRECTIONS[label]) * frame * _PIXELS_A_FRAME
-                clip[frame] = self.texture[top : top + self.height, left : left + self.width]
-        return Batch({"clips": torch.from_numpy(clips), "labels": torch.from_numpy(labels)}, self.lengths)
+            labels.append(int(random.integers(len(_DIRECTIONS))))
+            top, left = (self.travel + random.integers(_SPARE, size=2)).tolist()
+            clips.append(self._clip(top, left, *_DIRECTIONS[labels[-1]]))
+        return Batch({"clips": torch.stack(clips), "labels": torch.tensor(labels)}, self.lengths)
+
+    def _clip(self, top: int, left: int, down: int, right: int) -> Tensor:
+        line, pixel, _ = strides = self.texture.stride()
+        first, step = top * line + left * pixel, _PIXELS_A_FRAME * (down * line + right * pixel)
+        # A stride cannot be negative, so a clip that moves up or left is read from its last frame and turned round.
+        start = min(first, first + (self.frames - 1) * step)
+        clip = self.texture.as_strided((self.frames, self.height, self.width, 3), (abs(step), *strides), start)
+        return clip if step > 0 else clip.flip(0)
 
 
 def _blurred_noise(height: int, width: int) -> NDArray[np.uint8]:

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import torch
+
 from attnbench.config.data import DataSettings
 from attnbench.config.schema import CellConfig
 from attnbench.data.batch import Batches, Split
@@ -20,12 +22,14 @@ def token_batches(
     return TokenBatches(corpus.part(split, settings.seq_len), settings, vocab, objective, seed)
 
 
-def reference_batches(config: CellConfig, seed: int, cache: Path, split: Split | None = None) -> Batches:
+def reference_batches(
+    config: CellConfig, seed: int, cache: Path, device: torch.device, split: Split | None = None
+) -> Batches:
     model = config.model
     if isinstance(model, VideoSettings) and config.data.path:
         return ClipFolder(Path(config.data.path), model, config.data.rows, seed, split)
     if isinstance(model, VideoSettings):
-        return ClipBatches(model, config.data.rows, seed)
+        return ClipBatches(model, config.data.rows, seed, device)
     assert isinstance(model, GPT2Settings | T5Settings | PerformerSettings)
     looks_both_ways = isinstance(model, T5Settings) or (isinstance(model, PerformerSettings) and not model.causal)
     return token_batches(config.data, model.vocab, "masked" if looks_both_ways else "next", seed, cache, split)

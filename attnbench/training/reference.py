@@ -55,7 +55,7 @@ class ReferenceSubject(Subject):
         return list(self._model.blocks)
 
     def batches(self, seed: int, split: Split | None = None) -> Batches:
-        return reference_batches(self.config, seed, self.data_cache, split)
+        return reference_batches(self.config, seed, self.data_cache, self.device, split)
 
     @cached_property
     def _problem(self) -> Problem:
