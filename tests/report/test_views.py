@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import time
 from pathlib import Path
 
@@ -12,11 +13,12 @@ from rich.console import Console
 
 from attnbench.errors import InputError
 from attnbench.report.flat import as_csv
-from attnbench.report.html import render
+from attnbench.report.html import charts, render
+from attnbench.report.html.palette import looks
 from attnbench.report.markdown import markdown
 from attnbench.report.terminal import print_results
 from attnbench.results import store
-from attnbench.results.record import SCHEMA_VERSION, Profile
+from attnbench.results.record import SCHEMA_VERSION, Fit, Point, Profile
 from attnbench.results.summary import summarise
 from tests.results.made_up import HOSTILE, hostile, timed
 
@@ -121,3 +123,13 @@ def test_a_profile_shows_the_kernels_gain_beside_the_models():
         cell.profile = Profile(phases_ms={"forward": 90}, launches=9, attention_forward_ms=ms, attention_backward_ms=ms)
     summarise(results)
     assert "| 11% | 2.00× | 1.10× |" in markdown([results])
+
+
+def test_the_loss_chart_is_scaled_to_what_follows_the_first_fall():
+    results = timed({"sdpa": 10})
+    losses = [100.0] * 10 + [2.9, 1.9] * 45 + [2.7, 1.7] * 50
+    curve = [Point(step=step, seconds=step / 10, loss=loss) for step, loss in enumerate(losses, 1)]
+    results.cells[0].fit = Fit(steps=len(curve), curve=curve, validation=[])
+    for chart in charts.losses(results, looks(["sdpa"])):
+        ticks = [float(text) for text in re.findall(r">(\d+\.\d\d)</text>", chart.svg)]
+        assert 2.1 < min(ticks) < max(ticks) < 2.6

@@ -6,6 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from statistics import fmean
 from typing import Any
 
 import matplotlib
@@ -17,7 +18,7 @@ from attnbench.report.html.palette import Look
 from attnbench.report.labels import cell_label, printable, setting, varying_keys
 from attnbench.report.table import Table
 from attnbench.results.ranking import partition
-from attnbench.results.record import Cell, Results
+from attnbench.results.record import Cell, Point, Results
 
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -33,6 +34,7 @@ _STYLE: Any = {
 _LINES = ("-", "--", ":", "-.")
 _SERIES_IN_A_CHART = 12
 _STEPS_IN_A_TRACE = 300
+_POINTS_OF_A_LOSS = 25
 
 Looks = dict[str, Look]
 
@@ -114,16 +116,31 @@ def losses(results: Results, looks: Looks) -> Iterator[Chart]:
     trained = [(cell, cell.fit) for cell in results.cells if cell.fit]
     keys = varying_keys(cell.config for cell in results.cells) if trained else []
     for start in range(0, len(trained), _SERIES_IN_A_CHART):
+        part = [
+            (cell, _smoothed(fit.curve), fit.validation) for cell, fit in trained[start : start + _SERIES_IN_A_CHART]
+        ]
+        # The first fall is so deep that it would flatten all that follows.
+        shown = [point.loss for _, curve, marks in part for point in (*curve[len(curve) // 10 :], *marks)]
         for field, x in (("step", "step"), ("seconds", "seconds of training")):
-            chart, uses = Chart(f"Loss over {x}. Lines are training, and marks validation."), Counter[str]()
+            chart = Chart(f"Loss over {x}, past its first fall. Lines are means in training, and marks validation.")
+            uses = Counter[str]()
             with _axes(chart, x, "loss", from_zero=False) as axes:
-                for cell, fit in trained[start : start + _SERIES_IN_A_CHART]:
+                for cell, curve, marks in part:
                     style = _style(cell, looks) | {"ls": _LINES[uses[cell.config.attention] % len(_LINES)], "lw": 1.1}
                     uses[cell.config.attention] += 1
-                    for points, extra in ((fit.curve, {"marker": ""}), (fit.validation, {"ls": "", "zorder": 3})):
+                    for points, extra in ((curve, {"marker": ""}), (marks, {"ls": "", "zorder": 3})):
                         axes.plot([getattr(p, field) for p in points], [p.loss for p in points], **style | extra)
                     axes.plot([], [], label=_label(cell_label(cell.config, keys)), **style)
+                if shown and (spread := max(shown) - min(shown)):
+                    axes.set_ylim(min(shown) - spread / 10, max(shown) + spread / 2)
             yield chart
+
+
+def _smoothed(curve: list[Point]) -> list[Point]:
+    """One batch's loss scatters more than two models differ. Each stretch's mean stands at its end."""
+    stride = max(1, len(curve) // _POINTS_OF_A_LOSS)
+    stretches = [curve[start : start + stride] for start in range(0, len(curve), stride)]
+    return [each[-1].model_copy(update={"loss": fmean(point.loss for point in each)}) for each in stretches]
 
 
 def curves(results: Results, looks: Looks) -> Iterator[Chart]:
