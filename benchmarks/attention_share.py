@@ -1,6 +1,8 @@
 """Is the profile's share of attention the time that a step saves without attention?
 
 python benchmarks/attention_share.py RUN_FOLDER [BACKEND ...]
+
+A step that waits for the host saves less than its kernels' time, so use a batch that keeps the GPU busy.
 """
 
 import sys
@@ -14,7 +16,7 @@ from attnbench.attention import Plan, register
 
 
 class Trivial(Function):
-    """A new tensor, and gradients for q, k and v. Even `q + k + v` would take 3% of an eager GPT-2's step."""
+    """A new tensor, and gradients for q, k and v. Adding the three up would be work that hides some of the saving."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -43,7 +45,8 @@ def main(folder: str, *backends: str) -> None:
         share = cell.profile.attention_share
         assert share is not None
         difference = f"{100 * (share - saved):+.1f} points"
-        print(f"{cell.config.attention}, {mode}: profile {share:.1%}, saved {saved:.1%} ({difference})")
+        waits = ", but it waits for the host" * any(finding.kind == "launch_bound" for finding in cell.findings)
+        print(f"{cell.config.attention}, {mode}: profile {share:.1%}, saved {saved:.1%} ({difference}){waits}")
 
 
 if __name__ == "__main__":
