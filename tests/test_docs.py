@@ -22,7 +22,7 @@ def test_links_lead_somewhere_and_commands_are_accepted(page, monkeypatch):
     for target in re.findall(r"\]\(([^)#:]+)[)#]", text):
         assert (page.parent / target).exists(), target
     monkeypatch.chdir(ROOT)
-    for command in re.findall(r"^attnbench (?:run|fit) (.+)$", text, re.MULTILINE):
+    for command in re.findall(r"^attnbench (?:run|fit) (.+)$", text.replace("\\\n", ""), re.MULTILINE):
         config, *overrides = shlex.split(command.partition(" --")[0], comments=True)
         if "runs/" not in command.partition(" --")[0]:
             Experiment(config, overrides)
