@@ -96,6 +96,8 @@ def answer(child: Connection) -> str | None:
 
 
 def main(*names: str) -> None:
+    if unknown := set(names) - {"gpt2", "t5"}:
+        sys.exit(f"{', '.join(sorted(unknown))}: choose gpt2 or t5.")
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU.")
     context, children = multiprocessing.get_context("fork"), {}
@@ -107,12 +109,14 @@ def main(*names: str) -> None:
             context.Process(target=measure, args=(*setting, theirs)).start()
             theirs.close()
     ready = {setting: answer(child) for setting, child in children.items()}
+    figures = {}
     for setting, child in children.items():
         if ready[setting]:
             child.send("go")
-        print(f"{', '.join(setting)}: {(ready[setting] and answer(child)) or 'failed, with the error above'}")
+        figures[setting] = ready[setting] and answer(child)
+        print(f"{', '.join(setting)}: {figures[setting] or 'failed, with the error above'}", flush=True)
         answer(child)  # until it has left the GPU
-    sys.exit(not all(ready.values()))
+    sys.exit(not all(figures.values()))
 
 
 if __name__ == "__main__":
