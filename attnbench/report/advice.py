@@ -73,7 +73,7 @@ def _gpu_ms_a_token(cell: Cell) -> float:
     """0 where that was not measured."""
     if not (cell.metrics and cell.profile and cell.profile.launches):
         return 0.0
-    return sum(cell.profile.phases_ms.values()) * cell.metrics.it_per_s / cell.metrics.tokens_per_s
+    return cell.profile.total_ms * cell.metrics.it_per_s / cell.metrics.tokens_per_s
 
 
 def caveats(results: Results) -> list[str]:

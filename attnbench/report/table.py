@@ -95,7 +95,7 @@ def _figures(cell: Cell) -> dict[str, str]:
     if metrics.scaling_efficiency:
         figures["scaling"] = f"{metrics.scaling_efficiency:.0%}"
     if (profile := cell.profile) and profile.launches and profile.launch_ms:
-        figures["GPU ms"] = numbers.significant(sum(profile.phases_ms.values()))
+        figures["GPU ms"] = numbers.significant(profile.total_ms)
         figures["launch ms"] = numbers.significant(profile.launch_ms, 2)
     if record := cell.compile:
         figures["compiling"] = f"{record.seconds:.0f} s, {numbers.counted(record.graph_breaks, 'break')}"

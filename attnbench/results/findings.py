@@ -35,14 +35,14 @@ def _gpu_busy(cell: Cell) -> float | None:
     """The share of a timed step in which kernels run."""
     if not (cell.metrics and cell.profile and cell.profile.launches):
         return None
-    return sum(cell.profile.phases_ms.values()) / cell.metrics.step_ms
+    return cell.profile.total_ms / cell.metrics.step_ms
 
 
 def _gpu_waits(cell: Cell) -> bool:
     if (busy := _gpu_busy(cell)) is None:
         return False
     assert cell.profile
-    tight = (cell.profile.launch_ms or 0) > _NO_HEADROOM * sum(cell.profile.phases_ms.values())
+    tight = (cell.profile.launch_ms or 0) > _NO_HEADROOM * cell.profile.total_ms
     return busy < (_SURELY_BUSY if tight else _BUSY)
 
 

@@ -145,6 +145,10 @@ class Profile(Record):
     fallback: str | None = None
 
     @property
+    def total_ms(self) -> float:
+        return sum(self.phases_ms.values())
+
+    @property
     def attention_ms(self) -> float | None:
         forward, backward = self.attention_forward_ms, self.attention_backward_ms
         return None if forward is None or backward is None else forward + backward

@@ -20,7 +20,7 @@ def summarise(results: Results) -> None:
             cell.compile.warm_seconds = median(trial.compile_seconds for trial in cell.trials)
         if cell.metrics and cell.profile and (attention := cell.profile.attention_ms) is not None:
             # On CPU both come from the same few steps. On a GPU, kernels leave gaps that belong to the step.
-            step_ms = cell.metrics.step_ms if cell.profile.launches else sum(cell.profile.phases_ms.values())
+            step_ms = cell.metrics.step_ms if cell.profile.launches else cell.profile.total_ms
             cell.profile.attention_share = min(1.0, attention / step_ms)
     _add_attention_ratios(results.cells)
     _add_break_even_steps(results.cells)

@@ -112,6 +112,6 @@ def _time_split(cell: Cell) -> dict[str, float]:
     attention = {phase: min(ms, parts[phase]) for phase, ms in zip(parts, inside, strict=True)}
     parts = {"attention": sum(attention.values())} | {phase: ms - attention[phase] for phase, ms in parts.items()}
     parts["optimizer"] = cell.profile.phases_ms.get("optimizer", 0.0)
-    whole = max(sum(cell.profile.phases_ms.values()), cell.metrics.step_ms if cell.profile.launches else 0)
+    whole = max(cell.profile.total_ms, cell.metrics.step_ms if cell.profile.launches else 0)
     parts["waiting"] = whole - sum(parts.values())
     return {name: 100 * ms / whole for name, ms in parts.items()}
