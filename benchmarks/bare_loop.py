@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from attnbench.attention import use
+from attnbench.attention.order import upload
 from attnbench.config.schema import CellConfig
 from attnbench.data.sources import reference_batches
 from attnbench.models.gpt2 import GPT2
@@ -46,9 +47,7 @@ def time_cell(config: CellConfig, steps: int, device_name: str, scratch: Path) -
     def rate(steps: int) -> float:
         start = time.perf_counter()
         for step in range(steps):
-            tensors = batches[step].tensors
-            if on_gpu:
-                tensors = {name: x.pin_memory().to(device, non_blocking=True) for name, x in tensors.items()}
+            tensors = {name: upload(x, device) for name, x in batches[step].tensors.items()}
             with autocast:
                 loss = forward(**tensors, plan=plan)
             loss.backward()

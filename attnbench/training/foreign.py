@@ -130,7 +130,7 @@ class ForeignSubject(Subject):
         return total
 
     def _on_device(self, x: Tensor) -> Tensor:
-        x = upload(x, self.device) if x.device.type == "cpu" else x.to(self.device)
+        x = upload(x, self.device)
         return x.to(self.precision.weights) if x.is_floating_point() and self.config.precision == "bf16-true" else x
 
     @cached_property
