@@ -67,9 +67,10 @@ def _standing(group: list[Cell], max_trials: int, comparisons: int) -> Standing:
     best, *rest = sorted(group, key=lambda cell: -geometric_mean(speeds(cell)))
     # If the best one's trials scatter, nothing is shown to be slower than it. A steady runner-up can still show that.
     surest = max((best, *rest), key=_lowest_plausible_speed)
+    leaders = [best] if surest is best else [best, surest]
 
     def verdict(cell: Cell) -> Verdict | None:
-        verdicts = [judge(speeds(cell), speeds(leader), max_trials, comparisons).verdict for leader in (best, surest)]
+        verdicts = [judge(speeds(cell), speeds(leader), max_trials, comparisons).verdict for leader in leaders]
         return "slower" if "slower" in verdicts else verdicts[0]
 
     return Standing(best, [(cell, verdict(cell)) for cell in rest])
