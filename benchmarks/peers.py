@@ -60,10 +60,13 @@ def t5(attention: str) -> tuple[nn.Module, Callable[[], Tensor]]:
     return model, loss
 
 
+MODELS = {"gpt2": gpt2, "t5": t5}
+
+
 def measure(name: str, attention: str, mode: str, parent: Connection) -> None:
     torch.autograd.set_multithreading_enabled(False)
     with torch.device(DEVICE):
-        model, loss = {"gpt2": gpt2, "t5": t5}[name](attention)
+        model, loss = MODELS[name](attention)
     loss = torch.compile(loss, mode="default" if mode == "inductor" else mode)
     optimizer = torch.optim.AdamW(model.train().parameters(), fused=True)
 
@@ -96,8 +99,8 @@ def answer(child: Connection) -> str | None:
 
 
 def main(*names: str) -> None:
-    if unknown := set(names) - {"gpt2", "t5"}:
-        sys.exit(f"{', '.join(sorted(unknown))}: choose gpt2 or t5.")
+    if unknown := set(names) - MODELS.keys():
+        sys.exit(f"{', '.join(sorted(unknown))}: choose {' or '.join(MODELS)}.")
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU.")
     context, children = multiprocessing.get_context("fork"), {}
