@@ -50,24 +50,16 @@ class Fitting:
     def __init__(self, subject: Subject, job: FitJob, connection: Connection) -> None:
         self.subject, self.job, self.connection = subject, job, connection
         self.settings, self.ranks, self.clock = subject.config.train, Ranks(job.rank), Clock(subject.device)
-        self.stored = self._starting_point()
+        own = job.folder / CHECKPOINT
+        start = weights.start(subject, own if own.exists() else None)
+        self.stored, self.notes = start.stored, list(start.notes)
         self.history = History(**self.stored["history"]) if self.stored else History()
         self.step = len(self.history.losses)
-        if self.settings.export:
-            weights.require_exportable(subject)
         subject.use(subject.backend)
         self.validation_batches = subject.batches(_VALIDATION_SEED, "validation") if subject.has_validation() else None
         feed = Feed(subject.batches(self.settings.seed, "train"), self.ranks, self.step * self.settings.accumulate)
         self.loop = TrainingLoop(subject, feed, self.step, self.settings.steps)
         self._reported = time.monotonic()
-
-    def _starting_point(self) -> dict[str, Any] | None:
-        own = self.job.folder / CHECKPOINT
-        if source := own if own.exists() else self.settings.resume:
-            return checkpoint.load_into(self.subject.module, source, "train.resume")
-        if self.settings.init:
-            weights.start_from(self.settings.init, self.subject)
-        return None
 
     def run(self) -> None:
         self.logs = Logs(self.job.folder, self.history) if self.ranks.index == 0 else None
@@ -203,7 +195,7 @@ class Fitting:
         trial = trial_of(
             self.loop, window, round=0, warmup_steps=self.step - count, steady=True, loss=self.history.losses[-1]
         )
-        notes = list(self.logs.notes) if self.logs else []
+        notes = self.notes + (self.logs.notes if self.logs else [])
         if self.step == first:
             notes.append(f"Nothing was trained: the checkpoint is at step {first}, and train.steps is the total.")
         self.connection.send(Fitted(self._record(), trial, notes))

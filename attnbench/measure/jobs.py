@@ -57,6 +57,11 @@ class DataJob(CellJob):
 
 
 @dataclass(frozen=True)
+class StartJob(CellJob):
+    """Loads the weights that `fit` starts from, so that their errors come before any work. Answered with notes."""
+
+
+@dataclass(frozen=True)
 class PeakJob(CellJob):
     """Answered with a Peak."""
 

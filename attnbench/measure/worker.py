@@ -25,6 +25,7 @@ from attnbench.measure.probe import probe, report_backend
 from attnbench.measure.sizing import peak_bytes
 from attnbench.measure.source_lines import calling_line
 from attnbench.measure.trial import run_trial
+from attnbench.training import weights
 from attnbench.training.subject import Subject
 from attnbench.training.user_code import run_file
 
@@ -75,6 +76,7 @@ def _answer(job: jobs.Job, connection: Connection) -> object:
         return None
     actions: dict[type, Callable[[], object]] = {
         jobs.DataJob: lambda: _read_data(subject),
+        jobs.StartJob: lambda: weights.start(subject).notes,
         jobs.SizeJob: lambda: peak_bytes(subject),
         jobs.PeakJob: lambda: peak_flops(subject.precision.compute, subject.device),
         jobs.RefusalJob: lambda: accepted_backend(subject).name,

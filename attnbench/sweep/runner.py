@@ -13,7 +13,7 @@ from attnbench.config.schema import FIT_KEYS
 from attnbench.config.subjects import HfSettings, OwnSettings
 from attnbench.errors import InputError
 from attnbench.measure.gpu import Gpus
-from attnbench.measure.jobs import DataJob, Failed, PeakJob
+from attnbench.measure.jobs import DataJob, Failed, PeakJob, StartJob
 from attnbench.results.ranking import next_round
 from attnbench.results.record import Kind, Peak, Results, Shard, peak_key
 from attnbench.results.statistics import looks
@@ -62,6 +62,8 @@ def opened_run(
         try:
             with _gpus_to_ourselves(run, found.gpus) as gpus:
                 _read_data(run)
+                if kind == "fit":
+                    _try_starts(run)
                 run.save()
                 yield run, gpus
         except InputError as error:
@@ -79,6 +81,18 @@ def _read_data(run: Run) -> None:
     if sources:
         run.progress.stage("Reading the data")
         list(answers(sources.values(), lambda job: run.start(job, "data"), capacity()))
+
+
+def _try_starts(run: Run) -> None:
+    """So that weights which do not fit, or an export that cannot be made, end `fit` before any cell is checked."""
+    jobs = []
+    for cell in run.results.cells:
+        train = cell.config.train
+        if cell.status == "pending" and not cell.check and (train.init or train.resume or train.export):
+            jobs.append(StartJob(run.workplace, cell.id, cell.config.smallest))
+    if jobs:
+        run.progress.stage("Loading the weights")
+        list(answers(jobs, lambda job: run.start(job, "weights"), capacity()))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Where `fit` starts from, and what it exports."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,28 @@ from attnbench.training import checkpoint
 from attnbench.training.subject import Subject
 
 
-def start_from(source: str, subject: Subject) -> None:
-    """A checkpoint of ours, or for GPT-2 and T5 a hub name or a folder of transformers'."""
+@dataclass(frozen=True)
+class Start:
+    stored: dict[str, Any] | None = None  # a checkpoint to go on from, less its weights
+    notes: tuple[str, ...] = ()
+
+
+def start(subject: Subject, own_checkpoint: Path | None = None) -> Start:
+    """Gives the model its first weights. Raises InputError if it cannot start, or cannot be exported at the end."""
+    settings = subject.config.train
+    if settings.export:
+        _require_exportable(subject)
+    if source := own_checkpoint or settings.resume:
+        return Start(checkpoint.load_into(subject.module, source, "train.resume"))
+    return Start(notes=_init_from(settings.init, subject)) if settings.init else Start()
+
+
+def _init_from(source: str, subject: Subject) -> tuple[str, ...]:
+    """A checkpoint of ours, or for GPT-2 and T5 a hub name or a folder of transformers'. Returns notes."""
     settings, module = subject.config.model, subject.module
     if Path(source).is_file():
         checkpoint.load_into(module, source, "train.init")
-        return
+        return ()
     if not isinstance(settings, GPT2Settings | T5Settings):
         raise InputError(
             f"train.init: {source} is no checkpoint file. Only gpt2 and t5 take transformers' weights here"
@@ -27,9 +44,23 @@ def start_from(source: str, subject: Subject) -> None:
         pretrained.copy_from(source, module)
     except (OSError, ValueError) as error:
         raise InputError(f"train.init: {str(error).splitlines()[0]}") from error
+    return _notes_on_positions(source, subject) if isinstance(settings, GPT2Settings) else ()
 
 
-def require_exportable(subject: Subject) -> None:
+def _notes_on_positions(source: str, subject: Subject) -> tuple[str, ...]:
+    from transformers import GPT2Config
+
+    theirs = GPT2Config.from_pretrained(source).n_positions
+    ours, used = len(subject.module.get_parameter("positions.weight")), subject.config.data.seq_len or 0
+    has = f"train.init: {source} has {theirs} positions"
+    if theirs < used:
+        return (f"{has} and data.seq_len is {used}, so the other {used - theirs} start untrained.",)
+    if theirs > ours:
+        return (f"{has}, and this model keeps the first {ours}. A longer data.seq_len keeps more.",)
+    return ()
+
+
+def _require_exportable(subject: Subject) -> None:
     settings = subject.config.model
     if isinstance(settings, HfSettings):
         return

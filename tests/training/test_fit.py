@@ -24,6 +24,7 @@ from attnbench.training import checkpoint
 from tests.helpers import ROOT, subject_of, tiny_fit
 
 OWN = Path(__file__).with_name("own_models.py")
+FORMAT_1 = Path(__file__).with_name("checkpoint-1.pt")
 DROPOUT = {"name": "gpt2", "preset": "tiny", "layers": 1, "dropout": 0.1}
 
 
@@ -131,7 +132,7 @@ def test_a_sweep_gives_curves_and_its_checkpoints_open_under_another_backend(tmp
 
 def test_a_checkpoint_of_format_1_still_opens(tmp_path):
     model = {"name": "gpt2", "layers": 1, "heads": 1, "width": 4, "vocab": 16}
-    train = {"steps": 5, "resume": Path(__file__).with_name("checkpoint-1.pt")}
+    train = {"steps": 5, "resume": FORMAT_1}
     (cell,) = tiny_fit(tmp_path, model=model, train=train).cells
     assert [point.step for point in cell.fit.validation] == [3, 5]
 
@@ -201,10 +202,32 @@ def test_it_starts_from_and_exports_to_transformers(name, tmp_path):
         tiny_fit(tmp_path / "c", model=model | {"layers": 1}, train={"init": exported})
 
 
-def test_an_export_that_cannot_be_made_is_refused_before_training(tmp_path):
-    with pytest.raises(InputError, match=r"train\.export: transformers has no model like this"):
-        tiny_fit(tmp_path, model=DROPOUT | {"window": 8}, train={"export": True})
-    assert not (tmp_path / "training").exists()
+@pytest.mark.parametrize(
+    ("train", "message"),
+    [
+        ({"export": True}, r"train\.export: transformers has no model like this"),
+        ({"init": FORMAT_1}, r"train\.init: it holds another model"),
+        ({"resume": FORMAT_1}, r"train\.resume: it holds another model"),
+    ],
+    ids=["export", "init", "resume"],
+)
+def test_a_bad_start_or_export_is_refused_before_the_check_and_leaves_the_folder_free(train, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        tiny_fit(tmp_path / "run", model=DROPOUT | {"window": 8}, train=train)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("theirs", "seq_len", "note"),
+    [(32, 32, None), (32, 64, "the other 32 start untrained"), (2048, 64, "keeps the first 1024")],
+)
+def test_positions_that_do_not_carry_over_from_transformers_are_named(theirs, seq_len, note, tmp_path):
+    sizes = {"n_layer": 1, "n_head": 1, "n_embd": 8, "vocab_size": 16, "bos_token_id": 0, "eos_token_id": 0}
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, n_positions=theirs)).save_pretrained(tmp_path / "hf")
+    model = {"name": "gpt2", "layers": 1, "heads": 1, "width": 8, "vocab": 16}
+    train = {"steps": 1, "init": tmp_path / "hf"}
+    (cell,) = tiny_fit(tmp_path / "run", model=model, data={"batch_size": 1, "seq_len": seq_len}, train=train).cells
+    assert [note in each for each in cell.notes if each.startswith("train.init")] == ([True] if note else [])
 
 
 def write_clip(file, colour):
