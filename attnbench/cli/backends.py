@@ -2,12 +2,13 @@
 
 from rich.console import Console
 
+from attnbench.cli.progress import TerminalProgress
 from attnbench.report.terminal import aligned, say
 from attnbench.sweep.survey import backend_reports
 
 
 def print_backends(plugins: tuple[str, ...], check: bool) -> int:
-    environment, reports = backend_reports("auto", plugins, check)
+    environment, reports = backend_reports("auto", plugins, check, TerminalProgress(Console(stderr=True)))
     rows = [["backend", "status", ""]]
     for name, report in reports.items():
         lines = [report.summary, report.features and f"supports: {', '.join(report.features)}", report.detail]

@@ -63,7 +63,7 @@ def run_and_print(experiment: Experiment, out: Path | None, command: str, strict
 def list_cells(experiment: Experiment, strict: bool, shard: Shard | None) -> int:
     found = survey(experiment)
     cells = cells_of_shard(found.plan.cells, shard) if shard else found.plan.cells
-    refused = refusals(found, cells)
+    refused = refusals(found, cells, TerminalProgress(Console(stderr=True)))
     keys = list(dict.fromkeys(["attention", "compile.mode", *varying_keys(cell.config for cell in cells)]))
     rows = [["id", *keys, ""]]
     for cell in cells:

@@ -146,6 +146,11 @@ class CellConfig(Settings):
         return subject.neighborhood if isinstance(subject, OpSettings | VideoSettings) else None
 
     @property
+    def is_foreign(self) -> bool:
+        """A transformers model or the user's own, whose attention is found by running it."""
+        return isinstance(self.model, HfSettings | OwnSettings)
+
+    @property
     def smallest(self) -> Self:
         """With one row in place of `max`."""
         return self.with_rows(1) if self.data.batch_size == "max" else self
@@ -201,7 +206,7 @@ class CellConfig(Settings):
             raise SettingError("data.batch_size", "`max` is found on one device. Find it there, and give the number")
         if self.op and self.op.q_len and self.data.batching != "fixed":
             self._check_padded_keys(self.op)
-        if self.data.own and not isinstance(self.model, HfSettings | OwnSettings):
+        if self.data.own and not self.is_foreign:
             raise SettingError("data.name", "your own batches need your own model, or `hf`")
         if self.data.own and self.data.batching != "fixed":
             raise SettingError("data.batching", "your own batches are taken as they come")

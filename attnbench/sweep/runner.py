@@ -1,16 +1,11 @@
 """A run from start to end: survey the machine, read the data, prepare, time in rounds."""
 
-import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-
-from filelock import FileLock, Timeout
+from contextlib import contextmanager
 
 from attnbench.config.experiment import Experiment
 from attnbench.config.schema import FIT_KEYS
-from attnbench.config.subjects import HfSettings, OwnSettings
 from attnbench.errors import InputError
 from attnbench.measure.gpu import Gpus
 from attnbench.measure.jobs import DataJob, Failed, PeakJob, StartJob
@@ -18,6 +13,7 @@ from attnbench.results.ranking import next_round
 from attnbench.results.record import Kind, Peak, Results, Shard, peak_key
 from attnbench.results.statistics import looks
 from attnbench.sweep.folder import RunFolder, new_results
+from attnbench.sweep.gpu_lock import locked
 from attnbench.sweep.pool import answers, capacity
 from attnbench.sweep.preparation import prepare_cells
 from attnbench.sweep.processes import ask
@@ -75,8 +71,7 @@ def _read_data(run: Run) -> None:
     sources = {}
     for cell in run.results.cells:
         config = cell.config.smallest
-        foreign = isinstance(config.model, HfSettings | OwnSettings)
-        if cell.status == "pending" and config.model and (foreign or config.data.name != "synthetic"):
+        if cell.status == "pending" and config.model and (config.is_foreign or config.data.name != "synthetic"):
             sources[config.model_dump_json(include={"model", "data"})] = DataJob(run.workplace, cell.id, config)
     if sources:
         run.progress.stage("Reading the data")
@@ -97,16 +92,7 @@ def _try_starts(run: Run) -> None:
 
 @contextmanager
 def _gpus_to_ourselves(run: Run, uuids: list[str]) -> Iterator[Gpus | None]:
-    # Not TMPDIR, which schedulers make private to each job.
-    shared = Path("/tmp") if Path("/tmp").is_dir() else Path(tempfile.gettempdir())
-    with ExitStack() as held:
-        for uuid in sorted(uuids):  # in one order for all, so that no two runs wait for each other
-            lock = FileLock(shared / f"attnbench-{uuid}.lock", mode=0o666)
-            try:
-                held.enter_context(lock.acquire(timeout=0))
-            except Timeout:
-                run.progress.stage("Waiting for another run to finish with this GPU")
-                held.enter_context(lock.acquire())
+    with locked(uuids, run.progress):
         run.started, gpus = time.monotonic(), Gpus(uuids) if uuids else None
         if gpus and any(gpu.utilisation() is None for gpu in gpus.all):
             run.progress.note("NVML gives no utilisation for this GPU, so another job on it would go unnoticed.")

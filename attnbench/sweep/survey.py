@@ -9,8 +9,10 @@ from attnbench.config.experiment import Experiment, RunPlan
 from attnbench.errors import InputError
 from attnbench.measure.jobs import BackendJob, BackendReport, Failed, Job, Probed, ProbeJob, RefusalJob, Workplace
 from attnbench.results.record import Environment
+from attnbench.sweep.gpu_lock import locked
 from attnbench.sweep.pool import answers, capacity
 from attnbench.sweep.processes import Child, ask
+from attnbench.sweep.progress import Progress
 
 _TIMEOUT = 600
 
@@ -47,9 +49,10 @@ def survey(experiment: Experiment) -> Survey:
     return Survey(found.environment, plan, found.gpus[: max(cell.config.devices for cell in plan.cells)])
 
 
-def refusals(found: Survey, cells: list[PlannedCell]) -> dict[str, Failed]:
+def refusals(found: Survey, cells: list[PlannedCell], progress: Progress) -> dict[str, Failed]:
     """By cell id."""
-    with tempfile.TemporaryDirectory() as scratch:
+    used = found.gpus[:1] if any(cell.config.is_foreign for cell in cells) else []
+    with locked(used, progress), tempfile.TemporaryDirectory() as scratch:
         jobs = [RefusalJob(found.workplace(Path(scratch)), cell.id, cell.config.smallest) for cell in cells]
 
         def start(job: Job) -> Child:
@@ -58,11 +61,13 @@ def refusals(found: Survey, cells: list[PlannedCell]) -> dict[str, Failed]:
         return {job.id: answer for job, answer in answers(jobs, start, capacity()) if isinstance(answer, Failed)}
 
 
-def backend_reports(device: str, plugins: tuple[str, ...], check: bool) -> tuple[Environment, dict[str, BackendReport]]:
+def backend_reports(
+    device: str, plugins: tuple[str, ...], check: bool, progress: Progress
+) -> tuple[Environment, dict[str, BackendReport]]:
     found = probe(Workplace(device, plugins))
     workplace = Workplace(device_name(found.environment), plugins)
     reports = {}
-    with tempfile.TemporaryDirectory() as scratch:
+    with locked(found.gpus[:1] if check else [], progress), tempfile.TemporaryDirectory() as scratch:
         jobs = [BackendJob(workplace, name, check) for name in found.backends]
         for job, answer in answers(jobs, lambda job: Child(job, Path(scratch) / "log", 3 * _TIMEOUT), capacity()):
             failed = isinstance(answer, Failed)
