@@ -54,6 +54,7 @@ def test_signals_at_random_moments_lose_no_trial_and_leave_no_process(tmp_path):
         "stderr": subprocess.PIPE,
         "stdout": subprocess.DEVNULL,
         "text": True,
+        "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background jobs ignore it
     }
     for number in range(MOMENTS):
         sent = (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)[number % 3]
