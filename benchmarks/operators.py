@@ -61,6 +61,8 @@ def kernel_ms(step: Callable[[], None]) -> float:
 
 
 def main(*names: str) -> None:
+    if unknown := set(names) - COMPARISONS.keys():
+        sys.exit(f"{', '.join(sorted(unknown))}: choose from {', '.join(COMPARISONS)}.")
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU.")
     from triton.testing import do_bench

@@ -52,9 +52,11 @@ def t5(attention: str) -> tuple[nn.Module, Callable[[], Tensor]]:
     model = T5EncoderModel(T5Config(**sizes, dropout_rate=0.0, attn_implementation=attention))
     ids = torch.randint(32128, (4, 4096))
     masked = torch.randperm(ids.shape[1])[: round(0.15 * ids.shape[1])]
+    # With the answers in sight, the loss and its gradients would be nearly zero: no fair load for a GPU.
+    inputs = ids.index_fill(1, masked, 0)
 
     def loss() -> Tensor:
-        hidden = model(ids).last_hidden_state[:, masked].flatten(0, 1) * 768**-0.5
+        hidden = model(inputs).last_hidden_state[:, masked].flatten(0, 1) * 768**-0.5
         return nn.functional.cross_entropy(hidden @ model.shared.weight.T, ids[:, masked].flatten())
 
     return model, loss
