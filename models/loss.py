@@ -50,7 +50,8 @@ def summed_loss(x: Tensor, weight: Tensor, labels: Tensor, size: int) -> Tensor:
     """Of [tokens, width] and [tokens] labels. Only the first `size` rows of `weight` are tokens."""
     dtype = compute_dtype(x)
     if not _uses_kernel(x.device, dtype):
-        return cross_entropy(linear(x, weight[:size]), labels, ignore_index=IGNORE, reduction="sum")
+        losses = cross_entropy(linear(x, weight[:size]), labels, ignore_index=IGNORE, reduction="none")
+        return losses.sum(dtype=torch.float32)  # a sum in bf16 would have two digits
     loss: Tensor = sliced_loss(x.to(dtype), weight, labels, size, torch.is_grad_enabled())[0]
     return loss
 

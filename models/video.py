@@ -51,7 +51,7 @@ class VideoTransformer(nn.Module):
     def forward(self, clips: Tensor, labels: Tensor, plan: Plan) -> Tensor:
         """The mean loss over [batch] labels."""
         x = plan.order.leave(self.blocks(plan.order.enter(self.tubelets(clips)), plan))
-        return cross_entropy(self.classify(self.norm(x).mean(1)), labels)
+        return cross_entropy(self.classify(self.norm(x).mean(1)).float(), labels)
 
     def flops(self, lengths: Lengths) -> int:
         """Of the matmuls in one forward pass."""

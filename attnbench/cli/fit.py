@@ -17,9 +17,10 @@ from attnbench.sweep.folder import RunFolder
 
 
 def fit_and_print(config: str, overrides: Sequence[str], out: Path | None) -> int:
-    command, rank = shlex.join(["attnbench", "fit", config, *overrides]), launched_rank()
+    rank = launched_rank()
     if rank and not any(argument.startswith("devices=") for argument in overrides):
         overrides = [*overrides, f"devices={rank.per_node}"]
+    command = shlex.join(["attnbench", "fit", config, *overrides])
     experiment = Experiment(config, overrides)
     experiment.require_fit(rank)
     if rank and not out:
@@ -34,7 +35,7 @@ def fit_and_print(config: str, overrides: Sequence[str], out: Path | None) -> in
                 return int(failure is not None)
             results = fit_experiment(experiment, folder, command, progress, rank)
     except KeyboardInterrupt:
-        return interrupted(errors, command, folder)
+        return interrupted(errors, command, folder, rank.launcher if rank else None)
     print_results(console, results)
     say(console, f"Checkpoints and logs: {folder.path / 'training'}")
     say(console, f"Report: {write_report(results, folder)}")

@@ -40,8 +40,9 @@ def write_report(results: Results, folder: RunFolder) -> Path:
     return file
 
 
-def interrupted(console: Console, command: str, folder: RunFolder) -> int:
-    say(console, f"Interrupted. To go on: {command} --out {shlex.quote(str(folder.path))}")
+def interrupted(console: Console, command: str, folder: RunFolder, launcher: str | None = None) -> int:
+    again = f"the same command under {launcher}" if launcher else f"{command} --out {shlex.quote(str(folder.path))}"
+    say(console, f"Interrupted. To go on: {again}")
     return _INTERRUPTED
 
 

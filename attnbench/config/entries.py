@@ -85,8 +85,10 @@ def _resolved(key: Key, node: Node) -> Any:
     """The plain value, with paths made absolute: a relative one starts at the file that names it."""
     if key == ("plugins",):
         return [existing_path(item, "plugins") for item in node.items() if item.value is not None]
-    if key in (("data", "path"), ("train", "resume")) and node.value is not None:
-        return existing_path(node, dotted(key))
+    if key == ("data", "path") and node.value is not None:
+        return existing_path(node, "data.path")
+    if key == ("train", "resume") and node.value is not None:
+        return existing_path(node, "train.resume", strict=False)  # a fit with a checkpoint of its own is past it
     if key == ("train", "init") and isinstance(node.value, str) and (node.place.folder / node.value).exists():
         return existing_path(node, "train.init")
     if key == ("data", "tokenizer") and isinstance(node.value, str) and (node.place.folder / node.value).is_dir():
@@ -98,11 +100,11 @@ def _resolved(key: Key, node: Node) -> Any:
     return node.plain()
 
 
-def existing_path(node: Node, name: str) -> str:
+def existing_path(node: Node, name: str, strict: bool = True) -> str:
     if isinstance(node.value, dict | list) or node.value == "":
         raise node.place.error(f"{name}: expected one path")
     path = node.place.folder / Path(str(node.value)).expanduser()
     try:
-        return str(path.resolve(strict=True))
+        return str(path.resolve(strict=strict))
     except (OSError, ValueError) as error:
         raise node.place.error(f"{name}: {path} does not exist, or cannot be reached") from error

@@ -73,15 +73,19 @@ def text_corpus(settings: DataSettings, cache: Path) -> Corpus:
     return Corpus(np.memmap(tokens_file, dtype=dtype, mode="r"), np.load(bounds_file))
 
 
-def _encoder(name: str) -> Callable[[str], NDArray[Any]]:
-    if name == "bytes":
-        return lambda text: np.frombuffer(text.encode(errors="surrogatepass"), np.uint8)
+def load_tokenizer(name: str) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(name)
+        return AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
         raise InputError(f'cannot load the tokenizer "{name}": {str(error).splitlines()[0]}') from error
+
+
+def _encoder(name: str) -> Callable[[str], NDArray[Any]]:
+    if name == "bytes":
+        return lambda text: np.frombuffer(text.encode(errors="surrogatepass"), np.uint8)
+    tokenizer = load_tokenizer(name)
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     return lambda text: np.array(tokenizer.encode(text, add_special_tokens=False, verbose=False) + end)
 

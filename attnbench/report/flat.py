@@ -6,7 +6,7 @@ from typing import Any
 
 from attnbench.report.labels import printable, settings_by_key, show
 from attnbench.report.side_by_side import run_names
-from attnbench.results.record import Cell, Results
+from attnbench.results.record import Cell, Fit, Results
 
 
 def records(results: Results) -> list[dict[str, Any]]:
@@ -14,6 +14,7 @@ def records(results: Results) -> list[dict[str, Any]]:
     return [
         {"id": cell.id, "group": cell.group, "part": cell.part, "attention": None, "compile.mode": None}
         | _figures(cell)
+        | (_training(cell.fit) if results.kind == "fit" else {})
         | settings_by_key(cell.sized_config)
         | environment
         for cell in results.cells
@@ -43,6 +44,15 @@ def _figures(cell: Cell) -> dict[str, Any]:
         "kernel_family": cell.kernel_family,
         "findings": " ".join(finding.kind for finding in cell.findings),
         "reason": cell.reason,
+    }
+
+
+def _training(fit: Fit | None) -> dict[str, Any]:
+    return {
+        "steps": fit.steps if fit else 0,
+        "seconds": fit.curve[-1].seconds if fit and fit.curve else None,
+        "loss": fit.latest_loss if fit and fit.curve else None,
+        "validation_loss": fit.validation[-1].loss if fit and fit.validation else None,
     }
 
 

@@ -2,7 +2,6 @@
 
 import json
 import shlex
-from statistics import fmean
 
 from attnbench import numbers
 from attnbench.config.schema import CellConfig
@@ -59,9 +58,9 @@ def training_grid(results: Results) -> Grid | None:
     keys, rows = varying_keys(cell.config for cell in results.cells), []
     for cell in results.cells:
         if cell.fit and (curve := cell.fit.curve):
-            latest = fmean(point.loss for point in curve[-max(1, len(curve) // 20) :])
+            latest = f"{cell.fit.latest_loss:.4f}"
             validation = f"{cell.fit.validation[-1].loss:.4f}" if cell.fit.validation else ""
-            figures = [f"{cell.fit.steps:,}", numbers.significant(curve[-1].seconds), f"{latest:.4f}", validation]
+            figures = [f"{cell.fit.steps:,}", numbers.significant(curve[-1].seconds), latest, validation]
             rows.append([cell_label(cell.config, keys), cell.id, *figures])
     headings = ["cell", "id", "steps", "seconds", "loss (last 5%)", "validation loss"]
     return Grid("Training", headings, rows) if rows else None

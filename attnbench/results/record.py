@@ -1,5 +1,7 @@
 """The contents of results.json."""
 
+from collections.abc import Iterable
+from statistics import fmean
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
@@ -214,6 +216,11 @@ class Fit(Record):
     curve: list[Point]  # each is the mean since the one before
     validation: list[Point]
 
+    @property
+    def latest_loss(self) -> float:
+        """Over the last twentieth of the curve."""
+        return fmean(point.loss for point in self.curve[-max(1, len(self.curve) // 20) :])
+
 
 class Cell(Record):
     id: str
@@ -243,6 +250,9 @@ class Cell(Record):
     @property
     def sized_config(self) -> CellConfig:
         return self.config.with_rows(self.batch_size) if self.batch_size else self.config
+
+    def add_notes(self, notes: Iterable[str]) -> None:
+        self.notes = list(dict.fromkeys([*self.notes, *notes]))
 
 
 class Shard(Record):

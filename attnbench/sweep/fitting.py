@@ -24,6 +24,8 @@ def fit_experiment(
     with opened_run(experiment, folder, command, progress, kind="fit") as (run, _):
         cells = run.results.cells
         _require_one_cell(len(cells), rank)
+        if for_run := experiment.settings.measure.model_dump(exclude_defaults=True, exclude={"timeout"}):
+            progress.note(f"Only `run` uses {', '.join(f'measure.{key}' for key in for_run)}.")
         for cell in cells:
             if cell.fit and cell.status in ("crashed", "timeout", "oom"):
                 cell.status = "pending"  # its checkpoint is worth another try
@@ -69,7 +71,8 @@ def _fit(run: Run, cell: Cell, rank: Rank | None) -> None:
                 run.progress.note("Writing a checkpoint. Interrupt again to stop without it.")
                 child.release()
     if isinstance(answer, Fitted):
-        cell.fit, cell.notes = answer.fit, list(dict.fromkeys(cell.notes + answer.notes))
+        cell.fit = answer.fit
+        cell.add_notes(answer.notes)
         if answer.fit.steps >= total:
             cell.status, cell.reason, cell.trials = "ok", None, [answer.trial]
         run.save()

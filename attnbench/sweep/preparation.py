@@ -53,7 +53,8 @@ def _prepare(run: Run, cells: list[Cell], width: int) -> list[Cell]:
         cell = by_id[job.id]
         if not isinstance(answer, Failed):
             cell.check, cell.compile = answer.check, cell.compile or answer.compile  # the first was the cold one
-            cell.copies, cell.remarks, cell.notes = answer.copies, answer.remarks, answer.notes
+            cell.copies, cell.remarks = answer.copies, answer.remarks
+            cell.add_notes(answer.notes)
             cell.batch, cell.footprint = answer.batch, answer.footprint
             run.save()
             run.progress.finished(cell, "passed the check")

@@ -80,14 +80,18 @@ def _read_data(run: Run) -> None:
 
 def _try_starts(run: Run) -> None:
     """So that weights which do not fit, or an export that cannot be made, end `fit` before any cell is checked."""
-    jobs = []
+    cells = {}
     for cell in run.results.cells:
         train = cell.config.train
         if cell.status == "pending" and not cell.check and (train.init or train.resume or train.export):
-            jobs.append(StartJob(run.workplace, cell.id, cell.config.smallest))
-    if jobs:
+            cells[cell.id] = cell
+    if cells:
         run.progress.stage("Loading the weights")
-        list(answers(jobs, lambda job: run.start(job, "weights"), capacity()))
+    jobs = [StartJob(run.workplace, cell.id, cell.config.smallest) for cell in cells.values()]
+    for job, notes in answers(jobs, lambda job: run.start(job, "weights"), capacity()):
+        cells[job.id].add_notes(() if isinstance(notes, Failed) else notes)
+    for note in dict.fromkeys(note for cell in cells.values() for note in cell.notes):
+        run.progress.note(note)
 
 
 @contextmanager

@@ -59,7 +59,9 @@ def setup_changes(stored: Results, fresh: Results) -> list[str]:
         for name in sorted(old.versions.keys() | new.versions.keys())
         if old.versions.get(name) != new.versions.get(name)
     ]
-    if (old.device, old.driver) != (new.device, new.driver):
+    if (old.device.type, new.device.type) == ("cpu", "cpu") and old.device.threads != new.device.threads:
+        changes.append(f"the number of threads was {old.device.threads} and is {new.device.threads}")
+    elif (old.device, old.driver) != (new.device, new.driver):
         changes.append(f"it ran on another device or driver ({old.device.name}, {old.device.uuid or old.device.type})")
     limits = {"timeout", "budget"}
     cells = [{(cell.id, cell.baseline) for cell in results.cells} for results in (stored, fresh)]

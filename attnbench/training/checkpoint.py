@@ -23,6 +23,8 @@ def save(contents: dict[str, Any], file: Path) -> None:
 
 
 def load(file: str | Path) -> dict[str, Any]:
+    if Path(file).is_dir():
+        raise InputError(f"{file} is a folder. Name a checkpoint.pt, which `fit` writes below its training/")
     try:
         contents = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:
@@ -37,16 +39,14 @@ def load(file: str | Path) -> dict[str, Any]:
     return contents  # type: ignore[no-any-return]
 
 
-def load_into(module: nn.Module, file: str | Path, key: str) -> dict[str, Any]:
-    """Gives the module its weights, and returns the rest. `key` is the setting that names the file."""
-    contents = load(file)
-    stored, ours = contents.pop("model"), module.state_dict()
+def mismatch(module: nn.Module, stored: dict[str, Tensor]) -> str | None:
+    """The first tensor that does not fit."""
+    ours = module.state_dict()
     for name in sorted(stored.keys() | ours.keys()):
         shapes = [list(tensors[name].shape) if name in tensors else "absent" for tensors in (stored, ours)]
         if shapes[0] != shapes[1]:
-            raise InputError(f"{key}: it holds another model: {name} is {shapes[0]} there, and {shapes[1]} here")
-    module.load_state_dict(stored)
-    return contents
+            return f"{name} is {shapes[0]} there, and {shapes[1]} here"
+    return None
 
 
 def random_state(device: torch.device) -> list[Tensor]:

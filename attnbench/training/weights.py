@@ -7,10 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from attnbench.config.subjects import HfSettings
+from attnbench.data.corpus import load_tokenizer
 from attnbench.errors import InputError
 from attnbench.models import pretrained
 from attnbench.models.settings import GPT2Settings, T5Settings
 from attnbench.training import checkpoint
+from attnbench.training.origin import Origin
 from attnbench.training.subject import Subject
 
 
@@ -26,16 +28,42 @@ def start(subject: Subject, own_checkpoint: Path | None = None) -> Start:
     if settings.export:
         _require_exportable(subject)
     if source := own_checkpoint or settings.resume:
-        return Start(checkpoint.load_into(subject.module, source, "train.resume"))
-    return Start(notes=_init_from(settings.init, subject)) if settings.init else Start()
+        return _resumed(source, subject)
+    if settings.init and Path(settings.init).is_file():
+        _, origin = _load(settings.init, subject, "train.init")
+        note = f"train.init: these weights were trained with {origin.had(origin.of_the_model)}."
+        return Start(notes=(note,) if origin.of_the_model else ())
+    return Start(notes=_from_transformers(settings.init, subject)) if settings.init else Start()
 
 
-def _init_from(source: str, subject: Subject) -> tuple[str, ...]:
-    """A checkpoint of ours, or for GPT-2 and T5 a hub name or a folder of transformers'. Returns notes."""
+def _resumed(source: str | Path, subject: Subject) -> Start:
+    stored, origin = _load(source, subject, "train.resume")
+    if origin.of_the_function:
+        raise InputError(
+            f"train.resume: it was trained with {origin.had(origin.of_the_function)}. "
+            "Set that, or give its weights to another function with train.init"
+        )
+    note = f"train.resume: the steps up to {stored['step']} had {origin.had(origin.changed)}."
+    return Start(stored, (note,) if origin.changed else ())
+
+
+def _load(file: str | Path, subject: Subject, key: str) -> tuple[dict[str, Any], Origin]:
+    """Gives the model its weights, and returns the rest. `key` is the setting that names the file."""
+    try:
+        stored = checkpoint.load(file)
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from error
+    tensors, origin = stored.pop("model"), Origin(stored["config"], subject.config)
+    if mismatch := checkpoint.mismatch(subject.module, tensors):
+        hint = f". It has {origin.had(origin.of_the_shapes)}" if origin.of_the_shapes else ""
+        raise InputError(f"{key}: it holds another model: {mismatch}{hint}")
+    subject.module.load_state_dict(tensors)
+    return stored, origin
+
+
+def _from_transformers(source: str, subject: Subject) -> tuple[str, ...]:
+    """From a hub name or a folder. Returns notes."""
     settings, module = subject.config.model, subject.module
-    if Path(source).is_file():
-        checkpoint.load_into(module, source, "train.init")
-        return ()
     if not isinstance(settings, GPT2Settings | T5Settings):
         raise InputError(
             f"train.init: {source} is no checkpoint file. Only gpt2 and t5 take transformers' weights here"
@@ -61,8 +89,9 @@ def _notes_on_positions(source: str, subject: Subject) -> tuple[str, ...]:
 
 
 def _require_exportable(subject: Subject) -> None:
-    settings = subject.config.model
-    if isinstance(settings, HfSettings):
+    if (tokenizer := subject.config.data.tokenizer) != "bytes":
+        load_tokenizer(tokenizer)  # a token file is read without it
+    if isinstance(subject.config.model, HfSettings):
         return
     try:
         pretrained.their_config(subject.module)
@@ -72,7 +101,15 @@ def _require_exportable(subject: Subject) -> None:
 
 def export(subject: Subject, weights: dict[str, Tensor], folder: Path) -> None:
     theirs: Any = subject.module
+    name = subject.config.data.tokenizer
+    tokenizer = None if name == "bytes" else load_tokenizer(name)
     if isinstance(subject.config.model, HfSettings):
         theirs.save_pretrained(folder, state_dict=weights if subject.config.strategy == "fsdp" else None)
     else:
-        pretrained.to_transformers(subject.module, weights).save_pretrained(folder)
+        theirs = pretrained.to_transformers(subject.module, weights)
+        for config in (theirs.config, getattr(theirs, "generation_config", None)):
+            if tokenizer is not None and config is not None:
+                config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
+        theirs.save_pretrained(folder)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)

@@ -105,6 +105,8 @@ def test_another_setup_is_never_mixed_in(tmp_path, monkeypatch):
     refused("torch was .* and is 9.0")
     on_a_machine_where(lambda environment: setattr(environment.device, "name", "another"))
     refused("another device")
+    on_a_machine_where(lambda environment: setattr(environment.device, "threads", 99))
+    refused(r"the number of threads was \d+ and is 99")
     monkeypatch.undo()
     for name in ("helper.py", "plugin.py"):
         (tmp_path / name).write_text((tmp_path / name).read_text() + "\n# changed")

@@ -12,16 +12,20 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
 
 from attnbench.config.schema import TrainSettings
 from attnbench.errors import InputError
 from attnbench.measure.fit import learning_rate
 from attnbench.models.pretrained import load_gpt2, load_t5
+from attnbench.report.flat import as_csv
 from attnbench.report.html import render
 from attnbench.results.store import load
 from attnbench.sweep.progress import Progress
 from attnbench.training import checkpoint
-from tests.helpers import ROOT, subject_of, tiny_fit
+from tests.helpers import ROOT, TINY, subject_of, tiny_fit
 
 OWN = Path(__file__).with_name("own_models.py")
 FORMAT_1 = Path(__file__).with_name("checkpoint-1.pt")
@@ -128,6 +132,81 @@ def test_a_sweep_gives_curves_and_its_checkpoints_open_under_another_backend(tmp
     assert cell.fit.curve[-1].loss < first[0] - 0.2
     with pytest.raises(InputError, match=r"train\.init: it holds another model: blocks\.1"):
         tiny_fit(tmp_path / "c", model=DROPOUT, train={"init": folder / "checkpoint.pt"})
+
+
+def test_a_checkpoint_says_how_its_settings_differ(tmp_path):
+    model, source = TINY["model"], tmp_path / "a/training/checkpoint.pt"
+    tiny_fit(tmp_path / "a", train={"steps": 2})
+
+    def notes(name, start="resume", **config):
+        (cell,) = tiny_fit(tmp_path / name, **config, train={"steps": 3, start: source}).cells
+        return [note for note in cell.notes if note.startswith("train.")]
+
+    assert notes("same", model=model | {"kv_heads": 2}, attention="naive") == []
+    assert notes("rows", data={"batch_size": 1, "seq_len": 64}) == [
+        "train.resume: the steps up to 2 had data.batch_size=2."
+    ]
+    assert notes("tuned", "init", model=model | {"window": 8}) == [
+        "train.init: these weights were trained with model.window=null."
+    ]
+    with pytest.raises(InputError, match=r"train\.resume: it was trained with model\.heads=2\. "):
+        notes("heads", model=model | {"heads": 4})
+    with pytest.raises(InputError, match=r"positions\.weight .* It has data\.seq_len=64"):
+        notes("long", "init", data={"batch_size": 1, "seq_len": 1100})
+
+
+def test_an_interrupted_fit_keeps_its_notes_and_no_longer_needs_its_source(tmp_path):
+    source = tmp_path / "a/training/checkpoint.pt"
+    tiny_fit(tmp_path / "a", train={"steps": 2})
+    (tmp_path / "waits.py").write_text(WAITS)
+    (tmp_path / "wait").touch()
+    train = {"steps": 8, "checkpoint_every": 4, "lr": 1e-3, "resume": source}
+    config = {"train": train, "plugins": [tmp_path / "waits.py"]}
+    with pytest.raises(KeyboardInterrupt):
+        tiny_fit(tmp_path / "b", Interrupting(), **config)
+    (tmp_path / "wait").unlink()
+    source.unlink()
+    (cell,) = tiny_fit(tmp_path / "b", **config).cells
+    assert (cell.status, cell.fit.steps) == ("ok", 8)
+    assert "train.resume: the steps up to 2 had train.lr=0.0003." in cell.notes
+    with pytest.raises(InputError, match=r"train\.resume: cannot read .*checkpoint\.pt"):
+        tiny_fit(tmp_path / "c", **config)
+    with pytest.raises(InputError, match=r"train\.resume: .* is a folder"):
+        tiny_fit(tmp_path / "c", train={"resume": tmp_path / "b"})
+
+
+def test_a_fit_names_the_keys_that_it_does_not_use_and_its_csv_has_the_losses(tmp_path):
+    said, progress = [], Progress()
+    progress.note = said.append
+    results = tiny_fit(tmp_path, progress, train={"steps": 3}, measure={"budget": 1, "timeout": 500})
+    assert "Only `run` uses measure.budget." in said
+    (row,) = csv.DictReader(as_csv([results]).splitlines())
+    step, _, loss, validation = logged(tmp_path)[-1]
+    assert [float(row[key]) for key in ("steps", "loss", "validation_loss")] == pytest.approx(
+        [float(step), float(loss), float(validation)]
+    )
+
+
+def test_an_export_has_its_tokenizer_and_that_ones_end_token(tmp_path):
+    words = Tokenizer(WordLevel({"<end>": 0, "a": 1, "b": 2}, unk_token="<end>"))
+    words.pre_tokenizer = Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>").save_pretrained(tmp_path / "words")
+    (tmp_path / "a.txt").write_text("a b " * 200)
+    data = {"name": "text", "path": tmp_path / "a.txt", "tokenizer": str(tmp_path / "words"), "seq_len": 16}
+    tiny_fit(tmp_path / "run", data=data, train={"steps": 1, "export": True})
+    exported = tmp_path / "run/training/transformers"
+    model = transformers.GPT2LMHeadModel.from_pretrained(exported)
+    assert (model.config.eos_token_id, model.generation_config.eos_token_id) == (0, 0)
+    assert transformers.AutoTokenizer.from_pretrained(exported).encode("b a <end>") == [2, 1, 0]
+
+
+@pytest.mark.parametrize("name", ["gpt2", "video"])
+def test_a_loss_of_bf16_weights_is_not_rounded_to_bf16(name, tmp_path):
+    subject = subject_of(
+        tmp_path, model={"name": name, "preset": "tiny"}, data={"batch_size": 2}, precision="bf16-true"
+    )
+    loss = subject.loss(subject.arguments(subject.batches(0)[0]))
+    assert loss.item() != loss.bfloat16().item()
 
 
 def test_a_checkpoint_of_format_1_still_opens(tmp_path):
@@ -266,6 +345,7 @@ def test_two_torchrun_agents_on_loopback(tmp_path):
         for agent in agents:
             agent.send_signal(signal.SIGTERM)
     (trial,) = load(tmp_path).cells[0].trials
+    assert load(tmp_path).command.endswith(" devices=1")  # on each node
     assert (trial.ranks, trial.tokens / len(trial.step_ms)) == (2, 2 * 32)
 
 
