@@ -106,6 +106,6 @@ def _shard_note(present: list[int], count: int) -> str:
     absent = [str(index) for index in range(1, count + 1) if index not in present]
     note = f"Of {count} shards, these are not in this report: {', '.join(absent)}. " if absent else ""
     return note + (
-        "Each ratio is against the baseline as its own shard timed it. The order and the recommendation go by speed, "
-        "so across shards they also compare cards and moments."
+        "Each ratio is against the baseline as its own shard timed it. Cells that share a baseline are ranked by that "
+        "ratio; it/s, and the order of cells with different baselines, also compare cards and moments."
     )

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import geometric_mean
 
 from attnbench import numbers
 from attnbench.report.labels import group_title, settings_by_key, show, varying_by_part, varying_keys
-from attnbench.results.ranking import partition
+from attnbench.results.ranking import partition, ranked_speeds
 from attnbench.results.record import Cell, Comparison, Results
 
 _PICKS_ITS_KERNEL = ("sdpa", "xformers", "natten", "nested")
@@ -47,7 +48,7 @@ def tables(results: Results) -> list[Table]:
         configs = [cell.config for cell in cells]
         keys = varying_keys(configs)
         extra = [key for key in keys if key not in ("attention", "compile.mode")]
-        ranked = sorted(cells, key=lambda cell: -cell.metrics.tokens_per_s if cell.metrics else 0)
+        ranked = sorted(cells, key=lambda cell: -geometric_mean(ranked_speeds(cell)) if cell.metrics else 0)
         if "data.batch_size" not in keys and any(cell.batch_size for cell in cells):
             extra.append("data.batch_size")
         figures = [_figures(cell) for cell in ranked]

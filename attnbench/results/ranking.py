@@ -16,6 +16,11 @@ def speeds(cell: Cell) -> list[float]:
     return [trial.tokens_per_s for trial in cell.trials]
 
 
+def ranked_speeds(cell: Cell) -> list[float]:
+    """For comparisons other than that with its own baseline, which may reach across shards."""
+    return cell.levelled_speeds or speeds(cell)
+
+
 def partition(cells: Iterable[AnyCell], key: Callable[[AnyCell], str]) -> dict[str, list[AnyCell]]:
     parts = defaultdict(list)
     for cell in cells:
@@ -64,20 +69,21 @@ def standings(cells: list[Cell], max_trials: int) -> dict[str, Standing]:
 
 
 def _standing(group: list[Cell], max_trials: int, comparisons: int) -> Standing:
-    best, *rest = sorted(group, key=lambda cell: -geometric_mean(speeds(cell)))
+    best, *rest = sorted(group, key=lambda cell: -geometric_mean(ranked_speeds(cell)))
     # If the best one's trials scatter, nothing is shown to be slower than it. A steady runner-up can still show that.
     surest = max((best, *rest), key=_lowest_plausible_speed)
     leaders = [best] if surest is best else [best, surest]
 
     def verdict(cell: Cell) -> Verdict | None:
-        verdicts = [judge(speeds(cell), speeds(leader), max_trials, comparisons).verdict for leader in leaders]
+        ours = ranked_speeds(cell)
+        verdicts = [judge(ours, ranked_speeds(leader), max_trials, comparisons).verdict for leader in leaders]
         return "slower" if "slower" in verdicts else verdicts[0]
 
     return Standing(best, [(cell, verdict(cell)) for cell in rest])
 
 
 def _lowest_plausible_speed(cell: Cell) -> float:
-    _, interval = mean_interval(speeds(cell))
+    _, interval = mean_interval(ranked_speeds(cell))
     return interval[0] if interval else 0.0
 
 

@@ -237,6 +237,7 @@ class Cell(Record):
     batch: str | None = None  # in words, where the data keys do not say it
     footprint: Footprint | None = None
     trials: list[Trial] = []
+    levelled_speeds: list[float] = []  # in merged shards: each trial's tokens/s, at the pace of the baseline's row
     metrics: Metrics | None = None
     vs_baseline: Comparison | None = None
     compile: Compile | None = None

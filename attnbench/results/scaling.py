@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import combinations, pairwise
 
 from attnbench.config.schema import CellConfig
-from attnbench.results.ranking import partition, speeds, standings
+from attnbench.results.ranking import partition, ranked_speeds, standings
 from attnbench.results.record import Cell, Results
 from attnbench.results.statistics import TIE, judge
 
@@ -52,7 +52,7 @@ def crossovers(results: Results) -> list[Crossover]:
 def _crossings(ours: Series, theirs: Series, trials: int, comparisons: int) -> list[Crossover]:
     decided = []
     for length in sorted(ours.keys() & theirs.keys()):
-        estimate = judge(speeds(ours[length]), speeds(theirs[length]), trials, comparisons)
+        estimate = judge(ranked_speeds(ours[length]), ranked_speeds(theirs[length]), trials, comparisons)
         lead = math.log(estimate.ratio)
         if estimate.verdict in ("faster", "slower") or (estimate.verdict is None and abs(lead) > TIE):
             decided.append((length, lead))

@@ -2,13 +2,15 @@
 
 import json
 import re
+from itertools import cycle
+from statistics import geometric_mean
 
 from attnbench.config.expand import PlannedCell
 from attnbench.errors import InputError
 from attnbench.numbers import counted
 from attnbench.results.compare import differences
-from attnbench.results.ranking import partition
-from attnbench.results.record import Results, Shard
+from attnbench.results.ranking import partition, speeds
+from attnbench.results.record import Cell, Results, Shard
 
 
 def parse_shard(text: str) -> Shard:
@@ -32,30 +34,49 @@ def cells_of_shard(cells: list[PlannedCell], shard: Shard) -> list[PlannedCell]:
 
 def merged(runs: list[Results]) -> list[Results]:
     """With the shards of each run made one. Shards of different setups stay apart."""
-    whole: list[Results] = []
-    seen: dict[int, set[int]] = {}
+    families: list[list[Results]] = []
     for run in runs:
-        home = next((n for n, other in enumerate(whole) if n in seen and _same_run(other, run, seen[n])), None)
-        if run.shard is None or home is None:
-            if run.shard:
-                seen[len(whole)] = {run.shard.index}
-            whole.append(run.model_copy(deep=bool(run.shard)))
-            continue
-        seen[home].add(run.shard.index)
-        cells = {cell.id: cell for cell in whole[home].cells}
-        cells |= {c.id: c for c in run.cells if c.id not in cells or (cells[c.id].status != "ok" == c.status)}
-        whole[home].cells = list(cells.values())
-        whole[home].peaks |= run.peaks
-    for number, indices in seen.items():
-        run = whole[number]
-        assert run.shard
-        run.shard = Shard(index=min(indices), count=run.shard.count, merged=sorted(indices))
-        run.command = re.sub(r" --shard \d+/\d+", "", run.command) if len(indices) > 1 else run.command
+        if home := next((parts for parts in families if all(_same_run(run, part) for part in parts)), None):
+            home.append(run)
+        else:
+            families.append([run])
+    return [_as_one(parts) if parts[0].shard else parts[0] for parts in families]
+
+
+def _as_one(parts: list[Results]) -> Results:
+    by_index = {part.shard.index: part.model_copy(deep=True) for part in parts if part.shard}
+    indices = sorted(by_index)
+    shards = [by_index[index] for index in indices]
+    cells: dict[str, Cell] = {}
+    for shard in shards:
+        cells |= {c.id: c for c in shard.cells if c.id not in cells or (cells[c.id].status != "ok" == c.status)}
+    _level(shards, cells)
+    whole = shards[0]
+    assert whole.shard
+    whole.cells = list(cells.values())
+    whole.peaks = {key: peak for shard in shards for key, peak in shard.peaks.items()}
+    whole.shard = Shard(index=indices[0], count=whole.shard.count, merged=indices)
+    whole.command = re.sub(r" --shard \d+/\d+", "", whole.command) if len(indices) > 1 else whole.command
     return whole
 
 
-def _same_run(a: Results, b: Results, indices: set[int]) -> bool:
-    if not (a.shard and b.shard) or a.shard.count != b.shard.count or b.shard.index in indices:
+def _level(shards: list[Results], kept: dict[str, Cell]) -> None:
+    """Cards differ, so cells that share a baseline across shards are ranked by their ratios to it."""
+    for baseline_id in {cell.baseline for cell in kept.values()}:
+        timed = [(s, c) for s in shards for c in s.cells if c.id == baseline_id and c.status == "ok"]
+        if len(timed) < 2:
+            continue
+        pace = geometric_mean(speeds(kept[baseline_id]))
+        for shard, baseline in timed:
+            for cell in shard.cells:
+                if cell.baseline == baseline_id != cell.id and cell.status == "ok":
+                    # Round by round, so that the baseline's scatter counts too.
+                    rounds = zip(speeds(cell), cycle(speeds(baseline)))
+                    cell.levelled_speeds = [pace * own / theirs for own, theirs in rounds]
+
+
+def _same_run(a: Results, b: Results) -> bool:
+    if not (a.shard and b.shard) or a.shard.count != b.shard.count or a.shard.index == b.shard.index:
         return False
     setup = differences(a.environment, b.environment).keys() - {"platform", "driver"}
     same_code = a.environment.sources == b.environment.sources
