@@ -9,7 +9,7 @@ from attnbench.config.schema import FIT_KEYS
 from attnbench.errors import InputError
 from attnbench.measure.gpu import Gpus
 from attnbench.measure.jobs import DataJob, Failed, PeakJob, StartJob
-from attnbench.results.ranking import next_round
+from attnbench.results.ranking import next_round, partition
 from attnbench.results.record import Kind, Peak, Results, Shard, peak_key
 from attnbench.results.statistics import looks
 from attnbench.sweep.folder import RunFolder, new_results
@@ -80,17 +80,20 @@ def _read_data(run: Run) -> None:
 
 def _try_starts(run: Run) -> None:
     """So that weights which do not fit, or an export that cannot be made, end `fit` before any cell is checked."""
-    cells = {}
+    due = []
     for cell in run.results.cells:
         train = cell.config.train
         if cell.status == "pending" and not cell.check and (train.init or train.resume or train.export):
-            cells[cell.id] = cell
-    if cells:
+            due.append(cell)
+    if due:
         run.progress.stage("Loading the weights")
-    jobs = [StartJob(run.workplace, cell.id, cell.config.smallest) for cell in cells.values()]
+    alike = partition(due, lambda cell: cell.config.model_dump_json(exclude={"attention", "tiles", "compile"}))
+    by_first = {cells[0].id: cells for cells in alike.values()}
+    jobs = [StartJob(run.workplace, first, cells[0].config.smallest) for first, cells in by_first.items()]
     for job, notes in answers(jobs, lambda job: run.start(job, "weights"), capacity()):
-        cells[job.id].add_notes(() if isinstance(notes, Failed) else notes)
-    for note in dict.fromkeys(note for cell in cells.values() for note in cell.notes):
+        for cell in by_first[job.id]:
+            cell.add_notes(() if isinstance(notes, Failed) else notes)
+    for note in dict.fromkeys(note for cell in due for note in cell.notes):
         run.progress.note(note)
 
 

@@ -19,11 +19,13 @@ from tokenizers.pre_tokenizers import Whitespace
 from attnbench.config.schema import TrainSettings
 from attnbench.errors import InputError
 from attnbench.measure.fit import learning_rate
+from attnbench.measure.jobs import StartJob
 from attnbench.models.pretrained import load_gpt2, load_t5
 from attnbench.report.flat import as_csv
 from attnbench.report.html import render
 from attnbench.results.store import load
 from attnbench.sweep.progress import Progress
+from attnbench.sweep.state import Run
 from attnbench.training import checkpoint
 from tests.helpers import ROOT, TINY, subject_of, tiny_fit
 
@@ -153,6 +155,18 @@ def test_a_checkpoint_says_how_its_settings_differ(tmp_path):
         notes("heads", model=model | {"heads": 4})
     with pytest.raises(InputError, match=r"positions\.weight .* It has data\.seq_len=64"):
         notes("long", "init", data={"batch_size": 1, "seq_len": 1100})
+
+
+def test_cells_that_differ_only_in_their_backend_try_their_start_once(tmp_path, monkeypatch):
+    tiny_fit(tmp_path / "a", train={"steps": 2})
+    jobs, start = [], Run.start
+    monkeypatch.setattr(Run, "start", lambda run, job, log=None: jobs.append(job) or start(run, job, log))
+    sweep = {"attention": ["sdpa", "flex"], "train.lr": [3e-4, 1e-3]}  # flex never trains on CPU
+    train = {"steps": 3, "resume": tmp_path / "a/training/checkpoint.pt"}
+    cells = tiny_fit(tmp_path / "b", train=train, sweep=sweep).cells
+    assert sum(isinstance(job, StartJob) for job in jobs) == 2
+    noted = [(cell.config.attention, cell.config.train.lr) for cell in cells if "train.lr" in " ".join(cell.notes)]
+    assert sorted(noted) == [("flex", 1e-3), ("sdpa", 1e-3)]
 
 
 def test_an_interrupted_fit_keeps_its_notes_and_no_longer_needs_its_source(tmp_path):
