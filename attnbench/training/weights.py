@@ -88,9 +88,13 @@ def _notes_on_positions(source: str, subject: Subject) -> tuple[str, ...]:
     return ()
 
 
+def _tokenizer(subject: Subject) -> Any:
+    name = subject.config.data.tokenizer
+    return None if name == "bytes" else load_tokenizer(name)
+
+
 def _require_exportable(subject: Subject) -> None:
-    if (tokenizer := subject.config.data.tokenizer) != "bytes":
-        load_tokenizer(tokenizer)  # a token file is read without it
+    _tokenizer(subject)  # a resumed run reads its cached tokens without it
     if isinstance(subject.config.model, HfSettings):
         return
     try:
@@ -101,8 +105,7 @@ def _require_exportable(subject: Subject) -> None:
 
 def export(subject: Subject, weights: dict[str, Tensor], folder: Path) -> None:
     theirs: Any = subject.module
-    name = subject.config.data.tokenizer
-    tokenizer = None if name == "bytes" else load_tokenizer(name)
+    tokenizer = _tokenizer(subject)
     if isinstance(subject.config.model, HfSettings):
         theirs.save_pretrained(folder, state_dict=weights if subject.config.strategy == "fsdp" else None)
     else:
