@@ -26,6 +26,7 @@ SETTINGS = [
     ("gpt2", "sdpa", "reduce-overhead"),
     ("gpt2", "flash_attention_2", "inductor"),
     ("gpt2", "flash_attention_2", "reduce-overhead"),
+    ("t5", "eager", "inductor"),
     ("t5", "sdpa", "inductor"),
     ("t5", "flex_attention", "inductor"),
 ]
