@@ -6,6 +6,7 @@ from attnbench.report.table import Table
 from attnbench.report.training import fit_command
 from attnbench.results.ranking import Standing, standings
 from attnbench.results.record import Cell, Results
+from attnbench.results.statistics import first_look
 
 _UNMEASURED = ("missing", "broken", "pending", "timeout")
 _WAITING = ("launch_bound", "input_bound")
@@ -79,6 +80,7 @@ def _gpu_ms_a_token(cell: Cell) -> float:
 def caveats(results: Results) -> list[str]:
     device = results.environment.device
     notes = list(dict.fromkeys(note for cell in results.cells for note in cell.notes))
+    notes += _unfinished(results)
     if shard := results.shard:
         notes.append(_shard_note(shard.merged or [shard.index], shard.count))
     if device.type == "cpu":
@@ -100,6 +102,18 @@ def caveats(results: Results) -> list[str]:
         names = "FlashAttention 3 and 4" if device.capability[0] == 9 else "FlashAttention 4"
         notes.append(f"Not measured: {names}, which this card may run. A plugin can add them.")
     return notes
+
+
+def _unfinished(results: Results) -> list[str]:
+    """Without this, a row that is clearly ahead reads `undecided` for no visible reason."""
+    needed = first_look(results.measure.trials)
+    short = sum(cell.status == "ok" and len(cell.trials) < needed for cell in results.cells)
+    if results.kind == "fit" or not short:
+        return []
+    return [
+        f"The run is unfinished: a verdict needs {needed} trials, which {numbers.counted(short, 'row')} did not get. "
+        "The same command, with the run's folder as --out, finishes it."
+    ]
 
 
 def _shard_note(present: list[int], count: int) -> str:

@@ -26,6 +26,11 @@ def looks(max_trials: int) -> dict[int, float]:
     return {first: ALPHA * _SHARE_OF_THE_FIRST_LOOK, max_trials: ALPHA * (1 - _SHARE_OF_THE_FIRST_LOOK)}
 
 
+def first_look(max_trials: int) -> int:
+    """The trials that every cell gets."""
+    return min(looks(max_trials), default=1)
+
+
 def t_quantile(alpha: float, freedom: float) -> float:
     from scipy.special import stdtrit  # slow to import, and a bad config should fail at once
 

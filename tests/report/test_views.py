@@ -57,6 +57,17 @@ def test_several_runs_stand_side_by_side():
     assert "| b, eager | 164k | oom |" in text
 
 
+def test_a_run_that_was_stopped_says_why_a_clear_lead_has_no_verdict():
+    results = timed({"a": 10, "b": 20, "c": ("oom", "full")})
+    assert "unfinished" not in markdown([results])
+    results.cells[1].trials.pop()
+    summarise(results)
+    assert results.cells[1].vs_baseline.verdict == "undecided"
+    assert "a verdict needs 3 trials, which 1 row did not get" in markdown([results])
+    results.kind = "fit"
+    assert "unfinished" not in markdown([results])
+
+
 def test_a_file_of_schema_1_opens_whole_and_renders():
     results, raw = store.load(SCHEMA_1), json.loads(SCHEMA_1.read_text(encoding="utf-8"))
 
