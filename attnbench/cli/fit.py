@@ -7,7 +7,8 @@ from pathlib import Path
 from rich.console import Console
 
 from attnbench.cli.progress import TerminalProgress
-from attnbench.cli.run import interrupted, terminating_as_interrupt, write_report
+from attnbench.cli.run import interrupted, write_report
+from attnbench.cli.signals import terminating_as_interrupt
 from attnbench.config.experiment import Experiment
 from attnbench.config.launch import launched_rank
 from attnbench.errors import InputError

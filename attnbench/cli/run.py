@@ -1,15 +1,13 @@
 """`attnbench run`."""
 
 import shlex
-import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from rich.console import Console
 
 from attnbench import numbers
 from attnbench.cli.progress import TerminalProgress
+from attnbench.cli.signals import terminating_as_interrupt
 from attnbench.config.experiment import Experiment
 from attnbench.report.labels import setting, show, varying_keys
 from attnbench.report.terminal import aligned, print_results, say
@@ -21,16 +19,6 @@ from attnbench.sweep.runner import run_experiment
 from attnbench.sweep.survey import refusals, survey
 
 _INTERRUPTED = 130
-
-
-@contextmanager
-def terminating_as_interrupt() -> Iterator[None]:
-    """A scheduler's SIGTERM ends the run as Ctrl-C does."""
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 def write_report(results: Results, folder: RunFolder) -> Path:

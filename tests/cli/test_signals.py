@@ -1,0 +1,65 @@
+"""Closing the terminal of a running `fit`."""
+
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+
+from attnbench.cli.signals import terminating_as_interrupt
+from attnbench.results.store import load
+from attnbench.training import checkpoint
+from tests.helpers import ROOT
+
+ENDLESS = ["train.steps=1000000", "train.checkpoint_every=1000000", "train.validate_every=5"]
+
+
+def test_closing_the_terminal_writes_a_checkpoint(tmp_path):
+    window, terminal = os.openpty()
+
+    def as_in_a_shell():
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        os.login_tty(terminal)
+
+    fit = ["fit", "quickstart", "attention=sdpa", "device=cpu", "data.seq_len=32", *ENDLESS, "--out", tmp_path]
+    process = subprocess.Popen([sys.executable, "-m", "attnbench", *fit], cwd=ROOT, preexec_fn=as_in_a_shell)
+    os.close(terminal)
+    try:
+        deadline = time.monotonic() + 240
+        while not ((tmp_path / "results.json").exists() and load(tmp_path).cells[0].fit):
+            assert process.poll() is None
+            assert time.monotonic() < deadline
+            if select.select([window], [], [], 0.2)[0]:
+                os.read(window, 2**16)
+        assert not (tmp_path / "training/checkpoint.pt").exists()
+        os.close(window)
+        assert process.wait(60) == 130
+    finally:
+        process.kill()
+    assert checkpoint.load(tmp_path / "training/checkpoint.pt")["step"] == load(tmp_path).cells[0].fit.steps > 0
+
+
+def interrupts_from_two_hangups(inherited):
+    before, count = signal.signal(signal.SIGHUP, inherited), 0
+    try:
+        with terminating_as_interrupt():
+            for _ in range(2):
+                try:
+                    signal.raise_signal(signal.SIGHUP)
+                except KeyboardInterrupt:
+                    count += 1
+        assert signal.getsignal(signal.SIGHUP) is inherited
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    return count
+
+
+def test_only_the_first_hangup_interrupts_and_a_log_file_is_kept(capfd):
+    assert interrupts_from_two_hangups(lambda *_: None) == 1
+    os.write(2, b"still logged")
+    assert capfd.readouterr().err == "still logged"
+
+
+def test_nohup_is_respected():
+    assert interrupts_from_two_hangups(signal.SIG_IGN) == 0
