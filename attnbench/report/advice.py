@@ -6,7 +6,7 @@ from attnbench.report.table import Table
 from attnbench.report.training import fit_command
 from attnbench.results.ranking import Standing, standings
 from attnbench.results.record import Cell, Results
-from attnbench.results.statistics import first_look
+from attnbench.results.statistics import next_look
 
 _UNMEASURED = ("missing", "broken", "pending", "timeout")
 _WAITING = ("launch_bound", "input_bound")
@@ -106,7 +106,7 @@ def caveats(results: Results) -> list[str]:
 
 def _unfinished(results: Results) -> list[str]:
     """Without this, a row that is clearly ahead reads `undecided` for no visible reason."""
-    needed = first_look(results.measure.trials)
+    needed = next_look(results.measure.trials, done=0)
     short = sum(cell.status == "ok" and len(cell.trials) < needed for cell in results.cells)
     if results.kind == "fit" or not short:
         return []

@@ -7,7 +7,7 @@ from statistics import geometric_mean
 from typing import TypeVar
 
 from attnbench.results.record import Cell, Comparison, Verdict
-from attnbench.results.statistics import first_look, judge, mean_interval
+from attnbench.results.statistics import judge, mean_interval, next_look
 
 AnyCell = TypeVar("AnyCell")  # planned, or with results
 
@@ -90,7 +90,8 @@ def _lowest_plausible_speed(cell: Cell) -> float:
 def next_round(cells: list[Cell], max_trials: int) -> list[Cell]:
     """The cells to time next: all up to the first look, then those in a comparison that is still open."""
     alive = [cell for cell in cells if cell.status == "ok" or (cell.status == "pending" and cell.check)]
-    due = [cell for cell in alive if len(cell.trials) < first_look(max_trials)]
+    first_look = next_look(max_trials, done=0)
+    due = [cell for cell in alive if len(cell.trials) < first_look]
     if not due:
         comparisons = against_baselines(cells, max_trials)
         undecided = {own for own, comparison in comparisons.items() if comparison.verdict == "undecided"}

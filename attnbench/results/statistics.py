@@ -26,9 +26,9 @@ def looks(max_trials: int) -> dict[int, float]:
     return {first: ALPHA * _SHARE_OF_THE_FIRST_LOOK, max_trials: ALPHA * (1 - _SHARE_OF_THE_FIRST_LOOK)}
 
 
-def first_look(max_trials: int) -> int:
-    """The trials that every cell gets."""
-    return min(looks(max_trials), default=1)
+def next_look(max_trials: int, done: int) -> int:
+    """The trials that a cell with `done` of them will have when it is next judged."""
+    return min((count for count in looks(max_trials) if count > done), default=done + 1)
 
 
 def t_quantile(alpha: float, freedom: float) -> float:

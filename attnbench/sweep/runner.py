@@ -11,7 +11,7 @@ from attnbench.measure.gpu import Gpus
 from attnbench.measure.jobs import DataJob, Failed, PeakJob, StartJob
 from attnbench.results.ranking import next_round, partition
 from attnbench.results.record import Kind, Peak, Results, Shard, peak_key
-from attnbench.results.statistics import looks
+from attnbench.results.statistics import next_look
 from attnbench.sweep.folder import RunFolder, new_results
 from attnbench.sweep.gpu_lock import locked
 from attnbench.sweep.pool import answers, capacity
@@ -122,7 +122,7 @@ def _measure(run: Run, gpu: Gpus | None) -> None:
     while not run.out_of_time and (due := next_round(cells, settings.trials)):
         done = len(due[0].trials)
         # Nothing is decided between two looks, so those rounds are known ahead. A budget may end after any of them.
-        until = min((count for count in looks(settings.trials) if count > done), default=done + 1)
+        until = next_look(settings.trials, done)
         in_step = all(len(cell.trials) not in range(done + 1, until) for cell in cells)
         rounds.time(due, until - done if in_step and not settings.budget else 1)
     run.save()
