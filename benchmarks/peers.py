@@ -10,6 +10,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from statistics import median
@@ -17,6 +18,7 @@ from statistics import median
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that this process can still fork
 
 import torch
+import torch._functorch.config
 from torch import Tensor, nn
 from transformers import GPT2Config, GPT2LMHeadModel, T5Config, T5EncoderModel
 
@@ -68,6 +70,7 @@ MODELS = {"gpt2": gpt2, "t5": t5}
 
 def measure(name: str, attention: str, mode: str, parent: Connection) -> None:
     torch.autograd.set_multithreading_enabled(False)
+    torch._functorch.config.force_non_lazy_backward_lowering = True
     with torch.device(DEVICE):
         model, loss = MODELS[name](attention)
     loss = torch.compile(loss, mode="default" if mode == "inductor" else mode)
@@ -85,10 +88,14 @@ def measure(name: str, attention: str, mode: str, parent: Connection) -> None:
         torch.cuda.synchronize()
         return (time.perf_counter() - start) / steps
 
-    step_seconds(3)
+    # A step of T5 needs most of an 80 GB card. In company it compiles both passes, and gets no further.
+    torch.cuda.set_per_process_memory_fraction(0.1 if name == "t5" else 1.0)
+    with suppress(torch.OutOfMemoryError):
+        step_seconds(3)
     torch.cuda.empty_cache()
     parent.send("ready")
     parent.recv()
+    torch.cuda.set_per_process_memory_fraction(1.0)
     steps = max(3, round(SECONDS / step_seconds(WARM_UP)))
     seconds = median(step_seconds(steps) for _ in range(WINDOWS))
     parent.send(f"{1000 * seconds:.1f} ms, {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB")
