@@ -113,8 +113,11 @@ def crossover_sentences(results: Results) -> list[str]:
         winner, loser = name(each.winner), name(each.loser)
         other = ", a different function" if each.winner.group != each.loser.group else ""
         rough = " in one trial" if results.measure.trials == 1 else ""
-        sentences.append(
-            f"[{winner}] overtakes [{loser}{other}]{rough} between {each.between[0]:,} and {each.between[1]:,} tokens, "
-            f"at about {float(f'{each.length:.2g}'):,.0f}."
-        )
+        short, long = each.between
+        if each.length is None:
+            how = f"is ahead of [{loser}{other}]{rough} at {long:,} tokens, and not shown to differ up to {short:,}"
+        else:
+            about = float(f"{each.length:.2g}")
+            how = f"overtakes [{loser}{other}]{rough} between {short:,} and {long:,} tokens, at about {about:,.0f}"
+        sentences.append(f"[{winner}] {how}.")
     return sentences

@@ -132,6 +132,7 @@ def group_title(members: list[CellConfig], varying_in_run: list[str], batch: str
     keys = [key for key in dict.fromkeys([*own, *varying_in_run]) if key not in within and key not in _SAID_ELSEWHERE]
     keys += [key for key in ("data.seq_len",) if first.data.own and key in varying_in_run]
     flat = settings_by_key(first)
+    keys = [key for key in keys if key != "data.lengths" or first.data.batching != "fixed"]
     if len(sizes := [key for key in keys if key.startswith("model.args.") and key not in varying_in_run]) > 3:
         keys = [key for key in keys if key not in sizes]  # a whole architecture; the report holds the config
     return " · ".join(

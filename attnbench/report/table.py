@@ -66,7 +66,8 @@ def tables(results: Results) -> list[Table]:
         part = cells[0].part
         batch = next((cell.batch for cell in cells if cell.batch), None)
         title = f"{group_title(configs, varying[part], batch)} · {results.environment.device.name}"
-        title = f"{part}: {title}" if part else title
+        if parts := dict.fromkeys(cell.part for cell in cells if cell.part):
+            title = f"{', '.join(parts)}: {title}"
         labels = ["attention", "compile", *(key.partition(".")[2] or key for key in extra)]
         found.append(Table(group, title, keys, labels, headings, rows))
     return found

@@ -102,9 +102,10 @@ def _input_bound(cell: Cell) -> Iterator[str]:
 def _launch_bound(cell: Cell) -> Iterator[str]:
     if _gpu_waits(cell) and cell.profile and _data_share(cell) <= _DATA:
         remedy = "Use a larger batch" + ("" if cell.config.compile.cuda_graphs else ", or compile: reduce-overhead")
+        kernels = counted(cell.profile.launches or 0, "kernel")
         yield (
             f"the GPU works for {_gpu_busy(cell):.0%} of the step, and the host takes "
-            f"{significant(cell.profile.launch_ms or 0)} ms to launch its {cell.profile.launches} kernels. {remedy}"
+            f"{significant(cell.profile.launch_ms or 0)} ms to launch its {kernels}. {remedy}"
         )
 
 

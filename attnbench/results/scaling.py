@@ -17,7 +17,7 @@ class Crossover:
     winner: Cell  # at the longer length
     loser: Cell
     between: tuple[int, int]
-    length: float  # where straight lines on logarithmic axes cross
+    length: float | None  # where straight lines on logarithmic axes cross; None if they were level before
 
 
 def length_of(config: CellConfig) -> int:
@@ -50,13 +50,18 @@ def crossovers(results: Results) -> list[Crossover]:
 
 
 def _crossings(ours: Series, theirs: Series, trials: int, comparisons: int) -> list[Crossover]:
-    decided = []
-    for length in sorted(ours.keys() & theirs.keys()):
+    lengths, decided = sorted(ours.keys() & theirs.keys()), []
+    for length in lengths:
         estimate = judge(ranked_speeds(ours[length]), ranked_speeds(theirs[length]), trials, comparisons)
         lead = math.log(estimate.ratio)
         if estimate.verdict in ("faster", "slower") or (estimate.verdict is None and abs(lead) > TIE):
             decided.append((length, lead))
     found = []
+    if decided and (place := lengths.index(decided[0][0])):
+        long, lead = decided[0]
+        winner, loser = (ours, theirs) if lead > 0 else (theirs, ours)
+        if loser[long].baseline != winner[long].id:  # falling behind the baseline is no reason to switch
+            found.append(Crossover(winner[long], loser[long], (lengths[place - 1], long), None))
     for (short, before), (long, after) in pairwise(decided):
         if before * after < 0:
             winner, loser = (ours, theirs) if after > 0 else (theirs, ours)

@@ -16,6 +16,7 @@ from attnbench.report.flat import as_csv
 from attnbench.report.html import charts, render
 from attnbench.report.html.palette import looks
 from attnbench.report.markdown import markdown
+from attnbench.report.table import tables
 from attnbench.report.terminal import print_results
 from attnbench.results import store
 from attnbench.results.record import SCHEMA_VERSION, Fit, Point, Profile
@@ -144,3 +145,11 @@ def test_the_loss_chart_is_scaled_to_what_follows_the_first_fall():
     for chart in charts.losses(results, looks(["sdpa"])):
         ticks = [float(text) for text in re.findall(r">(\d+\.\d\d)</text>", chart.svg)]
         assert 2.1 < min(ticks) < max(ticks) < 2.6
+
+
+def test_a_title_names_every_part_of_its_rows_and_no_lengths_for_whole_rows():
+    documents = {"data": {"lengths": [100, 28], "seq_len": 128}, "sweep": {"data.batching": ["fixed", "packed"]}}
+    compiled = {"data": {"seq_len": 128}, "compile": "inductor"}
+    whole, packed = tables(timed(lambda cell: 10, {"parts": {"documents": documents, "compiled": compiled}}))
+    assert whole.title.startswith("documents, compiled: gpt2-small · 8 × 128 tokens")
+    assert packed.title.startswith("documents: gpt2-small · data.lengths=[100,28] · 8 × 128 tokens")
