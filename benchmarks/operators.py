@@ -53,7 +53,8 @@ def launch_ms(step: Callable[[], None]) -> float:
 
 
 def kernel_ms(step: Callable[[], None]) -> float:
-    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+    # A compile's autotuning would count as the step's kernels.
+    with torch.compiler.set_stance("fail_on_recompile"), profile(activities=[ProfilerActivity.CUDA]) as trace:
         for _ in range(REPEATS):
             step()
         torch.cuda.synchronize()
@@ -68,10 +69,10 @@ def main(*names: str) -> None:
     from triton.testing import do_bench
 
     torch.autograd.set_multithreading_enabled(False)
+    torch._dynamo.config.automatic_dynamic_shapes = False  # flex gets a kernel for each shape, and keeps them all
     rows = []
     for comparison in names or COMPARISONS:
         shape, patterns = COMPARISONS[comparison]
-        torch.compiler.reset()  # or flex would be compiled for any shape
         for name, pattern in patterns.items():
             label = f"{comparison}, {' × '.join(map(str, shape))}, {name}"
             try:

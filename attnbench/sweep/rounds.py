@@ -15,7 +15,7 @@ from attnbench.sweep.state import Run, may_be_crowding
 from attnbench.sweep.team import Team
 from attnbench.sweep.waves import next_wave, start_wave
 
-_SHARE_OF_FREE_MEMORY = 0.85
+_SHARE_OF_FREE_MEMORY = 0.92
 
 
 class Rounds:

@@ -1,5 +1,6 @@
 """Starts trials together, since starting one takes longer than timing it, and brings each to its gate."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -16,17 +17,23 @@ Started = tuple[Child | Team, AtGate | Failed]
 
 
 def next_wave(waiting: list[Cell], room: float) -> list[Cell]:
-    """As many as can wait in `room`. Up to half of it is kept for their first steps, so that those overlap too."""
+    """The first of as few waves as will do, of even size: a small last one would take as long to start."""
+    waves = math.ceil(len(waiting) / _most_at_once(waiting, room))
+    return waiting[: math.ceil(len(waiting) / waves)]
+
+
+def _most_at_once(waiting: list[Cell], room: float) -> int:
+    """Up to a third of the room is kept for their first steps, so that those overlap too."""
     size, held, extras = 0, 0, []
     for cell in waiting[: min(_TRIALS_FOR_A_CORE * capacity(), room_in_memory())]:
         if not (footprint := cell.footprint) or cell.config.devices > 1:
             break
         held += footprint.waiting_bytes
         extras.append(footprint.working_bytes - footprint.waiting_bytes)
-        if held + max(*extras, min(sum(extras), room / 2)) > room:
+        if held + max(*extras, min(sum(extras), room / 3)) > room:
             break
         size += 1
-    return waiting[: max(1, size)]
+    return max(1, size)
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """What starts when, with stand-ins for the child processes."""
 
-from itertools import pairwise
+from itertools import groupby, pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -86,7 +86,8 @@ def test_three_rounds_start_together_and_are_timed_in_turn(make_run):
 
 
 def card(free):
-    return SimpleNamespace(free_bytes=lambda: free / 0.85, too_hot=lambda: False, foreign_load=lambda: 0)
+    share = rounds._SHARE_OF_FREE_MEMORY
+    return SimpleNamespace(free_bytes=lambda: free / share, too_hot=lambda: False, foreign_load=lambda: 0)
 
 
 def test_first_steps_overlap_as_far_as_memory_allows(make_run, monkeypatch):
@@ -104,6 +105,13 @@ def test_first_steps_overlap_as_far_as_memory_allows(make_run, monkeypatch):
         overlaps.append(sum(size > 1 for size in held.values()))
     assert max(overlaps) >= 3  # although two of the large one would not fit
     assert len(timed(events)) == 8
+
+
+def test_waves_are_few_and_of_even_size(make_run):
+    run, events = make_run(list("abcdef"), trial)
+    rounds.Rounds(run, card(12.5)).time(run.results.cells, 3)  # eight could wait at once
+    kinds = [kind for kind, *_ in events if kind in ("start", "release")]
+    assert [len(list(group)) for kind, group in groupby(kinds) if kind == "start"] == [6, 6, 6]
 
 
 def test_a_wave_whose_footprints_were_too_low_still_starts(make_run):
