@@ -20,19 +20,23 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that this process can st
 import torch
 import torch._functorch.config
 from torch import Tensor, nn
-from transformers import GPT2Config, GPT2LMHeadModel, T5Config, T5EncoderModel
+from transformers import AttentionInterface, GPT2Config, GPT2LMHeadModel, T5Config, T5EncoderModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 DEVICE = "cuda"
 SETTINGS = [
-    ("gpt2", "sdpa", "inductor"),
     ("gpt2", "sdpa", "reduce-overhead"),
-    ("gpt2", "flash_attention_2", "inductor"),
+    ("gpt2", "causal_sdpa", "inductor"),
+    ("gpt2", "causal_sdpa", "reduce-overhead"),
     ("gpt2", "flash_attention_2", "reduce-overhead"),
     ("t5", "eager", "inductor"),
     ("t5", "sdpa", "inductor"),
     ("t5", "flex_attention", "inductor"),
 ]
 WARM_UP, WINDOWS, SECONDS = 5, 3, 0.5
+
+# Compiled, `sdpa` gets a dense mask. Under a name without a mask function, the same code passes `is_causal`.
+AttentionInterface.register("causal_sdpa", sdpa_attention_forward)
 
 
 def gpt2(attention: str) -> tuple[nn.Module, Callable[[], Tensor]]:
@@ -46,6 +50,7 @@ def gpt2(attention: str) -> tuple[nn.Module, Callable[[], Tensor]]:
         **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0),
     )
     model, ids = GPT2LMHeadModel(config), torch.randint(50257, (16, 1024))
+    model.loss_type = "ForCausalLM"  # its warning about the default is a graph break
     return model, lambda: model(ids, labels=ids).loss
 
 

@@ -18,16 +18,21 @@ Started = tuple[Child | Team, AtGate | Failed]
 
 def next_wave(waiting: list[Cell], room: float) -> list[Cell]:
     """The first of as few waves as will do, of even size: a small last one would take as long to start."""
-    waves = math.ceil(len(waiting) / _most_at_once(waiting, room))
-    return waiting[: math.ceil(len(waiting) / waves)]
+    footprints = []
+    for cell in waiting:
+        if not cell.footprint or cell.config.devices > 1:  # it runs alone
+            break
+        footprints.append(cell.footprint)
+    if not footprints:
+        return waiting[:1]
+    waves = math.ceil(len(footprints) / _most_at_once(footprints, room))
+    return waiting[: math.ceil(len(footprints) / waves)]
 
 
-def _most_at_once(waiting: list[Cell], room: float) -> int:
+def _most_at_once(footprints: list[Footprint], room: float) -> int:
     """Up to a third of the room is kept for their first steps, so that those overlap too."""
     size, held, extras = 0, 0, []
-    for cell in waiting[: min(_TRIALS_FOR_A_CORE * capacity(), room_in_memory())]:
-        if not (footprint := cell.footprint) or cell.config.devices > 1:
-            break
+    for footprint in footprints[: min(_TRIALS_FOR_A_CORE * capacity(), room_in_memory())]:
         held += footprint.waiting_bytes
         extras.append(footprint.working_bytes - footprint.waiting_bytes)
         if held + max(*extras, min(sum(extras), room / 3)) > room:

@@ -114,6 +114,13 @@ def test_waves_are_few_and_of_even_size(make_run):
     assert [len(list(group)) for kind, group in groupby(kinds) if kind == "start"] == [6, 6, 6]
 
 
+def test_a_cell_that_must_run_alone_does_not_split_those_before_it(make_run):
+    cells = make_run(list("abcdefghij"), trial)[0].results.cells
+    cells[8].footprint = None
+    assert waves.next_wave(cells, 100) == cells[:8]
+    assert waves.next_wave(cells[8:], 100) == [cells[8]]
+
+
 def test_a_wave_whose_footprints_were_too_low_still_starts(make_run):
     run, events = make_run(["a", "b"], trial, dict.fromkeys("ab", Footprint(working_bytes=60, waiting_bytes=50)))
     rounds.Rounds(run, card(100)).time(run.results.cells, 3)
