@@ -11,6 +11,11 @@ def decimals(value: float, digits: int = 3) -> int:
     return max(0, digits - 1 - math.floor(math.log10(float(f"{value:.{digits}g}")))) if value > 0 else 0
 
 
+def roughly(estimate: float) -> str:
+    """A whole number with two digits that count."""
+    return f"{float(f'{estimate:.2g}'):,.0f}"
+
+
 def scaled(value: float) -> str:
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if value >= size:

@@ -46,7 +46,7 @@ def _recommend(standing: Standing | None, table: Table) -> str:
         else:
             sentences = [f"Use {best}."]
         if standing.best.compile and (steps := standing.best.compile.break_even_steps):
-            sentences.append(f"Compiling pays for itself after {float(f'{steps:.2g}'):,.0f} steps.")
+            sentences.append(f"Compiling pays for itself after {numbers.roughly(steps)} steps.")
         sentences += _held_back(standing, table)
         if any(trial.noise for cell in cells for trial in cell.trials):
             sentences.append("Some trials were disturbed, so repeat this on a quiet GPU.")

@@ -117,7 +117,7 @@ def crossover_sentences(results: Results) -> list[str]:
         if each.length is None:
             how = f"is ahead of [{loser}{other}]{rough} at {long:,} tokens, and not shown to differ up to {short:,}"
         else:
-            about = float(f"{each.length:.2g}")
-            how = f"overtakes [{loser}{other}]{rough} between {short:,} and {long:,} tokens, at about {about:,.0f}"
+            about = numbers.roughly(each.length)
+            how = f"overtakes [{loser}{other}]{rough} between {short:,} and {long:,} tokens, at about {about}"
         sentences.append(f"[{winner}] {how}.")
     return sentences
