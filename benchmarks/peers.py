@@ -93,9 +93,11 @@ def measure(name: str, attention: str, mode: str, parent: Connection) -> None:
         torch.cuda.synchronize()
         return (time.perf_counter() - start) / steps
 
-    # A step of T5 needs most of an 80 GB card. In company it compiles both passes, and gets no further.
-    torch.cuda.set_per_process_memory_fraction(0.1 if name == "t5" else 1.0)
-    with suppress(torch.OutOfMemoryError):
+    if name == "t5":  # a step needs most of an 80 GB card, so in company it only compiles both passes
+        torch.cuda.set_per_process_memory_fraction(0.1)
+        with suppress(torch.OutOfMemoryError):
+            step_seconds(3)
+    else:
         step_seconds(3)
     torch.cuda.empty_cache()
     parent.send("ready")

@@ -39,7 +39,8 @@ def preload() -> None:
     for module in ("torch._dynamo", "torch._inductor.compile_fx", "torch.nn.attention.flex_attention"):
         import_module(module)
     import_module("torch._inductor.codecache").torch_key()
-    if torch.version.cuda and (triton := import_module("torch._inductor.runtime.triton_compat")).HAS_TRITON:
+    has_driver = Path("/dev/nvidiactl").exists()  # asking torch could start CUDA, which no fork survives
+    if has_driver and (triton := import_module("torch._inductor.runtime.triton_compat")).HAS_TRITON:
         triton.triton_key()  # a hash of its whole library
     gc.collect()
     gc.freeze()  # no child then has to look through all that was imported
