@@ -20,8 +20,8 @@ from attnbench.attention.problem import FEATURES, Problem
 
 # Under 128 queries it would pick its decoding kernel, which fails with grouped heads.
 _NO_DECODING: Any = {"BACKEND": "TRITON"}
-# With a trained bias, the default tiles run out of shared memory.
-_SMALL_TILES: Any = {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_M1": 64, "BLOCK_N1": 64, "BLOCK_M2": 64, "BLOCK_N2": 64}
+# With a trained bias, the default tiles run out of shared memory. Their 8 warps are too many for these, and slow.
+_SMALL_TILES: Any = {f"BLOCK_{side}": 64 for side in ("M", "N", "M1", "N1", "M2", "N2")} | {"num_warps": 4}
 
 
 @cache
