@@ -7,7 +7,7 @@ from statistics import geometric_mean
 from typing import TypeVar
 
 from attnbench.results.record import Cell, Comparison, Verdict
-from attnbench.results.statistics import judge, mean_interval, next_look
+from attnbench.results.statistics import ALPHA, judge, mean_interval, next_look
 
 AnyCell = TypeVar("AnyCell")  # planned, or with results
 
@@ -71,7 +71,7 @@ def standings(cells: list[Cell], max_trials: int) -> dict[str, Standing]:
 def _standing(group: list[Cell], max_trials: int, comparisons: int) -> Standing:
     best, *rest = sorted(group, key=lambda cell: -geometric_mean(ranked_speeds(cell)))
     # If the best one's trials scatter, nothing is shown to be slower than it. A steady runner-up can still show that.
-    surest = max((best, *rest), key=_lowest_plausible_speed)
+    surest = max((best, *rest), key=lambda cell: _lowest_plausible_speed(cell, comparisons))
     leaders = [best] if surest is best else [best, surest]
 
     def verdict(cell: Cell) -> Verdict | None:
@@ -82,8 +82,9 @@ def _standing(group: list[Cell], max_trials: int, comparisons: int) -> Standing:
     return Standing(best, [(cell, verdict(cell)) for cell in rest])
 
 
-def _lowest_plausible_speed(cell: Cell) -> float:
-    _, interval = mean_interval(ranked_speeds(cell))
+def _lowest_plausible_speed(cell: Cell, comparisons: int) -> float:
+    """About as strict as the verdicts, for which a few scattered trials are worth far less than at 95%."""
+    _, interval = mean_interval(ranked_speeds(cell), ALPHA / comparisons)
     return interval[0] if interval else 0.0
 
 

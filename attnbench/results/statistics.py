@@ -43,12 +43,12 @@ def _mean_and_its_variance(samples: Sequence[float]) -> tuple[float, float]:
     return mean, sum((x - mean) ** 2 for x in logs) / max(1, len(logs) - 1) / len(logs)
 
 
-def mean_interval(samples: Sequence[float]) -> tuple[float, tuple[float, float] | None]:
-    """The geometric mean and its 95% interval."""
+def mean_interval(samples: Sequence[float], alpha: float = ALPHA) -> tuple[float, tuple[float, float] | None]:
+    """The geometric mean and its interval."""
     mean, variance = _mean_and_its_variance(samples)
     if len(samples) < 2:
         return math.exp(mean), None
-    return math.exp(mean), _around(mean, t_quantile(ALPHA, len(samples) - 1) * math.sqrt(variance))
+    return math.exp(mean), _around(mean, t_quantile(alpha, len(samples) - 1) * math.sqrt(variance))
 
 
 def welch(ours: Sequence[float], theirs: Sequence[float], alpha: float, widen: float = 0.0) -> Estimate:

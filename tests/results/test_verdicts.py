@@ -90,10 +90,16 @@ def test_later_trials_move_the_ratio_and_not_the_verdict():
     assert estimate.ci[0] <= estimate.ratio < estimate.ci[1]
 
 
-def test_a_steady_runner_up_rules_out_what_a_scattered_leader_cannot():
-    results = timed({"scattered": 30, "steady": 29, "slow": 10}, {"measure": {"trials": 3}})
+@pytest.mark.parametrize(
+    ("leader", "steady", "slow"),
+    [((20, 30, 45), 29, 10), ((70.7, 80.5, 70.3), 53.3, 48)],
+    ids=["close behind", "below the leader's 95% interval"],
+)
+def test_a_steady_runner_up_rules_out_what_a_scattered_leader_cannot(leader, steady, slow):
+    speeds = {"scattered": 1, "steady": steady} | dict.fromkeys("abcdefghijkl", slow)
+    results = timed(speeds, {"measure": {"trials": 3}})
     results.cells[0].trials.clear()
-    for speed in (20, 30, 45):
+    for speed in leader:
         add_trial(results.cells[0], speed)
     summarise(results)
     assert results.cells[2].vs_baseline.verdict == "undecided"
