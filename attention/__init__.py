@@ -8,10 +8,10 @@ if __name__ != "attnbench.attention":
     raise ImportError(f"import this package as `attnbench.attention`, not as `{__name__}`")
 
 if TYPE_CHECKING:
+    from attnbench.attention.backend import Plan
     from attnbench.attention.lengths import Lengths
     from attnbench.attention.module import Attention, use
     from attnbench.attention.pattern import Buckets, Neighborhood, Pattern
-    from attnbench.attention.plan import Plan
     from attnbench.attention.registry import register
 
 __all__ = ["Attention", "Buckets", "Lengths", "Neighborhood", "Pattern", "Plan", "register", "use"]
@@ -22,7 +22,7 @@ _HOMES = {
     "Lengths": "lengths",
     "Neighborhood": "pattern",
     "Pattern": "pattern",
-    "Plan": "plan",
+    "Plan": "backend",
     "register": "registry",
     "use": "module",
 }

@@ -4,19 +4,61 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Set
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
 
-from attnbench.attention.bias import bucket_line, dense_bias
+from attnbench.attention.layout.bias import bucket_line, dense_bias
+from attnbench.attention.layout.order import Order
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.order import Order
-from attnbench.attention.pattern import Buckets
-from attnbench.attention.plan import Plan
+from attnbench.attention.pattern import Buckets, Pattern
 from attnbench.attention.problem import FEATURES, Problem
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The last argument of a backend's call. It holds no document lengths, so new ones need no new graph."""
+
+    backend: "Backend"
+    pattern: Pattern
+    order: Order
+    causal: bool
+    window: int | None
+    scale: float
+    dropout: float
+    dtype: torch.dtype
+    max_length: int  # no document is longer
+    offsets: Tensor | None = None  # int32 bounds of the documents in the flattened batch
+    mask: Tensor | None = None  # True where a query sees a key; broadcasts to [batch, heads, queries, keys]
+    bias: Tensor | None = None  # added to the scaled scores; broadcasts likewise
+    buckets: Tensor | None = None  # the bias bucket of each distance
+    key_order: Order | None = None  # these three where padded keys of another sequence are taken out
+    key_offsets: Tensor | None = None
+    max_keys: int | None = None
+    state: Any = None  # the backend's own
+
+    @property
+    def orders(self) -> tuple[Order, Order, Order]:
+        """Of q, k and v."""
+        keys = self.order if self.key_order is None else self.key_order
+        return self.order, keys, keys
+
+    @property
+    def bounds(self) -> tuple[Tensor | None, Tensor | None, int, int]:
+        """As varlen kernels take them: the offsets of queries and of keys, and the most of each in a document."""
+        if self.max_keys is None:
+            return self.offsets, self.offsets, self.max_length, self.max_length
+        return self.offsets, self.key_offsets, self.max_length, self.max_keys
+
+    def bind(self, bias: Tensor | None = None, mask: Tensor | None = None) -> "Plan":
+        """Add this forward pass's bias (a bucket table, or dense) and mask. Once a pass, not once a layer."""
+        if (bias is None) != (self.pattern.bias is None) or (mask is not None) != self.pattern.masked:
+            raise ValueError(f"the bias and mask passed are not those that {self.pattern} announces")
+        return self if bias is None and mask is None else self.backend.bind(self, bias, mask)
 
 
 class UnavailableError(RuntimeError):
@@ -185,3 +227,29 @@ def repeat_kv(x: Tensor, heads: int) -> Tensor:
     """A KV head for every query head, for kernels that know no groups."""
     groups = heads // x.shape[2]
     return x if groups == 1 else x[:, :, :, None].expand(-1, -1, -1, groups, -1).flatten(2, 3)
+
+
+_SHAPES = 8  # of rows without documents, as in a model whose stages have different lengths
+
+
+class Planner:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self._require = lru_cache(maxsize=64)(backend.require)
+        self._for_rows = lru_cache(maxsize=_SHAPES)(self._plan)
+        # Documents seldom come again, and a dense mask is large.
+        self._for_documents: dict[Problem, tuple[Lengths, Plan]] = {}
+
+    def __call__(self, problem: Problem, lengths: Lengths) -> Plan:
+        if lengths.batching == "fixed":
+            return self._for_rows(problem, lengths)
+        latest = self._for_documents.get(problem)
+        if latest is None or latest[0] != lengths:
+            latest = self._for_documents[problem] = (lengths, self._plan(problem, lengths))
+        return latest[1]
+
+    def _plan(self, problem: Problem, lengths: Lengths) -> Plan:
+        self._require(problem)
+        # A plan outlives its forward pass, so it must not be made of inference tensors.
+        with torch.inference_mode(False):
+            return self.backend.plan(problem, lengths)

@@ -2,8 +2,8 @@
 
 import math
 
+from attnbench.attention.layout.masks import axis_span, real_tokens, sequence_span
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.masks import axis_span, real_tokens, sequence_span
 from attnbench.attention.pattern import Pattern
 from attnbench.attention.problem import Problem
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
+from attnbench.attention.backend import Plan
+from attnbench.attention.intercept.router import Router
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Pattern
-from attnbench.attention.plan import Plan
 from attnbench.attention.registry import get_backend
-from attnbench.attention.router import Router
 
 
 class Attention(nn.Module):

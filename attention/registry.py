@@ -9,14 +9,13 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from attnbench.attention import varlen
-from attnbench.attention.backend import Backend, Limits, UnavailableError
+from attnbench.attention.backend import Backend, Limits, Plan, UnavailableError
+from attnbench.attention.bypass import call_plugin
 from attnbench.attention.catalog import BUILT_IN, ENTRY_POINT_GROUP, unknown_backend
+from attnbench.attention.layout import varlen
+from attnbench.attention.layout.masks import dense_mask
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.masks import dense_mask
-from attnbench.attention.plan import Plan
 from attnbench.attention.problem import FEATURES, Problem
-from attnbench.attention.target import call_plugin
 
 Function = TypeVar("Function", bound=Callable[[Tensor, Tensor, Tensor, Plan], Tensor])
 

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from attnbench.api import load, run
     from attnbench.errors import InputError
-    from attnbench.measure.callback import Throughput
-    from attnbench.training.switch import use
+    from attnbench.timing.callback import Throughput
+    from attnbench.workloads.use import use
 
 __version__ = "0.1.0"
 __all__ = ["InputError", "Throughput", "load", "run", "use"]
 
 _HOMES = {
     "InputError": "errors",
-    "Throughput": "measure.callback",
+    "Throughput": "timing.callback",
     "load": "api",
     "run": "api",
-    "use": "training.switch",
+    "use": "workloads.use",
 }
 
 

@@ -7,15 +7,15 @@ from typing import Any
 
 from rich.console import Console
 
+from attnbench.cli.commands import write_report
 from attnbench.cli.progress import TerminalProgress
-from attnbench.cli.run import write_report
 from attnbench.config.experiment import Experiment
 from attnbench.report.flat import records
 from attnbench.report.markdown import markdown
 from attnbench.results import store
 from attnbench.results.record import Results
-from attnbench.sweep.folder import RunFolder
-from attnbench.sweep.runner import run_experiment
+from attnbench.runner.folder import RunFolder
+from attnbench.runner.run import run_experiment
 
 
 class Run(Results):

@@ -14,15 +14,15 @@ from tempfile import TemporaryDirectory
 import torch
 
 from attnbench.attention import use
-from attnbench.attention.order import upload
+from attnbench.attention.layout.order import upload
 from attnbench.config.schema import CellConfig
 from attnbench.data.sources import reference_batches
+from attnbench.loop.compile import compiled
 from attnbench.models.gpt2 import GPT2
 from attnbench.models.layers import plan_for
 from attnbench.models.settings import GPT2Settings
 from attnbench.results.record import Cell
 from attnbench.results.store import load
-from attnbench.training.compiling import compiled
 
 WARM_UP, WINDOWS = 10, 3
 

@@ -9,10 +9,9 @@ from pathlib import Path
 
 import torch
 
+from attnbench.loop.trainer import Feed, PlainLoop
 from attnbench.results.store import load
-from attnbench.training.loop import Feed
-from attnbench.training.plain_loop import PlainLoop
-from attnbench.training.subjects import make_subject
+from attnbench.workloads.build import make_subject
 
 
 def main(folder: str) -> None:

@@ -19,9 +19,9 @@ WARM_UP = 5
 def time_cell(folder: str, number: str, scratch: str) -> None:
     import torch
 
-    from attnbench.measure.timer import Clock
-    from attnbench.training.loop import Feed, TrainingLoop
-    from attnbench.training.subjects import make_subject
+    from attnbench.loop.trainer import Feed, TrainingLoop
+    from attnbench.timing.timer import Clock
+    from attnbench.workloads.build import make_subject
 
     results = load(folder)
     cell, device = results.cells[int(number)], torch.device(results.environment.device.type, 0)

@@ -14,10 +14,10 @@ from torch.profiler import ProfilerActivity, profile
 
 from attnbench.attention import Buckets, Lengths, Neighborhood, Pattern
 from attnbench.attention.backend import UnavailableError
-from attnbench.attention.check.bench import Bench, operator
+from attnbench.attention.check.case import Bench, operator
 from attnbench.attention.problem import Problem
 from attnbench.attention.registry import get_backend
-from attnbench.training.operator import differentiate, operator_inputs
+from attnbench.workloads.operator import differentiate, operator_inputs
 
 BIAS = dict.fromkeys(("fused_bias", "flex", "sdpa", "xformers"), Pattern(bias=Buckets(), scale=1.0))
 LINEAR = dict.fromkeys(("fused_linear", "fla", "fast_transformers"), Pattern(score="linear", causal=True))

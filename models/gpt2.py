@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from attnbench.attention import Lengths, Pattern, Plan
 from attnbench.attention.flops import forward_flops
 from attnbench.attention.problem import Problem
+from attnbench.models.fast.loss import IGNORE
 from attnbench.models.layers import (
     Block,
     Blocks,
@@ -15,7 +16,6 @@ from attnbench.models.layers import (
     matmul_weights,
     plan_for,
 )
-from attnbench.models.loss import IGNORE
 from attnbench.models.settings import GPT2Settings
 
 MIN_POSITIONS = 1024

@@ -8,14 +8,13 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
+from attnbench.attention.backend import Plan, Planner
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.module import Attention
-from attnbench.attention.plan import Plan
-from attnbench.attention.planner import Planner
 from attnbench.attention.problem import Problem
-from attnbench.models.casting import Weights, autocast_together, compute_dtype
-from attnbench.models.folding import folded, gelu, standardise
-from attnbench.models.loss import IGNORE, summed_loss
+from attnbench.models.fast.casting import Weights, autocast_together, compute_dtype
+from attnbench.models.fast.folding import folded, gelu, standardise
+from attnbench.models.fast.loss import IGNORE, summed_loss
 
 MASKED_SHARE = 0.15  # of the tokens, in masked-token training
 

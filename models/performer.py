@@ -6,8 +6,9 @@ from torch.nn.functional import elu, linear
 
 from attnbench.attention import Lengths, Pattern, Plan
 from attnbench.attention.flops import forward_flops
-from attnbench.attention.order import upload
+from attnbench.attention.layout.order import upload
 from attnbench.attention.problem import Problem
+from attnbench.models.fast.loss import IGNORE
 from attnbench.models.layers import (
     MASKED_SHARE,
     Block,
@@ -18,7 +19,6 @@ from attnbench.models.layers import (
     init_like_gpt2,
     matmul_weights,
 )
-from attnbench.models.loss import IGNORE
 from attnbench.models.settings import PerformerSettings
 
 _FLOOR = 1e-4  # keeps every weight positive

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
 
 from attnbench.attention.pattern import Buckets, Neighborhood
-from attnbench.models.fields import Count, Listed, Lowered, Named, Rate, SettingError, Settings, did_you_mean
+from attnbench.settings import Count, Listed, Lowered, Named, Rate, SettingError, Settings, did_you_mean
 
 
 class TransformerSettings(Settings):

@@ -7,7 +7,7 @@ from torch.nn.functional import relu
 from attnbench.attention import Attention, Buckets, Lengths, Pattern, Plan
 from attnbench.attention.flops import forward_flops
 from attnbench.attention.problem import Problem
-from attnbench.models.folding import gelu
+from attnbench.models.fast.folding import gelu
 from attnbench.models.layers import MASKED_SHARE, Blocks, Vocabulary, at_masked, matmul_weights, plan_for
 from attnbench.models.settings import T5Settings
 

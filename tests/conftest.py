@@ -7,7 +7,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import pytest
 import torch
 
-from attnbench.attention.target import TARGET
+from attnbench.attention.bypass import TARGET
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
@@ -38,5 +38,5 @@ def _sharing_the_gpu(request):
     """Tests that time nothing run side by side, so they take no turns and do not mind each other's load."""
     with pytest.MonkeyPatch.context() as patch:
         if not request.node.get_closest_marker("alone"):
-            patch.setattr("attnbench.sweep.runner._gpus_to_ourselves", lambda run, uuids: contextlib.nullcontext())
+            patch.setattr("attnbench.runner.run._gpus_to_ourselves", lambda run, uuids: contextlib.nullcontext())
         yield

@@ -10,11 +10,11 @@ from attnbench.attention.backend import UnavailableError
 from attnbench.attention.registry import get_backend
 from attnbench.config.expand import Machine
 from attnbench.config.experiment import Experiment
-from attnbench.sweep.fitting import fit_experiment
-from attnbench.sweep.folder import RunFolder
-from attnbench.sweep.progress import Progress
-from attnbench.sweep.runner import run_experiment
-from attnbench.training.subjects import make_subject
+from attnbench.fit.run import fit_experiment
+from attnbench.runner.folder import RunFolder
+from attnbench.runner.progress import Progress
+from attnbench.runner.run import run_experiment
+from attnbench.workloads.build import make_subject
 
 ROOT = Path(__file__).parent.parent
 FAULTS = str(Path(__file__).with_name("faults.py"))

@@ -1,7 +1,7 @@
 import pytest
 
 import attnbench
-from attnbench.config.layers import SHIPPED
+from attnbench.config.overrides import SHIPPED
 from attnbench.report.html import FILE_NAME
 from tests.helpers import cells_of
 

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnbench.attention.backend import Backend, Library, Limits
-from attnbench.attention.backends import products
-from attnbench.attention.plan import Plan
+from attnbench.attention.backend import Backend, Library, Limits, Plan
+from attnbench.attention.backends import custom_ops
 from attnbench.attention.problem import Problem
 
 # Its kernels cannot be traced, and they launch on the default stream, where a CUDA graph does not capture them.
@@ -32,7 +31,7 @@ def _product_backward(q: Tensor, k: Tensor, v: Tensor, gradient: Tensor) -> tupl
     return dq, dk, dv
 
 
-products.connect(_product, _product_backward)
+custom_ops.connect(_product, _product_backward)
 
 
 class FastTransformers(Backend):

@@ -4,11 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attnbench.attention import varlen
-from attnbench.attention.backend import Backend, Library, Limits
-from attnbench.attention.backends import products
+from attnbench.attention.backend import Backend, Library, Limits, Plan
+from attnbench.attention.backends import custom_ops
+from attnbench.attention.layout import varlen
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.plan import Plan
 from attnbench.attention.problem import Problem
 
 _ONES = 16  # one would do, but rows must stay aligned
@@ -30,7 +29,7 @@ def _sums_backward(q: Tensor, k: Tensor, v: Tensor, gradient: Tensor) -> tuple[T
     return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype)
 
 
-products.connect(_sums, _sums_backward)
+custom_ops.connect(_sums, _sums_backward)
 
 
 def _call(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor | None) -> Tensor:

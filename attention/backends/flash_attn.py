@@ -2,13 +2,12 @@
 
 from torch import Tensor
 
-from attnbench.attention import varlen
-from attnbench.attention.backend import Backend, Library, Limits
+from attnbench.attention.backend import Backend, Library, Limits, Plan
+from attnbench.attention.bypass import unredirected
+from attnbench.attention.layout import varlen
+from attnbench.attention.layout.order import Order
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.order import Order
-from attnbench.attention.plan import Plan
 from attnbench.attention.problem import Problem
-from attnbench.attention.target import unredirected
 
 
 class FlashAttn(Backend):

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import flex_attention
 
-from attnbench.attention.backend import Backend, Limits
-from attnbench.attention.bias import by_distance
-from attnbench.attention.blocks import BLOCK, block_mask, tile_order
+from attnbench.attention.backend import Backend, Limits, Plan
+from attnbench.attention.layout.bias import by_distance
+from attnbench.attention.layout.block_mask import BLOCK, block_mask, tile_order
+from attnbench.attention.layout.order import Order
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.order import Order
-from attnbench.attention.plan import Plan
 from attnbench.attention.problem import FEATURES, Problem
 
 # Under 128 queries it would pick its decoding kernel, which fails with grouped heads.

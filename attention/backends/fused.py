@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnbench.attention import varlen
-from attnbench.attention.backend import Backend, Library, Limits
-from attnbench.attention.bias import bucket_line, by_distance
+from attnbench.attention.backend import Backend, Library, Limits, Plan
+from attnbench.attention.layout import varlen
+from attnbench.attention.layout.bias import bucket_line, by_distance
+from attnbench.attention.layout.order import Order
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.order import Order
 from attnbench.attention.pattern import Buckets
-from attnbench.attention.plan import Plan
 from attnbench.attention.problem import Problem
 
 # Distances beyond the reach that still get an entry: a whole tile of them, so that no lookup needs a bound.

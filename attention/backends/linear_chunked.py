@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attnbench.attention.backend import Backend, Limits
+from attnbench.attention.backend import Backend, Limits, Plan
+from attnbench.attention.layout.masks import dense_mask, segment_ids
+from attnbench.attention.layout.order import upload
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.masks import dense_mask, segment_ids
-from attnbench.attention.order import upload
-from attnbench.attention.plan import Plan
 from attnbench.attention.problem import Problem
 
 CHUNK = 128

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout
 
-from attnbench.attention.backend import Backend, Limits, repeat_kv
+from attnbench.attention.backend import Backend, Limits, Plan, repeat_kv
+from attnbench.attention.layout.masks import dense_mask
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.masks import dense_mask
-from attnbench.attention.plan import Plan
 from attnbench.attention.problem import FEATURES, Problem
 
 

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnbench.attention.backend import Backend, Library, Limits, UnavailableError, repeat_kv
+from attnbench.attention.backend import Backend, Library, Limits, Plan, UnavailableError, repeat_kv
 from attnbench.attention.backends.natten_tiled import TiledAttention, launch_for
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.plan import Plan
 from attnbench.attention.problem import Problem
 
 _INSTALL = "pip install natten==0.21.7 (it compiles its kernels; natten.org lists built wheels)"

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnbench.attention.layout.order import Gathered, gathered, upload
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.order import Gathered, gathered, upload
 from attnbench.attention.pattern import Neighborhood
 
 Shape = tuple[int, ...]

@@ -9,11 +9,10 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from attnbench.attention.backend import Backend, Limits, repeat_kv
-from attnbench.attention.bias import additive
+from attnbench.attention.backend import Backend, Limits, Plan, repeat_kv
+from attnbench.attention.layout.bias import additive
+from attnbench.attention.layout.masks import dense_mask
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.masks import dense_mask
-from attnbench.attention.plan import Plan
 from attnbench.attention.problem import FEATURES, Problem
 
 # Not looked up in torch.nn.functional, where people (and our redirection) replace it.

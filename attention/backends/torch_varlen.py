@@ -4,12 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from attnbench.attention import varlen
-from attnbench.attention.backend import Backend, Limits, repeat_kv
+from attnbench.attention.backend import Backend, Limits, Plan, repeat_kv
 from attnbench.attention.backends.sdpa import FUSED_KERNELS, torch_sdpa
+from attnbench.attention.layout import varlen
+from attnbench.attention.layout.order import Order
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.order import Order
-from attnbench.attention.plan import Plan
 from attnbench.attention.problem import Problem
 
 _HAS_GQA = "enable_gqa" in (varlen_attn.__kwdefaults__ or {})

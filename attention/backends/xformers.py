@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnbench.attention import varlen
-from attnbench.attention.backend import Backend, Library, Limits, repeat_kv
-from attnbench.attention.bias import additive
+from attnbench.attention.backend import Backend, Library, Limits, Plan, repeat_kv
+from attnbench.attention.layout import varlen
+from attnbench.attention.layout.bias import additive
+from attnbench.attention.layout.masks import dense_mask
+from attnbench.attention.layout.order import Order
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.masks import dense_mask
-from attnbench.attention.order import Order
-from attnbench.attention.plan import Plan
 from attnbench.attention.problem import FEATURES, Problem
 
 

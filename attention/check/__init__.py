@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 
 from attnbench.attention.backend import Backend
-from attnbench.attention.check.bench import Bench, Strides, Wrapper, WrongError
+from attnbench.attention.check.case import Bench, Strides, Wrapper, WrongError
 from attnbench.attention.check.dropout import check_dropout
-from attnbench.attention.check.masks import check_mask
-from attnbench.attention.check.values import check_values
+from attnbench.attention.check.mask_probe import check_mask
+from attnbench.attention.check.tolerance import check_values
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Problem
 

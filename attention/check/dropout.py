@@ -4,9 +4,9 @@ import math
 
 import torch
 
-from attnbench.attention.check.bench import GRADIENTS, OUTPUT, Bench, WrongError
-from attnbench.attention.check.masks import probe_inputs
-from attnbench.attention.check.values import epsilon
+from attnbench.attention.check.case import GRADIENTS, OUTPUT, Bench, WrongError
+from attnbench.attention.check.mask_probe import probe_inputs
+from attnbench.attention.check.tolerance import epsilon
 
 # FlashAttention draws one byte a weight, which rounds the rate.
 _RATE_STEP = 1 / 256

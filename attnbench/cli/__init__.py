@@ -58,7 +58,7 @@ def run(
     shard: Annotated[str | None, typer.Option(metavar="I/N", help="Only the I-th of N parts, from 1.")] = None,
 ) -> None:
     """Check, time and rank the cells of a config."""
-    from attnbench.cli.run import list_cells, run_and_print
+    from attnbench.cli.commands import list_cells, run_and_print
     from attnbench.config.experiment import Experiment
     from attnbench.results.shards import parse_shard
 
@@ -73,7 +73,7 @@ def run(
 @app.command()
 def fit(config: Config, overrides: Overrides = None, out: Out = None) -> None:
     """Train the cells of a config for real, with validation, checkpoints and logs."""
-    from attnbench.cli.fit import fit_and_print
+    from attnbench.cli.commands import fit_and_print
 
     raise typer.Exit(fit_and_print(config, overrides or (), out))
 
@@ -87,7 +87,7 @@ def report(
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it to this file.")] = None,
 ) -> None:
     """Write the report of finished or unfinished runs."""
-    from attnbench.cli.report import report_runs
+    from attnbench.cli.commands import report_runs
 
     by_suffix = ReportFormat.__members__.get(out.suffix[1:].lower()) if out else None
     report_runs(runs, (format or by_suffix or ReportFormat.html).value, out)
@@ -101,7 +101,7 @@ def compare(
     run_noise: Annotated[str, typer.Option(metavar="PERCENT", help="How far two equal runs differ.")] = "2%",
 ) -> None:
     """Say what changed between two runs. Exits with 1 on a regression."""
-    from attnbench.cli.compare import print_changes
+    from attnbench.cli.commands import print_changes
 
     raise typer.Exit(print_changes(old, new, fail_slower, run_noise))
 
@@ -109,7 +109,7 @@ def compare(
 @app.command()
 def schema(format: Annotated[SchemaFormat, typer.Option()] = SchemaFormat.json) -> None:
     """Print the config's JSON Schema, for editors, or its keys as a page."""
-    from attnbench.config.reference import json_schema, keys_page
+    from attnbench.config.docs import json_schema, keys_page
 
     print(json.dumps(json_schema(), indent=1) if format == SchemaFormat.json else keys_page().rstrip())
 
@@ -122,7 +122,7 @@ def backends(
     ] = None,
 ) -> None:
     """What works on this machine, why not, and how to install it."""
-    from attnbench.cli.backends import print_backends
+    from attnbench.cli.commands import print_backends
 
     raise typer.Exit(print_backends(tuple(map(str, plugin or ())), check))
 

@@ -10,7 +10,7 @@ from rich.progress import Progress as Bars
 from attnbench.report.labels import CellNames, printable
 from attnbench.report.terminal import say
 from attnbench.results.record import Cell
-from attnbench.sweep.progress import Progress
+from attnbench.runner.progress import Progress
 
 
 class TerminalProgress(Progress):

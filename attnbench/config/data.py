@@ -5,8 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Discriminator, Field, JsonValue, Tag, model_validator
 
-from attnbench.config.subjects import split_function
-from attnbench.models.fields import (
+from attnbench.config.workloads import split_function
+from attnbench.settings import (
     Count,
     Listed,
     Lowered,

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from attnbench.config.document import Node
-from attnbench.config.subjects import split_function
+from attnbench.config.workloads import split_function
 
 Key = tuple[str, ...]
 Entries = dict[Key, Node]

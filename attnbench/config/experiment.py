@@ -10,13 +10,12 @@ from typing import Any
 from attnbench.attention.catalog import BUILT_IN, ENTRY_POINT_GROUP
 from attnbench.config.document import Place, read_file, wrap
 from attnbench.config.entries import Entries, dotted
-from attnbench.config.expand import Expansion, Machine, PlannedCell
-from attnbench.config.launch import Rank
-from attnbench.config.layers import SHIPPED, Layer, argument_layers, find_config, read_stacks
-from attnbench.config.parts import cells_of_parts, chosen_parts, described
+from attnbench.config.errors import TOP_LEVEL, place_of, validate
+from attnbench.config.expand import Expansion, Machine, PlannedCell, cells_of_parts, chosen_parts, described
+from attnbench.config.overrides import SHIPPED, Layer, argument_layers, find_config, read_stacks
 from attnbench.config.schema import RunSettings
-from attnbench.config.validate import TOP_LEVEL, place_of, validate
 from attnbench.errors import InputError
+from attnbench.workers.launchers import Rank
 
 
 @dataclass(frozen=True)

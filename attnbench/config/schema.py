@@ -7,19 +7,25 @@ from pydantic import Discriminator, Field, Tag, model_validator
 
 from attnbench.attention.pattern import Neighborhood
 from attnbench.config.data import DEFAULT_SEQ_LEN, DataSettings, class_folders
-from attnbench.config.subjects import HfSettings, OpSettings, OwnSettings
-from attnbench.config.values import BackendName, Bytes, CompileMode, DeviceName, EnvValue, Precision, Seconds
-from attnbench.models.fields import (
+from attnbench.config.workloads import HfSettings, OpSettings, OwnSettings
+from attnbench.models.settings import Axes, GPT2Settings, PerformerSettings, T5Settings, VideoSettings
+from attnbench.settings import (
+    BackendName,
+    Bytes,
+    CompileMode,
     Count,
+    DeviceName,
+    EnvValue,
     Listed,
     Lowered,
     NonNegative,
     Positive,
+    Precision,
+    Seconds,
     SettingError,
     Settings,
     Whole,
 )
-from attnbench.models.settings import Axes, GPT2Settings, PerformerSettings, T5Settings, VideoSettings
 
 
 class TrainSettings(Settings):

@@ -14,8 +14,8 @@ from attnbench.data.batch import Batch
 from attnbench.data.corpus import Corpus
 from attnbench.data.rows import Documents, PackedRows, Row
 from attnbench.errors import InputError
+from attnbench.models.fast.loss import IGNORE
 from attnbench.models.layers import MASKED_SHARE
-from attnbench.models.loss import IGNORE
 
 Objective = Literal["next", "masked"]
 

@@ -1,9 +1,9 @@
 """What to use, and what the figures do not say."""
 
 from attnbench import numbers
+from attnbench.report.commands import fit_command
 from attnbench.report.labels import cell_label, varying_by_part
 from attnbench.report.table import Table
-from attnbench.report.training import fit_command
 from attnbench.results.ranking import Standing, standings
 from attnbench.results.record import Cell, Results
 from attnbench.results.statistics import next_look

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from attnbench import numbers
-from attnbench.report.grid import Grid
 from attnbench.report.labels import cell_label, varying_keys
+from attnbench.report.table import Grid
 from attnbench.results.compare import Change, differences
 from attnbench.results.record import Results
 

@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from typing import get_args
 
 from attnbench import numbers
-from attnbench.report.grid import Grid
 from attnbench.report.labels import CellNames, setting, show, varying_keys
-from attnbench.report.table import Table
+from attnbench.report.table import Grid, Table
+from attnbench.results.crossovers import crossovers
 from attnbench.results.findings import KINDS_BY_WEIGHT
 from attnbench.results.ranking import partition
 from attnbench.results.record import Cell, Finding, Phase, Results
-from attnbench.results.scaling import crossovers
 
 _LENGTH_KEYS = ("data.seq_len", "data.batch_size", "model.grid", "op.grid")
 

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from attnbench.config.schema import CellConfig
-from attnbench.config.subjects import HfSettings, OpSettings, short_name
+from attnbench.config.workloads import HfSettings, OpSettings, short_name
 from attnbench.models.settings import TransformerSettings, VideoSettings
 from attnbench.results.record import Cell
 

@@ -3,12 +3,11 @@
 import re
 
 from attnbench.report.advice import caveats, fit_commands, recommendations
+from attnbench.report.commands import training_grid
 from attnbench.report.explanations import chief_findings, compile_matrix, crossover_sentences, profile_grid
-from attnbench.report.grid import Grid
 from attnbench.report.labels import printable
 from attnbench.report.side_by_side import run_names, side_by_side
-from attnbench.report.table import tables
-from attnbench.report.training import training_grid
+from attnbench.report.table import Grid, tables
 from attnbench.results.compare import facts
 from attnbench.results.record import Results
 

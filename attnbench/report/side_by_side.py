@@ -1,8 +1,8 @@
 """Several runs in one report: two GPUs, or two versions of torch."""
 
 from attnbench import numbers
-from attnbench.report.grid import Grid
 from attnbench.report.labels import cell_label, varying_keys
+from attnbench.report.table import Grid
 from attnbench.results.compare import facts
 from attnbench.results.record import Results
 

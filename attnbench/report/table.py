@@ -9,6 +9,14 @@ from attnbench.report.labels import group_title, settings_by_key, show, varying_
 from attnbench.results.ranking import partition, ranked_speeds
 from attnbench.results.record import Cell, Comparison, Results
 
+
+@dataclass(frozen=True)
+class Grid:
+    title: str
+    headings: list[str]
+    rows: list[list[str]]  # a short row's last entry runs on to the end
+
+
 _PICKS_ITS_KERNEL = ("sdpa", "xformers", "natten", "nested")
 
 

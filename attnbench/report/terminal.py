@@ -7,11 +7,10 @@ from rich.console import Console
 from rich.text import Text
 
 from attnbench.report.advice import caveats, fit_commands, recommendations
+from attnbench.report.commands import training_grid
 from attnbench.report.explanations import chief_findings, compile_matrix, crossover_sentences, profile_grid
-from attnbench.report.grid import Grid
 from attnbench.report.labels import printable
-from attnbench.report.table import Table, tables
-from attnbench.report.training import training_grid
+from attnbench.report.table import Grid, Table, tables
 from attnbench.results.record import Results
 
 _GAP = "  "

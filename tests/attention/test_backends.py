@@ -9,11 +9,11 @@ import torch
 
 from attnbench.attention import Lengths, Neighborhood, Pattern
 from attnbench.attention.backend import TileShapes, UnavailableError
-from attnbench.attention.bias import bucket_line
 from attnbench.attention.catalog import BUILT_IN
 from attnbench.attention.check import check_operator
-from attnbench.attention.check.bench import operator
+from attnbench.attention.check.case import operator
 from attnbench.attention.check.examples import EXAMPLES, example
+from attnbench.attention.layout.bias import bucket_line
 from attnbench.attention.pattern import Buckets
 from attnbench.attention.problem import Problem
 from attnbench.attention.registry import get_backend

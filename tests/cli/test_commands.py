@@ -60,7 +60,7 @@ def test_what_only_a_plugin_can_tell_exits_2_too(attnbench, tmp_path, plugin, me
 
 
 def test_backends_says_what_works_and_what_is_wrong(attnbench, tmp_path, monkeypatch):
-    monkeypatch.setattr("attnbench.sweep.survey.probe", _only("sdpa_math", "natten", "scale_dropped"))
+    monkeypatch.setattr("attnbench.runner.machine.probe", _only("sdpa_math", "natten", "scale_dropped"))
     code, out, _ = attnbench("backends", "--check", "--plugin", FAULTS)
     statuses = dict(line.split()[:2] for line in out.splitlines()[2:] if not line.startswith(" "))
     assert (statuses["sdpa_math"], statuses["scale_dropped"], code) == ("ok", "wrong", 1)
@@ -70,6 +70,6 @@ def test_backends_says_what_works_and_what_is_wrong(attnbench, tmp_path, monkeyp
 def _only(*names):
     from dataclasses import replace
 
-    from attnbench.sweep.survey import probe
+    from attnbench.runner.machine import probe
 
     return lambda workplace: replace(probe(workplace), backends=list(names))

@@ -7,9 +7,9 @@ import subprocess
 import sys
 import time
 
-from attnbench.cli.signals import terminating_as_interrupt
+from attnbench.cli.commands import terminating_as_interrupt
+from attnbench.fit import checkpoint
 from attnbench.results.store import load
-from attnbench.training import checkpoint
 from tests.helpers import ROOT
 
 ENDLESS = ["train.steps=1000000", "train.checkpoint_every=1000000", "train.validate_every=5"]

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attnbench.config.layers import SHIPPED
+from attnbench.config.overrides import SHIPPED
 from attnbench.errors import InputError
 from attnbench.report.labels import setting
 from tests.helpers import cells_of

@@ -1,6 +1,6 @@
 import torch
 
-from attnbench.attention.order import upload
+from attnbench.attention.layout.order import upload
 from attnbench.data.clips import ClipBatches
 from attnbench.models.settings import VideoSettings
 

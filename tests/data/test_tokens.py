@@ -12,7 +12,7 @@ from attnbench.config.data import DataSettings
 from attnbench.data.rows import pack
 from attnbench.data.sources import token_batches
 from attnbench.errors import InputError
-from attnbench.models.loss import IGNORE
+from attnbench.models.fast.loss import IGNORE
 
 DOCUMENTS = ["Größe, and\nanother line", "x", "a third one\u2028that is longer than the others are"]
 

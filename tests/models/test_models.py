@@ -6,9 +6,9 @@ import torch
 from attnbench.attention import Lengths
 from attnbench.attention.registry import get_backend
 from attnbench.data.batch import Batch
-from attnbench.measure.model_check import check_model, gradients
-from attnbench.models.loss import IGNORE
-from attnbench.training.loop import Feed, TrainingLoop
+from attnbench.loop.trainer import Feed, TrainingLoop
+from attnbench.models.fast.loss import IGNORE
+from attnbench.verify.model_check import check_model, gradients
 from tests.helpers import backend_or_skip, subject_of
 
 TEXT_MODELS = {

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from attnbench.report.html import render
+from attnbench.report.html.page import render
 from tests.results.made_up import hostile, timed
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")

@@ -13,7 +13,8 @@ from rich.console import Console
 
 from attnbench.errors import InputError
 from attnbench.report.flat import as_csv
-from attnbench.report.html import charts, render
+from attnbench.report.html import charts
+from attnbench.report.html.page import render
 from attnbench.report.html.palette import looks
 from attnbench.report.markdown import markdown
 from attnbench.report.table import tables

@@ -2,8 +2,8 @@
 
 from attnbench.config.expand import Machine
 from attnbench.config.experiment import Experiment
+from attnbench.results.crossovers import length_of
 from attnbench.results.record import Cell, Check, Device, Environment, Memory, Results, Trial
-from attnbench.results.scaling import length_of
 from attnbench.results.summary import summarise
 
 CARD = Device(type="cuda", name="Test card", memory_bytes=80 << 30, capability=(8, 0), power_limit_w=400)

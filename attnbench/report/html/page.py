@@ -11,13 +11,12 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from attnbench.report import explanations
 from attnbench.report.advice import caveats, fit_commands, recommendations
-from attnbench.report.grid import Grid
+from attnbench.report.commands import training_grid
 from attnbench.report.html import charts
 from attnbench.report.html.palette import Look, looks
 from attnbench.report.labels import printable
 from attnbench.report.side_by_side import run_names, side_by_side
-from attnbench.report.table import Row, Table, tables
-from attnbench.report.training import training_grid
+from attnbench.report.table import Grid, Row, Table, tables
 from attnbench.results.compare import facts
 from attnbench.results.record import Cell, Results
 

@@ -1,0 +1,55 @@
+"""An exact test of the mask: no norm shows one dropped key in a thousand."""
+
+from dataclasses import replace
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from attnbench.attention.check.case import GRADIENTS, OUTPUT, Bench, Inputs, WrongError
+
+
+def probe_inputs(bench: Bench) -> Inputs:
+    """Equal scores, and one token in each channel of v and of the output gradient.
+
+    A channel of the output is then zero exactly where a query does not see that token, and likewise for dv.
+    """
+    inputs = bench.random_inputs()
+    if bench.problem.pattern.score == "linear":
+        inputs = replace(inputs, q=torch.ones_like(inputs.q), k=torch.ones_like(inputs.k))
+    else:
+        inputs = replace(inputs, q=torch.zeros_like(inputs.q))
+    output_gradient = _one_hot(bench, inputs.output_gradient) * bench.real[..., None, None]
+    return replace(inputs, v=_one_hot(bench, inputs.v), output_gradient=output_gradient)
+
+
+def _one_hot(bench: Bench, like: Tensor) -> Tensor:
+    rows, width, heads, channels = like.shape
+    tokens = torch.randint(width, (rows, heads * channels), generator=bench.generator, device=like.device)
+    for row, sizes in enumerate(bench.lengths.of_keys.rows):
+        edges = [0, width, *accumulate(sizes), bench.problem.pattern.window or 0, 64, 128]
+        near = list(dict.fromkeys(t for edge in edges for t in (edge - 1, edge) if 0 <= t < width))
+        near = near[: heads * channels // 2]
+        tokens[row, : len(near)] = torch.tensor(near, device=like.device)
+    # 64, so that a weight of one in a million does not vanish in fp16.
+    return torch.zeros(like.shape, dtype=like.dtype, device=like.device).scatter_(
+        1, tokens.view(rows, 1, heads, channels), 64.0
+    )
+
+
+def check_mask(bench: Bench) -> None:
+    inputs = probe_inputs(bench)
+    results = bench.candidate(inputs)
+    seen = [{name: x != 0 for name, x in bench.oracle(inputs, rows).items()} for rows in bench.parts]
+    for name, marked in ((OUTPUT, inputs.v), (GRADIENTS[2], inputs.output_gradient)):
+        if name not in results:
+            continue
+        truth = torch.cat([part[name] for part in seen])
+        differs = (results[name] != 0) != truth
+        if not differs.any():
+            continue
+        row, token, head, channel = differs.nonzero()[0].tolist()
+        other = int(marked[row, :, head * marked.shape[2] // differs.shape[2], channel].argmax())
+        query, key = (token, other) if name == OUTPUT else (other, token)
+        fault = "misses" if truth[row, token, head, channel] else "wrongly sees"
+        raise WrongError(f"{name} shows another mask: in row {row}, query {query} {fault} key {key}")

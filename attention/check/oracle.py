@@ -1,0 +1,163 @@
+"""Attention by its definition, a slice of queries at a time. It shares no mask code with the backends."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding
+from torch.utils.checkpoint import checkpoint
+
+from attnbench.attention.backend import Backend, Limits, Plan
+from attnbench.attention.lengths import Lengths
+from attnbench.attention.pattern import Buckets, Pattern
+from attnbench.attention.problem import FEATURES, Problem
+
+_SCORES_IN_A_SLICE = 1 << 25
+_FILLER = -1
+
+
+def window_of(index: int, size: int, kernel: int, dilation: int, stride: int, causal: bool) -> range:
+    """The coordinates that a query at `index` sees along one axis of a neighborhood."""
+    peers = range(index % dilation, size, dilation)
+    place = peers.index(index)
+    block = place // stride * stride  # the queries of one stride share a window
+    if causal:
+        end = min(block + stride, len(peers))
+        return peers[max(0, end - kernel) : place + 1]
+    start = min(max(0, block + stride // 2 - kernel // 2), len(peers) - kernel)
+    return peers[start : start + kernel]
+
+
+class Visibility:
+    """Which keys each query sees."""
+
+    def __init__(self, pattern: Pattern, lengths: Lengths, device: torch.device) -> None:
+        self.pattern, self.lengths, self.device = pattern, lengths, device
+        documents = torch.full((len(lengths.rows), lengths.width), _FILLER)
+        for row, sizes in enumerate(lengths.rows):
+            start = 0
+            for number, size in enumerate(sizes):
+                documents[row, start : start + size] = number
+                start += size
+        self.documents = documents.to(device)
+        self.real = self.documents != _FILLER
+        self.real_keys = self.real
+        if lengths.key_width or lengths.key_lengths:
+            counts = torch.tensor(lengths.key_lengths or [lengths.keys] * len(lengths.rows), device=device)
+            self.real_keys = torch.arange(lengths.keys, device=device) < counts[:, None]
+        self.window_ends = []
+        for axis in pattern.neighborhood.axes if pattern.neighborhood else ():
+            windows = [window_of(index, *axis) for index in range(axis[0])]
+            self.window_ends.append(torch.tensor([(window[0], window[-1]) for window in windows], device=device))
+
+    def __call__(self, rows: slice, queries: slice) -> Tensor:
+        """[rows or 1, queries, keys]"""
+        query = torch.arange(self.lengths.width, device=self.device)[queries, None]
+        key = torch.arange(self.lengths.keys, device=self.device)[None, :]
+        seen = torch.ones(len(query), self.lengths.keys, dtype=torch.bool, device=self.device)
+        if self.pattern.causal:
+            seen &= key <= query
+        if self.pattern.window:
+            seen &= (key - query).abs() < self.pattern.window
+        if neighborhood := self.pattern.neighborhood:
+            for axis in reversed(range(len(neighborhood.grid))):
+                size, dilation = neighborhood.grid[axis], neighborhood.dilation[axis]
+                here, there, ends = query % size, key % size, self.window_ends[axis]
+                seen &= (ends[here, 0] <= there) & (there <= ends[here, 1]) & (there % dilation == here % dilation)
+                query, key = query // size, key // size
+        if self.lengths.key_lengths:
+            return seen & self.real_keys[rows, None, :]
+        if self.lengths.batching == "fixed":
+            return seen[None]
+        return seen & (self.documents[rows, queries, None] == self.documents[rows, None, :])
+
+
+class Oracle(Backend):
+    """In float64 this is the truth. In a lower dtype it is the plain formula, whose error sets the tolerance."""
+
+    name = "oracle"
+    summary = "the definition"
+    limits = Limits(dict.fromkeys(("cpu", "cuda"), frozenset(FEATURES) - {"dropout"}))
+
+    def __init__(self, dtype: torch.dtype | None = torch.float64, *, hold_normaliser: bool = False) -> None:
+        self.dtype = dtype  # None: that of the inputs
+        self.hold_normaliser = hold_normaliser  # so that gradients flow through the numerator alone
+
+    def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
+        return replace(plan, state=Visibility(problem.pattern, lengths, problem.device))
+
+    def bind(self, plan: Plan, bias: Tensor | None, mask: Tensor | None) -> Plan:
+        return replace(plan, bias=bias, mask=mask)
+
+    def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+        batch, width, heads, _ = q.shape
+        dtype = self.dtype or q.dtype
+        query_step = max(1, _SCORES_IN_A_SLICE // (heads * k.shape[1]))
+        row_step = max(1, query_step // width)
+        # Slices add up their gradients in a wide type, as one large matmul would.
+        wide = torch.promote_types(dtype, torch.float32)
+        k, v = k.to(wide), v.to(wide)
+        bias = None if plan.bias is None else plan.bias.to(wide)
+        outputs = []
+        by_rows = zip(range(0, batch, row_step), *(x.split(row_step) for x in (q, k, v)), strict=True)
+        for row, row_queries, keys, values in by_rows:
+            rows = slice(row, row + row_step)
+            parts = []
+            for number, part in enumerate(row_queries.split(query_step, dim=1)):
+                queries = slice(number * query_step, (number + 1) * query_step)
+                arguments = (part, keys, values, bias, plan, rows, queries, dtype)
+                parts.append(checkpoint(self._attend, *arguments, use_reentrant=False, preserve_rng_state=False))
+            outputs.append(torch.cat(parts, dim=1))
+        return torch.cat(outputs).to(q.dtype)
+
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bias: Tensor | None,
+        plan: Plan,
+        rows: slice,
+        queries: slice,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        if plan.pattern.score == "linear" and dtype == torch.float16:
+            dtype = torch.float32  # its sums overflow fp16
+        kv_head = torch.arange(q.shape[2], device=q.device) // (q.shape[2] // k.shape[2])
+        if q.shape[2] != k.shape[2]:
+            k, v = k[:, :, kv_head], v[:, :, kv_head]
+        seen = plan.state(rows, queries)[:, None]
+        if plan.mask is not None:
+            seen = seen & _part(plan.mask, rows, queries)
+        with torch.autocast(q.device.type, enabled=False):
+            scores = torch.einsum("bqhd,bkhd->bhqk", q.to(dtype), k.to(dtype))
+            if plan.pattern.score == "linear":
+                weights = scores * seen
+                normaliser = (weights.detach() if self.hold_normaliser else weights).sum(-1)
+                return torch.einsum("bhqk,bkhd->bqhd", weights, v.to(dtype)).div(normaliser.mT[..., None])
+            scores = scores * plan.scale
+            if bias is not None:
+                scores = scores + _bias(bias, plan, rows, queries).to(dtype)
+                seen = seen & ~scores.isneginf()
+            # A query that sees nothing gives zeros, as in PyTorch.
+            blind = ~seen.any(-1, keepdim=True)
+            weights = scores.masked_fill(~seen, float("-inf")).masked_fill(blind, 0).softmax(-1) * ~blind
+            if self.hold_normaliser:
+                weights = weights.detach() * (scores - scores.detach()).masked_fill(~seen, 0).exp()
+            return torch.einsum("bhqk,bkhd->bqhd", weights, v.to(dtype))
+
+
+def _bias(bias: Tensor, plan: Plan, rows: slice, queries: slice) -> Tensor:
+    buckets = plan.pattern.bias
+    if not isinstance(buckets, Buckets):
+        return _part(bias, rows, queries)
+    reach = buckets.max_distance
+    rule = torch.tensor([buckets.of(distance) for distance in range(-reach, reach + 1)], device=bias.device)
+    position = torch.arange(plan.max_length, device=bias.device)
+    distance = position[None, :] - position[queries, None]
+    return embedding(rule[distance.clamp(-reach, reach) + reach], bias).permute(2, 0, 1)
+
+
+def _part(x: Tensor, rows: slice, queries: slice) -> Tensor:
+    """A slice of something that broadcasts to [batch, heads, queries, keys]."""
+    return x[rows if x.shape[0] > 1 else slice(None), :, queries if x.shape[2] > 1 else slice(None)]

@@ -1,0 +1,61 @@
+"""A stand-in for torch.nn.functional.scaled_dot_product_attention."""
+
+from types import FunctionType
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention.bias import CausalBias, CausalVariant
+
+from attnbench.attention.backend import UnavailableError
+from attnbench.attention.bypass import router_in_charge
+from attnbench.attention.intercept.router import attend_with_tensor
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if isinstance(attn_mask, CausalBias):
+        is_causal = attn_mask.variant == CausalVariant.UPPER_LEFT or attn_mask.seq_len_q == attn_mask.seq_len_kv
+        attn_mask = None if is_causal else attn_mask._materialize(query.device)
+    router = router_in_charge()
+    if router is None:
+        arguments = (query, key, value, attn_mask, dropout_p, is_causal)
+        return torch._C._nn.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
+    if query.is_nested:
+        raise UnavailableError("unsupported", "the model hands SDPA nested tensors, which cannot be redirected")
+    leading = query.shape[:-3]
+    q, k, v = (_as_4d(x, leading).transpose(1, 2) for x in (query, key, value))
+    k, v = k.expand(q.shape[0], -1, -1, -1), v.expand(q.shape[0], -1, -1, -1)
+    mask = None if attn_mask is None else _as_4d(attn_mask, leading)
+    output = attend_with_tensor(router, q, k, v, mask, causal=is_causal, scale=scale, dropout=dropout_p).transpose(1, 2)
+    return output if query.ndim == 4 else output.reshape(*query.shape[:-1], value.shape[-1])
+
+
+def _as_4d(x: Tensor, leading: torch.Size) -> Tensor:
+    if len(leading) > 1 and x.ndim > 3:
+        return x.expand(*leading, -1, -1, -1).flatten(0, -4)
+    return x[(None,) * (4 - x.ndim)] if x.ndim < 4 else x
+
+
+def redirect_sdpa() -> None:
+    if functional.scaled_dot_product_attention is scaled_dot_product_attention:
+        return
+    # The compiler takes nn.MultiheadAttention's function whole, and would run our plans on fake tensors. It finds such
+    # functions by identity, in a table that it fills once, so it traces into a copy.
+    torch._dynamo.trace_rules.get_torch_obj_rule_map()
+    whole = functional.multi_head_attention_forward
+    copy = FunctionType(whole.__code__, whole.__globals__, whole.__name__, whole.__defaults__)
+    functional.multi_head_attention_forward = copy
+    check = vars(functional)["_check_key_padding_mask"]  # its message cannot be traced
+    vars(functional)["_check_key_padding_mask"] = lambda *a: None if torch.compiler.is_compiling() else check(*a)
+    functional.scaled_dot_product_attention = scaled_dot_product_attention  # type: ignore[assignment]
+    torch.backends.mha.set_fastpath_enabled(False)  # it never calls SDPA

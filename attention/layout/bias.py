@@ -1,0 +1,40 @@
+"""From T5's bucket table and boolean masks to the additive forms that kernels take."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding, pad
+
+from attnbench.attention.layout.order import upload
+from attnbench.attention.pattern import Buckets
+
+
+@cache
+def bucket_line(buckets: Buckets, width: int, device: torch.device) -> Tensor:
+    """The bucket of each distance from 1 - width to width - 1."""
+    return upload(torch.tensor([buckets.of(distance) for distance in range(1 - width, width)]), device)
+
+
+def by_distance(table: Tensor, line: Tensor) -> Tensor:
+    """[heads, 2 * width - 1] in fp32 or better, as the gradient of each entry is a long sum."""
+    return embedding(line, table.to(torch.promote_types(table.dtype, torch.float32))).T.contiguous()
+
+
+def dense_bias(table: Tensor, line: Tensor, dtype: torch.dtype) -> Tensor:
+    """[1, heads, width, width]. Made of shifted views, whose gradient is far cheaper than a gather's."""
+    width = (line.shape[0] + 1) // 2
+    return by_distance(table, line).unfold(1, width, 1).flip(1).to(dtype).contiguous()[None]
+
+
+def additive(mask: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """Mask and bias as one tensor to add to the scores, with rows aligned as the CUTLASS kernels need them."""
+    if mask is not None:
+        start = mask.new_zeros((), dtype=dtype) if bias is None else bias.to(dtype)
+        bias = torch.where(mask, start, float("-inf"))
+    if bias is None:
+        return None
+    keys, bias = bias.shape[-1], bias.to(dtype)
+    if bias.stride(-1) != 1:  # as in transformers' T5. SDPA would sink to its math kernel
+        bias = bias.contiguous()
+    return pad(bias, (0, -keys % 8))[..., :keys] if keys % 8 else bias

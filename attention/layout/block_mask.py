@@ -1,0 +1,156 @@
+"""Block masks for FlexAttention, worked out from spans: `create_block_mask` would visit every pair of tokens."""
+
+import math
+from collections.abc import Callable
+from functools import cache, reduce
+from itertools import product
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
+from torch.nn.functional import pad
+
+from attnbench.attention.layout.masks import Span, axis_span, neighborhood_spans, sequence_span
+from attnbench.attention.layout.order import Order, gathered, upload
+from attnbench.attention.lengths import Lengths
+from attnbench.attention.pattern import Neighborhood, Pattern
+
+BLOCK = 128
+_UNSEEN = 1 << 30  # the coordinate of a filler key
+# A tile's slots also pass through the projections and the MLP, which costs about as much as this many block pairs.
+_COST_OF_A_TILE = 16
+
+MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+Tile = tuple[int, ...] | None  # None: the shape that touches the fewest blocks
+
+
+def block_mask(pattern: Pattern, lengths: Lengths, device: torch.device, tile: Tile = None) -> BlockMask | None:
+    if pattern.neighborhood:
+        spans = _tiled_spans(pattern.neighborhood, tile)
+        function = _neighborhood_function(spans, pattern.neighborhood, device)
+    elif lengths.of_keys.batching != "fixed":
+        spans = [sequence_span(pattern, lengths)]
+        function = _document_function(spans[0].to(device))
+    elif pattern.causal or pattern.window:
+        spans = [sequence_span(pattern, lengths)]
+        function = _row_function(pattern)
+    else:
+        return None
+    touched, filled = (
+        reduce(torch.logical_and, tables) for tables in zip(*(_blocks(span, BLOCK) for span in spans), strict=True)
+    )
+    partial = touched & ~filled
+    lists = {"kv": partial, "full_kv": filled, "q": partial.mT, "full_q": filled.mT}
+    tensors = {}
+    for name, table in lists.items():
+        tensors[f"{name}_num_blocks"] = table.sum(-1)
+        tensors[f"{name}_indices"] = table.byte().argsort(dim=-1, descending=True, stable=True)
+    return BlockMask(
+        seq_lengths=(spans[0].first.shape[1], spans[0].key.shape[1]),
+        BLOCK_SIZE=(BLOCK, BLOCK),
+        mask_mod=function,
+        **{name: upload(x[:, None].int().contiguous(), device) for name, x in tensors.items()},  # type: ignore[arg-type]
+    )
+
+
+def _blocks(span: Span, size: int) -> tuple[Tensor, Tensor]:
+    """For [rows, query blocks, key blocks]: whether some pair may be visible, and whether all are."""
+
+    def blocked(x: Tensor, fill: int) -> Tensor:
+        return pad(x, (0, -x.shape[1] % size), value=fill).view(len(x), -1, size)
+
+    key = blocked(span.key, _UNSEEN)
+    lowest, highest = key.amin(2)[:, None], key.amax(2)[:, None]
+    highest_real = key.masked_fill(key == _UNSEEN, -1).amax(2)[:, None]
+    touched = (blocked(span.first, _UNSEEN).amin(2)[..., None] <= highest_real) & (
+        lowest < blocked(span.stop, 0).amax(2)[..., None]
+    )
+    filled = (blocked(span.first, 0).amax(2)[..., None] <= lowest) & (
+        highest < blocked(span.stop, 0).amin(2)[..., None]
+    )
+    return touched, filled
+
+
+def _row_function(pattern: Pattern) -> MaskFunction:
+    causal, window = pattern.causal, pattern.window
+
+    def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        if window is None:
+            return key <= query
+        return (query - key < window) & (key <= query if causal else key - query < window)
+
+    return sees
+
+
+def _document_function(span: Span) -> MaskFunction:
+    first, stop = span.first, span.stop
+
+    def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key >= first[row, query]) & (key < stop[row, query])
+
+    return sees
+
+
+def _neighborhood_function(spans: list[Span], neighborhood: Neighborhood, device: torch.device) -> MaskFunction:
+    # The kernel evaluates this for every pair, so all axes are compared at once. Each has a field of one integer,
+    # topped by a guard bit that survives a subtraction only if that axis' difference is not negative.
+    keys, firsts, lasts = (torch.zeros_like(spans[0].key[0]) for _ in range(3))
+    guards = shift = 0
+    for span, size in zip(spans, neighborhood.grid, strict=True):
+        keys += span.key[0].clamp(max=size) << shift
+        firsts += span.first[0] << shift
+        lasts += (span.stop[0] - 1) << shift
+        shift += size.bit_length() + 1
+        guards += 1 << (shift - 1)
+    dtype = torch.int32 if shift < 32 else torch.int64
+    keys, below, above = (upload(x.to(dtype), device) for x in (keys, guards - firsts, guards + lasts))
+
+    def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        at = keys[key]
+        return (below[query] + at) & (above[query] - at) & guards == guards
+
+    return sees
+
+
+def tile_order(neighborhood: Neighborhood, lengths: Lengths, device: torch.device, tile: Tile = None) -> Order:
+    """Make each block a compact tile of the grid. In raster order, a window would touch many more blocks."""
+    tokens = _tile_tokens(neighborhood, tile)
+    row_starts = torch.arange(len(lengths.rows))[:, None] * lengths.width
+    return gathered((tokens + row_starts).masked_fill(tokens < 0, -1), lengths, device)
+
+
+def _tiled_spans(neighborhood: Neighborhood, tile: Tile) -> list[Span]:
+    tokens = _tile_tokens(neighborhood, tile)
+    # As a query, filler stands in for the first token of its tile, which adds no block.
+    stand_ins = tokens.where(tokens >= 0, tokens[::BLOCK].repeat_interleave(BLOCK))
+    spans = [span.take(stand_ins) for span in neighborhood_spans(neighborhood)]
+    return [Span(span.key.masked_fill(tokens < 0, _UNSEEN), span.first, span.stop) for span in spans]
+
+
+@cache
+def _tile_tokens(neighborhood: Neighborhood, tile: Tile) -> Tensor:
+    """The token in each slot, tile after tile, with -1 where a tile is not full."""
+    tokens = torch.arange(neighborhood.tokens).view(neighborhood.grid)
+    ranks = [axis_span(*axis).key[0].argsort() for axis in neighborhood.axes]
+    shape = tile or _tile_shape(neighborhood)
+    for axis, (rank, side) in enumerate(zip(ranks, shape, strict=True)):
+        along = tokens.index_select(axis, rank).movedim(axis, -1)
+        tokens = pad(along, (0, -len(rank) % side), value=-1).unflatten(-1, (-1, side)).movedim(-2, axis)
+    tiles = tokens.reshape(-1, math.prod(shape))
+    return pad(tiles, (0, BLOCK - tiles.shape[1]), value=-1).flatten()
+
+
+def _tile_shape(neighborhood: Neighborhood) -> tuple[int, ...]:
+    if len(neighborhood.grid) == 1:
+        return (BLOCK,)
+    pairs = []
+    for axis in neighborhood.axes:
+        span = axis_span(*axis)
+        span = span.take(span.key[0].argsort())
+        pairs.append({side: int(_blocks(span, side)[0].sum()) for side in range(1, min(axis[0], BLOCK) + 1)})
+
+    def cost(shape: tuple[int, ...]) -> int:
+        tiles = math.prod(-(-size // side) for size, side in zip(neighborhood.grid, shape, strict=True))
+        return math.prod(axis[side] for axis, side in zip(pairs, shape, strict=True)) + _COST_OF_A_TILE * tiles
+
+    return min((shape for shape in product(*pairs) if math.prod(shape) <= BLOCK), key=cost)

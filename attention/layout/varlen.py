@@ -1,0 +1,69 @@
+"""What the variable-length kernels share: taking padding out, and the offsets of documents."""
+
+from dataclasses import replace
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from attnbench.attention.backend import Plan
+from attnbench.attention.layout.masks import real_tokens
+from attnbench.attention.layout.order import Gathered, Order, gathered, upload
+from attnbench.attention.lengths import Lengths
+
+# Sizes come in steps, so that the allocator and CUDA graphs meet few of them.
+_SIZES_OF_A_BATCH = 32
+_DOCUMENT_STEP = 16
+
+
+def unpad(lengths: Lengths, device: torch.device) -> Order:
+    """Put the real tokens of a padded batch into one row. The MLPs then skip the padding too."""
+    if lengths.batching != "padded":
+        return Order()
+    step = _round_up(-(-lengths.slots // _SIZES_OF_A_BATCH), 8)
+    sources = torch.full((1, max(step, _round_up(lengths.tokens, step))), -1)
+    sources[0, : lengths.tokens] = real_tokens(lengths).flatten().nonzero()[:, 0]
+    order = gathered(sources, lengths, device)
+    for changing in (order.sources, order.filler):
+        torch._dynamo.maybe_mark_dynamic(changing, 1)
+    return order
+
+
+def boundaries(lengths: Lengths, order: Order) -> list[int]:
+    """Where documents start in the flattened batch, and where the last one ends.
+
+    Filler forms documents of its own, none longer than a row, since kernels leave rows outside the offsets unwritten.
+    """
+    if isinstance(order, Gathered):
+        whole_rows, rest = divmod(order.sources.numel() - lengths.tokens, lengths.width)
+        sizes = lengths.documents + [lengths.width] * whole_rows + [rest] * (rest > 0)
+    else:
+        sizes = [size for size, _ in lengths.segments()]
+    return [0, *accumulate(sizes)]
+
+
+def offsets(lengths: Lengths, order: Order, device: torch.device, *, spare: bool = True) -> Tensor:
+    """`boundaries` as int32 on the device; with `spare`, followed by empty documents up to a round number."""
+    bounds = boundaries(lengths, order)
+    changing = lengths.batching != "fixed"
+    if changing and spare:
+        bounds += bounds[-1:] * (-len(bounds) % _DOCUMENT_STEP)
+    result = upload(torch.tensor(bounds, dtype=torch.int32), device)
+    if changing:
+        torch._dynamo.maybe_mark_dynamic(result, 0)
+    return result
+
+
+def planned(plan: Plan, lengths: Lengths, device: torch.device, *, spare: bool = True) -> Plan:
+    """With its offsets, and with the padding taken out of another sequence's keys."""
+    plan = replace(plan, offsets=offsets(lengths, plan.order, device, spare=spare))
+    if not lengths.key_lengths:
+        return plan
+    # No filler here, since no query would take it: its gradients would stay unwritten.
+    keys = lengths.of_keys
+    order = gathered(real_tokens(keys).flatten().nonzero().T, keys, device)
+    return replace(plan, key_order=order, key_offsets=offsets(keys, order, device, spare=False), max_keys=keys.width)
+
+
+def _round_up(value: int, step: int) -> int:
+    return -(-value // step) * step

@@ -1,0 +1,198 @@
+"""What each command does and prints. `cli/__init__.py` holds their arguments."""
+
+import json
+import os
+import re
+import shlex
+import signal
+import stat
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
+
+from rich.console import Console
+
+from attnbench import numbers
+from attnbench.cli.progress import TerminalProgress
+from attnbench.config.experiment import Experiment
+from attnbench.errors import InputError
+from attnbench.fit.run import fit_experiment, follow
+from attnbench.report.changes import change_grid, context_lines
+from attnbench.report.flat import as_csv
+from attnbench.report.labels import printable, setting, show, varying_keys
+from attnbench.report.markdown import markdown
+from attnbench.report.terminal import aligned, print_grid, print_results, say
+from attnbench.results.compare import changes
+from attnbench.results.record import Results, Shard
+from attnbench.results.shards import cells_of_shard, merged
+from attnbench.results.store import load, write_whole
+from attnbench.runner.folder import RunFolder
+from attnbench.runner.machine import backend_reports, refusals, survey
+from attnbench.runner.run import run_experiment
+from attnbench.workers.launchers import launched_rank
+
+_INTERRUPTED = 130
+
+
+def write_report(results: Results, folder: RunFolder) -> Path:
+    from attnbench.report import html  # matplotlib takes a second to import, and a bad config should fail at once
+
+    write_whole(file := folder.path / html.FILE_NAME, html.render([results]))
+    return file
+
+
+def interrupted(console: Console, command: str, folder: RunFolder, launcher: str | None = None) -> int:
+    again = f"the same command under {launcher}" if launcher else f"{command} --out {shlex.quote(str(folder.path))}"
+    say(console, f"Interrupted. To go on: {again}")
+    return _INTERRUPTED
+
+
+def run_and_print(experiment: Experiment, out: Path | None, command: str, strict: bool, shard: Shard | None) -> int:
+    name = f"{experiment.name}-shard{shard.index}of{shard.count}" if shard else experiment.name
+    folder = RunFolder(out) if out else RunFolder.unused(name)
+    console, errors = Console(), Console(stderr=True)
+    try:
+        with TerminalProgress(errors) as progress, terminating_as_interrupt():
+            results = run_experiment(experiment, folder, command, progress, shard)
+    except KeyboardInterrupt:
+        return interrupted(errors, command, folder)
+    print_results(console, results)
+    say(console, f"Report: {write_report(results, folder)}")
+    ok = [cell.status == "ok" for cell in results.cells]
+    return 0 if (all(ok) if strict else any(ok)) else 1
+
+
+def list_cells(experiment: Experiment, strict: bool, shard: Shard | None) -> int:
+    found = survey(experiment)
+    cells = cells_of_shard(found.plan.cells, shard) if shard else found.plan.cells
+    refused = refusals(found, cells, TerminalProgress(Console(stderr=True)))
+    keys = list(dict.fromkeys(["attention", "compile.mode", *varying_keys(cell.config for cell in cells)]))
+    rows = [["id", *keys, ""]]
+    for cell in cells:
+        refusal = refused.get(cell.id)
+        outcome = f"{refusal.status}: {refusal.reason}" if refusal else "would run"
+        rows.append([cell.id, *(show(setting(cell.config, key)) for key in keys), outcome])
+    console = Console()
+    for line in aligned(rows):
+        say(console, line)
+    scaled = ", scaled down by `on_cpu`" if found.plan.scaled_down else ""
+    device = found.environment.device.name
+    say(console, f"{len(cells) - len(refused)} of {numbers.counted(len(cells), 'cell')} would run on {device}{scaled}.")
+    return int(strict and bool(refused))
+
+
+def fit_and_print(config: str, overrides: Sequence[str], out: Path | None) -> int:
+    rank = launched_rank()
+    if rank and not any(argument.startswith("devices=") for argument in overrides):
+        overrides = [*overrides, f"devices={rank.per_node}"]
+    command = shlex.join(["attnbench", "fit", config, *overrides])
+    experiment = Experiment(config, overrides)
+    experiment.require_fit(rank)
+    if rank and not out:
+        raise InputError(f"under {rank.launcher}, give --out: a folder that all nodes share")
+    folder = RunFolder(out) if out else RunFolder.unused(f"{experiment.name}-fit")
+    console, errors = Console(), Console(stderr=True)
+    try:
+        with TerminalProgress(errors) as progress, terminating_as_interrupt():
+            if rank and rank.index:
+                if failure := follow(experiment, folder, rank):
+                    say(errors, f"rank {rank.index}: {failure.status}: {failure.reason}")
+                return int(failure is not None)
+            results = fit_experiment(experiment, folder, command, progress, rank)
+    except KeyboardInterrupt:
+        return interrupted(errors, command, folder, rank.launcher if rank else None)
+    print_results(console, results)
+    say(console, f"Checkpoints and logs: {folder.path / 'training'}")
+    say(console, f"Report: {write_report(results, folder)}")
+    return int(not any(cell.status == "ok" for cell in results.cells))
+
+
+def report_runs(paths: list[Path], format: str, out: Path | None) -> None:
+    runs = merged([load(path) for path in paths])
+    text = _text(runs, format)
+    if out is None and format == "html":
+        folder = paths[0] if paths[0].is_dir() else paths[0].parent
+        out = folder / ("report.html" if len(paths) == 1 else "merged-report.html")
+    if out is None:
+        sys.stdout.write(text)
+    else:
+        write_whole(out, text)
+        print(printable(f"Report: {out}"))
+
+
+def _text(runs: list[Results], format: str) -> str:
+    if format == "html":
+        from attnbench.report.html.page import render
+
+        return render(runs)
+    if format == "json":
+        dumps = [run.model_dump(mode="json") for run in runs]
+        return json.dumps(dumps[0] if len(dumps) == 1 else {"runs": dumps}, indent=1) + "\n"
+    return markdown(runs) if format == "md" else as_csv(runs)
+
+
+def percentage(text: str, option: str) -> float:
+    # A bare 0.5 could be half a percent, or half.
+    if not (match := re.fullmatch(r"(\d{1,2}(?:\.\d*)?|\.\d+) ?%|0", text.strip())):
+        raise InputError(f'{option}: write a percentage below 100 with its sign, as in 3%, not "{text}"')
+    return float(match[1] or 0) / 100
+
+
+def print_changes(old_path: Path, new_path: Path, fail_slower: str, run_noise: str) -> int:
+    limits = percentage(fail_slower, "--fail-slower"), percentage(run_noise, "--run-noise")
+    old, new = load(old_path), load(new_path)
+    if not (found := changes(old, new, *limits)):
+        raise InputError(
+            f"no cell of {new_path} has the settings of a cell of {old_path}. Run the same config for both"
+        )
+    console = Console()
+    print_grid(console, change_grid(found))
+    for line in context_lines(old, new, found):
+        say(console, line, "yellow" if line.startswith("Warning") else "")
+    regressions = sum(change.regression for change in found)
+    summary = f"{numbers.counted(regressions, 'regression')} in {numbers.counted(len(found), 'cell')}."
+    say(console, summary, "bold red" if regressions else "bold green")
+    return int(regressions > 0)
+
+
+def print_backends(plugins: tuple[str, ...], check: bool) -> int:
+    environment, reports = backend_reports("auto", plugins, check, TerminalProgress(Console(stderr=True)))
+    rows = [["backend", "status", ""]]
+    for name, report in reports.items():
+        lines = [report.summary, report.features and f"supports: {', '.join(report.features)}", report.detail]
+        first, *rest = (line for line in lines if isinstance(line, str) and line)
+        rows += [[name, report.status, first], *(["", "", line] for line in rest)]
+    console = Console()
+    say(console, f"{environment.device.name} · torch {environment.versions['torch']}", "bold")
+    for line in aligned(rows):
+        say(console, line)
+    return int(check and any(report.status in ("wrong", "crashed", "timeout") for report in reports.values()))
+
+
+_STDOUT, _STDERR = 1, 2
+
+
+def _hang_up(number: int, frame: FrameType | None) -> None:
+    # The shell and the kernel each send one, and a second interrupt would give up the checkpoint.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    with Path(os.devnull).open("wb") as nowhere:
+        for output in (_STDOUT, _STDERR):
+            if not stat.S_ISREG(os.fstat(output).st_mode):  # the terminal is gone, and so is a pipe's reader
+                os.dup2(nowhere.fileno(), output)
+    raise KeyboardInterrupt
+
+
+@contextmanager
+def terminating_as_interrupt() -> Iterator[None]:
+    """For a scheduler's SIGTERM, and a closed terminal's SIGHUP."""
+    before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if before[signal.SIGHUP] is not signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, _hang_up)
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,119 @@
+"""What a cell can time besides the reference models: a transformers model, the user's own, or the operator alone."""
+
+import math
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, JsonValue, model_validator
+
+from attnbench.attention.pattern import Buckets, Neighborhood, Pattern
+from attnbench.models.settings import Axes, KernelSize, neighborhood_of, require_whole_groups
+from attnbench.settings import Count, Listed, Lowered, Named, Positive, Rate, SettingError, Settings
+
+_FUNCTION = re.compile(r"(.+\.py):([^\W\d]\w*)")
+
+
+def split_function(name: Any) -> tuple[str, str] | None:
+    """The two halves of FILE.py:FUNCTION."""
+    match = _FUNCTION.fullmatch(name.strip()) if isinstance(name, str) else None
+    return (match[1], match[2]) if match else None
+
+
+def short_name(name: str) -> str:
+    """Without the folders of an absolute path."""
+    return Path(name).name if Path(name).is_absolute() else name
+
+
+def _names_a_function(name: str) -> str:
+    if not split_function(name):
+        raise ValueError(f'"{name}" must name a file and a function in it, as in my_model.py:build')
+    return name
+
+
+class OwnSettings(Settings):
+    name: Annotated[str, AfterValidator(_names_a_function)]
+    """`FILE.py:FUNCTION`, relative to the config. It returns an `nn.Module` or a `LightningModule`."""
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+    """The function's keyword arguments."""
+
+
+class HfSettings(Settings):
+    name: Annotated[Literal["hf"], Lowered]
+    id: str
+    """A hub name, a folder, or a model type such as `llama`."""
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+    """Overrides of its config, such as `num_hidden_layers`."""
+    weights: bool = False
+    """Load the pretrained weights. Otherwise only the config is read."""
+    task: Annotated[Literal["causal_lm", "masked_lm", "seq2seq", "image_classification"] | None, Named] = None
+    """The head and its loss. Default: what the model was saved or made for."""
+
+
+class OpSettings(Settings):
+    heads: Count = 12
+    """Query heads."""
+    kv_heads: Count | None = None
+    """Grouped KV heads. Default: as many as `heads`."""
+    head_dim: Count = 64
+    """Channels of a query and of a key."""
+    v_head_dim: Count | None = None
+    """Channels of a value. Default: `head_dim`."""
+    q_len: Count | None = None
+    """Queries a row, where they are another sequence than the `data.seq_len` keys. `data.batching` pads those."""
+    causal: Annotated[tuple[bool, ...], Listed] = (False,)
+    """With a `grid`, one value for all axes or one for each."""
+    window: Count | None = None
+    """A query sees the keys that are fewer than this many tokens away."""
+    score: Annotated[Literal["softmax", "linear"], Lowered] = "softmax"
+    """`linear` gets positive q and k, as from a feature map."""
+    bias: Annotated[Literal["none", "t5", "dense"], Lowered] = "none"
+    """A trained bias: T5's bucket table, or one number for each head and pair."""
+    mask: bool = False
+    """A random boolean mask that hides half of the pairs."""
+    scale: Positive | None = None
+    """Default: 1 / sqrt(`head_dim`)."""
+    dropout: Rate = 0.0
+    """On the attention weights."""
+    grid: Axes | None = None
+    """Tokens along 1 to 3 axes, in place of `data.seq_len`."""
+    kernel_size: KernelSize = None
+    """The neighborhood in that grid, or `full`."""
+    dilation: Axes = (1,)
+    """The step between a neighborhood's tokens."""
+    stride: Axes = (1,)
+    """How many queries in a row share one neighborhood."""
+
+    @property
+    def neighborhood(self) -> Neighborhood | None:
+        return neighborhood_of(self.grid or (), self.kernel_size, self.dilation, self.stride, self.causal)
+
+    @property
+    def tokens(self) -> int | None:
+        return math.prod(self.grid) if self.grid else None
+
+    @property
+    def pattern(self) -> Pattern:
+        biases: dict[str, Any] = {"none": None, "t5": Buckets(), "dense": "dense"}
+        return Pattern(
+            causal=self.causal[0] and not self.kernel_size,
+            window=self.window,
+            neighborhood=self.neighborhood,
+            masked=self.mask,
+            score=self.score,
+            bias=biases[self.bias],
+            scale=self.scale,
+            dropout=self.dropout,
+        )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        require_whole_groups(self.heads, self.kv_heads)
+        if self.kernel_size and not self.grid:
+            raise SettingError("kernel_size", "a neighborhood needs a `grid`")
+        if not self.kernel_size and len(self.causal) != 1:
+            raise SettingError("causal", "without a `kernel_size` this is one value")
+        if self.q_len and (self.grid or self.bias == "t5"):
+            raise SettingError("q_len", "a grid and T5's bias need the queries and keys to be one sequence")
+        _ = self.pattern
+        return self

@@ -1,0 +1,1 @@
+"""`attnbench fit`: real training, with checkpoints, logs and exports."""

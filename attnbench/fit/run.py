@@ -1,0 +1,98 @@
+"""`fit` from the main process: each cell is checked as for a run, and then trained, one at a time."""
+
+import tempfile
+from pathlib import Path
+
+from attnbench.config.experiment import Experiment
+from attnbench.errors import InputError
+from attnbench.results.record import Cell, Results
+from attnbench.runner.folder import RunFolder
+from attnbench.runner.machine import survey
+from attnbench.runner.preparation import prepare_cells
+from attnbench.runner.progress import Progress
+from attnbench.runner.run import find_peaks, opened_run
+from attnbench.runner.state import Run
+from attnbench.workers.child import Child
+from attnbench.workers.launchers import Rank
+from attnbench.workers.messages import Failed, FitJob, Fitted
+
+
+def fit_experiment(
+    experiment: Experiment, folder: RunFolder, command: str, progress: Progress, rank: Rank | None = None
+) -> Results:
+    """`rank` is given where a launcher has started one such process for each device. This is the first of them."""
+    with opened_run(experiment, folder, command, progress, kind="fit") as (run, _):
+        cells = run.results.cells
+        _require_one_cell(len(cells), rank)
+        if for_run := experiment.settings.measure.model_dump(exclude_defaults=True, exclude={"timeout"}):
+            progress.note(f"Only `run` uses {', '.join(f'measure.{key}' for key in for_run)}.")
+        for cell in cells:
+            if cell.fit and cell.status in ("crashed", "timeout", "oom"):
+                cell.status = "pending"  # its checkpoint is worth another try
+        prepare_cells(run, [cell for cell in cells if cell.status == "pending" and not cell.check])
+        find_peaks(run)
+        for cell in cells:
+            if cell.status == "pending":
+                _fit(run, cell, rank)
+        folder.tidy(finished=all(cell.status == "ok" or not cell.fit for cell in cells))
+    return run.results
+
+
+def _require_one_cell(count: int, rank: Rank | None) -> None:
+    if rank and count > 1:
+        raise InputError(f"under {rank.launcher}, fit trains one cell, and this config has {count}. Fix the swept keys")
+
+
+def cell_folder(folder: RunFolder, cell_id: str, cells: int) -> Path:
+    return folder.path.resolve() / ("training" if cells == 1 else f"training/{cell_id}")
+
+
+def _fit(run: Run, cell: Cell, rank: Rank | None) -> None:
+    total = cell.config.train.steps
+    run.progress.stage("Training", total)
+    job = FitJob(
+        run.workplace, cell.id, cell.sized_config, rank, cell_folder(run.folder, cell.id, len(run.results.cells))
+    )
+    interrupted = False
+    with run.start(job) as child:
+        while True:
+            try:
+                answer = child.receive()
+                if isinstance(answer, Failed | Fitted):
+                    break
+                child.restart_clock()
+                cell.fit, cell.reason = answer, f"{answer.steps} of {total} steps. Run again with the same --out"
+                run.save()
+                run.progress.reached(cell, answer.steps, f"loss {answer.curve[-1].loss:.4f}" if answer.curve else "")
+            except KeyboardInterrupt:
+                if interrupted:
+                    raise
+                interrupted = True
+                run.progress.note("Writing a checkpoint. Interrupt again to stop without it.")
+                child.release()
+    if isinstance(answer, Fitted):
+        cell.fit = answer.fit
+        cell.add_notes(answer.notes)
+        if answer.fit.steps >= total:
+            cell.status, cell.reason, cell.trials = "ok", None, [answer.trial]
+        run.save()
+    elif not interrupted:
+        run.fail(cell, answer)
+    if interrupted:
+        raise KeyboardInterrupt
+
+
+def follow(experiment: Experiment, folder: RunFolder, rank: Rank) -> Failed | None:
+    """What a launcher's other processes do: train, and leave the check and the record to the first."""
+    found = survey(experiment)
+    _require_one_cell(len(found.plan.cells), rank)
+    (cell,) = found.plan.cells
+    with tempfile.TemporaryDirectory() as scratch:
+        job = FitJob(found.workplace(Path(scratch)), cell.id, cell.config, rank, cell_folder(folder, cell.id, 1))
+        with Child(job, Path(scratch) / "log", None) as child:
+            while True:
+                try:
+                    if isinstance(answer := child.receive(), Failed | Fitted):
+                        return answer if isinstance(answer, Failed) else None
+                except KeyboardInterrupt:
+                    child.release()

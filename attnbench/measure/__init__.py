@@ -1,1 +1,0 @@
-"""What runs in the child processes: the check, the timing and the profile."""

@@ -1,0 +1,123 @@
+"""Finds two things that slow a step down: places where the host waits for the device, and copies of q, k or v."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Generator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from attnbench.attention.backend import Backend
+from attnbench.attention.check.case import Bench, operator
+from attnbench.data.batch import Batch
+from attnbench.results.record import CodeEvent, Copy
+from attnbench.source_lines import calling_line
+from attnbench.workloads.model import Site, Subject
+from attnbench.workloads.operator import operator_inputs
+
+_READ_BACK = frozenset(
+    {"item", "tolist", "numpy", "cpu", "nonzero", "masked_select", "unique", "equal", "allclose"}
+    | {"__bool__", "__int__", "__float__", "__index__"}
+)
+
+
+def syncs_in_a_step() -> Generator[None, None, list[CodeEvent]]:
+    """On a GPU, as CUDA's own debug mode reports them."""
+    found: Counter[tuple[str, str]] = Counter()
+    real_synchronize = torch.cuda.synchronize
+
+    def show(message: Warning | str, *_: Any) -> None:
+        if "called a synchronizing CUDA operation" in str(message):
+            found[calling_line(), "a copy that blocks"] += 1
+
+    def synchronize(device: Any = None) -> None:
+        found[calling_line(), "torch.cuda.synchronize"] += 1
+        real_synchronize(device)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = show  # type: ignore[assignment]
+        torch.cuda.set_sync_debug_mode("warn")
+        torch.cuda.synchronize = synchronize
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+            torch.cuda.synchronize = real_synchronize
+    return _events(found)
+
+
+class _ReadBacks(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: Counter[tuple[str, str]] = Counter()
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        indices = args[1] if name == "__getitem__" and isinstance(args[1], tuple) else args[1:2]
+        by_mask = name == "__getitem__" and any(isinstance(x, Tensor) and x.dtype == torch.bool for x in indices)
+        if name in _READ_BACK or by_mask:
+            self.found[calling_line(), "indexing by a mask" if by_mask else name.strip("_") + "()"] += 1
+        return func(*args, **(kwargs or {}))
+
+
+def syncs_that_a_gpu_would_have(subject: Subject, batch: Batch) -> list[CodeEvent]:
+    """On CPU nothing waits, so the calls that read a tensor's values are counted, in one forward pass."""
+    arguments = subject.arguments(batch)
+    with (
+        torch.no_grad(),
+        torch.compiler.set_stance("force_eager"),
+        subject.precision.autocast(subject.device),
+        _ReadBacks() as mode,
+    ):
+        subject.loss(arguments)
+    return _events(mode.found)
+
+
+def _events(found: Counter[tuple[str, str]]) -> list[CodeEvent]:
+    return [CodeEvent(where=where, reason=reason, count=count) for (where, reason), count in found.most_common()]
+
+
+class _Copies(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, inputs: list[Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.storages = {x.untyped_storage().data_ptr() for x in inputs}
+        self.sizes = {x.numel() for x in inputs}
+        self.calls: Counter[str] = Counter()
+        self.bytes: Counter[str] = Counter()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        source = args[0] if func is torch.ops.aten.clone.default else None
+        if (
+            type(source) is Tensor
+            and source.numel() in self.sizes
+            and source.untyped_storage().data_ptr() in self.storages
+        ):
+            self.calls[where := calling_line()] += 1
+            self.bytes[where] += source.nbytes
+        return func(*args, **(kwargs or {}))
+
+
+def layout_copies(backend: Backend, sites: list[Site]) -> list[Copy]:
+    """In one forward pass of the model."""
+    copies: dict[str, Copy] = {}
+    for site in sites:
+        bench = Bench(backend, site.problem, site.lengths, site.strides)
+        arguments, _ = operator_inputs(bench, reordered=True)
+        operator(**arguments)  # anything that it compiles, it should compile undisturbed
+        with _Copies([arguments[name] for name in "qkv"]) as mode:
+            operator(**arguments)
+        for where, count in mode.calls.items():
+            copy = copies.setdefault(where, Copy(where=where, count=0, bytes=0))
+            copy.count += site.calls * count
+            copy.bytes += site.calls * mode.bytes[where]
+    return list(copies.values())

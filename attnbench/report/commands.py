@@ -1,0 +1,66 @@
+"""What belongs to `fit`: the command that trains a run's winner, and the table of finished trainings."""
+
+import json
+import shlex
+
+from attnbench import numbers
+from attnbench.config.schema import CellConfig
+from attnbench.report.labels import cell_label, settings_by_key, varying_keys
+from attnbench.report.table import Grid
+from attnbench.results.record import Cell, Results
+
+_SECTIONS = {"model": "model.name", "data": "data.name", "compile": "compile.mode"}
+
+
+def fit_command(results: Results, cell: Cell, varying: list[str]) -> str | None:
+    """The run's own command with every swept key fixed. None if the cell trains nothing, or a script made the run."""
+    if not cell.config.trains or not results.command.startswith("attnbench run "):
+        return None
+    config, *arguments = shlex.split(results.command.partition(" --shard ")[0])[2:]
+    written = results.config["parts"][cell.part] if cell.part else results.config
+    sweep, flat = written.get("sweep", {}), settings_by_key(cell.sized_config)
+    changed = _changed_keys(cell.sized_config)
+    axes = [key for key in (*sweep, *written.get("baseline", ())) if key not in ("add", "skip")]
+    inside = [key for key in changed if any(key.startswith(f"{axis}.") for axis in axes)]
+    sized = ["data.batch_size"] * bool(cell.batch_size)
+    keys = [_SECTIONS.get(axis, axis) for axis in axes] + inside + [key for key in varying if key in changed] + sized
+    fixed = ({"part": cell.part} if cell.part else {}) | {key: flat[key] for key in keys if key in flat}
+    replaced = {*fixed, *axes, "sweep.add", "sweep.skip", *["data.tokens_per_batch"] * ("data.batch_size" in fixed)}
+    kept = [x for x in arguments if _key(x) not in replaced and not x.startswith(("measure", "sweep"))]
+    # `compile=inductor` reads better, but would clash with an argument that sets the section.
+    if [key for key in fixed if key.startswith("compile.")] == ["compile.mode"] and "compile" not in map(_key, kept):
+        fixed = {"compile" if key == "compile.mode" else key: value for key, value in fixed.items()}
+    settings = [f"{key}={_typed(value)}" for key, value in fixed.items()]
+    rules = [f"sweep.{name}=[]" for name in ("add", "skip") if name in sweep]
+    return shlex.join(["attnbench", "fit", config, *kept, *settings, *rules])
+
+
+def _changed_keys(config: CellConfig) -> set[str]:
+    changed = config.model_dump(mode="json", exclude_defaults=True)
+    return {key for key in settings_by_key(config) if _holds(changed, key.split(".", 2)[:2])}
+
+
+def _holds(tree: dict[str, object], path: list[str]) -> bool:
+    branch = tree.get(path[0], ())
+    return path[0] in tree and (len(path) == 1 or (isinstance(branch, dict) and path[1] in branch))
+
+
+def _key(argument: str) -> str:
+    return argument.partition("=")[0]
+
+
+def _typed(value: object) -> str:
+    plain = isinstance(value, str) and value.replace("-", "_").isidentifier() and value not in ("true", "false", "null")
+    return str(value) if plain else json.dumps(value, separators=(",", ": "))
+
+
+def training_grid(results: Results) -> Grid | None:
+    keys, rows = varying_keys(cell.config for cell in results.cells), []
+    for cell in results.cells:
+        if cell.fit and (curve := cell.fit.curve):
+            latest = f"{cell.fit.latest_loss:.4f}"
+            validation = f"{cell.fit.validation[-1].loss:.4f}" if cell.fit.validation else ""
+            figures = [f"{cell.fit.steps:,}", numbers.significant(curve[-1].seconds), latest, validation]
+            rows.append([cell_label(cell.config, keys), cell.id, *figures])
+    headings = ["cell", "id", "steps", "seconds", "loss (last 5%)", "validation loss"]
+    return Grid("Training", headings, rows) if rows else None

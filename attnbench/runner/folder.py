@@ -1,0 +1,105 @@
+"""A run's folder: a new one, or one to resume."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from attnbench.atomic import partial_name
+from attnbench.config.experiment import RunPlan
+from attnbench.errors import InputError
+from attnbench.results import store
+from attnbench.results.record import Cell, Environment, Kind, Results, Shard
+from attnbench.results.shards import cells_of_shard
+from attnbench.runner.resume import setup_changes, source_digests
+
+_OURS = {store.FILE_NAME, partial_name(store.FILE_NAME), ".lock", "cache", "logs", "traces"}
+_MIN_FREE_BYTES = 64 << 20
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.cache, self.logs = path.resolve() / "cache", path.resolve() / "logs"
+
+    @classmethod
+    def unused(cls, name: str) -> "RunFolder":
+        for number in count(1):
+            path = Path("runs") / (name if number == 1 else f"{name}-{number}")
+            try:
+                path.mkdir(parents=True)
+            except OSError as error:
+                if not path.exists():
+                    raise InputError(
+                        f"cannot create {path}: {error.strerror}. Name another folder with --out"
+                    ) from None
+            else:
+                return cls(path)
+        raise AssertionError
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Create it, and keep other runs out. If the run ends without results, the folder is not left behind."""
+        lock = FileLock(self.path / ".lock", timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            names = {entry.name for entry in self.path.iterdir()}
+            if names and store.FILE_NAME not in names and (names - _OURS or ".lock" not in names):
+                raise InputError(f"{self.path} holds other files, and no run to resume. Name a new or empty folder")
+            if (free := shutil.disk_usage(self.path).free) < _MIN_FREE_BYTES:
+                raise InputError(f"the disk of {self.path} has only {free >> 20} MiB free. Free some, or use --out")
+            lock.acquire()
+            self.logs.mkdir(exist_ok=True)
+            self.cache.mkdir(exist_ok=True)
+        except Timeout:
+            raise InputError(f"another run is writing to {self.path}") from None
+        except OSError as error:
+            raise InputError(f"cannot write to {self.path}: {error.strerror}. Name another folder with --out") from None
+        try:
+            yield
+        finally:
+            lock.release()
+            if not (self.path / store.FILE_NAME).exists():
+                shutil.rmtree(self.path, ignore_errors=True)
+
+    def resumed(self, fresh: Results) -> Results:
+        if not (self.path / store.FILE_NAME).exists():
+            shutil.rmtree(self.cache)  # of a run that was killed before it saved, perhaps with other data
+            self.cache.mkdir()
+            return fresh
+        stored = store.load(self.path)
+        if changes := setup_changes(stored, fresh):
+            hint = ", where train.resume can name a checkpoint of this one" if stored.kind == "fit" else ""
+            raise InputError(f"cannot resume {self.path}: {'; '.join(changes)}. Use a new --out folder{hint}")
+        stored.measure = fresh.measure
+        return stored
+
+    def tidy(self, finished: bool) -> None:
+        if finished:
+            shutil.rmtree(self.cache, ignore_errors=True)
+        for log in self.logs.iterdir():
+            with suppress(OSError):
+                if not log.stat().st_size:
+                    log.unlink()
+
+
+def new_results(
+    kind: Kind, name: str, command: str, plan: RunPlan, environment: Environment, shard: Shard | None
+) -> Results:
+    cells = cells_of_shard(plan.cells, shard) if shard else plan.cells
+    return Results(
+        kind=kind,
+        name=name,
+        command=command,
+        started=datetime.now().astimezone().isoformat(timespec="seconds"),
+        environment=environment.model_copy(update={"sources": source_digests(plan)}),
+        config=plan.config,
+        measure=plan.settings.measure.model_copy(update={"trials": 1} if kind == "fit" else {}),
+        scaled_down=plan.scaled_down,
+        shard=shard,
+        cells=[Cell(**vars(cell)) for cell in cells],
+    )

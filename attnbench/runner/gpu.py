@@ -1,0 +1,99 @@
+"""A GPU as NVML sees it, from outside of CUDA, and the lock that keeps two runs from sharing it."""
+
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import pynvml
+from filelock import FileLock, Timeout
+
+from attnbench.runner.progress import Progress
+
+_QUIET_PERCENT = 10  # a desktop's compositor stays below this
+# Utilisation is averaged over up to a second, so our own work lingers in it.
+_PATIENCE_SECONDS = 2.5
+_HOT = 0x20 | 0x40  # software and hardware thermal slowdown. The power cap is how a busy card always runs.
+
+
+class Gpu:
+    """Each reading is None where NVML does not give it, as under MIG or WSL."""
+
+    def __init__(self, uuid: str) -> None:
+        self.uuid = uuid
+        try:
+            pynvml.nvmlInit()
+            self._handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        except pynvml.NVMLError:
+            self._handle = None
+
+    def _read(self, query: Callable[[Any], Any]) -> Any:
+        try:
+            return None if self._handle is None else query(self._handle)
+        except pynvml.NVMLError:
+            return None
+
+    def driver(self) -> str | None:
+        return self._read(lambda _: pynvml.nvmlSystemGetDriverVersion())  # type: ignore[no-any-return]
+
+    def power_limit(self) -> float | None:
+        milliwatts = self._read(pynvml.nvmlDeviceGetEnforcedPowerLimit)
+        return milliwatts / 1000 if milliwatts else None
+
+    def free_bytes(self) -> int | None:
+        memory = self._read(pynvml.nvmlDeviceGetMemoryInfo)
+        return None if memory is None else int(memory.free)
+
+    def utilisation(self) -> int | None:
+        rates = self._read(pynvml.nvmlDeviceGetUtilizationRates)
+        return None if rates is None else int(rates.gpu)
+
+    def too_hot(self) -> bool:
+        return bool((self._read(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons) or 0) & _HOT)
+
+    def foreign_load(self) -> int:
+        """The percentage that others use, or 0. Call it while our own processes are idle.
+
+        Process ids would not tell: in a container, NVML's may be the host's.
+        """
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while (load := self.utilisation() or 0) > _QUIET_PERCENT:
+            if time.monotonic() > deadline:
+                return load
+            time.sleep(0.02)
+        return 0
+
+
+class Gpus:
+    """Those that a run uses. Cells with one device use the first."""
+
+    def __init__(self, uuids: list[str]) -> None:
+        self.all = [Gpu(uuid) for uuid in uuids]
+
+    def free_bytes(self) -> int | None:
+        return self.all[0].free_bytes()
+
+    def too_hot(self) -> bool:
+        return any(gpu.too_hot() for gpu in self.all)
+
+    def foreign_load(self) -> int:
+        return max(gpu.foreign_load() for gpu in self.all)
+
+
+# Not TMPDIR, which schedulers make private to each job.
+_SHARED = Path("/tmp") if Path("/tmp").is_dir() else Path(tempfile.gettempdir())
+
+
+@contextmanager
+def locked(uuids: Iterable[str], progress: Progress) -> Iterator[None]:
+    with ExitStack() as held:
+        for uuid in sorted(uuids):  # in one order for all, so that no two runs wait for each other
+            lock = FileLock(_SHARED / f"attnbench-{uuid}.lock", mode=0o666)
+            try:
+                held.enter_context(lock.acquire(timeout=0))
+            except Timeout:
+                progress.note("Waiting for another run to finish with this GPU.")
+                held.enter_context(lock.acquire())
+        yield

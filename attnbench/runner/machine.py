@@ -1,0 +1,74 @@
+"""Questions for the machine that need no run folder: what it is, what works on it, what it would refuse."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from attnbench.config.expand import Machine, PlannedCell
+from attnbench.config.experiment import Experiment, RunPlan
+from attnbench.errors import InputError
+from attnbench.results.record import Environment
+from attnbench.runner.gpu import locked
+from attnbench.runner.progress import Progress
+from attnbench.workers.child import Child, answers, ask, capacity
+from attnbench.workers.messages import BackendJob, BackendReport, Failed, Job, Probed, ProbeJob, RefusalJob, Workplace
+
+_TIMEOUT = 600
+
+
+@dataclass(frozen=True)
+class Survey:
+    environment: Environment
+    plan: RunPlan
+    gpus: list[str]
+
+    def workplace(self, cache: Path) -> Workplace:
+        return Workplace(device_name(self.environment), self.plan.settings.plugins, cache)
+
+
+def device_name(environment: Environment) -> str:
+    return "cpu" if environment.device.type == "cpu" else f"cuda:{environment.device.index}"
+
+
+def probe(workplace: Workplace, timeout: float = _TIMEOUT) -> Probed:
+    with tempfile.TemporaryDirectory() as scratch:
+        answer = ask(ProbeJob(workplace), Path(scratch) / "log", Probed, timeout)
+    if isinstance(answer, Failed):
+        raise InputError(f"cannot {'load the plugins' if workplace.plugins else 'query the device'}: {answer.reason}")
+    return answer
+
+
+def survey(experiment: Experiment) -> Survey:
+    settings = experiment.settings
+    try:
+        found = probe(Workplace(settings.device, settings.plugins), max(60, settings.measure.timeout))
+    except InputError as error:
+        raise experiment.located(error) from None
+    plan = experiment.plan(Machine(found.environment.device.type, found.precision, found.backends))
+    return Survey(found.environment, plan, found.gpus[: max(cell.config.devices for cell in plan.cells)])
+
+
+def refusals(found: Survey, cells: list[PlannedCell], progress: Progress) -> dict[str, Failed]:
+    """By cell id."""
+    used = found.gpus[:1] if any(cell.config.is_foreign for cell in cells) else []
+    with locked(used, progress), tempfile.TemporaryDirectory() as scratch:
+        jobs = [RefusalJob(found.workplace(Path(scratch)), cell.id, cell.config.smallest) for cell in cells]
+
+        def start(job: Job) -> Child:
+            return Child(job, Path(scratch) / "log", found.plan.settings.measure.timeout)
+
+        return {job.id: answer for job, answer in answers(jobs, start, capacity()) if isinstance(answer, Failed)}
+
+
+def backend_reports(
+    device: str, plugins: tuple[str, ...], check: bool, progress: Progress
+) -> tuple[Environment, dict[str, BackendReport]]:
+    found = probe(Workplace(device, plugins))
+    workplace = Workplace(device_name(found.environment), plugins)
+    reports = {}
+    with locked(found.gpus[:1] if check else [], progress), tempfile.TemporaryDirectory() as scratch:
+        jobs = [BackendJob(workplace, name, check) for name in found.backends]
+        for job, answer in answers(jobs, lambda job: Child(job, Path(scratch) / "log", 3 * _TIMEOUT), capacity()):
+            failed = isinstance(answer, Failed)
+            reports[job.name] = BackendReport("", [], answer.status, answer.reason) if failed else answer
+    return found.environment, {name: reports[name] for name in found.backends}

@@ -1,0 +1,77 @@
+"""What must stay the same for a run to be resumed. Old trials are never mixed with those of another setup."""
+
+import ast
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+
+import attnbench
+from attnbench.config.experiment import RunPlan
+from attnbench.config.workloads import split_function
+from attnbench.results.record import Results
+
+
+def source_digests(plan: RunPlan) -> dict[str, str]:
+    package = Path(attnbench.__file__).parent
+    measuring = ("attention", "models", "data", "workloads", "loop", "verify", "timing", "profiling", "fit")
+    contents = {
+        "attnbench": [file.read_bytes() for part in measuring for file in sorted((package / part).rglob("*.py"))]
+    }
+    names = {part.name for cell in plan.cells for part in (cell.config.model, cell.config.data) if part}
+    files = [*plan.settings.plugins, *(parts[0] for name in names if (parts := split_function(name)))]
+    contents |= {str(file): [file.read_bytes()] for file in _with_local_imports(files)}
+    for path in {Path(cell.config.data.path) for cell in plan.cells if cell.config.data.path}:
+        # Data can be too large to read.
+        data = [file for file in (path, *sorted(path.rglob("*"))) if file.is_file()]
+        contents[str(path)] = [f"{file} {file.stat().st_size} {file.stat().st_mtime_ns}".encode() for file in data]
+    return {name: hashlib.sha256(b"\0".join(parts)).hexdigest()[:12] for name, parts in contents.items()}
+
+
+def _with_local_imports(files: list[str]) -> set[Path]:
+    """These files, and those beside them that they import."""
+    found: set[Path] = set()
+    waiting = [(Path(file), Path(file).parent) for file in files]
+    while waiting:
+        file, root = waiting.pop()
+        if file in found or not file.is_file():
+            continue
+        found.add(file)
+        with suppress(SyntaxError, ValueError):  # running it says where
+            for node in ast.walk(ast.parse(file.read_bytes())):
+                if isinstance(node, ast.Import | ast.ImportFrom):
+                    start = file.parents[node.level - 1] if isinstance(node, ast.ImportFrom) and node.level else root
+                    for alias in node.names:
+                        parts = f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".").split(".")
+                        stems = [start.joinpath(*parts[: n + 1]) for n in range(len(parts))]
+                        waiting += [(p, root) for stem in stems for p in (Path(f"{stem}.py"), stem / "__init__.py")]
+    return found
+
+
+def setup_changes(stored: Results, fresh: Results) -> list[str]:
+    old, new = stored.environment, fresh.environment
+    if fresh.kind == "fit":  # a requeued job goes on with another card of the same model
+        card = {"uuid", "index", "power_limit_w"}
+        old = old.model_copy(
+            update={"driver": new.driver, "device": old.device.model_copy(update=new.device.model_dump(include=card))}
+        )
+    changes = [
+        f"{name} was {old.versions.get(name, 'not installed')} and is {new.versions.get(name, 'not installed')}"
+        for name in sorted(old.versions.keys() | new.versions.keys())
+        if old.versions.get(name) != new.versions.get(name)
+    ]
+    if (old.device.type, new.device.type) == ("cpu", "cpu") and old.device.threads != new.device.threads:
+        changes.append(f"the number of threads was {old.device.threads} and is {new.device.threads}")
+    elif (old.device, old.driver) != (new.device, new.driver):
+        changes.append(f"it ran on another device or driver ({old.device.name}, {old.device.uuid or old.device.type})")
+    limits = {"timeout", "budget"}
+    cells = [{(cell.id, cell.baseline) for cell in results.cells} for results in (stored, fresh)]
+    if (
+        stored.kind != fresh.kind
+        or cells[0] != cells[1]
+        or stored.measure.model_dump(exclude=limits) != fresh.measure.model_dump(exclude=limits)
+    ):
+        return [*changes, f"the config differs from that of `{stored.command}`"]
+    changed = [
+        name for name in old.sources.keys() | new.sources.keys() if old.sources.get(name) != new.sources.get(name)
+    ]
+    return changes + [f"{Path(name).name} has changed" for name in sorted(changed)]

@@ -1,0 +1,137 @@
+"""A run from start to end: survey the machine, read the data, prepare, time in rounds."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from attnbench.config.experiment import Experiment
+from attnbench.config.schema import FIT_KEYS
+from attnbench.errors import InputError
+from attnbench.results.ranking import next_round, partition
+from attnbench.results.record import Kind, Peak, Results, Shard, peak_key
+from attnbench.results.statistics import next_look
+from attnbench.runner.folder import RunFolder, new_results
+from attnbench.runner.gpu import Gpus, locked
+from attnbench.runner.machine import survey
+from attnbench.runner.preparation import prepare_cells
+from attnbench.runner.progress import Progress
+from attnbench.runner.rounds import Rounds
+from attnbench.runner.state import Run
+from attnbench.workers.child import answers, ask, capacity
+from attnbench.workers.messages import DataJob, Failed, PeakJob, StartJob
+
+
+def run_experiment(
+    experiment: Experiment, folder: RunFolder, command: str, progress: Progress, shard: Shard | None = None
+) -> Results:
+    with opened_run(experiment, folder, command, progress, shard=shard) as (run, gpus):
+        results = run.results
+        if for_fit := {
+            key for c in results.cells for key in c.config.train.model_dump(exclude_defaults=True) if key in FIT_KEYS
+        }:
+            progress.note(f"Only `fit` uses {', '.join(f'train.{key}' for key in sorted(for_fit))}.")
+        _measure(run, gpus)
+        unfinished = any(cell.status == "pending" for cell in results.cells)
+        folder.tidy(finished=not unfinished and not next_round(results.cells, results.measure.trials))
+    return results
+
+
+@contextmanager
+def opened_run(
+    experiment: Experiment,
+    folder: RunFolder,
+    command: str,
+    progress: Progress,
+    *,
+    kind: Kind = "run",
+    shard: Shard | None = None,
+) -> Iterator[tuple[Run, Gpus | None]]:
+    """With its folder and its GPUs held, its data read, and its cells saved."""
+    with folder.held():
+        progress.stage("Loading torch")
+        found = survey(experiment)
+        results = folder.resumed(new_results(kind, experiment.name, command, found.plan, found.environment, shard))
+        run = Run(results, folder, found.workplace(folder.cache), progress)
+        progress.planned(results.cells)
+        try:
+            with _gpus_to_ourselves(run, found.gpus) as gpus:
+                _read_data(run)
+                if kind == "fit":
+                    _try_starts(run)
+                run.save()
+                yield run, gpus
+        except InputError as error:
+            raise experiment.located(error) from None
+
+
+def _read_data(run: Run) -> None:
+    """So that bad data, or a model that cannot be used, ends the run before any work. Other failures are a cell's."""
+    sources = {}
+    for cell in run.results.cells:
+        config = cell.config.smallest
+        if cell.status == "pending" and config.model and (config.is_foreign or config.data.name != "synthetic"):
+            sources[config.model_dump_json(include={"model", "data"})] = DataJob(run.workplace, cell.id, config)
+    if sources:
+        run.progress.stage("Reading the data")
+        list(answers(sources.values(), lambda job: run.start(job, "data"), capacity()))
+
+
+def _try_starts(run: Run) -> None:
+    """So that weights which do not fit, or an export that cannot be made, end `fit` before any cell is checked."""
+    due = []
+    for cell in run.results.cells:
+        train = cell.config.train
+        if cell.status == "pending" and not cell.check and (train.init or train.resume or train.export):
+            due.append(cell)
+    if due:
+        run.progress.stage("Loading the weights")
+    alike = partition(due, lambda cell: cell.config.model_dump_json(exclude={"attention", "tiles", "compile"}))
+    by_first = {cells[0].id: cells for cells in alike.values()}
+    jobs = [StartJob(run.workplace, first, cells[0].config.smallest) for first, cells in by_first.items()]
+    for job, notes in answers(jobs, lambda job: run.start(job, "weights"), capacity()):
+        for cell in by_first[job.id]:
+            cell.add_notes(() if isinstance(notes, Failed) else notes)
+    for note in dict.fromkeys(note for cell in due for note in cell.notes):
+        run.progress.note(note)
+
+
+@contextmanager
+def _gpus_to_ourselves(run: Run, uuids: list[str]) -> Iterator[Gpus | None]:
+    with locked(uuids, run.progress):
+        run.started, gpus = time.monotonic(), Gpus(uuids) if uuids else None
+        if gpus and any(gpu.utilisation() is None for gpu in gpus.all):
+            run.progress.note("NVML gives no utilisation for this GPU, so another job on it would go unnoticed.")
+        yield gpus
+
+
+def _measure(run: Run, gpu: Gpus | None) -> None:
+    cells, settings = run.results.cells, run.results.measure
+    rounds = Rounds(run, gpu)
+    unprepared = [cell for cell in cells if cell.status == "pending" and not cell.check]
+    # On a budget, a few at a time get their first trial, so that preparing cannot use it all up.
+    step = capacity() if settings.budget else len(cells)
+    while unprepared and not run.out_of_time:
+        prepare_cells(run, unprepared[:step])
+        unprepared = unprepared[step:]
+        find_peaks(run)
+        if settings.budget and (untimed := [cell for cell in cells if cell.status == "pending" and cell.check]):
+            rounds.time(untimed)
+    find_peaks(run)
+    while not run.out_of_time and (due := next_round(cells, settings.trials)):
+        done = len(due[0].trials)
+        # Nothing is decided between two looks, so those rounds are known ahead. A budget may end after any of them.
+        until = next_look(settings.trials, done)
+        in_step = all(len(cell.trials) not in range(done + 1, until) for cell in cells)
+        rounds.time(due, until - done if in_step and not settings.budget else 1)
+    run.save()
+
+
+def find_peaks(run: Run) -> None:
+    for cell in run.results.cells:
+        if cell.check and (key := peak_key(cell.config)) not in run.results.peaks:
+            job = PeakJob(run.workplace, cell.id, cell.sized_config)
+            peak = ask(job, run.folder.logs / "peak.log", Peak, max(60, run.results.measure.timeout))
+            if isinstance(peak, Failed):
+                run.progress.note(f"MFU stays blank, since a large matmul failed: {peak.reason}")
+                return
+            run.results.peaks[key] = peak

@@ -1,0 +1,49 @@
+"""What the stages of a run share."""
+
+import time
+from dataclasses import dataclass, field
+
+from attnbench.results import store
+from attnbench.results.record import Cell, Results
+from attnbench.results.summary import summarise
+from attnbench.runner.folder import RunFolder
+from attnbench.runner.progress import Progress
+from attnbench.workers.child import Child, Team
+from attnbench.workers.messages import CellJob, Failed, Job, TrainingJob, Workplace
+
+
+@dataclass
+class Run:
+    results: Results
+    folder: RunFolder
+    workplace: Workplace
+    progress: Progress
+    started: float = field(default_factory=time.monotonic)
+
+    @property
+    def out_of_time(self) -> bool:
+        budget = self.results.measure.budget
+        return budget is not None and time.monotonic() - self.started > budget
+
+    def start(self, job: Job, log: str | None = None) -> Child | Team:
+        assert isinstance(job, CellJob)
+        file, timeout = self.folder.logs / f"{log or job.id}.log", self.results.measure.timeout
+        if isinstance(job, TrainingJob) and not job.rank and job.config.devices > 1:
+            return Team(job, file, timeout)
+        return Child(job, file, timeout)
+
+    def fail(self, cell: Cell, failure: Failed) -> None:
+        cell.status, cell.reason = failure.status, failure.reason
+        if failure.status in ("crashed", "compile_failed"):
+            cell.reason += f". See logs/{cell.id}.log"
+        self.save()
+        self.progress.finished(cell, failure.status)
+
+    def save(self) -> None:
+        summarise(self.results)
+        store.save(self.results, self.folder.path)
+
+
+def may_be_crowding(failure: Failed) -> bool:
+    """Whether its neighbours' memory could be to blame. `oom` is only said of a cell that failed alone."""
+    return failure.status == "oom" or (failure.status == "crashed" and "SIGKILL" in failure.reason)

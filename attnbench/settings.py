@@ -1,0 +1,118 @@
+"""What all settings share: strict records, and values as people type them."""
+
+import re
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+
+class SettingError(ValueError):
+    """A check across several keys, blamed on the one that is best changed."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, serialize_by_alias=True
+    )
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    choices = list(choices)
+    guesses = get_close_matches(word.lower(), choices, n=1)
+    return f'Did you mean "{guesses[0]}"?' if guesses else f"There are: {', '.join(choices)}."
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {str(value).lower()}")
+    return value
+
+
+def _count(value: Any) -> Any:
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d+) ?[kK]", value.strip())):
+        return int(match[1]) * 1024
+    if isinstance(value, str) and re.fullmatch(r"\d+[.,]\d{3}", value.strip()):
+        raise ValueError(f"write {value} without a thousands separator")
+    return _number(value)
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Lowered = BeforeValidator(_lower)
+Named = BeforeValidator(lambda value: _lower(value).replace("-", "_") if isinstance(value, str) else value)
+Listed = BeforeValidator(_listed)
+Count = Annotated[int, Field(ge=1), BeforeValidator(_count)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_count)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_number)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_number)]
+Rate = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
+
+
+_PRECISIONS = {
+    "32-true": ("32", "fp32", "float32"),
+    "bf16-mixed": ("bf16", "bfloat16"),
+    "16-mixed": ("16", "fp16", "float16", "fp16-mixed"),
+}
+_BYTES = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+_SECONDS = {"ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600}
+
+
+def _precision(value: Any) -> Any:
+    text = str(value).strip().lower().replace("_", "-")
+    return next((name for name, aliases in _PRECISIONS.items() if text in aliases), text)
+
+
+def _compile_mode(value: Any) -> Any:
+    text = str(value).strip().lower().replace("_", "-")
+    if text in ("off", "false", "no", "none"):
+        return "eager"
+    return "inductor" if text in ("on", "true", "yes", "default") else text.replace("aot-eager", "aot_eager")
+
+
+def _with_unit(value: Any, units: dict[str, Any], example: str) -> Any:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"(\d+\.?\d*) ?([a-z]+)", value.strip().lower())
+    if not match or match[2] not in units:
+        raise ValueError(f'cannot read "{value}"; write it like {example}')
+    return float(match[1]) * units[match[2]]
+
+
+def _size(value: Any) -> Any:
+    size = _with_unit(value, _BYTES, "24GiB")
+    if isinstance(size, int | float) and size < 2**20:
+        raise ValueError(f"{value} is less than 1 MiB; give a unit, as in 24GiB")
+    return round(size) if isinstance(size, float) else size
+
+
+def _device(value: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", value := "cuda" if value == "gpu" else value):
+        raise ValueError(f'"{value}" is none of auto, cpu, cuda and cuda:N')
+    return value
+
+
+def _backend_name(value: str) -> str:
+    return value.strip().lower().replace("-", "_")
+
+
+Precision = Annotated[Literal["32-true", "bf16-mixed", "16-mixed", "bf16-true"], BeforeValidator(_precision)]
+CompileMode = Annotated[
+    Literal["eager", "inductor", "reduce-overhead", "max-autotune", "aot_eager"], BeforeValidator(_compile_mode)
+]
+Seconds = Annotated[Positive, BeforeValidator(lambda value: _with_unit(value, _SECONDS, "90s, 10m or 2h"))]
+EnvValue = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
+Bytes = Annotated[int, BeforeValidator(_size)]
+BackendName = Annotated[str, AfterValidator(_backend_name)]
+DeviceName = Annotated[str, Lowered, AfterValidator(_device)]

@@ -1,0 +1,1 @@
+"""Trials: their speed and their memory."""

@@ -1,0 +1,91 @@
+"""Runs the Python files that a config names."""
+
+import ast
+import hashlib
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from functools import cache
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_loader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from attnbench.attention.intercept.flash_calls import importable
+from attnbench.config.workloads import split_function
+from attnbench.errors import InputError
+from attnbench.settings import did_you_mean
+
+
+@cache
+def run_file(path: Path) -> ModuleType:
+    # Under its own name where that is free, so that two files that import each other share one module.
+    name = path.stem.replace(".", "_")
+    if (loaded := sys.modules.get(name)) and getattr(loaded, "__file__", None) == str(path):
+        return loaded
+    if loaded or name in sys.stdlib_module_names or name in ("flash_attn", "xformers", "natten", "triton", "fla"):
+        name += "_" + hashlib.sha256(bytes(path)).hexdigest()[:8]
+    if any(isinstance(node, ast.ImportFrom) and node.level for node in _statements(path)):
+        name = f"{_package_of(path)}.{name}"
+    loader = SourceFileLoader(name, str(path))
+    spec = spec_from_loader(name, loader)
+    assert spec
+    module = sys.modules[name] = module_from_spec(spec)
+    sys.path.append(str(path.parent))
+    try:
+        loader.exec_module(module)
+    except Exception as error:
+        del sys.modules[name]
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        line = lines[-1] if lines else getattr(error, "lineno", None)
+        raise InputError(f"{path.name}{f', line {line}' if line else ''}: {type(error).__name__}: {error}") from error
+    return module
+
+
+def _statements(path: Path) -> list[ast.AST]:
+    try:
+        return list(ast.walk(ast.parse(path.read_bytes())))
+    except (SyntaxError, ValueError):
+        return []  # running it says where
+
+
+def _package_of(file: Path) -> str:
+    """Makes the folders above a file with relative imports its packages, without running their `__init__.py`."""
+    folders = [file.parent]
+    while (folders[0].parent / "__init__.py").exists():
+        folders.insert(0, folders[0].parent)
+    sys.path.append(str(folders[0].parent))
+    name = ""
+    for folder in folders:
+        name = f"{name}.{folder.name}" if name else f"{folder.name}_{hashlib.sha256(bytes(folder)).hexdigest()[:8]}"
+        package = sys.modules.setdefault(name, ModuleType(name))
+        package.__path__ = [str(folder)]
+    return name
+
+
+def function_named(name: str, section: str) -> Callable[..., Any]:
+    """`name` is FILE.py:FUNCTION, from `section` of the config."""
+    file, function = split_function(name) or ("", "")
+    try:
+        module = run_file(Path(file))
+    except InputError as error:
+        if not (isinstance(cause := error.__cause__, ImportError) and cause.name == "flash_attn"):
+            raise
+        with importable():
+            module = run_file(Path(file))
+    if not callable(found := getattr(module, function, None)):
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        raise InputError(
+            f'{section}.name: {Path(file).name} has no function "{function}". {did_you_mean(function, own)}'
+        )
+    return found  # type: ignore[no-any-return]
+
+
+def call_with(function: Callable[..., Any], arguments: Mapping[str, Any], section: str) -> Any:
+    try:
+        inspect.signature(function).bind(**arguments)
+    except TypeError as error:
+        raise InputError(f"{section}.args: {function.__name__}{inspect.signature(function)}: {error}") from None
+    return function(**arguments)

@@ -1,0 +1,1 @@
+"""The check of a cell, which it must pass before it is timed."""

@@ -1,0 +1,121 @@
+"""Finds out what this machine has."""
+
+import platform
+import subprocess
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import psutil
+import torch
+
+import attnbench
+from attnbench.attention.backend import Backend, UnavailableError
+from attnbench.attention.check import check_operator
+from attnbench.attention.check.case import WrongError
+from attnbench.attention.check.examples import EXAMPLES, example
+from attnbench.attention.problem import FEATURES
+from attnbench.attention.registry import backend_names, get_backend
+from attnbench.errors import InputError
+from attnbench.results.record import Device, Environment
+from attnbench.runner.gpu import Gpu
+from attnbench.workers.messages import BackendJob, BackendReport, Probed
+
+_PACKAGES = (
+    "lightning",
+    "transformers",
+    "triton",
+    "flash-attn",
+    "xformers",
+    "natten",
+    "pytorch-fast-transformers",
+    "fla-core",
+)
+
+
+def probe(wanted: str) -> Probed:
+    if wanted.startswith("cuda") and (torch.device(wanted).index or 0) >= torch.cuda.device_count():
+        raise InputError(f"device: torch {torch.__version__} sees {torch.cuda.device_count()} GPUs, so no {wanted}")
+    versions = {
+        "attnbench": attnbench.__version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+    }
+    for package in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    driver, gpus = None, []
+    if wanted == "cpu" or not torch.cuda.is_available():
+        device, precision = _cpu(), "32-true"
+    else:
+        index = 0 if wanted == "auto" else torch.device(wanted).index or 0
+        card = torch.cuda.get_device_properties(index)
+        gpus = [f"GPU-{torch.cuda.get_device_properties(n).uuid}" for n in range(index, torch.cuda.device_count())]
+        gpu = Gpu(gpus[0])
+        device = Device(
+            type="cuda",
+            name=card.name,
+            index=index,
+            uuid=gpu.uuid,
+            memory_bytes=card.total_memory,
+            capability=(card.major, card.minor),
+            power_limit_w=gpu.power_limit(),
+        )
+        driver, precision = gpu.driver(), "bf16-mixed" if card.major >= 8 else "16-mixed"
+        versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
+    environment = Environment(
+        versions=versions, device=device, driver=driver, git_commit=_git_commit(), platform=platform.platform()
+    )
+    return Probed(environment, precision, backend_names(), gpus)
+
+
+def _cpu() -> Device:
+    name = platform.processor() or platform.machine()
+    with suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        name = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return Device(type="cpu", name=name, memory_bytes=psutil.virtual_memory().total, threads=torch.get_num_threads())
+
+
+def _git_commit() -> str | None:
+    try:
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None
+
+
+def report_backend(job: BackendJob) -> BackendReport:
+    backend, device = get_backend(job.name), torch.device(job.workplace.device)
+    features = [name for name in FEATURES if name in backend.limits.supports.get(device.type, backend.limits.features)]
+    try:
+        backend.load()
+        return BackendReport(backend.summary, features, "ok", _try_examples(backend, device, job.check))
+    except UnavailableError as error:
+        return BackendReport(backend.summary, features, error.status, str(error))
+    except WrongError as error:
+        return BackendReport(backend.summary, features, "wrong", str(error))
+
+
+def _try_examples(backend: Backend, device: torch.device, check: bool) -> str:
+    dtype = torch.float32
+    if device.type == "cuda":
+        dtype = torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+    accepted, refusals = 0, []
+    for name in EXAMPLES:
+        problem, lengths = example(name, dtype, device)
+        if backend.limits.refuse_anywhere(problem):
+            continue
+        try:
+            backend.require(problem)
+            accepted += 1
+            if check:
+                torch.compiler.reset()
+                check_operator(backend, problem, lengths)
+        except UnavailableError as error:
+            refusals.append(str(error).partition(": ")[2])
+        except WrongError as error:
+            raise WrongError(f"{name}: {error}") from error
+    if not accepted:
+        raise UnavailableError("unsupported", refusals[0] if refusals else "it accepts none of the example problems")
+    return f"passed {accepted} checks in {str(dtype).removeprefix('torch.')}" if check else ""

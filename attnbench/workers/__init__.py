@@ -1,0 +1,1 @@
+"""The child processes that do all work with torch, and their messages."""

@@ -1,0 +1,118 @@
+"""Runs one job in a child process. Here, and nowhere else, an exception becomes a status."""
+
+import faulthandler
+import gc
+import os
+import traceback
+from collections.abc import Callable
+from importlib import import_module
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import torch
+
+from attnbench.attention import intercept
+from attnbench.attention.backend import UnavailableError
+from attnbench.attention.check.case import WrongError
+from attnbench.config.workloads import OwnSettings
+from attnbench.errors import InputError
+from attnbench.fit import weights
+from attnbench.fit.train import Fitting
+from attnbench.source_lines import calling_line
+from attnbench.timing.memory import peak_bytes
+from attnbench.timing.peak_flops import peak_flops
+from attnbench.timing.trial import run_trial
+from attnbench.user_code import run_file
+from attnbench.verify.backends import probe, report_backend
+from attnbench.verify.prepare import prepare
+from attnbench.workers import messages as jobs
+from attnbench.workloads.build import accepted_backend, set_up
+from attnbench.workloads.model import Subject
+
+_OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "can't allocate memory", "cudaErrorMemoryAllocation")
+# Lines that torch adds to every error of a kind.
+_ADVICE = ("Hint:", "Search for `", "CUDA kernel errors might", "For debugging", "Compile with `")
+
+
+def preload() -> None:
+    """What every compiling child would otherwise spend seconds on."""
+    for module in ("torch._dynamo", "torch._inductor.compile_fx", "torch.nn.attention.flex_attention"):
+        import_module(module)
+    import_module("torch._inductor.codecache").torch_key()
+    has_driver = Path("/dev/nvidiactl").exists()  # asking torch could start CUDA, which no fork survives
+    if has_driver and (triton := import_module("torch._inductor.runtime.triton_compat")).HAS_TRITON:
+        triton.triton_key()  # a hash of its whole library
+    gc.collect()
+    gc.freeze()  # no child then has to look through all that was imported
+
+
+def work(connection: Connection) -> None:
+    envelope: jobs.Envelope = connection.recv()
+    os.chdir(envelope.directory)
+    with envelope.log.open("a") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    faulthandler.enable()
+    try:
+        connection.send(_answer(envelope.job, connection))
+    except (Exception, SystemExit) as error:
+        traceback.print_exc()
+        connection.send(_failure(error))
+
+
+def _answer(job: jobs.Job, connection: Connection) -> object:
+    if isinstance(job, jobs.CellJob) and isinstance(job.config.model, OwnSettings):
+        intercept.install()  # a plugin's file can be the model's, too
+    for plugin in job.workplace.plugins:
+        run_file(Path(plugin))
+    if isinstance(job, jobs.ProbeJob):
+        return probe(job.workplace.device)
+    if isinstance(job, jobs.BackendJob):
+        return report_backend(job)
+    assert isinstance(job, jobs.CellJob)
+    subject = set_up(job)
+    if isinstance(job, jobs.TrialJob):
+        run_trial(subject, job, connection)
+        return None
+    if isinstance(job, jobs.FitJob):
+        Fitting(subject, job, connection).run()
+        return None
+    actions: dict[type, Callable[[], object]] = {
+        jobs.DataJob: lambda: _read_data(subject),
+        jobs.StartJob: lambda: weights.start(subject).notes,
+        jobs.SizeJob: lambda: peak_bytes(subject),
+        jobs.PeakJob: lambda: peak_flops(subject.precision.compute, subject.device),
+        jobs.RefusalJob: lambda: accepted_backend(subject).name,
+        jobs.PrepareJob: lambda: prepare(subject),
+    }
+    return actions[type(job)]()
+
+
+def _read_data(subject: Subject) -> int:
+    subject.problems()
+    return subject.batches(0)[0].lengths.tokens
+
+
+def _failure(error: BaseException) -> jobs.Failed | jobs.BadInput:
+    if isinstance(error, InputError):
+        return jobs.BadInput(str(error))
+    if isinstance(error, UnavailableError):
+        return jobs.Failed(error.status, str(error))
+    if isinstance(error, WrongError):
+        return jobs.Failed("wrong", str(error))
+    text = str(error).strip()
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(words in text for words in _OUT_OF_MEMORY):
+        cause = ". ".join(text.partition("\n")[0].split(". ")[:2]) or "out of memory"
+        return jobs.Failed("oom", f"{cause}. Lower data.batch_size, or set train.checkpointing")
+    if isinstance(error, torch._dynamo.exc.TorchDynamoException | torch._dynamo.exc.FailOnRecompileLimitHit):
+        # What wraps the compiler's error only says that there was one.
+        first = getattr(error, "inner_exception", error)
+        return jobs.Failed("compile_failed", _first_lines(first))
+    return jobs.Failed(
+        "crashed", f"{_first_lines(error)} (at {calling_line(traceback.extract_tb(error.__traceback__))})"
+    )
+
+
+def _first_lines(error: BaseException) -> str:
+    lines = [line.strip() for line in str(error).strip().partition("\n\n")[0].splitlines()]
+    return f"{type(error).__name__}: {' '.join(line for line in lines[:4] if not line.startswith(_ADVICE))}"[:400]

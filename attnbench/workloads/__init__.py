@@ -1,0 +1,1 @@
+"""What is measured: a built-in model, a transformers model, a user's model, or the operator alone."""

@@ -1,0 +1,78 @@
+"""Sets a process up for one cell, and builds its workload."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from attnbench.attention.backend import Backend, UnavailableError
+from attnbench.config.schema import CellConfig
+from attnbench.config.workloads import HfSettings, OwnSettings
+from attnbench.loop.compile import allow_warm_starts
+from attnbench.workers.messages import CellJob, RefusalJob, SizeJob, TrainingJob
+from attnbench.workloads.builtin import ReferenceSubject
+from attnbench.workloads.model import Subject
+from attnbench.workloads.operator import OperatorSubject
+from attnbench.workloads.user_model import OwnSubject
+
+
+def make_subject(config: CellConfig, device: torch.device, data_cache: Path) -> Subject:
+    if config.op:
+        return OperatorSubject(config, device, data_cache)
+    if isinstance(config.model, OwnSettings):
+        return OwnSubject(config, device, data_cache)
+    if isinstance(config.model, HfSettings):
+        from attnbench.workloads.hf.workload import HfSubject  # transformers takes seconds to import
+
+        return HfSubject(config, device, data_cache)
+    return ReferenceSubject(config, device, data_cache)
+
+
+def set_up(job: CellJob) -> Subject:
+    config, device, cache = job.config, torch.device(job.workplace.device), job.workplace.cache
+    assert cache
+    if isinstance(job, TrainingJob) and job.rank and device.type == "cuda":
+        device = torch.device("cuda", device.index + job.rank.local)
+    elif isinstance(job, TrainingJob):
+        torch.set_num_threads(max(1, torch.get_num_threads() // config.devices))
+    # The cache's key leaves out things that cells differ in, such as the autocast dtype.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / job.id)
+    os.environ["TRITON_CACHE_DIR"] = str(cache / job.id / "triton")
+    allow_warm_starts()
+    torch.set_float32_matmul_precision("high" if config.train.tf32 else "highest")
+    torch.backends.cudnn.allow_tf32 = config.train.tf32
+    if device.type == "cuda":
+        torch.set_num_threads(1)  # the host's tensors are small, and idle OpenMP threads spin
+        torch.autograd.set_multithreading_enabled(False)  # with one device, its thread only adds a hand-over
+        if not isinstance(job, RefusalJob):
+            torch.cuda.set_device(device)
+            _limit_memory(config.memory_limit, device, enforce=isinstance(job, TrainingJob | SizeJob))
+    return make_subject(config, device, cache / "data")
+
+
+def _limit_memory(limit: int | None, device: torch.device, *, enforce: bool) -> None:
+    """What the check takes is no part of training, so it may go beyond."""
+    total = torch.cuda.get_device_properties(device).total_memory
+    if limit and limit > total:
+        raise UnavailableError("unsupported", f"memory_limit is above this card's {total / 2**30:.0f} GiB")
+    if limit and enforce:
+        torch.cuda.set_per_process_memory_fraction(limit / total, device)
+
+
+def accepted_backend(subject: Subject) -> Backend:
+    """The cell's backend, or UnavailableError."""
+    config = subject.config
+    backend = subject.backend
+    for problem in subject.problems():
+        backend.require(problem)
+    if subject.device.type == "cpu" and config.precision == "16-mixed":
+        raise UnavailableError("unsupported", "Lightning has no 16-mixed on CPU. Use 32-true or bf16-mixed")
+    if subject.device.type == "cpu" and config.compile.mode == "reduce-overhead":
+        raise UnavailableError("unsupported", "reduce-overhead means CUDA graphs, which need a GPU. Use inductor")
+    if subject.device.type == "cpu" and config.strategy == "fsdp":
+        raise UnavailableError("unsupported", "Lightning has no FSDP on CPU. Use ddp")
+    if subject.device.type == "cuda" and config.devices > (there := torch.cuda.device_count() - subject.device.index):
+        raise UnavailableError("unsupported", f"it needs {config.devices} GPUs, and this machine has {there}")
+    if config.pass_ == "backward" and config.compile.cuda_graphs:
+        raise UnavailableError("unsupported", "a CUDA graph replays no backward pass without its forward pass")
+    return backend

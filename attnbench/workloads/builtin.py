@@ -1,0 +1,109 @@
+"""The reference models as subjects."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from attnbench.attention.backend import Backend, Plan, Planner
+from attnbench.attention.layout.order import upload
+from attnbench.attention.lengths import Lengths
+from attnbench.attention.problem import Problem
+from attnbench.data.batch import Batch, Batches, Split
+from attnbench.data.sources import reference_batches
+from attnbench.models.fast.loss import has_kernel
+from attnbench.workloads.model import Site, Subject, pieces_by_labels
+
+
+class _ReachedError(Exception):
+    """Ends a forward pass at its first attention call, with the strides of q, k and v."""
+
+
+class _Tripwire(Backend):
+    def bind(self, plan: Plan, bias: Tensor | None, mask: Tensor | None) -> Plan:
+        return plan
+
+    def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+        raise _ReachedError(q.stride(), k.stride(), v.stride())
+
+
+class ReferenceSubject(Subject):
+    """A model of models/: it has `problem`, `blocks` and `flops(lengths)`, and takes its plan as an argument."""
+
+    def _construct(self, device: torch.device) -> Any:
+        assert self.config.model
+        with device:
+            build = import_module(f"attnbench.models.{self.config.model.name}").build
+            return build(self.config.model, self.config.data.seq_len)
+
+    @property
+    def _model(self) -> Any:
+        return self.module
+
+    def build(self) -> nn.Module:
+        model = self._construct(self.device)
+        model.blocks.checkpointing = self.config.train.checkpointing
+        return model  # type: ignore[no-any-return]
+
+    def blocks(self) -> Sequence[nn.Module]:
+        return list(self._model.blocks)
+
+    def batches(self, seed: int, split: Split | None = None) -> Batches:
+        return reference_batches(self.config, seed, self.data_cache, self.device, split)
+
+    @cached_property
+    def _problem(self) -> Problem:
+        model = self.__dict__.get("module") or self._construct(torch.device("meta"))
+        problem: Problem = model.problem
+        if not self.backward:
+            problem = replace(problem, pattern=replace(problem.pattern, dropout=0.0), backward=False)
+        return replace(
+            problem, device=self.device, batching=self.config.data.batching, compiled=self.config.compile.enabled
+        )
+
+    def problems(self) -> list[Problem]:
+        return [replace(self._problem, dtype=self.precision.compute)]
+
+    def use(self, backend: Backend) -> None:
+        self._planner = Planner(backend)
+
+    def sites(self, batch: Batch) -> list[Site]:
+        arguments = self.arguments(batch)
+        arguments["plan"] = replace(arguments["plan"], backend=_Tripwire())
+        try:
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"), self.precision.autocast(self.device):
+                self.module(**arguments)
+        except _ReachedError as reached:
+            return [Site(self.problems()[0], batch.lengths, reached.args, len(self.blocks()))]
+        raise RuntimeError("the model never calls attention")
+
+    def arguments(self, batch: Batch) -> dict[str, Any]:
+        (problem,) = self.problems()
+        if not self.module.training:
+            problem = replace(problem, pattern=replace(problem.pattern, dropout=0.0))
+        tensors = {name: upload(tensor, self.device) for name, tensor in batch.tensors.items()}
+        return tensors | {"plan": self._planner(problem, batch.lengths)}
+
+    def pieces(self, batch: Batch) -> list[tuple[Batch, float]]:
+        return pieces_by_labels(batch)
+
+    def before_step(self, step: int) -> None:
+        if hasattr(self._model, "before_step"):
+            self._model.before_step(step)
+
+    def notes(self) -> list[str]:
+        notes = list(self._model.notes()) if hasattr(self._model, "notes") else []
+        half_on_gpu = self.device.type == "cuda" and self.precision.compute != torch.float32
+        if half_on_gpu and hasattr(self._model, "vocabulary") and not has_kernel(self.device):
+            notes.append(
+                "The loss holds all logits, which costs every row time and memory. "
+                "Its kernel needs Triton, a C compiler and a card of compute capability 8.0 or newer."
+            )
+        return notes
+
+    def flops(self, lengths: Lengths) -> float:
+        return float(self._model.flops(lengths))

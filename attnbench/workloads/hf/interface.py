@@ -1,0 +1,184 @@
+"""Plugs a router into transformers' AttentionInterface, keeping what the model's masks say."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from itertools import count, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.masking_utils import sdpa_mask
+
+from attnbench.attention.backend import UnavailableError
+from attnbench.attention.intercept.router import Documents, Router, attend_with_tensor
+from attnbench.attention.lengths import Lengths
+
+_CANNOT_HONOUR = {"softcap": "a soft cap on its scores", "s_aux": "attention sinks", "sinks": "attention sinks"}
+# Tensors that models pass along and their own eager attention does not read.
+_PASSED_ALONG = frozenset(
+    {"position_ids", "cache_position", "num_items_in_batch", "labels", "shift_labels", "token_type_ids", "seq_idx"}
+    | {"encoder_hidden_states", "encoder_attention_mask", "cu_seq_lens_q", "cu_seq_lens_k"}
+)
+_numbers = count()
+
+
+class Described:
+    """Travels to the layers in place of a mask tensor."""
+
+    def __init__(self, causal: bool, window: int | None, mask: Tensor | None, documents: Documents | None) -> None:
+        self.causal, self.window, self.mask, self.documents = causal, window, mask, documents
+
+
+class Interface:
+    def __init__(self, model: PreTrainedModel, router: Router) -> None:
+        self.router = router
+        self.knows_documents = has_one_sequence(model)
+        self.told = False  # whether the router has this forward pass's padding and packing
+        self.literal = False  # take every mask as transformers computes it, as the check's reference does
+        # A name with `flash` or `sdpa` in it would be taken for one of theirs.
+        name = f"attnbench_{next(_numbers)}"
+        AttentionInterface.register(name, self.attend)
+        AttentionMaskInterface.register(name, self.describe)
+        # `set_attn_implementation` misses copies of the config, such as T5's stacks hold.
+        for module in model.modules():
+            if hasattr(config := getattr(module, "config", None), "_attn_implementation"):
+                config._attn_implementation = name  # type: ignore[union-attr]
+
+    def describe(
+        self, *, mask_function: Callable[..., Any], attention_mask: Tensor | None = None, **given: Any
+    ) -> Described:
+        documents, size = self.router.documents, given.get("local_size")
+        if self.literal or not self._is_plain(mask_function, given):
+            never_skipped: Any = given | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+            mask = sdpa_mask(mask_function=mask_function, attention_mask=attention_mask, **never_skipped)
+            # Not all of their masks keep packed documents apart.
+            packed = documents is not None and documents.packed and documents.shape[2] == given["kv_length"]
+            return Described(False, None, mask, documents if packed else None)
+        causal = "allow_is_bidirectional_skip" not in given
+        window = None if size is None else size if causal else size + 1
+        if attention_mask is None or self.told:
+            return Described(causal, window, None, documents)
+        return Described(causal, window, attention_mask[:, None, None, :], None)
+
+    def _is_plain(self, mask_function: Callable[..., Any], given: dict[str, Any]) -> bool:
+        """Whether it is causal or full, at most with a sliding window and the documents that the router has."""
+        offsets = (given.get("q_offset", 0), given.get("kv_offset", 0))
+        if given.get("use_vmap") or any(isinstance(offset, Tensor) or offset for offset in offsets):
+            return False
+        if mask_function.__name__ in ("causal_mask_function", "bidirectional_mask_function"):
+            return given["q_length"] == given["kv_length"] or mask_function.__name__ != "causal_mask_function"
+        chunked = given.get("local_size") is not None and getattr(given["config"], "attention_chunk_size", None)
+        return self.told and mask_function.__name__ == "and_mask" and not chunked
+
+    def attend(
+        self,
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Described | Tensor | None = None,
+        dropout: float = 0.0,
+        scaling: float | None = None,
+        is_causal: bool | None = None,
+        position_bias: Tensor | None = None,
+        **others: Any,
+    ) -> tuple[Tensor, None]:
+        _refuse_what_would_be_lost(others)
+        if isinstance(attention_mask, Described):
+            given = attention_mask
+        elif attention_mask is None and query.shape[2] > 1:
+            given = Described(getattr(module, "is_causal", True) if is_causal is None else is_causal, None, None, None)
+        else:
+            given = Described(False, None, attention_mask, None)
+        output = attend_with_tensor(
+            self.router,
+            query.transpose(1, 2),
+            key.transpose(1, 2),
+            value.transpose(1, 2),
+            given.mask,
+            causal=given.causal,
+            window=given.window,
+            scale=scaling,
+            dropout=dropout,
+            bias=position_bias,
+            documents=given.documents,
+        )
+        return output.contiguous(), None
+
+    def follow(self, model: PreTrainedModel) -> None:
+        """Tell the router of each batch as the model gets it."""
+        names = list(inspect.signature(model.base_model.forward).parameters)
+
+        @torch.compiler.disable(reason="attention is planned on the host for each batch's lengths")  # type: ignore[untyped-decorator]
+        def before(module: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
+            lengths = lengths_in(dict(zip(names, arguments, strict=False)) | named)
+            self.told = lengths is not None
+            self.router.begin(lengths)
+
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def after(*_: Any) -> None:
+            self.told = False
+            self.router.begin(None)
+
+        if self.knows_documents:
+            model.base_model.register_forward_pre_hook(before, with_kwargs=True)
+            model.base_model.register_forward_hook(after, always_call=True)
+
+
+def has_one_sequence(model: PreTrainedModel) -> bool:
+    """Whether all of its attention runs over the tokens that `attention_mask` describes."""
+    config = model.config
+    if config.is_encoder_decoder or getattr(config, "add_cross_attention", False) or config.sub_configs:
+        return False
+    # A mask of blocks cannot be told from one of documents, once transformers has combined them.
+    try:
+        return "block_sequence_ids" not in inspect.getsource(sys.modules[type(model.base_model).__module__])
+    except (OSError, TypeError):
+        return False
+
+
+def lengths_in(inputs: dict[str, Any]) -> Lengths | None:
+    """From `attention_mask`, or else from `position_ids` that restart. None if that is no padding or packing."""
+    mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+    tokens = next((x for name in ("input_ids", "inputs_embeds") if (x := inputs.get(name)) is not None), None)
+    if tokens is None or (mask is not None and getattr(mask, "shape", None) != tokens.shape[:2]):
+        return None
+    rows, width = tokens.shape[:2]
+    if mask is not None:
+        return _between_padding(mask.cpu() != 0)
+    if positions is None:
+        return Lengths.fixed(rows, width)
+    if positions.ndim != 2:
+        return None
+    positions = positions.cpu().expand(rows, width)
+    starts = positions.diff(prepend=positions[:, :1]) != 1
+    if starts.sum() == rows:
+        return Lengths.fixed(rows, width)
+    if (positions[starts] != positions[0, 0]).any():
+        return None
+    bounds = ([*row.nonzero()[:, 0].tolist(), width] for row in starts)
+    return Lengths.packed(([b - a for a, b in pairwise(row)] for row in bounds), width)
+
+
+def _between_padding(real: Tensor) -> Lengths | None:
+    rows, width = real.shape
+    first, sizes, place = real.byte().argmax(1), real.sum(1), torch.arange(width)
+    if real.all():
+        return Lengths.fixed(rows, width)
+    if not torch.equal(real, (first[:, None] <= place) & (place < (first + sizes)[:, None])):
+        return None
+    if not first.any():
+        return Lengths.padded(sizes.tolist(), width)
+    # Padding on the left is a document that nothing else sees.
+    return Lengths.packed(zip(first.tolist(), sizes.tolist(), strict=True), width)
+
+
+def _refuse_what_would_be_lost(others: dict[str, Any]) -> None:
+    for name, value in others.items():
+        if value is None or name in _PASSED_ALONG:
+            continue
+        if name in _CANNOT_HONOUR or isinstance(value, Tensor) or (name == "output_attentions" and value):
+            what = _CANNOT_HONOUR.get(name, f"`{name}`")
+            raise UnavailableError("unsupported", f"this model's attention has {what}, which no backend computes")

@@ -1,0 +1,104 @@
+"""A transformers model as a subject."""
+
+import inspect
+from functools import cached_property, partial
+from typing import Any
+
+from torch import nn
+
+from attnbench.attention.backend import Backend
+from attnbench.attention.check.oracle import Oracle
+from attnbench.attention.lengths import Lengths
+from attnbench.config.data import DEFAULT_SEQ_LEN, DataSettings
+from attnbench.config.workloads import HfSettings
+from attnbench.data.batch import Batch, Batches, Converted, Split
+from attnbench.data.sources import token_batches
+from attnbench.errors import InputError
+from attnbench.workloads.hf.batches import Images, for_text
+from attnbench.workloads.hf.building import config_of, model_of, task_of
+from attnbench.workloads.hf.interface import Interface, lengths_in
+from attnbench.workloads.intercepted import ForeignSubject
+from attnbench.workloads.model import pieces_by_labels
+
+
+class HfSubject(ForeignSubject):
+    @property
+    def _settings(self) -> HfSettings:
+        assert isinstance(self.config.model, HfSettings)
+        return self.config.model
+
+    @cached_property
+    def _their_config(self) -> Any:
+        return config_of(self._settings)
+
+    @cached_property
+    def _task(self) -> str:
+        return task_of(self._settings, self._their_config)
+
+    def build(self) -> nn.Module:
+        with self.device:
+            model = model_of(self._settings, self._their_config, self._task)
+        if not model._can_set_attn_implementation():
+            raise InputError(f"model.id: {self.why_no_call()}")
+        if self._task == "causal_lm" and model.loss_type is None:
+            model.loss_type = "ForCausalLM"  # what it falls back to, with a warning that breaks the graph
+        if self.config.train.checkpointing:
+            if not model.supports_gradient_checkpointing:
+                raise InputError(f"train.checkpointing: {type(model).__name__} does not support it")
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        self.interface = Interface(model, self.router)
+        packable = self.interface.knows_documents and "position_ids" in inspect.signature(model.forward).parameters
+        if self.config.data.batching == "packed" and not packable:
+            raise InputError(f"data.batching: {type(model).__name__} cannot be told where packed documents start")
+        return model  # type: ignore[no-any-return]
+
+    def use(self, backend: Backend) -> None:
+        super().use(backend)
+        # The reference does not rely on our reading of the model's masks.
+        self.interface.literal = isinstance(backend, Oracle)
+
+    def documents(self, batch: Batch) -> Lengths | None:
+        lengths = lengths_in(batch.tensors) if self.config.data.own else batch.lengths
+        self.interface.told = self.interface.knows_documents and lengths is not None
+        return lengths if self.interface.told else None
+
+    def pieces(self, batch: Batch) -> list[tuple[Batch, float]] | None:
+        # A router's balancing loss is no mean over labels.
+        balanced = getattr(self._their_config, "output_router_logits", False)
+        return None if self.config.data.own or balanced else pieces_by_labels(batch)
+
+    def built_in_batches(self, seed: int, split: Split | None = None) -> Batches:
+        data = self.config.data
+        if self._task == "image_classification":
+            return self._images(seed)
+        text = self._their_config.get_text_config()
+        positions = getattr(text, "max_position_embeddings", None)
+        if positions and not getattr(text, "rope_parameters", None) and (data.seq_len or 0) > positions:
+            raise InputError(f"data.seq_len: {text.model_type} has {positions} positions, and a row has {data.seq_len}")
+        source = token_batches(
+            data, text.vocab_size, "masked" if self._task == "masked_lm" else "next", seed, self.data_cache, split
+        )
+        return Converted(source, partial(for_text, task=self._task))
+
+    def _images(self, seed: int) -> Batches:
+        data, config = self.config.data, self._their_config
+        plain = DataSettings(seq_len=DEFAULT_SEQ_LEN)
+        for key in ("name", "seq_len", "batching"):
+            if getattr(data, key) != getattr(plain, key):
+                raise InputError(f"data.{key}: an image model gets generated images, as large as model.args.image_size")
+        vision = getattr(config, "vision_config", config)
+        sizes = (getattr(vision, "image_size", 224), getattr(vision, "patch_size", 16))
+        (height, width), (high, wide) = ((size, size) if isinstance(size, int) else size for size in sizes)
+        shape = (data.rows, vision.num_channels, height, width)
+        return Images(shape, config.num_labels, (height // high) * (width // wide), seed, self.device.type == "cuda")
+
+    def batch_in_words(self) -> str | None:
+        if self._task != "image_classification" or self.config.data.own:
+            return None
+        return f"{self.config.data.rows} images of {self._first.batch.lengths.width} patches"
+
+    def why_no_call(self) -> str:
+        return (
+            f"{self._their_config.model_type} does not use transformers' AttentionInterface. "
+            "If it can use SDPA, build it in a function of your own file, whose SDPA calls are redirected"
+        )

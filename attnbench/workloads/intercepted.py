@@ -1,0 +1,194 @@
+"""What transformers' models and the user's own share: their attention is found by running them."""
+
+import inspect
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from attnbench.attention.backend import Backend
+from attnbench.attention.check.oracle import Oracle
+from attnbench.attention.flops import forward_flops
+from attnbench.attention.intercept.router import Call, Router
+from attnbench.attention.layout.order import Gathered, upload
+from attnbench.attention.lengths import Lengths
+from attnbench.attention.problem import Problem
+from attnbench.attention.registry import get_backend
+from attnbench.config.data import DEFAULT_SEQ_LEN, DataSettings
+from attnbench.data.batch import Batch, Batches, Split
+from attnbench.data.user_batches import OwnBatches, token_lengths
+from attnbench.errors import InputError
+from attnbench.user_code import call_with, function_named
+from attnbench.workloads.flop_count import FlopCount, has_frozen_layers
+from attnbench.workloads.model import Site, Subject
+
+
+@dataclass(frozen=True)
+class Recording:
+    batch: Batch
+    calls: list[Call]
+    other_flops: int | None  # of all but attention
+
+
+class ForeignSubject(Subject):
+    @abstractmethod
+    def built_in_batches(self, seed: int, split: Split | None = None) -> Batches: ...
+
+    @abstractmethod
+    def documents(self, batch: Batch) -> Lengths | None:
+        """What attention keeps apart without being told by the model."""
+
+    @abstractmethod
+    def why_no_call(self) -> str: ...
+
+    @cached_property
+    def router(self) -> Router:
+        return Router(get_backend("sdpa"), compiled=self.config.compile.enabled, backward=self.backward)
+
+    def batches(self, seed: int, split: Split | None = None) -> Batches:
+        return (
+            self._own_batches(seed, self._measure, split)
+            if self.config.data.own
+            else self.built_in_batches(seed, split)
+        )
+
+    def has_validation(self) -> bool:
+        data = self.config.data
+        return not data.own or "split" in inspect.signature(function_named(data.name, "data")).parameters
+
+    def blocks(self) -> Sequence[nn.Module]:
+        if blocks := _outermost_stacks(self.module):
+            return blocks
+        raise InputError("compile.scope: the model keeps no blocks in a ModuleList or a Sequential")
+
+    def problems(self) -> list[Problem]:
+        return list(dict.fromkeys(self.router.problem(call.signature, call.lengths) for call in self._first.calls))
+
+    def use(self, backend: Backend) -> None:
+        calls = self._first.calls
+        self.router.switch(backend)
+        if not isinstance(backend, Oracle):  # which runs eagerly, and without dropout
+            for call in calls:
+                self.router.learn(call)
+
+    def rehearse(self, batch: Batch) -> None:
+        for call in self._record(batch).calls:
+            self.router.learn(call)
+
+    def sites(self, batch: Batch) -> list[Site]:
+        sites = []
+        for call, count in Counter(self._record(batch).calls).items():
+            problem = self.router.problem(call.signature, call.lengths)
+            gathers = isinstance(self.router.backend.order(problem, call.lengths), Gathered)
+            sites.append(Site(problem, call.lengths, () if gathers else call.strides, count, plans_each_call=True))
+        return sites
+
+    def arguments(self, batch: Batch) -> dict[str, Any]:
+        self.router.begin(self.documents(batch))
+        return tree_map_only(Tensor, self._on_device, batch.tensors)  # type: ignore[no-any-return]
+
+    def loss_in(self, output: Any) -> Tensor:
+        candidates = (
+            [output.get("loss")] if isinstance(output, Mapping) else output if isinstance(output, tuple) else [output]
+        )
+        scalars = [x for x in candidates if isinstance(x, Tensor) and x.numel() == 1]
+        if not scalars:
+            got = (
+                f"a tensor of shape {list(output.shape)}"
+                if isinstance(output, Tensor)
+                else f"a {type(output).__name__}"
+            )
+            raise InputError(
+                f'model.name: the model must return its loss, alone or under "loss", and it returns {got}. '
+                "Does the batch hold its labels?"
+            )
+        return scalars[0]
+
+    def cut(self, batch: Batch) -> Batch:
+        rows = {len(x) for x in batch.tensors.values() if isinstance(x, Tensor) and x.ndim}
+        # Only if attention agrees that the first dimension is the batch.
+        agreed = rows == {len(batch.lengths.rows)} == {len(self._first.calls[0].lengths.rows)}
+        return super().cut(batch) if agreed or not self.config.data.own else batch
+
+    def flops(self, lengths: Lengths) -> float | None:
+        first = self._first
+        shape = [(len(x.rows), x.width) for x in (lengths, first.batch.lengths)]
+        if first.other_flops is None or shape[0] != shape[1]:
+            return None
+        total = first.other_flops * lengths.tokens / lengths.slots
+        for call, count in Counter(first.calls).items():
+            problem = self.router.problem(call.signature, call.lengths)
+            if "mask" in problem.features or call.bounds == "offsets":
+                return None  # the pairs that count are only known on the device
+            total += count * forward_flops(problem, lengths if call.bounds == "documents" else call.lengths)
+        return total
+
+    def _on_device(self, x: Tensor) -> Tensor:
+        x = upload(x, self.device)
+        return x.to(self.precision.weights) if x.is_floating_point() and self.config.precision == "bf16-true" else x
+
+    @cached_property
+    def _first(self) -> Recording:
+        seed = self.config.train.seed
+        if self.config.data.own:
+            source: Batches = self._own_batches(seed, lambda tensors: token_lengths(tensors) or Lengths.fixed(1, 1))
+        else:
+            source = self.built_in_batches(seed)
+        recording = self._record(source[0])
+        if not recording.calls:
+            raise InputError(
+                f"model.name: no attention call reached a backend, so all rows would tie. {self.why_no_call()}"
+            )
+        return recording
+
+    def call_for_recording(self, arguments: dict[str, Any]) -> Any:
+        return self.entry(**arguments)
+
+    def _record(self, batch: Batch) -> Recording:
+        module, arguments = self.module, self.arguments(batch)
+        with (
+            self.router.recording() as calls,
+            torch.compiler.set_stance("force_eager"),
+            self.precision.autocast(self.device),
+            torch.set_grad_enabled(self.backward),  # which tells a trained bias from a mask
+            torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda x: x),
+            FlopCount() as count,
+        ):
+            self.loss_in(self.call_for_recording(arguments))
+        return Recording(batch, calls, None if count.unknown or has_frozen_layers(module) else count.total)
+
+    def _measure(self, tensors: dict[str, Any]) -> Lengths:
+        if lengths := token_lengths(tensors):
+            return lengths
+        # Tokens are then the queries of the first attention call, in proportion to the first tensor's size.
+        here, there = (
+            next(x for x in t.values() if isinstance(x, Tensor)) for t in (tensors, self._first.batch.tensors)
+        )
+        queries = self._first.calls[0].lengths
+        rows = len(here) if len(there) == len(queries.rows) else len(queries.rows)
+        return Lengths.fixed(rows, max(1, round(queries.slots * here.numel() / there.numel() / rows)))
+
+    def _own_batches(
+        self, seed: int, measure: Callable[[dict[str, Any]], Lengths], split: Split | None = None
+    ) -> Batches:
+        data = self.config.data
+        function = function_named(data.name, "data")
+        taken = inspect.signature(function).parameters
+        offered = {"batch_size": data.rows, "seq_len": data.seq_len, "split": split or "train"}
+        for key, default in (("batch_size", DataSettings().rows), ("seq_len", DEFAULT_SEQ_LEN)):
+            if offered[key] != default and (key not in taken or key in data.args):
+                raise InputError(f"data.{key}: {function.__name__} has no such parameter, or data.args sets it too")
+        arguments = {key: value for key, value in offered.items() if key in taken} | data.args
+        return OwnBatches(lambda: call_with(function, arguments, "data"), seed, measure)
+
+
+def _outermost_stacks(module: nn.Module) -> list[nn.Module]:
+    if isinstance(module, nn.ModuleList | nn.Sequential):
+        return list(module)
+    return [block for child in module.children() for block in _outermost_stacks(child)]

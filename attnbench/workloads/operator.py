@@ -1,0 +1,131 @@
+"""The attention operator alone, as a subject."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from attnbench.attention.backend import Backend
+from attnbench.attention.check.case import Bench, operator
+from attnbench.attention.flops import forward_flops
+from attnbench.attention.lengths import Lengths
+from attnbench.attention.problem import Problem
+from attnbench.config.workloads import OpSettings
+from attnbench.data.batch import Batch, Batches, Split
+from attnbench.data.sources import token_batches
+from attnbench.workloads.model import Site, Subject
+
+_CPU_CACHE = 32 << 20
+_MAX_SETS = 16
+_SETS_OF_CHANGING_LENGTHS = 4
+_ANY_VOCAB = 1 << 31
+
+
+def operator_inputs(bench: Bench, *, reordered: bool) -> tuple[dict[str, Any], Tensor]:
+    """`operator`'s arguments with the model's strides, and a gradient for its output."""
+    inputs, backward = bench.random_inputs(), bench.problem.backward
+    leaves = bench.leaves(inputs) if reordered else [inputs.q, inputs.k, inputs.v]
+    q, k, v = (leaf.requires_grad_(backward) for leaf in leaves)
+    bias = None if inputs.bias is None else inputs.bias.requires_grad_(backward and "bias" in bench.problem.features)
+    gradient = bench.plan.order.enter(inputs.output_gradient, fill=0) if reordered else inputs.output_gradient
+    return {"q": q, "k": k, "v": v, "bias": bias, "mask": inputs.mask, "plan": bench.plan}, gradient
+
+
+def differentiate(output: Tensor, arguments: dict[str, Any], gradient: Tensor, *, again: bool = False) -> None:
+    leaves = [x for x in arguments.values() if isinstance(x, Tensor) and x.requires_grad]
+    torch.autograd.grad(output, leaves, gradient.to(output.dtype), retain_graph=again)
+
+
+class _Rotation:
+    def __init__(self, batches: list[Batch]) -> None:
+        self.batches = batches
+
+    def __getitem__(self, index: int) -> Batch:
+        return self.batches[index % len(self.batches)]
+
+
+class OperatorSubject(Subject):
+    """Its inputs and plans are made beforehand: a model would share a plan, and its order, among all layers."""
+
+    @property
+    def _settings(self) -> OpSettings:
+        assert self.config.op
+        return self.config.op
+
+    def build(self) -> nn.Module:
+        return nn.Module()
+
+    @property
+    def entry(self) -> Any:
+        return operator
+
+    def blocks(self) -> Sequence[nn.Module]:
+        return []
+
+    def problems(self) -> list[Problem]:
+        op, data = self._settings, self.config.data
+        sizes = (op.heads, op.kv_heads or op.heads, op.head_dim, op.v_head_dim or op.head_dim)
+        problem = Problem(op.pattern, *sizes, self.precision.compute, self.device, data.batching)
+        if op.q_len:
+            padded = data.batching == "padded"
+            problem = replace(problem, batching="fixed", cross=op.q_len != data.seq_len, padded_keys=padded)
+        return [replace(problem, backward=self.backward, compiled=self.config.compile.enabled)]
+
+    def use(self, backend: Backend) -> None:
+        self._backend = backend
+
+    @cached_property
+    def _lengths(self) -> list[Lengths]:
+        """Enough sets that a step never finds its inputs in the cache."""
+        op, data, (problem,) = self._settings, self.config.data, self.problems()
+        keys = op.tokens or data.seq_len
+        assert keys
+        on_gpu = self.device.type == "cuda"
+        cache = torch.cuda.get_device_properties(self.device).L2_cache_size if on_gpu else _CPU_CACHE
+        size = data.rows * keys * problem.kv_heads * (problem.qk_dim + problem.v_dim) * problem.dtype.itemsize
+        count = min(_MAX_SETS, max(2, math.ceil(2 * cache / size)))
+        whole = Lengths.fixed(data.rows, op.q_len or keys, keys)
+        if data.batching == "fixed":
+            return [whole] * count
+        source = token_batches(data, _ANY_VOCAB, "next", self.config.train.seed, self.data_cache)
+        sets = [source[index].lengths for index in range(max(count, _SETS_OF_CHANGING_LENGTHS))]
+        return [replace(whole, key_lengths=tuple(map(sum, x.rows))) for x in sets] if op.q_len else sets
+
+    @cached_property
+    def sets(self) -> list[Batch]:
+        generator, (problem,) = torch.Generator(self.device).manual_seed(self.config.train.seed), self.problems()
+        benches = {x: Bench(self._backend, problem, x, generator=generator) for x in set(self._lengths)}
+        sets = []
+        for lengths in self._lengths:
+            arguments, gradient = operator_inputs(benches[lengths], reordered=True)
+            sets.append(Batch(arguments | {"gradient": gradient if self.backward else None}, lengths))
+        return sets
+
+    def batches(self, seed: int, split: Split | None = None) -> Batches:
+        """The same for every seed, so that nothing is made inside the window."""
+        return _Rotation(self.sets)
+
+    @property
+    def starting_steps(self) -> int:
+        return len(self.sets)
+
+    def held_bytes(self) -> tuple[int, int]:
+        sizes = [sum(x.nbytes for x in batch.tensors.values() if isinstance(x, Tensor)) for batch in self.sets]
+        return max(sizes), sum(sizes) - max(sizes)
+
+    def sites(self, batch: Batch) -> list[Site]:
+        return [Site(self.problems()[0], batch.lengths, (), 1)]
+
+    def arguments(self, batch: Batch) -> dict[str, Any]:
+        return {name: value for name, value in batch.tensors.items() if name != "gradient"}
+
+    def pieces(self, batch: Batch) -> None:
+        return None
+
+    def flops(self, lengths: Lengths) -> float | None:
+        (problem,) = self.problems()
+        return None if problem.pattern.masked else float(forward_flops(problem, lengths))

@@ -1,0 +1,148 @@
+"""The user's own model, from FILE.py:FUNCTION."""
+
+import inspect
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import nn
+
+from attnbench.attention import intercept
+from attnbench.attention.bypass import TARGET
+from attnbench.attention.layout.masks import real_tokens
+from attnbench.attention.lengths import Lengths
+from attnbench.attention.module import Attention, connect
+from attnbench.attention.problem import Problem
+from attnbench.config.schema import CellConfig
+from attnbench.config.workloads import OwnSettings
+from attnbench.data.batch import Batch, Batches, Converted, Split
+from attnbench.data.sources import token_batches
+from attnbench.errors import InputError
+from attnbench.user_code import call_with, function_named
+from attnbench.workloads.intercepted import ForeignSubject
+
+_BYTES = 256
+
+
+class OwnSubject(ForeignSubject):
+    def __init__(self, config: CellConfig, device: torch.device, data_cache: Path) -> None:
+        super().__init__(config, device, data_cache)
+        intercept.install()
+
+    def build(self) -> nn.Module:
+        settings = self.config.model
+        assert isinstance(settings, OwnSettings)
+        model = call_with(function_named(settings.name, "model"), settings.args, "model")
+        if not isinstance(model, nn.Module):
+            raise InputError(f"model.name: it must return an nn.Module or a LightningModule, not {model!r:.60}")
+        if isinstance(model, LightningModule):
+            self._adopt(model)
+        if self.config.train.checkpointing:
+            if not callable(enable := getattr(model, "gradient_checkpointing_enable", None)):
+                raise InputError(
+                    "train.checkpointing: the model has no gradient_checkpointing_enable(). Use model.args"
+                )
+            enable()
+        connect(model, self.router)
+        TARGET.router = self.router
+        return model
+
+    def _adopt(self, model: LightningModule) -> None:
+        if not model.automatic_optimization:
+            raise InputError("model.name: a LightningModule with manual optimization cannot be timed. Return a loss")
+        changed = self.config.train.model_dump(include={"lr", "warmup"}, exclude_defaults=True)
+        if changed and is_overridden("configure_optimizers", model):
+            key = next(iter(changed))
+            raise InputError(f"train.{key}: the LightningModule makes its own optimizer. Pass this in model.args")
+        model.configure_model()
+        # The timed loop has no logger, and Lightning's `log` breaks the graph.
+        model.log = model.log_dict = lambda *_, **__: None  # type: ignore[method-assign,assignment]
+
+    def _overrides(self, method: str) -> bool:
+        return isinstance(self.module, LightningModule) and is_overridden(method, self.module)
+
+    @cached_property
+    def entry(self) -> Callable[..., Any]:
+        if not self._overrides("training_step"):
+            return self.module
+        step: Any = self.module.training_step
+        index = (0,) if len(inspect.signature(step).parameters) > 1 else ()
+        return lambda **batch: step(batch, *index)
+
+    def call_for_recording(self, arguments: dict[str, Any]) -> Any:
+        if self.entry is self.module:
+            try:
+                inspect.signature(self.module.forward).bind(**arguments)
+            except TypeError as error:
+                raise InputError(
+                    f"model.name: it is called as model(**batch), and a batch holds {', '.join(arguments)}: {error}. "
+                    "Wrap it in a module whose forward has these names, or give data.name batches with its own"
+                ) from None
+        try:
+            return super().call_for_recording(arguments)
+        except RuntimeError as error:
+            if "is not attached to a" not in str(error):
+                raise
+            raise InputError(
+                "model.name: training_step uses the Trainer or its optimizers, which the check runs without. "
+                "Put that line under `if self._trainer:`"
+            ) from error
+
+    def own_optimizers(self) -> Any:
+        return self.module.configure_optimizers() if self._overrides("configure_optimizers") else None  # type: ignore[operator]
+
+    def pieces(self, batch: Batch) -> None:
+        return None
+
+    def documents(self, batch: Batch) -> Lengths | None:
+        return None if self.config.data.own else batch.lengths
+
+    def built_in_batches(self, seed: int, split: Split | None = None) -> Batches:
+        data = self.config.data
+        sizes = [
+            m.num_embeddings for m in self.module.modules() if isinstance(m, nn.Embedding) and m.num_embeddings > 2
+        ]
+        # Which table is the vocabulary is not known. Generated ids fit them all, and real ones must fit some.
+        vocab = min([_BYTES, *sizes]) if data.name == "synthetic" else max(sizes, default=1 << 31)
+        return Converted(token_batches(data, vocab, "next", seed, self.data_cache, split), self._as_asked)
+
+    @cached_property
+    def _parameters(self) -> set[str]:
+        return set(inspect.signature(self.module.forward).parameters)
+
+    def _as_asked(self, batch: Batch) -> Batch:
+        tensors = {name: batch.tensors[name] for name in ("input_ids", "labels")}
+        if "position_ids" in self._parameters:
+            tensors["position_ids"] = batch.tensors["positions"]
+        if "attention_mask" in self._parameters and batch.lengths.batching != "fixed":
+            tensors["attention_mask"] = real_tokens(batch.lengths)
+        return Batch(tensors, batch.lengths)
+
+    def problems(self) -> list[Problem]:
+        problems, batching = super().problems(), self.config.data.batching
+        told = {"padded": "attention_mask", "packed": "position_ids"}.get(batching)
+        for problem in problems if told and told not in self._parameters else ():
+            # Padding lies to the right, where no real causal query looks.
+            if problem.batching == "fixed" and not (batching == "padded" and problem.pattern.causal):
+                raise InputError(
+                    f"data.batching: the model would attend across {batching} documents. "
+                    f"Give its forward a parameter `{told}`, or let it hold attnbench's Attention module"
+                )
+        return problems
+
+    def why_no_call(self) -> str:
+        modules = list(self.module.modules())
+        if any(isinstance(module, nn.MultiheadAttention) for module in modules):
+            return "nn.MultiheadAttention calls SDPA only with need_weights=False, and its default is True"
+        if any(isinstance(module, Attention) for module in modules):
+            return "Its Attention modules are not called, or are given a plan of their own"
+        if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
+            return "Calls inside TorchScript cannot be redirected"
+        return (
+            "It must call torch.nn.functional.scaled_dot_product_attention or flash-attn, or hold "
+            "attnbench.attention.Attention. Attention that is written out as softmax(q @ k) @ v cannot be swapped"
+        )

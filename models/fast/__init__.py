@@ -1,0 +1,1 @@
+"""What makes the built-in models fast. Each piece computes the same function as the plain code."""

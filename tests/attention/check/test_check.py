@@ -1,0 +1,93 @@
+"""A check is worth what it catches."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from attnbench.attention import Lengths
+from attnbench.attention.check import check_operator
+from attnbench.attention.check.case import WrongError
+from attnbench.attention.check.examples import EXAMPLES, example
+from attnbench.attention.registry import get_backend
+from attnbench.user_code import run_file
+from tests.helpers import CPU, FAULTS
+
+run_file(Path(FAULTS))
+
+PLANTED = [
+    ("swapped_layout", "causal", "the output .* attends over the heads.* layout"),
+    ("heads_first_output", "causal", r"the output has shape \[2, 4, 197, 64\]; the layout"),
+    ("causal_ignored", "causal", "the output is off"),
+    ("scale_dropped", "causal", "the output is off"),
+    ("scale_off_by_5_percent", "causal", "the output is off"),
+    ("k_detached", "causal", "the gradient of k is off .* all zeros"),
+    ("window_off_by_one", "causal window", "the output"),
+    ("dropout_ignored", "dropout", "the output shows 0.0% of the weights dropped"),
+    ("dropout_not_rescaled", "dropout", "the output scales the weights"),
+    ("dropout_redrawn_backward", "dropout", "the gradient of v comes from other dropped weights"),
+    ("groups_interleaved", "grouped", "the output is off"),
+    ("bias_without_gradient", "bias", "the gradient of the bias is off"),
+    ("bias_mirrored", "bias", "the output is off"),
+    ("documents_leak", "causal packed", "the output is off"),
+    ("documents_leak", "padded", "the output is off"),
+    ("nan_in_padding", "padded", "the output holds NaN"),
+    ("window_shrinks_at_border", "neighborhood 2D", "the output is off"),
+    ("axes_swapped", "neighborhood 3D", "the output is off"),
+    ("normaliser_detached", "causal linear", "the gradient of q is off"),
+    ("normaliser_sees_the_future", "causal linear", "the output is off"),
+    ("state_crosses_documents", "causal linear packed", "the output is off"),
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("name", "label", "reason"), PLANTED)
+def test_a_planted_fault_is_wrong(name, label, reason, dtype, device):
+    with pytest.raises(WrongError, match=reason):
+        check_operator(get_backend(name), *example(label, dtype, device))
+
+
+@pytest.mark.parametrize("label", [label for label in EXAMPLES if "linear" not in label])
+def test_the_faults_honest_twin_passes(label, device):
+    assert check_operator(get_backend("honest"), *example(label, torch.bfloat16, device)) <= 1
+
+
+def test_one_dropped_key_in_thousands_is_found(device):
+    problem, _ = example("full", torch.bfloat16, device)
+    with pytest.raises(WrongError, match=r"the output (shows another mask: in row 0, query 0 misses key 1999|is off)"):
+        check_operator(get_backend("last_key_dropped"), replace(problem, heads=1, kv_heads=1), Lengths.fixed(1, 2000))
+
+
+def test_the_probe_alone_names_a_missing_key(device, monkeypatch):
+    monkeypatch.setattr("attnbench.attention.check.check_values", lambda bench: 0.0)
+    with pytest.raises(WrongError, match="in row 0, query 70 wrongly sees key 0"):
+        check_operator(get_backend("window_off_by_one"), *example("causal window", torch.float32, device))
+
+
+def test_the_models_strides_are_used(device):
+    problem, lengths = example("causal", torch.float32, device)
+    assert check_operator(get_backend("assumes_contiguous"), problem, lengths) <= 1
+    with pytest.raises(WrongError):
+        check_operator(get_backend("assumes_contiguous"), problem, lengths, strides=((197 * 768, 768, 64, 1),) * 3)
+
+
+@pytest.mark.parametrize(
+    "label", ["padded", "causal packed", "mask", "padded keys", "dropout", "bias", "additive mask"]
+)
+def test_a_row_at_a_time_gives_the_same_share(label, monkeypatch):
+    arguments = (get_backend("honest"), *example(label, torch.float32, CPU))
+    whole = check_operator(*arguments)
+    monkeypatch.setattr("attnbench.attention.check.case._VALUES_IN_A_PART", 1)
+    assert check_operator(*arguments) == pytest.approx(whole, rel=1e-6)
+
+
+def test_a_fault_in_the_last_part_is_found(device, monkeypatch):
+    monkeypatch.setattr("attnbench.attention.check.case._VALUES_IN_A_PART", 1)
+    problem, _ = example("causal packed", torch.float32, device)
+    arguments = (get_backend("documents_leak"), problem, Lengths.packed([[50], [50], [20, 30]], 50))
+    with pytest.raises(WrongError, match="the output is off"):
+        check_operator(*arguments)
+    monkeypatch.setattr("attnbench.attention.check.check_values", lambda bench: 0.0)
+    with pytest.raises(WrongError, match="in row 2, query 20 wrongly sees key 0"):
+        check_operator(*arguments)

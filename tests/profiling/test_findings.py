@@ -1,0 +1,159 @@
+"""Each kind of finding is raised by its planted cause, with its line, and not by the clean twin."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from attnbench.results.record import Profile
+from attnbench.results.summary import summarise
+from tests.helpers import QUICK, ROOT, by_backend, tiny_run
+from tests.results.made_up import timed
+
+CAUSES = Path(__file__).with_name("causes.py")
+ONE_LAYER = {"name": "gpt2", "preset": "tiny", "layers": 1}
+
+
+def line(comment):
+    lines = CAUSES.read_text().splitlines()
+    return f"causes.py:{next(n for n, text in enumerate(lines, 1) if text.endswith(f'# {comment}'))}"
+
+
+def said(cell, kind):
+    assert cell.status == "ok", cell.reason
+    return " | ".join(finding.message for finding in cell.findings if finding.kind == kind)
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def cells(request, tmp_path_factory):
+    sweep = {"attention": ["clean", "sdpa", "syncs", "copies", "sinks_to_math"]}
+    config = {"plugins": [CAUSES], "sweep": sweep, "device": request.param, "measure": QUICK | {"trace": True}}
+    folder = tmp_path_factory.mktemp("run")
+    found = by_backend(tiny_run(folder, **config))
+    assert '"phase: backward"' in (folder / "traces" / f"{found['clean'].id}.json").read_text()
+    return found
+
+
+@pytest.mark.parametrize(
+    ("backend", "kind", "evidence"),
+    [
+        ("syncs", "host_sync", f"2 host syncs a .*, at {line('syncs')} "),
+        ("copies", "layout_copy", f"copied 2 times a forward pass .*, at {line('copies')}"),
+        ("sinks_to_math", "fallback", "SDPA ran its unfused math kernel"),
+        ("sdpa", "same_kernel", "kernels as clean"),
+    ],
+)
+def test_a_backends_fault(cells, backend, kind, evidence):
+    assert re.search(evidence, said(cells[backend], kind))
+    assert not said(cells["clean"], kind)
+
+
+def test_a_profile_splits_the_step(cells):
+    profile = cells["clean"].profile
+    assert all(profile.phases_ms[phase] > 0 for phase in ("forward", "backward", "optimizer"))
+    assert 0 < profile.attention_forward_ms < profile.phases_ms["forward"]
+    assert 0 < profile.attention_backward_ms < profile.phases_ms["backward"]
+    assert bool(said(cells["clean"], "launch_bound")) == bool(profile.launches), "a tiny model cannot keep a GPU busy"
+
+
+def test_a_stall_and_attentions_share(tmp_path):
+    config = {"model": ONE_LAYER | {"vocab": 8192}, "plugins": [CAUSES], "measure": QUICK | {"min_steps": 10}}
+    cells = by_backend(tiny_run(tmp_path, **config, sweep={"attention": ["stalls", "slow"]}))
+    assert re.match(r"\d steps? took up to 5\d\d ms", said(cells["stalls"], "stall"))
+    assert not said(cells["slow"], "attention_share")
+    assert cells["slow"].profile.attention_forward_ms == pytest.approx(30, abs=10)
+
+
+def test_padding(tmp_path):
+    data = {"batch_size": 2, "seq_len": 64, "batching": "padded"}
+    wasteful, full = tiny_run(tmp_path, data=data, sweep={"data.lengths": [[16], [64]]}).cells
+    assert said(wasteful, "padding_waste").startswith("75% of the slots")
+    assert not said(full, "padding_waste")
+    assert "no kernel can gain more than 1." in said(full, "attention_share")
+
+
+def test_a_slow_loader(tmp_path):
+    config = {"model": f"{CAUSES}:Model", "data": f"{CAUSES}:batches"}
+    slow, quick = tiny_run(tmp_path, **config, sweep={"data.args.sleep": [0.05, 0]}).cells
+    assert re.match(r"the loader takes \d\d(\.\d)? ms", said(slow, "input_bound"))
+    assert not said(quick, "input_bound")
+
+
+def test_a_graph_break_and_its_error_under_fullgraph(tmp_path):
+    sweep = {"attention": ["clean", "breaks"], "add": [{"attention": "breaks", "compile.fullgraph": True}]}
+    clean, broken, strict = tiny_run(
+        tmp_path, model=ONE_LAYER, plugins=[CAUSES], compile="aot_eager", sweep=sweep
+    ).cells
+    assert said(broken, "graph_break").startswith(f"1 graph break, at {line('breaks')} (Failed to trace builtin")
+    assert (said(clean, "graph_break"), clean.compile.fullgraph, broken.compile.fullgraph) == ("", True, False)
+    assert strict.status == "compile_failed"
+    assert "print" in strict.reason
+
+
+def test_recompiles_and_the_return_to_eager(tmp_path):
+    config = {"model": f"{CAUSES}:Model", "data": f"{CAUSES}:batches", "compile": "aot_eager"}
+    names = [["even"], ["even", "odd"], list("abcdefghij")]
+    clean, twice, endless = tiny_run(tmp_path, **config, sweep={"data.args.names": names}).cells
+    assert said(twice, "recompile").startswith(f"1 recompile, at {line('recompiles')} (name == 'even')")
+    assert not said(clean, "recompile") + said(clean, "fallback") + said(twice, "fallback")
+    assert "runs the rest in eager mode" in said(endless, "fallback")
+
+
+def test_what_needs_a_gpu_to_plant():
+    results = timed({"waits": 100, "busy": 100, "disturbed": 100})
+    for cell, kernel_ms in zip(results.cells, (3.0, 9.5, 9.5), strict=True):
+        cell.profile = Profile(phases_ms={"forward": kernel_ms}, launch_ms=9.0, launches=700)
+    results.cells[2].trials[1].noise = "another job kept the GPU 60% busy"
+    summarise(results)
+    assert [[finding.kind for finding in cell.findings] for cell in results.cells] == [["launch_bound"], [], ["noisy"]]
+    assert "works for 30% of the step" in said(results.cells[0], "launch_bound")
+
+
+@pytest.mark.parametrize(("launch_ms", "kinds"), [(8.0, ["launch_bound"]), (3.0, [])])
+def test_a_gpu_that_idles_a_little_is_the_hosts_fault_only_if_launching_takes_long(launch_ms, kinds):
+    results = timed({"cell": 100})
+    results.cells[0].profile = Profile(phases_ms={"forward": 8.5}, launch_ms=launch_ms, launches=700)
+    summarise(results)
+    assert [finding.kind for finding in results.cells[0].findings] == kinds
+
+
+PLANTED = """
+import contextlib, sys, torch
+from attnbench.loop.compile_log import CompileLog
+
+def helper(x):
+    if x.sum() > 0:
+        x = x + 1
+    return x
+
+def model(x, name):
+    x = helper(x.sin())
+    print(end="")
+    for _ in range(2):
+        x = x.cos()
+        torch._dynamo.graph_break()
+    return x * len(name)
+
+with CompileLog() if sys.argv[1:] else contextlib.nullcontext() as log:
+    compiled = torch.compile(model, backend="eager")
+    for size, name in [(2, "a"), (3, "a"), (4, "a"), (4, "bb")]:
+        compiled(torch.ones(size), name)
+if log:
+    print(log.summary().graph_breaks, log.summary().recompiles)
+"""
+
+
+def test_counts_equal_torchs_own_logs(tmp_path):
+    (script := tmp_path / "planted.py").write_text(PLANTED)
+
+    def run(*arguments, **env):
+        env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])} | env
+        return subprocess.run([sys.executable, script, *arguments], env=env, capture_output=True, text=True, check=True)
+
+    logged = run(TORCH_LOGS="graph_breaks,recompiles").stderr
+    breaks, recompiles = set(re.findall(r"in user code at (\S+:\d+)", logged)), logged.count("Recompiling function")
+    assert (len(breaks), recompiles > 1) == (3, True)
+    assert run("ours").stdout.split() == [str(len(breaks)), str(recompiles)]

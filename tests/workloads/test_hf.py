@@ -1,0 +1,213 @@
+"""transformers' models under our backends, against their own eager attention."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+import attnbench
+from attnbench.attention.backend import UnavailableError
+from attnbench.attention.catalog import BUILT_IN
+from attnbench.attention.check.tolerance import epsilon
+from attnbench.attention.registry import get_backend
+from attnbench.errors import InputError
+from attnbench.verify.prepare import prepare
+from tests.helpers import FAULTS, by_backend, subject_of, tiny_run, usual_dtype
+
+SIZES = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+DECODER = SIZES | {"vocab_size": 99, "num_key_value_heads": 1, "head_dim": 64}
+TYPES = {
+    "gpt2": {"n_embd": 128, "n_layer": 2, "n_head": 2, "vocab_size": 99, "scale_attn_by_inverse_layer_idx": True},
+    "bert": SIZES | {"vocab_size": 99},
+    "vit": SIZES | {"image_size": 32, "patch_size": 4},
+    "t5": {"d_model": 32, "d_kv": 64, "d_ff": 48, "num_layers": 2, "num_heads": 2, "vocab_size": 99},
+    "llama": DECODER,
+    "mistral": DECODER | {"sliding_window": 9},
+    "modernbert": SIZES | {"vocab_size": 99, "local_attention": 12, "pad_token_id": 0},
+}
+HEADS = {"bert": "MaskedLM", "modernbert": "MaskedLM", "vit": "ImageClassification", "t5": "Seq2SeqLM"}
+SOFTMAX = [name for name in BUILT_IN if get_backend(name).limits.only is None]
+LENGTHS = torch.tensor([70, 33, 2])
+
+
+def tiny(kind, device="cpu", **changes):
+    torch.manual_seed(0)
+    extra = {"decoder_start_token_id": 0} if kind == "t5" else {"initializer_range": 0.1}
+    config = transformers.AutoConfig.for_model(kind, **TYPES.get(kind, DECODER) | extra | changes)
+    config.use_cache = False
+    head = getattr(transformers, f"AutoModelFor{HEADS.get(kind, 'CausalLM')}")
+    return head.from_config(config, attn_implementation="eager").to(device).eval()
+
+
+def inputs(kind, side, device="cpu"):
+    if kind == "vit":
+        batch = {"pixel_values": torch.randn(3, 3, 32, 32), "labels": torch.tensor([0, 1, 1])}
+        return {name: x.to(device) for name, x in batch.items()}
+    ids, real = torch.randint(1, 99, (3, 70)), torch.arange(70) < LENGTHS[:, None]
+    real = real.flip(1) if side == "left" else real | (side == "none")
+    # A padded place must predict nothing: what it holds differs even among transformers' own attentions.
+    labels = ids[:, :20].clone() if kind == "t5" else ids.where(real & real.roll(1, 1) & real.roll(-1, 1), -100)
+    return {"input_ids": ids.to(device), "attention_mask": real.long().to(device), "labels": labels.to(device)}
+
+
+def loss_and_gradients(model, batches, half=False):
+    model.zero_grad()
+    with torch.autocast("cuda", torch.bfloat16, enabled=half):
+        loss = sum(weight * model(**batch).loss for batch, weight in batches)
+    loss.backward()
+    return loss.item(), torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+
+
+def assert_matches_eager(model, backend, batch, reference=None):
+    """In fp32 on CPU. In bf16, the bound is three times the error of their eager attention in bf16."""
+    half, reference = model.device.type == "cuda", reference or [(batch, 1.0)]
+    loss, gradient = loss_and_gradients(model, reference)
+    rounded_loss, rounded = loss_and_gradients(model, reference, half)
+    try:
+        attnbench.use(model, backend)
+        ours = loss_and_gradients(model, [(batch, 1.0)], half)
+    except UnavailableError as error:
+        assert backend not in ("sdpa", "naive"), "these take everything"
+        pytest.skip(str(error))
+    assert abs(ours[0] - loss) <= 3 * abs(rounded_loss - loss) + epsilon(usual_dtype(model.device)) * loss
+    assert (ours[1] - gradient).norm() <= 3 * (rounded - gradient).norm() + 1e-5 * gradient.norm()
+
+
+@pytest.mark.parametrize("backend", SOFTMAX)
+@pytest.mark.parametrize(
+    ("kind", "side"),
+    [(kind, side) for kind in TYPES for side in ("none", "left", "right") if kind != "vit" or side == "none"],
+)
+def test_loss_and_gradients(kind, side, backend, device):
+    if device.type not in get_backend(backend).limits.supports:
+        pytest.skip("not on this device")
+    assert_matches_eager(tiny(kind, device), backend, inputs(kind, side, device))
+
+
+@pytest.mark.parametrize("backend", SOFTMAX)
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_packed_documents_equal_running_them_one_by_one(kind, backend, device):
+    rows = [[40, 2, 28], [70]]
+    ids = torch.randint(99, (2, 70), device=device)
+    positions = torch.tensor([[n for size in row for n in range(size)] for row in rows], device=device)
+    packed = {"input_ids": ids, "position_ids": positions, "labels": ids.where(positions > 0, -100)}
+    documents = [part[None] for row, sizes in zip(ids, rows, strict=True) for part in row.split(sizes)]
+    singles = [({"input_ids": x, "labels": x}, (x.numel() - 1) / (140 - 4)) for x in documents]
+    assert_matches_eager(tiny(kind, device), backend, packed, singles)
+
+
+def test_a_mask_with_holes_is_kept_as_a_tensor():
+    batch = inputs("bert", "right")
+    batch["attention_mask"][0, 5] = 0
+    assert_matches_eager(tiny("bert"), "sdpa", batch)
+    with pytest.raises(pytest.skip.Exception, match="arbitrary masks"):
+        assert_matches_eager(tiny("bert"), "nested", batch)
+
+
+def test_checkpointing_recomputes_with_its_own_batchs_plan():
+    model, batches = tiny("llama").train(), [(inputs("llama", side), 0.5) for side in ("left", "right")]
+    expected = loss_and_gradients(model, batches)
+    model.gradient_checkpointing_enable()
+    attnbench.use(model, "naive")
+    torch.testing.assert_close(loss_and_gradients(model, batches), expected)
+
+
+def test_generation_a_copy_and_a_second_switch():
+    model, batch = tiny("llama"), inputs("llama", "left")
+    del batch["labels"]
+    options = {"max_new_tokens": 5, "do_sample": False, "use_cache": True}
+    expected = model.generate(**batch, **options)
+    attnbench.use(model, "sdpa_math")
+    attnbench.use(model, "sdpa")
+    assert torch.equal(copy.deepcopy(model).generate(**batch, **options), expected)
+
+
+def test_a_compiled_script():
+    model, batch = tiny("llama"), inputs("llama", "left")
+    expected = loss_and_gradients(model, [(batch, 1.0)])
+    attnbench.use(model, "sdpa")
+    torch.testing.assert_close(loss_and_gradients(torch.compile(model, backend="aot_eager"), [(batch, 1.0)]), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "what"),
+    [("gemma2", {}, "a soft cap"), ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, "attention sinks")],
+)
+def test_what_no_backend_honours_is_refused(kind, changes, what):
+    model = tiny(kind, **changes)
+    attnbench.use(model, "naive")
+    with pytest.raises(UnavailableError, match=what):
+        model(**inputs(kind, "none"))
+
+
+def test_a_model_without_attention_is_an_error():
+    with pytest.raises(ValueError, match="holds no transformers model"):
+        attnbench.use(torch.nn.Linear(2, 2), "sdpa")
+
+
+def hf(kind, **changes):
+    return {"name": "hf", "id": kind, "args": TYPES[kind] | changes}
+
+
+@pytest.mark.parametrize(
+    ("kind", "batching"),
+    [
+        ("gpt2", "fixed"),
+        ("bert", "padded"),
+        ("bert", "packed"),
+        ("vit", "fixed"),
+        ("t5", "padded"),
+        ("mistral", "packed"),
+    ],
+)
+def test_a_cell_compiles_whole_and_passes_the_check(kind, batching, device, tmp_path):
+    data = {"batch_size": 3} | ({} if kind == "vit" else {"seq_len": 48, "batching": batching})
+    compile = {"mode": "aot_eager", "fullgraph": True}
+    subject = subject_of(tmp_path, device, model=hf(kind), data=data, compile=compile)
+    prepared = prepare(subject)
+    assert (prepared.compile.graph_breaks, prepared.compile.failed_guards) == (0, [])
+    assert prepared.check.model <= 1
+
+
+def test_flops_count_only_the_pairs_of_each_document(tmp_path):
+    data = {"batch_size": 1, "seq_len": 48, "batching": "packed", "lengths": [40, 8]}
+    subject = subject_of(tmp_path, model=hf("llama"), data=data)
+    weights = sum(m.weight.numel() for m in subject.module.modules() if isinstance(m, torch.nn.Linear))
+    pairs = 40 * 41 // 2 + 8 * 9 // 2
+    expected = 2 * weights * 48 + 2 * 4 * 128 * pairs
+    assert subject.flops(subject.batches(0)[0].lengths) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "message"),
+    [
+        (hf("llama", num_layers=1), {}, 'model.args.num_layers: .* Did you mean "num_hidden_layers"'),
+        (hf("t5"), {"batching": "packed"}, "cannot be told where packed documents start"),
+        (hf("bert"), {}, "bert has 512 positions, and a row has 1024"),
+        (hf("vit"), {"seq_len": 64}, "data.seq_len: an image model"),
+        (hf("llama") | {"task": "masked_lm"}, {}, "model.task: llama has no such head"),
+        ({"name": "hf", "id": "bloom", "args": {"n_layer": 1, "vocab_size": 99}}, {"seq_len": 8}, "AttentionInterface"),
+    ],
+)
+def test_what_cannot_be_used_says_why(model, data, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        subject_of(tmp_path, model=model, data=data)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("weights", [False, True])
+def test_a_hub_name_with_fewer_layers(weights, tmp_path):
+    model = {"name": "hf", "id": "openai-community/gpt2", "args": {"num_hidden_layers": 1}, "weights": weights}
+    theirs = subject_of(tmp_path, model=model, data={"seq_len": 8, "batch_size": 1}).module.transformer
+    assert len(theirs.h) == 1
+    assert bool(theirs.wte.weight.std() > 0.1) == weights
+
+
+def test_a_folder_is_ranked_and_a_leak_is_wrong(tmp_path):
+    tiny("llama").config.save_pretrained(tmp_path / "mine")
+    data = {"batch_size": 2, "seq_len": 64, "batching": "packed"}
+    config = {"model": {"name": "hf", "id": tmp_path / "mine"}, "data": data, "plugins": [FAULTS]}
+    cells = by_backend(tiny_run(tmp_path / "run", **config, sweep={"attention": ["sdpa", "documents_leak"]}))
+    assert (cells["sdpa"].status, cells["documents_leak"].status) == ("ok", "wrong")
+    assert cells["sdpa"].metrics.mfu > 0
