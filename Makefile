@@ -3,13 +3,16 @@ PYTHON ?= python3
 TORCH ?= torch>=2.11
 BIN := .venv/bin
 
-.PHONY: bench test lint
+.PHONY: bench test quick lint
 
 bench: .venv/.installed
 	$(BIN)/attnbench run configs/quickstart.yaml
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile
+
+quick: .venv/.installed-dev
+	$(BIN)/pytest -n 2 -m "not slow and not hub and not gpu"
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -8,19 +8,34 @@ if __name__ != "attnbench.attention":
     raise ImportError(f"import this package as `attnbench.attention`, not as `{__name__}`")
 
 if TYPE_CHECKING:
-    from attnbench.attention.backend import Plan
+    from attnbench.attention.backend import Kernels, Library, Option, Plan
     from attnbench.attention.lengths import Lengths
     from attnbench.attention.module import Attention, use
     from attnbench.attention.pattern import Buckets, Neighborhood, Pattern
     from attnbench.attention.registry import register
 
-__all__ = ["Attention", "Buckets", "Lengths", "Neighborhood", "Pattern", "Plan", "register", "use"]
+__all__ = [
+    "Attention",
+    "Buckets",
+    "Kernels",
+    "Lengths",
+    "Library",
+    "Neighborhood",
+    "Option",
+    "Pattern",
+    "Plan",
+    "register",
+    "use",
+]
 
 _HOMES = {
     "Attention": "module",
     "Buckets": "pattern",
+    "Kernels": "backend",
     "Lengths": "lengths",
+    "Library": "backend",
     "Neighborhood": "pattern",
+    "Option": "backend",
     "Pattern": "pattern",
     "Plan": "backend",
     "register": "registry",

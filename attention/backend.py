@@ -1,18 +1,21 @@
 """A backend: its limits, its plan and its call. It never falls back to another."""
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from importlib import import_module
+from importlib import import_module, metadata
 from importlib.util import find_spec
+from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
 
-from attnbench.attention.layout.bias import bucket_line, dense_bias
+from attnbench.attention.layout.bias import bucket_of_distance, dense_bias
 from attnbench.attention.layout.order import Order
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Buckets, Pattern
@@ -21,7 +24,10 @@ from attnbench.attention.problem import FEATURES, Problem
 
 @dataclass(frozen=True)
 class Plan:
-    """The last argument of a backend's call. It holds no document lengths, so new ones need no new graph."""
+    """What a backend prepares before the layers run, and the last argument of its call.
+
+    It holds no document lengths on the host, so new ones need no new graph.
+    """
 
     backend: "Backend"
     pattern: Pattern
@@ -31,53 +37,102 @@ class Plan:
     scale: float
     dropout: float
     dtype: torch.dtype
-    max_length: int  # no document is longer
-    offsets: Tensor | None = None  # int32 bounds of the documents in the flattened batch
+    width: int  # tokens in a row of queries
+    # Plugins replace these two by name, so they stay the stored form of `max_seqlen` and `cu_seqlens`.
+    max_length: int
+    offsets: Tensor | None = None
     mask: Tensor | None = None  # True where a query sees a key; broadcasts to [batch, heads, queries, keys]
     bias: Tensor | None = None  # added to the scaled scores; broadcasts likewise
     buckets: Tensor | None = None  # the bias bucket of each distance
-    key_order: Order | None = None  # these three where padded keys of another sequence are taken out
-    key_offsets: Tensor | None = None
-    max_keys: int | None = None
+    key_order: Order | None = None  # these three are set where padded keys of another sequence are taken out
+    cu_seqlens_k: Tensor | None = None
+    max_seqlen_k: int | None = None
     state: Any = None  # the backend's own
 
     @property
+    def cu_seqlens(self) -> Tensor | None:
+        """The int32 bounds of the documents in the flattened batch."""
+        return self.offsets
+
+    @property
+    def max_seqlen(self) -> int:
+        """No document is longer than this."""
+        return self.max_length
+
+    @property
     def orders(self) -> tuple[Order, Order, Order]:
-        """Of q, k and v."""
+        """The orders in which the backend takes q, k and v."""
         keys = self.order if self.key_order is None else self.key_order
         return self.order, keys, keys
 
     @property
-    def bounds(self) -> tuple[Tensor | None, Tensor | None, int, int]:
-        """As varlen kernels take them: the offsets of queries and of keys, and the most of each in a document."""
-        if self.max_keys is None:
-            return self.offsets, self.offsets, self.max_length, self.max_length
-        return self.offsets, self.key_offsets, self.max_length, self.max_keys
+    def varlen_arguments(self) -> tuple[Tensor | None, Tensor | None, int, int]:
+        """cu_seqlens_q, cu_seqlens_k, max_seqlen_q and max_seqlen_k, as varlen kernels take them."""
+        if self.max_seqlen_k is None:
+            return self.cu_seqlens, self.cu_seqlens, self.max_seqlen, self.max_seqlen
+        return self.cu_seqlens, self.cu_seqlens_k, self.max_seqlen, self.max_seqlen_k
 
-    def bind(self, bias: Tensor | None = None, mask: Tensor | None = None) -> "Plan":
-        """Add this forward pass's bias (a bucket table, or dense) and mask. Once a pass, not once a layer."""
-        if (bias is None) != (self.pattern.bias is None) or (mask is not None) != self.pattern.masked:
-            raise ValueError(f"the bias and mask passed are not those that {self.pattern} announces")
-        return self if bias is None and mask is None else self.backend.bind(self, bias, mask)
+    def with_documents(self, cu_seqlens: Tensor, max_seqlen: int) -> "Plan":
+        return replace(self, offsets=cu_seqlens, max_length=max_seqlen)
+
+    def bind(self, bias: Tensor | None = None, mask: Tensor | None = None, **others: Tensor | None) -> "Plan":
+        """Add the operands that the pattern announces. Layers that share them can share the result."""
+        given = {name: x for name, x in {"bias": bias, "mask": mask, **others}.items() if x is not None}
+        announced = [operand.name for operand in self.pattern.operands]
+        if sorted(given) != sorted(announced):
+            raise ValueError(f"{self.pattern} announces the tensors {announced}, and the call brings {list(given)}")
+        return self.backend.bind(self, given) if given else self
 
 
 class UnavailableError(RuntimeError):
     """A backend cannot be used for this; the message says why."""
 
-    def __init__(self, status: Literal["missing", "broken", "unsupported"], reason: str) -> None:
-        super().__init__(reason)
-        self.status = status
+    def __init__(
+        self, status: Literal["missing", "broken", "unsupported"], reason: str, *, backend: str | None = None
+    ) -> None:
+        super().__init__(f"{backend} cannot run this: {reason}" if backend else reason)
+        self.status, self.reason = status, reason
 
 
 @dataclass(frozen=True)
 class Library:
+    """A package beyond torch that a backend needs. Its version is recorded with every result."""
+
     name: str  # as pip knows it
     module: str
-    install: str
+    install: str  # the command
+    note: str = ""  # what else someone who installs it should know, for the docs
+
+    def version(self) -> str | None:
+        try:
+            return metadata.version(self.name)
+        except metadata.PackageNotFoundError:
+            return None
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """A family of kernels, as a profile recognises it."""
+
+    family: str  # its name in tables
+    pattern: str  # a regular expression that is found in their names, and in no other family's
+    generated: bool = False  # a compiler writes them for each call, so equal names do not mean equal code
+    fallback: str | None = None  # for an unfused path: what to say of any other backend that ends up there
+
+
+@dataclass(frozen=True)
+class Option:
+    """A setting of one backend."""
+
+    kind: type  # bool, int, float, str, or tuple for one whole number an axis
+    meaning: str
+    default: Any = None  # None leaves the choice to the backend
 
 
 @dataclass(frozen=True)
 class Limits:
+    """What a backend can do. A feature that it does not list is refused."""
+
     supports: Mapping[str, Set[str]]  # FEATURES, for each device type that it runs on
     only: str | None = None  # the feature without which it has nothing to offer
     half_on_cuda: bool = False
@@ -119,29 +174,41 @@ def _lacking(problem: Problem, supported: Set[str], where: str) -> list[str]:
     return [f"it does not do {' or '.join(lacking)}{where}"] if lacking else []
 
 
-@dataclass(frozen=True)
-class TileShapes:
-    """The boxes of a grid that a neighborhood kernel takes at a time. None leaves the choice to the backend."""
-
-    q: tuple[int, ...] | None = None
-    kv: tuple[int, ...] | None = None
-    backward_q: tuple[int, ...] | None = None
-    backward_kv: tuple[int, ...] | None = None
-
-
 class Backend(ABC):
+    """One implementation of some patterns. All that the harness knows of it is said by these attributes."""
+
     name: str
     summary: str
     limits: Limits
-    library: Library | None = None  # beyond torch; imported inside the methods, so that limits are known without it
-    runs: Set[str] | None = None  # the fused kernel families that it may launch; None if it cannot know
+    library: Library | None = None  # imported inside the methods, so that limits are known without it
+    kernels: Sequence[Kernels] | None = None  # the families that it may launch; None if it cannot know
+    options: Mapping[str, Option] = MappingProxyType({})
     computes_in_fp32 = False  # whatever the inputs' dtype; its rows then say so
-    tiles = TileShapes()  # `catalog.TILE_KEYS` says who reads which
+    tunes_itself = False  # it times its own kernels at first use, and keeps the fastest
+    fallback_hint: str | None = None  # what to try when it ran other kernels than its own
+    state_holds_shapes = True  # False if the `state` of a plan for whole rows serves any number of rows and tokens
+    _chosen: Mapping[str, Any] = MappingProxyType({})
 
-    def with_tiles(self, tiles: TileShapes) -> Self:
-        tiled = copy(self)
-        tiled.tiles = tiles
-        return tiled
+    def with_options(self, **chosen: Any) -> Self:
+        """A copy with these options set."""
+        for name, value in chosen.items():
+            if name not in self.options:
+                raise ValueError(f"{self.name} has no option {name}. It has: {', '.join(self.options) or 'none'}")
+            kind = self.options[name].kind
+            if type(value) is not kind and (kind, type(value)) != (float, int):
+                raise ValueError(f"{self.name}'s option {name} takes a {kind.__name__}, not {value!r}")
+        changed = copy(self)
+        changed._chosen = {**self._chosen, **chosen}
+        return changed
+
+    def option(self, name: str) -> Any:
+        return self._chosen[name] if name in self._chosen else self.options[name].default
+
+    def forget_tuning(self) -> None:
+        """Make a backend that tunes itself do so again. This one knows Triton's autotuner."""
+        if cache := os.environ.get("TRITON_CACHE_DIR"):
+            for choice in Path(cache).rglob("*.autotune.json"):
+                choice.unlink()
 
     def load(self) -> None:
         """Import the library, or raise UnavailableError."""
@@ -166,10 +233,10 @@ class Backend(ABC):
             self.load()
             reasons = self.limits.refuse_here(problem) or self.refuse(problem)
         if reasons:
-            raise UnavailableError("unsupported", f"{self.name} cannot run this: {'; '.join(reasons)}")
+            raise UnavailableError("unsupported", "; ".join(reasons), backend=self.name)
 
     def plan(self, problem: Problem, lengths: Lengths) -> Plan:
-        """Not compiled. Made once a run, or once a batch where lengths change. Assumes `require`."""
+        """Plan a problem that `require` has accepted. This runs outside the graph, once for each set of lengths."""
         pattern = problem.pattern
         if pattern.neighborhood and (lengths.width != pattern.neighborhood.tokens or lengths.batching != "fixed"):
             raise ValueError(f"a grid of {pattern.neighborhood.grid} needs whole rows of that many tokens")
@@ -182,45 +249,58 @@ class Backend(ABC):
             scale=problem.scale,
             dropout=pattern.dropout,
             dtype=problem.dtype,
+            width=lengths.width,
             max_length=lengths.width,
         )
         if isinstance(pattern.bias, Buckets):
-            plan = replace(plan, buckets=bucket_line(pattern.bias, lengths.width, problem.device))
+            plan = replace(plan, buckets=bucket_of_distance(pattern.bias, lengths.width, problem.device))
         return self.prepare(plan, problem, lengths)
 
     def refuse(self, problem: Problem) -> list[str]:
-        """Reasons that `limits` cannot express. The library is loaded."""
+        """Give the reasons against a problem that `limits` cannot express. The library is loaded by now."""
         return []
 
     def order(self, problem: Problem, lengths: Lengths) -> Order:
         return Order()
 
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
-        """Add what `call` needs: masks, block masks, offsets."""
+        """Add what `call` needs: masks, block masks, cu_seqlens."""
         return plan
 
-    def bind(self, plan: Plan, bias: Tensor | None, mask: Tensor | None) -> Plan:
-        """In the graph, once a forward pass. By default the bias is made dense."""
-        if bias is not None and plan.buckets is not None:
-            bias = dense_bias(bias, plan.buckets, plan.dtype)
-        if plan.mask is not None:
-            mask = plan.mask if mask is None else plan.mask & mask
-        return replace(plan, bias=bias, mask=mask)
+    def bind(self, plan: Plan, operands: dict[str, Any]) -> Plan:
+        """Put a call's operands into the plan. This runs in the graph. By default a bias table is made dense."""
+        bound = replace(plan, **operands)
+        if "bias" in operands and plan.buckets is not None:
+            bound = replace(bound, bias=dense_bias(operands["bias"], plan.buckets, plan.dtype))
+        if "mask" in operands and plan.mask is not None:
+            bound = replace(bound, mask=plan.mask & operands["mask"])
+        return bound
 
     def fits_any_shape(self, plan: Plan) -> bool:
         """Whether this plan of whole rows would also serve other numbers of rows and tokens."""
-        parts = (plan.pattern.neighborhood, plan.offsets, plan.mask, plan.bias, plan.buckets)
-        return all(part is None for part in parts) and isinstance(plan.state, bool | None)
+        parts = (plan.pattern.neighborhood, plan.cu_seqlens, plan.mask, plan.bias, plan.buckets)
+        return all(part is None for part in parts) and (plan.state is None or not self.state_holds_shapes)
 
-    def with_offsets(self, plan: Plan, offsets: Tensor, max_length: int) -> Plan | None:
-        """In the graph: a packed row's plan for other documents. None if that takes their lengths on the host."""
-        if plan.offsets is None or plan.mask is not None or plan.bias is not None or plan.state is not None:
+    def with_cu_seqlens(self, plan: Plan, cu_seqlens: Tensor, max_seqlen: int) -> Plan | None:
+        """Turn a packed row's plan into one for other documents, in the graph. None if that takes their lengths."""
+        if plan.cu_seqlens is None or plan.mask is not None or plan.bias is not None or plan.state is not None:
             return None
-        return replace(plan, offsets=offsets, max_length=max_length)
+        return plan.with_documents(cu_seqlens, max_seqlen)
 
     @abstractmethod
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         """[batch, tokens, heads, head_dim] in and out, in the plan's order."""
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, **operands: Tensor | None) -> Tensor:
+    """One whole call, on tensors that are in the plan's order."""
+    return plan.backend.call(q, k, v, plan.bind(**operands))
+
+
+def attend_in_order(q: Tensor, k: Tensor, v: Tensor, plan: Plan, **operands: Tensor | None) -> Tensor:
+    """One whole call, on tensors in the model's order, which are put into the plan's and back."""
+    queries, keys, values = plan.orders
+    return queries.leave(attend(queries.enter(q), keys.enter(k), values.enter(v), plan, **operands))
 
 
 def repeat_kv(x: Tensor, heads: int) -> Tensor:
@@ -233,6 +313,8 @@ _SHAPES = 8  # of rows without documents, as in a model whose stages have differ
 
 
 class Planner:
+    """Makes a backend's plans, and keeps the latest ones."""
+
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self._require = lru_cache(maxsize=64)(backend.require)

@@ -1,24 +1,17 @@
-"""Where redirected calls go, and how a backend gets past the redirection."""
+"""How a backend gets past the redirection of SDPA and flash-attn, to the real functions."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from attnbench.attention.intercept.router import Router
 
-
-class Target:
-    router: "Router | None" = None
+class Redirection:
+    active = False
     inside_plugin = False
 
 
-TARGET = Target()
-
-
-def router_in_charge() -> "Router | None":
-    return None if TARGET.inside_plugin else TARGET.router
+REDIRECTION = Redirection()
 
 
 def unredirected(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -27,10 +20,10 @@ def unredirected(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def call_plugin(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
     """A plugin's own calls to SDPA or flash-attn are meant for the real ones."""
-    if TARGET.router is None:
+    if not REDIRECTION.active:
         return function(*arguments)
-    TARGET.inside_plugin = True
+    REDIRECTION.inside_plugin = True
     try:
         return function(*arguments)
     finally:
-        TARGET.inside_plugin = False
+        REDIRECTION.inside_plugin = False

@@ -27,12 +27,9 @@ BUILT_IN = {
     "fused_bias": "fused",
     "fused_linear": "fused",
 }
-# The tile shapes that a backend lets you choose for a neighborhood.
-TILE_KEYS = {"flex": ("kv",)} | dict.fromkeys(
-    ("natten_cutlass", "natten_hopper"), ("q", "kv", "backward_q", "backward_kv")
-)
-# Those that time their own kernels at first use, and keep the fastest in Triton's cache.
-SELF_TUNING = frozenset({"fla"})
+
+# Kernels that have no backend, by the first number of the compute capability that they need.
+NOT_BUILT_IN = {9: "FlashAttention 3 and 4", 10: "FlashAttention 4"}
 
 
 def unknown_backend(name: str, known: Iterable[str]) -> str:

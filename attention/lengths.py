@@ -9,7 +9,7 @@ Batching = Literal["fixed", "padded", "packed"]
 
 @dataclass(frozen=True)
 class Lengths:
-    """Each row holds its documents from the left. Filler takes the rest, and no real token sees it."""
+    """Each row holds its documents from the left. Padding takes the rest, and no real token sees it."""
 
     rows: tuple[tuple[int, ...], ...]
     width: int
@@ -58,7 +58,7 @@ class Lengths:
 
     @property
     def tokens(self) -> int:
-        """Real tokens, without filler."""
+        """Real tokens, without padding."""
         return sum(map(sum, self.rows))
 
     @property
@@ -66,11 +66,11 @@ class Lengths:
         return [length for row in self.rows for length in row if length]
 
     def segments(self) -> Iterator[tuple[int, bool]]:
-        """The length of each document and of each run of filler, row after row, and whether it is real."""
+        """The length of each document and of each run of padding, row after row, and whether it is real."""
         for row in self.rows:
             yield from ((length, True) for length in row if length)
-            if filler := self.width - sum(row):
-                yield filler, False
+            if padding := self.width - sum(row):
+                yield padding, False
 
     def take(self, rows: slice) -> Self:
         return replace(self, rows=self.rows[rows], key_lengths=self.key_lengths and self.key_lengths[rows])

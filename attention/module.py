@@ -27,15 +27,17 @@ class Attention(nn.Module):
         plan: Plan | None = None,
         *,
         lengths: Lengths | None = None,
-        bias: Tensor | None = None,
-        mask: Tensor | None = None,
+        **operands: Tensor | None,
     ) -> Tensor:
-        """`bias` and `mask` are those that the pattern announces. A model that plans for itself passes `plan` alone."""
+        """`operands` are the tensors that the pattern announces, such as `bias` and `mask`.
+
+        A model that plans for itself passes `plan` alone.
+        """
         if plan is None:
             pattern = self.pattern if self.training else replace(self.pattern, dropout=0.0)
             documents = self.router.documents if lengths is None else self.router.documents_of(lengths)
-            return self.router.attend(q, k, v, pattern, bias=bias, mask=mask, documents=documents)
-        if lengths is not None or bias is not None or mask is not None:
+            return self.router.attend(q, k, v, pattern, documents=documents, **operands)
+        if lengths is not None or any(x is not None for x in operands.values()):
             raise ValueError("a plan already holds its lengths, bias and mask")
         if plan.dropout and not self.training:
             plan = replace(plan, dropout=0.0)

@@ -6,6 +6,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 
+class PatternError(ValueError):
+    """A value that a pattern cannot have. `field` names the one that is best changed."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
 @dataclass(frozen=True)
 class Neighborhood:
     """Each token of a 1D to 3D grid, in raster order, sees a window around itself, as NATTEN defines it.
@@ -22,19 +30,20 @@ class Neighborhood:
     def __post_init__(self) -> None:
         axes = len(self.grid)
         if not 1 <= axes <= 3:
-            raise ValueError(f"a neighborhood has 1 to 3 axes, not {axes}")
+            raise PatternError("grid", f"a neighborhood has 1 to 3 axes, not {axes}")
         for name, default in (("grid", 0), ("kernel", 0), ("dilation", 1), ("stride", 1), ("causal", False)):
             values = tuple(getattr(self, name)) or (default,) * axes
             if len(values) != axes:
-                raise ValueError(f"{name} has {len(values)} entries, but the grid has {axes} axes")
+                raise PatternError(name, f"{name} has {len(values)} entries, but the grid has {axes} axes")
             object.__setattr__(self, name, values)
         for axis, (size, kernel, dilation, stride, _) in enumerate(self.axes):
             if min(kernel, dilation, stride) < 1:
-                raise ValueError(f"kernel, dilation and stride must be at least 1 on axis {axis}")
+                raise PatternError("kernel", f"kernel, dilation and stride must be at least 1 on axis {axis}")
             if stride > kernel:
-                raise ValueError(f"stride {stride} is larger than kernel {kernel} on axis {axis}")
+                raise PatternError("stride", f"stride {stride} is larger than kernel {kernel} on axis {axis}")
             if kernel * dilation > size:
-                raise ValueError(f"kernel {kernel} × dilation {dilation} exceeds the {size} tokens of axis {axis}")
+                message = f"kernel {kernel} × dilation {dilation} exceeds the {size} tokens of axis {axis}"
+                raise PatternError("kernel", message)
 
     @property
     def axes(self) -> list[tuple[int, int, int, int, bool]]:
@@ -74,6 +83,17 @@ class Buckets:
         return bucket + (half if distance > 0 else 0)
 
 
+@dataclass(frozen=True)
+class Operand:
+    """A tensor that a call brings besides q, k and v. A backend finds it in the plan's field of the same name."""
+
+    name: str
+    shape: tuple[int | Literal["rows", "heads", "queries", "keys"], ...]
+    values: Literal["normal", "mask", "additive mask"]  # what the check fills it with
+    trained: bool = False  # the check then compares its gradient too
+    weight: bool = False  # it is a parameter, and stays fp32 under mixed precision
+
+
 @dataclass(frozen=True, kw_only=True)
 class Pattern:
     """Which keys a query sees, and how it weighs them."""
@@ -100,3 +120,38 @@ class Pattern:
             raise ValueError("a neighborhood has its own causal axes, and takes no window, bias or mask")
         if self.score == "linear" and (self.bias or self.scale or self.dropout):
             raise ValueError("linear attention takes no bias, scale or dropout")
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        """The tensors that each call of this pattern brings."""
+        found = []
+        if isinstance(self.bias, Buckets):
+            found.append(Operand("bias", (self.bias.count, "heads"), "normal", trained=True, weight=True))
+        elif self.bias == "dense":
+            found.append(Operand("bias", (1, "heads", "queries", "keys"), "normal", trained=True))
+        elif self.bias == "constant":
+            found.append(Operand("bias", (1, 1, "queries", "keys"), "additive mask"))
+        if self.masked:
+            found.append(Operand("mask", ("rows", 1, "queries", "keys"), "mask"))
+        return tuple(found)
+
+    @property
+    def limits_span(self) -> bool:
+        """Whether a query's place in its document decides which of the document's keys it sees."""
+        return self.causal or self.window is not None
+
+    @property
+    def needs_mask(self) -> bool:
+        """Whether a kernel needs more than a causal flag to know which keys of a whole row a query sees."""
+        return self.window is not None or self.neighborhood is not None or self.masked
+
+    @property
+    def hides_padding(self) -> bool:
+        """Whether no real query looks to the right of itself, which is where padding lies."""
+        return self.causal
+
+    @property
+    def test_score_deviation(self) -> float | None:
+        """The deviation of the scaled scores that shows this pattern's faults. None asks for positive q and k."""
+        # A sharper softmax would hide all keys but one.
+        return None if self.score == "linear" else 1.0

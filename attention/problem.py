@@ -1,10 +1,11 @@
 """One attention computation as a model poses it: all that refusal, the check and the FLOP count need."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
-from attnbench.attention.lengths import Batching
+from attnbench.attention.lengths import Batching, Lengths
 from attnbench.attention.pattern import Pattern
 
 # What a problem can ask for beyond plain, full softmax attention.
@@ -54,6 +55,21 @@ class Problem:
         return self.dtype in (torch.float16, torch.bfloat16)
 
     @property
+    def needs_mask(self) -> bool:
+        """Whether a kernel that knows nothing of documents needs more than a causal flag."""
+        visible_padding = self.batching == "padded" and not self.pattern.hides_padding
+        return self.pattern.needs_mask or self.batching == "packed" or self.padded_keys or visible_padding
+
+    @property
+    def gradients_cancel(self) -> bool:
+        """Whether a row of dq or dk can be far smaller than the two terms whose difference it is.
+
+        They are the numerator's part less the normaliser's, and with one key those are equal. Softmax's are then small
+        beside a typical row, unless few queries share many keys.
+        """
+        return self.pattern.score == "linear" or self.padded_keys
+
+    @property
     def features(self) -> frozenset[str]:
         pattern = self.pattern
         asked = {
@@ -71,3 +87,25 @@ class Problem:
             "padded_keys": self.padded_keys,
         }
         return frozenset(name for name, value in asked.items() if value)
+
+
+Strides = tuple[tuple[int, ...], ...]
+# What tells a call where its sequences end: a plan that the model made for all its layers, the tensors' shapes, the
+# batch's lengths on the host, or a tensor on the device.
+Bounds = Literal["plan", "rows", "documents", "cu_seqlens"]
+
+
+@dataclass(frozen=True)
+class Call:
+    """Attention as a workload calls it: enough to repeat the call without the workload."""
+
+    problem: Problem
+    lengths: Lengths
+    strides: Strides = ()  # of q, k and v; empty where they are contiguous
+    count: int = 1  # in one forward pass
+    bounds: Bounds = "plan"
+
+    @property
+    def shares_plan(self) -> bool:
+        """Whether the order is entered and the operands are bound once a forward pass, and not in every call."""
+        return self.bounds == "plan"

@@ -1,19 +1,20 @@
 """Backends by name: the built-in ones, users' own, and those of installed packages."""
 
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.metadata import entry_points
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 
-from attnbench.attention.backend import Backend, Limits, Plan, UnavailableError
+from attnbench.attention.backend import Backend, Kernels, Library, Limits, Option, Plan, UnavailableError
+from attnbench.attention.backends import varlen
 from attnbench.attention.bypass import call_plugin
 from attnbench.attention.catalog import BUILT_IN, ENTRY_POINT_GROUP, unknown_backend
-from attnbench.attention.layout import varlen
 from attnbench.attention.layout.masks import dense_mask
+from attnbench.attention.layout.order import Order
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import FEATURES, Problem
 
@@ -22,49 +23,119 @@ Function = TypeVar("Function", bound=Callable[[Tensor, Tensor, Tensor, Plan], Te
 _registered: dict[str, Backend] = {}
 
 
+@dataclass(frozen=True)
+class _Hooks:
+    """The optional methods of a backend, as a plugin's functions."""
+
+    refuse: Callable[[Problem], Iterable[str]] | None
+    order: Callable[[Problem, Lengths], Order] | None
+    prepare: Callable[[Plan, Problem, Lengths], Any] | None
+
+
 class FunctionBackend(Backend):
-    def __init__(self, name: str, function: Callable[[Tensor, Tensor, Tensor, Plan], Tensor], limits: Limits) -> None:
-        self.name, self.function, self.limits = name, function, limits
+    """What `register` makes of a function."""
+
+    def __init__(self, name: str, function: Callable[[Tensor, Tensor, Tensor, Plan], Tensor], hooks: _Hooks) -> None:
+        self.name, self.function, self.hooks = name, function, hooks
         self.summary = (function.__doc__ or "a plugin").strip().partition("\n")[0]
 
     def refuse(self, problem: Problem) -> list[str]:
         if problem.pattern.bias == "constant" and "bias" not in self.limits.features:
             return ["this mask is additive and comes as plan.bias, so `supports` must name `bias` too"]
-        return []
+        reasons = self.hooks.refuse(problem) if self.hooks.refuse else None
+        return [reasons] if isinstance(reasons, str) else list(reasons or ())
+
+    def order(self, problem: Problem, lengths: Lengths) -> Order:
+        return self.hooks.order(problem, lengths) if self.hooks.order else Order()
 
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
         if lengths.batching != "fixed":
             plan = varlen.planned(plan, lengths, problem.device)
-        beyond_causal = problem.features & {"window", "padded", "packed", "neighborhood", "mask"}
-        if problem.padded_keys or (beyond_causal and "mask" in self.limits.features):
+        # Released plugins get a mask with causal padded batches too, though they would be right without.
+        wants_mask = problem.needs_mask or problem.features & {"padded", "mask"}
+        if problem.padded_keys or (wants_mask and "mask" in self.limits.features):
             plan = replace(plan, mask=dense_mask(problem.pattern, lengths, problem.device))
-        return plan
+        return replace(plan, state=self.hooks.prepare(plan, problem, lengths)) if self.hooks.prepare else plan
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         return call_plugin(self.function, q, k, v, plan)
 
 
-def register(name: str, *, supports: Iterable[str] = (), only: str | None = None) -> Callable[[Function], Function]:
+def register(
+    name: str,
+    *,
+    supports: Iterable[str] | Mapping[str, Iterable[str]] = (),
+    only: str | None = None,
+    half_on_cuda: bool = False,
+    max_head_dim: int | None = None,
+    head_dim_multiple: int = 1,
+    equal_head_dims: bool = False,
+    capability: tuple[int, int] = (0, 0),
+    library: Library | None = None,
+    kernels: Iterable[Kernels] | None = None,
+    options: Mapping[str, Option] | None = None,
+    computes_in_fp32: bool = False,
+    tunes_itself: bool = False,
+    fallback_hint: str | None = None,
+    unpads: bool = False,
+    refuse: Callable[[Problem], Iterable[str]] | None = None,
+    prepare: Callable[[Plan, Problem, Lengths], Any] | None = None,
+) -> Callable[[Function], Function]:
     """Make `function(q, k, v, plan)` a backend.
 
-    `supports` names what it does beyond plain, full softmax attention; anything else is refused. `only` names the one
-    feature that it cannot do without.
+    `supports` names what it does beyond plain, full softmax attention, for all devices or for "cpu" and "cuda" each.
+    Anything else is refused. The keywords up to `capability` are the fields of `Limits`, and those up to
+    `fallback_hint` are the attributes of `Backend`. With `unpads`, padded batches come as one row without the padding.
+    `refuse` gives further reasons against a problem. `prepare` runs outside the graph, and its result is `plan.state`.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", name) or name == "all":
         raise ValueError(f'a backend name is made of a-z, 0-9 and _, and is not "all"; got {name!r}')
     if only is not None and not isinstance(only, str):
         (only,) = only  # written like `supports`, as a set of one
-    features = ({supports} if isinstance(supports, str) else set(supports)) | ({only} if only else set())
-    if unknown := features - FEATURES.keys():
-        raise ValueError(f'backend "{name}" names unknown features {sorted(unknown)}; there are {list(FEATURES)}')
+    features = _features_by_device(name, supports, only)
+    limits = Limits(features, only, half_on_cuda, max_head_dim, head_dim_multiple, equal_head_dims, capability)
+    if unpads and (limits.features & {"mask", "bias"}):
+        raise ValueError(f'backend "{name}" unpads, so it cannot take a mask or a bias: those are for padded rows')
 
     def add(function: Function) -> Function:
         if name in BUILT_IN or name in _registered:
             raise ValueError(f'there already is a backend named "{name}"')
-        _registered[name] = FunctionBackend(name, function, Limits({"cpu": features, "cuda": features}, only))
+        backend = FunctionBackend(name, function, _Hooks(refuse, _unpadded if unpads else None, prepare))
+        backend.limits, backend.library, backend.options = limits, library, dict(options or {})
+        backend.kernels = None if kernels is None else tuple(kernels)
+        backend.computes_in_fp32, backend.tunes_itself = computes_in_fp32, tunes_itself
+        backend.fallback_hint = fallback_hint
+        _registered[name] = backend
         return function
 
     return add
+
+
+def _unpadded(problem: Problem, lengths: Lengths) -> Order:
+    return varlen.unpad(lengths, problem.device)
+
+
+def _features_by_device(
+    name: str, supports: Iterable[str] | Mapping[str, Iterable[str]], only: str | None
+) -> dict[str, set[str]]:
+    by_device = isinstance(supports, Mapping) and supports.keys() & {"cpu", "cuda"}
+    named = supports if by_device and isinstance(supports, Mapping) else {"cpu": supports}
+    found = {device: {listed} if isinstance(listed, str) else set(listed) for device, listed in named.items()}
+    if not by_device:
+        found["cuda"] = found["cpu"]
+    if devices := found.keys() - {"cpu", "cuda"}:
+        raise ValueError(f'backend "{name}" names the devices {sorted(devices)}; there are "cpu" and "cuda"')
+    for features in found.values():
+        if only:
+            features.add(only)
+        if unknown := features - FEATURES.keys():
+            raise ValueError(f'backend "{name}" names unknown features {sorted(unknown)}; there are {list(FEATURES)}')
+    return found
+
+
+def known_backends() -> list[Backend]:
+    """The built-in backends and those registered so far. A package's are only loaded once they are asked for."""
+    return [get_backend(name) for name in dict.fromkeys([*BUILT_IN, *_registered])]
 
 
 def backend_names() -> list[str]:

@@ -1,19 +1,18 @@
 """`attnbench.run` and `attnbench.load`, for notebooks and scripts."""
 
-import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
-from attnbench.cli.commands import write_report
-from attnbench.cli.progress import TerminalProgress
 from attnbench.config.experiment import Experiment
 from attnbench.report.flat import records
 from attnbench.report.markdown import markdown
+from attnbench.report.progress import TerminalProgress
 from attnbench.results import store
 from attnbench.results.record import Results
+from attnbench.results.store import write_whole
 from attnbench.runner.folder import RunFolder
 from attnbench.runner.run import run_experiment
 
@@ -35,13 +34,16 @@ def load(path: str | Path) -> Run:
 
 
 def run(config: str | Path | Mapping[str, Any], *overrides: str, out: str | Path | None = None) -> Run:
-    """As `attnbench run`. `config` may also be a dict. Bad input raises InputError."""
+    """Do what `attnbench run` does. `config` may also be a dict. Bad input raises InputError."""
     experiment = Experiment(config, overrides)
     folder = RunFolder(Path(out)) if out else RunFolder.unused(experiment.name)
-    if isinstance(config, Mapping):
-        command = f"attnbench.run({', '.join(map(repr, (dict(config), *overrides)))})"
-    else:
-        command = shlex.join(["attnbench", "run", str(config), *overrides])
     with TerminalProgress(Console(stderr=True)) as progress:
-        write_report(run_experiment(experiment, folder, command, progress), folder)
+        write_report(run_experiment(experiment, folder, progress), folder)
     return load(folder.path)
+
+
+def write_report(results: Results, folder: RunFolder) -> Path:
+    from attnbench.report import html  # matplotlib takes a second to import, and a bad config should fail at once
+
+    write_whole(file := folder.path / html.FILE_NAME, html.render([results]))
+    return file

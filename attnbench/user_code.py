@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from attnbench.attention.intercept.flash_calls import importable
+from attnbench.attention.registry import known_backends
 from attnbench.config.workloads import split_function
 from attnbench.errors import InputError
 from attnbench.settings import did_you_mean
@@ -25,7 +26,8 @@ def run_file(path: Path) -> ModuleType:
     name = path.stem.replace(".", "_")
     if (loaded := sys.modules.get(name)) and getattr(loaded, "__file__", None) == str(path):
         return loaded
-    if loaded or name in sys.stdlib_module_names or name in ("flash_attn", "xformers", "natten", "triton", "fla"):
+    libraries = {backend.library.module.partition(".")[0] for backend in known_backends() if backend.library}
+    if loaded or name in sys.stdlib_module_names or name in libraries:
         name += "_" + hashlib.sha256(bytes(path)).hexdigest()[:8]
     if any(isinstance(node, ast.ImportFrom) and node.level for node in _statements(path)):
         name = f"{_package_of(path)}.{name}"
@@ -78,7 +80,7 @@ def function_named(name: str, section: str) -> Callable[..., Any]:
     if not callable(found := getattr(module, function, None)):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         raise InputError(
-            f'{section}.name: {Path(file).name} has no function "{function}". {did_you_mean(function, own)}'
+            f'{Path(file).name} has no function "{function}". {did_you_mean(function, own)}', key=f"{section}.name"
         )
     return found  # type: ignore[no-any-return]
 
@@ -87,5 +89,5 @@ def call_with(function: Callable[..., Any], arguments: Mapping[str, Any], sectio
     try:
         inspect.signature(function).bind(**arguments)
     except TypeError as error:
-        raise InputError(f"{section}.args: {function.__name__}{inspect.signature(function)}: {error}") from None
+        raise InputError(f"{function.__name__}{inspect.signature(function)}: {error}", key=f"{section}.args") from None
     return function(**arguments)

@@ -45,7 +45,7 @@ def main(folder: str, *backends: str) -> None:
         share = cell.profile.attention_share
         assert share is not None
         difference = f"{100 * (share - saved):+.1f} points"
-        waits = ", but it waits for the host" * any(finding.kind == "launch_bound" for finding in cell.findings)
+        waits = ", but it waits for the host" if any(each.kind == "launch_bound" for each in cell.findings) else ""
         print(f"{cell.config.attention}, {mode}: profile {share:.1%}, saved {saved:.1%} ({difference}){waits}")
 
 

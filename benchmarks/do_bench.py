@@ -9,9 +9,8 @@ from pathlib import Path
 
 import torch
 
-from attnbench.loop.trainer import Feed, PlainLoop
 from attnbench.results.store import load
-from attnbench.workloads.build import make_subject
+from attnbench.workloads.build import make_workload
 
 
 def main(folder: str) -> None:
@@ -23,10 +22,10 @@ def main(folder: str) -> None:
     for cell in load(folder).cells:
         if not cell.metrics or cell.metrics.step_ms < 1:
             continue
-        subject = make_subject(cell.sized_config, torch.device("cuda", 0), Path(folder) / "cache")
-        subject.use(subject.backend)
-        batches = subject.batches(0)
-        step = partial(PlainLoop(subject, Feed(batches)).step, batches[0])
+        workload = make_workload(cell.sized_config, torch.device("cuda", 0), Path(folder) / "cache")
+        workload.use(workload.backend)
+        batches = workload.batches(0)
+        step = partial(workload.step, batches[0])
         theirs, ours = do_bench(step, warmup=100, rep=300, return_mode="median"), cell.metrics.step_ms
         label = f"{cell.config.attention}, {cell.config.data.seq_len} tokens"
         print(f"{label}: {ours:.3f} ms, do_bench {theirs:.3f} ({ours / theirs - 1:+.1%})")

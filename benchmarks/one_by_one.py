@@ -19,14 +19,15 @@ WARM_UP = 5
 def time_cell(folder: str, number: str, scratch: str) -> None:
     import torch
 
-    from attnbench.loop.trainer import Feed, TrainingLoop
+    from attnbench.loop.feed import Feed
+    from attnbench.loop.trainer import TrainingLoop
     from attnbench.timing.timer import Clock
-    from attnbench.workloads.build import make_subject
+    from attnbench.workloads.build import make_workload
 
     results = load(folder)
     cell, device = results.cells[int(number)], torch.device(results.environment.device.type, 0)
-    subject, count = make_subject(cell.sized_config, device, Path(scratch) / "data"), len(cell.trials[0].step_ms)
-    subject.use(subject.backend)
+    workload, count = make_workload(cell.sized_config, device, Path(scratch) / "data"), len(cell.trials[0].step_ms)
+    workload.use(workload.backend)
 
     def steps() -> Iterator[None]:
         yield from [None] * WARM_UP
@@ -35,7 +36,7 @@ def time_cell(folder: str, number: str, scratch: str) -> None:
         rate = count / (Clock(device).settled() - start)
         print(f"{cell.config.attention}, {cell.config.compile.mode}: {rate:.1f} it/s", end="", flush=True)
 
-    TrainingLoop(subject, Feed(subject.batches(0))).run(steps())
+    TrainingLoop(workload, Feed(workload.batches(0))).run(steps())
 
 
 def main(folder: str) -> None:

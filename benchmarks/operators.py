@@ -13,11 +13,10 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from attnbench.attention import Buckets, Lengths, Neighborhood, Pattern
-from attnbench.attention.backend import UnavailableError
-from attnbench.attention.check.case import Bench, operator
+from attnbench.attention.backend import UnavailableError, attend
+from attnbench.attention.check.case import Case, differentiate, step_arguments
 from attnbench.attention.problem import Problem
 from attnbench.attention.registry import get_backend
-from attnbench.workloads.operator import differentiate, operator_inputs
 
 BIAS = dict.fromkeys(("fused_bias", "flex", "sdpa", "xformers"), Pattern(bias=Buckets(), scale=1.0))
 LINEAR = dict.fromkeys(("fused_linear", "fla", "fast_transformers"), Pattern(score="linear", causal=True))
@@ -40,9 +39,9 @@ def stepper(name: str, pattern: Pattern, rows: int, tokens: int, heads: int, qk_
     device, backend = torch.device("cuda", 0), get_backend(name)
     problem = Problem(pattern, heads, heads, qk_dim, 64, torch.bfloat16, device)
     backend.require(problem)
-    bench = Bench(backend, problem, Lengths.fixed(rows, tokens))
-    arguments, gradient = operator_inputs(bench, reordered=True)
-    return lambda: differentiate(operator(**arguments), arguments, gradient)
+    case = Case(backend, problem, Lengths.fixed(rows, tokens))
+    arguments, gradient = step_arguments(case)
+    return lambda: differentiate(attend(**arguments), arguments, gradient)
 
 
 def launch_ms(step: Callable[[], None]) -> float:

@@ -1,21 +1,28 @@
-"""Prints the table in backends.md from the backends' own limits: python docs/backends_table.py"""
+"""Writes the tables in backends.md from what the backends say of themselves: python docs/backends_table.py"""
 
+import re
+from collections.abc import Set
+from pathlib import Path
+
+from attnbench.attention.backend import Backend, Library
 from attnbench.attention.catalog import BUILT_IN
 from attnbench.attention.problem import FEATURES
 from attnbench.attention.registry import get_backend
 
+PAGE = Path(__file__).with_name("backends.md")
 
-def table() -> str:
+
+def what_each_does(backends: list[Backend]) -> list[str]:
     lines = ["| backend | what it is | on a GPU | on CPU |", "|---|---|---|---|"]
-    for backend in map(get_backend, BUILT_IN):
+    for backend in backends:
         limits = backend.limits
         half = "; bf16 or fp16" if limits.half_on_cuda else ""
         supports = [_in_words(limits.supports.get(device), limits.only) for device in ("cuda", "cpu")]
         lines.append(f"| `{backend.name}` | {backend.summary} | {supports[0]}{half} | {supports[1]} |")
-    return "\n".join(lines)
+    return lines
 
 
-def _in_words(supported: set[str] | None, only: str | None) -> str:
+def _in_words(supported: Set[str] | None, only: str | None) -> str:
     if supported is None:
         return "no"
     lacking = [name for name in FEATURES if name not in supported]
@@ -25,5 +32,24 @@ def _in_words(supported: set[str] | None, only: str | None) -> str:
     return f"only {only}, with {named}" if only else named
 
 
+def libraries(backends: list[Backend]) -> list[str]:
+    users: dict[Library, list[str]] = {}
+    for backend in backends:
+        if backend.library:
+            users.setdefault(backend.library, []).append(f"`{backend.name}`")
+    rows = [f"| {', '.join(names)} | `{library.install}` | {library.note} |" for library, names in users.items()]
+    return ["| backends | command | note |", "|---|---|---|", *rows]
+
+
+def current_page() -> str:
+    """The page, with each table replaced by the one that has the same heading."""
+    page, backends = PAGE.read_text(encoding="utf-8"), [get_backend(name) for name in BUILT_IN]
+    for lines in (what_each_does(backends), libraries(backends)):
+        table = re.search(re.escape(lines[0]) + r"(\n\|.*)+", page)
+        assert table, f"{PAGE.name} has no table that starts with {lines[0]}"
+        page = page.replace(table[0], "\n".join(lines))
+    return page
+
+
 if __name__ == "__main__":
-    print(table())
+    PAGE.write_text(current_page(), encoding="utf-8")

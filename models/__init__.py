@@ -1,1 +1,1 @@
-"""The reference models. Each is one file; `settings` holds their sizes, without torch."""
+"""The built-in models. Each is one file; `settings` holds their sizes, without torch."""

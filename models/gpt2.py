@@ -10,6 +10,7 @@ from attnbench.models.fast.loss import IGNORE
 from attnbench.models.layers import (
     Block,
     Blocks,
+    Model,
     SelfAttention,
     Vocabulary,
     init_like_gpt2,
@@ -21,7 +22,7 @@ from attnbench.models.settings import GPT2Settings
 MIN_POSITIONS = 1024
 
 
-class GPT2(nn.Module):
+class GPT2(Model):
     def __init__(self, settings: GPT2Settings, seq_len: int = MIN_POSITIONS) -> None:
         super().__init__()
         self.settings = settings
@@ -54,7 +55,6 @@ class GPT2(nn.Module):
         return self.vocabulary.logits(self.hidden(input_ids, positions, plan))
 
     def flops(self, lengths: Lengths) -> int:
-        """Of the matmuls in one forward pass over the real tokens."""
         weights = matmul_weights(self.blocks) + self.settings.vocab * self.settings.width
         return 2 * weights * lengths.tokens + len(self.blocks) * forward_flops(self.problem, lengths)
 

@@ -1,4 +1,4 @@
-"""What the reference models share."""
+"""What the built-in models share."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -30,6 +30,24 @@ class Blocks(nn.ModuleList):
         for block in self:
             x = checkpoint(block, x, *shared, use_reentrant=False) if self.checkpointing else block(x, *shared)
         return x
+
+
+class Model(nn.Module):
+    """What the harness asks of a built-in model. Its `forward` gives the loss of a batch's tensors and `plan`."""
+
+    problem: Problem
+    blocks: Blocks
+
+    def flops(self, lengths: Lengths) -> int:
+        """Count the FLOPs of the matmuls in one forward pass over the real tokens."""
+        raise NotImplementedError
+
+    def before_step(self, step: int) -> None:
+        """Do any upkeep between optimizer steps, outside the graph."""
+
+    def notes(self) -> list[str]:
+        """Say what a reader of this model's figures should know."""
+        return []
 
 
 class SelfAttention(nn.Module):

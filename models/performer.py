@@ -13,6 +13,7 @@ from attnbench.models.layers import (
     MASKED_SHARE,
     Block,
     Blocks,
+    Model,
     SelfAttention,
     Vocabulary,
     at_masked,
@@ -77,7 +78,7 @@ def favor_error(count: int, dim: int, score_spread: float, tokens: int = 512, dr
     return float(torch.stack(errors).mean())
 
 
-class Performer(nn.Module):
+class Performer(Model):
     def __init__(self, settings: PerformerSettings, seq_len: int) -> None:
         super().__init__()
         self.settings = settings
@@ -130,7 +131,6 @@ class Performer(nn.Module):
         ]
 
     def flops(self, lengths: Lengths) -> int:
-        """Of the matmuls in one forward pass over the real tokens."""
         settings = self.settings
         weights = matmul_weights(self.blocks)
         weights += round((1 if settings.causal else MASKED_SHARE) * settings.vocab * settings.width)

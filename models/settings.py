@@ -1,14 +1,39 @@
-"""The sizes and presets of the reference models."""
+"""The sizes and presets of the built-in models."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
 
-from attnbench.attention.pattern import Buckets, Neighborhood
+from attnbench.attention.pattern import Buckets, Neighborhood, PatternError
 from attnbench.settings import Count, Listed, Lowered, Named, Rate, SettingError, Settings, did_you_mean
 
 
-class TransformerSettings(Settings):
+class WorkloadSettings(Settings):
+    """What the harness asks of the settings under `model` or `op`."""
+
+    @property
+    def title(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def token_grid(self) -> tuple[int, ...] | None:
+        """The grid that the tokens lie on. Without one, they are rows of `data.seq_len`."""
+        return None
+
+    @property
+    def neighborhood(self) -> Neighborhood | None:
+        return None
+
+    def idle_keys(self) -> dict[str, str]:
+        """The keys that have no effect beside the others' values, each with the reason."""
+        return {}
+
+    def with_classes(self, classes: int) -> Self:
+        """These settings for data that has so many classes."""
+        return self
+
+
+class TransformerSettings(WorkloadSettings):
     presets: ClassVar[dict[str, dict[str, Any]]]
 
     name: str
@@ -31,9 +56,22 @@ class TransformerSettings(Settings):
             raise SettingError("preset", f'unknown preset "{values["preset"]}". {did_you_mean(preset, cls.presets)}')
         return cls.presets[preset] | values | {"preset": preset}
 
+    @property
+    def title(self) -> str:
+        return f"{self.name}-{self.preset}"
+
     def _require_whole_heads(self) -> None:
         if self.width % self.heads:
             raise SettingError("heads", f"width {self.width} cannot be split into {self.heads} heads")
+
+
+class LanguageSettings(TransformerSettings):
+    vocab: Count
+
+    @property
+    def objective(self) -> Literal["next", "masked"]:
+        """Which tokens the model predicts."""
+        return "next"
 
 
 def require_whole_groups(heads: int, kv_heads: int | None) -> None:
@@ -41,7 +79,7 @@ def require_whole_groups(heads: int, kv_heads: int | None) -> None:
         raise SettingError("kv_heads", f"{heads} heads cannot be grouped over {kv_heads} KV heads")
 
 
-class GPT2Settings(TransformerSettings):
+class GPT2Settings(LanguageSettings):
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         "tiny": {"layers": 2, "heads": 2, "width": 128, "vocab": 512},
         "small": {"layers": 12, "heads": 12, "width": 768},
@@ -65,7 +103,7 @@ class GPT2Settings(TransformerSettings):
         return self
 
 
-class T5Settings(TransformerSettings):
+class T5Settings(LanguageSettings):
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         "tiny": {"layers": 2, "heads": 2, "width": 128, "vocab": 512},
         "small": {"layers": 6, "heads": 8, "width": 512},
@@ -88,6 +126,15 @@ class T5Settings(TransformerSettings):
     """Rows of the bias table."""
     max_distance: Count = 128
     """From here on, all distances share a bucket."""
+
+    @property
+    def objective(self) -> Literal["next", "masked"]:
+        return "masked"
+
+    def idle_keys(self) -> dict[str, str]:
+        return (
+            {} if self.position == "bias" else dict.fromkeys(("buckets", "max_distance"), "it needs `position: bias`")
+        )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -119,9 +166,8 @@ def neighborhood_of(grid: tuple[int, ...], kernel: tuple[int, ...] | None, *othe
     per_axis: Any = [x * len(grid) if len(x) == 1 else x for x in (kernel, *others)]
     try:
         return Neighborhood(grid, *per_axis)
-    except ValueError as error:
-        key = str(error).partition(" ")[0]
-        raise SettingError(key if key in ("dilation", "stride", "causal") else "kernel_size", str(error)) from None
+    except PatternError as error:
+        raise SettingError("kernel_size" if error.field == "kernel" else error.field, str(error)) from None
 
 
 class VideoSettings(TransformerSettings):
@@ -151,6 +197,16 @@ class VideoSettings(TransformerSettings):
     def neighborhood(self) -> Neighborhood | None:
         return neighborhood_of(self.grid, self.kernel_size, self.dilation, self.stride, self.causal)
 
+    @property
+    def token_grid(self) -> tuple[int, ...]:
+        return self.grid
+
+    def idle_keys(self) -> dict[str, str]:
+        return {} if self.kernel_size else dict.fromkeys(("dilation", "stride", "causal"), "`kernel_size` is full")
+
+    def with_classes(self, classes: int) -> Self:
+        return self if "classes" in self.model_fields_set else self.model_copy(update={"classes": classes})
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         self._require_whole_heads()
@@ -162,7 +218,7 @@ def _feature_map(value: Any) -> Any:
     return str(value).strip().lower().removesuffix("+1").removesuffix("+")
 
 
-class PerformerSettings(TransformerSettings):
+class PerformerSettings(LanguageSettings):
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         "tiny": {"layers": 2, "heads": 2, "width": 128, "vocab": 512, "features": 64},
         "small": {"layers": 4, "heads": 16, "width": 1024},
@@ -180,6 +236,15 @@ class PerformerSettings(TransformerSettings):
     """Optimizer steps between two draws of them."""
     causal: bool = True
     """Predict the next token; otherwise look both ways and predict masked ones."""
+
+    @property
+    def objective(self) -> Literal["next", "masked"]:
+        return "next" if self.causal else "masked"
+
+    def idle_keys(self) -> dict[str, str]:
+        if self.feature_map == "favor":
+            return {}
+        return dict.fromkeys(("features", "redraw_interval"), "it needs `feature_map: favor`")
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -8,7 +8,7 @@ from attnbench.attention import Attention, Buckets, Lengths, Pattern, Plan
 from attnbench.attention.flops import forward_flops
 from attnbench.attention.problem import Problem
 from attnbench.models.fast.folding import gelu
-from attnbench.models.layers import MASKED_SHARE, Blocks, Vocabulary, at_masked, matmul_weights, plan_for
+from attnbench.models.layers import MASKED_SHARE, Blocks, Model, Vocabulary, at_masked, matmul_weights, plan_for
 from attnbench.models.settings import T5Settings
 
 Rotation = tuple[Tensor, Tensor]
@@ -62,7 +62,7 @@ class Block(nn.Module):
         return x + self.dropout(self.down(self.dropout(hidden)))  # type: ignore[no-any-return]
 
 
-class T5Encoder(nn.Module):
+class T5Encoder(Model):
     def __init__(self, settings: T5Settings) -> None:
         super().__init__()
         self.settings = settings
@@ -98,7 +98,6 @@ class T5Encoder(nn.Module):
         return self.hidden(input_ids, torch.arange(width, device=input_ids.device).expand(rows, -1), plan)
 
     def flops(self, lengths: Lengths) -> int:
-        """Of the matmuls in one forward pass over the real tokens."""
         weights = matmul_weights(self.blocks) + round(MASKED_SHARE * self.settings.vocab * self.settings.width)
         return 2 * weights * lengths.tokens + len(self.blocks) * forward_flops(self.problem, lengths)
 

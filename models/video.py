@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 from attnbench.attention import Lengths, Pattern, Plan
 from attnbench.attention.flops import forward_flops
 from attnbench.attention.problem import Problem
-from attnbench.models.layers import Block, Blocks, SelfAttention, init_like_gpt2, matmul_weights
+from attnbench.models.layers import Block, Blocks, Model, SelfAttention, init_like_gpt2, matmul_weights
 from attnbench.models.settings import VideoSettings
 
 
@@ -33,7 +33,7 @@ class Tubelets(nn.Module):
         return self.project(pixels / 127.5 - 1) + position  # type: ignore[no-any-return]
 
 
-class VideoTransformer(nn.Module):
+class VideoTransformer(Model):
     def __init__(self, settings: VideoSettings) -> None:
         super().__init__()
         head_dim = settings.width // settings.heads
@@ -54,7 +54,6 @@ class VideoTransformer(nn.Module):
         return cross_entropy(self.classify(self.norm(x).mean(1)).float(), labels)
 
     def flops(self, lengths: Lengths) -> int:
-        """Of the matmuls in one forward pass."""
         weights = matmul_weights(self.blocks) + matmul_weights(self.tubelets)
         return 2 * weights * lengths.tokens + len(self.blocks) * forward_flops(self.problem, lengths)
 

@@ -1,13 +1,13 @@
 import contextlib
 import os
 
+from attnbench.attention.intercept.router import redirect_to
+
 # Tests run side by side, and threads that wait for a busy core spin. Set before torch reads it, for children too.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 import torch
-
-from attnbench.attention.bypass import TARGET
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
@@ -25,7 +25,7 @@ def pytest_collection_modifyitems(items):
 def _fresh_compiler():
     yield
     torch.compiler.reset()
-    TARGET.router = None  # an own model's redirection would outlive its test
+    redirect_to(None)  # an own model's redirection would outlive its test
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

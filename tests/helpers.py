@@ -7,14 +7,14 @@ import torch
 from packaging.version import Version
 
 from attnbench.attention.backend import UnavailableError
-from attnbench.attention.registry import get_backend
+from attnbench.attention.registry import backend_names, get_backend, known_backends
 from attnbench.config.expand import Machine
 from attnbench.config.experiment import Experiment
 from attnbench.fit.run import fit_experiment
+from attnbench.report.progress import Progress
 from attnbench.runner.folder import RunFolder
-from attnbench.runner.progress import Progress
 from attnbench.runner.run import run_experiment
-from attnbench.workloads.build import make_subject
+from attnbench.workloads.build import make_workload
 
 ROOT = Path(__file__).parent.parent
 FAULTS = str(Path(__file__).with_name("faults.py"))
@@ -32,30 +32,41 @@ def usual_dtype(device):
     return torch.bfloat16 if device.type == "cuda" else torch.float32
 
 
-def backend_or_skip(name, problem):
+def installed(name, device):
+    """The backend, or a skip where its library or its kind of device is missing. No refusal is a reason to skip."""
     backend = get_backend(name)
+    if device.type not in backend.limits.supports:
+        pytest.skip(f"{name} needs a CUDA device")
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < backend.limits.capability:
+        pytest.skip(f"{name} needs a newer card")
     try:
-        backend.require(problem)
+        backend.load()
     except UnavailableError as error:
-        if error.status == "broken":
+        if error.status != "missing":
             raise
         pytest.skip(str(error))
     return backend
 
 
-def cells_of(config, *overrides, device="cpu"):
-    from attnbench.attention.registry import backend_names
+def accepting(name, problem):
+    """A backend that must accept `problem`."""
+    backend = installed(name, problem.device)
+    backend.require(problem)
+    return backend
 
+
+def cells_of(config, *overrides, device="cpu"):
     precision = "32-true" if device == "cpu" else "bf16-mixed"
     experiment = Experiment(config, overrides)
-    return experiment.plan(Machine(device, precision, backend_names(), not experiment.settings.plugins)).cells
+    options = {backend.name: list(backend.options) for backend in known_backends()}
+    return experiment.plan(Machine(device, precision, backend_names(), not experiment.settings.plugins, options)).cells
 
 
-def subject_of(tmp_path, device=CPU, **config):
+def workload_of(tmp_path, device=CPU, **config):
     (cell,) = cells_of(config, device=device.type)
-    subject = make_subject(cell.config, device, tmp_path / "data")
-    subject.use(get_backend(cell.config.attention))
-    return subject
+    workload = make_workload(cell.config, device, tmp_path / "data")
+    workload.use(get_backend(cell.config.attention))
+    return workload
 
 
 TINY = {
@@ -68,11 +79,11 @@ TINY = {
 
 def tiny_run(folder, shard=None, **config):
     """Through real child processes."""
-    return run_experiment(Experiment(TINY | config), RunFolder(Path(folder)), "test", Progress(), shard)
+    return run_experiment(Experiment(TINY | config), RunFolder(Path(folder)), Progress(), shard)
 
 
 def tiny_fit(folder, progress=None, **config):
-    return fit_experiment(Experiment(TINY | config), RunFolder(Path(folder)), "test", progress or Progress())
+    return fit_experiment(Experiment(TINY | config), RunFolder(Path(folder)), progress or Progress())
 
 
 def by_backend(results):

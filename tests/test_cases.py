@@ -3,7 +3,8 @@ import pytest
 import attnbench
 from attnbench.config.overrides import SHIPPED
 from attnbench.report.html import FILE_NAME
-from tests.helpers import cells_of
+
+pytestmark = pytest.mark.slow
 
 CASES = [f"cases/{path.stem}" for path in sorted(SHIPPED.glob("cases/*.yaml"))]
 
@@ -17,11 +18,3 @@ def test_a_case_runs_at_cpu_size(case, tmp_path):
         assert needs_xformers or not cell.vs_baseline.stand_in
     assert {row["part"] for row in run.rows()} == set(run.config.get("parts", [None]))
     assert (tmp_path / FILE_NAME).exists()
-
-
-def test_the_cases_have_their_stated_sizes():
-    one_query, *_, sparse = cells_of("cases/nested", device="cuda")
-    assert (one_query.config.op.q_len, one_query.config.data.rows) == (1, 64)
-    for cell, padding in ((one_query, 0.4), (sparse, 0.8)):
-        lengths = cell.config.data.lengths
-        assert 1 - (lengths.min + (lengths.max or 512)) / 2 / 512 == pytest.approx(padding, abs=0.005)

@@ -11,8 +11,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def test_the_table_of_backends_is_current():
-    table = runpy.run_path(str(ROOT / "docs/backends_table.py"))["table"]()
-    assert table in (ROOT / "docs/backends.md").read_text(encoding="utf-8"), "run: python docs/backends_table.py"
+    page = runpy.run_path(str(ROOT / "docs/backends_table.py"))["current_page"]()
+    assert page == (ROOT / "docs/backends.md").read_text(encoding="utf-8"), "run: python docs/backends_table.py"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

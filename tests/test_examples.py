@@ -5,6 +5,8 @@ import pytest
 import attnbench
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.slow
+
 QUICK = ("device=cpu", "data.seq_len=200", "measure={trials: 1, seconds: 0.02, min_steps: 2}")
 
 

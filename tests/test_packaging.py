@@ -8,7 +8,10 @@ import pytest
 from tests.helpers import ROOT
 
 pytest.importorskip("build")
-pytestmark = pytest.mark.skipif(not (ROOT / "attnbench/models").is_symlink(), reason="needs a checkout")
+pytestmark = [
+    pytest.mark.skipif(not (ROOT / "attnbench/models").is_symlink(), reason="needs a checkout"),
+    pytest.mark.slow,
+]
 
 
 def built(tmp_path, links):

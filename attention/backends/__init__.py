@@ -1,1 +1,1 @@
-"""One file for each library. Each lists its backends in BACKENDS."""
+"""One file for each library, which lists its backends in BACKENDS. `varlen` and `custom_ops` hold what they share."""

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnbench.attention.backend import Backend, Library, Limits, Plan
+from attnbench.attention.backend import Backend, Kernels, Library, Limits, Plan
 from attnbench.attention.backends import custom_ops
 from attnbench.attention.problem import Problem
 
@@ -41,8 +41,11 @@ class FastTransformers(Backend):
         "pytorch-fast-transformers",
         "fast_transformers.causal_product",
         "pip install pytorch-fast-transformers --no-build-isolation",
+        "Its setup passes `-arch=compute_50`, which CUDA 13 rejects. Without `nvcc` on the PATH it builds only its "
+        "CPU kernels.",
     )
     limits = Limits(dict.fromkeys(("cpu", "cuda"), frozenset({"linear", "causal", "padded"})), only="linear")
+    kernels = (Kernels("fast-transformers", r"nvidia::lmha|causal_dot_(product|backward)"),)
     computes_in_fp32 = True
 
     def refuse(self, problem: Problem) -> list[str]:

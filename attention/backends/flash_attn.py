@@ -2,18 +2,27 @@
 
 from torch import Tensor
 
-from attnbench.attention.backend import Backend, Library, Limits, Plan
+from attnbench.attention.backend import Backend, Kernels, Library, Limits, Plan
+from attnbench.attention.backends import varlen
 from attnbench.attention.bypass import unredirected
-from attnbench.attention.layout import varlen
 from attnbench.attention.layout.order import Order
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Problem
+
+FLASH_ATTN = Kernels("flash-attn", r"\bflash::flash_")
+FLASH_ATTN_3 = Kernels("flash-attn 3", r"flash::.*(FlashAttn|enable_sm90)")
 
 
 class FlashAttn(Backend):
     name = "flash_attn"
     summary = "FlashAttention 2: dense, window and varlen calls"
-    library = Library("flash-attn", "flash_attn", "pip install flash-attn --no-build-isolation")
+    library = Library(
+        "flash-attn",
+        "flash_attn",
+        "pip install flash-attn --no-build-isolation",
+        "PyPI has only its source, which can take hours to build. "
+        "A build for another torch fails with an undefined symbol.",
+    )
     limits = Limits(
         {"cuda": {"causal", "window", "padded", "packed", "dropout", "gqa", "cross", "padded_keys"}},
         half_on_cuda=True,
@@ -21,7 +30,7 @@ class FlashAttn(Backend):
         equal_head_dims=True,
         capability=(8, 0),
     )
-    runs = frozenset({"flash-attn"})
+    kernels = (FLASH_ATTN,)
 
     def refuse(self, problem: Problem) -> list[str]:
         if problem.cross and problem.features & {"causal", "window"}:
@@ -39,10 +48,10 @@ class FlashAttn(Backend):
 
         reach = plan.window - 1 if plan.window else -1
         options = (plan.dropout, plan.scale, plan.causal, (reach, reach))
-        if plan.offsets is None:
+        if plan.cu_seqlens is None:
             return unredirected(flash_attn_func)(q, k, v, *options)
         flat = (x.flatten(0, 1) for x in (q, k, v))
-        return unredirected(flash_attn_varlen_func)(*flat, *plan.bounds, *options).view(q.shape)
+        return unredirected(flash_attn_varlen_func)(*flat, *plan.varlen_arguments, *options).view(q.shape)
 
 
 BACKENDS = [FlashAttn()]

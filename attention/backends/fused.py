@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnbench.attention.backend import Backend, Library, Limits, Plan
-from attnbench.attention.layout import varlen
-from attnbench.attention.layout.bias import bucket_line, by_distance
+from attnbench.attention.backend import Backend, Kernels, Library, Limits, Plan
+from attnbench.attention.backends import varlen
+from attnbench.attention.layout.bias import bucket_of_distance, by_distance
 from attnbench.attention.layout.order import Order
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Buckets
@@ -20,53 +20,60 @@ _MARGIN = 257
 
 @torch.library.custom_op("attnbench::fused_bias", mutates_args=())
 def _bias(
-    q: Tensor, k: Tensor, v: Tensor, line: Tensor, offsets: Tensor, max_length: int, reach: int, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    relative_bias: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    reach: int,
+    scale: float,
 ) -> tuple[Tensor, Tensor]:
     from attnbench.attention.kernels import bias
 
-    return bias.forward(q, k, v, line, offsets, max_length, reach, scale)
+    return bias.forward(q, k, v, relative_bias, cu_seqlens, max_seqlen, reach, scale)
 
 
 @torch.library.custom_op("attnbench::fused_bias_backward", mutates_args=())
 def _bias_backward(
     d_out: Tensor,
     out: Tensor,
-    log_totals: Tensor,
+    lse: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    line: Tensor,
-    offsets: Tensor,
-    max_length: int,
+    relative_bias: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
     reach: int,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     from attnbench.attention.kernels import bias
 
-    return bias.backward(d_out, out, log_totals, q, k, v, line, offsets, max_length, reach, scale)
+    return bias.backward(d_out, out, lse, q, k, v, relative_bias, cu_seqlens, max_seqlen, reach, scale)
 
 
 @torch.library.custom_op("attnbench::fused_linear", mutates_args=())
-def _linear(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, max_length: int) -> tuple[Tensor, Tensor]:
+def _linear(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, max_seqlen: int) -> tuple[Tensor, Tensor]:
     from attnbench.attention.kernels import linear
 
-    return linear.forward(q, k, v, offsets, max_length)
+    return linear.forward(q, k, v, cu_seqlens, max_seqlen)
 
 
 @torch.library.custom_op("attnbench::fused_linear_backward", mutates_args=())
 def _linear_backward(
-    d_out: Tensor, out: Tensor, z: Tensor, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, max_length: int
+    d_out: Tensor, out: Tensor, z: Tensor, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, max_seqlen: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     from attnbench.attention.kernels import linear
 
-    return linear.backward(d_out, out, z, q, k, v, offsets, max_length)
+    return linear.backward(d_out, out, z, q, k, v, cu_seqlens, max_seqlen)
 
 
 def _connect(forward: Any, backward: Any, trained: int) -> None:
     """`backward` takes the output's gradient, both outputs and all inputs, of which the first `trained` get one."""
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        ctx.save_for_backward(*output, *inputs[: trained + 1])  # the offsets follow those
+        ctx.save_for_backward(*output, *inputs[: trained + 1])  # the cu_seqlens follow those
         ctx.numbers = inputs[trained + 1 :]
         ctx.set_materialize_grads(False)
 
@@ -85,7 +92,12 @@ _connect(_linear, _linear_backward, trained=3)
 
 
 class _Fused(Backend):
-    library = Library("triton", "triton", "pip install triton")
+    library = Library(
+        "triton",
+        "triton",
+        "pip install triton",
+        "A CUDA build of torch for Linux brings it. It needs a C compiler on the PATH.",
+    )
 
     def order(self, problem: Problem, lengths: Lengths) -> Order:
         return varlen.unpad(lengths, problem.device)
@@ -105,7 +117,7 @@ class FusedBias(_Fused):
         equal_head_dims=True,
         capability=(8, 0),
     )
-    runs = frozenset({"fused_bias"})
+    kernels = (Kernels("fused_bias", r"^_fused_bias_"),)
 
     def refuse(self, problem: Problem) -> list[str]:
         return [] if isinstance(problem.pattern.bias, Buckets) else ["it needs the bias as a bucket table, not dense"]
@@ -114,17 +126,16 @@ class FusedBias(_Fused):
         buckets = problem.pattern.bias
         assert isinstance(buckets, Buckets)
         reach = min(buckets.reach, lengths.width)
-        line = bucket_line(buckets, reach + _MARGIN, problem.device)
-        return replace(super().prepare(plan, problem, lengths), buckets=line, state=reach)
+        relative_bias = bucket_of_distance(buckets, reach + _MARGIN, problem.device)
+        return replace(super().prepare(plan, problem, lengths), buckets=relative_bias, state=reach)
 
-    def bind(self, plan: Plan, bias: Tensor | None, mask: Tensor | None) -> Plan:
-        assert bias is not None
+    def bind(self, plan: Plan, operands: dict[str, Any]) -> Plan:
         assert plan.buckets is not None
-        return replace(plan, bias=by_distance(bias, plan.buckets))
+        return replace(plan, bias=by_distance(operands["bias"], plan.buckets))
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         flat = (x.flatten(0, 1) for x in (q, k, v))
-        output: Tensor = _bias(*flat, plan.bias, plan.offsets, plan.max_length, plan.state, plan.scale)[0]
+        output: Tensor = _bias(*flat, plan.bias, plan.cu_seqlens, plan.max_seqlen, plan.state, plan.scale)[0]
         return output.view(v.shape)
 
 
@@ -138,13 +149,13 @@ class FusedLinear(_Fused):
         max_head_dim=256,
         capability=(8, 0),
     )
-    runs = frozenset({"fused_linear"})
+    kernels = (Kernels("fused_linear", r"^_fused_linear_"),)
 
     def refuse(self, problem: Problem) -> list[str]:
         return [] if problem.pattern.causal else ["its kernel is causal"]
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
-        output: Tensor = _linear(*(x.flatten(0, 1) for x in (q, k, v)), plan.offsets, plan.max_length)[0]
+        output: Tensor = _linear(*(x.flatten(0, 1) for x in (q, k, v)), plan.cu_seqlens, plan.max_seqlen)[0]
         return output.view(v.shape)
 
 

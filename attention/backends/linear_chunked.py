@@ -19,13 +19,13 @@ class LinearChunked(Backend):
     name = "linear_chunked"
     summary = f"linear attention in chunks of {CHUNK} tokens, in plain PyTorch"
     limits = Limits(dict.fromkeys(("cpu", "cuda"), frozenset({"linear", "causal", "padded", "packed"})), only="linear")
-    runs = frozenset()
+    kernels = ()
 
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
         if lengths.batching == "packed":
             documents = pad(segment_ids(lengths), (0, -lengths.width % CHUNK), value=-1)
             return replace(plan, state=upload(documents.view(len(documents), 1, -1, CHUNK), problem.device))
-        if lengths.batching == "padded" and not plan.causal:
+        if problem.needs_mask:
             return replace(plan, mask=dense_mask(problem.pattern, lengths, problem.device))
         return plan
 

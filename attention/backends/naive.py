@@ -1,6 +1,7 @@
 """The textbook formula, with the whole score matrix in memory."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,22 +10,28 @@ from torch.nn.functional import dropout
 from attnbench.attention.backend import Backend, Limits, Plan, repeat_kv
 from attnbench.attention.layout.masks import dense_mask
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.problem import FEATURES, Problem
+from attnbench.attention.problem import Problem
+
+_FEATURES = frozenset(
+    {"causal", "window", "padded", "packed", "bias", "mask", "neighborhood", "dropout", "gqa", "cross", "padded_keys"}
+    | {"linear"}
+)
 
 
 class Naive(Backend):
     name = "naive"
     summary = "the formula, with the score matrix in memory"
-    limits = Limits(dict.fromkeys(("cpu", "cuda"), frozenset(FEATURES)))
-    runs = frozenset()
+    limits = Limits({"cpu": _FEATURES, "cuda": _FEATURES})
+    kernels = ()
 
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
         return replace(plan, mask=dense_mask(problem.pattern, lengths, problem.device))
 
-    def bind(self, plan: Plan, bias: Tensor | None, mask: Tensor | None) -> Plan:
-        if bias is not None and plan.pattern.bias == "constant":
-            mask = ~bias.isneginf() if mask is None else mask & ~bias.isneginf()
-        return super().bind(plan, bias, mask)
+    def bind(self, plan: Plan, operands: dict[str, Any]) -> Plan:
+        if plan.pattern.bias == "constant":
+            visible = ~operands["bias"].isneginf()
+            operands = operands | {"mask": operands["mask"] & visible if "mask" in operands else visible}
+        return super().bind(plan, operands)
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         heads, dtype = q.shape[2], q.dtype

@@ -1,26 +1,46 @@
 """NATTEN's fused neighborhood attention."""
 
-from collections.abc import Set
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnbench.attention.backend import Backend, Library, Limits, Plan, UnavailableError, repeat_kv
+from attnbench.attention.backend import Backend, Kernels, Library, Limits, Option, Plan, UnavailableError, repeat_kv
 from attnbench.attention.backends.natten_tiled import TiledAttention, launch_for
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Problem
 
-_INSTALL = "pip install natten==0.21.7 (it compiles its kernels; natten.org lists built wheels)"
+_LIBRARY = Library(
+    "natten",
+    "natten",
+    "pip install natten==0.21.7",
+    "It must come with its compiled kernels, or the rows are `broken`; natten.org lists built wheels. "
+    "`natten_hopper` calls those kernels directly, so it needs a 0.21 release from that one on.",
+)
+_HOPPER_KERNELS = Kernels("NATTEN hopper", r"natten.*(Sm90|[Hh]opper)|cutlass::fna::")
+_CUTLASS_KERNELS = Kernels("NATTEN cutlass", r"\bfna\dd_")
+_TILES = {
+    "q_tile": Option(tuple, "The box of queries that the kernel takes at a time"),
+    "kv_tile": Option(tuple, "That of keys and values"),
+    "backward_q_tile": Option(tuple, "As `q_tile`, for the backward pass"),
+    "backward_kv_tile": Option(tuple, "As `kv_tile`, for the backward pass"),
+}
 _FEATURES = {"cuda": {"neighborhood", "gqa"}}
 
 
 class Natten(Backend):
-    library = Library("natten", "natten", _INSTALL)
+    library = _LIBRARY
 
-    def __init__(self, name: str, summary: str, kernel: str | None, limits: Limits, runs: Set[str] | None) -> None:
-        self.name, self.summary, self.kernel, self.limits, self.runs = name, summary, kernel, limits, runs
+    def __init__(self, name: str, summary: str, kernel: str | None, limits: Limits, kernels: Sequence[Kernels]) -> None:
+        self.name, self.summary, self.kernel, self.limits, self.kernels = name, summary, kernel, limits, kernels
+        self.options = _TILES if kernel else {}  # tile shapes belong to one kernel
+
+    @property
+    def tiles(self) -> list[tuple[int, ...] | None]:
+        """The shapes for queries and for keys, forward and then backward."""
+        return [self.option(name) if self.kernel else None for name in _TILES]
 
     def load(self) -> None:
         super().load()
@@ -28,7 +48,8 @@ class Natten(Backend):
 
         # It would quietly use FlexAttention.
         if not natten.HAS_LIBNATTEN:
-            raise UnavailableError("broken", f"natten has no kernels for torch {torch.__version__}: {_INSTALL}")
+            message = f"natten has no kernels for torch {torch.__version__}. natten.org lists built wheels"
+            raise UnavailableError("broken", message)
 
     def refuse(self, problem: Problem) -> list[str]:
         neighborhood = problem.pattern.neighborhood
@@ -45,6 +66,7 @@ class Natten(Backend):
 
         neighborhood = plan.pattern.neighborhood
         assert neighborhood is not None  # torch 2.11 cannot trace its truth value
+        tiles = self.tiles
         output: Tensor = (na1d, na2d, na3d)[len(neighborhood.grid) - 1](
             *(x.unflatten(1, neighborhood.grid) for x in (q, k, v)),
             kernel_size=neighborhood.kernel,
@@ -53,10 +75,10 @@ class Natten(Backend):
             is_causal=neighborhood.causal,
             scale=plan.scale,
             backend=self.kernel,
-            q_tile_shape=self.tiles.q,
-            kv_tile_shape=self.tiles.kv,
-            backward_q_tile_shape=self.tiles.backward_q,
-            backward_kv_tile_shape=self.tiles.backward_kv,
+            q_tile_shape=tiles[0],
+            kv_tile_shape=tiles[1],
+            backward_q_tile_shape=tiles[2],
+            backward_kv_tile_shape=tiles[3],
         )
         return output.flatten(1, -3)
 
@@ -68,8 +90,8 @@ class Cutlass(Natten):
         assert problem.pattern.neighborhood
         tiles, sample = self.tiles, _sample(problem)
         try:
-            check_cutlass_fna_forward_config(sample, problem.pattern.neighborhood.dilation, tiles.q, tiles.kv)
-            check_cutlass_fna_backward_config(sample, tiles.backward_q, tiles.backward_kv)
+            check_cutlass_fna_forward_config(sample, problem.pattern.neighborhood.dilation, *tiles[:2])
+            check_cutlass_fna_backward_config(sample, *tiles[2:])
         except ValueError as error:
             return [" ".join(str(error).split())]
         return super().refuse(problem)
@@ -92,8 +114,8 @@ class Hopper(Natten):
         from natten.backends.configs import cutlass_hopper
 
         tiles, sample = self.tiles, _sample(problem)
-        forward, schedule = cutlass_hopper.check_cutlass_hopper_fna_forward_config(sample, tiles.q, tiles.kv)
-        backward = cutlass_hopper.check_cutlass_hopper_fna_backward_config(sample, tiles.backward_q, tiles.backward_kv)
+        forward, schedule = cutlass_hopper.check_cutlass_hopper_fna_forward_config(sample, *tiles[:2])
+        backward = cutlass_hopper.check_cutlass_hopper_fna_backward_config(sample, *tiles[2:])
         return schedule.value, [*forward, *backward]
 
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
@@ -118,7 +140,7 @@ _ANY_CARD = Limits(_FEATURES, only="neighborhood", head_dim_multiple=8)
 _HOPPER = Limits(_FEATURES, only="neighborhood", half_on_cuda=True, equal_head_dims=True, capability=(9, 0))
 
 BACKENDS = [
-    Natten("natten", "the kernel that NATTEN picks by itself", None, _ANY_CARD, {"NATTEN cutlass", "NATTEN hopper"}),
-    Cutlass("natten_cutlass", "NATTEN's kernel for any card", "cutlass-fna", _ANY_CARD, {"NATTEN cutlass"}),
-    Hopper("natten_hopper", "NATTEN's kernel for Hopper, with fewer copies", "hopper-fna", _HOPPER, {"NATTEN hopper"}),
+    Natten("natten", "the kernel that NATTEN picks by itself", None, _ANY_CARD, [_HOPPER_KERNELS, _CUTLASS_KERNELS]),
+    Cutlass("natten_cutlass", "NATTEN's kernel for any card", "cutlass-fna", _ANY_CARD, [_CUTLASS_KERNELS]),
+    Hopper("natten_hopper", "NATTEN's kernel for Hopper, with fewer copies", "hopper-fna", _HOPPER, [_HOPPER_KERNELS]),
 ]

@@ -21,15 +21,15 @@ class Tiling:
     tile: Shape
     group_grid: Shape  # of one dilation group, padded to whole tiles
     order: Gathered
-    filler: Tensor  # the flat indices of the slots without a token
+    padding: Tensor  # the flat indices of the slots without a token
 
     def enter(self, x: Tensor) -> Tensor:
         """[batch, tokens, ...] to [batch × dilation groups, slots, ...]"""
         return self.clear(self.order.enter(x))
 
     def clear(self, tiled: Tensor) -> Tensor:
-        """The kernels expect zeros in filler slots, and do not write zeros there."""
-        return tiled.flatten(0, 1).index_fill_(0, self.filler, 0).view(tiled.shape)
+        """The kernels expect zeros in padding slots, and do not write zeros there."""
+        return tiled.flatten(0, 1).index_fill_(0, self.padding, 0).view(tiled.shape)
 
     def leave(self, tiled: Tensor) -> Tensor:
         return self.order.leave(tiled)
@@ -41,8 +41,8 @@ def _tiling(neighborhood: Neighborhood, tile: Shape, lengths: Lengths, device: t
     numbers = torch.arange(1, lengths.slots + 1).view(-1, *neighborhood.grid, 1, 1)
     tiled, _, group_grid = token_permute_operation(numbers, tile, neighborhood.dilation, use_torch=True)
     sources = tiled.flatten(1) - 1
-    filler = upload((sources.flatten() < 0).nonzero()[:, 0], device)
-    return Tiling(tile, tuple(group_grid), gathered(sources, lengths, device), filler)
+    padding = upload((sources.flatten() < 0).nonzero()[:, 0], device)
+    return Tiling(tile, tuple(group_grid), gathered(sources, lengths, device), padding)
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,8 @@ class Launch:
         kernel = getattr(torch.ops.natten, f"hopper_na{len(hood.grid)}d_{name}")
         window = (hood.kernel, hood.stride, hood.dilation, hood.causal, self.scale)
         shapes = (queries.group_grid, keys.group_grid, hood.grid, queries.tile, keys.tile)
-        return kernel(*tensors, *window, *shapes, *[self.schedule] * (name == "forward"))
+        schedule = [self.schedule] if name == "forward" else []
+        return kernel(*tensors, *window, *shapes, *schedule)
 
 
 def launch_for(
@@ -77,8 +78,8 @@ class TiledAttention(torch.autograd.Function):
     def forward(context: Any, q: Tensor, k: Tensor, v: Tensor, launch: Launch) -> Tensor:
         queries, keys = launch.forward
         q, k, v = queries.enter(q), keys.enter(k), keys.enter(v)
-        out, log_totals = launch.run("forward", launch.forward, q, k, v)
-        context.save_for_backward(q, k, v, queries.clear(out), queries.clear(log_totals))
+        out, lse = launch.run("forward", launch.forward, q, k, v)
+        context.save_for_backward(q, k, v, queries.clear(out), queries.clear(lse))
         context.launch = launch
         return queries.leave(out)
 
@@ -86,10 +87,10 @@ class TiledAttention(torch.autograd.Function):
     def backward(context: Any, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         launch: Launch = context.launch
         queries, keys = launch.backward
-        q, k, v, out, log_totals = context.saved_tensors
-        q, out, log_totals = (_retiled(x, launch.forward[0], queries) for x in (q, out, log_totals))
+        q, k, v, out, lse = context.saved_tensors
+        q, out, lse = (_retiled(x, launch.forward[0], queries) for x in (q, out, lse))
         k, v = (_retiled(x, launch.forward[1], keys) for x in (k, v))
-        dq, dk, dv = launch.run("backward", launch.backward, q, k, v, out, queries.enter(d_out), log_totals)
+        dq, dk, dv = launch.run("backward", launch.backward, q, k, v, out, queries.enter(d_out), lse)
         return queries.leave(dq), keys.leave(dk), keys.leave(dv), None
 
 

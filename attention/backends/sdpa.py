@@ -1,26 +1,37 @@
 """torch.nn.functional.scaled_dot_product_attention: as it chooses, or with one kernel forced."""
 
 import warnings
-from collections.abc import Set
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from attnbench.attention.backend import Backend, Limits, Plan, repeat_kv
+from attnbench.attention.backend import Backend, Kernels, Limits, Plan, repeat_kv
 from attnbench.attention.layout.bias import additive
 from attnbench.attention.layout.masks import dense_mask
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.problem import FEATURES, Problem
+from attnbench.attention.problem import Problem
 
 # Not looked up in torch.nn.functional, where people (and our redirection) replace it.
 torch_sdpa = torch._C._nn.scaled_dot_product_attention
 
-FUSED_KERNELS = frozenset({"flash", "cuDNN", "efficient", "CPU flash"})
-
-_SOFTMAX = frozenset(FEATURES) - {"linear"}
+FLASH = Kernels("flash", r"pytorch_flash::")
+CUDNN = Kernels("cuDNN", r"cudnn.*(sdpa|fmha|flash)")
+EFFICIENT = Kernels("efficient", r"fmha_cutlass[FB]")
+CPU_FLASH = Kernels("CPU flash", r"^aten::_scaled_dot_product_flash_attention_for_cpu")
+MATH = Kernels(
+    "math",
+    r"^aten::_scaled_dot_product_attention_math$",
+    fallback="SDPA ran its unfused math kernel, which holds the whole score matrix",
+)
+FUSED_KERNELS = (FLASH, CUDNN, EFFICIENT, CPU_FLASH)
+# What a kernel does once it takes a mask tensor.
+_MASKED = frozenset({"causal", "window", "padded", "packed", "mask", "neighborhood", "gqa", "cross", "padded_keys"})
+_SOFTMAX = _MASKED | {"bias", "dropout"}
 _CAN_USE = {
     SDPBackend.FLASH_ATTENTION: cuda.can_use_flash_attention,
     SDPBackend.CUDNN_ATTENTION: cuda.can_use_cudnn_attention,
@@ -29,17 +40,20 @@ _CAN_USE = {
 
 
 def needs_tensor_mask(problem: Problem) -> bool:
-    """Whether `is_causal` alone cannot say it. Padding lies to the right, where no real causal query looks."""
-    beyond_causal = problem.features & {"window", "packed", "neighborhood", "bias", "mask", "padded_keys"}
-    return bool(beyond_causal) or (problem.batching == "padded" and not problem.pattern.causal)
+    """Whether SDPA needs its `attn_mask`, which also carries a bias."""
+    return problem.needs_mask or problem.pattern.bias is not None
 
 
 class Sdpa(Backend):
+    state_holds_shapes = False  # it only says whether to repeat the KV heads
+
     def __init__(
-        self, name: str, summary: str, kernel: SDPBackend | None, limits: Limits, runs: Set[str] | None
+        self, name: str, summary: str, kernel: SDPBackend | None, limits: Limits, kernels: Sequence[Kernels]
     ) -> None:
-        self.name, self.summary, self.kernel, self.limits, self.runs = name, summary, kernel, limits, runs
+        self.name, self.summary, self.kernel, self.limits, self.kernels = name, summary, kernel, limits, kernels
         self.computes_in_fp32 = kernel == SDPBackend.MATH
+        if kernel is None:
+            self.fallback_hint = "Try attention=sdpa_flash, whose refusal names the cause"
 
     def refuse(self, problem: Problem) -> list[str]:
         if problem.device.type != "cuda" or self.kernel is None or self.kernel not in _CAN_USE:
@@ -78,13 +92,13 @@ class Sdpa(Backend):
         if not needs_tensor_mask(problem):
             return plan
         mask = dense_mask(problem.pattern, lengths, problem.device)
-        if problem.features & {"bias", "mask"}:
+        if problem.pattern.bias or problem.pattern.masked:
             return replace(plan, mask=mask)
         # SDPA would convert a boolean mask again in every layer.
         return replace(plan, bias=additive(mask, None, problem.dtype))
 
-    def bind(self, plan: Plan, bias: Tensor | None, mask: Tensor | None) -> Plan:
-        plan = super().bind(plan, bias, mask)
+    def bind(self, plan: Plan, operands: dict[str, Any]) -> Plan:
+        plan = super().bind(plan, operands)
         return replace(plan, bias=additive(plan.mask, plan.bias, plan.dtype), mask=None)
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
@@ -113,23 +127,23 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
 
 _ANYWHERE = Limits({"cpu": _SOFTMAX, "cuda": _SOFTMAX})
 _FLASH = Limits(
-    {"cpu": _SOFTMAX - {"dropout", "bias"}, "cuda": {"causal", "padded", "dropout", "gqa", "cross"}},
+    {"cpu": _MASKED, "cuda": {"causal", "padded", "dropout", "gqa", "cross"}},
     half_on_cuda=True,
     equal_head_dims=True,
     capability=(8, 0),
 )
-_CUDNN = Limits({"cuda": _SOFTMAX - {"bias"}}, half_on_cuda=True, head_dim_multiple=8, capability=(8, 0))
+_CUDNN = Limits({"cuda": _MASKED | {"dropout"}}, half_on_cuda=True, head_dim_multiple=8, capability=(8, 0))
 
 BACKENDS = [
     Sdpa("sdpa", "the kernel that PyTorch picks by itself", None, _ANYWHERE, FUSED_KERNELS),
-    Sdpa("sdpa_flash", "PyTorch's FlashAttention 2", SDPBackend.FLASH_ATTENTION, _FLASH, {"flash", "CPU flash"}),
-    Sdpa("sdpa_cudnn", "cuDNN's fused attention", SDPBackend.CUDNN_ATTENTION, _CUDNN, {"cuDNN"}),
+    Sdpa("sdpa_flash", "PyTorch's FlashAttention 2", SDPBackend.FLASH_ATTENTION, _FLASH, [FLASH, CPU_FLASH]),
+    Sdpa("sdpa_cudnn", "cuDNN's fused attention", SDPBackend.CUDNN_ATTENTION, _CUDNN, [CUDNN]),
     Sdpa(
         "sdpa_efficient",
         "PyTorch's memory-efficient kernel",
         SDPBackend.EFFICIENT_ATTENTION,
         Limits({"cuda": _SOFTMAX}),
-        {"efficient"},
+        [EFFICIENT],
     ),
-    Sdpa("sdpa_math", "PyTorch's unfused formula, in fp32", SDPBackend.MATH, _ANYWHERE, frozenset()),
+    Sdpa("sdpa_math", "PyTorch's unfused formula, in fp32", SDPBackend.MATH, _ANYWHERE, [MATH]),
 ]

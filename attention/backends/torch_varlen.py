@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from attnbench.attention.backend import Backend, Limits, Plan, repeat_kv
-from attnbench.attention.backends.sdpa import FUSED_KERNELS, torch_sdpa
-from attnbench.attention.layout import varlen
+from attnbench.attention.backends import varlen
+from attnbench.attention.backends.sdpa import CUDNN, FLASH, FUSED_KERNELS, torch_sdpa
 from attnbench.attention.layout.order import Order
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Problem
@@ -16,7 +16,7 @@ _HAS_GQA = "enable_gqa" in (varlen_attn.__kwdefaults__ or {})
 
 class TorchVarlen(Backend):
     name = "torch_varlen"
-    summary = "torch.nn.attention.varlen: PyTorch's FlashAttention 2 over document offsets"
+    summary = "torch.nn.attention.varlen: PyTorch's FlashAttention 2 over `cu_seqlens`"
     limits = Limits(
         {"cuda": {"causal", "window", "padded", "packed", "gqa", "padded_keys"}},
         half_on_cuda=True,
@@ -25,7 +25,7 @@ class TorchVarlen(Backend):
         equal_head_dims=True,
         capability=(8, 0),
     )
-    runs = frozenset({"flash", "cuDNN"})
+    kernels = (FLASH, CUDNN)
 
     def order(self, problem: Problem, lengths: Lengths) -> Order:
         return varlen.unpad(lengths, problem.device)
@@ -41,7 +41,7 @@ class TorchVarlen(Backend):
         if k.shape[2] != q.shape[2]:
             options["enable_gqa"] = True
         flat = (x.flatten(0, 1) for x in (q, k, v))
-        output: Tensor = varlen_attn(*flat, *plan.bounds, **options)  # type: ignore[arg-type,assignment,call-arg]
+        output: Tensor = varlen_attn(*flat, *plan.varlen_arguments, **options)  # type: ignore[arg-type,assignment,call-arg]
         return output.view(q.shape)
 
 
@@ -56,7 +56,7 @@ class Nested(Backend):
         head_dim_multiple=8,
         equal_head_dims=True,
     )
-    runs = FUSED_KERNELS
+    kernels = FUSED_KERNELS
 
     def refuse(self, problem: Problem) -> list[str]:
         return ["on CPU it cannot be compiled"] if problem.device.type == "cpu" and problem.compiled else []
@@ -69,14 +69,18 @@ class Nested(Backend):
         return varlen.planned(plan, lengths, problem.device, spare=False)
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
-        def jagged(x: Tensor, offsets: Tensor | None, longest: int) -> Tensor:
+        def jagged(x: Tensor, cu_seqlens: Tensor | None, max_seqlen: int) -> Tensor:
             values = repeat_kv(x, q.shape[2]).flatten(0, 1).contiguous()
-            # Without the two bounds it would read the offsets back from the GPU in every call.
-            nested = torch.nested.nested_tensor_from_jagged(values, offsets, min_seqlen=1, max_seqlen=longest)
+            # Without the two bounds it would read the cu_seqlens back from the GPU in every call.
+            nested = torch.nested.nested_tensor_from_jagged(values, cu_seqlens, min_seqlen=1, max_seqlen=max_seqlen)
             return nested.transpose(1, 2)
 
-        offsets, key_offsets, longest, most_keys = plan.bounds
-        nested = jagged(q, offsets, longest), jagged(k, key_offsets, most_keys), jagged(v, key_offsets, most_keys)
+        cu_seqlens, cu_seqlens_k, max_seqlen, max_seqlen_k = plan.varlen_arguments
+        nested = (
+            jagged(q, cu_seqlens, max_seqlen),
+            jagged(k, cu_seqlens_k, max_seqlen_k),
+            jagged(v, cu_seqlens_k, max_seqlen_k),
+        )
         output = torch_sdpa(*nested, dropout_p=plan.dropout, is_causal=plan.causal, scale=plan.scale)
         return output.transpose(1, 2).values().reshape(q.shape)
 

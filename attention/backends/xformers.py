@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from attnbench.attention.backend import Backend, Library, Limits, Plan, repeat_kv
-from attnbench.attention.layout import varlen
+from attnbench.attention.backends import varlen
+from attnbench.attention.backends.flash_attn import FLASH_ATTN, FLASH_ATTN_3
+from attnbench.attention.backends.sdpa import EFFICIENT, FLASH
 from attnbench.attention.layout.bias import additive
 from attnbench.attention.layout.masks import dense_mask
 from attnbench.attention.layout.order import Order
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.problem import FEATURES, Problem
+from attnbench.attention.problem import Problem
 
 
 # Up to 2.11, torch cannot trace xformers' own backward pass with a tensor bias: its meta kernel lacks an argument.
@@ -28,7 +30,7 @@ def _biased(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tupl
 def _biased_backward(
     d_out: Tensor,
     out: Tensor,
-    log_totals: Tensor,
+    lse: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -40,7 +42,7 @@ def _biased_backward(
 
     # The public call drops the bias's gradient.
     inputs = fmha.Inputs(q, k, v, _for_each_head(bias, q, k).detach().requires_grad_(trained), scale=scale)
-    found = fmha.cutlass.BwOp.apply(fmha.Context(log_totals, out), inputs, d_out)
+    found = fmha.cutlass.BwOp.apply(fmha.Context(lse, out), inputs, d_out)
     d_bias = found.db.sum_to_size(bias.shape) if trained else bias.new_empty(0)
     return found.dq.contiguous(), found.dk.contiguous(), found.dv.contiguous(), d_bias.contiguous()
 
@@ -48,8 +50,8 @@ def _biased_backward(
 @_biased.register_fake
 def _biased_outputs(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     batch, tokens, heads, _ = q.shape
-    log_totals = q.new_empty(batch, heads, (tokens + 31) // 32 * 32, dtype=torch.float32)
-    return q.new_empty(batch, tokens, heads, v.shape[3]), log_totals
+    lse = q.new_empty(batch, heads, (tokens + 31) // 32 * 32, dtype=torch.float32)
+    return q.new_empty(batch, tokens, heads, v.shape[3]), lse
 
 
 @_biased_backward.register_fake
@@ -84,15 +86,28 @@ def _is_structured(problem: Problem) -> bool:
         return problem.pattern.causal  # it has no block-diagonal window that looks both ways
     # Only its flash kernels train with these windows.
     has_flash = problem.half and torch.cuda.get_device_capability(problem.device) >= (8, 0)
-    return has_flash and not problem.cross and problem.qk_dim == problem.v_dim <= 256
+    return has_flash and not problem.cross and problem.qk_dim == problem.v_dim and problem.qk_dim <= 256
+
+
+_FEATURES = frozenset(
+    {"causal", "window", "padded", "packed", "bias", "mask", "neighborhood", "dropout", "gqa", "cross", "padded_keys"}
+)
 
 
 class Xformers(Backend):
     name = "xformers"
     summary = "memory_efficient_attention, which picks a flash or a CUTLASS kernel"
-    library = Library("xformers", "xformers.ops", "pip install xformers==0.0.35")
-    limits = Limits({"cuda": frozenset(FEATURES) - {"linear"}}, head_dim_multiple=8)
-    runs = frozenset({"flash-attn", "flash", "flash-attn 3", "efficient"})
+    library = Library(
+        "xformers",
+        "xformers.ops",
+        "pip install xformers==0.0.35",
+        "0.0.36 has no attention without a package that is empty on PyPI. 0.0.35 needs `libcudart.so.12`, and a "
+        "flash-attn beside it must be 2.7.1 to 2.8.4. With a tensor mask or bias and dropout together, it does not "
+        "compile whole on torch 2.11.",
+    )
+    limits = Limits({"cuda": _FEATURES}, head_dim_multiple=8)
+    kernels = (FLASH_ATTN, FLASH_ATTN_3, FLASH, EFFICIENT)
+    state_holds_shapes = False  # its masks of whole rows hold no size
 
     def order(self, problem: Problem, lengths: Lengths) -> Order:
         return varlen.unpad(lengths, problem.device) if _is_structured(problem) else Order()
@@ -100,31 +115,28 @@ class Xformers(Backend):
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
         if not _is_structured(problem):
             mask = dense_mask(problem.pattern, lengths, problem.device)
-            if problem.features & {"bias", "mask"}:
+            if problem.pattern.bias or problem.pattern.masked:
                 return replace(plan, mask=mask)
             return replace(plan, bias=additive(mask, None, problem.dtype))
         if lengths.of_keys.batching == "fixed":
             return replace(plan, state=_row_mask(plan))
         return _with_document_mask(varlen.planned(plan, lengths, problem.device))
 
-    def bind(self, plan: Plan, bias: Tensor | None, mask: Tensor | None) -> Plan:
-        plan = super().bind(plan, bias, mask)
+    def bind(self, plan: Plan, operands: dict[str, Any]) -> Plan:
+        plan = super().bind(plan, operands)
         return replace(plan, bias=additive(plan.mask, plan.bias, plan.dtype), mask=None)
 
-    def fits_any_shape(self, plan: Plan) -> bool:
-        return super().fits_any_shape(replace(plan, state=None))  # its masks of whole rows hold no size
-
-    def with_offsets(self, plan: Plan, offsets: Tensor, max_length: int) -> Plan | None:
-        if plan.offsets is None:
+    def with_cu_seqlens(self, plan: Plan, cu_seqlens: Tensor, max_seqlen: int) -> Plan | None:
+        if plan.cu_seqlens is None:
             return None
-        return _with_document_mask(replace(plan, offsets=offsets, max_length=max_length))
+        return _with_document_mask(plan.with_documents(cu_seqlens, max_seqlen))
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         from xformers.ops import memory_efficient_attention
 
         batch, tokens, heads, _ = q.shape
         k, v = repeat_kv(k, heads), repeat_kv(v, heads)  # its grouped form has no backward pass
-        if plan.offsets is not None:
+        if plan.cu_seqlens is not None:
             q, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))
         if plan.bias is not None and not plan.dropout and torch.compiler.is_compiling():
             return _biased(q, k, v, plan.bias, plan.scale)[0]  # type: ignore[no-any-return]
@@ -149,8 +161,11 @@ def _with_document_mask(plan: Plan) -> Plan:
 
     # Not `from_seqlens`: its list of lengths would compile anew for each batch. The kernels read only the tensor, and
     # the list only serves to compare the queries' lengths with the keys', under a causal mask, where they are the same.
-    offsets, key_offsets, longest, most_keys = plan.bounds
-    queries, keys = attn_bias._SeqLenInfo(offsets, longest, 0, []), attn_bias._SeqLenInfo(key_offsets, most_keys, 0, [])
+    cu_seqlens, cu_seqlens_k, max_seqlen, max_seqlen_k = plan.varlen_arguments
+    queries, keys = (
+        attn_bias._SeqLenInfo(cu_seqlens, max_seqlen, 0, []),
+        attn_bias._SeqLenInfo(cu_seqlens_k, max_seqlen_k, 0, []),
+    )
     mask = attn_bias.BlockDiagonalMask(queries, keys)
     if plan.window:
         return replace(plan, state=mask.make_local_attention(plan.window))

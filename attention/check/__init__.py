@@ -5,12 +5,12 @@ from dataclasses import replace
 import torch
 
 from attnbench.attention.backend import Backend
-from attnbench.attention.check.case import Bench, Strides, Wrapper, WrongError
+from attnbench.attention.check.case import Case, Wrapper, WrongError
 from attnbench.attention.check.dropout import check_dropout
 from attnbench.attention.check.mask_probe import check_mask
 from attnbench.attention.check.tolerance import check_values
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.problem import Problem
+from attnbench.attention.problem import Problem, Strides
 
 __all__ = ["WrongError", "check_operator"]
 
@@ -30,9 +30,9 @@ def check_operator(
     """
     generator = torch.Generator(problem.device).manual_seed(seed)
     steady = replace(problem, pattern=replace(problem.pattern, dropout=0.0))
-    bench = Bench(backend, steady, lengths, strides, wrap, generator)
-    share = check_values(bench)
-    check_mask(bench)
+    case = Case(backend, steady, lengths, strides, wrap, generator)
+    share = check_values(case)
+    check_mask(case)
     if problem.pattern.dropout:
-        check_dropout(Bench(backend, problem, lengths, strides, wrap, generator), bench)
+        check_dropout(Case(backend, problem, lengths, strides, wrap, generator), case)
     return share

@@ -2,23 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnbench.attention.backend import Backend, Plan
+from attnbench.attention.backend import Backend, Plan, attend
 from attnbench.attention.check.oracle import Oracle, Visibility
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.pattern import Buckets
-from attnbench.attention.problem import Problem
+from attnbench.attention.pattern import Operand
+from attnbench.attention.problem import Problem, Strides
 
-Operator = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Plan], Tensor]
+Operator = Callable[..., Tensor]  # with the arguments of `attend`
 Wrapper = Callable[[Operator], Operator]
-Strides = tuple[tuple[int, ...], ...]
 
 OUTPUT = "the output"
-GRADIENTS = ("the gradient of q", "the gradient of k", "the gradient of v", "the gradient of the bias")
-_BY_TOKEN = (OUTPUT, *GRADIENTS[:3])
+DQ, DK, DV = (f"the gradient of {name}" for name in "qkv")
+_BY_TOKEN = (OUTPUT, DQ, DK, DV)
 _VALUES_IN_A_PART = 1 << 24  # of one tensor
 
 
@@ -32,16 +32,7 @@ class Inputs:
     k: Tensor
     v: Tensor
     output_gradient: Tensor
-    bias: Tensor | None
-    mask: Tensor | None
-
-    def take(self, rows: slice) -> "Inputs":
-        mask = None if self.mask is None else self.mask[rows]
-        return Inputs(self.q[rows], self.k[rows], self.v[rows], self.output_gradient[rows], self.bias, mask)
-
-
-def operator(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, mask: Tensor | None, plan: Plan) -> Tensor:
-    return plan.backend.call(q, k, v, plan.bind(bias, mask))
+    operands: dict[str, Tensor]
 
 
 def with_strides(x: Tensor, strides: tuple[int, ...] | None) -> Tensor:
@@ -50,7 +41,9 @@ def with_strides(x: Tensor, strides: tuple[int, ...] | None) -> Tensor:
     return torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device).copy_(x)
 
 
-class Bench:
+class Case:
+    """A backend with its plan for one problem and one set of lengths, and random inputs for it."""
+
     def __init__(
         self,
         backend: Backend,
@@ -64,7 +57,7 @@ class Bench:
         self.generator = generator or torch.Generator(problem.device).manual_seed(0)
         self.strides = strides or (None, None, None)
         self.plan = backend.plan(problem, lengths)
-        self.operator = wrap(operator) if wrap else operator
+        self.operator = wrap(attend) if wrap else attend
         visibility = Visibility(problem.pattern, lengths, problem.device)
         self.real, self.real_keys = visibility.real, visibility.real_keys
 
@@ -77,24 +70,26 @@ class Bench:
         q = self.normal(rows, queries, problem.heads, problem.qk_dim)
         k = self.normal(rows, keys, problem.kv_heads, problem.qk_dim)
         v = self.normal(rows, keys, problem.kv_heads, problem.v_dim)
-        if pattern.score == "linear":
+        if (deviation := pattern.test_score_deviation) is None:
             q, k = q.exp(), k.exp()
         else:
-            # Scaled scores of unit variance: a sharper softmax would hide all keys but one.
-            spread = (problem.scale**2 * problem.qk_dim) ** -0.25
+            spread = (deviation / problem.scale / problem.qk_dim**0.5) ** 0.5
             q, k = q * spread, k * spread
         output_gradient = self.normal(rows, queries, problem.heads, problem.v_dim) * self.real[..., None, None]
-        bias = mask = None
-        if isinstance(pattern.bias, Buckets):
-            bias = self.normal(pattern.bias.count, problem.heads)
-        elif pattern.bias:
-            bias = self.normal(1, problem.heads if pattern.bias == "dense" else 1, queries, keys).to(problem.dtype)
-        if pattern.bias == "constant" and bias is not None:
-            bias = bias.masked_fill(~self._random_mask(1), float("-inf"))
-        if pattern.masked:
-            mask = self._random_mask(rows)
+        operands = {operand.name: self._random_operand(operand) for operand in pattern.operands}
         q, k, v, output_gradient = (x.to(problem.dtype) for x in (q, k, v, output_gradient))
-        return Inputs(q, k, v, output_gradient, bias, mask)
+        return Inputs(q, k, v, output_gradient, operands)
+
+    def _random_operand(self, operand: Operand) -> Tensor:
+        lengths = self.lengths
+        sizes = {"rows": len(lengths.rows), "heads": self.problem.heads, "queries": lengths.width, "keys": lengths.keys}
+        shape = [sizes[axis] if isinstance(axis, str) else axis for axis in operand.shape]
+        if operand.values == "mask":
+            return self._random_mask(shape[0])
+        values = self.normal(*shape).to(torch.float32 if operand.weight else self.problem.dtype)
+        if operand.values == "additive mask":
+            return values.masked_fill(~self._random_mask(shape[0]), float("-inf"))
+        return values
 
     def _random_mask(self, rows: int) -> Tensor:
         queries, keys, device = self.lengths.width, self.lengths.keys, self.problem.device
@@ -108,9 +103,9 @@ class Bench:
 
     def candidate(self, inputs: Inputs) -> dict[str, Tensor]:
         orders = dict(zip(_BY_TOKEN, (self.plan.order, *self.plan.orders), strict=True))
-        results = self._run(self.operator, self.plan, self.leaves(inputs), inputs.bias, inputs)
+        results = self._run(self.operator, self.plan, self.leaves(inputs), inputs)
         for name, result in results.items():
-            # Filler counts here: a NaN in it reaches the gradients of the weights.
+            # Padding counts here: a NaN in it reaches the gradients of the weights.
             if not result.isfinite().all():
                 raise WrongError(f"{name} holds NaN or infinity")
         return self._real_part({name: orders[name].leave(x) if name in orders else x for name, x in results.items()})
@@ -119,8 +114,8 @@ class Bench:
     def parts(self) -> list[slice]:
         """Rows for the oracle to take at a time. All at once, it would need several times the cell's own memory."""
         problem = self.problem
-        if "bias" in problem.features:
-            return [slice(None)]  # its gradient is a sum over all rows
+        if any(operand.trained for operand in problem.pattern.operands):
+            return [slice(None)]  # such a gradient is a sum over all rows
         values = max(self.lengths.width, self.lengths.keys) * problem.heads * max(problem.qk_dim, problem.v_dim)
         step = max(1, _VALUES_IN_A_PART // values)
         return [slice(row, row + step) for row in range(0, len(self.lengths.rows), step)]
@@ -129,21 +124,28 @@ class Bench:
         self, inputs: Inputs, rows: slice, dtype: torch.dtype = torch.float64, *, hold_normaliser: bool = False
     ) -> dict[str, Tensor]:
         plan = Oracle(dtype, hold_normaliser=hold_normaliser).plan(self.problem, self.lengths.take(rows))
-        inputs = inputs.take(rows)
+        operands = {}
+        for operand in self.problem.pattern.operands:
+            x = inputs.operands[operand.name]
+            x = x[rows] if operand.shape[0] == "rows" else x
+            operands[operand.name] = x.double() if x.is_floating_point() and dtype == torch.float64 else x
+        inputs = Inputs(inputs.q[rows], inputs.k[rows], inputs.v[rows], inputs.output_gradient[rows], operands)
         leaves = [x.to(dtype, copy=True) for x in (inputs.q, inputs.k, inputs.v)]
-        bias = inputs.bias if inputs.bias is None or dtype != torch.float64 else inputs.bias.double()
-        return self._real_part(self._run(operator, plan, leaves, bias, inputs), rows)
+        return self._real_part(self._run(attend, plan, leaves, inputs), rows)
 
-    def _run(
-        self, function: Operator, plan: Plan, leaves: list[Tensor], bias: Tensor | None, inputs: Inputs
-    ) -> dict[str, Tensor]:
+    def trained_operands(self, inputs: Inputs) -> dict[str, Tensor]:
+        """Fresh leaves for the operands that get a gradient."""
+        names = [operand.name for operand in self.problem.pattern.operands if operand.trained]
+        return {name: inputs.operands[name].clone().requires_grad_(self.problem.backward) for name in names}
+
+    def _run(self, function: Operator, plan: Plan, leaves: list[Tensor], inputs: Inputs) -> dict[str, Tensor]:
         backward = self.problem.backward
         q, k, v = (leaf.requires_grad_(backward) for leaf in leaves)
-        if bias is not None and "bias" in self.problem.features:
-            bias = bias.clone().requires_grad_(backward)
-            leaves = [*leaves, bias]
+        trained = self.trained_operands(inputs)
+        leaves = [q, k, v, *trained.values()]
+        names = [DQ, DK, DV, *(f"the gradient of the {name}" for name in trained)]
         with torch.set_grad_enabled(backward):
-            output = function(q, k, v, bias, inputs.mask, plan)
+            output = function(q, k, v, plan, **(inputs.operands | trained))
         shape = (*q.shape[:3], v.shape[3])
         if not isinstance(output, Tensor) or output.shape != shape:
             got = f"has shape {list(output.shape)}" if isinstance(output, Tensor) else f"is a {type(output).__name__}"
@@ -152,10 +154,10 @@ class Bench:
         results = {OUTPUT: output.detach().clone()}
         if backward:
             if not output.requires_grad:
-                raise WrongError(f"{GRADIENTS[0]} is missing: {OUTPUT} is cut off from autograd")
+                raise WrongError(f"{DQ} is missing: {OUTPUT} is cut off from autograd")
             output_gradient = plan.order.enter(inputs.output_gradient, fill=0).to(output.dtype)
             gradients = torch.autograd.grad(output, leaves, output_gradient, allow_unused=True, materialize_grads=True)
-            results |= {name: gradient.clone() for name, gradient in zip(GRADIENTS, gradients, strict=False)}
+            results |= {name: gradient.clone() for name, gradient in zip(names, gradients, strict=True)}
         return results
 
     def _real_part(self, results: dict[str, Tensor], rows: slice = slice(None)) -> dict[str, Tensor]:
@@ -163,3 +165,17 @@ class Bench:
             return results
         real = dict(zip(_BY_TOKEN, (self.real, self.real, self.real_keys, self.real_keys), strict=True))
         return {name: x * real[name][rows, :, None, None] if name in real else x for name, x in results.items()}
+
+
+def step_arguments(case: Case, *, in_order: bool = True) -> tuple[dict[str, Any], Tensor]:
+    """Random arguments for timing `attend`, with the model's strides, and a gradient for its output."""
+    inputs = case.random_inputs()
+    leaves = case.leaves(inputs) if in_order else [inputs.q, inputs.k, inputs.v]
+    q, k, v = (leaf.requires_grad_(case.problem.backward) for leaf in leaves)
+    gradient = case.plan.order.enter(inputs.output_gradient, fill=0) if in_order else inputs.output_gradient
+    return {"q": q, "k": k, "v": v, "plan": case.plan, **inputs.operands, **case.trained_operands(inputs)}, gradient
+
+
+def differentiate(output: Tensor, arguments: dict[str, Any], gradient: Tensor, *, again: bool = False) -> None:
+    leaves = [x for x in arguments.values() if isinstance(x, Tensor) and x.requires_grad]
+    torch.autograd.grad(output, leaves, gradient.to(output.dtype), retain_graph=again)

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from attnbench.attention.check.case import GRADIENTS, OUTPUT, Bench, WrongError
+from attnbench.attention.check.case import DV, OUTPUT, Case, WrongError
 from attnbench.attention.check.mask_probe import probe_inputs
 from attnbench.attention.check.tolerance import epsilon
 
@@ -12,15 +12,15 @@ from attnbench.attention.check.tolerance import epsilon
 _RATE_STEP = 1 / 256
 
 
-def check_dropout(bench: Bench, steady: Bench) -> None:
+def check_dropout(case: Case, steady: Case) -> None:
     """`steady` is the same problem without dropout."""
-    rate = bench.problem.pattern.dropout
-    slack = 4 * epsilon(bench.problem.dtype)
-    inputs = probe_inputs(bench)
+    rate = case.problem.pattern.dropout
+    slack = 4 * epsilon(case.problem.dtype)
+    inputs = probe_inputs(case)
     whole = torch.cat([steady.oracle(inputs, rows)[OUTPUT] for rows in steady.parts])
     seen = whole != 0
     # Each entry is one attention weight: dropped, or scaled up.
-    gains, again = (bench.candidate(inputs)[OUTPUT] for _ in range(2))
+    gains, again = (case.candidate(inputs)[OUTPUT] for _ in range(2))
     if (gains[~seen] != 0).any():
         raise WrongError(f"with dropout, {OUTPUT} shows keys that the mask hides")
     gains, again = gains[seen] / whole[seen], again[seen]
@@ -35,16 +35,16 @@ def check_dropout(bench: Bench, steady: Bench) -> None:
         raise WrongError(f"{OUTPUT} scales the weights that dropout keeps by {gain:.3f}, not {1 / (1 - rate):.3f}")
     if rate > 6 * scatter and ((gains == 0) == (again == 0)).all():
         raise WrongError(f"{OUTPUT} shows the same weights dropped in two calls")
-    if bench.problem.backward:
-        _check_same_draw_backward(bench, slack)
+    if case.problem.backward:
+        _check_same_draw_backward(case, slack)
 
 
-def _check_same_draw_backward(bench: Bench, slack: float) -> None:
+def _check_same_draw_backward(case: Case, slack: float) -> None:
     # The output is linear in v, so <output, its gradient> = <v, dv> in each channel if both passes drop the same.
-    inputs = bench.random_inputs()
-    results = bench.candidate(inputs)
+    inputs = case.random_inputs()
+    results = case.candidate(inputs)
     forward = (results[OUTPUT].double() * inputs.output_gradient).sum(1)
-    backward = (results[GRADIENTS[2]].double() * inputs.v).sum(1)
+    backward = (results[DV].double() * inputs.v).sum(1)
     forward = forward.unflatten(1, (backward.shape[1], -1)).sum(2)
     if (forward - backward).norm() > slack * forward.norm():
-        raise WrongError(f"{GRADIENTS[2]} comes from other dropped weights than {OUTPUT}")
+        raise WrongError(f"{DV} comes from other dropped weights than {OUTPUT}")

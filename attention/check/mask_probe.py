@@ -1,4 +1,4 @@
-"""An exact test of the mask: no norm shows one dropped key in a thousand."""
+"""An exact test of the mask. A tolerance cannot do that job: one missing key in a thousand hides in rounding."""
 
 from dataclasses import replace
 from itertools import accumulate
@@ -6,28 +6,28 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from attnbench.attention.check.case import GRADIENTS, OUTPUT, Bench, Inputs, WrongError
+from attnbench.attention.check.case import DV, OUTPUT, Case, Inputs, WrongError
 
 
-def probe_inputs(bench: Bench) -> Inputs:
+def probe_inputs(case: Case) -> Inputs:
     """Equal scores, and one token in each channel of v and of the output gradient.
 
     A channel of the output is then zero exactly where a query does not see that token, and likewise for dv.
     """
-    inputs = bench.random_inputs()
-    if bench.problem.pattern.score == "linear":
+    inputs = case.random_inputs()
+    if case.problem.pattern.test_score_deviation is None:
         inputs = replace(inputs, q=torch.ones_like(inputs.q), k=torch.ones_like(inputs.k))
     else:
         inputs = replace(inputs, q=torch.zeros_like(inputs.q))
-    output_gradient = _one_hot(bench, inputs.output_gradient) * bench.real[..., None, None]
-    return replace(inputs, v=_one_hot(bench, inputs.v), output_gradient=output_gradient)
+    output_gradient = _one_hot(case, inputs.output_gradient) * case.real[..., None, None]
+    return replace(inputs, v=_one_hot(case, inputs.v), output_gradient=output_gradient)
 
 
-def _one_hot(bench: Bench, like: Tensor) -> Tensor:
+def _one_hot(case: Case, like: Tensor) -> Tensor:
     rows, width, heads, channels = like.shape
-    tokens = torch.randint(width, (rows, heads * channels), generator=bench.generator, device=like.device)
-    for row, sizes in enumerate(bench.lengths.of_keys.rows):
-        edges = [0, width, *accumulate(sizes), bench.problem.pattern.window or 0, 64, 128]
+    tokens = torch.randint(width, (rows, heads * channels), generator=case.generator, device=like.device)
+    for row, sizes in enumerate(case.lengths.of_keys.rows):
+        edges = [0, width, *accumulate(sizes), case.problem.pattern.window or 0, 64, 128]
         near = list(dict.fromkeys(t for edge in edges for t in (edge - 1, edge) if 0 <= t < width))
         near = near[: heads * channels // 2]
         tokens[row, : len(near)] = torch.tensor(near, device=like.device)
@@ -37,11 +37,11 @@ def _one_hot(bench: Bench, like: Tensor) -> Tensor:
     )
 
 
-def check_mask(bench: Bench) -> None:
-    inputs = probe_inputs(bench)
-    results = bench.candidate(inputs)
-    seen = [{name: x != 0 for name, x in bench.oracle(inputs, rows).items()} for rows in bench.parts]
-    for name, marked in ((OUTPUT, inputs.v), (GRADIENTS[2], inputs.output_gradient)):
+def check_mask(case: Case) -> None:
+    inputs = probe_inputs(case)
+    results = case.candidate(inputs)
+    seen = [{name: x != 0 for name, x in case.oracle(inputs, rows).items()} for rows in case.parts]
+    for name, marked in ((OUTPUT, inputs.v), (DV, inputs.output_gradient)):
         if name not in results:
             continue
         truth = torch.cat([part[name] for part in seen])

@@ -1,6 +1,7 @@
 """Attention by its definition, a slice of queries at a time. It shares no mask code with the backends."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,10 +11,13 @@ from torch.utils.checkpoint import checkpoint
 from attnbench.attention.backend import Backend, Limits, Plan
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Buckets, Pattern
-from attnbench.attention.problem import FEATURES, Problem
+from attnbench.attention.problem import Problem
 
 _SCORES_IN_A_SLICE = 1 << 25
-_FILLER = -1
+_PADDING = -1
+_FEATURES = frozenset(
+    {"causal", "window", "padded", "packed", "bias", "mask", "neighborhood", "linear", "gqa", "cross", "padded_keys"}
+)
 
 
 def window_of(index: int, size: int, kernel: int, dilation: int, stride: int, causal: bool) -> range:
@@ -33,14 +37,14 @@ class Visibility:
 
     def __init__(self, pattern: Pattern, lengths: Lengths, device: torch.device) -> None:
         self.pattern, self.lengths, self.device = pattern, lengths, device
-        documents = torch.full((len(lengths.rows), lengths.width), _FILLER)
+        documents = torch.full((len(lengths.rows), lengths.width), _PADDING)
         for row, sizes in enumerate(lengths.rows):
             start = 0
             for number, size in enumerate(sizes):
                 documents[row, start : start + size] = number
                 start += size
         self.documents = documents.to(device)
-        self.real = self.documents != _FILLER
+        self.real = self.documents != _PADDING
         self.real_keys = self.real
         if lengths.key_width or lengths.key_lengths:
             counts = torch.tensor(lengths.key_lengths or [lengths.keys] * len(lengths.rows), device=device)
@@ -77,7 +81,7 @@ class Oracle(Backend):
 
     name = "oracle"
     summary = "the definition"
-    limits = Limits(dict.fromkeys(("cpu", "cuda"), frozenset(FEATURES) - {"dropout"}))
+    limits = Limits({"cpu": _FEATURES, "cuda": _FEATURES})
 
     def __init__(self, dtype: torch.dtype | None = torch.float64, *, hold_normaliser: bool = False) -> None:
         self.dtype = dtype  # None: that of the inputs
@@ -86,8 +90,8 @@ class Oracle(Backend):
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
         return replace(plan, state=Visibility(problem.pattern, lengths, problem.device))
 
-    def bind(self, plan: Plan, bias: Tensor | None, mask: Tensor | None) -> Plan:
-        return replace(plan, bias=bias, mask=mask)
+    def bind(self, plan: Plan, operands: dict[str, Any]) -> Plan:
+        return replace(plan, **operands)
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         batch, width, heads, _ = q.shape
@@ -153,7 +157,7 @@ def _bias(bias: Tensor, plan: Plan, rows: slice, queries: slice) -> Tensor:
         return _part(bias, rows, queries)
     reach = buckets.max_distance
     rule = torch.tensor([buckets.of(distance) for distance in range(-reach, reach + 1)], device=bias.device)
-    position = torch.arange(plan.max_length, device=bias.device)
+    position = torch.arange(plan.width, device=bias.device)
     distance = position[None, :] - position[queries, None]
     return embedding(rule[distance.clamp(-reach, reach) + reach], bias).permute(2, 0, 1)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attnbench.attention.check.case import OUTPUT, Bench, Inputs, WrongError
+from attnbench.attention.check.case import OUTPUT, Case, Inputs, WrongError
 from attnbench.attention.check.oracle import Oracle
 from attnbench.attention.lengths import Lengths
 
@@ -28,19 +28,17 @@ def _distances(result: Tensor, truth: Tensor) -> Tensor:
 
 def _worst(errors: Tensor, sizes: Tensor) -> float:
     """The worst row's error, relative to that row's size plus the size of a typical one."""
-    # Rows that are zero by construction (filler, a lone key's dq) say nothing about the typical size.
+    # Rows that are zero by construction (padding, a lone key's dq) say nothing about the typical size.
     sized = sizes[sizes > 1e-12]
     typical = sized.square().mean().sqrt() if len(sized) else 1.0
     return float((errors / (sizes + typical)).max())
 
 
-def _compared(bench: Bench, inputs: Inputs, results: dict[str, Tensor], rows: slice) -> dict[str, Tensor]:
-    """For each token and head of these rows: its error, the plain formula's, and its size."""
-    truth, plain = bench.oracle(inputs, rows), bench.oracle(inputs, rows, bench.problem.dtype)
-    # dq and dk are the numerator's part less the normaliser's, and with one key those are equal. Softmax's are then
-    # small beside a typical row, unless few queries share many keys. Rounding errors have the size of those terms.
-    cancels = bench.problem.pattern.score == "linear" or bench.problem.padded_keys
-    terms = bench.oracle(inputs, rows, hold_normaliser=True) if cancels else {}
+def _compared(case: Case, inputs: Inputs, results: dict[str, Tensor], rows: slice) -> dict[str, Tensor]:
+    """Give each token and head of these rows its error, the plain formula's error, and its size."""
+    truth, plain = case.oracle(inputs, rows), case.oracle(inputs, rows, case.problem.dtype)
+    # Where two terms cancel, rounding errors have the size of the terms.
+    terms = case.oracle(inputs, rows, hold_normaliser=True) if case.problem.gradients_cancel else {}
     found = {}
     for name, true in truth.items():
         sizes = true.norm(dim=-1)
@@ -50,17 +48,17 @@ def _compared(bench: Bench, inputs: Inputs, results: dict[str, Tensor], rows: sl
     return found
 
 
-def check_values(bench: Bench) -> float:
-    inputs = bench.random_inputs()
-    results = bench.candidate(inputs)
-    parts = [_compared(bench, inputs, results, rows) for rows in bench.parts]
+def check_values(case: Case) -> float:
+    inputs = case.random_inputs()
+    results = case.candidate(inputs)
+    parts = [_compared(case, inputs, results, rows) for rows in case.parts]
     worst = 0.0
     for name, result in results.items():
         errors, plain_errors, sizes = torch.cat([part[name] for part in parts], dim=1)
         factor = OUTPUT_FACTOR if name == OUTPUT else _GRADIENT_FACTOR
-        share = _worst(errors, sizes) / (factor * _worst(plain_errors, sizes) + epsilon(bench.problem.dtype))
+        share = _worst(errors, sizes) / (factor * _worst(plain_errors, sizes) + epsilon(case.problem.dtype))
         if not share <= 1:  # a NaN tolerance is no pass
-            raise WrongError(f"{name} is off by {times(share)} the tolerance{_cause(bench, inputs, name, result)}")
+            raise WrongError(f"{name} is off by {times(share)} the tolerance{_cause(case, inputs, name, result)}")
         worst = max(worst, share)
     return worst
 
@@ -69,10 +67,10 @@ def times(share: float) -> str:
     return f"{share:.1f}×" if share < 10 else f"{share:,.0f}×"
 
 
-def _cause(bench: Bench, inputs: Inputs, name: str, result: Tensor) -> str:
+def _cause(case: Case, inputs: Inputs, name: str, result: Tensor) -> str:
     if not result.any():
         return ": it is all zeros"
-    if name == OUTPUT and _attends_over_heads(bench, inputs, result):
+    if name == OUTPUT and _attends_over_heads(case, inputs, result):
         return (
             ": it attends over the heads, not the tokens. "
             "The layout is [batch, tokens, heads, head_dim]; transpose only for a kernel that wants heads first"
@@ -80,8 +78,8 @@ def _cause(bench: Bench, inputs: Inputs, name: str, result: Tensor) -> str:
     return ""
 
 
-def _attends_over_heads(bench: Bench, inputs: Inputs, output: Tensor) -> bool:
-    problem = bench.problem
+def _attends_over_heads(case: Case, inputs: Inputs, output: Tensor) -> bool:
+    problem = case.problem
     if problem.features - {"causal"} or problem.heads == 1:
         return False
     q, k, v, got = (x[:1, :16].transpose(1, 2).double() for x in (inputs.q, inputs.k, inputs.v, output))

@@ -5,6 +5,6 @@ from attnbench.attention.intercept.sdpa_calls import redirect_sdpa
 
 
 def install() -> None:
-    """Before the model's file is run, since `from … import` keeps what it finds."""
+    """Call this before the model's file is run, since `from … import` keeps what it finds."""
     redirect_sdpa()
     redirect_flash_attn()

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from attnbench.attention.backend import UnavailableError
-from attnbench.attention.bypass import router_in_charge
-from attnbench.attention.intercept.router import Router
+from attnbench.attention.intercept.router import Router, router_in_charge
 from attnbench.attention.pattern import Pattern
 
 _MODULES = ("flash_attn", "flash_attn.flash_attn_interface")

@@ -6,34 +6,40 @@ graph only looks them up. A call that it has not met is planned on the spot, whi
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from attnbench.attention.backend import Backend, Plan, Planner, repeat_kv
+from attnbench.attention.backend import Backend, Plan, Planner, attend_in_order, repeat_kv
+from attnbench.attention.bypass import REDIRECTION
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Pattern
-from attnbench.attention.problem import Problem
+from attnbench.attention.problem import Bounds, Call, Problem
 from attnbench.attention.registry import get_backend
 
-# The pattern, query and KV heads, the two head sizes, dtype and device, and whether the keys are another sequence.
-Signature = tuple[Pattern, int, int, int, int, torch.dtype, torch.device, bool]
 Shape = tuple[int, int, int]  # rows, queries, keys
 
 
-@dataclass(frozen=True)
-class Call:
-    """One that a recording pass met."""
+class Signature(NamedTuple):
+    """The part of a Problem that a call's tensors tell. It is a tuple, since a graph can build and compare those."""
 
-    signature: Signature
-    lengths: Lengths
-    bounds: Literal["rows", "documents", "offsets"]  # what says where a sequence ends
-    strides: tuple[tuple[int, ...], ...]
+    pattern: Pattern
+    heads: int
+    kv_heads: int
+    qk_dim: int
+    v_dim: int
+    dtype: torch.dtype
+    device: torch.device
+    cross: bool
+
+    @classmethod
+    def of(cls, problem: Problem) -> Self:
+        return cls(*(getattr(problem, name) for name in cls._fields))
 
 
-class Documents:
+class BatchPlans:
     """A batch's lengths, with the plans made for them."""
 
     def __init__(self, lengths: Lengths, plans: list[tuple[Signature, Plan]]) -> None:
@@ -53,22 +59,22 @@ class Router:
 
     def switch(self, backend: Backend) -> None:
         self.backend = backend
-        self.documents: Documents | None = None
+        self.documents: BatchPlans | None = None
         self._for_rows: list[tuple[Signature, Shape | None, Plan]] = []
-        self._for_offsets: list[tuple[Signature, Plan]] = []
+        self._for_cu_seqlens: list[tuple[Signature, Plan]] = []
         self._on_documents: list[Signature] = []
-        self._latest_offsets: tuple[Tensor, Lengths] | None = None
+        self._latest_cu_seqlens: tuple[Tensor, Lengths] | None = None
         self._planner = Planner(backend)
 
     def begin(self, lengths: Lengths | None) -> None:
-        """Before a forward pass. None is for rows without padding or packing."""
+        """Plan for the next forward pass. `lengths` is None for rows without padding or packing."""
         self.documents = None if lengths is None else self.documents_of(lengths)
 
     @torch.compiler.disable(reason="attention is planned on the host for each batch's lengths")  # type: ignore[untyped-decorator]
-    def documents_of(self, lengths: Lengths) -> Documents | None:
+    def documents_of(self, lengths: Lengths) -> BatchPlans | None:
         if lengths.batching == "fixed":
             return None
-        return Documents(lengths, [(signature, self._plan(signature, lengths)) for signature in self._on_documents])
+        return BatchPlans(lengths, [(signature, self._plan(signature, lengths)) for signature in self._on_documents])
 
     @contextmanager
     def recording(self) -> Iterator[list[Call]]:
@@ -81,20 +87,25 @@ class Router:
             self.recorded = None
 
     def learn(self, call: Call) -> None:
-        signature = call.signature
-        if call.bounds == "documents":
-            self._on_documents += [signature] * (signature not in self._on_documents)
+        """Plan ahead for a call, so that a graph finds its plan."""
+        self._learn(Signature.of(call.problem), call.lengths, call.bounds)
+
+    def _learn(self, signature: Signature, lengths: Lengths, bounds: Bounds) -> None:
+        if bounds == "documents":
+            if signature not in self._on_documents:
+                self._on_documents.append(signature)
             return
-        plan = self._plan(signature, call.lengths)
-        if call.bounds == "offsets":
-            self._for_offsets += [(signature, plan)] * (_find(self._for_offsets, signature) is None)
+        plan = self._plan(signature, lengths)
+        if bounds == "cu_seqlens":
+            if _find(self._for_cu_seqlens, signature) is None:
+                self._for_cu_seqlens.append((signature, plan))
             return
-        shape = None if self.backend.fits_any_shape(plan) else _shape_of(call.lengths)
+        shape = None if plan.backend.fits_any_shape(plan) else _shape_of(lengths)
         if (signature, shape) not in [entry[:2] for entry in self._for_rows]:
             self._for_rows.append((signature, shape, plan))
 
-    def problem(self, signature: Signature, lengths: Lengths) -> Problem:
-        return Problem(*signature[:7], lengths.batching, signature[7], self.backward, self.compiled)
+    def _problem(self, signature: Signature, lengths: Lengths) -> Problem:
+        return Problem(**signature._asdict(), batching=lengths.batching, backward=self.backward, compiled=self.compiled)
 
     def attend(
         self,
@@ -103,9 +114,8 @@ class Router:
         v: Tensor,
         pattern: Pattern,
         *,
-        bias: Tensor | None = None,
-        mask: Tensor | None = None,
-        documents: Documents | None = None,
+        documents: BatchPlans | None = None,
+        **operands: Tensor | None,
     ) -> Tensor:
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
         signature, shape = _signature(q, k, v, pattern), (q.shape[0], q.shape[1], k.shape[1])
@@ -118,59 +128,76 @@ class Router:
         plan = self._known(signature, shape) if documents is None else _find(documents.plans, signature)
         if plan is None:
             plan = self._plan_now(signature, shape, documents)
-        order = plan.order
-        return order.leave(self.backend.call(order.enter(q), order.enter(k), order.enter(v), plan.bind(bias, mask)))
+        return attend_in_order(q, k, v, plan, **operands)
 
     def attend_between(
-        self, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, offsets: Tensor, longest: int
+        self, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, cu_seqlens: Tensor, max_seqlen: int
     ) -> Tensor:
-        """One row, whose documents only the device knows: they lie between `offsets`."""
+        """One row, whose documents only the device knows: they lie between `cu_seqlens`."""
         signature = _signature(q, k, v, pattern)
         if self.recorded is not None:
-            return self._note(q, k, v, signature, self._read_back(offsets, q.shape[1]), "offsets")
-        plan = _find(self._for_offsets, signature)
+            return self._note(q, k, v, signature, self._read_back(cu_seqlens, q.shape[1]), "cu_seqlens")
+        plan = _find(self._for_cu_seqlens, signature)
         if plan is not None:
-            plan = self.backend.with_offsets(plan, offsets, longest)
+            plan = plan.backend.with_cu_seqlens(plan, cu_seqlens, max_seqlen)
         if plan is None:
-            plan = self._plan_from_offsets(signature, offsets, q.shape[1])
-        return self.backend.call(q, k, v, plan)
+            plan = self._plan_from_cu_seqlens(signature, cu_seqlens, q.shape[1])
+        return plan.backend.call(q, k, v, plan)
 
     def _known(self, signature: Signature, shape: Shape) -> Plan | None:
         for known, known_shape, plan in self._for_rows:
             if known == signature and known_shape is None:
-                return replace(plan, max_length=shape[1])
+                return replace(plan, width=shape[1], max_length=shape[1])
             if known == signature and known_shape == shape:
                 return plan
         return None
 
-    def _note(self, q: Tensor, k: Tensor, v: Tensor, signature: Signature, lengths: Lengths, bounds: Any) -> Tensor:
+    def _note(self, q: Tensor, k: Tensor, v: Tensor, signature: Signature, lengths: Lengths, bounds: Bounds) -> Tensor:
         assert self.recorded is not None
-        self.recorded.append(Call(signature, lengths, bounds, (q.stride(), k.stride(), v.stride())))
+        self.recorded.append(
+            Call(self._problem(signature, lengths), lengths, (q.stride(), k.stride(), v.stride()), bounds=bounds)
+        )
         return repeat_kv(v[:, :1], q.shape[2]).expand(-1, q.shape[1], -1, -1).contiguous()
 
     @torch.compiler.disable(reason="attention is planned on the host for a shape or a pattern that is new")  # type: ignore[untyped-decorator]
-    def _plan_now(self, signature: Signature, shape: Shape, documents: Documents | None) -> Plan:
+    def _plan_now(self, signature: Signature, shape: Shape, documents: BatchPlans | None) -> Plan:
         if documents is not None:
-            self.learn(Call(signature, documents.lengths, "documents", ()))
+            self._learn(signature, documents.lengths, "documents")
             documents.plans.append((signature, self._plan(signature, documents.lengths)))
             return documents.plans[-1][1]
         # Only a first shape is kept, since each entry makes compiled code start again.
         if all(known != signature for known, _, _ in self._for_rows):
-            self.learn(Call(signature, Lengths.fixed(*shape), "rows", ()))
+            self._learn(signature, Lengths.fixed(*shape), "rows")
         return self._plan(signature, Lengths.fixed(*shape))
 
     @torch.compiler.disable(reason="this backend plans on the host, so cu_seqlens is read back from the device")  # type: ignore[untyped-decorator]
-    def _plan_from_offsets(self, signature: Signature, offsets: Tensor, width: int) -> Plan:
-        return self._plan(signature, self._read_back(offsets, width))
+    def _plan_from_cu_seqlens(self, signature: Signature, cu_seqlens: Tensor, width: int) -> Plan:
+        return self._plan(signature, self._read_back(cu_seqlens, width))
 
-    def _read_back(self, offsets: Tensor, width: int) -> Lengths:
-        """Once a forward pass, where all layers share one tensor."""
-        if self._latest_offsets is None or self._latest_offsets[0] is not offsets:
-            self._latest_offsets = offsets, Lengths.packed([offsets.cpu().diff().tolist()], width)
-        return self._latest_offsets[1]
+    def _read_back(self, cu_seqlens: Tensor, width: int) -> Lengths:
+        """Copy cu_seqlens to the host: once a forward pass, where all layers share one tensor."""
+        if self._latest_cu_seqlens is None or self._latest_cu_seqlens[0] is not cu_seqlens:
+            self._latest_cu_seqlens = cu_seqlens, Lengths.packed([cu_seqlens.cpu().diff().tolist()], width)
+        return self._latest_cu_seqlens[1]
 
     def _plan(self, signature: Signature, lengths: Lengths) -> Plan:
-        return self._planner(self.problem(signature, lengths), lengths)
+        return self._planner(self._problem(signature, lengths), lengths)
+
+
+class _Target:
+    router: Router | None = None
+
+
+_TARGET = _Target()
+
+
+def redirect_to(router: Router | None) -> None:
+    """Send this process's calls to SDPA and to flash-attn to `router`, or with None to the real functions."""
+    _TARGET.router, REDIRECTION.active = router, router is not None
+
+
+def router_in_charge() -> Router | None:
+    return None if REDIRECTION.inside_plugin else _TARGET.router
 
 
 def _shape_of(lengths: Lengths) -> Shape:
@@ -193,11 +220,11 @@ def _signature(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Signature:
     cross = False
     if q.shape[1] != k.shape[1]:  # a branch, since in a graph even bool() of a symbol is a symbol
         cross = True
-    return pattern, q.shape[2], k.shape[2], q.shape[3], v.shape[3], q.dtype, q.device, cross
+    return Signature(pattern, q.shape[2], k.shape[2], q.shape[3], v.shape[3], q.dtype, q.device, cross)
 
 
 def _autocast(x: Tensor) -> Tensor:
-    """As SDPA does: rotary embeddings often leave q and k in fp32."""
+    """Cast an input as SDPA does under autocast. Rotary embeddings often leave q and k in fp32."""
     kind = x.device.type
     return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
 
@@ -214,8 +241,9 @@ def attend_with_tensor(
     dropout: float,
     window: int | None = None,
     bias: Tensor | None = None,
-    documents: Documents | None = None,
+    documents: BatchPlans | None = None,
 ) -> Tensor:
+    """Attention whose mask comes as SDPA takes it: one tensor, boolean or additive."""
     if mask is not None and mask.dtype != torch.bool:
         bias, mask = mask if bias is None else bias + mask, None
     kind: Literal["dense", "constant"] | None = None

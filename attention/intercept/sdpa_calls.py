@@ -8,8 +8,7 @@ from torch.nn import functional
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from attnbench.attention.backend import UnavailableError
-from attnbench.attention.bypass import router_in_charge
-from attnbench.attention.intercept.router import attend_with_tensor
+from attnbench.attention.intercept.router import attend_with_tensor, router_in_charge
 
 
 def scaled_dot_product_attention(

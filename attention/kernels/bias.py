@@ -1,8 +1,8 @@
 """Softmax attention with a trained bias that depends on the distance alone, and is constant beyond some reach.
 
 This is FlashAttention's tiling. Tiles far from the diagonal add one number, and give its gradient one sum. Only the few
-near it look up each distance, and sum their gradient along diagonals. `line` is [heads, 2 * centre + 1], with the
-bias of `key - query` at `centre + key - query`. Scores are kept in units of log2.
+near it look up each distance, and sum their gradient along diagonals. `relative_bias` is [heads, 2 * centre + 1], with
+the bias of `key - query` at `centre + key - query`. Scores are kept in units of log2.
 """
 
 import torch
@@ -29,7 +29,7 @@ def _near_tiles(
 
 @triton.jit
 def _entry(corner: tl.tensor, centre: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """Of a tile's distance at [0, 0]. One that would stick out of the line moves to its constant end."""
+    """Find the entry for a tile's distance at [0, 0]. A tile beyond the relative bias moves to its constant end."""
     return tl.minimum(tl.maximum(centre + corner, SIZE), 2 * centre - SIZE)
 
 
@@ -52,9 +52,9 @@ def _fused_bias_forward(
     k: tl.tuple,
     v: tl.tuple,
     out: tl.tuple,
-    log_totals: tl.tensor,
-    line: tl.tensor,
-    offsets: tl.tensor,
+    lse: tl.tensor,
+    relative_bias: tl.tensor,
+    cu_seqlens: tl.tensor,
     blocks: tl.tensor,
     tokens: tl.tensor,
     centre: tl.tensor,
@@ -66,15 +66,15 @@ def _fused_bias_forward(
     COLUMNS: tl.constexpr,
 ) -> None:
     first, head = tl.program_id(0) % blocks * ROWS, tl.program_id(1)
-    start, length = document(offsets, tl.program_id(0) // blocks)
+    start, length = document(cu_seqlens, tl.program_id(0) // blocks)
     if first >= length:
         return
     key_rows, value_rows = locate(k, start, head), locate(v, start, head)
-    line += head * (2 * centre + 1)
+    relative_bias += head * (2 * centre + 1)
     channels, query = tl.arange(0, PADDED_DIM), first + tl.arange(0, ROWS)
     queries = load(locate(q, start, head), first, length, channels, ROWS, DIM)
     factor = scale * _LOG2_E
-    behind, ahead = tl.load(line) * _LOG2_E, tl.load(line + 2 * centre) * _LOG2_E
+    behind, ahead = tl.load(relative_bias) * _LOG2_E, tl.load(relative_bias + 2 * centre) * _LOG2_E
     near_start, near_stop, far_count, near_count = _near_tiles(first, length, reach, ROWS, COLUMNS)
 
     output = tl.zeros((ROWS, PADDED_DIM), tl.float32)
@@ -90,12 +90,12 @@ def _fused_bias_forward(
         at = tl.where(step < near_stop, step, length // COLUMNS) * COLUMNS
         key = at + tl.arange(0, COLUMNS)
         scores = tl.dot(queries, tl.trans(load(key_rows, at, length, channels, COLUMNS, DIM))) * scale
-        scores += tl.load(line + _entry(at - first, centre, max(ROWS, COLUMNS)) + distances)
+        scores += tl.load(relative_bias + _entry(at - first, centre, max(ROWS, COLUMNS)) + distances)
         scores = tl.where(key[None, :] < length, scores, float("-inf"))
         values = load(value_rows, at, length, channels, COLUMNS, DIM)
         output, highest, total = _weigh(scores, _LOG2_E, 0.0, values, (output, highest, total))
     store(locate(out, start, head), first, length, channels, output / total[:, None], DIM)
-    tl.store(log_totals + head.to(tl.int64) * tokens + start + query, highest + tl.log2(total), mask=query < length)
+    tl.store(lse + head.to(tl.int64) * tokens + start + query, highest + tl.log2(total), mask=query < length)
 
 
 @triton.jit
@@ -119,11 +119,11 @@ def _fused_bias_dq(
     out: tl.tuple,
     d_out: tl.tuple,
     dq: tl.tuple,
-    log_totals: tl.tensor,
+    lse: tl.tensor,
     means: tl.tensor,
-    line: tl.tensor,
+    relative_bias: tl.tensor,
     d_line: tl.tensor,
-    offsets: tl.tensor,
+    cu_seqlens: tl.tensor,
     blocks: tl.tensor,
     tokens: tl.tensor,
     centre: tl.tensor,
@@ -134,13 +134,13 @@ def _fused_bias_dq(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Also the line's gradient, and `means`: of each query's weight gradients, under its weights."""
+    """Compute dq, the relative bias's gradient, and `means`: the weighted mean of each query's weight gradients."""
     first, head = tl.program_id(0) % blocks * ROWS, tl.program_id(1)
-    start, length = document(offsets, tl.program_id(0) // blocks)
+    start, length = document(cu_seqlens, tl.program_id(0) // blocks)
     if first >= length:
         return
     key_rows, value_rows = locate(k, start, head), locate(v, start, head)
-    line += head * (2 * centre + 1)
+    relative_bias += head * (2 * centre + 1)
     d_line += head * (2 * centre + 1)
     channels, query = tl.arange(0, PADDED_DIM), first + tl.arange(0, ROWS)
     queries = load(locate(q, start, head), first, length, channels, ROWS, DIM)
@@ -148,9 +148,9 @@ def _fused_bias_dq(
     mean = tl.sum(gradient.to(tl.float32) * load(locate(out, start, head), first, length, channels, ROWS, DIM), 1)
     own = head.to(tl.int64) * tokens + start + query
     tl.store(means + own, mean, mask=query < length)
-    log_total = tl.load(log_totals + own, mask=query < length, other=float("inf"))
+    log_total = tl.load(lse + own, mask=query < length, other=float("inf"))
     factor = scale * _LOG2_E
-    behind, ahead = tl.load(line) * _LOG2_E, tl.load(line + 2 * centre) * _LOG2_E
+    behind, ahead = tl.load(relative_bias) * _LOG2_E, tl.load(relative_bias + 2 * centre) * _LOG2_E
     near_start, near_stop, far_count, near_count = _near_tiles(first, length, reach, ROWS, COLUMNS)
 
     d_queries = tl.zeros((ROWS, PADDED_DIM), tl.float32)
@@ -174,7 +174,7 @@ def _fused_bias_dq(
         key = at + tl.arange(0, COLUMNS)
         keys = load(key_rows, at, length, channels, COLUMNS, DIM)
         scores = tl.dot(queries, tl.trans(keys)) * scale + tl.load(
-            line + _entry(at - first, centre, max(ROWS, COLUMNS)) + distances
+            relative_bias + _entry(at - first, centre, max(ROWS, COLUMNS)) + distances
         )
         weights = tl.where(key[None, :] < length, tl.exp2(scores * _LOG2_E - log_total[:, None]), 0.0)
         d_weights = tl.dot(gradient, tl.trans(load(value_rows, at, length, channels, COLUMNS, DIM)))
@@ -204,10 +204,10 @@ def _fused_bias_dkv(
     d_out: tl.tuple,
     dk: tl.tuple,
     dv: tl.tuple,
-    log_totals: tl.tensor,
+    lse: tl.tensor,
     means: tl.tensor,
-    line: tl.tensor,
-    offsets: tl.tensor,
+    relative_bias: tl.tensor,
+    cu_seqlens: tl.tensor,
     blocks: tl.tensor,
     tokens: tl.tensor,
     centre: tl.tensor,
@@ -219,18 +219,18 @@ def _fused_bias_dkv(
     COLUMNS: tl.constexpr,
 ) -> None:
     first, head = tl.program_id(0) % blocks * ROWS, tl.program_id(1)
-    start, length = document(offsets, tl.program_id(0) // blocks)
+    start, length = document(cu_seqlens, tl.program_id(0) // blocks)
     if first >= length:
         return
     query_rows, gradient_rows = locate(q, start, head), locate(d_out, start, head)
-    line += head * (2 * centre + 1)
-    log_totals += head.to(tl.int64) * tokens + start
+    relative_bias += head * (2 * centre + 1)
+    lse += head.to(tl.int64) * tokens + start
     means += head.to(tl.int64) * tokens + start
     channels = tl.arange(0, PADDED_DIM)
     keys = load(locate(k, start, head), first, length, channels, ROWS, DIM)
     values = load(locate(v, start, head), first, length, channels, ROWS, DIM)
     factor = scale * _LOG2_E
-    behind, ahead = tl.load(line) * _LOG2_E, tl.load(line + 2 * centre) * _LOG2_E
+    behind, ahead = tl.load(relative_bias) * _LOG2_E, tl.load(relative_bias + 2 * centre) * _LOG2_E
     near_start, near_stop, far_count, near_count = _near_tiles(first, length, reach, ROWS, COLUMNS)
 
     d_keys, d_values = tl.zeros((ROWS, PADDED_DIM), tl.float32), tl.zeros((ROWS, PADDED_DIM), tl.float32)
@@ -238,7 +238,7 @@ def _fused_bias_dkv(
         at = tl.where(step < near_start, step, step + near_stop - near_start) * COLUMNS
         query = at + tl.arange(0, COLUMNS)
         queries = load(query_rows, at, length, channels, COLUMNS, DIM)
-        shift = tl.where(step < near_start, ahead, behind) - tl.load(log_totals + query)
+        shift = tl.where(step < near_start, ahead, behind) - tl.load(lse + query)
         scores = tl.dot(keys, tl.trans(queries)) * factor + shift[None, :]
         gradient = load(gradient_rows, at, length, channels, COLUMNS, DIM)
         d_keys, d_values = _pull(scores, values, queries, gradient, tl.load(means + query), (d_keys, d_values))
@@ -248,9 +248,9 @@ def _fused_bias_dkv(
         query = at + tl.arange(0, COLUMNS)
         queries = load(query_rows, at, length, channels, COLUMNS, DIM)
         scores = tl.dot(keys, tl.trans(queries)) * scale + tl.load(
-            line + _entry(first - at, centre, max(ROWS, COLUMNS)) - distances
+            relative_bias + _entry(first - at, centre, max(ROWS, COLUMNS)) - distances
         )
-        scores = scores * _LOG2_E - tl.load(log_totals + query, mask=query < length, other=float("inf"))[None, :]
+        scores = scores * _LOG2_E - tl.load(lse + query, mask=query < length, other=float("inf"))[None, :]
         gradient = load(gradient_rows, at, length, channels, COLUMNS, DIM)
         mean = tl.load(means + query, mask=query < length, other=0.0)
         d_keys, d_values = _pull(scores, values, queries, gradient, mean, (d_keys, d_values))
@@ -271,19 +271,19 @@ def _run(
     kernel: triton.JITFunction,
     rows: list[Tensor],
     others: list[Tensor],
-    offsets: Tensor,
-    max_length: int,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
     centre: int,
     reach: int,
     scale: float,
 ) -> None:
     tokens, heads, dim = rows[0].shape
-    tiles = tiles_for(kernel, dim, offsets.device)
-    blocks = -(-max_length // tiles.rows)
-    kernel[blocks * (len(offsets) - 1), heads](
+    tiles = tiles_for(kernel, dim, cu_seqlens.device)
+    blocks = -(-max_seqlen // tiles.rows)
+    kernel[blocks * (len(cu_seqlens) - 1), heads](
         *strided(*rows),
         *others,
-        offsets,
+        cu_seqlens,
         blocks,
         tokens,
         centre,
@@ -296,32 +296,43 @@ def _run(
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, line: Tensor, offsets: Tensor, max_length: int, reach: int, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    relative_bias: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    reach: int,
+    scale: float,
 ) -> tuple[Tensor, Tensor]:
     """The output, and [heads, tokens] logarithms of softmax's denominators."""
-    out, log_totals = q.new_empty(q.shape), q.new_empty(q.shape[1], q.shape[0], dtype=torch.float32)
-    shared = (offsets, max_length, line.shape[1] // 2, reach, scale)
-    _run(_fused_bias_forward, [q, k, v, out], [log_totals, line.contiguous()], *shared)
-    return out, log_totals
+    out, lse = q.new_empty(q.shape), q.new_empty(q.shape[1], q.shape[0], dtype=torch.float32)
+    shared = (cu_seqlens, max_seqlen, relative_bias.shape[1] // 2, reach, scale)
+    _run(_fused_bias_forward, [q, k, v, out], [lse, relative_bias.contiguous()], *shared)
+    return out, lse
 
 
 def backward(
     d_out: Tensor,
     out: Tensor,
-    log_totals: Tensor,
+    lse: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    line: Tensor,
-    offsets: Tensor,
-    max_length: int,
+    relative_bias: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
     reach: int,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of q, k, v and the line. The far tiles' go to the line's two ends."""
+    """The gradients of q, k, v and the relative bias. The far tiles' go to the relative bias's two ends."""
     dq, dk, dv = (q.new_empty(q.shape) for _ in range(3))
-    means, line, d_line = torch.empty_like(log_totals), line.contiguous(), line.new_zeros(line.shape)
-    shared = (offsets, max_length, line.shape[1] // 2, reach, scale)
-    _run(_fused_bias_dq, [q, k, v, out, d_out, dq], [log_totals, means, line, d_line], *shared)
-    _run(_fused_bias_dkv, [q, k, v, d_out, dk, dv], [log_totals, means, line], *shared)
+    means, relative_bias, d_line = (
+        torch.empty_like(lse),
+        relative_bias.contiguous(),
+        relative_bias.new_zeros(relative_bias.shape),
+    )
+    shared = (cu_seqlens, max_seqlen, relative_bias.shape[1] // 2, reach, scale)
+    _run(_fused_bias_dq, [q, k, v, out, d_out, dq], [lse, means, relative_bias, d_line], *shared)
+    _run(_fused_bias_dkv, [q, k, v, d_out, dk, dv], [lse, means, relative_bias], *shared)
     return dq, dk, dv, d_line

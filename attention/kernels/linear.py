@@ -60,7 +60,7 @@ def _fused_linear_scan(
     result: tl.tuple,
     per_token: tl.tensor,
     sums: tl.tensor,
-    offsets: tl.tensor,
+    cu_seqlens: tl.tensor,
     heads: tl.tensor,
     tokens: tl.tensor,
     segments: tl.tensor,
@@ -80,7 +80,7 @@ def _fused_linear_scan(
     SLOT: tl.constexpr = PADDED_B_DIM * COLUMNS + PLAIN
     lane, place = tl.program_id(0) % (heads * PARTS), tl.program_id(0) // (heads * PARTS)
     head, part, segment = lane // PARTS, lane % PARTS, place % segments
-    start, length = document(offsets, place // segments)
+    start, length = document(cu_seqlens, place // segments)
     last_segment = tl.cdiv(length, segment_size) - 1
     if segment > last_segment:
         return
@@ -178,33 +178,35 @@ def _programs_wanted(device: torch.device) -> int:
     return _PROGRAMS_FOR_A_PROCESSOR * int(processors)
 
 
-def _run(result: Result, a: Tensor, b: Tensor, c: Tensor, per_token: Tensor, offsets: Tensor, longest: int) -> Tensor:
+def _run(
+    result: Result, a: Tensor, b: Tensor, c: Tensor, per_token: Tensor, cu_seqlens: Tensor, max_seqlen: int
+) -> Tensor:
     (tokens, heads, b_dim), c_dim = b.shape, c.shape[2]
     dtype = b.dtype if result == "dq" else a.dtype  # not g's, which may be wider
     tiles = tiles_for(result, b_dim, c_dim, dtype, a.device)
     lanes = heads * -(-c_dim // tiles.columns)
-    wanted = _programs_wanted(a.device) * longest // (lanes * tokens)
-    segment_size = -(-longest // (max(1, min(_MAX_SEGMENTS, wanted)) * _SEGMENT_STEP)) * _SEGMENT_STEP
-    segments = -(-longest // segment_size)
+    wanted = _programs_wanted(a.device) * max_seqlen // (lanes * tokens)
+    segment_size = -(-max_seqlen // (max(1, min(_MAX_SEGMENTS, wanted)) * _SEGMENT_STEP)) * _SEGMENT_STEP
+    segments = -(-max_seqlen // segment_size)
     slot = padded(b_dim) * tiles.columns + max(padded(b_dim), tiles.columns)
     sums = per_token.new_empty(tokens // segment_size * lanes * slot if segments > 1 else 1)
     found = c.new_empty(c.shape, dtype=dtype)
-    arguments = (*strided(a, b, c, found), per_token, sums, offsets, heads, tokens, segments, segment_size, result)
+    arguments = (*strided(a, b, c, found), per_token, sums, cu_seqlens, heads, tokens, segments, segment_size, result)
     for sums_only in (True, False) if segments > 1 else (False,):
-        _fused_linear_scan[((len(offsets) - 1) * segments * lanes,)](
+        _fused_linear_scan[((len(cu_seqlens) - 1) * segments * lanes,)](
             *arguments, sums_only, b_dim, padded(b_dim), c_dim, **tiles.launch
         )
     return found
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, max_length: int) -> tuple[Tensor, Tensor]:
+def forward(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, max_seqlen: int) -> tuple[Tensor, Tensor]:
     """The output, and the [heads, tokens] normalisers."""
     z = q.new_empty(q.shape[1], q.shape[0], dtype=torch.float32)
-    return _run("out", q, k, v, z, offsets, max_length), z
+    return _run("out", q, k, v, z, cu_seqlens, max_seqlen), z
 
 
 def backward(
-    d_out: Tensor, out: Tensor, z: Tensor, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, max_length: int
+    d_out: Tensor, out: Tensor, z: Tensor, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, max_seqlen: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     tokens, heads, dim = out.shape
     g = out.new_empty(out.shape, dtype=torch.float32 if out.dtype == torch.float16 else out.dtype)
@@ -212,5 +214,5 @@ def backward(
     _fused_linear_normaliser[(-(-tokens // _ROWS_TO_SCALE) * heads,)](
         *strided(d_out, out, g), z, t, heads, tokens, dim, padded(dim), _ROWS_TO_SCALE
     )
-    shared = (t, offsets, max_length)
+    shared = (t, cu_seqlens, max_seqlen)
     return _run("dq", g, v, k, *shared), _run("dk", v, g, q, *shared), _run("dv", k, q, g, *shared)

@@ -38,16 +38,16 @@ def padded(channels: int) -> int:
 
 
 def strided(*tensors: Tensor) -> list[tuple[Tensor, int, int]]:
-    """Each with its token and head strides, as the kernels take them."""
+    """List each tensor with its token and head strides, as the kernels take them."""
     dense_rows = (x if x.stride(2) == 1 else x.contiguous() for x in tensors)
     return [(x, x.stride(0), x.stride(1)) for x in dense_rows]
 
 
 @triton.jit
-def document(offsets: tl.tensor, number: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def document(cu_seqlens: tl.tensor, number: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Its first token, and its length."""
-    start = tl.load(offsets + number)
-    return start.to(tl.int64), tl.load(offsets + number + 1) - start
+    start = tl.load(cu_seqlens + number)
+    return start.to(tl.int64), tl.load(cu_seqlens + number + 1) - start
 
 
 @triton.jit

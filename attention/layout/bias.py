@@ -11,20 +11,20 @@ from attnbench.attention.pattern import Buckets
 
 
 @cache
-def bucket_line(buckets: Buckets, width: int, device: torch.device) -> Tensor:
+def bucket_of_distance(buckets: Buckets, width: int, device: torch.device) -> Tensor:
     """The bucket of each distance from 1 - width to width - 1."""
     return upload(torch.tensor([buckets.of(distance) for distance in range(1 - width, width)]), device)
 
 
-def by_distance(table: Tensor, line: Tensor) -> Tensor:
+def by_distance(table: Tensor, buckets: Tensor) -> Tensor:
     """[heads, 2 * width - 1] in fp32 or better, as the gradient of each entry is a long sum."""
-    return embedding(line, table.to(torch.promote_types(table.dtype, torch.float32))).T.contiguous()
+    return embedding(buckets, table.to(torch.promote_types(table.dtype, torch.float32))).T.contiguous()
 
 
-def dense_bias(table: Tensor, line: Tensor, dtype: torch.dtype) -> Tensor:
+def dense_bias(table: Tensor, buckets: Tensor, dtype: torch.dtype) -> Tensor:
     """[1, heads, width, width]. Made of shifted views, whose gradient is far cheaper than a gather's."""
-    width = (line.shape[0] + 1) // 2
-    return by_distance(table, line).unfold(1, width, 1).flip(1).to(dtype).contiguous()[None]
+    width = (buckets.shape[0] + 1) // 2
+    return by_distance(table, buckets).unfold(1, width, 1).flip(1).to(dtype).contiguous()[None]
 
 
 def additive(mask: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:

@@ -16,24 +16,24 @@ from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Neighborhood, Pattern
 
 BLOCK = 128
-_UNSEEN = 1 << 30  # the coordinate of a filler key
+_UNSEEN = 1 << 30  # the coordinate of a padding key
 # A tile's slots also pass through the projections and the MLP, which costs about as much as this many block pairs.
 _COST_OF_A_TILE = 16
 
-MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 Tile = tuple[int, ...] | None  # None: the shape that touches the fewest blocks
 
 
 def block_mask(pattern: Pattern, lengths: Lengths, device: torch.device, tile: Tile = None) -> BlockMask | None:
     if pattern.neighborhood:
         spans = _tiled_spans(pattern.neighborhood, tile)
-        function = _neighborhood_function(spans, pattern.neighborhood, device)
+        mask_mod = _neighborhood_mask_mod(spans, pattern.neighborhood, device)
     elif lengths.of_keys.batching != "fixed":
         spans = [sequence_span(pattern, lengths)]
-        function = _document_function(spans[0].to(device))
-    elif pattern.causal or pattern.window:
+        mask_mod = _document_mask_mod(spans[0].to(device))
+    elif pattern.limits_span:
         spans = [sequence_span(pattern, lengths)]
-        function = _row_function(pattern)
+        mask_mod = _row_mask_mod(pattern)
     else:
         return None
     touched, filled = (
@@ -48,7 +48,7 @@ def block_mask(pattern: Pattern, lengths: Lengths, device: torch.device, tile: T
     return BlockMask(
         seq_lengths=(spans[0].first.shape[1], spans[0].key.shape[1]),
         BLOCK_SIZE=(BLOCK, BLOCK),
-        mask_mod=function,
+        mask_mod=mask_mod,
         **{name: upload(x[:, None].int().contiguous(), device) for name, x in tensors.items()},  # type: ignore[arg-type]
     )
 
@@ -71,27 +71,27 @@ def _blocks(span: Span, size: int) -> tuple[Tensor, Tensor]:
     return touched, filled
 
 
-def _row_function(pattern: Pattern) -> MaskFunction:
+def _row_mask_mod(pattern: Pattern) -> MaskMod:
     causal, window = pattern.causal, pattern.window
 
-    def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    def mask_mod(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
         if window is None:
-            return key <= query
-        return (query - key < window) & (key <= query if causal else key - query < window)
+            return kv_idx <= q_idx
+        return (q_idx - kv_idx < window) & (kv_idx <= q_idx if causal else kv_idx - q_idx < window)
 
-    return sees
+    return mask_mod
 
 
-def _document_function(span: Span) -> MaskFunction:
+def _document_mask_mod(span: Span) -> MaskMod:
     first, stop = span.first, span.stop
 
-    def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key >= first[row, query]) & (key < stop[row, query])
+    def mask_mod(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        return (kv_idx >= first[b, q_idx]) & (kv_idx < stop[b, q_idx])
 
-    return sees
+    return mask_mod
 
 
-def _neighborhood_function(spans: list[Span], neighborhood: Neighborhood, device: torch.device) -> MaskFunction:
+def _neighborhood_mask_mod(spans: list[Span], neighborhood: Neighborhood, device: torch.device) -> MaskMod:
     # The kernel evaluates this for every pair, so all axes are compared at once. Each has a field of one integer,
     # topped by a guard bit that survives a subtraction only if that axis' difference is not negative.
     keys, firsts, lasts = (torch.zeros_like(spans[0].key[0]) for _ in range(3))
@@ -105,11 +105,11 @@ def _neighborhood_function(spans: list[Span], neighborhood: Neighborhood, device
     dtype = torch.int32 if shift < 32 else torch.int64
     keys, below, above = (upload(x.to(dtype), device) for x in (keys, guards - firsts, guards + lasts))
 
-    def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        at = keys[key]
-        return (below[query] + at) & (above[query] - at) & guards == guards
+    def mask_mod(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        at = keys[kv_idx]
+        return (below[q_idx] + at) & (above[q_idx] - at) & guards == guards
 
-    return sees
+    return mask_mod
 
 
 def tile_order(neighborhood: Neighborhood, lengths: Lengths, device: torch.device, tile: Tile = None) -> Order:
@@ -121,7 +121,7 @@ def tile_order(neighborhood: Neighborhood, lengths: Lengths, device: torch.devic
 
 def _tiled_spans(neighborhood: Neighborhood, tile: Tile) -> list[Span]:
     tokens = _tile_tokens(neighborhood, tile)
-    # As a query, filler stands in for the first token of its tile, which adds no block.
+    # As a query, padding stands in for the first token of its tile, which adds no block.
     stand_ins = tokens.where(tokens >= 0, tokens[::BLOCK].repeat_interleave(BLOCK))
     spans = [span.take(stand_ins) for span in neighborhood_spans(neighborhood)]
     return [Span(span.key.masked_fill(tokens < 0, _UNSEEN), span.first, span.stop) for span in spans]

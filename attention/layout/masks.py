@@ -32,7 +32,7 @@ def segment_ids(lengths: Lengths) -> Tensor:
 
 
 def real_tokens(lengths: Lengths) -> Tensor:
-    """[rows, width]: False at filler."""
+    """[rows, width]: False at padding."""
     return torch.arange(lengths.width) < torch.tensor([sum(row) for row in lengths.rows])[:, None]
 
 
@@ -47,7 +47,7 @@ def sequence_span(pattern: Pattern, lengths: Lengths) -> Span:
         sizes = torch.tensor([size for size, _ in lengths.segments()])
         ids, real = segment_ids(lengths), real_tokens(lengths)
         start = (sizes.cumsum(0) - sizes) % lengths.width
-        # Filler sees itself alone: that is cheapest, and a query that sees nothing gives NaN.
+        # Padding sees itself alone: that is cheapest, and a query that sees nothing gives NaN.
         first, stop = start[ids].where(real, query), (start + sizes)[ids].where(real, query + 1)
     if pattern.window:
         first, stop = first.maximum(query - pattern.window + 1), stop.minimum(query + pattern.window)
@@ -79,9 +79,8 @@ def dense_mask(pattern: Pattern, lengths: Lengths, device: torch.device) -> Tens
     """True where a query sees a key, in the smallest shape that broadcasts to [batch, heads, queries, keys]."""
     if pattern.neighborhood:
         spans = neighborhood_spans(pattern.neighborhood)
-    elif pattern.causal or pattern.window:
-        # Padding lies to the right, where no real causal query looks.
-        hidden_anyway = pattern.causal and lengths.batching == "padded"
+    elif pattern.limits_span:
+        hidden_anyway = pattern.hides_padding and lengths.batching == "padded"
         spans = [sequence_span(pattern, Lengths.fixed(1, lengths.width) if hidden_anyway else lengths)]
     elif lengths.batching == "packed":
         spans = [sequence_span(pattern, lengths)]

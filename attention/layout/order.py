@@ -12,7 +12,7 @@ class Order:
     """Tokens stay where they are."""
 
     def enter(self, x: Tensor, fill: float | None = None) -> Tensor:
-        """Rearrange [batch, tokens, ...]. New filler slots hold `fill`, or else a copy of some token."""
+        """Rearrange [batch, tokens, ...]. New padding slots hold `fill`, or else a copy of some token."""
         return x
 
     def leave(self, x: Tensor) -> Tensor:
@@ -23,12 +23,12 @@ class Order:
 @dataclass(frozen=True)
 class Gathered(Order):
     sources: Tensor  # [rows, slots]: the flat index of each slot's token
-    filler: Tensor  # [rows, slots]
+    padding: Tensor  # [rows, slots]
     homes: Tensor  # [batch, tokens]: the flat index of each token's slot
 
     def enter(self, x: Tensor, fill: float | None = None) -> Tensor:
         x = _gather(x, self.sources)
-        return x if fill is None else x.masked_fill(self.filler.view(*x.shape[:2], *[1] * (x.ndim - 2)), fill)
+        return x if fill is None else x.masked_fill(self.padding.view(*x.shape[:2], *[1] * (x.ndim - 2)), fill)
 
     def leave(self, x: Tensor) -> Tensor:
         return _gather(x, self.homes)
@@ -44,8 +44,8 @@ def upload(x: Tensor, device: torch.device) -> Tensor:
 
 
 def gathered(sources: Tensor, lengths: Lengths, device: torch.device) -> Gathered:
-    """The order with these [rows, slots] of flat token indices, in which -1 is filler."""
-    filler = sources < 0
-    slots = (~filler).flatten().nonzero()[:, 0]
+    """The order with these [rows, slots] of flat token indices, in which -1 is padding."""
+    padding = sources < 0
+    slots = (~padding).flatten().nonzero()[:, 0]
     homes = torch.zeros(lengths.slots, dtype=torch.long).index_copy_(0, sources.flatten()[slots], slots)
-    return Gathered(*(upload(x, device) for x in (sources.clamp(min=0), filler, homes.view(-1, lengths.width))))
+    return Gathered(*(upload(x, device) for x in (sources.clamp(min=0), padding, homes.view(-1, lengths.width))))

@@ -2,7 +2,6 @@
 
 import io
 import json
-import shlex
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -66,8 +65,7 @@ def run(
     experiment = Experiment(config, overrides or ())
     if dry_run:
         raise typer.Exit(list_cells(experiment, strict, part))
-    command = shlex.join(["attnbench", "run", config, *(overrides or ()), *(["--shard", shard] if shard else [])])
-    raise typer.Exit(run_and_print(experiment, out, command, strict, part))
+    raise typer.Exit(run_and_print(experiment, out, strict, part))
 
 
 @app.command()

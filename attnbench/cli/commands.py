@@ -15,17 +15,18 @@ from types import FrameType
 from rich.console import Console
 
 from attnbench import numbers
-from attnbench.cli.progress import TerminalProgress
+from attnbench.api import write_report
 from attnbench.config.experiment import Experiment
 from attnbench.errors import InputError
-from attnbench.fit.run import fit_experiment, follow
+from attnbench.fit.run import fit_experiment, follow, require_fit
 from attnbench.report.changes import change_grid, context_lines
 from attnbench.report.flat import as_csv
 from attnbench.report.labels import printable, setting, show, varying_keys
 from attnbench.report.markdown import markdown
+from attnbench.report.progress import TerminalProgress
 from attnbench.report.terminal import aligned, print_grid, print_results, say
 from attnbench.results.compare import changes
-from attnbench.results.record import Results, Shard
+from attnbench.results.record import Invocation, Results, Shard
 from attnbench.results.shards import cells_of_shard, merged
 from attnbench.results.store import load, write_whole
 from attnbench.runner.folder import RunFolder
@@ -36,26 +37,20 @@ from attnbench.workers.launchers import launched_rank
 _INTERRUPTED = 130
 
 
-def write_report(results: Results, folder: RunFolder) -> Path:
-    from attnbench.report import html  # matplotlib takes a second to import, and a bad config should fail at once
-
-    write_whole(file := folder.path / html.FILE_NAME, html.render([results]))
-    return file
-
-
 def interrupted(console: Console, command: str, folder: RunFolder, launcher: str | None = None) -> int:
     again = f"the same command under {launcher}" if launcher else f"{command} --out {shlex.quote(str(folder.path))}"
     say(console, f"Interrupted. To go on: {again}")
     return _INTERRUPTED
 
 
-def run_and_print(experiment: Experiment, out: Path | None, command: str, strict: bool, shard: Shard | None) -> int:
+def run_and_print(experiment: Experiment, out: Path | None, strict: bool, shard: Shard | None) -> int:
+    command = Invocation(config=str(experiment.source), overrides=experiment.overrides).command("run", shard)
     name = f"{experiment.name}-shard{shard.index}of{shard.count}" if shard else experiment.name
     folder = RunFolder(out) if out else RunFolder.unused(name)
     console, errors = Console(), Console(stderr=True)
     try:
         with TerminalProgress(errors) as progress, terminating_as_interrupt():
-            results = run_experiment(experiment, folder, command, progress, shard)
+            results = run_experiment(experiment, folder, progress, shard)
     except KeyboardInterrupt:
         return interrupted(errors, command, folder)
     print_results(console, results)
@@ -87,9 +82,9 @@ def fit_and_print(config: str, overrides: Sequence[str], out: Path | None) -> in
     rank = launched_rank()
     if rank and not any(argument.startswith("devices=") for argument in overrides):
         overrides = [*overrides, f"devices={rank.per_node}"]
-    command = shlex.join(["attnbench", "fit", config, *overrides])
+    command = Invocation(config=config, overrides=list(overrides)).command("fit")
     experiment = Experiment(config, overrides)
-    experiment.require_fit(rank)
+    require_fit(experiment, rank)
     if rank and not out:
         raise InputError(f"under {rank.launcher}, give --out: a folder that all nodes share")
     folder = RunFolder(out) if out else RunFolder.unused(f"{experiment.name}-fit")
@@ -100,7 +95,7 @@ def fit_and_print(config: str, overrides: Sequence[str], out: Path | None) -> in
                 if failure := follow(experiment, folder, rank):
                     say(errors, f"rank {rank.index}: {failure.status}: {failure.reason}")
                 return int(failure is not None)
-            results = fit_experiment(experiment, folder, command, progress, rank)
+            results = fit_experiment(experiment, folder, progress, rank)
     except KeyboardInterrupt:
         return interrupted(errors, command, folder, rank.launcher if rank else None)
     print_results(console, results)
@@ -186,7 +181,7 @@ def _hang_up(number: int, frame: FrameType | None) -> None:
 
 @contextmanager
 def terminating_as_interrupt() -> Iterator[None]:
-    """For a scheduler's SIGTERM, and a closed terminal's SIGHUP."""
+    """Treat a scheduler's SIGTERM, and a closed terminal's SIGHUP, like Ctrl-C."""
     before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if before[signal.SIGHUP] is not signal.SIG_IGN:  # as under nohup

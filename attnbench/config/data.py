@@ -100,12 +100,14 @@ class DataSettings(Settings):
                 raise SettingError("tokens_per_batch", "give this or batch_size, not both")
             if self.tokens_per_batch < seq_len:
                 raise SettingError("tokens_per_batch", f"less than one row of {seq_len} tokens")
-            self.__dict__.update(batch_size=round(self.tokens_per_batch / seq_len), tokens_per_batch=None)
         if isinstance(self.lengths, Distribution):
             if not self.lengths.min <= (self.lengths.max or seq_len) <= seq_len:
                 raise SettingError("lengths", f"min ≤ max ≤ seq_len ({seq_len}) does not hold")
         elif self.lengths is not None and not 1 <= max(self.lengths, default=0) <= seq_len:
             raise SettingError("lengths", f"the longest document must have 1 to seq_len ({seq_len}) tokens")
+        if self.tokens_per_batch:
+            rows = round(self.tokens_per_batch / seq_len)
+            return self.model_copy(update={"batch_size": rows, "tokens_per_batch": None})
         return self
 
 

@@ -67,7 +67,7 @@ def _references(value: dict[str, Any]) -> list[str]:
 def _choices(value: dict[str, Any]) -> list[Any]:
     options = list(_alternatives(value))
     found = [x for option in options for x in option.get("enum", [option["const"]] if "const" in option else [])]
-    return found + [True, False] * any(option.get("type") == "boolean" for option in options)
+    return [*found, True, False] if any(option.get("type") == "boolean" for option in options) else found
 
 
 def keys_page() -> str:

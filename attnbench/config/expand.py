@@ -1,7 +1,7 @@
 """Expands a config's sweep into cells, each with its group and its baseline."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -41,6 +41,7 @@ class Machine:
     precision: str
     backends: Sequence[str]
     all_backends_known: bool = True  # False until the plugins have been run
+    options: Mapping[str, Collection[str]] | None = None  # the names that each backend takes; None until it is asked
 
 
 class Expansion:
@@ -53,7 +54,7 @@ class Expansion:
         self.axes |= self._with_all_backends()
 
     def settings(self) -> list[tuple[Entries, CellConfig]]:
-        """Of each point, as written and as read."""
+        """Each point's settings, as they were written and as they are read."""
         return [(entries, self._on_machine(entries)) for entries in map(self._entries, self.points)]
 
     def cells(self) -> list[PlannedCell]:
@@ -124,7 +125,7 @@ class Expansion:
         return values
 
     def _spellings(self, key: Key, node: Node, samples: list[Point]) -> set[str]:
-        """Of a value, or of any value in a list."""
+        """The ways to write a value, or any value in a list."""
         found: set[str] = set()
         for choice, sample in product([node, *node.items()], samples):
             found |= self._values(overlay(self._entries(sample), {key: choice}))[key]
@@ -148,9 +149,9 @@ class Expansion:
         return validate(CellConfig, entries, self.place)
 
     def _effective(self, point: Point) -> CellConfig:
-        """Without the keys that are meant for other cells, so that an eager cell is not run once per compile option."""
+        """Drop the keys that are meant for other cells, so that an eager cell is not run once per compile option."""
         entries = self._entries(point)
-        idle = idle_keys(self._validate(entries))
+        idle = idle_keys(self._validate(entries), self.machine.options)
         return self._validate({key: node for key, node in entries.items() if not any(within(key, i) for i in idle)})
 
     def _baseline(self, points: list[Point]) -> Entries:
@@ -226,7 +227,8 @@ def cells_of_parts(expansions: dict[str | None, Expansion]) -> list[PlannedCell]
     for expansion in expansions.values():
         if (count := count + len(expansion.points)) > MAX_CELLS:
             raise expansion.place.error(f"the parts have more than {MAX_CELLS:,} cells, the limit for a run")
-    _refuse_idle_keys([each for expansion in expansions.values() for each in expansion.settings()])
+    settings = [each for expansion in expansions.values() for each in expansion.settings()]
+    _refuse_idle_keys(settings, next(iter(expansions.values())).machine)
     cells: dict[str, PlannedCell] = {}
     for name, expansion in expansions.items():
         for cell in expansion.cells():
@@ -234,11 +236,11 @@ def cells_of_parts(expansions: dict[str | None, Expansion]) -> list[PlannedCell]
     return list(cells.values())
 
 
-def _refuse_idle_keys(settings: list[tuple[Entries, CellConfig]]) -> None:
+def _refuse_idle_keys(settings: list[tuple[Entries, CellConfig]], machine: Machine) -> None:
     used: set[Key] = set()
     unused: dict[Key, tuple[Node, str]] = {}
     for entries, config in settings:
-        idle, changed = idle_keys(config), config.model_dump(exclude_defaults=True)
+        idle, changed = idle_keys(config, machine.options), config.model_dump(exclude_defaults=True)
         for key, node in entries.items():
             if key[:2] not in idle:
                 used.add(key)

@@ -9,13 +9,12 @@ from typing import Any
 
 from attnbench.attention.catalog import BUILT_IN, ENTRY_POINT_GROUP
 from attnbench.config.document import Place, read_file, wrap
-from attnbench.config.entries import Entries, dotted
-from attnbench.config.errors import TOP_LEVEL, place_of, validate
+from attnbench.config.entries import Entries, dotted, split
+from attnbench.config.errors import place_of, validate
 from attnbench.config.expand import Expansion, Machine, PlannedCell, cells_of_parts, chosen_parts, described
 from attnbench.config.overrides import SHIPPED, Layer, argument_layers, find_config, read_stacks
 from attnbench.config.schema import RunSettings
 from attnbench.errors import InputError
-from attnbench.workers.launchers import Rank
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,7 @@ class Experiment:
         else:
             path = find_config(source)
             self.name, root = path.stem, read_file(path)
+        self.source, self.overrides = source, list(overrides)
         self.place = root.place
         self.folder = Path.cwd() if root.place.folder.is_relative_to(SHIPPED.resolve()) else root.place.folder
         stacks, arguments = read_stacks(root), argument_layers(overrides)
@@ -57,26 +57,14 @@ class Experiment:
             raise
         return RunPlan(self._settings(machine.device), cells, described(expansions), scaled_down)
 
-    def require_fit(self, rank: Rank | None) -> None:
-        """Raises InputError for what only `run` can do."""
-        for config in (cell.config for cell in self._early_cells):
-            if not config.trains:
-                raise self.located(
-                    InputError(f"{'op' if config.op else 'pass'}: fit trains a model, forward and backward")
-                )
-            if rank and (config.devices != rank.per_node or config.data.batch_size == "max"):
-                message = (
-                    f"{rank.launcher} starts {rank.per_node} on a node, and each needs a batch size that is a number"
-                )
-                raise self.located(InputError(f"devices: {message}"))
-
     def located(self, error: InputError) -> InputError:
-        """Adds the line to an error from a child process, if its message starts with a key that is set."""
+        """Add the line that sets the key which an error blames."""
+        if error.key is None:
+            return error
         entries: Entries = {}
         for layer in self._layers["cuda"].values():
             entries |= layer.settings | {key: values[0] for key, values in layer.axes.items()}
-        key = tuple(str(error).partition(": ")[0].split("."))
-        return place_of(key, entries, self.place).error(str(error)) if key[0] in TOP_LEVEL else error
+        return place_of(split(error.key), entries, self.place).error(str(error))
 
     def _settings(self, device: str) -> RunSettings:
         first, *others = (
@@ -90,6 +78,7 @@ class Experiment:
         return validate(RunSettings, first, self.place)
 
     def _check_early(self) -> None:
+        """Expand the config for a likely machine, so that most errors come before torch has loaded."""
         if self._settings("cpu").model_dump(exclude={"measure"}) != self.settings.model_dump(exclude={"measure"}):
             raise self.place.error("on_cpu cannot change `device` or `plugins`")
         backends = [*BUILT_IN, *entry_points(group=ENTRY_POINT_GROUP).names]
@@ -98,7 +87,7 @@ class Experiment:
             if self.settings.device.startswith((device, "auto")):
                 try:
                     machine = Machine(device, precision, backends, all_backends_known=not self.settings.plugins)
-                    self._early_cells = self.plan(machine).cells
+                    self.early_cells = self.plan(machine).cells
                     return
                 except InputError as error:
                     errors.append(error)

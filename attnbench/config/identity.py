@@ -3,13 +3,12 @@
 import hashlib
 import json
 import os
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from attnbench.attention.catalog import TILE_KEYS
 from attnbench.config.entries import Key
-from attnbench.config.schema import CellConfig, TileSettings, TrainSettings
-from attnbench.models.settings import PerformerSettings, T5Settings, VideoSettings
+from attnbench.config.schema import CellConfig, TileSettings, TrainSettings, tile_option
 
 
 def cell_id(config: CellConfig, folder: Path) -> str:
@@ -45,8 +44,8 @@ def _digest(settings: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def idle_keys(config: CellConfig) -> dict[Key, str]:
-    """The keys that can have no effect on this cell, and why."""
+def idle_keys(config: CellConfig, options: Mapping[str, Collection[str]] | None) -> dict[Key, str]:
+    """The keys that can have no effect on this cell, and why. `options` are those of each backend, once known."""
     idle: dict[Key, str] = {}
     if not config.compile.enabled:
         idle |= {("compile", key): "no cell is compiled" for key in ("fullgraph", "dynamic", "scope", "options")}
@@ -55,7 +54,7 @@ def idle_keys(config: CellConfig) -> dict[Key, str]:
     if config.data.batching == "fixed":
         idle["data", "lengths"] = "it needs `data.batching: padded` or `packed`"
     if config.data.name != "text":
-        keys = ["tokenizer", "text_field", *["path"] * (config.data.name != "clips")]
+        keys = ["tokenizer", "text_field"] if config.data.name == "clips" else ["tokenizer", "text_field", "path"]
         idle |= {("data", key): "it needs `data.name: text`" for key in keys}
     elif (config.data.path or "").endswith(".bin"):
         idle |= {("data", key): "a .bin file is tokenized already" for key in ("tokenizer", "text_field")}
@@ -68,19 +67,12 @@ def idle_keys(config: CellConfig) -> dict[Key, str]:
         idle |= {("train", key): "no optimizer step is timed" for key in keys}
     if config.op:
         idle["compile", "scope"] = "the operator has no blocks"
-    if config.op and not config.op.kernel_size:
-        idle |= {("op", key): "it needs a `kernel_size`" for key in ("dilation", "stride")}
+    section = "op" if config.op else "model"
+    idle |= {(section, key): why for key, why in config.workload.idle_keys().items()}
     for key in TileSettings.model_fields:
-        if not config.neighborhood or key not in TILE_KEYS.get(config.attention, ()):
-            takers = " or ".join(name for name, keys in TILE_KEYS.items() if key in keys)
-            idle["tiles", key] = f"it needs a neighborhood, under {takers}"
-    model = config.model
-    if isinstance(model, VideoSettings) and model.kernel_size is None:
-        idle |= {("model", key): "`kernel_size` is full" for key in ("dilation", "stride", "causal")}
-    if isinstance(model, T5Settings) and model.position != "bias":
-        idle |= {("model", key): "it needs `position: bias`" for key in ("buckets", "max_distance")}
-    if isinstance(model, PerformerSettings) and model.feature_map != "favor":
-        idle |= {("model", key): "it needs `feature_map: favor`" for key in ("features", "redraw_interval")}
+        takers = [name for name, taken in (options or {}).items() if tile_option(key) in taken]
+        if not config.workload.neighborhood or (options is not None and config.attention not in takers):
+            idle["tiles", key] = "it needs a neighborhood" + (f", under {' or '.join(takers)}" if takers else "")
     if config.precision != "32-true":
         idle["train", "tf32"] = "it needs `precision: 32-true`"
     return idle

@@ -5,10 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
-from attnbench.attention.pattern import Neighborhood
 from attnbench.config.data import DEFAULT_SEQ_LEN, DataSettings, class_folders
 from attnbench.config.workloads import HfSettings, OpSettings, OwnSettings
-from attnbench.models.settings import Axes, GPT2Settings, PerformerSettings, T5Settings, VideoSettings
+from attnbench.models.settings import Axes, GPT2Settings, PerformerSettings, T5Settings, VideoSettings, WorkloadSettings
 from attnbench.settings import (
     BackendName,
     Bytes,
@@ -102,6 +101,11 @@ class TileSettings(Settings):
     """As `kv`, for the backward pass."""
 
 
+def tile_option(key: str) -> str:
+    """The backend's option that a key under `tiles` stands for."""
+    return f"{key}_tile"
+
+
 def model_tag(value: Any) -> str:
     name = value.get("name") if isinstance(value, dict) else getattr(value, "name", None)
     return "<own>" if ".py" in str(name) else f"<{str(name).strip().lower()}>"
@@ -147,18 +151,23 @@ class CellConfig(Settings):
         return self.op is None and self.pass_ == "both"
 
     @property
-    def neighborhood(self) -> Neighborhood | None:
-        subject = self.op or self.model
-        return subject.neighborhood if isinstance(subject, OpSettings | VideoSettings) else None
+    def workload(self) -> WorkloadSettings:
+        settings = self.op or self.model
+        assert settings
+        return settings
 
     @property
-    def is_foreign(self) -> bool:
+    def backend_options(self) -> dict[str, Any]:
+        return {tile_option(key): shape for key, shape in self.tiles if shape}
+
+    @property
+    def is_intercepted(self) -> bool:
         """A transformers model or the user's own, whose attention is found by running it."""
         return isinstance(self.model, HfSettings | OwnSettings)
 
     @property
     def smallest(self) -> Self:
-        """With one row in place of `max`."""
+        """This cell, with one row in place of `batch_size: max`."""
         return self.with_rows(1) if self.data.batch_size == "max" else self
 
     def with_rows(self, rows: int) -> Self:
@@ -166,29 +175,32 @@ class CellConfig(Settings):
 
     @model_validator(mode="after")
     def _fill_in(self) -> Self:
-        self._check_subject()
+        self._check_workload()
         for key, shape in self.tiles:
-            if shape and (neighborhood := self.neighborhood) and len(shape) != len(neighborhood.grid):
+            if shape and (neighborhood := self.workload.neighborhood) and len(shape) != len(neighborhood.grid):
                 raise SettingError(f"tiles.{key}", f"it needs one number for each of {len(neighborhood.grid)} axes")
         if self.data.name == "clips":
-            self._count_classes()
-        if isinstance(self.model, VideoSettings) or (self.op and self.op.grid):
-            plain, grid = DataSettings(), "op.grid" if self.op else "model.grid"
-            for key in ("seq_len", "batching") if self.data.name == "clips" else ("name", "seq_len", "batching"):
-                if getattr(self.data, key) != getattr(plain, key):
-                    raise SettingError(f"data.{key}", f"the inputs are no text, and as large as `{grid}`")
-            if "tokens_per_batch" in self.data.model_fields_set:
-                raise SettingError("data.tokens_per_batch", "a grid takes `batch_size`")
+            return self._with_clips()
+        if self.workload.token_grid:
+            self._refuse_text_keys("name", "seq_len", "batching")
         elif self.data.seq_len is None:
-            self.__dict__["data"] = self.data.model_copy(update={"seq_len": DEFAULT_SEQ_LEN})
+            return self.model_copy(update={"data": self.data.model_copy(update={"seq_len": DEFAULT_SEQ_LEN})})
         return self
 
-    def _count_classes(self) -> None:
-        if not isinstance(self.model, VideoSettings) or not self.data.path:
+    def _refuse_text_keys(self, *keys: str) -> None:
+        plain, grid = DataSettings(), "op.grid" if self.op else "model.grid"
+        for key in keys:
+            if getattr(self.data, key) != getattr(plain, key):
+                raise SettingError(f"data.{key}", f"the inputs are no text, and as large as `{grid}`")
+        if "tokens_per_batch" in self.data.model_fields_set:
+            raise SettingError("data.tokens_per_batch", "a grid takes `batch_size`")
+
+    def _with_clips(self) -> Self:
+        if not self.model or not self.model.token_grid or not self.data.path:
             raise SettingError("data.name", "`clips` needs `model: video`, and a folder in `data.path`")
-        if "classes" not in self.model.model_fields_set:
-            classes = max(2, len(class_folders(Path(self.data.path))))
-            self.__dict__["model"] = self.model.model_copy(update={"classes": classes})
+        self._refuse_text_keys("seq_len", "batching")
+        classes = max(2, len(class_folders(Path(self.data.path))))
+        return self.model_copy(update={"model": self.model.with_classes(classes)})
 
     def _check_padded_keys(self, op: OpSettings) -> None:
         lengths = self.data.lengths
@@ -199,7 +211,7 @@ class CellConfig(Settings):
         if lengths and (min(lengths) if isinstance(lengths, tuple) else lengths.min) < 1:
             raise SettingError("data.lengths", "with `op.q_len`, each row needs at least one key")
 
-    def _check_subject(self) -> None:
+    def _check_workload(self) -> None:
         if self.model is None and self.op is None:
             raise SettingError("model", "missing; start with `model: gpt2`, or with `op` for the operator alone")
         if self.model and self.op:
@@ -212,7 +224,7 @@ class CellConfig(Settings):
             raise SettingError("data.batch_size", "`max` is found on one device. Find it there, and give the number")
         if self.op and self.op.q_len and self.data.batching != "fixed":
             self._check_padded_keys(self.op)
-        if self.data.own and not self.is_foreign:
+        if self.data.own and not self.is_intercepted:
             raise SettingError("data.name", "your own batches need your own model, or `hf`")
         if self.data.own and self.data.batching != "fixed":
             raise SettingError("data.batching", "your own batches are taken as they come")

@@ -1,4 +1,4 @@
-"""What a cell can time besides the reference models: a transformers model, the user's own, or the operator alone."""
+"""What a cell can time besides the built-in models: a transformers model, the user's own, or the operator alone."""
 
 import math
 import re
@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from attnbench.attention.pattern import Buckets, Neighborhood, Pattern
-from attnbench.models.settings import Axes, KernelSize, neighborhood_of, require_whole_groups
-from attnbench.settings import Count, Listed, Lowered, Named, Positive, Rate, SettingError, Settings
+from attnbench.models.settings import Axes, KernelSize, WorkloadSettings, neighborhood_of, require_whole_groups
+from attnbench.settings import Count, Listed, Lowered, Named, Positive, Rate, SettingError
 
 _FUNCTION = re.compile(r"(.+\.py):([^\W\d]\w*)")
 
@@ -31,14 +31,18 @@ def _names_a_function(name: str) -> str:
     return name
 
 
-class OwnSettings(Settings):
+class OwnSettings(WorkloadSettings):
     name: Annotated[str, AfterValidator(_names_a_function)]
     """`FILE.py:FUNCTION`, relative to the config. It returns an `nn.Module` or a `LightningModule`."""
     args: dict[str, JsonValue] = Field(default_factory=dict)
     """The function's keyword arguments."""
 
+    @property
+    def title(self) -> str:
+        return short_name(self.name)
 
-class HfSettings(Settings):
+
+class HfSettings(WorkloadSettings):
     name: Annotated[Literal["hf"], Lowered]
     id: str
     """A hub name, a folder, or a model type such as `llama`."""
@@ -49,8 +53,12 @@ class HfSettings(Settings):
     task: Annotated[Literal["causal_lm", "masked_lm", "seq2seq", "image_classification"] | None, Named] = None
     """The head and its loss. Default: what the model was saved or made for."""
 
+    @property
+    def title(self) -> str:
+        return short_name(self.id)
 
-class OpSettings(Settings):
+
+class OpSettings(WorkloadSettings):
     heads: Count = 12
     """Query heads."""
     kv_heads: Count | None = None
@@ -87,6 +95,17 @@ class OpSettings(Settings):
     @property
     def neighborhood(self) -> Neighborhood | None:
         return neighborhood_of(self.grid or (), self.kernel_size, self.dilation, self.stride, self.causal)
+
+    @property
+    def title(self) -> str:
+        return f"operator, {self.heads} heads × {self.head_dim}"
+
+    @property
+    def token_grid(self) -> tuple[int, ...] | None:
+        return self.grid
+
+    def idle_keys(self) -> dict[str, str]:
+        return {} if self.kernel_size else dict.fromkeys(("dilation", "stride"), "it needs a `kernel_size`")
 
     @property
     def tokens(self) -> int | None:

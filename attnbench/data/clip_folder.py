@@ -28,18 +28,19 @@ class ClipFolder:
 
     def __init__(self, path: Path, model: VideoSettings, rows: int, seed: int, split: Split | None) -> None:
         if not find_spec("av"):
-            raise InputError("data.name: reading clips needs PyAV: pip install av")
+            raise InputError("reading clips needs PyAV: pip install av", key="data.name")
         folders = class_folders(path)
         if not 2 <= len(folders) <= model.classes:
             raise InputError(
-                f"data.path: {path} has {len(folders)} sub-folders, and needs one for each of {model.classes} classes"
+                f"{path} has {len(folders)} sub-folders, and needs one for each of {model.classes} classes",
+                key="data.path",
             )
         self.clips: list[tuple[Path, int]] = []
         for label, folder in enumerate(folders):
             files = [file for file in visible_files(folder) if file.suffix.lower() in _VIDEOS]
             if len(files) < (2 if split else 1):
                 raise InputError(
-                    f"data.path: {folder} has {len(files)} video files; training and validation each need one"
+                    f"{folder} has {len(files)} video files; training and validation each need one", key="data.path"
                 )
             held_out = set(files[::-_HELD_OUT])
             self.clips += [

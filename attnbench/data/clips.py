@@ -28,7 +28,7 @@ class ClipBatches:
 
     def __init__(self, model: VideoSettings, batch_size: int, seed: int, device: torch.device) -> None:
         if model.classes < len(_DIRECTIONS):
-            raise InputError(f"model.classes: generated clips have {len(_DIRECTIONS)}")
+            raise InputError(f"generated clips have {len(_DIRECTIONS)}", key="model.classes")
         self.frames, self.height, self.width = clip_size(model)
         self.travel = self.frames * _PIXELS_A_FRAME
         self.seed, self.lengths = seed, Lengths.fixed(batch_size, math.prod(model.grid))

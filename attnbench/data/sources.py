@@ -11,7 +11,7 @@ from attnbench.data.clip_folder import ClipFolder
 from attnbench.data.clips import ClipBatches
 from attnbench.data.corpus import synthetic_corpus, text_corpus
 from attnbench.data.tokens import Objective, TokenBatches
-from attnbench.models.settings import GPT2Settings, PerformerSettings, T5Settings, VideoSettings
+from attnbench.models.settings import LanguageSettings, VideoSettings
 
 
 def token_batches(
@@ -30,6 +30,5 @@ def reference_batches(
         return ClipFolder(Path(config.data.path), model, config.data.rows, seed, split)
     if isinstance(model, VideoSettings):
         return ClipBatches(model, config.data.rows, seed, device)
-    assert isinstance(model, GPT2Settings | T5Settings | PerformerSettings)
-    looks_both_ways = isinstance(model, T5Settings) or (isinstance(model, PerformerSettings) and not model.causal)
-    return token_batches(config.data, model.vocab, "masked" if looks_both_ways else "next", seed, cache, split)
+    assert isinstance(model, LanguageSettings)
+    return token_batches(config.data, model.vocab, model.objective, seed, cache, split)

@@ -36,17 +36,20 @@ class OwnBatches:
         while True:
             source, empty = self.make(), True
             if not isinstance(source, Iterable) or isinstance(source, Mapping):
-                raise InputError(f"data.name: it must return an iterable of dicts, not a {type(source).__name__}")
+                raise InputError(f"it must return an iterable of dicts, not a {type(source).__name__}", key="data.name")
             for batch in source:
                 if not isinstance(batch, Mapping) or not any(isinstance(x, Tensor) for x in batch.values()):
                     raise InputError(
-                        f"data.name: a batch must be a dict of tensors, and this is a {type(batch).__name__}. "
-                        'Name its parts, as in ({"x": x, "y": y} for x, y in loader)'
+                        f"a batch must be a dict of tensors, and this is a {type(batch).__name__}. "
+                        'Name its parts, as in ({"x": x, "y": y} for x, y in loader)',
+                        key="data.name",
                     )
                 empty = False
                 yield dict(batch)
             if empty:
-                raise InputError("data.name: it gives no batch. It is called again each time that its batches end")
+                raise InputError(
+                    "it gives no batch. It is called again each time that its batches end", key="data.name"
+                )
 
 
 def token_lengths(tensors: Mapping[str, Any]) -> Lengths | None:

@@ -47,13 +47,3 @@ def mismatch(module: nn.Module, stored: dict[str, Tensor]) -> str | None:
         if shapes[0] != shapes[1]:
             return f"{name} is {shapes[0]} there, and {shapes[1]} here"
     return None
-
-
-def random_state(device: torch.device) -> list[Tensor]:
-    return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
-
-
-def set_random_state(state: list[Tensor], device: torch.device) -> None:
-    torch.set_rng_state(state[0].clone())
-    if device.type == "cuda" and len(state) > 1:
-        torch.cuda.set_rng_state(state[1].clone(), device)

@@ -1,4 +1,4 @@
-"""The reference models from transformers' weights, and back."""
+"""The built-in models from transformers' weights, and back."""
 
 from typing import Any
 
@@ -39,7 +39,7 @@ _T5_BLOCK = {
 
 
 def load_gpt2(source: Any) -> GPT2:
-    """From a hub name, a folder or a `GPT2LMHeadModel`. The result has no dropout."""
+    """Load GPT-2 from a hub name, a folder or a `GPT2LMHeadModel`. The result has no dropout."""
     from transformers import GPT2LMHeadModel
 
     theirs = source if isinstance(source, torch.nn.Module) else GPT2LMHeadModel.from_pretrained(source)
@@ -72,7 +72,7 @@ def gpt2_tensors(theirs: dict[str, Tensor], layers: int) -> dict[str, Tensor]:
 
 
 def load_t5(source: Any) -> T5Encoder:
-    """From a hub name, a folder or a `T5EncoderModel`. The result has no dropout."""
+    """Load T5's encoder from a hub name, a folder or a `T5EncoderModel`. The result has no dropout."""
     from transformers import T5EncoderModel
 
     theirs = source if isinstance(source, torch.nn.Module) else T5EncoderModel.from_pretrained(source)

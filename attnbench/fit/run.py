@@ -5,23 +5,24 @@ from pathlib import Path
 
 from attnbench.config.experiment import Experiment
 from attnbench.errors import InputError
+from attnbench.report.progress import Progress
+from attnbench.results.ranking import partition
 from attnbench.results.record import Cell, Results
 from attnbench.runner.folder import RunFolder
 from attnbench.runner.machine import survey
 from attnbench.runner.preparation import prepare_cells
-from attnbench.runner.progress import Progress
 from attnbench.runner.run import find_peaks, opened_run
-from attnbench.runner.state import Run
-from attnbench.workers.child import Child
+from attnbench.runner.state import RunState
+from attnbench.workers.child import Child, answers, capacity
 from attnbench.workers.launchers import Rank
-from attnbench.workers.messages import Failed, FitJob, Fitted
+from attnbench.workers.messages import CellJob, Failed, FitJob, Fitted, Task
 
 
-def fit_experiment(
-    experiment: Experiment, folder: RunFolder, command: str, progress: Progress, rank: Rank | None = None
-) -> Results:
+def fit_experiment(experiment: Experiment, folder: RunFolder, progress: Progress, rank: Rank | None = None) -> Results:
     """`rank` is given where a launcher has started one such process for each device. This is the first of them."""
-    with opened_run(experiment, folder, command, progress, kind="fit") as (run, _):
+    with opened_run(experiment, folder, progress, kind="fit") as (run, _):
+        _try_starts(run)
+        run.save()
         cells = run.results.cells
         _require_one_cell(len(cells), rank)
         if for_run := experiment.settings.measure.model_dump(exclude_defaults=True, exclude={"timeout"}):
@@ -38,6 +39,36 @@ def fit_experiment(
     return run.results
 
 
+def require_fit(experiment: Experiment, rank: Rank | None) -> None:
+    """Raise InputError for what only `run` can do."""
+    for config in (cell.config for cell in experiment.early_cells):
+        if not config.trains:
+            error = InputError("fit trains a model, forward and backward", key="op" if config.op else "pass")
+            raise experiment.located(error)
+        if rank and (config.devices != rank.per_node or config.data.batch_size == "max"):
+            message = f"{rank.launcher} starts {rank.per_node} on a node, and each needs a batch size that is a number"
+            raise experiment.located(InputError(message, key="devices"))
+
+
+def _try_starts(run: RunState) -> None:
+    """End `fit` before any cell is checked if its weights do not fit, or its export cannot be made."""
+    due = []
+    for cell in run.results.cells:
+        train = cell.config.train
+        if cell.status == "pending" and not cell.check and (train.init or train.resume or train.export):
+            due.append(cell)
+    if due:
+        run.progress.stage("Loading the weights")
+    alike = partition(due, lambda cell: cell.config.model_dump_json(exclude={"attention", "tiles", "compile"}))
+    by_first = {cells[0].id: cells for cells in alike.values()}
+    jobs = [CellJob(Task.WEIGHTS, run.workplace, first, cells[0].config.smallest) for first, cells in by_first.items()]
+    for job, notes in answers(jobs, lambda job: run.start(job, "weights"), capacity()):
+        for cell in by_first[job.id]:
+            cell.add_notes(() if isinstance(notes, Failed) else notes)
+    for note in dict.fromkeys(note for cell in due for note in cell.notes):
+        run.progress.note(note)
+
+
 def _require_one_cell(count: int, rank: Rank | None) -> None:
     if rank and count > 1:
         raise InputError(f"under {rank.launcher}, fit trains one cell, and this config has {count}. Fix the swept keys")
@@ -47,11 +78,16 @@ def cell_folder(folder: RunFolder, cell_id: str, cells: int) -> Path:
     return folder.path.resolve() / ("training" if cells == 1 else f"training/{cell_id}")
 
 
-def _fit(run: Run, cell: Cell, rank: Rank | None) -> None:
+def _fit(run: RunState, cell: Cell, rank: Rank | None) -> None:
     total = cell.config.train.steps
     run.progress.stage("Training", total)
     job = FitJob(
-        run.workplace, cell.id, cell.sized_config, rank, cell_folder(run.folder, cell.id, len(run.results.cells))
+        Task.FIT,
+        run.workplace,
+        cell.id,
+        cell.sized_config,
+        rank,
+        cell_folder(run.folder, cell.id, len(run.results.cells)),
     )
     interrupted = False
     with run.start(job) as child:
@@ -88,7 +124,9 @@ def follow(experiment: Experiment, folder: RunFolder, rank: Rank) -> Failed | No
     _require_one_cell(len(found.plan.cells), rank)
     (cell,) = found.plan.cells
     with tempfile.TemporaryDirectory() as scratch:
-        job = FitJob(found.workplace(Path(scratch)), cell.id, cell.config, rank, cell_folder(folder, cell.id, 1))
+        job = FitJob(
+            Task.FIT, found.workplace(Path(scratch)), cell.id, cell.config, rank, cell_folder(folder, cell.id, 1)
+        )
         with Child(job, Path(scratch) / "log", None) as child:
             while True:
                 try:

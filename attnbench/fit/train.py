@@ -17,13 +17,15 @@ from attnbench.config.schema import TrainSettings
 from attnbench.errors import InputError
 from attnbench.fit import checkpoint, weights
 from attnbench.fit.logs import History, Logs, Recorder
-from attnbench.loop.distributed import Ranks
-from attnbench.loop.trainer import Arguments, Feed, TrainingLoop
+from attnbench.loop.feed import Feed
+from attnbench.loop.random_state import random_state, set_random_state
+from attnbench.loop.trainer import Arguments, TrainingLoop
 from attnbench.results.record import Fit
 from attnbench.timing.timer import Clock, Window
 from attnbench.timing.trial import trial_of
 from attnbench.workers.messages import FitJob, Fitted
-from attnbench.workloads.model import Subject
+from attnbench.workloads.build import set_up
+from attnbench.workloads.model import ModelWorkload
 
 CHECKPOINT = "checkpoint.pt"
 
@@ -37,7 +39,7 @@ _WHOLE = states.StateDictOptions(full_state_dict=True, cpu_offload=True)
 
 
 def learning_rate(step: int, settings: TrainSettings) -> float:
-    """For the step with this number, from 1: a linear rise, then a cosine down to a tenth."""
+    """Give the rate of a step, counted from 1: a linear rise, then a cosine down to a tenth."""
     warmup = settings.steps // 10 if settings.warmup is None else settings.warmup
     if step <= warmup:
         return settings.lr * step / warmup
@@ -45,19 +47,27 @@ def learning_rate(step: int, settings: TrainSettings) -> float:
     return settings.lr * (1 - (1 - _FINAL_RATE) * fallen)
 
 
+def train(job: FitJob, connection: Connection) -> None:
+    workload = set_up(job)
+    assert isinstance(workload, ModelWorkload)
+    Fitting(workload, job, connection).run()
+
+
 class Fitting:
-    def __init__(self, subject: Subject, job: FitJob, connection: Connection) -> None:
-        self.subject, self.job, self.connection = subject, job, connection
-        self.settings, self.ranks, self.clock = subject.config.train, Ranks(job.rank), Clock(subject.device)
+    def __init__(self, workload: ModelWorkload, job: FitJob, connection: Connection) -> None:
+        self.workload, self.job, self.connection = workload, job, connection
+        self.settings, self.ranks, self.clock = workload.config.train, workload.ranks, Clock(workload.device)
         own = job.folder / CHECKPOINT
-        start = weights.start(subject, own if own.exists() else None)
+        start = weights.start(workload, own if own.exists() else None)
         self.stored, self.notes = start.stored, list(start.notes)
         self.history = History(**self.stored["history"]) if self.stored else History()
         self.step = len(self.history.losses)
-        subject.use(subject.backend)
-        self.validation_batches = subject.batches(_VALIDATION_SEED, "validation") if subject.has_validation() else None
-        feed = Feed(subject.batches(self.settings.seed, "train"), self.ranks, self.step * self.settings.accumulate)
-        self.loop = TrainingLoop(subject, feed, self.step, self.settings.steps)
+        workload.use(workload.backend)
+        self.validation_batches = (
+            workload.batches(_VALIDATION_SEED, "validation") if workload.has_validation() else None
+        )
+        workload.feed.switch_to(workload.batches(self.settings.seed, "train"), self.step * self.settings.accumulate)
+        self.loop = workload.loop = TrainingLoop(workload, workload.feed, self.step, self.settings.steps)
         self._reported = time.monotonic()
 
     def run(self) -> None:
@@ -68,7 +78,7 @@ class Fitting:
         settings, first = self.settings, self.step
         if any(each.interval != "step" or each.reduce_on_plateau for each in self.loop.trainer.lr_scheduler_configs):
             raise InputError(
-                'model.name: fit has no epochs, so its scheduler would never step. Give it "interval": "step"'
+                'fit has no epochs, so its scheduler would never step. Give it "interval": "step"', key="model.name"
             )
         self._restore()
         recorder, stopping = Recorder(self.clock, self.history), False
@@ -108,7 +118,7 @@ class Fitting:
         return wish > 0, wish == 2
 
     def _set_rate(self, step: int) -> float:
-        groups = self.loop.optimizers[0].param_groups
+        groups = self.loop.trainer.optimizers[0].param_groups
         if not self.loop.module.has_own_optimizer:
             for group in groups:
                 group["lr"] = learning_rate(step, self.settings)
@@ -122,15 +132,17 @@ class Fitting:
     @torch.no_grad()
     def _validate(self) -> float:
         assert self.validation_batches is not None
-        subject, strategy = self.subject, self.loop.trainer.strategy
-        modes = {module: module.training for module in subject.module.modules()}
-        subject.module.eval()
-        state, batches = checkpoint.random_state(subject.device), iter(Feed(self.validation_batches, self.ranks))
+        workload, strategy = self.workload, self.loop.trainer.strategy
+        modes = {module: module.training for module in workload.module.modules()}
+        workload.module.eval()
+        feed = Feed(self.ranks)
+        feed.switch_to(self.validation_batches)
+        state, batches = random_state(workload.device), iter(feed)
         losses: Any = [
-            strategy.validation_step(Arguments(subject.arguments(next(batches))))
+            strategy.validation_step(Arguments(workload.arguments(next(batches))))
             for _ in range(self.settings.validation_batches)
         ]
-        checkpoint.set_random_state(state, subject.device)
+        set_random_state(state, workload.device)
         for module, training in modes.items():
             module.training = training
         return float(strategy.reduce(torch.stack(losses).float().mean()))
@@ -143,19 +155,19 @@ class Fitting:
         trainer = self.loop.trainer
         contents = {
             "step": self.step,
-            "config": self.subject.config.model_dump(mode="json"),
+            "config": self.workload.config.model_dump(mode="json"),
             "model": self._weights(),
             "optimizer": states.get_optimizer_state_dict(self.loop.wrapped, trainer.optimizers, options=_WHOLE),
             "schedulers": [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs],
             "precision": trainer.precision_plugin.state_dict(),
-            "random": self.ranks.gather(checkpoint.random_state(self.subject.device)),
+            "random": self.ranks.gather(random_state(self.workload.device)),
             "history": asdict(self.history),
         }
         if self.ranks.index == 0:
             checkpoint.save(contents, self.job.folder / CHECKPOINT)
 
     def _restore(self) -> None:
-        trainer, stored, device = self.loop.trainer, self.stored, self.subject.device
+        trainer, stored, device = self.loop.trainer, self.stored, self.workload.device
         if stored is None:
             torch.manual_seed(self.settings.seed + self.ranks.index)  # each rank drops other units
             return
@@ -167,7 +179,7 @@ class Fitting:
             trainer.precision_plugin.load_state_dict(stored["precision"])
         self.loop.feed.catch_up()
         if self.ranks.index < len(stored["random"]):
-            checkpoint.set_random_state(stored["random"][self.ranks.index], device)
+            set_random_state(stored["random"][self.ranks.index], device)
         self.stored = None
 
     def _record(self) -> Fit:
@@ -183,16 +195,15 @@ class Fitting:
         if self.step >= self.settings.steps and self.settings.export:
             whole = self._weights()
             if self.ranks.index == 0:
-                weights.export(self.subject, whole, self.job.folder / "transformers")
+                weights.export(self.workload, whole, self.job.folder / "transformers")
         if self.logs:
             self.logs.close()
         # The speed is that of this process's steps, once they have settled; or of the last one, if it made none.
         count = min(_TIMED_STEPS, max(1, self.step - first - _UNTIMED_STEPS, (self.step - first) // 2))
         times = [0.0, *self.history.seconds][-count - 1 :]
         window = Window(times[-1] - times[0], [round(1000 * (b - a), 4) for a, b in pairwise(times)])
-        self.loop.feed.keep_latest(count * self.settings.accumulate)
         trial = trial_of(
-            self.loop, window, round=0, warmup_steps=self.step - count, steady=True, loss=self.history.losses[-1]
+            self.workload, window, round=0, warmup_steps=self.step - count, steady=True, loss=self.history.losses[-1]
         )
         notes = self.notes + (self.logs.notes if self.logs else [])
         if self.step == first:

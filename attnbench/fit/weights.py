@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,9 @@ from attnbench.data.corpus import load_tokenizer
 from attnbench.errors import InputError
 from attnbench.fit import checkpoint, pretrained
 from attnbench.models.settings import GPT2Settings, T5Settings
-from attnbench.workloads.model import Subject
+from attnbench.workers.messages import CellJob
+from attnbench.workloads.build import set_up
+from attnbench.workloads.model import ModelWorkload
 
 # The weights' shapes say these, whether they were written out or implied.
 _IN_THE_SHAPES = ("model.preset", "model.kv_heads", "model.mlp_width")
@@ -23,6 +26,8 @@ _TRAINING = ("lr", "accumulate", "clip", "seed", "warmup")
 
 
 class Origin:
+    """How the settings that a checkpoint was trained with differ from a cell's."""
+
     def __init__(self, stored: dict[str, Any], config: CellConfig) -> None:
         before, now = _by_key(stored), _by_key(config.model_dump(mode="json"))
         self._was = {key: value for key, value in before.items() if now.get(key, value) != value}
@@ -30,7 +35,7 @@ class Origin:
         self.of_the_model = [key for key in self.changed if key.startswith("model.")]
         self.of_the_shapes = [key for key in self._was if key.startswith("model.") or key == "data.seq_len"]
         # What a foreign model's arguments do cannot be known.
-        self.of_the_function = [k for k in self.of_the_model if k not in _SAME_FUNCTION and not config.is_foreign]
+        self.of_the_function = [k for k in self.of_the_model if k not in _SAME_FUNCTION and not config.is_intercepted]
 
     def had(self, keys: Iterable[str]) -> str:
         return " ".join(f"{key}={_as_typed(self._was[key])}" for key in keys)
@@ -54,64 +59,65 @@ class Start:
     notes: tuple[str, ...] = ()
 
 
-def start(subject: Subject, own_checkpoint: Path | None = None) -> Start:
+def start(workload: ModelWorkload, own_checkpoint: Path | None = None) -> Start:
     """Gives the model its first weights. Raises InputError if it cannot start, or cannot be exported at the end."""
-    settings = subject.config.train
+    settings = workload.config.train
     if settings.export:
-        _require_exportable(subject)
+        _require_exportable(workload)
     if source := own_checkpoint or settings.resume:
-        return _resumed(source, subject)
+        return _resumed(source, workload)
     if settings.init and Path(settings.init).is_file():
-        _, origin = _load(settings.init, subject, "train.init")
+        _, origin = _load(settings.init, workload, "train.init")
         note = f"train.init: these weights were trained with {origin.had(origin.of_the_model)}."
         return Start(notes=(note,) if origin.of_the_model else ())
-    return Start(notes=_from_transformers(settings.init, subject)) if settings.init else Start()
+    return Start(notes=_from_transformers(settings.init, workload)) if settings.init else Start()
 
 
-def _resumed(source: str | Path, subject: Subject) -> Start:
-    stored, origin = _load(source, subject, "train.resume")
+def _resumed(source: str | Path, workload: ModelWorkload) -> Start:
+    stored, origin = _load(source, workload, "train.resume")
     if origin.of_the_function:
         raise InputError(
-            f"train.resume: it was trained with {origin.had(origin.of_the_function)}. "
-            "Set that, or give its weights to another function with train.init"
+            f"it was trained with {origin.had(origin.of_the_function)}. "
+            "Set that, or give its weights to another function with train.init",
+            key="train.resume",
         )
     note = f"train.resume: the steps up to {stored['step']} had {origin.had(origin.changed)}."
     return Start(stored, (note,) if origin.changed else ())
 
 
-def _load(file: str | Path, subject: Subject, key: str) -> tuple[dict[str, Any], Origin]:
+def _load(file: str | Path, workload: ModelWorkload, key: str) -> tuple[dict[str, Any], Origin]:
     """Gives the model its weights, and returns the rest. `key` is the setting that names the file."""
     try:
         stored = checkpoint.load(file)
     except InputError as error:
-        raise InputError(f"{key}: {error}") from error
-    tensors, origin = stored.pop("model"), Origin(stored["config"], subject.config)
-    if mismatch := checkpoint.mismatch(subject.module, tensors):
+        raise InputError(str(error), key=key) from error
+    tensors, origin = stored.pop("model"), Origin(stored["config"], workload.config)
+    if mismatch := checkpoint.mismatch(workload.module, tensors):
         hint = f". It has {origin.had(origin.of_the_shapes)}" if origin.of_the_shapes else ""
-        raise InputError(f"{key}: it holds another model: {mismatch}{hint}")
-    subject.module.load_state_dict(tensors)
+        raise InputError(f"it holds another model: {mismatch}{hint}", key=key)
+    workload.module.load_state_dict(tensors)
     return stored, origin
 
 
-def _from_transformers(source: str, subject: Subject) -> tuple[str, ...]:
-    """From a hub name or a folder. Returns notes."""
-    settings, module = subject.config.model, subject.module
+def _from_transformers(source: str, workload: ModelWorkload) -> tuple[str, ...]:
+    """Load the weights of a hub name or a folder, and return notes on them."""
+    settings, module = workload.config.model, workload.module
     if not isinstance(settings, GPT2Settings | T5Settings):
         raise InputError(
-            f"train.init: {source} is no checkpoint file. Only gpt2 and t5 take transformers' weights here"
+            f"{source} is no checkpoint file. Only gpt2 and t5 take transformers' weights here", key="train.init"
         )
     try:
         pretrained.copy_from(source, module)
     except (OSError, ValueError) as error:
-        raise InputError(f"train.init: {str(error).splitlines()[0]}") from error
-    return _notes_on_positions(source, subject) if isinstance(settings, GPT2Settings) else ()
+        raise InputError(f"{str(error).splitlines()[0]}", key="train.init") from error
+    return _notes_on_positions(source, workload) if isinstance(settings, GPT2Settings) else ()
 
 
-def _notes_on_positions(source: str, subject: Subject) -> tuple[str, ...]:
+def _notes_on_positions(source: str, workload: ModelWorkload) -> tuple[str, ...]:
     from transformers import GPT2Config
 
     theirs = GPT2Config.from_pretrained(source).n_positions
-    ours, used = len(subject.module.get_parameter("positions.weight")), subject.config.data.seq_len or 0
+    ours, used = len(workload.module.get_parameter("positions.weight")), workload.config.data.seq_len or 0
     has = f"train.init: {source} has {theirs} positions"
     if theirs < used:
         return (f"{has} and data.seq_len is {used}, so the other {used - theirs} start untrained.",)
@@ -120,31 +126,38 @@ def _notes_on_positions(source: str, subject: Subject) -> tuple[str, ...]:
     return ()
 
 
-def _tokenizer(subject: Subject) -> Any:
-    name = subject.config.data.tokenizer
+def _tokenizer(workload: ModelWorkload) -> Any:
+    name = workload.config.data.tokenizer
     return None if name == "bytes" else load_tokenizer(name)
 
 
-def _require_exportable(subject: Subject) -> None:
-    _tokenizer(subject)  # a resumed run reads its cached tokens without it
-    if isinstance(subject.config.model, HfSettings):
+def _require_exportable(workload: ModelWorkload) -> None:
+    _tokenizer(workload)  # a resumed run reads its cached tokens without it
+    if isinstance(workload.config.model, HfSettings):
         return
     try:
-        pretrained.their_config(subject.module)
+        pretrained.their_config(workload.module)
     except ValueError as error:
-        raise InputError(f"train.export: {error}") from error
+        raise InputError(str(error), key="train.export") from error
 
 
-def export(subject: Subject, weights: dict[str, Tensor], folder: Path) -> None:
-    theirs: Any = subject.module
-    tokenizer = _tokenizer(subject)
-    if isinstance(subject.config.model, HfSettings):
-        theirs.save_pretrained(folder, state_dict=weights if subject.config.strategy == "fsdp" else None)
+def export(workload: ModelWorkload, weights: dict[str, Tensor], folder: Path) -> None:
+    theirs: Any = workload.module
+    tokenizer = _tokenizer(workload)
+    if isinstance(workload.config.model, HfSettings):
+        theirs.save_pretrained(folder, state_dict=weights if workload.config.strategy == "fsdp" else None)
     else:
-        theirs = pretrained.to_transformers(subject.module, weights)
+        theirs = pretrained.to_transformers(workload.module, weights)
         for config in (theirs.config, getattr(theirs, "generation_config", None)):
             if tokenizer is not None and config is not None:
                 config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
         theirs.save_pretrained(folder)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
+
+
+def try_start(job: CellJob, connection: Connection) -> tuple[str, ...]:
+    """Load the weights that `fit` starts from, so that their errors come before any work. Returns notes."""
+    workload = set_up(job)
+    assert isinstance(workload, ModelWorkload)
+    return start(workload).notes

@@ -17,7 +17,7 @@ def compile_arguments(settings: CompileSettings) -> dict[str, Any]:
     if settings.mode == "aot_eager":
         return arguments | {"backend": "aot_eager"}
     if unknown := settings.options.keys() - set(torch._inductor.list_options()):
-        raise InputError(f"compile.options: Inductor {torch.__version__} has no option {unknown.pop()}")
+        raise InputError(f"Inductor {torch.__version__} has no option {unknown.pop()}", key="compile.options")
     # torch.compile takes a mode or options, not both.
     of_the_mode = torch._inductor.list_mode_options("default" if settings.mode == "inductor" else settings.mode)
     return arguments | {"options": of_the_mode | settings.options}

@@ -1,16 +1,17 @@
 """The processes that train one cell together, on Lightning's strategies."""
 
 import os
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
-from torch import distributed
+from torch import distributed, nn
 
+from attnbench.config.schema import CellConfig
 from attnbench.workers.launchers import Rank
-from attnbench.workloads.model import Subject
 
 Value = TypeVar("Value")
 
@@ -22,8 +23,10 @@ class Ranks:
         self.rank = rank or Rank()
         self.index, self.count = self.rank.index, self.rank.count
 
-    def trainer_options(self, subject: Subject) -> dict[str, Any]:
-        config, device, rank = subject.config, subject.device, self.rank
+    def trainer_options(
+        self, config: CellConfig, device: torch.device, blocks: Callable[[], Sequence[nn.Module]]
+    ) -> dict[str, Any]:
+        rank = self.rank
         first = (device.index or 0) - rank.local
         options: dict[str, Any] = {
             "accelerator": device.type,
@@ -32,8 +35,8 @@ class Ranks:
             "plugins": [self._environment()],
         }
         if config.strategy == "fsdp":
-            blocks: Any = {type(block) for block in subject.blocks()}
-            options["strategy"] = FSDPStrategy(auto_wrap_policy=blocks)
+            kinds: Any = {type(block) for block in blocks()}
+            options["strategy"] = FSDPStrategy(auto_wrap_policy=kinds)
         elif self.count > 1:
             options["strategy"] = DDPStrategy(gradient_as_bucket_view=True, broadcast_buffers=False)
         return options
@@ -52,7 +55,7 @@ class Ranks:
 
     @cached_property
     def _on_host(self) -> Any:
-        """Its messages do not queue behind the GPU's work."""
+        """A process group whose messages do not queue behind the GPU's work."""
         return distributed.new_group(backend="gloo")
 
     def gather(self, value: Value) -> list[Value]:

@@ -1,13 +1,10 @@
-"""Runs Trainer.fit for as long as a caller wants steps."""
+"""Trains a model under Lightning's Trainer, for as long as a caller wants steps."""
 
 import logging
-import time
 import warnings
-from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -15,12 +12,28 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.optim import Optimizer
 
-from attnbench.attention.lengths import Lengths
-from attnbench.data.batch import Batch, Batches
+from attnbench.config.schema import CellConfig
+from attnbench.data.batch import Batch
 from attnbench.loop import phases
-from attnbench.loop.distributed import Ranks
-from attnbench.workloads.model import Subject
-from attnbench.workloads.operator import differentiate
+from attnbench.loop.feed import Feed
+
+
+class Trainable(Protocol):
+    """What the loop needs of a model. `ModelWorkload` says what each of these is."""
+
+    config: CellConfig
+    device: torch.device
+
+    @property
+    def module(self) -> nn.Module: ...
+    @property
+    def entry(self) -> Callable[..., Any]: ...
+    def blocks(self) -> Sequence[nn.Module]: ...
+    def own_optimizers(self) -> Any: ...
+    def arguments(self, batch: Batch) -> dict[str, Any]: ...
+    def before_step(self, step: int) -> None: ...
+    def loss(self, arguments: dict[str, Any]) -> Tensor: ...
+    def loss_in(self, output: Any) -> Tensor: ...
 
 
 def make_optimizer(matrices: list[nn.Parameter], others: list[nn.Parameter], lr: float) -> Optimizer:
@@ -36,17 +49,17 @@ class Arguments:
 
 
 class TrainingModule(LightningModule):
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, workload: Trainable) -> None:
         super().__init__()
-        self.subject = subject
-        self.model = subject.module
-        self.settings = subject.config.train
+        self.workload = workload
+        self.model = workload.module
+        self.settings = workload.config.train
         self._trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         # Sorted before FSDP flattens them.
         self._matrices = [parameter for parameter in self._trained if parameter.ndim > 1]
         self._others = [parameter for parameter in self._trained if parameter.ndim <= 1]
         # A CUDA graph overwrites its gradients in the next micro-batch, so they need a home outside of it.
-        self._keeps_gradients = subject.config.compile.cuda_graphs and self.settings.accumulate > 1
+        self._keeps_gradients = workload.config.compile.cuda_graphs and self.settings.accumulate > 1
 
     def on_train_start(self) -> None:
         if self._keeps_gradients:
@@ -54,24 +67,24 @@ class TrainingModule(LightningModule):
                 parameter.grad = torch.zeros_like(parameter)
 
     def configure_optimizers(self) -> Any:
-        own = self.subject.own_optimizers()
+        own = self.workload.own_optimizers()
         self.has_own_optimizer = own is not None
         return own or make_optimizer(self._matrices, self._others, self.settings.lr)
 
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Arguments:
-        return Arguments(self.subject.arguments(batch))
+        return Arguments(self.workload.arguments(batch))
 
     def training_step(self, arguments: Arguments, batch_index: int) -> Tensor:
         if batch_index % self.settings.accumulate == 0:
-            self.subject.before_step(self.global_step)
+            self.workload.before_step(self.global_step)
         phases.begin("forward")
-        loss = self.subject.loss(arguments.named)
+        loss = self.workload.loss(arguments.named)
         phases.begin("backward")
         return loss
 
     def validation_step(self, arguments: Arguments) -> Tensor:
-        """Not compiled: a few batches would not repay a second graph."""
-        return self.subject.loss_in(self.subject.entry(**arguments.named))
+        """Run the model uncompiled, since a few batches would not repay a second graph."""
+        return self.workload.loss_in(self.workload.entry(**arguments.named))
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         phases.begin("optimizer")
@@ -91,87 +104,31 @@ class TrainingModule(LightningModule):
         optimizer.zero_grad(set_to_none=not self._keeps_gradients)
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
-        """Done after the step. Lightning does it after the next forward pass, which adds them to the peak memory."""
+        """Do nothing. Lightning calls this after the next forward pass, so old gradients would add to the peak."""
 
 
-_REMEMBERED = 100_000  # batches
-
-
-class Feed:
-    """An endless loader whose source can be swapped. It has a length, since Lightning prefetches from one without."""
-
-    def __init__(self, batches: Batches, ranks: Ranks | None = None, position: int = 0) -> None:
-        self.ranks = ranks or Ranks()
-        self.switch_to(batches)
-        self.position = position
-
-    def switch_to(self, batches: Batches) -> None:
-        self.batches, self.position = batches, 0
-        self.served: deque[tuple[Lengths, float]] = deque(maxlen=_REMEMBERED)  # with the seconds that each took
-
-    def at(self, position: int) -> Batch:
-        return self.batches[position * self.ranks.count + self.ranks.index]
-
-    def catch_up(self) -> None:
-        """Let a source that can only be read in order reach the position."""
-        if self.position:
-            self.at(self.position - 1)
-
-    def keep_latest(self, count: int) -> None:
-        """Of `served`. If none was, the one before the position stands for it."""
-        self.served = deque(self.served or [(self.at(self.position - 1).lengths, 0.0)] * count, maxlen=count)
-
-    def __len__(self) -> int:
-        return 1 << 40
-
-    def __iter__(self) -> Iterator[Batch]:
-        while True:
-            phases.begin("data")
-            start = time.perf_counter()
-            batch = self.at(self.position)
-            self.served.append((batch.lengths, time.perf_counter() - start))
-            self.position += 1
-            yield batch
-
-
-class Loop(ABC):
-    def __init__(self, subject: Subject, feed: Feed) -> None:
-        self.subject, self.feed = subject, feed
-        self.last_loss: Tensor | None = None
-
-    @property
-    def optimizers(self) -> Sequence[Optimizer]:
-        return ()
-
-    @abstractmethod
-    def run(self, steps: Iterator[None]) -> None:
-        """Make one step each time that `steps` yields."""
-
-
-class TrainingLoop(Loop, Callback):
-    def __init__(self, subject: Subject, feed: Feed, first_step: int = 0, last_step: int = -1) -> None:
+class TrainingLoop(Callback):
+    def __init__(self, workload: Trainable, feed: Feed, first_step: int = 0, last_step: int = -1) -> None:
         """The steps are what a LightningModule of the user's sees as `global_step` and `max_steps`."""
-        super().__init__(subject, feed)
-        self.module, self.first_step, self.last_step = TrainingModule(subject), first_step, last_step
-
-    @property
-    def optimizers(self) -> Sequence[Optimizer]:
-        return self.trainer.optimizers
+        self.workload, self.feed = workload, feed
+        self.last_loss: Tensor | None = None
+        self.module, self.first_step, self.last_step = TrainingModule(workload), first_step, last_step
 
     @property
     def wrapped(self) -> nn.Module:
-        """By the strategy."""
+        """The module as DDP or FSDP has wrapped it."""
         assert self.trainer.model is not None
         return self.trainer.model
 
     def run(self, steps: Iterator[None]) -> None:
-        config = self.subject.config
+        """Make one optimizer step each time that `steps` yields."""
+        config = self.workload.config
         for name in ("lightning.pytorch", "lightning.fabric"):
             logging.getLogger(name).setLevel(logging.WARNING)
         warnings.filterwarnings("ignore", module="lightning")
         self._steps = steps
         self.trainer = Trainer(
-            **self.feed.ranks.trainer_options(self.subject),
+            **self.feed.ranks.trainer_options(config, self.workload.device, self.workload.blocks),
             precision=config.precision,
             accumulate_grad_batches=config.train.accumulate,
             max_epochs=1,
@@ -194,7 +151,7 @@ class TrainingLoop(Loop, Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         # Lightning has divided each by `accumulate`, so their sum is the step's mean.
-        accumulate, loss = self.subject.config.train.accumulate, outputs["loss"]
+        accumulate, loss = self.workload.config.train.accumulate, outputs["loss"]
         self.last_loss = loss if batch_idx % accumulate == 0 else self.last_loss + loss
         if (batch_idx + 1) % accumulate == 0 and next(self._steps, _DONE) is _DONE:
             trainer.should_stop = True
@@ -205,41 +162,3 @@ _DONE = object()
 
 class _NoStepsError(Exception):
     """Lightning would make one step before it looks at `should_stop`."""
-
-
-class PlainLoop(Loop):
-    def __init__(self, subject: Subject, feed: Feed) -> None:
-        super().__init__(subject, feed)
-        self._outputs: dict[Batch, Tensor] = {}
-        if subject.config.pass_ == "backward":
-            torch._functorch.config.donated_buffer = False  # one forward pass serves many backward passes
-
-    def run(self, steps: Iterator[None]) -> None:
-        batches = iter(self.feed)
-        for _ in steps:
-            self.step(next(batches))
-
-    def step(self, batch: Batch) -> None:
-        subject = self.subject
-        arguments = subject.arguments(batch)
-        if subject.config.pass_ == "backward":
-            if batch not in self._outputs:
-                self._outputs[batch] = self._forward(arguments)
-            output = self._outputs[batch]
-        else:
-            phases.begin("forward")
-            output = self._forward(arguments)
-        if subject.config.op is None:
-            self.last_loss = output
-        elif subject.backward:
-            phases.begin("backward")
-            differentiate(output, arguments, batch.tensors["gradient"], again=subject.config.pass_ == "backward")
-
-    def _forward(self, arguments: dict[str, Any]) -> Tensor:
-        subject = self.subject
-        with torch.set_grad_enabled(subject.backward), subject.precision.autocast(subject.device):
-            return subject.loss(arguments)
-
-
-def loop_for(subject: Subject, feed: Feed) -> Loop:
-    return TrainingLoop(subject, feed) if subject.config.trains else PlainLoop(subject, feed)

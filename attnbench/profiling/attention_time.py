@@ -4,69 +4,61 @@ Inside a compiled model it cannot be told apart, since the compiler fuses across
 """
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnbench.attention.backend import Backend, Plan
-from attnbench.attention.check.case import Bench, operator
-from attnbench.attention.flops import score_pairs
+from attnbench.attention.backend import Plan, attend, attend_in_order
+from attnbench.attention.check.case import Case, differentiate, step_arguments
+from attnbench.attention.problem import Call
 from attnbench.loop import phases
 from attnbench.loop.compile import compiled
 from attnbench.profiling.trace import clocked, traced
-from attnbench.workloads.model import Site, Subject
-from attnbench.workloads.operator import differentiate, operator_inputs
+from attnbench.workloads.base import Workload
 
 _REPEATS = 3
-_BATCHES = 9
 
 
-def _twice(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, mask: Tensor | None, plan: Plan, q2: Tensor, k2: Tensor
-) -> Tensor:
-    """With the same q and k in both calls, a compiler would work out an unfused backend's scores once."""
-    plan = plan.bind(bias, mask)
-    return plan.backend.call(q2, k2, plan.backend.call(q, k, v, plan), plan)
-
-
-def _reordering(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, mask: Tensor | None, plan: Plan) -> Tensor:
-    order = plan.order
-    return order.leave(plan.backend.call(order.enter(q), order.enter(k), order.enter(v), plan.bind(bias, mask)))
+Step = Callable[[], None]
 
 
 class AttentionTimer:
-    """Compiles when it is made, and holds no memory until it measures."""
+    """It compiles when it is made, and holds no memory until it measures."""
 
-    def __init__(self, subject: Subject, backend: Backend) -> None:
-        self.subject, self.backend = subject, backend
-        config = subject.config
-        batches = subject.batches(config.train.seed)
-        candidates = [batches[index] for index in range(1 if config.data.batching == "fixed" else _BATCHES)]
-        pattern = subject.problems()[0].pattern
-        if len(candidates) > 1:
-            candidates.sort(key=lambda batch: score_pairs(pattern, batch.lengths))
-        # A CUDA graph of its own would copy q, k and v in, which the model's does not.
-        settings = config.compile
-        if settings.cuda_graphs:
-            settings = settings.model_copy(update={"options": settings.options | {"triton.cudagraphs": False}})
-        self.terms = [
-            (partial(self._stepper, site, compiled(function, settings), twice=function is _twice), weight)
-            for site in subject.sites(candidates[len(candidates) // 2])
-            for function, weight in _terms(site)
-        ]
-        for stepper, _ in self.terms:
-            stepper()()
-        if subject.device.type == "cuda":
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
+        self._terms: list[tuple[Callable[[], Step], int]] = []  # what makes a step, and how often a pass has it
+        for call in workload.attention_calls():
+            if not call.shares_plan:
+                self._add(self._whole_call, call, attend_in_order, call.count)
+            elif call.count > 1 and any(operand.trained for operand in call.problem.pattern.operands):
+                self._add(self._binding, call, _bind, 1)
+                self._add(self._bound_call, call, _attend_bound, call.count)
+            else:
+                self._add(self._whole_call, call, attend, call.count)
+        if workload.device.type == "cuda":
             torch.cuda.empty_cache()
 
+    def _add(self, make_step: Callable[[Case, Call, Any], Step], call: Call, function: Any, count: int) -> None:
+        settings, backend = self.workload.config.compile, self.workload.backend
+        if settings.cuda_graphs:  # one of its own would copy q, k and v in, which the model's does not
+            settings = settings.model_copy(update={"options": settings.options | {"triton.cudagraphs": False}})
+        function = compiled(function, settings)
+
+        def make() -> Step:
+            return make_step(Case(backend, call.problem, call.lengths, call.strides), call, function)
+
+        make()()
+        self._terms.append((make, count))
+
     def measure(self) -> tuple[float, float]:
-        """Milliseconds in one step: forward, and backward."""
-        device, train = self.subject.device, self.subject.config.train
+        """Return attention's milliseconds in one step: forward, and backward."""
+        device, train = self.workload.device, self.workload.config.train
         forward = backward = 0.0
-        for stepper, weight in self.terms:
-            step = stepper()
+        for make, count in self._terms:
+            step = make()
             step()
             steps: Any = traced(device, _REPEATS) if device.type == "cuda" else clocked(_REPEATS)
             try:
@@ -75,33 +67,59 @@ class AttentionTimer:
                     step()
             except StopIteration as stop:
                 times = stop.value.phases_ms if device.type == "cuda" else stop.value
-            forward += weight * train.accumulate * times.get("forward", 0.0)
-            backward += weight * train.accumulate * times.get("backward", 0.0)
-        return max(0.0, forward), max(0.0, backward + forward * train.checkpointing)
+            forward += count * train.accumulate * times.get("forward", 0.0)
+            backward += count * train.accumulate * times.get("backward", 0.0)
+        return forward, backward + forward if train.checkpointing else backward
 
-    def _stepper(self, site: Site, function: Callable[..., Tensor], *, twice: bool) -> Callable[[], None]:
-        subject = self.subject
-        bench = Bench(self.backend, site.problem, site.lengths, site.strides)
-        arguments, gradient = operator_inputs(bench, reordered=not site.plans_each_call or bool(site.strides))
-        if twice:
-            others, _ = operator_inputs(bench, reordered=True)
-            arguments |= {"q2": others["q"], "k2": others["k"]}
+    def _whole_call(self, case: Case, call: Call, function: Callable[..., Tensor]) -> Step:
+        arguments, gradient = step_arguments(case, in_order=call.shares_plan or bool(call.strides))
+        return self._step(function, arguments, lambda output: differentiate(output, arguments, gradient))
+
+    def _binding(self, case: Case, call: Call, function: Callable[..., Tensor]) -> Step:
+        """Layers that share a trained operand, such as T5's bias, pay for binding it once."""
+        inputs = case.random_inputs()
+        arguments: dict[str, Any] = {"plan": case.plan, **inputs.operands, **case.trained_operands(inputs)}
+        leaves = [x for x in arguments.values() if isinstance(x, Tensor) and x.requires_grad]
+        gradients = [torch.zeros_like(x) for x in _bind(**arguments)]
+        return self._step(function, arguments, lambda bound: torch.autograd.grad(bound, leaves, gradients))
+
+    def _bound_call(self, case: Case, call: Call, function: Callable[..., Tensor]) -> Step:
+        arguments, gradient = step_arguments(case)
+        with torch.no_grad():
+            plan = case.plan.bind(**{each.name: arguments[each.name] for each in call.problem.pattern.operands})
+        shared = {name: getattr(plan, name).detach().requires_grad_(call.problem.backward) for name in _trained(plan)}
+        tensors = {name: arguments[name] for name in "qkv"}
+
+        def backward(output: Tensor) -> None:
+            # The shared gradients add up, as they do over the layers of a model.
+            output.backward(gradient.to(output.dtype))
+            for x in tensors.values():
+                x.grad = None
+
+        return self._step(function, {"plan": plan, **tensors, **shared}, backward)
+
+    def _step(self, function: Callable[..., Any], arguments: dict[str, Any], backward: Callable[[Any], Any]) -> Step:
+        workload = self.workload
 
         def step() -> None:
             phases.begin("forward")
-            with torch.set_grad_enabled(subject.backward), subject.precision.autocast(subject.device):
+            with torch.set_grad_enabled(workload.backward), workload.precision.autocast(workload.device):
                 output = function(**arguments)
-            if subject.backward:
+            if workload.backward:
                 phases.begin("backward")
-                differentiate(output, arguments, gradient)
+                backward(output)
 
         return step
 
 
-def _terms(site: Site) -> list[tuple[Callable[..., Tensor], int]]:
-    if site.plans_each_call:
-        return [(_reordering, site.calls)]
-    if site.problem.pattern.bias and site.calls > 1:
-        # The bias is bound once for all layers. Each further call costs the difference of these two.
-        return [(operator, 2 - site.calls), (_twice, site.calls - 1)]
-    return [(operator, site.calls)]
+def _trained(plan: Plan) -> list[str]:
+    return [operand.name for operand in plan.pattern.operands if operand.trained]
+
+
+def _bind(plan: Plan, **operands: Tensor) -> list[Tensor]:
+    bound = plan.bind(**operands)
+    return [getattr(bound, name) for name in _trained(plan)]
+
+
+def _attend_bound(q: Tensor, k: Tensor, v: Tensor, plan: Plan, **bound: Any) -> Tensor:
+    return plan.backend.call(q, k, v, replace(plan, **bound))

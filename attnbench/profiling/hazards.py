@@ -10,13 +10,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from attnbench.attention.backend import Backend
-from attnbench.attention.check.case import Bench, operator
-from attnbench.data.batch import Batch
+from attnbench.attention.backend import Backend, attend
+from attnbench.attention.check.case import Case, step_arguments
+from attnbench.attention.problem import Call
 from attnbench.results.record import CodeEvent, Copy
 from attnbench.source_lines import calling_line
-from attnbench.workloads.model import Site, Subject
-from attnbench.workloads.operator import operator_inputs
+from attnbench.workloads.base import Workload
 
 _READ_BACK = frozenset(
     {"item", "tolist", "numpy", "cpu", "nonzero", "masked_select", "unique", "equal", "allclose"}
@@ -25,7 +24,7 @@ _READ_BACK = frozenset(
 
 
 def syncs_in_a_step() -> Generator[None, None, list[CodeEvent]]:
-    """On a GPU, as CUDA's own debug mode reports them."""
+    """Find one step's syncs on a GPU, as CUDA's own debug mode reports them."""
     found: Counter[tuple[str, str]] = Counter()
     real_synchronize = torch.cuda.synchronize
 
@@ -64,16 +63,17 @@ class _ReadBacks(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def syncs_that_a_gpu_would_have(subject: Subject, batch: Batch) -> list[CodeEvent]:
+def syncs_that_a_gpu_would_have(workload: Workload) -> list[CodeEvent]:
     """On CPU nothing waits, so the calls that read a tensor's values are counted, in one forward pass."""
-    arguments = subject.arguments(batch)
+    if not (forward_pass := workload.spare_forward_pass()):
+        return []
     with (
         torch.no_grad(),
         torch.compiler.set_stance("force_eager"),
-        subject.precision.autocast(subject.device),
+        workload.precision.autocast(workload.device),
         _ReadBacks() as mode,
     ):
-        subject.loss(arguments)
+        forward_pass()
     return _events(mode.found)
 
 
@@ -107,17 +107,17 @@ class _Copies(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def layout_copies(backend: Backend, sites: list[Site]) -> list[Copy]:
-    """In one forward pass of the model."""
+def layout_copies(backend: Backend, calls: list[Call]) -> list[Copy]:
+    """Find where the backend copies q, k or v only to lay them out in another way, in one forward pass."""
     copies: dict[str, Copy] = {}
-    for site in sites:
-        bench = Bench(backend, site.problem, site.lengths, site.strides)
-        arguments, _ = operator_inputs(bench, reordered=True)
-        operator(**arguments)  # anything that it compiles, it should compile undisturbed
+    for call in calls:
+        case = Case(backend, call.problem, call.lengths, call.strides)
+        arguments, _ = step_arguments(case)
+        attend(**arguments)  # anything that it compiles, it should compile undisturbed
         with _Copies([arguments[name] for name in "qkv"]) as mode:
-            operator(**arguments)
+            attend(**arguments)
         for where, count in mode.calls.items():
             copy = copies.setdefault(where, Copy(where=where, count=0, bytes=0))
-            copy.count += site.calls * count
-            copy.bytes += site.calls * mode.bytes[where]
+            copy.count += call.count * count
+            copy.bytes += call.count * mode.bytes[where]
     return list(copies.values())

@@ -1,35 +1,33 @@
 """Profiles a few steps after a trial's window has closed, in the process that was timed."""
 
+import time
 from collections.abc import Generator
 from pathlib import Path
 
-from attnbench.attention.backend import Backend
-from attnbench.loop.trainer import Loop
+import torch
+
+from attnbench.attention.backend import Backend, Kernels
 from attnbench.profiling.attention_time import AttentionTimer
 from attnbench.profiling.hazards import syncs_in_a_step, syncs_that_a_gpu_would_have
-from attnbench.profiling.kernels import families, family_of, short_name
-from attnbench.profiling.trace import Trace, traced
+from attnbench.profiling.kernels import families, short_name
+from attnbench.profiling.trace import Trace, synchronize, traced
 from attnbench.results.record import Profile
-from attnbench.timing.memory import lasting_parts
-from attnbench.timing.timer import Clock
 from attnbench.workers.messages import Profiled
+from attnbench.workloads.base import Workload
 
 _STEPS = 2
 
 
 def profile_steps(
-    loop: Loop, backend: Backend, attention: AttentionTimer | None, file: Path | None
-) -> Generator[None, None, Profiled]:
-    subject = loop.subject
-    on_gpu = subject.device.type == "cuda"
+    workload: Workload, attention: AttentionTimer | None, file: Path | None
+) -> Generator[None, None, tuple[Profiled, Trace]]:
+    device, backend = workload.device, workload.backend
+    on_gpu = device.type == "cuda"
     # Before the profiler, which leaves launches slower once it has been attached.
-    launch_ms = (yield from _launch_ms(Clock(subject.device))) if on_gpu else None
-    if on_gpu:
-        syncs = yield from syncs_in_a_step()
-    else:
-        syncs = syncs_that_a_gpu_would_have(subject, loop.feed.at(loop.feed.position))
-    trace = yield from traced(subject.device, _STEPS, file)
-    kernels = [name for name in trace.kernels if family_of(name)]
+    launch_ms = (yield from _launch_ms(device)) if on_gpu else None
+    syncs = (yield from syncs_in_a_step()) if on_gpu else syncs_that_a_gpu_would_have(workload)
+    trace = yield from traced(device, _STEPS, file)
+    fused = {family: names for family, names in families(trace.kernels).items() if not family.fallback}
     forward_ms, backward_ms = attention.measure() if attention and trace.kernels else (None, None)
     profile = Profile(
         phases_ms=trace.phases_ms,
@@ -38,32 +36,36 @@ def profile_steps(
         attention_forward_ms=forward_ms,
         attention_backward_ms=backward_ms,
         host_syncs=syncs,
-        fallback=_fallback(backend, trace),
+        fallback=_fallback(backend, trace, list(fused)),
+        fallback_hint=backend.fallback_hint,
+        generated_kernels=any(family.generated for family in fused),
     )
-    parts = lasting_parts(subject, loop.optimizers)
-    peak = parts.peak_bytes + int(loop.feed.ranks.highest(trace.rise_bytes))
-    memory = None if on_gpu else parts.model_copy(update={"peak_bytes": peak})
-    family = " + ".join(families(kernels)) or None
-    return Profiled(sorted(set(map(short_name, kernels))), family, profile, trace.graph_launches > 0, memory)
+    kernels = sorted({short_name(name) for names in fused.values() for name in names})
+    family = " + ".join(sorted(family.family for family in fused)) or None
+    return Profiled(kernels, family, profile, trace.graph_launches > 0), trace
 
 
-def _launch_ms(clock: Clock) -> Generator[None, None, float]:
-    """How long the host takes to hand an idle GPU one step."""
+def _launch_ms(device: torch.device) -> Generator[None, None, float]:
+    """Time how long the host takes to hand an idle GPU one step."""
     times = []
     for _ in range(_STEPS + 1):
-        start = clock.settled()
+        synchronize(device)
+        start = time.perf_counter()
         yield
-        times.append(clock.host() - start)
+        times.append(time.perf_counter() - start)
     return 1000 * min(times)
 
 
-def _fallback(backend: Backend, trace: Trace) -> str | None:
-    ran = families(trace.kernels)
-    if "aten::_scaled_dot_product_attention_math" in trace.operators and backend.runs != frozenset():
-        return "SDPA ran its unfused math kernel, which holds the whole score matrix"
-    if backend.runs is None or not trace.kernels:
+def _fallback(backend: Backend, trace: Trace, ran: list[Kernels]) -> str | None:
+    """Say so if the kernels that ran are not those that the backend states."""
+    own = backend.kernels
+    is_unfused = own is not None and all(family.fallback for family in own)
+    for family in families(trace.operators):
+        if family.fallback and not is_unfused:
+            return family.fallback
+    if own is None or not trace.kernels:
         return None
-    if backend.runs and not ran:
+    if not is_unfused and not ran:
         return "no fused attention kernel ran"
-    strangers = [family for family in ran if family not in backend.runs]
+    strangers = sorted(family.family for family in ran if family.pattern not in {each.pattern for each in own})
     return f"{' and '.join(strangers)} kernels ran, which are not this backend's" if strangers else None

@@ -15,7 +15,6 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from attnbench.loop import phases
 from attnbench.results.record import Phase
-from attnbench.timing.timer import synchronize
 
 _MARK = "phase: "
 
@@ -32,9 +31,14 @@ class Trace:
     rise_bytes: int = 0  # on CPU: how far memory rose above what the first step found
 
 
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
 def traced(device: torch.device, steps: int, file: Path | None = None) -> Generator[None, None, Trace]:
     on_gpu = device.type == "cuda"
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
+    activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
     synchronize(device)
     with profile(activities=activities, profile_memory=not on_gpu) as run, phases.listening(_mark):
         for _ in range(steps):
@@ -72,7 +76,9 @@ def _add_gpu_work(trace: Trace, events: list[Any], steps: int) -> None:
         if event.device_type() != DeviceType.CUDA or event.is_user_annotation():
             continue
         at = launched.get(event.correlation_id(), event.start_ns())
-        totals[marks[max(0, bisect_right(times, at) - 1)][1]] += event.duration_ns() / 1e6 / steps
+        totals[marks[max(0, bisect_right(times, at) - 1)][1] if marks else "forward"] += (
+            event.duration_ns() / 1e6 / steps
+        )
         trace.kernels.add(event.name())
         trace.launches += 1 / steps
     trace.phases_ms = dict(totals)
@@ -80,14 +86,15 @@ def _add_gpu_work(trace: Trace, events: list[Any], steps: int) -> None:
 
 
 def clocked(steps: int) -> Generator[None, None, dict[Phase, float]]:
-    """The host's milliseconds in each phase of the quickest of some steps."""
+    """The host's milliseconds in each phase of the quickest of some steps. One without phases is all `forward`."""
     runs = []
     for _ in range(steps):
         marks: list[tuple[Any, float]] = []
+        begun = time.perf_counter()
         with phases.listening(lambda phase, marks=marks: marks.append((phase, time.perf_counter()))):  # type: ignore[misc]
             yield
         totals: dict[Any, float] = defaultdict(float)
-        for (phase, start), (_, end) in pairwise([*marks, (None, time.perf_counter())]):
+        for (phase, start), (_, end) in pairwise([*(marks or [("forward", begun)]), (None, time.perf_counter())]):
             totals[phase] += (end - start) * 1000
         runs.append(dict(totals))
     return min(runs, key=lambda run: sum(run.values()))

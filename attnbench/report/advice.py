@@ -1,6 +1,7 @@
 """What to use, and what the figures do not say."""
 
 from attnbench import numbers
+from attnbench.attention.catalog import NOT_BUILT_IN
 from attnbench.report.commands import fit_command
 from attnbench.report.labels import cell_label, varying_by_part
 from attnbench.report.table import Table
@@ -14,7 +15,7 @@ _CLEARLY_LESS = 0.85
 
 
 def recommendations(results: Results, tables: list[Table]) -> dict[str, str]:
-    """By group."""
+    """Say which cell to use, for each group."""
     found = standings(results.cells, results.measure.trials)
     if results.kind == "fit":
         return dict.fromkeys((table.group for table in tables), "These speeds are of one training each, so no verdict.")
@@ -22,7 +23,7 @@ def recommendations(results: Results, tables: list[Table]) -> dict[str, str]:
 
 
 def fit_commands(results: Results) -> dict[str, str]:
-    """By group, for its fastest cell."""
+    """Give the command that trains with the fastest cell, for each group."""
     if results.kind == "fit":
         return {}
     varying = varying_by_part(results.cells)
@@ -56,7 +57,7 @@ def _recommend(standing: Standing | None, table: Table) -> str:
 
 
 def _held_back(standing: Standing, table: Table) -> list[str]:
-    """Where the host sets the pace, the ranking can hide the best kernel."""
+    """Warn where the host sets the pace, since the ranking can then hide the best kernel."""
     waiting = [cell for cell, _ in standing.others if any(finding.kind in _WAITING for finding in cell.findings)]
     measured = [cell for cell in waiting if _gpu_ms_a_token(cell)]
     if not measured or not (leader := _gpu_ms_a_token(standing.best)):
@@ -71,13 +72,13 @@ def _held_back(standing: Standing, table: Table) -> list[str]:
 
 
 def _gpu_ms_a_token(cell: Cell) -> float:
-    """0 where that was not measured."""
+    """The kernels' time for one token, or 0 where that was not measured."""
     if not (cell.metrics and cell.profile and cell.profile.launches):
         return 0.0
     return cell.profile.total_ms * cell.metrics.it_per_s / cell.metrics.tokens_per_s
 
 
-def caveats(results: Results) -> list[str]:
+def run_notes(results: Results) -> list[str]:
     device = results.environment.device
     notes = list(dict.fromkeys(note for cell in results.cells for note in cell.notes))
     notes += _unfinished(results)
@@ -98,14 +99,13 @@ def caveats(results: Results) -> list[str]:
         notes.append(
             "stand-in: the baseline that the config names has no result, so the first cell that has one serves."
         )
-    if device.capability and device.capability >= (9, 0):
-        names = "FlashAttention 3 and 4" if device.capability[0] == 9 else "FlashAttention 4"
+    if device.capability and (names := NOT_BUILT_IN.get(min(device.capability[0], 10))):
         notes.append(f"Not measured: {names}, which this card may run. A plugin can add them.")
     return notes
 
 
 def _unfinished(results: Results) -> list[str]:
-    """Without this, a row that is clearly ahead reads `undecided` for no visible reason."""
+    """Note a run that lacks trials. Otherwise a row that is clearly ahead reads `undecided` for no visible reason."""
     needed = next_look(results.measure.trials, done=0)
     short = sum(cell.status == "ok" and len(cell.trials) < needed for cell in results.cells)
     if results.kind == "fit" or not short:

@@ -36,7 +36,8 @@ def _remarks(change: Change) -> list[str]:
         remarks.append(change.new.reason)
     if change.speed and change.old.kernel_family != change.new.kernel_family:
         remarks.append(f"kernels: {change.old.kernel_family or 'unfused'} → {change.new.kernel_family or 'unfused'}")
-    remarks += ["noisy"] * any(trial.noise for cell in (change.old, change.new) for trial in cell.trials)
+    if any(trial.noise for cell in (change.old, change.new) for trial in cell.trials):
+        remarks.append("noisy")
     return remarks + [f"new graph break at {event.where} ({event.reason})" for event in change.new_breaks]
 
 

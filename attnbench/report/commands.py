@@ -1,38 +1,39 @@
 """What belongs to `fit`: the command that trains a run's winner, and the table of finished trainings."""
 
 import json
-import shlex
 
 from attnbench import numbers
 from attnbench.config.schema import CellConfig
 from attnbench.report.labels import cell_label, settings_by_key, varying_keys
 from attnbench.report.table import Grid
-from attnbench.results.record import Cell, Results
+from attnbench.results.record import Cell, Invocation, Results
 
 _SECTIONS = {"model": "model.name", "data": "data.name", "compile": "compile.mode"}
 
 
 def fit_command(results: Results, cell: Cell, varying: list[str]) -> str | None:
     """The run's own command with every swept key fixed. None if the cell trains nothing, or a script made the run."""
-    if not cell.config.trains or not results.command.startswith("attnbench run "):
+    if not cell.config.trains or not results.invocation:
         return None
-    config, *arguments = shlex.split(results.command.partition(" --shard ")[0])[2:]
+    config, arguments = results.invocation.config, results.invocation.overrides
     written = results.config["parts"][cell.part] if cell.part else results.config
     sweep, flat = written.get("sweep", {}), settings_by_key(cell.sized_config)
     changed = _changed_keys(cell.sized_config)
     axes = [key for key in (*sweep, *written.get("baseline", ())) if key not in ("add", "skip")]
     inside = [key for key in changed if any(key.startswith(f"{axis}.") for axis in axes)]
-    sized = ["data.batch_size"] * bool(cell.batch_size)
+    sized = ["data.batch_size"] if cell.batch_size else []
     keys = [_SECTIONS.get(axis, axis) for axis in axes] + inside + [key for key in varying if key in changed] + sized
     fixed = ({"part": cell.part} if cell.part else {}) | {key: flat[key] for key in keys if key in flat}
-    replaced = {*fixed, *axes, "sweep.add", "sweep.skip", *["data.tokens_per_batch"] * ("data.batch_size" in fixed)}
+    replaced = {*fixed, *axes, "sweep.add", "sweep.skip"}
+    if "data.batch_size" in fixed:
+        replaced.add("data.tokens_per_batch")
     kept = [x for x in arguments if _key(x) not in replaced and not x.startswith(("measure", "sweep"))]
     # `compile=inductor` reads better, but would clash with an argument that sets the section.
     if [key for key in fixed if key.startswith("compile.")] == ["compile.mode"] and "compile" not in map(_key, kept):
         fixed = {"compile" if key == "compile.mode" else key: value for key, value in fixed.items()}
     settings = [f"{key}={_typed(value)}" for key, value in fixed.items()]
     rules = [f"sweep.{name}=[]" for name in ("add", "skip") if name in sweep]
-    return shlex.join(["attnbench", "fit", config, *kept, *settings, *rules])
+    return Invocation(config=config, overrides=[*kept, *settings, *rules]).command("fit")
 
 
 def _changed_keys(config: CellConfig) -> set[str]:

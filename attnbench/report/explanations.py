@@ -57,7 +57,7 @@ def compile_matrix(results: Results) -> Grid | None:
 
     def mode(cell: Cell) -> str:
         extra = [f"{key.removeprefix('compile.')}={show(setting(cell.config, key))}" for key in options]
-        whole = ["fullgraph"] * (cell.config.compile.fullgraph and "compile.fullgraph" not in options)
+        whole = ["fullgraph"] if cell.config.compile.fullgraph and "compile.fullgraph" not in options else []
         return ", ".join([cell.config.compile.mode, *whole, *extra])
 
     def backend(cell: Cell) -> str:
@@ -74,28 +74,29 @@ def _compile_outcome(cell: Cell) -> str:
     if cell.status != "ok" or not (record := cell.compile):
         return cell.status
     parts = [numbers.counted(record.graph_breaks, "break") if record.graph_breaks else "one graph"]
-    parts += [numbers.counted(record.recompiles, "recompile")] * bool(record.recompiles)
+    if record.recompiles:
+        parts.append(numbers.counted(record.recompiles, "recompile"))
     parts = ["back to eager"] if record.back_to_eager else parts
     parts += [] if record.cuda_graphs is None else ["CUDA graphs" if record.cuda_graphs else "no CUDA graphs"]
     return ", ".join([*parts, f"{record.seconds:.0f} s cold", f"{record.warm_seconds or 0:.1f} s warm"])
 
 
 @dataclass(frozen=True)
-class Remarked:
+class LabelledFinding:
     label: str
     finding: Finding
 
 
-def findings(results: Results) -> list[Remarked]:
+def findings(results: Results) -> list[LabelledFinding]:
     """The weightiest kind first, and in it the fastest cell."""
     name = CellNames(results.cells)
     ranked = sorted(results.cells, key=lambda cell: -cell.vs_baseline.ratio if cell.vs_baseline else 0)
-    found = [Remarked(name(cell), finding) for cell in ranked for finding in cell.findings]
+    found = [LabelledFinding(name(cell), finding) for cell in ranked for finding in cell.findings]
     return sorted(found, key=lambda each: KINDS_BY_WEIGHT.index(each.finding.kind))
 
 
 def chief_findings(results: Results, count: int = 5) -> list[str]:
-    by_kind: dict[str, list[Remarked]] = {}
+    by_kind: dict[str, list[LabelledFinding]] = {}
     for each in findings(results):
         by_kind.setdefault(each.finding.kind, []).append(each)
     lines = []

@@ -7,7 +7,7 @@ from typing import Any
 
 from attnbench.config.schema import CellConfig
 from attnbench.config.workloads import HfSettings, OpSettings, short_name
-from attnbench.models.settings import TransformerSettings, VideoSettings
+from attnbench.models.settings import TransformerSettings
 from attnbench.results.record import Cell
 
 # A title or a column of their own says these.
@@ -19,7 +19,7 @@ _ONE_VALUE = ("data.lengths",)
 
 
 def printable(text: str) -> str:
-    """Without control characters, which a terminal would obey, and without those that reverse the text."""
+    """Remove control characters, which a terminal would obey, and those that reverse the text."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]+", " ", text)
 
 
@@ -52,10 +52,10 @@ def _implied(
 
 
 def _chosen(config: CellConfig) -> dict[str, Any]:
-    """With None for the sizes that the preset or the defaults imply."""
-    flat, subject = settings_by_key(config), config.op or config.model
-    if isinstance(subject, TransformerSettings | OpSettings | HfSettings):
-        implied = _implied(type(subject), getattr(subject, "preset", None))
+    """List a cell's settings, with None for the sizes that the preset or the defaults imply."""
+    flat, workload = settings_by_key(config), config.op or config.model
+    if isinstance(workload, TransformerSettings | OpSettings | HfSettings):
+        implied = _implied(type(workload), getattr(workload, "preset", None))
         flat |= {key: None for key, value in implied.items() if flat[key] == value}
     return flat
 
@@ -104,20 +104,10 @@ def cell_label(config: CellConfig, keys: Iterable[str]) -> str:
     return ", ".join([config.attention, config.compile.mode, *extra])
 
 
-def subject_name(config: CellConfig) -> str:
-    model = config.model
-    if config.op:
-        return f"operator, {config.op.heads} heads × {config.op.head_dim}"
-    assert model
-    if isinstance(model, TransformerSettings):
-        return f"{model.name}-{model.preset}"
-    return short_name(model.id if isinstance(model, HfSettings) else model.name)
-
-
 def _batch(config: CellConfig, varying: list[str]) -> str:
     data = config.data
     rows = "" if "data.batch_size" in varying else f"{data.batch_size} × "
-    grid = config.op.grid if config.op else config.model.grid if isinstance(config.model, VideoSettings) else None
+    grid = config.workload.token_grid
     if data.own:
         return short_name(data.name)
     if grid:
@@ -137,7 +127,7 @@ def group_title(members: list[CellConfig], varying_in_run: list[str], batch: str
         keys = [key for key in keys if key not in sizes]  # a whole architecture; the report holds the config
     return " · ".join(
         [
-            subject_name(first),
+            first.workload.title,
             *(_shown(flat, key) for key in keys if key in flat and not key.startswith(("tiles.", "compile.", "env."))),
             batch or _batch(first, within),
             first.precision,

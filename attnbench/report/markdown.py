@@ -2,7 +2,7 @@
 
 import re
 
-from attnbench.report.advice import caveats, fit_commands, recommendations
+from attnbench.report.advice import fit_commands, recommendations, run_notes
 from attnbench.report.commands import training_grid
 from attnbench.report.explanations import chief_findings, compile_matrix, crossover_sentences, profile_grid
 from attnbench.report.labels import printable
@@ -49,7 +49,7 @@ def _run_lines(results: Results) -> list[str]:
         lines += _bullets([f"{', '.join(row.labels)}: {row.failure}" for row in table.rows if not row.figures])
         lines += [escape(advice[table.group]), ""]
         lines += [f"    {printable(commands[table.group])}", ""] if table.group in commands else []
-    lines += _bullets(crossover_sentences(results) + chief_findings(results) + caveats(results))
+    lines += _bullets(crossover_sentences(results) + chief_findings(results) + run_notes(results))
     for grid in (training_grid(results), *(profile_grid(table) for table in ranked), compile_matrix(results)):
         lines += grid_lines(grid) if grid else []
     environment = " · ".join(f"{name} {value}" for name, value in facts(results.environment).items())

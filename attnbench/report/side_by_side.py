@@ -10,7 +10,7 @@ _TOO_FINE = ("platform", "driver", "power limit", "cuda", "cudnn", "triton", "py
 
 
 def run_names(runs: list[Results]) -> list[str]:
-    """By what sets their environments apart."""
+    """Name runs by what sets their environments apart."""
     known = [facts(run.environment) for run in runs]
     differing = [key for key in dict.fromkeys(k for f in known for k in f) if len({f.get(key) for f in known}) > 1]
     keys = [key for key in differing if key not in _TOO_FINE][:2]

@@ -1,5 +1,6 @@
 """The ranking as rows of text, for every view to lay out."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import geometric_mean
@@ -12,12 +13,11 @@ from attnbench.results.record import Cell, Comparison, Results
 
 @dataclass(frozen=True)
 class Grid:
+    """A table of plain text, which the terminal, Markdown and HTML each lay out in their way."""
+
     title: str
     headings: list[str]
     rows: list[list[str]]  # a short row's last entry runs on to the end
-
-
-_PICKS_ITS_KERNEL = ("sdpa", "xformers", "natten", "nested")
 
 
 @dataclass(frozen=True)
@@ -62,11 +62,12 @@ def tables(results: Results) -> list[Table]:
         figures = [_figures(cell) for cell in ranked]
         headings = ["it/s", "vs baseline", "tok/s", "MFU", "memory"]
         if configs[0].op:
-            headings = ["ms", "vs baseline", "TFLOP/s", "memory"] + ["GPU ms", "launch ms"] * any(
-                "GPU ms" in f for f in figures
-            )
-        headings += ["scaling"] * any("scaling" in own for own in figures)
-        headings += ["compiling"] * any(cell.compile for cell in cells)
+            headings = ["ms", "vs baseline", "TFLOP/s", "memory", "GPU ms", "launch ms"]
+        headings += ["scaling", "compiling"]
+        unused = {name for name in ("GPU ms", "launch ms", "scaling") if not any(name in own for own in figures)}
+        if not any(cell.compile for cell in cells):
+            unused.add("compiling")
+        headings = [name for name in headings if name not in unused]
         rows = [
             Row(cell, _labels(cell, extra), [own.get(heading, "") for heading in headings] if own else [])
             for cell, own in zip(ranked, figures, strict=True)
@@ -82,11 +83,18 @@ def tables(results: Results) -> list[Table]:
 
 
 def _labels(cell: Cell, keys: list[str]) -> list[str]:
-    remarks = [cell.kernel_family] if cell.kernel_family and cell.config.attention in _PICKS_ITS_KERNEL else []
-    remarks += cell.remarks + ["noisy"] * any(trial.noise for trial in cell.trials)
+    remarks: list[str] = list(cell.remarks)
+    if cell.kernel_family and not _words(cell.kernel_family) <= _words(cell.config.attention):
+        remarks.insert(0, cell.kernel_family)
+    if any(trial.noise for trial in cell.trials):
+        remarks.append("noisy")
     name = cell.config.attention + (f" ({', '.join(remarks)})" if remarks else "")
     settings = settings_by_key(cell.sized_config)
     return [name, cell.config.compile.mode, *(show(settings.get(key)) for key in keys)]
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z0-9]+", name.lower()))
 
 
 def _figures(cell: Cell) -> dict[str, str]:

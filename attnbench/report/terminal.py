@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from attnbench.report.advice import caveats, fit_commands, recommendations
+from attnbench.report.advice import fit_commands, recommendations, run_notes
 from attnbench.report.commands import training_grid
 from attnbench.report.explanations import chief_findings, compile_matrix, crossover_sentences, profile_grid
 from attnbench.report.labels import printable
@@ -18,7 +18,7 @@ _CELLS_WITH_PROFILES = 24  # beyond this, they are left to the report
 
 
 def say(console: Console, text: str, style: str = "") -> None:
-    """As plain text, whatever it holds, and never cut to fit."""
+    """Print a line as plain text, whatever it holds, and never cut it to fit."""
     console.print(Text(printable(text), style), soft_wrap=True)
 
 
@@ -62,7 +62,7 @@ def print_results(console: Console, results: Results) -> None:
     say(console, "")
     for sentence in crossover_sentences(results):
         say(console, sentence, "bold")
-    for note in caveats(results):
+    for note in run_notes(results):
         say(console, note, "dim")
 
 

@@ -17,7 +17,7 @@ class Change:
 
     @property
     def new_breaks(self) -> list[CodeEvent]:
-        """By file and cause, since lines move."""
+        """The graph breaks that the old run lacks. They are matched by file and cause, since lines move."""
         if not self.new.compile:
             return []
         known = (
@@ -37,11 +37,11 @@ class Change:
 def changes(old: Results, new: Results, fail_slower: float, run_noise: float) -> list[Change]:
     before = {cell.id: cell for cell in old.cells}
     pairs = [(before[cell.id], cell) for cell in new.cells if cell.id in before]
-    timed = sum(a.status == b.status == "ok" for a, b in pairs)
+    timed = sum(a.status == "ok" and b.status == "ok" for a, b in pairs)
     found = []
     for a, b in pairs:
-        speed, regression = None, a.status == "ok" != b.status
-        if a.status == b.status == "ok":
+        speed, regression = None, a.status == "ok" and b.status != "ok"
+        if a.status == "ok" and b.status == "ok":
             speed = welch(speeds(b), speeds(a), ALPHA / timed, math.log1p(run_noise))
             regression = speed.ci is not None and speed.ci[1] < 1 and speed.ratio < 1 - fail_slower
         found.append(Change(a, b, speed, regression))

@@ -53,9 +53,7 @@ def _noisy(cell: Cell) -> Iterator[str]:
 
 def _fallback(cell: Cell) -> Iterator[str]:
     if cell.profile and cell.profile.fallback:
-        chose = cell.config.attention == "sdpa"
-        remedy = "Try attention=sdpa_flash, whose refusal names the cause" if chose else "This row times what ran"
-        yield f"{cell.profile.fallback}. {remedy}"
+        yield f"{cell.profile.fallback}. {cell.profile.fallback_hint or 'This row times what ran'}"
     if (record := cell.compile) and record.back_to_eager:
         yield f"this row is compiled in name only: {record.back_to_eager}. Remove what it breaks or recompiles on"
     if record and record.cuda_graphs is False:
@@ -161,8 +159,11 @@ def _same_kernels(cells: list[Cell]) -> dict[str, str]:
     def rivals(cell: Cell) -> str:
         return cell.config.model_dump_json(exclude={"attention"}) + str(cell.kernels)
 
-    # Flex's kernels are named after their neighbours, and two plugins can generate different ones.
-    named = (cell for cell in cells if cell.metrics and cell.kernels and cell.kernel_family != "flex")
+    named = (
+        cell
+        for cell in cells
+        if cell.metrics and cell.kernels and not (cell.profile and cell.profile.generated_kernels)
+    )
     return {cell.id: first.config.attention for first, *rest in partition(named, rivals).values() for cell in rest}
 
 

@@ -17,7 +17,7 @@ def speeds(cell: Cell) -> list[float]:
 
 
 def ranked_speeds(cell: Cell) -> list[float]:
-    """For comparisons other than that with its own baseline, which may reach across shards."""
+    """Give the speeds for ranking a cell among others than its baseline, which may be of other shards."""
     return cell.levelled_speeds or speeds(cell)
 
 

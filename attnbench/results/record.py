@@ -1,5 +1,6 @@
 """The contents of results.json."""
 
+import shlex
 from collections.abc import Iterable
 from statistics import fmean
 from typing import Any, Literal
@@ -8,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
 
 from attnbench.config.schema import CellConfig, MeasureSettings
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 
 Status = Literal[
     "ok", "missing", "broken", "unsupported", "wrong", "compile_failed", "oom", "timeout", "crashed", "pending"
@@ -113,7 +114,7 @@ class CodeEvent(Record):
 
 
 class Copy(Record):
-    """Of q, k or v, in one forward pass."""
+    """The copies of q, k or v that one line makes in a forward pass."""
 
     where: str
     count: int
@@ -145,6 +146,8 @@ class Profile(Record):
     attention_share: float | None = None  # of the timed step
     host_syncs: list[CodeEvent] = []
     fallback: str | None = None
+    fallback_hint: str | None = None  # what the backend suggests in that case
+    generated_kernels: bool = False  # by a compiler, so their names do not identify them
 
     @property
     def total_ms(self) -> float:
@@ -262,11 +265,23 @@ class Shard(Record):
     merged: list[int] = []  # in a report of several
 
 
+class Invocation(Record):
+    """The arguments of the command that made a run."""
+
+    config: str
+    overrides: list[str] = []
+
+    def command(self, kind: Kind, shard: Shard | None = None) -> str:
+        flags = ["--shard", f"{shard.index}/{shard.count}"] if shard else []
+        return shlex.join(["attnbench", kind, self.config, *self.overrides, *flags])
+
+
 class Results(Record):
     schema_version: int = SCHEMA_VERSION
     kind: Kind = "run"
     name: str
     command: str
+    invocation: Invocation | None = None  # None where the config was a dict
     started: str
     environment: Environment
     config: dict[str, Any]

@@ -33,7 +33,7 @@ def cells_of_shard(cells: list[PlannedCell], shard: Shard) -> list[PlannedCell]:
 
 
 def merged(runs: list[Results]) -> list[Results]:
-    """With the shards of each run made one. Shards of different setups stay apart."""
+    """Join the shards of each run into one. Shards of different setups stay apart."""
     families: list[list[Results]] = []
     for run in runs:
         if home := next((parts for parts in families if all(_same_run(run, part) for part in parts)), None):
@@ -49,14 +49,17 @@ def _as_one(parts: list[Results]) -> Results:
     shards = [by_index[index] for index in indices]
     cells: dict[str, Cell] = {}
     for shard in shards:
-        cells |= {c.id: c for c in shard.cells if c.id not in cells or (cells[c.id].status != "ok" == c.status)}
+        for cell in shard.cells:
+            if cell.id not in cells or (cell.status == "ok" and cells[cell.id].status != "ok"):
+                cells[cell.id] = cell
     _level(shards, cells)
     whole = shards[0]
     assert whole.shard
     whole.cells = list(cells.values())
     whole.peaks = {key: peak for shard in shards for key, peak in shard.peaks.items()}
     whole.shard = Shard(index=indices[0], count=whole.shard.count, merged=indices)
-    whole.command = re.sub(r" --shard \d+/\d+", "", whole.command) if len(indices) > 1 else whole.command
+    if whole.invocation and len(indices) > 1:
+        whole.command = whole.invocation.command(whole.kind)
     return whole
 
 
@@ -69,7 +72,7 @@ def _level(shards: list[Results], kept: dict[str, Cell]) -> None:
         pace = geometric_mean(speeds(kept[baseline_id]))
         for shard, baseline in timed:
             for cell in shard.cells:
-                if cell.baseline == baseline_id != cell.id and cell.status == "ok":
+                if cell.baseline == baseline_id and cell.id != baseline_id and cell.status == "ok":
                     # Round by round, so that the baseline's scatter counts too.
                     rounds = zip(speeds(cell), cycle(speeds(baseline)))
                     cell.levelled_speeds = [pace * own / theirs for own, theirs in rounds]

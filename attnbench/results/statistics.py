@@ -19,7 +19,7 @@ class Estimate:
 
 
 def looks(max_trials: int) -> dict[int, float]:
-    """After how many trials a verdict may be drawn, and the α spent there. Looking more often would find more."""
+    """List after how many trials a verdict may be drawn, and the α spent there. More looks would find more."""
     first = max(3, math.ceil(0.6 * max_trials))
     if first >= max_trials:
         return {max_trials: ALPHA} if max_trials > 1 else {}

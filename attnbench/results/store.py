@@ -1,13 +1,15 @@
 """Reads and writes results.json. Opening one runs no code."""
 
 import json
+import shlex
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from attnbench.atomic import replacing
 from attnbench.errors import InputError
-from attnbench.results.record import SCHEMA_VERSION, Results
+from attnbench.results.record import SCHEMA_VERSION, Invocation, Results
 
 FILE_NAME = "results.json"
 
@@ -27,10 +29,23 @@ def load(path: str | Path) -> Results:
     if version > SCHEMA_VERSION:
         raise InputError(f"{file} has schema {version}, and this attnbench reads up to {SCHEMA_VERSION}. Upgrade it")
     try:
-        return Results.model_validate(raw)
+        results = Results.model_validate(raw)
     except ValidationError as failure:
         first = failure.errors()[0]
         raise InputError(f"{file} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    if version == 1:
+        results.invocation = _invocation_in(results.command)
+    return results
+
+
+def _invocation_in(command: str) -> Invocation | None:
+    """Schema 1 kept a run's arguments only as this text."""
+    if not command.startswith(("attnbench run ", "attnbench fit ")):
+        return None
+    with suppress(ValueError):
+        config, *overrides = shlex.split(command.partition(" --shard ")[0])[2:]
+        return Invocation(config=config, overrides=overrides)
+    return None
 
 
 def save(results: Results, folder: Path) -> None:

@@ -4,8 +4,8 @@ import shutil
 from collections.abc import Callable
 
 from attnbench.results.record import Cell
-from attnbench.runner.state import Run
-from attnbench.workers.messages import Failed, SizeJob
+from attnbench.runner.state import RunState
+from attnbench.workers.messages import CellJob, Failed, Task
 
 _MAX_GROWTH = 8
 
@@ -15,7 +15,7 @@ class _NoSizeError(Exception):
         self.failure = failure
 
 
-def size_cells(run: Run, cells: list[Cell]) -> None:
+def size_cells(run: RunState, cells: list[Cell]) -> None:
     run.progress.stage("Finding the largest batches", len(cells))
     for cell in cells:
         try:
@@ -28,10 +28,12 @@ def size_cells(run: Run, cells: list[Cell]) -> None:
         shutil.rmtree(run.folder.cache / f"{cell.id}-sizing", ignore_errors=True)
 
 
-def _largest_batch(run: Run, cell: Cell) -> int:
+def _largest_batch(run: RunState, cell: Cell) -> int:
     def peak(rows: int) -> int | None:
         # Under another id, so that the cell's own compile cache stays cold.
-        with run.start(SizeJob(run.workplace, f"{cell.id}-sizing", cell.config.with_rows(rows)), cell.id) as child:
+        with run.start(
+            CellJob(Task.SIZE, run.workplace, f"{cell.id}-sizing", cell.config.with_rows(rows)), cell.id
+        ) as child:
             answer = child.receive()
         if not isinstance(answer, Failed):
             return int(answer)

@@ -1,7 +1,7 @@
 """A run's folder: a new one, or one to resume."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from itertools import count
@@ -10,10 +10,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from attnbench.atomic import partial_name
-from attnbench.config.experiment import RunPlan
+from attnbench.config.experiment import Experiment, RunPlan
 from attnbench.errors import InputError
 from attnbench.results import store
-from attnbench.results.record import Cell, Environment, Kind, Results, Shard
+from attnbench.results.record import Cell, Environment, Invocation, Kind, Results, Shard
 from attnbench.results.shards import cells_of_shard
 from attnbench.runner.resume import setup_changes, source_digests
 
@@ -88,13 +88,15 @@ class RunFolder:
 
 
 def new_results(
-    kind: Kind, name: str, command: str, plan: RunPlan, environment: Environment, shard: Shard | None
+    kind: Kind, experiment: Experiment, plan: RunPlan, environment: Environment, shard: Shard | None
 ) -> Results:
     cells = cells_of_shard(plan.cells, shard) if shard else plan.cells
+    invocation = invocation_of(experiment)
     return Results(
         kind=kind,
-        name=name,
-        command=command,
+        name=experiment.name,
+        command=invocation.command(kind, shard) if invocation else _call_of(experiment),
+        invocation=invocation,
         started=datetime.now().astimezone().isoformat(timespec="seconds"),
         environment=environment.model_copy(update={"sources": source_digests(plan)}),
         config=plan.config,
@@ -103,3 +105,14 @@ def new_results(
         shard=shard,
         cells=[Cell(**vars(cell)) for cell in cells],
     )
+
+
+def invocation_of(experiment: Experiment) -> Invocation | None:
+    """Record the command's arguments. A config that was given as a dict has none."""
+    if isinstance(experiment.source, Mapping):
+        return None
+    return Invocation(config=str(experiment.source), overrides=experiment.overrides)
+
+
+def _call_of(experiment: Experiment) -> str:
+    return f"attnbench.run({', '.join(map(repr, (experiment.source, *experiment.overrides)))})"

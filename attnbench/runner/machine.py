@@ -7,11 +7,11 @@ from pathlib import Path
 from attnbench.config.expand import Machine, PlannedCell
 from attnbench.config.experiment import Experiment, RunPlan
 from attnbench.errors import InputError
+from attnbench.report.progress import Progress
 from attnbench.results.record import Environment
-from attnbench.runner.gpu import locked
-from attnbench.runner.progress import Progress
+from attnbench.runner.gpu_lock import locked
 from attnbench.workers.child import Child, answers, ask, capacity
-from attnbench.workers.messages import BackendJob, BackendReport, Failed, Job, Probed, ProbeJob, RefusalJob, Workplace
+from attnbench.workers.messages import BackendReport, BackendsJob, CellJob, Failed, Job, Probed, Task, Workplace
 
 _TIMEOUT = 600
 
@@ -30,9 +30,9 @@ def device_name(environment: Environment) -> str:
     return "cpu" if environment.device.type == "cpu" else f"cuda:{environment.device.index}"
 
 
-def probe(workplace: Workplace, timeout: float = _TIMEOUT) -> Probed:
+def probe(workplace: Workplace, timeout: float = _TIMEOUT, with_options: tuple[str, ...] = ()) -> Probed:
     with tempfile.TemporaryDirectory() as scratch:
-        answer = ask(ProbeJob(workplace), Path(scratch) / "log", Probed, timeout)
+        answer = ask(BackendsJob(Task.PROBE, workplace, with_options), Path(scratch) / "log", Probed, timeout)
     if isinstance(answer, Failed):
         raise InputError(f"cannot {'load the plugins' if workplace.plugins else 'query the device'}: {answer.reason}")
     return answer
@@ -40,19 +40,22 @@ def probe(workplace: Workplace, timeout: float = _TIMEOUT) -> Probed:
 
 def survey(experiment: Experiment) -> Survey:
     settings = experiment.settings
+    with_options = tuple({cell.config.attention for cell in experiment.early_cells if cell.config.backend_options})
     try:
-        found = probe(Workplace(settings.device, settings.plugins), max(60, settings.measure.timeout))
+        found = probe(Workplace(settings.device, settings.plugins), max(60, settings.measure.timeout), with_options)
     except InputError as error:
         raise experiment.located(error) from None
-    plan = experiment.plan(Machine(found.environment.device.type, found.precision, found.backends))
+    plan = experiment.plan(
+        Machine(found.environment.device.type, found.precision, found.backends, options=found.options)
+    )
     return Survey(found.environment, plan, found.gpus[: max(cell.config.devices for cell in plan.cells)])
 
 
 def refusals(found: Survey, cells: list[PlannedCell], progress: Progress) -> dict[str, Failed]:
-    """By cell id."""
-    used = found.gpus[:1] if any(cell.config.is_foreign for cell in cells) else []
+    """Ask which cells would be refused, and give each one's failure by its id."""
+    used = found.gpus[:1] if any(cell.config.is_intercepted for cell in cells) else []
     with locked(used, progress), tempfile.TemporaryDirectory() as scratch:
-        jobs = [RefusalJob(found.workplace(Path(scratch)), cell.id, cell.config.smallest) for cell in cells]
+        jobs = [CellJob(Task.REFUSAL, found.workplace(Path(scratch)), cell.id, cell.config.smallest) for cell in cells]
 
         def start(job: Job) -> Child:
             return Child(job, Path(scratch) / "log", found.plan.settings.measure.timeout)
@@ -67,8 +70,8 @@ def backend_reports(
     workplace = Workplace(device_name(found.environment), plugins)
     reports = {}
     with locked(found.gpus[:1] if check else [], progress), tempfile.TemporaryDirectory() as scratch:
-        jobs = [BackendJob(workplace, name, check) for name in found.backends]
+        jobs = [BackendsJob(Task.REPORT_BACKEND, workplace, (name,), check) for name in found.backends]
         for job, answer in answers(jobs, lambda job: Child(job, Path(scratch) / "log", 3 * _TIMEOUT), capacity()):
             failed = isinstance(answer, Failed)
-            reports[job.name] = BackendReport("", [], answer.status, answer.reason) if failed else answer
+            reports[job.names[0]] = BackendReport("", [], answer.status, answer.reason) if failed else answer
     return found.environment, {name: reports[name] for name in found.backends}

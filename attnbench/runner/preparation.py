@@ -2,15 +2,20 @@
 
 import shutil
 
-from attnbench.attention.catalog import SELF_TUNING
 from attnbench.results.record import Cell
 from attnbench.runner.batch_size import size_cells
-from attnbench.runner.state import Run, may_be_crowding
+from attnbench.runner.state import RunState, may_be_crowding
 from attnbench.workers.child import answers, capacity
-from attnbench.workers.messages import Failed, PrepareJob
+from attnbench.workers.messages import CellJob, Failed, Task
+
+# Inductor's options that make it time kernels, beyond what it does by default.
+_TUNING_OPTIONS = frozenset(
+    {"max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "coordinate_descent_tuning"}
+    | {"benchmark_fusion", "benchmark_combo_kernel", "combo_kernels_autotune", "triton.multi_kernel"}
+)
 
 
-def prepare_cells(run: Run, cells: list[Cell]) -> None:
+def prepare_cells(run: RunState, cells: list[Cell]) -> None:
     if not cells:
         return
     if unsized := [cell for cell in cells if cell.config.data.batch_size == "max" and not cell.batch_size]:
@@ -21,34 +26,30 @@ def prepare_cells(run: Run, cells: list[Cell]) -> None:
     tuning = [cell for cell in cells if _autotunes(cell)]
     waiting = sorted((cell for cell in cells if not _autotunes(cell)), key=lambda cell: not cell.config.compile.enabled)
     width = capacity()
+    tuned_in_company: list[Cell] = []
     while waiting:
         width = min(width, len(waiting))
-        waiting = _prepare(run, waiting, width)
+        waiting, self_tuning = _prepare(run, waiting, width)
+        if width > 1:
+            tuned_in_company += self_tuning
         width = max(1, width // 4)
     _prepare(run, tuning, 1)
-    if len(cells) > 1:
-        _tune_again(run, [cell for cell in cells if cell.config.attention in SELF_TUNING and cell.check])
-
-
-def _tune_again(run: Run, cells: list[Cell]) -> None:
-    """Alone, which takes seconds now that the minutes of compiling all candidates are done."""
-    for cell in cells:
-        for choice in (run.folder.cache / cell.id).rglob("*.autotune.json"):
-            choice.unlink()
+    for cell in tuned_in_company:
+        # Alone, which takes seconds now that the minutes of compiling all candidates are done.
         cell.check = None
-        _prepare(run, [cell], 1)
+        _prepare(run, [cell], 1, Task.PREPARE_AGAIN)
 
 
 def _autotunes(cell: Cell) -> bool:
     settings = cell.config.compile
-    return settings.mode == "max-autotune" or any("tun" in name and value for name, value in settings.options.items())
+    return settings.mode == "max-autotune" or any(settings.options.get(name) for name in _TUNING_OPTIONS)
 
 
-def _prepare(run: Run, cells: list[Cell], width: int) -> list[Cell]:
-    """Return the cells to try again in less company."""
-    by_id, crowded = {cell.id: cell for cell in cells}, []
+def _prepare(run: RunState, cells: list[Cell], width: int, task: Task = Task.PREPARE) -> tuple[list[Cell], list[Cell]]:
+    """Return the cells to try again in less company, and those whose backend has tuned itself."""
+    by_id, crowded, self_tuning = {cell.id: cell for cell in cells}, [], []
     for job, answer in answers(
-        [PrepareJob(run.workplace, cell.id, cell.sized_config) for cell in cells], run.start, width
+        [CellJob(task, run.workplace, cell.id, cell.sized_config) for cell in cells], run.start, width
     ):
         cell = by_id[job.id]
         if not isinstance(answer, Failed):
@@ -56,6 +57,8 @@ def _prepare(run: Run, cells: list[Cell], width: int) -> list[Cell]:
             cell.copies, cell.remarks = answer.copies, answer.remarks
             cell.add_notes(answer.notes)
             cell.batch, cell.footprint = answer.batch, answer.footprint
+            if answer.tunes_itself:
+                self_tuning.append(cell)
             run.save()
             run.progress.finished(cell, "passed the check")
         elif width > 1 and may_be_crowding(answer):
@@ -64,4 +67,4 @@ def _prepare(run: Run, cells: list[Cell], width: int) -> list[Cell]:
             shutil.rmtree(run.folder.cache / cell.id, ignore_errors=True)
         else:
             run.fail(cell, answer)
-    return crowded
+    return crowded, self_tuning

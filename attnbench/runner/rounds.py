@@ -13,22 +13,22 @@ from dataclasses import dataclass
 
 import psutil
 
+from attnbench.nvml import Gpus
 from attnbench.results.record import Cell, Footprint, Trial
-from attnbench.runner.gpu import Gpus
-from attnbench.runner.state import Run, may_be_crowding
+from attnbench.runner.state import RunState, may_be_crowding
 from attnbench.workers.child import Child, Team, capacity, first_with_news, room_in_memory
-from attnbench.workers.messages import AtGate, Built, Failed, Profiled, TrialJob
+from attnbench.workers.messages import AtGate, Built, Failed, Profiled, Task, TrialJob
 
 _SHARE_OF_FREE_MEMORY = 0.92
 
 
 class Rounds:
-    def __init__(self, run: Run, gpu: Gpus | None) -> None:
+    def __init__(self, run: RunState, gpu: Gpus | None) -> None:
         self.run, self.gpu = run, gpu
         self._repeated: set[tuple[str, int]] = set()
 
     def time(self, cells: list[Cell], rounds: int = 1) -> None:
-        """So many more trials for each, every round in a new order."""
+        """Give each cell so many more trials, every round in a new order."""
         first = len(cells[0].trials) + 1
         title = f"Timing, round {first}" if rounds == 1 else f"Timing, rounds {first} to {first + rounds - 1}"
         self.run.progress.stage(title, rounds * len(cells))
@@ -74,7 +74,9 @@ class Rounds:
     def _job(self, cell: Cell, number: int) -> TrialJob:
         run, measure = self.run, self.run.results.measure
         trace = run.folder.path.resolve() / "traces" / f"{cell.id}.json" if measure.trace else None
-        return TrialJob(run.workplace, cell.id, cell.sized_config, None, measure, number, number == 0, trace)
+        return TrialJob(
+            Task.TRIAL, run.workplace, cell.id, cell.sized_config, None, measure, number, number == 0, trace
+        )
 
     def _time_one(self, child: Child | Team, profile: bool) -> tuple[Trial, Profiled | Failed | None] | Failed:
         gpu, heat = self.gpu, []

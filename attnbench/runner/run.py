@@ -7,24 +7,26 @@ from contextlib import contextmanager
 from attnbench.config.experiment import Experiment
 from attnbench.config.schema import FIT_KEYS
 from attnbench.errors import InputError
-from attnbench.results.ranking import next_round, partition
+from attnbench.nvml import Gpus
+from attnbench.report.progress import Progress
+from attnbench.results.ranking import next_round
 from attnbench.results.record import Kind, Peak, Results, Shard, peak_key
 from attnbench.results.statistics import next_look
 from attnbench.runner.folder import RunFolder, new_results
-from attnbench.runner.gpu import Gpus, locked
+from attnbench.runner.gpu_lock import locked
 from attnbench.runner.machine import survey
 from attnbench.runner.preparation import prepare_cells
-from attnbench.runner.progress import Progress
 from attnbench.runner.rounds import Rounds
-from attnbench.runner.state import Run
+from attnbench.runner.state import RunState
 from attnbench.workers.child import answers, ask, capacity
-from attnbench.workers.messages import DataJob, Failed, PeakJob, StartJob
+from attnbench.workers.messages import CellJob, Failed, Task
 
 
 def run_experiment(
-    experiment: Experiment, folder: RunFolder, command: str, progress: Progress, shard: Shard | None = None
+    experiment: Experiment, folder: RunFolder, progress: Progress, shard: Shard | None = None
 ) -> Results:
-    with opened_run(experiment, folder, command, progress, shard=shard) as (run, gpus):
+    with opened_run(experiment, folder, progress, shard=shard) as (run, gpus):
+        run.save()
         results = run.results
         if for_fit := {
             key for c in results.cells for key in c.config.train.model_dump(exclude_defaults=True) if key in FIT_KEYS
@@ -40,63 +42,42 @@ def run_experiment(
 def opened_run(
     experiment: Experiment,
     folder: RunFolder,
-    command: str,
     progress: Progress,
     *,
     kind: Kind = "run",
     shard: Shard | None = None,
-) -> Iterator[tuple[Run, Gpus | None]]:
-    """With its folder and its GPUs held, its data read, and its cells saved."""
+) -> Iterator[tuple[RunState, Gpus | None]]:
+    """Hold the run's folder and its GPUs, and read its data. The folder stays once the run has been saved."""
     with folder.held():
         progress.stage("Loading torch")
         found = survey(experiment)
-        results = folder.resumed(new_results(kind, experiment.name, command, found.plan, found.environment, shard))
-        run = Run(results, folder, found.workplace(folder.cache), progress)
+        results = folder.resumed(new_results(kind, experiment, found.plan, found.environment, shard))
+        run = RunState(results, folder, found.workplace(folder.cache), progress)
         progress.planned(results.cells)
         try:
             with _gpus_to_ourselves(run, found.gpus) as gpus:
                 _read_data(run)
-                if kind == "fit":
-                    _try_starts(run)
-                run.save()
                 yield run, gpus
         except InputError as error:
             raise experiment.located(error) from None
 
 
-def _read_data(run: Run) -> None:
-    """So that bad data, or a model that cannot be used, ends the run before any work. Other failures are a cell's."""
+def _read_data(run: RunState) -> None:
+    """End the run before any work if its data or its model cannot be used. Other failures cost only their cell."""
     sources = {}
     for cell in run.results.cells:
         config = cell.config.smallest
-        if cell.status == "pending" and config.model and (config.is_foreign or config.data.name != "synthetic"):
-            sources[config.model_dump_json(include={"model", "data"})] = DataJob(run.workplace, cell.id, config)
+        if cell.status == "pending" and config.model and (config.is_intercepted or config.data.name != "synthetic"):
+            sources[config.model_dump_json(include={"model", "data"})] = CellJob(
+                Task.DATA, run.workplace, cell.id, config
+            )
     if sources:
         run.progress.stage("Reading the data")
         list(answers(sources.values(), lambda job: run.start(job, "data"), capacity()))
 
 
-def _try_starts(run: Run) -> None:
-    """So that weights which do not fit, or an export that cannot be made, end `fit` before any cell is checked."""
-    due = []
-    for cell in run.results.cells:
-        train = cell.config.train
-        if cell.status == "pending" and not cell.check and (train.init or train.resume or train.export):
-            due.append(cell)
-    if due:
-        run.progress.stage("Loading the weights")
-    alike = partition(due, lambda cell: cell.config.model_dump_json(exclude={"attention", "tiles", "compile"}))
-    by_first = {cells[0].id: cells for cells in alike.values()}
-    jobs = [StartJob(run.workplace, first, cells[0].config.smallest) for first, cells in by_first.items()]
-    for job, notes in answers(jobs, lambda job: run.start(job, "weights"), capacity()):
-        for cell in by_first[job.id]:
-            cell.add_notes(() if isinstance(notes, Failed) else notes)
-    for note in dict.fromkeys(note for cell in due for note in cell.notes):
-        run.progress.note(note)
-
-
 @contextmanager
-def _gpus_to_ourselves(run: Run, uuids: list[str]) -> Iterator[Gpus | None]:
+def _gpus_to_ourselves(run: RunState, uuids: list[str]) -> Iterator[Gpus | None]:
     with locked(uuids, run.progress):
         run.started, gpus = time.monotonic(), Gpus(uuids) if uuids else None
         if gpus and any(gpu.utilisation() is None for gpu in gpus.all):
@@ -104,7 +85,7 @@ def _gpus_to_ourselves(run: Run, uuids: list[str]) -> Iterator[Gpus | None]:
         yield gpus
 
 
-def _measure(run: Run, gpu: Gpus | None) -> None:
+def _measure(run: RunState, gpu: Gpus | None) -> None:
     cells, settings = run.results.cells, run.results.measure
     rounds = Rounds(run, gpu)
     unprepared = [cell for cell in cells if cell.status == "pending" and not cell.check]
@@ -126,10 +107,10 @@ def _measure(run: Run, gpu: Gpus | None) -> None:
     run.save()
 
 
-def find_peaks(run: Run) -> None:
+def find_peaks(run: RunState) -> None:
     for cell in run.results.cells:
         if cell.check and (key := peak_key(cell.config)) not in run.results.peaks:
-            job = PeakJob(run.workplace, cell.id, cell.sized_config)
+            job = CellJob(Task.PEAK_FLOPS, run.workplace, cell.id, cell.sized_config)
             peak = ask(job, run.folder.logs / "peak.log", Peak, max(60, run.results.measure.timeout))
             if isinstance(peak, Failed):
                 run.progress.note(f"MFU stays blank, since a large matmul failed: {peak.reason}")

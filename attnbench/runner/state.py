@@ -3,17 +3,17 @@
 import time
 from dataclasses import dataclass, field
 
+from attnbench.report.progress import Progress
 from attnbench.results import store
 from attnbench.results.record import Cell, Results
 from attnbench.results.summary import summarise
 from attnbench.runner.folder import RunFolder
-from attnbench.runner.progress import Progress
 from attnbench.workers.child import Child, Team
 from attnbench.workers.messages import CellJob, Failed, Job, TrainingJob, Workplace
 
 
 @dataclass
-class Run:
+class RunState:
     results: Results
     folder: RunFolder
     workplace: Workplace
@@ -46,4 +46,4 @@ class Run:
 
 def may_be_crowding(failure: Failed) -> bool:
     """Whether its neighbours' memory could be to blame. `oom` is only said of a cell that failed alone."""
-    return failure.status == "oom" or (failure.status == "crashed" and "SIGKILL" in failure.reason)
+    return failure.status == "oom" or failure.killed

@@ -3,16 +3,16 @@
 import resource
 import sys
 from collections.abc import Iterable, Iterator
+from multiprocessing.connection import Connection
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
-from attnbench.loop.trainer import Feed, loop_for
 from attnbench.profiling.trace import traced
 from attnbench.results.record import Footprint, Memory
-from attnbench.workloads.build import accepted_backend
-from attnbench.workloads.model import Subject
+from attnbench.workers.messages import CellJob
+from attnbench.workloads.base import Workload
+from attnbench.workloads.build import accepted_backend, set_up
 
 _CUDA_CONTEXT = 1 << 30
 
@@ -33,57 +33,56 @@ def forget_peak(device: torch.device) -> None:
         torch.cuda.reset_peak_memory_stats(device)
 
 
-def footprint_at_rest(subject: Subject) -> Footprint:
+def footprint_at_rest(workload: Workload) -> Footprint:
     """Gives back what the allocator only keeps for the next step."""
-    device, working = subject.device, most_taken(subject.device)
+    device, working = workload.device, most_taken(workload.device)
     if device.type != "cuda":
         return Footprint(working_bytes=working, waiting_bytes=working)
     torch.cuda.empty_cache()
     return Footprint(working_bytes=working, waiting_bytes=torch.cuda.memory_reserved(device) + _CUDA_CONTEXT)
 
 
-def projected_footprint(subject: Subject, growth: float) -> Footprint:
-    """A trial's, judged from a step without an optimizer on a batch `growth` times smaller."""
-    device, weights = subject.device, tensor_bytes(subject.module.parameters())
+def projected_footprint(workload: Workload, growth: float) -> Footprint:
+    """Estimate a trial's footprint from a step without an optimizer on a batch `growth` times smaller."""
+    device, weights = workload.device, tensor_bytes(workload.weights())
     if device.type != "cuda":
         working = round(most_taken(device) * growth) + 2 * weights
         return Footprint(working_bytes=working, waiting_bytes=working)
-    waiting = 3 * weights + sum(subject.held_bytes()) + _CUDA_CONTEXT
+    waiting = 3 * weights + sum(workload.held_bytes()) + _CUDA_CONTEXT
     working = waiting + weights + round(max(0, torch.cuda.max_memory_allocated(device) - 2 * weights) * growth)
-    return Footprint(working_bytes=working, waiting_bytes=working if subject.config.compile.cuda_graphs else waiting)
+    return Footprint(working_bytes=working, waiting_bytes=working if workload.config.compile.cuda_graphs else waiting)
 
 
-def lasting_parts(subject: Subject, optimizers: Iterable[Optimizer]) -> Memory:
-    """With a peak of only what lives between steps."""
-    module = subject.module
-    weights = tensor_bytes([*module.parameters(), *module.buffers()])
+def lasting_parts(workload: Workload) -> Memory:
+    """Count what lives between steps. The peak is only the sum of that."""
+    weights, optimizers = tensor_bytes(workload.weights()), workload.optimizers()
     states = [value for optimizer in optimizers for state in optimizer.state.values() for value in state.values()]
     optimizer = tensor_bytes(value for value in states if isinstance(value, Tensor))
-    gradients = tensor_bytes(parameter for parameter in module.parameters() if parameter.requires_grad)
+    gradients = tensor_bytes(parameter for parameter in workload.weights() if parameter.requires_grad)
     return Memory(
-        peak_bytes=weights + optimizer + subject.held_bytes()[0],
+        peak_bytes=weights + optimizer + workload.held_bytes()[0],
         weights_bytes=weights,
-        gradients_bytes=gradients if subject.config.trains else 0,
+        gradients_bytes=gradients if workload.config.trains else 0,
         optimizer_bytes=optimizer,
     )
 
 
 def cuda_peak(device: torch.device) -> int:
-    """Since `torch.cuda.reset_peak_memory_stats`."""
+    """The most bytes in use since `forget_peak`."""
     # A replayed CUDA graph allocates nothing, so its pool counts whole.
     pools = [segment for segment in torch.cuda.memory_snapshot() if tuple(segment["segment_pool_id"]) != (0, 0)]
     replayed = sum(segment["total_size"] - segment["allocated_size"] for segment in pools)
     return int(min(torch.cuda.max_memory_reserved(device), torch.cuda.max_memory_allocated(device) + replayed))
 
 
-def with_cuda_peak(parts: Memory, subject: Subject) -> Memory:
-    device, spare = subject.device, subject.held_bytes()[1]
+def with_cuda_peak(parts: Memory, workload: Workload) -> Memory:
+    device, spare = workload.device, workload.held_bytes()[1]
     peak, reserved = cuda_peak(device) - spare, torch.cuda.max_memory_reserved(device) - spare
     return parts.model_copy(update={"peak_bytes": peak, "reserved_bytes": reserved})
 
 
 def require_within_limit(memory: Memory, limit: int | None) -> None:
-    """On CPU, where no allocator enforces it."""
+    """Enforce `memory_limit` on CPU, where no allocator does."""
     if limit and memory.peak_bytes > limit:
         raise MemoryError(f"it peaks at {memory.peak_bytes >> 20} MiB, above the memory_limit of {limit >> 20} MiB")
 
@@ -92,24 +91,25 @@ def require_within_limit(memory: Memory, limit: int | None) -> None:
 _STEPS = {"fixed": 3, "padded": 16, "packed": 6}
 
 
-def peak_bytes(subject: Subject) -> int:
-    """Of a few real steps. Raises what a trial would raise if they do not fit."""
-    config, device = subject.config, subject.device
-    subject.use(accepted_backend(subject))
-    loop, peaks = loop_for(subject, Feed(subject.batches(config.train.seed))), []
+def peak_bytes(job: CellJob, connection: Connection) -> int:
+    """Try one batch size for a few real steps. This raises what a trial would raise if they do not fit."""
+    workload = set_up(job)
+    config, device, peaks = workload.config, workload.device, []
+    workload.use(accepted_backend(workload))
+    workload.open_batches(config.train.seed)()
 
     def steps() -> Iterator[None]:
-        for _ in range(subject.starting_steps):
+        for _ in range(workload.starting_steps):
             yield
-        parts, count = lasting_parts(subject, loop.optimizers), _STEPS[config.data.batching]
+        parts, count = lasting_parts(workload), _STEPS[config.data.batching]
         if device.type == "cuda":
             for _ in range(count):
                 yield
-            peaks.append(with_cuda_peak(parts, subject).peak_bytes)
+            peaks.append(with_cuda_peak(parts, workload).peak_bytes)
         else:
             trace = yield from traced(device, count - 1)
             peaks.append(parts.peak_bytes + trace.rise_bytes)
             require_within_limit(parts.model_copy(update={"peak_bytes": peaks[0]}), config.memory_limit)
 
-    loop.run(steps())
+    workload.run(steps())
     return peaks[0]

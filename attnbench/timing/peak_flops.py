@@ -4,8 +4,8 @@ import time
 
 import torch
 
+from attnbench.profiling.trace import synchronize
 from attnbench.results.record import Peak
-from attnbench.timing.timer import synchronize
 
 # Dense bf16 and fp16 TFLOP/s from the data sheets; TF32 has half. Any other name is measured.
 _DATA_SHEETS = {

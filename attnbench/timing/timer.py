@@ -11,15 +11,11 @@ from typing import Any
 import torch
 
 from attnbench.config.schema import MeasureSettings
+from attnbench.profiling.trace import synchronize
 
 _STEADY = 0.03  # between the medians of two runs of steps
 _RUN = 3
 _MAX_COMPILING_STEPS = 50
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
 
 
 class Clock:
@@ -83,7 +79,7 @@ class Window:
 
 
 def warm_up(clock: Clock, settings: MeasureSettings, compiles: Callable[[], int]) -> Generator[None, None, WarmUp]:
-    """Until compiling has stopped and step times are steady, or for three windows' time after the last compile."""
+    """Step until compiling has stopped and the times are steady, or for three windows after the last compile."""
     times: list[float] = []
     steps = compiling_steps = 0
     end = clock.settled()

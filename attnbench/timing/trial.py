@@ -2,51 +2,51 @@
 
 import gc
 import math
-from collections import Counter
 from collections.abc import Iterator
+from dataclasses import asdict, replace
 from multiprocessing.connection import Connection
 from typing import Any
 
-from attnbench.attention.backend import Backend
 from attnbench.attention.check.case import WrongError
 from attnbench.loop.compile_log import CompileTimer
-from attnbench.loop.distributed import Ranks
-from attnbench.loop.trainer import Feed, Loop, loop_for
 from attnbench.profiling.attention_time import AttentionTimer
 from attnbench.profiling.profile import profile_steps
-from attnbench.results.record import Trial
+from attnbench.results.record import Peak, Trial
 from attnbench.timing.memory import footprint_at_rest, forget_peak, lasting_parts, require_within_limit, with_cuda_peak
+from attnbench.timing.peak_flops import peak_flops
 from attnbench.timing.timer import Clock, SharedClock, Window, time_window, warm_up
-from attnbench.workers.messages import AtGate, Built, TrialJob
-from attnbench.workloads.model import Subject
+from attnbench.workers.messages import AtGate, Built, CellJob, TrialJob
+from attnbench.workloads.base import Workload
+from attnbench.workloads.build import set_up
 
 _WARM_UP_SEED = 1 << 32
-# The backward pass has twice the matmuls of the forward pass.
-_FLOPS = {"forward": 1, "backward": 2, "both": 3}
 
 
-def run_trial(subject: Subject, job: TrialJob, connection: Connection) -> None:
-    backend = subject.backend
-    subject.use(backend)
-    attention = AttentionTimer(subject, backend) if job.profile and not subject.config.op else None
-    loop = loop_for(subject, Feed(subject.batches(_WARM_UP_SEED + job.round), Ranks(job.rank)))
-    loop.run(_steps(loop, backend, attention, job, connection))
+def run_trial(job: TrialJob, connection: Connection) -> None:
+    workload = set_up(job)
+    workload.use(workload.backend)
+    time_workload(workload, job, connection)
+
+
+def time_workload(workload: Workload, job: TrialJob, connection: Connection) -> None:
+    attention = AttentionTimer(workload) if job.profile and not workload.is_attention_alone else None
+    workload.open_batches(_WARM_UP_SEED + job.round)()
+    workload.run(_steps(workload, attention, job, connection))
 
 
 def _steps(
-    loop: Loop, backend: Backend, attention: AttentionTimer | None, job: TrialJob, connection: Connection
+    workload: Workload, attention: AttentionTimer | None, job: TrialJob, connection: Connection
 ) -> Iterator[None]:
-    subject = loop.subject
-    device, config = subject.device, subject.config
-    ranks, compiling = loop.feed.ranks, CompileTimer()
+    device, config = workload.device, workload.config
+    ranks, compiling = workload.ranks, CompileTimer()
     clock = Clock(device) if ranks.count == 1 else SharedClock(device, ranks.highest)
-    timed_batches = subject.batches(config.train.seed + job.round)  # the same for all cells of the round
+    take_timed_batches = workload.open_batches(config.train.seed + job.round)  # the same for all cells of the round
     connection.send(Built())
     connection.recv()
-    for _ in range(subject.starting_steps):
+    for _ in range(workload.starting_steps):
         yield
     clock.settled()
-    footprint = footprint_at_rest(subject)
+    footprint = footprint_at_rest(workload)
     # What imports and compiling left behind would make one full collection a stall of a good part of a second.
     gc.collect()
     gc.freeze()
@@ -54,43 +54,38 @@ def _steps(
     connection.recv()
 
     warm = yield from warm_up(clock, job.measure, lambda: int(ranks.highest(compiling.events)))
-    loop.feed.switch_to(timed_batches)
+    take_timed_batches()
     forget_peak(device)
     compile_seconds, compiles = compiling.seconds, compiling.events
     window = yield from time_window(clock, job.measure, warm.step_seconds)
 
-    loss = None if loop.last_loss is None else float(loop.last_loss)
+    loss = None if workload.last_loss is None else float(workload.last_loss)
     if loss is not None and not math.isfinite(loss):
         raise WrongError(f"the loss became {loss}, and NaNs are not timed. Lower train.lr if all rows say so")
-    warming = {"warmup_steps": subject.starting_steps + warm.steps, "steady": warm.steady}
+    warming = {"warmup_steps": workload.starting_steps + warm.steps, "steady": warm.steady}
     compiled = {"compile_seconds": compile_seconds, "compiles_in_window": compiling.events - compiles}
-    connection.send(trial_of(loop, window, round=job.round, loss=loss, **warming, **compiled))
+    connection.send(trial_of(workload, window, round=job.round, loss=loss, **warming, **compiled))
     if job.profile:
-        profiled = yield from profile_steps(loop, backend, attention, None if ranks.index else job.trace)
-        if profiled.memory:
-            require_within_limit(profiled.memory, config.memory_limit)
+        profiled, trace = yield from profile_steps(workload, attention, None if ranks.index else job.trace)
+        if device.type == "cpu":
+            parts = lasting_parts(workload)
+            memory = parts.model_copy(update={"peak_bytes": parts.peak_bytes + int(ranks.highest(trace.rise_bytes))})
+            require_within_limit(memory, config.memory_limit)
+            profiled = replace(profiled, memory=memory)
         connection.send(profiled)
 
 
-def trial_of(loop: Loop, window: Window, **fields: Any) -> Trial:
-    """Of the batches that the feed has served: all ranks' work, in the slowest's time and the largest's memory."""
-    subject, served = loop.subject, Counter(lengths for lengths, _ in loop.feed.served)
-    flops = [(subject.flops(lengths), times) for lengths, times in served.items()]
-    known = all(count is not None for count, _ in flops)
+def trial_of(workload: Workload, window: Window, **fields: Any) -> Trial:
+    """Sum up a window that has just closed: all ranks' work, in the slowest's time and the largest's memory."""
     own = Trial(
         seconds=window.seconds,
         step_ms=window.step_ms,
-        tokens=sum(lengths.tokens * times for lengths, times in served.items()),
-        slots=sum(lengths.slots * times for lengths, times in served.items()),
-        flops=_FLOPS[subject.config.pass_] * sum((count or 0) * times for count, times in flops) if known else None,
-        data_seconds=sum(seconds for _, seconds in loop.feed.served),
-        memory=with_cuda_peak(lasting_parts(subject, loop.optimizers), subject)
-        if subject.device.type == "cuda"
-        else None,
-        ranks=loop.feed.ranks.count,
+        **asdict(workload.work(len(window.step_ms))),
+        memory=with_cuda_peak(lasting_parts(workload), workload) if workload.device.type == "cuda" else None,
+        ranks=workload.ranks.count,
         **fields,
     )
-    trials = loop.feed.ranks.gather(own)
+    trials = workload.ranks.gather(own)
     return own.model_copy(
         update={
             "seconds": max(trial.seconds for trial in trials),
@@ -101,3 +96,8 @@ def trial_of(loop: Loop, window: Window, **fields: Any) -> Trial:
             "memory": max((t.memory for t in trials if t.memory), key=lambda memory: memory.peak_bytes, default=None),
         }
     )
+
+
+def find_peak_flops(job: CellJob, connection: Connection) -> Peak:
+    workload = set_up(job)
+    return peak_flops(workload.precision.compute, workload.device)

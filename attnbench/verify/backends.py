@@ -4,6 +4,7 @@ import platform
 import subprocess
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import psutil
@@ -15,27 +16,25 @@ from attnbench.attention.check import check_operator
 from attnbench.attention.check.case import WrongError
 from attnbench.attention.check.examples import EXAMPLES, example
 from attnbench.attention.problem import FEATURES
-from attnbench.attention.registry import backend_names, get_backend
+from attnbench.attention.registry import backend_names, get_backend, known_backends
 from attnbench.errors import InputError
+from attnbench.nvml import Gpu
 from attnbench.results.record import Device, Environment
-from attnbench.runner.gpu import Gpu
-from attnbench.workers.messages import BackendJob, BackendReport, Probed
+from attnbench.workers.messages import BackendReport, BackendsJob, Probed
 
-_PACKAGES = (
-    "lightning",
-    "transformers",
-    "triton",
-    "flash-attn",
-    "xformers",
-    "natten",
-    "pytorch-fast-transformers",
-    "fla-core",
-)
+_PACKAGES = ("lightning", "transformers")
 
 
-def probe(wanted: str) -> Probed:
+def probe(job: BackendsJob, connection: Connection) -> Probed:
+    wanted = job.workplace.device
+    for name in job.names:
+        with suppress(ValueError, UnavailableError):  # the config's check, or the backend's own row, says why
+            get_backend(name)
+    backends = known_backends()
     if wanted.startswith("cuda") and (torch.device(wanted).index or 0) >= torch.cuda.device_count():
-        raise InputError(f"device: torch {torch.__version__} sees {torch.cuda.device_count()} GPUs, so no {wanted}")
+        raise InputError(
+            f"torch {torch.__version__} sees {torch.cuda.device_count()} GPUs, so no {wanted}", key="device"
+        )
     versions = {
         "attnbench": attnbench.__version__,
         "python": platform.python_version(),
@@ -44,6 +43,9 @@ def probe(wanted: str) -> Probed:
     for package in _PACKAGES:
         with suppress(PackageNotFoundError):
             versions[package] = version(package)
+    for library in (backend.library for backend in backends if backend.library):
+        if found := library.version():
+            versions[library.name] = found
     driver, gpus = None, []
     if wanted == "cpu" or not torch.cuda.is_available():
         device, precision = _cpu(), "32-true"
@@ -66,7 +68,8 @@ def probe(wanted: str) -> Probed:
     environment = Environment(
         versions=versions, device=device, driver=driver, git_commit=_git_commit(), platform=platform.platform()
     )
-    return Probed(environment, precision, backend_names(), gpus)
+    options = {backend.name: list(backend.options) for backend in backends}
+    return Probed(environment, precision, backend_names(), options, gpus)
 
 
 def _cpu() -> Device:
@@ -85,8 +88,8 @@ def _git_commit() -> str | None:
         return None
 
 
-def report_backend(job: BackendJob) -> BackendReport:
-    backend, device = get_backend(job.name), torch.device(job.workplace.device)
+def report_backend(job: BackendsJob, connection: Connection) -> BackendReport:
+    backend, device = get_backend(job.names[0]), torch.device(job.workplace.device)
     features = [name for name in FEATURES if name in backend.limits.supports.get(device.type, backend.limits.features)]
     try:
         backend.load()
@@ -113,7 +116,7 @@ def _try_examples(backend: Backend, device: torch.device, check: bool) -> str:
                 torch.compiler.reset()
                 check_operator(backend, problem, lengths)
         except UnavailableError as error:
-            refusals.append(str(error).partition(": ")[2])
+            refusals.append(error.reason)
         except WrongError as error:
             raise WrongError(f"{name}: {error}") from error
     if not accepted:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from attnbench.attention.problem import Problem
 from attnbench.data.batch import Batch
 from attnbench.loop.precision import PRECISIONS
 from attnbench.models.fast.loss import plain_loss
-from attnbench.workloads.model import Subject
+from attnbench.workloads.model import ModelWorkload
 
 Gradients = dict[str, Tensor]
 
@@ -25,15 +26,15 @@ _FACTOR = 3
 _FP16_SCALES = (2.0**14, 2.0**10, 2.0**5, 1.0)
 
 
-def gradients(subject: Subject, pieces: list[tuple[Batch, float]]) -> Gradients:
-    """In fp32. For fp16, the loss is scaled as far as stays finite, as it is in training."""
-    parameters = {name: p for name, p in subject.module.named_parameters() if p.requires_grad}
-    for scale in _FP16_SCALES if subject.precision.compute == torch.float16 else (1.0,):
+def gradients(workload: ModelWorkload, pieces: list[tuple[Batch, float]]) -> Gradients:
+    """Compute the weights' gradients, as fp32. For fp16, the loss is scaled as far as stays finite."""
+    parameters = {name: p for name, p in workload.module.named_parameters() if p.requires_grad}
+    for scale in _FP16_SCALES if workload.precision.compute == torch.float16 else (1.0,):
         total: Gradients = {}
         for piece, weight in pieces:
-            arguments = subject.arguments(piece)
-            with subject.precision.autocast(subject.device):
-                loss = subject.loss(arguments)
+            arguments = workload.arguments(piece)
+            with workload.precision.autocast(workload.device):
+                loss = workload.loss(arguments)
             (loss * (weight * scale)).backward()
             for name, parameter in parameters.items():
                 gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
@@ -44,17 +45,17 @@ def gradients(subject: Subject, pieces: list[tuple[Batch, float]]) -> Gradients:
     return total
 
 
-def check_model(subject: Subject, batch: Batch, candidate: Gradients) -> float:
+def check_model(workload: ModelWorkload, batch: Batch, candidate: Gradients) -> float:
     """Return the largest error as a share of its tolerance, or raise WrongError."""
-    eps = epsilon(subject.precision.compute)
-    pieces = subject.pieces(batch) or [(batch, 1.0)]
+    eps = epsilon(workload.precision.compute)
+    pieces = workload.pieces(batch) or [(batch, 1.0)]
     with torch.compiler.set_stance("force_eager"), plain_loss():
-        subject.use(Oracle(dtype=None))
-        plain = gradients(subject, pieces)
-        with _in_fp32(subject):
+        workload.use(Oracle(dtype=None))
+        plain = gradients(workload, pieces)
+        with _in_fp32(workload):
             # In an fp32 cell, the plain formula's error would otherwise be zero by definition.
-            subject.use(Oracle(torch.float64 if subject.config.precision == "32-true" else torch.float32))
-            truth = gradients(subject, pieces)
+            workload.use(Oracle(torch.float64 if workload.config.precision == "32-true" else torch.float32))
+            truth = gradients(workload, pieces)
     size = sum(gradient.numel() for gradient in truth.values())
     typical = math.sqrt(sum(float(gradient.norm()) ** 2 for gradient in truth.values()) / size)
     if not 0 < typical < math.inf:
@@ -72,16 +73,16 @@ def check_model(subject: Subject, batch: Batch, candidate: Gradients) -> float:
 
 
 @contextmanager
-def _in_fp32(subject: Subject) -> Iterator[None]:
-    precision, matmuls = subject.precision, torch.get_float32_matmul_precision()
-    subject.precision = PRECISIONS["32-true"]
-    subject.module.float()
+def _in_fp32(workload: ModelWorkload) -> Iterator[None]:
+    precision, matmuls = workload.precision, torch.get_float32_matmul_precision()
+    workload.precision = PRECISIONS["32-true"]
+    workload.module.float()
     torch.set_float32_matmul_precision("highest")
     try:
         yield
     finally:
-        subject.precision = precision
-        subject.module.to(precision.weights)
+        workload.precision = precision
+        workload.module.to(precision.weights)
         torch.set_float32_matmul_precision(matmuls)
 
 
@@ -96,8 +97,8 @@ class _Compared(Backend):
         plans = [backend.plan(problem, lengths) for backend in (self.backend, Oracle(), Oracle(dtype=None))]
         return replace(plans[0], backend=self, state=plans)
 
-    def bind(self, plan: Plan, bias: Tensor | None, mask: Tensor | None) -> Plan:
-        return replace(plan, state=[each.bind(bias, mask) for each in plan.state])
+    def bind(self, plan: Plan, operands: dict[str, Any]) -> Plan:
+        return replace(plan, state=[each.bind(**operands) for each in plan.state])
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         own, exact, rounded = plan.state
@@ -112,11 +113,11 @@ class _Compared(Backend):
         return output
 
 
-def check_forward(subject: Subject, backend: Backend, batch: Batch) -> float:
+def check_forward(workload: ModelWorkload, backend: Backend, batch: Batch) -> float:
     """Return the largest error as a share of its tolerance, or raise WrongError."""
-    subject.use(compared := _Compared(backend))
-    with torch.no_grad(), torch.compiler.set_stance("force_eager"), subject.precision.autocast(subject.device):
-        subject.loss(subject.arguments(batch))
+    workload.use(compared := _Compared(backend))
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"), workload.precision.autocast(workload.device):
+        workload.loss(workload.arguments(batch))
     for number, share in enumerate(compared.shares, 1):
         if not share <= 1:
             raise WrongError(

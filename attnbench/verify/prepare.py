@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import cycle
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
@@ -13,19 +14,20 @@ from attnbench.attention.backend import Backend
 from attnbench.attention.check import check_operator
 from attnbench.attention.check.case import Operator
 from attnbench.attention.layout.order import Gathered
+from attnbench.attention.problem import Call
 from attnbench.config.schema import CompileSettings
 from attnbench.data.batch import Batch
-from attnbench.fit.checkpoint import random_state
 from attnbench.loop.compile import compiled
 from attnbench.loop.compile_log import CompileLog
-from attnbench.loop.trainer import Feed, PlainLoop
+from attnbench.loop.random_state import random_state
 from attnbench.profiling.hazards import layout_copies
 from attnbench.results.record import Check, Compile, Footprint, Remark
 from attnbench.timing.memory import forget_peak, projected_footprint
 from attnbench.verify.model_check import check_forward, check_model, gradients
-from attnbench.workers.messages import Prepared
-from attnbench.workloads.build import accepted_backend
-from attnbench.workloads.model import Site, Subject
+from attnbench.workers.messages import CellJob, Prepared
+from attnbench.workloads.build import accepted_backend, set_up
+from attnbench.workloads.built import BuiltWorkload
+from attnbench.workloads.model import ModelWorkload
 
 # A CUDA graph is first replayed in the third step. Changing lengths need more to show their recompiles.
 _STEPS_OF_ONE_SHAPE = 3
@@ -34,135 +36,155 @@ _REFERENCE_ACTIVATIONS = 24 << 30
 _REFERENCE_BYTES_A_WEIGHT = 32  # itself and several sets of gradients, in fp32
 
 
-def prepare(subject: Subject) -> Prepared:
-    config = subject.config
-    backend = accepted_backend(subject)
-    subject.use(backend)
-    batches = subject.batches(config.train.seed)
+def prepare(job: CellJob, connection: Connection) -> Prepared:
+    return prepare_workload(set_up(job))
+
+
+def prepare_again(job: CellJob, connection: Connection) -> Prepared:
+    """Prepare a cell whose backend tuned itself beside other cells, and so may have kept a slow kernel."""
+    workload = set_up(job)
+    workload.backend.forget_tuning()
+    return prepare_workload(workload)
+
+
+def prepare_workload(workload: BuiltWorkload) -> Prepared:
+    config = workload.config
+    backend = accepted_backend(workload)
+    workload.use(backend)
+    batches = workload.batches(config.train.seed)
     changing = config.data.batching != "fixed" or config.data.own
     steps = [batches[index] for index in range(_STEPS_OF_CHANGING_SHAPES if changing else _STEPS_OF_ONE_SHAPE)]
     batch = max(steps, key=lambda step: (len(step.lengths.documents), step.lengths.tokens < step.lengths.slots))
-    sites = subject.sites(batch)
+    calls = workload.calls(batch)
     compile_record, copies = None, []
     if config.compile.enabled:
-        compile_record = _compile(subject, backend, sites, steps)
-        checked, needed, candidate = _trial_run(subject, batch)
-        _release_graphs(subject)
-    operator_share = _check_sites(subject, backend, sites, config.compile)
+        compile_record = _compile(workload, backend, calls, steps)
+        checked, needed, candidate = _step_to_check(workload, batch)
+        _release_graphs(workload)
+    operator_share = _check_calls(workload, backend, calls, config.compile)
     if config.compile.enabled:
-        _release_graphs(subject)
+        _release_graphs(workload)
     else:
-        copies = layout_copies(backend, sites)
-    with _with_room_for_the_reference(subject):
+        copies = layout_copies(backend, calls)
+    with _with_room_for_the_reference(workload):
         if not config.compile.enabled:
-            checked, needed, candidate = _trial_run(subject, batch)
-        if config.op:
+            checked, needed, candidate = _step_to_check(workload, batch)
+        if not isinstance(workload, ModelWorkload):
             model_share = None
         elif candidate is None:
-            model_share = check_forward(subject, backend, subject.cut(batch))
+            model_share = check_forward(workload, backend, workload.cut(batch))
         else:
-            model_share = check_model(subject, checked, candidate)
-    check, remarks = Check(operator=operator_share, model=model_share), _remarks(backend, sites[0])
-    return Prepared(check, compile_record, copies, remarks, subject.notes(), subject.batch_in_words(), needed)
+            model_share = check_model(workload, checked, candidate)
+    check, remarks = Check(operator=operator_share, model=model_share), _remarks(backend, calls[0])
+    return Prepared(
+        check,
+        compile_record,
+        copies,
+        remarks,
+        workload.notes(),
+        workload.batch_in_words(),
+        needed,
+        backend.tunes_itself,
+    )
 
 
 @contextmanager
-def _with_room_for_the_reference(subject: Subject) -> Iterator[None]:
+def _with_room_for_the_reference(workload: BuiltWorkload) -> Iterator[None]:
     """Cells are prepared side by side, but only as many hold the reference on the GPU as it surely has room for."""
-    if subject.device.type != "cuda":
+    if workload.device.type != "cuda":
         yield
         return
     torch.cuda.empty_cache()
-    needed = _REFERENCE_ACTIVATIONS + _REFERENCE_BYTES_A_WEIGHT * sum(p.numel() for p in subject.module.parameters())
-    lanes = max(1, torch.cuda.get_device_properties(subject.device).total_memory // needed)
+    needed = _REFERENCE_ACTIVATIONS + _REFERENCE_BYTES_A_WEIGHT * sum(p.numel() for p in workload.weights())
+    lanes = max(1, torch.cuda.get_device_properties(workload.device).total_memory // needed)
     for lane in cycle(range(lanes)):
-        with suppress(Timeout), FileLock(subject.data_cache.with_name(f"reference-{lane}.lock"), timeout=0.05):
+        with suppress(Timeout), FileLock(workload.data_cache.with_name(f"reference-{lane}.lock"), timeout=0.05):
             yield
             torch.cuda.empty_cache()
             return
 
 
-def _trial_run(subject: Subject, batch: Batch) -> tuple[Batch, Footprint, dict[str, Tensor] | None]:
-    """The batch that ran, the memory that a trial will need, and the gradients if the cell trains."""
-    config = subject.config
-    forget_peak(subject.device)
-    if not config.trains:
-        _step(subject, batch)
-        return batch, projected_footprint(subject, 1), None
+def _step_to_check(workload: BuiltWorkload, batch: Batch) -> tuple[Batch, Footprint, dict[str, Tensor] | None]:
+    """Make a step. Return the batch that ran, the memory that a trial will need, and any gradients."""
+    config = workload.config
+    forget_peak(workload.device)
+    if not (isinstance(workload, ModelWorkload) and config.trains):
+        _step(workload, batch)
+        return batch, projected_footprint(workload, 1), None
     # A compiled cell is checked at full size where the reference can follow in pieces: that is the graph that is timed.
-    checked = batch if config.compile.enabled and subject.pieces(batch) is not None else subject.cut(batch)
-    found = _gradients_without_dropout(subject, checked)
-    return checked, projected_footprint(subject, batch.lengths.slots / checked.lengths.slots), found
+    checked = batch if config.compile.enabled and workload.pieces(batch) is not None else workload.cut(batch)
+    found = _gradients_without_dropout(workload, checked)
+    return checked, projected_footprint(workload, batch.lengths.slots / checked.lengths.slots), found
 
 
-def _step(subject: Subject, batch: Batch) -> None:
-    if subject.config.trains:
-        gradients(subject, [(batch, 1.0)])
+def _step(workload: BuiltWorkload, batch: Batch) -> None:
+    if isinstance(workload, ModelWorkload) and workload.config.trains:
+        gradients(workload, [(batch, 1.0)])
     else:
-        PlainLoop(subject, Feed(subject.batches(0))).step(batch)
+        workload.step(batch)
 
 
-def _remarks(backend: Backend, site: Site) -> list[Remark]:
+def _remarks(backend: Backend, call: Call) -> list[Remark]:
     remarks: list[Remark] = []
-    gathers = isinstance(backend.order(site.problem, site.lengths), Gathered)
-    if site.problem.batching == "padded" and gathers and not site.plans_each_call:
+    gathers = isinstance(backend.order(call.problem, call.lengths), Gathered)
+    if call.problem.batching == "padded" and gathers and call.shares_plan:
         remarks.append("unpadded")
-    if backend.computes_in_fp32 and site.problem.half:
+    if backend.computes_in_fp32 and call.problem.half:
         remarks.append("in fp32")
     return remarks
 
 
-def _compile(subject: Subject, backend: Backend, sites: list[Site], steps: list[Batch]) -> Compile:
+def _compile(workload: BuiltWorkload, backend: Backend, calls: list[Call], steps: list[Batch]) -> Compile:
     try:
         with CompileLog() as log:
             for batch in steps:
-                _step(subject, batch)
+                _step(workload, batch)
     except torch.OutOfMemoryError:
         raise
     except Exception:
         # The compiler is not to blame for a backend that is just as wrong, or raises, without it.
-        _check_sites(subject, backend, sites, CompileSettings())
+        _check_calls(workload, backend, calls, CompileSettings())
         raise
     return log.summary()
 
 
-def _release_graphs(subject: Subject) -> None:
+def _release_graphs(workload: BuiltWorkload) -> None:
     torch.compiler.reset()
-    if subject.device.type == "cuda":
+    if workload.device.type == "cuda":
         torch.cuda.empty_cache()
 
 
-def _gradients_without_dropout(subject: Subject, batch: Batch) -> dict[str, Tensor]:
+def _gradients_without_dropout(workload: ModelWorkload, batch: Batch) -> dict[str, Tensor]:
     # eval() only where random numbers are drawn, since it is another graph than the one that is timed.
-    subject.rehearse(batch)
-    before = random_state(subject.device)
-    found = gradients(subject, [(batch, 1.0)])
-    if all(map(torch.equal, before, random_state(subject.device))):
+    workload.rehearse(batch)
+    before = random_state(workload.device)
+    found = gradients(workload, [(batch, 1.0)])
+    if all(map(torch.equal, before, random_state(workload.device))):
         return found
-    subject.module.eval()
-    subject.rehearse(batch)
-    return gradients(subject, [(batch, 1.0)])
+    workload.module.eval()
+    workload.rehearse(batch)
+    return gradients(workload, [(batch, 1.0)])
 
 
-def _check_sites(subject: Subject, backend: Backend, sites: list[Site], settings: CompileSettings) -> float:
+def _check_calls(workload: BuiltWorkload, backend: Backend, calls: list[Call], settings: CompileSettings) -> float:
     def wrap(operator: Operator) -> Operator:
         function = compiled(operator, settings)
 
-        def call(*arguments: Any) -> Tensor:
+        def wrapped(*arguments: Any, **operands: Any) -> Tensor:
             if settings.cuda_graphs:
                 torch.compiler.cudagraph_mark_step_begin()
-            with subject.precision.autocast(subject.device):
-                return function(*arguments)
+            with workload.precision.autocast(workload.device):
+                return function(*arguments, **operands)
 
-        return call
+        return wrapped
 
     shares = []
-    for site in sites:
+    for call in calls:
         # The second pass meets CUDA graphs that are replayed, no longer recorded.
         for seed in range(2 if settings.cuda_graphs else 1):
             shares.append(
-                check_operator(backend, site.problem, site.lengths, strides=site.strides, wrap=wrap, seed=seed)
+                check_operator(backend, call.problem, call.lengths, strides=call.strides, wrap=wrap, seed=seed)
             )
-        if len(sites) > 1:
-            torch.compiler.reset()  # or many sites would reach the recompile limit
+        if len(calls) > 1:
+            torch.compiler.reset()  # or many calls would reach the recompile limit
     return max(shares)

@@ -115,7 +115,7 @@ class Child:
                 ended = True
             else:
                 if isinstance(message, BadInput):
-                    raise InputError(message.message)
+                    raise InputError(message.message, key=message.key)
                 return message
         if not ended:
             return Failed("timeout", f"no answer within {self.timeout:g} s. If it is only slow, raise measure.timeout")
@@ -130,7 +130,7 @@ class Child:
         with contextlib.suppress(OSError):
             said = _last_line(self.log.read_text(errors="replace").partition("Fatal Python error")[0])
             how += f", after printing: {said}" if said else ""
-        return Failed("crashed", f"the process {how}")
+        return Failed("crashed", f"the process {how}", killed=code == -signal.SIGKILL)
 
     def close(self) -> int | None:
         """Kill it and all that it started, wait until it is gone, and return its exit status."""
@@ -179,6 +179,8 @@ _ECHOES = ("Connection closed by peer", "Connection reset by peer", "Broken pipe
 
 
 class Team:
+    """The ranks of one cell, which answer as one child does."""
+
     def __init__(self, job: TrainingJob, log: Path, timeout: float | None) -> None:
         count = job.config.devices
         with socket.socket() as probe:
@@ -224,7 +226,7 @@ class Team:
         self.close()
         failures = [(self.members.index(member), said) for member, said in answers.items() if isinstance(said, Failed)]
         rank, failure = min(failures, key=lambda each: any(echo in each[1].reason for echo in _ECHOES))
-        return Failed(failure.status, f"on rank {rank}, {failure.reason}")
+        return replace(failure, reason=f"on rank {rank}, {failure.reason}")
 
     def close(self) -> None:
         for member in self.members:
@@ -246,7 +248,7 @@ def capacity() -> int:
 
 
 def answers(jobs: Iterable[Job], start: Callable[[Job], Child | Team], width: int) -> Iterator[tuple[Any, Any]]:
-    """Each job with its one answer, as they finish."""
+    """Run jobs side by side, and yield each with its one answer as it finishes."""
     waiting = list(jobs)
     running: list[Child | Team] = []
     try:

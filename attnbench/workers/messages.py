@@ -1,6 +1,7 @@
 """All that crosses between the main process and a child. Free of torch."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 
 from attnbench.config.schema import CellConfig, MeasureSettings
@@ -27,58 +28,38 @@ class Workplace:
     cache: Path | None = None  # the run's; each cell has a compile cache in it
 
 
+class Task(StrEnum):
+    """What a child can do, as MODULE:FUNCTION. That takes the job and the connection, and returns the answer."""
+
+    PROBE = "verify.backends:probe"
+    REPORT_BACKEND = "verify.backends:report_backend"
+    DATA = "workloads.build:try_data"
+    REFUSAL = "workloads.build:try_backend"
+    WEIGHTS = "fit.weights:try_start"
+    SIZE = "timing.memory:peak_bytes"
+    PEAK_FLOPS = "timing.trial:find_peak_flops"
+    PREPARE = "verify.prepare:prepare"
+    PREPARE_AGAIN = "verify.prepare:prepare_again"
+    TRIAL = "timing.trial:run_trial"
+    FIT = "fit.train:train"
+
+
 @dataclass(frozen=True)
 class Job:
+    task: Task
     workplace: Workplace
 
 
 @dataclass(frozen=True)
-class ProbeJob(Job):
-    """Answered with Probed."""
-
-
-@dataclass(frozen=True)
-class BackendJob(Job):
-    """Answered with BackendReport."""
-
-    name: str
-    check: bool
+class BackendsJob(Job):
+    names: tuple[str, ...] = ()  # the backends that it is about
+    check: bool = False
 
 
 @dataclass(frozen=True)
 class CellJob(Job):
     id: str
     config: CellConfig
-
-
-@dataclass(frozen=True)
-class DataJob(CellJob):
-    """Reads the data once, so that its errors come before any work."""
-
-
-@dataclass(frozen=True)
-class StartJob(CellJob):
-    """Loads the weights that `fit` starts from, so that their errors come before any work. Answered with notes."""
-
-
-@dataclass(frozen=True)
-class PeakJob(CellJob):
-    """Answered with a Peak."""
-
-
-@dataclass(frozen=True)
-class RefusalJob(CellJob):
-    """Fails if the backend cannot run the cell."""
-
-
-@dataclass(frozen=True)
-class SizeJob(CellJob):
-    """Answered with the peak bytes of a few steps."""
-
-
-@dataclass(frozen=True)
-class PrepareJob(CellJob):
-    """Checks and compiles. Answered with Prepared."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +96,7 @@ class Probed:
     environment: Environment
     precision: str
     backends: list[str]
+    options: dict[str, list[str]]  # the names that each backend takes
     gpus: list[str]  # the UUIDs, from the chosen one on
 
 
@@ -135,6 +117,7 @@ class Prepared:
     notes: list[str]
     batch: str | None
     footprint: Footprint  # an estimate
+    tunes_itself: bool
 
 
 @dataclass(frozen=True)
@@ -155,7 +138,7 @@ class Profiled:
     family: str | None
     profile: Profile
     cuda_graphs: bool
-    memory: Memory | None  # on CPU, where only the profiler sees it
+    memory: Memory | None = None  # on CPU, where only the profiler sees it
 
 
 @dataclass(frozen=True)
@@ -169,8 +152,10 @@ class Fitted:
 class Failed:
     status: Status
     reason: str
+    killed: bool = False  # by SIGKILL, as when the system is out of memory
 
 
 @dataclass(frozen=True)
 class BadInput:
     message: str
+    key: str | None

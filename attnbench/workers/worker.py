@@ -4,30 +4,22 @@ import faulthandler
 import gc
 import os
 import traceback
-from collections.abc import Callable
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from attnbench.attention import intercept
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.check.case import WrongError
+from attnbench.attention.registry import known_backends
 from attnbench.config.workloads import OwnSettings
 from attnbench.errors import InputError
-from attnbench.fit import weights
-from attnbench.fit.train import Fitting
 from attnbench.source_lines import calling_line
-from attnbench.timing.memory import peak_bytes
-from attnbench.timing.peak_flops import peak_flops
-from attnbench.timing.trial import run_trial
 from attnbench.user_code import run_file
-from attnbench.verify.backends import probe, report_backend
-from attnbench.verify.prepare import prepare
 from attnbench.workers import messages as jobs
-from attnbench.workloads.build import accepted_backend, set_up
-from attnbench.workloads.model import Subject
 
 _OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "can't allocate memory", "cudaErrorMemoryAllocation")
 # Lines that torch adds to every error of a kind.
@@ -35,7 +27,10 @@ _ADVICE = ("Hint:", "Search for `", "CUDA kernel errors might", "For debugging",
 
 
 def preload() -> None:
-    """What every compiling child would otherwise spend seconds on."""
+    """Import what every child would otherwise spend seconds on."""
+    for task in jobs.Task:
+        _function(task)
+    known_backends()
     for module in ("torch._dynamo", "torch._inductor.compile_fx", "torch.nn.attention.flex_attention"):
         import_module(module)
     import_module("torch._inductor.codecache").torch_key()
@@ -65,37 +60,17 @@ def _answer(job: jobs.Job, connection: Connection) -> object:
         intercept.install()  # a plugin's file can be the model's, too
     for plugin in job.workplace.plugins:
         run_file(Path(plugin))
-    if isinstance(job, jobs.ProbeJob):
-        return probe(job.workplace.device)
-    if isinstance(job, jobs.BackendJob):
-        return report_backend(job)
-    assert isinstance(job, jobs.CellJob)
-    subject = set_up(job)
-    if isinstance(job, jobs.TrialJob):
-        run_trial(subject, job, connection)
-        return None
-    if isinstance(job, jobs.FitJob):
-        Fitting(subject, job, connection).run()
-        return None
-    actions: dict[type, Callable[[], object]] = {
-        jobs.DataJob: lambda: _read_data(subject),
-        jobs.StartJob: lambda: weights.start(subject).notes,
-        jobs.SizeJob: lambda: peak_bytes(subject),
-        jobs.PeakJob: lambda: peak_flops(subject.precision.compute, subject.device),
-        jobs.RefusalJob: lambda: accepted_backend(subject).name,
-        jobs.PrepareJob: lambda: prepare(subject),
-    }
-    return actions[type(job)]()
+    return _function(job.task)(job, connection)
 
 
-def _read_data(subject: Subject) -> int:
-    subject.problems()
-    return subject.batches(0)[0].lengths.tokens
+def _function(task: jobs.Task) -> Any:
+    module, _, name = task.partition(":")
+    return getattr(import_module(f"attnbench.{module}"), name)
 
 
 def _failure(error: BaseException) -> jobs.Failed | jobs.BadInput:
     if isinstance(error, InputError):
-        return jobs.BadInput(str(error))
+        return jobs.BadInput(error.message, error.key)
     if isinstance(error, UnavailableError):
         return jobs.Failed(error.status, str(error))
     if isinstance(error, WrongError):

@@ -1,6 +1,7 @@
 """Sets a process up for one cell, and builds its workload."""
 
 import os
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
@@ -9,26 +10,30 @@ from attnbench.attention.backend import Backend, UnavailableError
 from attnbench.config.schema import CellConfig
 from attnbench.config.workloads import HfSettings, OwnSettings
 from attnbench.loop.compile import allow_warm_starts
-from attnbench.workers.messages import CellJob, RefusalJob, SizeJob, TrainingJob
-from attnbench.workloads.builtin import ReferenceSubject
-from attnbench.workloads.model import Subject
-from attnbench.workloads.operator import OperatorSubject
-from attnbench.workloads.user_model import OwnSubject
+from attnbench.loop.distributed import Ranks
+from attnbench.workers.messages import CellJob, Task, TrainingJob
+from attnbench.workloads.built import BuiltWorkload
+from attnbench.workloads.builtin import BuiltInWorkload
+from attnbench.workloads.operator import OperatorWorkload
+from attnbench.workloads.user_model import UserModelWorkload
 
 
-def make_subject(config: CellConfig, device: torch.device, data_cache: Path) -> Subject:
+def make_workload(
+    config: CellConfig, device: torch.device, data_cache: Path, ranks: Ranks | None = None
+) -> BuiltWorkload:
+    kind: type[BuiltWorkload] = BuiltInWorkload
     if config.op:
-        return OperatorSubject(config, device, data_cache)
-    if isinstance(config.model, OwnSettings):
-        return OwnSubject(config, device, data_cache)
-    if isinstance(config.model, HfSettings):
-        from attnbench.workloads.hf.workload import HfSubject  # transformers takes seconds to import
+        kind = OperatorWorkload
+    elif isinstance(config.model, OwnSettings):
+        kind = UserModelWorkload
+    elif isinstance(config.model, HfSettings):
+        from attnbench.workloads.hf.workload import HfWorkload  # transformers takes seconds to import
 
-        return HfSubject(config, device, data_cache)
-    return ReferenceSubject(config, device, data_cache)
+        kind = HfWorkload
+    return kind(config, device, data_cache, ranks)
 
 
-def set_up(job: CellJob) -> Subject:
+def set_up(job: CellJob) -> BuiltWorkload:
     config, device, cache = job.config, torch.device(job.workplace.device), job.workplace.cache
     assert cache
     if isinstance(job, TrainingJob) and job.rank and device.type == "cuda":
@@ -44,10 +49,10 @@ def set_up(job: CellJob) -> Subject:
     if device.type == "cuda":
         torch.set_num_threads(1)  # the host's tensors are small, and idle OpenMP threads spin
         torch.autograd.set_multithreading_enabled(False)  # with one device, its thread only adds a hand-over
-        if not isinstance(job, RefusalJob):
+        if job.task != Task.REFUSAL:
             torch.cuda.set_device(device)
-            _limit_memory(config.memory_limit, device, enforce=isinstance(job, TrainingJob | SizeJob))
-    return make_subject(config, device, cache / "data")
+            _limit_memory(config.memory_limit, device, enforce=job.task in (Task.TRIAL, Task.FIT, Task.SIZE))
+    return make_workload(config, device, cache / "data", Ranks(job.rank if isinstance(job, TrainingJob) else None))
 
 
 def _limit_memory(limit: int | None, device: torch.device, *, enforce: bool) -> None:
@@ -59,20 +64,30 @@ def _limit_memory(limit: int | None, device: torch.device, *, enforce: bool) -> 
         torch.cuda.set_per_process_memory_fraction(limit / total, device)
 
 
-def accepted_backend(subject: Subject) -> Backend:
-    """The cell's backend, or UnavailableError."""
-    config = subject.config
-    backend = subject.backend
-    for problem in subject.problems():
+def accepted_backend(workload: BuiltWorkload) -> Backend:
+    """Return the cell's backend, or raise UnavailableError if the cell cannot run here."""
+    config = workload.config
+    backend = workload.backend
+    for problem in workload.problems():
         backend.require(problem)
-    if subject.device.type == "cpu" and config.precision == "16-mixed":
+    if workload.device.type == "cpu" and config.precision == "16-mixed":
         raise UnavailableError("unsupported", "Lightning has no 16-mixed on CPU. Use 32-true or bf16-mixed")
-    if subject.device.type == "cpu" and config.compile.mode == "reduce-overhead":
+    if workload.device.type == "cpu" and config.compile.mode == "reduce-overhead":
         raise UnavailableError("unsupported", "reduce-overhead means CUDA graphs, which need a GPU. Use inductor")
-    if subject.device.type == "cpu" and config.strategy == "fsdp":
+    if workload.device.type == "cpu" and config.strategy == "fsdp":
         raise UnavailableError("unsupported", "Lightning has no FSDP on CPU. Use ddp")
-    if subject.device.type == "cuda" and config.devices > (there := torch.cuda.device_count() - subject.device.index):
+    if workload.device.type == "cuda" and config.devices > (there := torch.cuda.device_count() - workload.device.index):
         raise UnavailableError("unsupported", f"it needs {config.devices} GPUs, and this machine has {there}")
     if config.pass_ == "backward" and config.compile.cuda_graphs:
         raise UnavailableError("unsupported", "a CUDA graph replays no backward pass without its forward pass")
     return backend
+
+
+def try_backend(job: CellJob, connection: Connection) -> None:
+    accepted_backend(set_up(job))
+
+
+def try_data(job: CellJob, connection: Connection) -> None:
+    workload = set_up(job)
+    workload.problems()
+    workload.batches(0)[0]

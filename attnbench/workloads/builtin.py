@@ -1,4 +1,4 @@
-"""The reference models as subjects."""
+"""The four built-in models as workloads."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from attnbench.attention.backend import Backend, Plan, Planner
 from attnbench.attention.layout.order import upload
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.problem import Problem
+from attnbench.attention.problem import Call, Problem
 from attnbench.data.batch import Batch, Batches, Split
 from attnbench.data.sources import reference_batches
 from attnbench.models.fast.loss import has_kernel
-from attnbench.workloads.model import Site, Subject, pieces_by_labels
+from attnbench.models.layers import Model
+from attnbench.models.settings import LanguageSettings
+from attnbench.workloads.model import ModelWorkload, pieces_by_labels
 
 
 class _ReachedError(Exception):
@@ -24,30 +26,32 @@ class _ReachedError(Exception):
 
 
 class _Tripwire(Backend):
-    def bind(self, plan: Plan, bias: Tensor | None, mask: Tensor | None) -> Plan:
+    def bind(self, plan: Plan, operands: dict[str, Any]) -> Plan:
         return plan
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         raise _ReachedError(q.stride(), k.stride(), v.stride())
 
 
-class ReferenceSubject(Subject):
-    """A model of models/: it has `problem`, `blocks` and `flops(lengths)`, and takes its plan as an argument."""
+class BuiltInWorkload(ModelWorkload):
+    """A model of models/: it states its one problem, and takes its plan as an argument."""
 
-    def _construct(self, device: torch.device) -> Any:
+    def _construct(self, device: torch.device) -> Model:
         assert self.config.model
         with device:
             build = import_module(f"attnbench.models.{self.config.model.name}").build
-            return build(self.config.model, self.config.data.seq_len)
+            model: Model = build(self.config.model, self.config.data.seq_len)
+        return model
 
     @property
-    def _model(self) -> Any:
+    def _model(self) -> Model:
+        assert isinstance(self.module, Model)
         return self.module
 
     def build(self) -> nn.Module:
         model = self._construct(self.device)
         model.blocks.checkpointing = self.config.train.checkpointing
-        return model  # type: ignore[no-any-return]
+        return model
 
     def blocks(self) -> Sequence[nn.Module]:
         return list(self._model.blocks)
@@ -57,8 +61,7 @@ class ReferenceSubject(Subject):
 
     @cached_property
     def _problem(self) -> Problem:
-        model = self.__dict__.get("module") or self._construct(torch.device("meta"))
-        problem: Problem = model.problem
+        problem = self._construct(torch.device("meta")).problem  # so that a refusal needs no memory
         if not self.backward:
             problem = replace(problem, pattern=replace(problem.pattern, dropout=0.0), backward=False)
         return replace(
@@ -71,14 +74,14 @@ class ReferenceSubject(Subject):
     def use(self, backend: Backend) -> None:
         self._planner = Planner(backend)
 
-    def sites(self, batch: Batch) -> list[Site]:
+    def calls(self, batch: Batch) -> list[Call]:
         arguments = self.arguments(batch)
         arguments["plan"] = replace(arguments["plan"], backend=_Tripwire())
         try:
             with torch.no_grad(), torch.compiler.set_stance("force_eager"), self.precision.autocast(self.device):
                 self.module(**arguments)
         except _ReachedError as reached:
-            return [Site(self.problems()[0], batch.lengths, reached.args, len(self.blocks()))]
+            return [Call(self.problems()[0], batch.lengths, reached.args, len(self.blocks()))]
         raise RuntimeError("the model never calls attention")
 
     def arguments(self, batch: Batch) -> dict[str, Any]:
@@ -92,13 +95,13 @@ class ReferenceSubject(Subject):
         return pieces_by_labels(batch)
 
     def before_step(self, step: int) -> None:
-        if hasattr(self._model, "before_step"):
-            self._model.before_step(step)
+        self._model.before_step(step)
 
     def notes(self) -> list[str]:
-        notes = list(self._model.notes()) if hasattr(self._model, "notes") else []
+        notes = self._model.notes()
+        predicts_tokens = isinstance(self.config.model, LanguageSettings)
         half_on_gpu = self.device.type == "cuda" and self.precision.compute != torch.float32
-        if half_on_gpu and hasattr(self._model, "vocabulary") and not has_kernel(self.device):
+        if half_on_gpu and predicts_tokens and not has_kernel(self.device):
             notes.append(
                 "The loss holds all logits, which costs every row time and memory. "
                 "Its kernel needs Triton, a C compiler and a card of compute capability 8.0 or newer."

@@ -4,7 +4,7 @@ import inspect
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,10 +15,10 @@ from torch.utils._pytree import tree_map_only
 from attnbench.attention.backend import Backend
 from attnbench.attention.check.oracle import Oracle
 from attnbench.attention.flops import forward_flops
-from attnbench.attention.intercept.router import Call, Router
+from attnbench.attention.intercept.router import Router
 from attnbench.attention.layout.order import Gathered, upload
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.problem import Problem
+from attnbench.attention.problem import Call, Problem
 from attnbench.attention.registry import get_backend
 from attnbench.config.data import DEFAULT_SEQ_LEN, DataSettings
 from attnbench.data.batch import Batch, Batches, Split
@@ -26,7 +26,7 @@ from attnbench.data.user_batches import OwnBatches, token_lengths
 from attnbench.errors import InputError
 from attnbench.user_code import call_with, function_named
 from attnbench.workloads.flop_count import FlopCount, has_frozen_layers
-from attnbench.workloads.model import Site, Subject
+from attnbench.workloads.model import ModelWorkload
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Recording:
     other_flops: int | None  # of all but attention
 
 
-class ForeignSubject(Subject):
+class InterceptedWorkload(ModelWorkload):
     @abstractmethod
     def built_in_batches(self, seed: int, split: Split | None = None) -> Batches: ...
 
@@ -65,10 +65,10 @@ class ForeignSubject(Subject):
     def blocks(self) -> Sequence[nn.Module]:
         if blocks := _outermost_stacks(self.module):
             return blocks
-        raise InputError("compile.scope: the model keeps no blocks in a ModuleList or a Sequential")
+        raise InputError("the model keeps no blocks in a ModuleList or a Sequential", key="compile.scope")
 
     def problems(self) -> list[Problem]:
-        return list(dict.fromkeys(self.router.problem(call.signature, call.lengths) for call in self._first.calls))
+        return list(dict.fromkeys(call.problem for call in self._first.calls))
 
     def use(self, backend: Backend) -> None:
         calls = self._first.calls
@@ -81,13 +81,12 @@ class ForeignSubject(Subject):
         for call in self._record(batch).calls:
             self.router.learn(call)
 
-    def sites(self, batch: Batch) -> list[Site]:
-        sites = []
+    def calls(self, batch: Batch) -> list[Call]:
+        calls = []
         for call, count in Counter(self._record(batch).calls).items():
-            problem = self.router.problem(call.signature, call.lengths)
-            gathers = isinstance(self.router.backend.order(problem, call.lengths), Gathered)
-            sites.append(Site(problem, call.lengths, () if gathers else call.strides, count, plans_each_call=True))
-        return sites
+            gathers = isinstance(self.router.backend.order(call.problem, call.lengths), Gathered)
+            calls.append(replace(call, strides=() if gathers else call.strides, count=count))
+        return calls
 
     def arguments(self, batch: Batch) -> dict[str, Any]:
         self.router.begin(self.documents(batch))
@@ -105,15 +104,16 @@ class ForeignSubject(Subject):
                 else f"a {type(output).__name__}"
             )
             raise InputError(
-                f'model.name: the model must return its loss, alone or under "loss", and it returns {got}. '
-                "Does the batch hold its labels?"
+                f'the model must return its loss, alone or under "loss", and it returns {got}. '
+                "Does the batch hold its labels?",
+                key="model.name",
             )
         return scalars[0]
 
     def cut(self, batch: Batch) -> Batch:
         rows = {len(x) for x in batch.tensors.values() if isinstance(x, Tensor) and x.ndim}
         # Only if attention agrees that the first dimension is the batch.
-        agreed = rows == {len(batch.lengths.rows)} == {len(self._first.calls[0].lengths.rows)}
+        agreed = len(rows | {len(batch.lengths.rows), len(self._first.calls[0].lengths.rows)}) == 1
         return super().cut(batch) if agreed or not self.config.data.own else batch
 
     def flops(self, lengths: Lengths) -> float | None:
@@ -123,8 +123,8 @@ class ForeignSubject(Subject):
             return None
         total = first.other_flops * lengths.tokens / lengths.slots
         for call, count in Counter(first.calls).items():
-            problem = self.router.problem(call.signature, call.lengths)
-            if "mask" in problem.features or call.bounds == "offsets":
+            problem = call.problem
+            if "mask" in problem.features or call.bounds == "cu_seqlens":
                 return None  # the pairs that count are only known on the device
             total += count * forward_flops(problem, lengths if call.bounds == "documents" else call.lengths)
         return total
@@ -143,7 +143,7 @@ class ForeignSubject(Subject):
         recording = self._record(source[0])
         if not recording.calls:
             raise InputError(
-                f"model.name: no attention call reached a backend, so all rows would tie. {self.why_no_call()}"
+                f"no attention call reached a backend, so all rows would tie. {self.why_no_call()}", key="model.name"
             )
         return recording
 
@@ -183,7 +183,9 @@ class ForeignSubject(Subject):
         offered = {"batch_size": data.rows, "seq_len": data.seq_len, "split": split or "train"}
         for key, default in (("batch_size", DataSettings().rows), ("seq_len", DEFAULT_SEQ_LEN)):
             if offered[key] != default and (key not in taken or key in data.args):
-                raise InputError(f"data.{key}: {function.__name__} has no such parameter, or data.args sets it too")
+                raise InputError(
+                    f"{function.__name__} has no such parameter, or data.args sets it too", key=f"data.{key}"
+                )
         arguments = {key: value for key, value in offered.items() if key in taken} | data.args
         return OwnBatches(lambda: call_with(function, arguments, "data"), seed, measure)
 

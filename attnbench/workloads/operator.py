@@ -1,43 +1,30 @@
-"""The attention operator alone, as a subject."""
+"""The attention operator alone, as a workload."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from attnbench.attention.backend import Backend
-from attnbench.attention.check.case import Bench, operator
+from attnbench.attention.backend import Backend, attend
+from attnbench.attention.check.case import Case, differentiate, step_arguments
 from attnbench.attention.flops import forward_flops
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.problem import Problem
+from attnbench.attention.problem import Call, Problem
 from attnbench.config.workloads import OpSettings
 from attnbench.data.batch import Batch, Batches, Split
 from attnbench.data.sources import token_batches
-from attnbench.workloads.model import Site, Subject
+from attnbench.loop import phases
+from attnbench.loop.compile import compiled
+from attnbench.workloads.built import BuiltWorkload
 
 _CPU_CACHE = 32 << 20
 _MAX_SETS = 16
 _SETS_OF_CHANGING_LENGTHS = 4
 _ANY_VOCAB = 1 << 31
-
-
-def operator_inputs(bench: Bench, *, reordered: bool) -> tuple[dict[str, Any], Tensor]:
-    """`operator`'s arguments with the model's strides, and a gradient for its output."""
-    inputs, backward = bench.random_inputs(), bench.problem.backward
-    leaves = bench.leaves(inputs) if reordered else [inputs.q, inputs.k, inputs.v]
-    q, k, v = (leaf.requires_grad_(backward) for leaf in leaves)
-    bias = None if inputs.bias is None else inputs.bias.requires_grad_(backward and "bias" in bench.problem.features)
-    gradient = bench.plan.order.enter(inputs.output_gradient, fill=0) if reordered else inputs.output_gradient
-    return {"q": q, "k": k, "v": v, "bias": bias, "mask": inputs.mask, "plan": bench.plan}, gradient
-
-
-def differentiate(output: Tensor, arguments: dict[str, Any], gradient: Tensor, *, again: bool = False) -> None:
-    leaves = [x for x in arguments.values() if isinstance(x, Tensor) and x.requires_grad]
-    torch.autograd.grad(output, leaves, gradient.to(output.dtype), retain_graph=again)
 
 
 class _Rotation:
@@ -48,23 +35,38 @@ class _Rotation:
         return self.batches[index % len(self.batches)]
 
 
-class OperatorSubject(Subject):
+class OperatorWorkload(BuiltWorkload):
     """Its inputs and plans are made beforehand: a model would share a plan, and its order, among all layers."""
+
+    is_attention_alone = True
 
     @property
     def _settings(self) -> OpSettings:
         assert self.config.op
         return self.config.op
 
-    def build(self) -> nn.Module:
-        return nn.Module()
+    @cached_property
+    def forward(self) -> Callable[..., Any]:
+        if self.config.pass_ == "backward":
+            torch._functorch.config.donated_buffer = False  # one forward pass serves many backward passes
+        return compiled(attend, self.config.compile)
 
-    @property
-    def entry(self) -> Any:
-        return operator
+    @cached_property
+    def _outputs(self) -> dict[Batch, Tensor]:
+        return {}
 
-    def blocks(self) -> Sequence[nn.Module]:
-        return []
+    def step(self, batch: Batch) -> None:
+        arguments, backward_only = self.arguments(batch), self.config.pass_ == "backward"
+        if backward_only:
+            if batch not in self._outputs:
+                self._outputs[batch] = self.forward_pass(arguments)
+            output = self._outputs[batch]
+        else:
+            phases.begin("forward")
+            output = self.forward_pass(arguments)
+        if self.backward:
+            phases.begin("backward")
+            differentiate(output, arguments, batch.tensors["gradient"], again=backward_only)
 
     def problems(self) -> list[Problem]:
         op, data = self._settings, self.config.data
@@ -98,10 +100,10 @@ class OperatorSubject(Subject):
     @cached_property
     def sets(self) -> list[Batch]:
         generator, (problem,) = torch.Generator(self.device).manual_seed(self.config.train.seed), self.problems()
-        benches = {x: Bench(self._backend, problem, x, generator=generator) for x in set(self._lengths)}
+        cases = {x: Case(self._backend, problem, x, generator=generator) for x in set(self._lengths)}
         sets = []
         for lengths in self._lengths:
-            arguments, gradient = operator_inputs(benches[lengths], reordered=True)
+            arguments, gradient = step_arguments(cases[lengths])
             sets.append(Batch(arguments | {"gradient": gradient if self.backward else None}, lengths))
         return sets
 
@@ -117,14 +119,11 @@ class OperatorSubject(Subject):
         sizes = [sum(x.nbytes for x in batch.tensors.values() if isinstance(x, Tensor)) for batch in self.sets]
         return max(sizes), sum(sizes) - max(sizes)
 
-    def sites(self, batch: Batch) -> list[Site]:
-        return [Site(self.problems()[0], batch.lengths, (), 1)]
+    def calls(self, batch: Batch) -> list[Call]:
+        return [Call(self.problems()[0], batch.lengths)]
 
     def arguments(self, batch: Batch) -> dict[str, Any]:
         return {name: value for name, value in batch.tensors.items() if name != "gradient"}
-
-    def pieces(self, batch: Batch) -> None:
-        return None
 
     def flops(self, lengths: Lengths) -> float | None:
         (problem,) = self.problems()

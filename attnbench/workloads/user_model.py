@@ -12,7 +12,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
 from attnbench.attention import intercept
-from attnbench.attention.bypass import TARGET
+from attnbench.attention.intercept.router import redirect_to
 from attnbench.attention.layout.masks import real_tokens
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.module import Attention, connect
@@ -22,15 +22,16 @@ from attnbench.config.workloads import OwnSettings
 from attnbench.data.batch import Batch, Batches, Converted, Split
 from attnbench.data.sources import token_batches
 from attnbench.errors import InputError
+from attnbench.loop.distributed import Ranks
 from attnbench.user_code import call_with, function_named
-from attnbench.workloads.intercepted import ForeignSubject
+from attnbench.workloads.intercepted import InterceptedWorkload
 
 _BYTES = 256
 
 
-class OwnSubject(ForeignSubject):
-    def __init__(self, config: CellConfig, device: torch.device, data_cache: Path) -> None:
-        super().__init__(config, device, data_cache)
+class UserModelWorkload(InterceptedWorkload):
+    def __init__(self, config: CellConfig, device: torch.device, data_cache: Path, ranks: Ranks | None = None) -> None:
+        super().__init__(config, device, data_cache, ranks)
         intercept.install()
 
     def build(self) -> nn.Module:
@@ -38,26 +39,28 @@ class OwnSubject(ForeignSubject):
         assert isinstance(settings, OwnSettings)
         model = call_with(function_named(settings.name, "model"), settings.args, "model")
         if not isinstance(model, nn.Module):
-            raise InputError(f"model.name: it must return an nn.Module or a LightningModule, not {model!r:.60}")
+            raise InputError(f"it must return an nn.Module or a LightningModule, not {model!r:.60}", key="model.name")
         if isinstance(model, LightningModule):
             self._adopt(model)
         if self.config.train.checkpointing:
             if not callable(enable := getattr(model, "gradient_checkpointing_enable", None)):
                 raise InputError(
-                    "train.checkpointing: the model has no gradient_checkpointing_enable(). Use model.args"
+                    "the model has no gradient_checkpointing_enable(). Use model.args", key="train.checkpointing"
                 )
             enable()
         connect(model, self.router)
-        TARGET.router = self.router
+        redirect_to(self.router)
         return model
 
     def _adopt(self, model: LightningModule) -> None:
         if not model.automatic_optimization:
-            raise InputError("model.name: a LightningModule with manual optimization cannot be timed. Return a loss")
+            raise InputError(
+                "a LightningModule with manual optimization cannot be timed. Return a loss", key="model.name"
+            )
         changed = self.config.train.model_dump(include={"lr", "warmup"}, exclude_defaults=True)
         if changed and is_overridden("configure_optimizers", model):
             key = next(iter(changed))
-            raise InputError(f"train.{key}: the LightningModule makes its own optimizer. Pass this in model.args")
+            raise InputError("the LightningModule makes its own optimizer. Pass this in model.args", key=f"train.{key}")
         model.configure_model()
         # The timed loop has no logger, and Lightning's `log` breaks the graph.
         model.log = model.log_dict = lambda *_, **__: None  # type: ignore[method-assign,assignment]
@@ -79,8 +82,9 @@ class OwnSubject(ForeignSubject):
                 inspect.signature(self.module.forward).bind(**arguments)
             except TypeError as error:
                 raise InputError(
-                    f"model.name: it is called as model(**batch), and a batch holds {', '.join(arguments)}: {error}. "
-                    "Wrap it in a module whose forward has these names, or give data.name batches with its own"
+                    f"it is called as model(**batch), and a batch holds {', '.join(arguments)}: {error}. "
+                    "Wrap it in a module whose forward has these names, or give data.name batches with its own",
+                    key="model.name",
                 ) from None
         try:
             return super().call_for_recording(arguments)
@@ -88,8 +92,9 @@ class OwnSubject(ForeignSubject):
             if "is not attached to a" not in str(error):
                 raise
             raise InputError(
-                "model.name: training_step uses the Trainer or its optimizers, which the check runs without. "
-                "Put that line under `if self._trainer:`"
+                "training_step uses the Trainer or its optimizers, which the check runs without. "
+                "Put that line under `if self._trainer:`",
+                key="model.name",
             ) from error
 
     def own_optimizers(self) -> Any:
@@ -125,12 +130,14 @@ class OwnSubject(ForeignSubject):
     def problems(self) -> list[Problem]:
         problems, batching = super().problems(), self.config.data.batching
         told = {"padded": "attention_mask", "packed": "position_ids"}.get(batching)
-        for problem in problems if told and told not in self._parameters else ():
-            # Padding lies to the right, where no real causal query looks.
-            if problem.batching == "fixed" and not (batching == "padded" and problem.pattern.causal):
+        if not told or told in self._parameters:
+            return problems
+        for problem in problems:
+            if problem.batching == "fixed" and not (batching == "padded" and problem.pattern.hides_padding):
                 raise InputError(
-                    f"data.batching: the model would attend across {batching} documents. "
-                    f"Give its forward a parameter `{told}`, or let it hold attnbench's Attention module"
+                    f"the model would attend across {batching} documents. "
+                    f"Give its forward a parameter `{told}`, or let it hold attnbench's Attention module",
+                    key="data.batching",
                 )
         return problems
 

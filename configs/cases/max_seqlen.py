@@ -25,10 +25,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, max_seqlen: int) -> Tens
 
 @register("max_seqlen_on_host", only="packed")
 def on_host(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
-    return attend(q, k, v, plan, remembered(plan.offsets))
+    return attend(q, k, v, plan, remembered(plan.cu_seqlens))
 
 
 @register("max_seqlen_on_gpu", only="packed")
 def on_gpu(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
-    assert plan.offsets is not None
-    return attend(q, k, v, plan, longest(plan.offsets))
+    assert plan.cu_seqlens is not None
+    return attend(q, k, v, plan, longest(plan.cu_seqlens))

@@ -18,7 +18,7 @@ _LINEAR, _CUBIC = 2 * (2 / torch.pi) ** 0.5, 2 * (2 / torch.pi) ** 0.5 * 0.04471
 
 
 def folded(norm: nn.LayerNorm, layer: nn.Linear) -> Weights:
-    """For `layer(norm(x))` as a matmul with `standardise(x)`."""
+    """Make the weights with which a matmul of `standardise(x)` gives `layer(norm(x))`."""
     return layer.weight * norm.weight, layer.bias + (layer.weight * norm.bias).sum(1)
 
 
@@ -63,7 +63,7 @@ def standardise(x: Tensor) -> Tensor:
 
 
 def gelu(x: Tensor) -> Tensor:
-    """With the tanh approximation."""
+    """Compute GELU with the tanh approximation."""
     if torch.compiler.is_compiling():
         return _Gelu.apply(x)  # type: ignore[no-any-return,no-untyped-call]
     return nn.functional.gelu(x, approximate="tanh")

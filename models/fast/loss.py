@@ -33,7 +33,7 @@ def has_kernel(device: torch.device) -> bool:
 
 @contextmanager
 def plain_loss() -> Iterator[None]:
-    """For the check's reference. With the kernel in it, a fault there would widen the tolerance to fit itself."""
+    """Switch the loss kernel off. In the check's reference, a fault of it would widen the tolerance to fit itself."""
     token = _kernel_allowed.set(False)
     try:
         yield
@@ -47,7 +47,7 @@ def _uses_kernel(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def summed_loss(x: Tensor, weight: Tensor, labels: Tensor, size: int) -> Tensor:
-    """Of [tokens, width] and [tokens] labels. Only the first `size` rows of `weight` are tokens."""
+    """Sum the loss of [tokens, width] over [tokens] labels. Only the first `size` rows of `weight` are tokens."""
     dtype = compute_dtype(x)
     if not _uses_kernel(x.device, dtype):
         losses = cross_entropy(linear(x, weight[:size]), labels, ignore_index=IGNORE, reduction="none")

@@ -1,4 +1,4 @@
-"""Every backend on every example that its limits accept."""
+"""Every backend on every example that its limits accept. `check_operator` raises where a result is wrong."""
 
 import os
 from dataclasses import replace
@@ -8,16 +8,15 @@ import pytest
 import torch
 
 from attnbench.attention import Lengths, Neighborhood, Pattern
-from attnbench.attention.backend import TileShapes, UnavailableError
+from attnbench.attention.backend import UnavailableError, attend
 from attnbench.attention.catalog import BUILT_IN
 from attnbench.attention.check import check_operator
-from attnbench.attention.check.case import operator
 from attnbench.attention.check.examples import EXAMPLES, example
-from attnbench.attention.layout.bias import bucket_line
+from attnbench.attention.layout.bias import bucket_of_distance
 from attnbench.attention.pattern import Buckets
 from attnbench.attention.problem import Problem
 from attnbench.attention.registry import get_backend
-from tests.helpers import CPU, backend_or_skip, usual_dtype
+from tests.helpers import CPU, accepting, installed, usual_dtype
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +29,32 @@ def _one_tile_size_for_fla(request, monkeypatch):
         monkeypatch.setattr("triton.runtime.Autotuner.prune_configs", lambda tuner, _: tuner.configs[-1:])
 
 
+# What a backend's limits let through and its own `refuse` does not, by backend, example and device type.
+_NOT_CAUSAL = ("linear", "linear padded", "linear packed")
+REFUSED = {
+    ("sdpa_flash", "padded", "cuda"): "takes no mask",
+    ("sdpa_flash", "causal cross", "cuda"): "is_causal",
+    ("flash_attn", "causal cross", "cuda"): "aligns its mask to the last query",
+    ("fused_bias", "dense bias", "cuda"): "bucket table",
+    **{(name, label, "cuda"): "is causal" for name in ("fla", "fused_linear") for label in _NOT_CAUSAL},
+    **{("fast_transformers", label, kind): "is causal" for label in _NOT_CAUSAL for kind in ("cpu", "cuda")},
+}
+
+
+_QUICK = ("causal packed", "bias padded", "causal linear packed")
+
+
+def refuses(name, label, problem):
+    """Whether this is an expected refusal, which is then asserted."""
+    backend, reason = installed(name, problem.device), REFUSED.get((name, label, problem.device.type))
+    if backend.limits.half_on_cuda and problem.device.type == "cuda" and not problem.half:
+        reason = "bf16 or fp16"
+    if reason:
+        with pytest.raises(UnavailableError, match=reason):
+            backend.require(problem)
+    return bool(reason)
+
+
 def matrix(examples=EXAMPLES):
     for name in BUILT_IN:
         limits = get_backend(name).limits
@@ -39,65 +64,77 @@ def matrix(examples=EXAMPLES):
                 if features <= supported and (limits.only is None or limits.only in features):
                     device = torch.device("cuda", 0) if kind == "cuda" else CPU
                     marks = [pytest.mark.gpu] if kind == "cuda" else []
+                    if label not in _QUICK:
+                        marks.append(pytest.mark.slow)
                     yield pytest.param(name, label, device, marks=marks, id=f"{name}-{label}-{kind}")
 
 
 @pytest.mark.parametrize(("name", "label", "device"), list(matrix()))
 def test_passes_the_check(name, label, device, record_property):
     problem, lengths = example(label, usual_dtype(device), device)
-    backend = backend_or_skip(name, problem)
+    if refuses(name, label, problem):
+        return
+    backend = accepting(name, problem)
     # The oracle is slow on two cores, where the rarer examples get fewer seeds.
     seeds = 20 if device.type == "cuda" or label in ("causal window", "dropout") or os.environ.get("ALL_SEEDS") else 2
     worst = max(check_operator(backend, problem, lengths, seed=seed) for seed in range(seeds))
     record_property("share", worst)
-    assert 0 < worst <= 1
+    assert worst > 0, "no rounding at all: the backend was compared with itself"
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("name", "label", "device"), list(matrix(["grouped", "bias padded", "causal linear"])))
+@pytest.mark.slow
 def test_passes_in_the_other_dtypes(name, label, device, dtype):
     problem, lengths = example(label, dtype, device)
-    assert check_operator(backend_or_skip(name, problem), problem, lengths) <= 1
+    if not refuses(name, label, problem):
+        check_operator(accepting(name, problem), problem, lengths)
 
 
 @pytest.mark.parametrize(("name", "label", "device"), list(matrix(["causal"])))
 @pytest.mark.parametrize("tokens", [1, 1025])
+@pytest.mark.slow
 def test_awkward_lengths(name, label, device, tokens):
     if name == "sdpa_cudnn" and tokens == 1:
-        pytest.skip("cuDNN takes no single key")
+        tokens = 2  # cuDNN takes no single key
     problem, _ = example(label, usual_dtype(device), device)
-    assert check_operator(backend_or_skip(name, problem), problem, Lengths.fixed(1, tokens)) <= 1
+    check_operator(accepting(name, problem), problem, Lengths.fixed(1, tokens))
 
 
+_TILES = ("q_tile", "kv_tile", "backward_q_tile", "backward_kv_tile")
 _CHANGING = ["causal padded", "causal packed", "causal linear packed"]
 
 
-@pytest.mark.parametrize(("name", "label", "device"), list(matrix(_CHANGING)))
+# fla reads cu_seqlens back to the host.
+@pytest.mark.parametrize(("name", "label", "device"), [case for case in matrix(_CHANGING) if case.values[0] != "fla"])
 def test_changing_lengths_compile_once_without_a_break(name, label, device):
-    if name == "fla":
-        pytest.skip("it reads the offsets back to the host")
     problem, lengths = example(label, usual_dtype(device), device)
-    backend = backend_or_skip(name, replace(problem, compiled=True))
+    backend = accepting(name, replace(problem, compiled=True))
     graphs = []
-    function = torch.compile(operator, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    function = torch.compile(attend, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
     for step in range(8):
         rows = [[20 * step + 9] if "padded" in label else [step + 2] * (3 * step + 2), [150]]
         plan = backend.plan(problem, replace(lengths, rows=tuple(map(tuple, rows)), width=256))
         q, k, v = (plan.order.enter(torch.rand(2, 256, 4, 64, device=device, dtype=problem.dtype)) for _ in range(3))
         for x in (q, k, v) if "padded" in label and len(q) == 1 else ():
             torch._dynamo.maybe_mark_dynamic(x, 1)
-        assert function(q, k, v, None, None, plan).isfinite().all()
+        assert function(q, k, v, plan).isfinite().all()
     assert len(graphs) == 1
 
 
-@pytest.mark.parametrize("name", ["linear_chunked", "fast_transformers", "fla", "fused_linear"])
-@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize(
+    ("name", "causal"),
+    [
+        ("linear_chunked", False),
+        *((name, True) for name in ("linear_chunked", "fast_transformers", "fla", "fused_linear")),
+    ],
+)
 def test_linear_attention_is_finite_at_16k_tokens_in_fp16(name, causal, device):
     problem = Problem(Pattern(score="linear", causal=causal), 4, 4, 64, 64, torch.float16, device)
-    plan = backend_or_skip(name, problem).plan(problem, Lengths.fixed(1, 16384))
+    plan = accepting(name, problem).plan(problem, Lengths.fixed(1, 16384))
     q, k, v = (torch.rand(1, 16384, 4, 64, device=device).mul(8).half().requires_grad_() for _ in range(3))
     assert k.detach().sum(1).isinf().any(), "these sums should overflow fp16"
-    output = operator(q, k, v, None, None, plan)
+    output = attend(q, k, v, plan)
     output.backward(torch.ones_like(output))
     assert all(x.isfinite().all() for x in (output, q.grad, k.grad, v.grad))
     assert output[0, -1].float().mean().item() == pytest.approx(4, rel=0.01)
@@ -130,10 +167,10 @@ def test_memory_grows_linearly_with_the_plan_included(name, kind, record_propert
     for tokens in (4096, 40960):
         pattern, lengths = _long_problem(kind, tokens)
         problem = Problem(pattern, 4, 4, 64, 64, torch.bfloat16, device, lengths.batching)
-        backend = backend_or_skip(name, problem)
+        backend = accepting(name, problem)
         torch.compiler.reset()
         for _ in range(2):  # the first pass pays for workspaces and autotuning
-            bucket_line.cache_clear()
+            bucket_of_distance.cache_clear()
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
             _forward_and_backward(backend, problem, lengths)
@@ -147,7 +184,7 @@ def _forward_and_backward(backend, problem, lengths):
     shape, options = (1, lengths.width, 4, 64), {"device": problem.device, "requires_grad": True}
     q, k, v = (plan.order.enter(torch.rand(shape, dtype=problem.dtype, **options)) for _ in range(3))
     table = torch.randn(32, 4, **options) if problem.pattern.bias else None
-    output = operator(q, k, v, table, None, plan)
+    output = attend(q, k, v, plan, bias=table)
     output.backward(torch.ones_like(output))
 
 
@@ -166,24 +203,24 @@ def _forward_and_backward(backend, problem, lengths):
 def test_our_wrappers_compile_whole(name, label):
     problem, lengths = example(label, torch.bfloat16, torch.device("cuda", 0))
     wrap = torch.compile(fullgraph=True, mode="reduce-overhead")
-    assert check_operator(backend_or_skip(name, problem), problem, lengths, wrap=wrap) <= 1
+    check_operator(accepting(name, problem), problem, lengths, wrap=wrap)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "tiles"),
     [
-        ("flex", TileShapes(kv=(2, 8, 8))),
-        ("natten_cutlass", TileShapes((4, 4, 4), (4, 4, 4), (4, 4, 4), (4, 4, 4))),
-        ("natten_hopper", TileShapes((4, 4, 4), (2, 8, 8), (4, 4, 8), (4, 4, 8))),
+        ("flex", {"kv_tile": (2, 8, 8)}),
+        ("natten_cutlass", dict.fromkeys(_TILES, (4, 4, 4))),
+        ("natten_hopper", dict(zip(_TILES, [(4, 4, 4), (2, 8, 8), (4, 4, 8), (4, 4, 8)], strict=True))),
     ],
 )
 def test_chosen_tile_shapes(name, tiles):
     problem, lengths = example("neighborhood 3D", torch.bfloat16, torch.device("cuda", 0))
-    backend = backend_or_skip(name, problem)
-    assert check_operator(backend.with_tiles(tiles), problem, lengths) <= 1
+    backend = accepting(name, problem)
+    check_operator(backend.with_options(**tiles), problem, lengths)
     with pytest.raises(UnavailableError, match="tile"):
-        backend.with_tiles(TileShapes((7, 7, 7), (7, 7, 7))).require(problem)
+        backend.with_options(**dict.fromkeys(tiles, (7, 7, 7))).require(problem)
 
 
 @pytest.mark.gpu
@@ -202,4 +239,4 @@ def test_our_kernels_on_long_documents(name, qk_dim, v_dim, dtype):
     pattern = Pattern(bias=Buckets()) if name == "fused_bias" else Pattern(score="linear", causal=True)
     problem = Problem(pattern, 3, 3, qk_dim, v_dim, dtype, torch.device("cuda", 0), "packed")
     lengths = Lengths.packed([[1500, 1, 3000], [257, 4096]], 4600)
-    assert check_operator(backend_or_skip(name, problem), problem, lengths) <= 1
+    check_operator(accepting(name, problem), problem, lengths)

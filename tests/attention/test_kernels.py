@@ -10,7 +10,7 @@ from attnbench.attention.registry import get_backend
 from tests.helpers import needs_the_interpreter
 
 # Rows beyond a document's end overflow, and are never stored.
-pytestmark = [needs_the_interpreter, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+pytestmark = [needs_the_interpreter, pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.slow]
 
 
 def check(name, pattern, lengths, heads, qk_dim, v_dim, dtype=torch.float32):

@@ -1,14 +1,19 @@
 import subprocess
 import sys
+from dataclasses import replace
+from importlib.metadata import version
 
 import pytest
 import torch
 
 from attnbench.attention import register, registry
-from attnbench.attention.backend import Library, UnavailableError
+from attnbench.attention.backend import Kernels, Library, Option, UnavailableError
 from attnbench.attention.backends.naive import Naive
+from attnbench.attention.catalog import BUILT_IN
 from attnbench.attention.check.examples import example
+from attnbench.attention.problem import FEATURES, Problem
 from attnbench.attention.registry import backend_names, get_backend
+from attnbench.profiling.kernels import families
 from tests.helpers import CPU, ROOT
 
 
@@ -70,3 +75,63 @@ def test_a_package_adds_backends_through_its_entry_points(tmp_path, monkeypatch)
 def test_a_bare_import_makes_no_second_registry():
     done = subprocess.run([sys.executable, "-c", "import attention"], cwd=ROOT, capture_output=True, text=True)
     assert "import this package as `attnbench.attention`" in done.stderr
+
+
+def test_no_backend_claims_a_feature_that_it_does_not_list(monkeypatch):
+    monkeypatch.setitem(FEATURES, "novelty", "novelties")
+    monkeypatch.setattr(Problem, "features", frozenset({"novelty"}))
+    for name, file in BUILT_IN.items():
+        with pytest.raises(UnavailableError, match=r"it does not do novelties|it only does"):
+            get_backend(name).require(problem("full"))
+        assert "FEATURES)" not in (ROOT / f"attention/backends/{file}.py").read_text().replace("_FEATURES", "")
+
+
+def test_a_plugin_says_all_that_a_built_in_backend_can():
+    library, family = Library("numpy", "numpy", "pip install numpy"), Kernels("mine", "^my_kernel")
+    register(
+        "mine",
+        supports={"cpu": {"causal", "padded"}},
+        max_head_dim=64,
+        library=library,
+        kernels=[family],
+        options={"stages": Option(int, "Of the pipeline", 2)},
+        tunes_itself=True,
+        unpads=True,
+        refuse=lambda problem: ["too many heads"] if problem.heads > 4 else [],
+        prepare=lambda plan, problem, lengths: lengths.documents,
+    )(lambda q, k, v, plan: v)
+    backend, (padded, lengths) = get_backend("mine"), example("causal padded", torch.float32, CPU)
+    plan = backend.with_options(stages=3).plan(padded, lengths)
+    assert (plan.state, plan.backend.option("stages"), backend.option("stages")) == ([197, 1, 130], 3, 2)
+    assert len(plan.order.enter(torch.zeros(4, 197))) == 1
+    assert families(["my_kernel<64>", "other"]) == {family: ["my_kernel<64>"]}
+    assert (backend.library.version(), backend.tunes_itself) == (version("numpy"), True)
+    for change, reason in [({"qk_dim": 128}, "at most 64 channels"), ({"heads": 8, "kv_heads": 8}, "too many heads")]:
+        with pytest.raises(UnavailableError, match=reason):
+            backend.require(replace(padded, **change))
+    for options, message in [({"warps": 4}, "no option warps. It has: stages"), ({"stages": "2"}, "not '2'")]:
+        with pytest.raises(ValueError, match=message):
+            backend.with_options(**options)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "family"),
+    [
+        ("void pytorch_flash::flash_fwd_kernel<Flash_fwd_kernel_traits<64>>", "flash"),
+        ("void flash::flash_fwd_kernel<Flash_fwd_kernel_traits<64>>", "flash-attn"),
+        ("cudnn_generated_fort_native_sdpa_sm90_flash_fprop_wgmma_f16", "cuDNN"),
+        ("triton_tem_fused_flex_attention_0", "flex"),
+        ("triton_poi_fused__scaled_dot_product_cudnn_attention_flash_0", None),
+    ],
+)
+def test_a_kernel_belongs_to_one_family(kernel, family):
+    assert [each.family for each in families([kernel])] == ([family] if family else [])
+
+
+def test_a_backend_that_tunes_itself_can_forget_its_choices_and_keeps_its_kernels(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    (tmp_path / "hash").mkdir()
+    for name in ("kernel.autotune.json", "kernel.cubin"):
+        (tmp_path / "hash" / name).touch()
+    get_backend("fla").forget_tuning()
+    assert [file.name for file in (tmp_path / "hash").iterdir()] == ["kernel.cubin"]

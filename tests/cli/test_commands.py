@@ -6,6 +6,8 @@ import pytest
 from attnbench.results.store import load
 from tests.helpers import FAULTS, ROOT
 
+pytestmark = pytest.mark.slow
+
 TINY = ["model.preset=tiny", "data.seq_len=64", "device=cpu", "measure={trials: 1, seconds: 0.02, min_steps: 2}"]
 
 

@@ -7,10 +7,14 @@ import subprocess
 import sys
 import time
 
+import pytest
+
 from attnbench.cli.commands import terminating_as_interrupt
 from attnbench.fit import checkpoint
 from attnbench.results.store import load
 from tests.helpers import ROOT
+
+pytestmark = pytest.mark.slow
 
 ENDLESS = ["train.steps=1000000", "train.checkpoint_every=1000000", "train.validate_every=5"]
 

@@ -23,11 +23,13 @@ from attnbench.fit.pretrained import load_gpt2, load_t5
 from attnbench.fit.train import learning_rate
 from attnbench.report.flat import as_csv
 from attnbench.report.html.page import render
+from attnbench.report.progress import Progress
 from attnbench.results.store import load
-from attnbench.runner.progress import Progress
-from attnbench.runner.state import Run
-from attnbench.workers.messages import StartJob
-from tests.helpers import ROOT, TINY, subject_of, tiny_fit
+from attnbench.runner.state import RunState
+from attnbench.workers.messages import Task
+from tests.helpers import ROOT, TINY, tiny_fit, workload_of
+
+pytestmark = pytest.mark.slow
 
 OWN = ROOT / "tests/workloads/own_models.py"
 FORMAT_1 = Path(__file__).with_name("checkpoint-1.pt")
@@ -159,12 +161,12 @@ def test_a_checkpoint_says_how_its_settings_differ(tmp_path):
 
 def test_cells_that_differ_only_in_their_backend_try_their_start_once(tmp_path, monkeypatch):
     tiny_fit(tmp_path / "a", train={"steps": 2})
-    jobs, start = [], Run.start
-    monkeypatch.setattr(Run, "start", lambda run, job, log=None: jobs.append(job) or start(run, job, log))
+    jobs, start = [], RunState.start
+    monkeypatch.setattr(RunState, "start", lambda run, job, log=None: jobs.append(job) or start(run, job, log))
     sweep = {"attention": ["sdpa", "flex"], "train.lr": [3e-4, 1e-3]}  # flex never trains on CPU
     train = {"steps": 3, "resume": tmp_path / "a/training/checkpoint.pt"}
     cells = tiny_fit(tmp_path / "b", train=train, sweep=sweep).cells
-    assert sum(isinstance(job, StartJob) for job in jobs) == 2
+    assert sum(job.task == Task.WEIGHTS for job in jobs) == 2
     noted = [(cell.config.attention, cell.config.train.lr) for cell in cells if "train.lr" in " ".join(cell.notes)]
     assert sorted(noted) == [("flex", 1e-3), ("sdpa", 1e-3)]
 
@@ -216,10 +218,10 @@ def test_an_export_has_its_tokenizer_and_that_ones_end_token(tmp_path):
 
 @pytest.mark.parametrize("name", ["gpt2", "video"])
 def test_a_loss_of_bf16_weights_is_not_rounded_to_bf16(name, tmp_path):
-    subject = subject_of(
+    workload = workload_of(
         tmp_path, model={"name": name, "preset": "tiny"}, data={"batch_size": 2}, precision="bf16-true"
     )
-    loss = subject.loss(subject.arguments(subject.batches(0)[0]))
+    loss = workload.loss(workload.arguments(workload.batches(0)[0]))
     assert loss.item() != loss.bfloat16().item()
 
 
@@ -272,8 +274,8 @@ def test_the_schedule():
 def test_validation_data_is_not_trained_on(tmp_path):
     np.arange(2000, dtype="<u2").tofile(tmp_path / "tokens.bin")
     data = {"name": "text", "path": tmp_path / "tokens.bin", "seq_len": 16, "batch_size": 500}
-    subject = subject_of(tmp_path, model={"name": "gpt2", "preset": "tiny", "vocab": 2000}, data=data)
-    train, held_out = (subject.batches(0, split)[0].tensors for split in ("train", "validation"))
+    workload = workload_of(tmp_path, model={"name": "gpt2", "preset": "tiny", "vocab": 2000}, data=data)
+    train, held_out = (workload.batches(0, split)[0].tensors for split in ("train", "validation"))
     assert train["labels"].max() < 1900 <= held_out["input_ids"].min()
 
 
@@ -282,7 +284,7 @@ def test_it_starts_from_and_exports_to_transformers(name, tmp_path):
     model = {"name": name, "preset": "tiny", "vocab": 300} | ({"activation": "gated_gelu"} if name == "t5" else {})
     (trained,) = tiny_fit(tmp_path / "a", model=model, train={"steps": 5, "lr": 1e-2, "export": True}).cells
     exported, ids = tmp_path / "a/training/transformers", torch.randint(300, (2, 30))
-    ours = subject_of(tmp_path, model=model).module
+    ours = workload_of(tmp_path, model=model).module
     ours.load_state_dict(weights(tmp_path / "a"))
     if name == "gpt2":
         torch.testing.assert_close(transformers.GPT2LMHeadModel.from_pretrained(exported)(ids).logits, ours.logits(ids))

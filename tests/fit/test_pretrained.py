@@ -9,6 +9,8 @@ from attnbench.fit.pretrained import gpt2_tensors, load_gpt2, load_t5, t5_tensor
 from attnbench.models.fast.loss import IGNORE
 from attnbench.models.layers import plan_for
 
+pytestmark = pytest.mark.slow
+
 
 def relative(ours, theirs):
     return float((ours - theirs).abs().max() / theirs.abs().max())

@@ -12,7 +12,7 @@ from attnbench.models.gpt2 import GPT2
 from attnbench.models.layers import plan_for
 from attnbench.models.settings import GPT2Settings
 from attnbench.verify.model_check import check_model, gradients
-from tests.helpers import needs_the_interpreter, subject_of
+from tests.helpers import needs_the_interpreter, workload_of
 
 
 def _loss_inputs(rows, size, device):
@@ -63,17 +63,17 @@ def test_the_sliced_loss_is_as_exact_as_autocasts(dtype, monkeypatch):
 
 def _tiny_in_bf16(tmp_path, **config):
     model = {"name": "gpt2", "preset": "tiny", "layers": 1}
-    subject = subject_of(tmp_path, model=model, data={"batch_size": 2, "seq_len": 16}, precision="bf16", **config)
-    return subject, subject.batches(0)[0]
+    workload = workload_of(tmp_path, model=model, data={"batch_size": 2, "seq_len": 16}, precision="bf16", **config)
+    return workload, workload.batches(0)[0]
 
 
 @pytest.mark.parametrize("mode", ["eager", {"mode": "aot_eager", "fullgraph": True}], ids=["eager", "compiled"])
 def test_the_check_catches_a_faulty_loss_kernel(mode, tmp_path, monkeypatch):
     monkeypatch.setattr(loss, "has_kernel", lambda device: True)
     monkeypatch.setattr(loss, "sliced_loss", lambda *inputs: [1.2 * _plain_loss(*inputs[:4])])
-    subject, batch = _tiny_in_bf16(tmp_path, compile=mode)
+    workload, batch = _tiny_in_bf16(tmp_path, compile=mode)
     with pytest.raises(WrongError, match="in the model"):
-        check_model(subject, batch, gradients(subject, [(batch, 1.0)]))
+        check_model(workload, batch, gradients(workload, [(batch, 1.0)]))
 
 
 @pytest.mark.parametrize(("compiler", "capability"), [("gcc", (8, 0)), (None, (8, 0)), ("gcc", (7, 5))])
@@ -83,10 +83,10 @@ def test_a_gpu_without_the_loss_kernel_is_told_so(compiler, capability, tmp_path
     monkeypatch.setattr(loss, "find_spec", lambda name: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr("attnbench.workloads.builtin.has_kernel", loss.has_kernel.__wrapped__)
-    subject, _ = _tiny_in_bf16(tmp_path)
-    assert subject.notes() == []
-    subject.device = torch.device("cuda", 0)
-    assert any("holds all logits" in note for note in subject.notes()) == (not compiler or capability < (8, 0))
+    workload, _ = _tiny_in_bf16(tmp_path)
+    assert workload.notes() == []
+    workload.device = torch.device("cuda", 0)
+    assert any("holds all logits" in note for note in workload.notes()) == (not compiler or capability < (8, 0))
 
 
 def test_a_compiled_block_computes_the_same(device):

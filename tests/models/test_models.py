@@ -6,10 +6,9 @@ import torch
 from attnbench.attention import Lengths
 from attnbench.attention.registry import get_backend
 from attnbench.data.batch import Batch
-from attnbench.loop.trainer import Feed, TrainingLoop
 from attnbench.models.fast.loss import IGNORE
 from attnbench.verify.model_check import check_model, gradients
-from tests.helpers import backend_or_skip, subject_of
+from tests.helpers import accepting, workload_of
 
 TEXT_MODELS = {
     "gpt2": ({"name": "gpt2", "window": 20, "kv_heads": 1}, ["sdpa", "flex", "flash_attn", "xformers", "torch_varlen"]),
@@ -27,26 +26,28 @@ def tiny(tmp_path, model, *, device=torch.device("cpu"), data=None, **config):  
     linear = model["name"] == "performer"
     data = {"batch_size": 8} | ({} if model["name"] == "video" else {"seq_len": 48}) | (data or {})
     config = {"attention": "linear_chunked" if linear else "sdpa"} | config
-    return subject_of(tmp_path, device, model={"preset": "tiny"} | model, data=data, **config)
+    return workload_of(tmp_path, device, model={"preset": "tiny"} | model, data=data, **config)
 
 
 @pytest.mark.parametrize("label", MODELS)
+@pytest.mark.slow
 def test_the_loss_falls(label, tmp_path):
     model = MODELS[label] | ({} if label == "video" else {"vocab": 32})
     data = {"batch_size": 16} if label == "video" else {"batch_size": 32, "seq_len": 12}
-    subject = tiny(tmp_path, model, data=data, train={"lr": 1e-3 if label == "video" else 2e-3})
-    loop, losses = TrainingLoop(subject, Feed(subject.batches(0))), []
+    workload = tiny(tmp_path, model, data=data, train={"lr": 1e-3 if label == "video" else 2e-3})
+    workload.open_batches(0)()
+    losses = []
 
     def steps():
         for _ in range(250):
             yield
-            losses.append(float(loop.last_loss))
+            losses.append(float(workload.last_loss))
             if len(losses) >= 10 and sum(losses[-10:]) / 10 < target:
                 return
 
     # Below chance, which a model that only learnt how frequent each class is would not get.
     target = 0.9 * torch.tensor(4.0 if label == "video" else 31.0).log()
-    loop.run(steps())
+    workload.run(steps())
     assert sum(losses[-10:]) / 10 < target < losses[0]
 
 
@@ -69,11 +70,12 @@ def hand_made_batch(documents, rows, width, batching, masked):
 
 @pytest.mark.parametrize("batching", ["padded", "packed"])
 @pytest.mark.parametrize(("label", "backend"), [(k, name) for k, (_, names) in TEXT_MODELS.items() for name in names])
+@pytest.mark.slow
 def test_a_batch_equals_its_documents_one_by_one(label, backend, batching, device, tmp_path):
     model = MODELS[label]
     masked = model["name"] == "t5" or model.get("causal") is False
-    subject = tiny(tmp_path, model, device=device, data={"batching": batching, "seq_len": 200}, attention=backend)
-    backend_or_skip(backend, subject.problems()[0])
+    workload = tiny(tmp_path, model, device=device, data={"batching": batching, "seq_len": 200}, attention=backend)
+    accepting(backend, workload.problems()[0])
     alone = tiny(tmp_path, model, device=device, data={"seq_len": 200}, attention="naive", precision="32-true")
     torch.manual_seed(1)
     documents = [torch.randint(500, (length,)) for length in (140, 1, 0, 37, 200, 9)]
@@ -83,32 +85,33 @@ def test_a_batch_equals_its_documents_one_by_one(label, backend, batching, devic
     targets = [int((single.tensors["labels"] != IGNORE).sum()) for single in singles]
     pieces = [(single, count / sum(targets)) for single, count in zip(singles, targets, strict=True)]
 
-    with subject.precision.autocast(device):
-        loss = subject.loss(subject.arguments(batch)).item()
+    with workload.precision.autocast(device):
+        loss = workload.loss(workload.arguments(batch)).item()
     expected = sum(weight * alone.loss(alone.arguments(single)).item() for single, weight in pieces)
-    ours = gradients(subject, [(batch, 1.0)])
+    ours = gradients(workload, [(batch, 1.0)])
     if device.type == "cpu":
         assert loss == pytest.approx(expected, rel=1e-5)
         torch.testing.assert_close(ours, gradients(alone, pieces), rtol=1e-4, atol=1e-5)
     else:
         # In bf16, the bound is the product's own: a multiple of the plain formula's error on the same batch.
         assert loss == pytest.approx(expected, rel=torch.finfo(torch.bfloat16).eps)
-        assert check_model(subject, batch, ours) <= 1
+        assert check_model(workload, batch, ours) <= 1
 
 
 @pytest.mark.parametrize(("label", "backend"), [(k, name) for k, (_, names) in TEXT_MODELS.items() for name in names])
 def test_a_batch_that_is_all_padding_has_no_loss_and_no_nan(label, backend, device, tmp_path):
     model = MODELS[label]
-    subject = tiny(
+    workload = tiny(
         tmp_path, model, device=device, data={"batching": "padded", "lengths": [0] * 8 + [5]}, attention=backend
     )
-    backend_or_skip(backend, subject.problems()[0])
-    batch = subject.batches(0)[0]
+    accepting(backend, workload.problems()[0])
+    batch = workload.batches(0)[0]
     assert batch.lengths.tokens == 0
-    assert not any(gradient.any() for gradient in gradients(subject, [(batch, 1.0)]).values())
+    assert not any(gradient.any() for gradient in gradients(workload, [(batch, 1.0)]).values())
 
 
 @pytest.mark.parametrize("label", MODELS)
+@pytest.mark.slow
 def test_checkpointing_and_compiling_change_no_gradient(label, tmp_path):
     plain = tiny(tmp_path, MODELS[label])
     pieces = [(plain.batches(0)[0], 1.0)]
@@ -119,9 +122,9 @@ def test_checkpointing_and_compiling_change_no_gradient(label, tmp_path):
 
 def test_checkpointing_keeps_fewer_activations(tmp_path):
     def saved_bytes(checkpointing):
-        subject, sizes = tiny(tmp_path, MODELS["gpt2"], train={"checkpointing": checkpointing}), []
+        workload, sizes = tiny(tmp_path, MODELS["gpt2"], train={"checkpointing": checkpointing}), []
         with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes) or x, lambda x: x):
-            subject.loss(subject.arguments(subject.batches(0)[0]))
+            workload.loss(workload.arguments(workload.batches(0)[0]))
         return sum(sizes)
 
     assert saved_bytes(True) < saved_bytes(False) / 2
@@ -139,16 +142,16 @@ def test_checkpointing_keeps_fewer_activations(tmp_path):
 def test_flops_equal_torchs_count_where_attention_is_dense(model, tmp_path):
     from torch.utils.flop_counter import FlopCounterMode
 
-    subject = tiny(tmp_path, model, attention="naive", data={} if model["name"] == "video" else {"seq_len": 200})
-    batch = subject.batches(0)[0]
+    workload = tiny(tmp_path, model, attention="naive", data={} if model["name"] == "video" else {"seq_len": 200})
+    batch = workload.batches(0)[0]
     with FlopCounterMode(display=False) as counter:
-        subject.loss(subject.arguments(batch))
-    assert subject.flops(batch.lengths) == pytest.approx(counter.get_total_flops(), rel=1e-3)
+        workload.loss(workload.arguments(batch))
+    assert workload.flops(batch.lengths) == pytest.approx(counter.get_total_flops(), rel=1e-3)
 
 
 def test_gpt2_small_has_its_known_size_and_flops(tmp_path):
-    subject = subject_of(tmp_path, model="gpt2")
-    model = subject._construct(torch.device("meta"))
+    workload = workload_of(tmp_path, model="gpt2")
+    model = workload._construct(torch.device("meta"))
     spare = (50304 - 50257) * 768
     assert sum(parameter.numel() for parameter in model.parameters()) - spare == 124_439_808
     weights, pairs = 12 * 12 * 768**2 + 50257 * 768, 1024 * 1025 // 2
@@ -157,18 +160,19 @@ def test_gpt2_small_has_its_known_size_and_flops(tmp_path):
 
 @pytest.mark.parametrize("label", MODELS)
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true"])
+@pytest.mark.slow
 def test_honest_models_pass_the_model_check(label, precision, device, tmp_path):
     for seed in range(20 if precision == "32-true" or device.type == "cuda" else 2):
-        subject = tiny(tmp_path, MODELS[label], device=device, precision=precision, train={"seed": seed})
-        batch = subject.batches(seed)[0].take(slice(2))
-        assert check_model(subject, batch, gradients(subject, [(batch, 1.0)])) <= 1
+        workload = tiny(tmp_path, MODELS[label], device=device, precision=precision, train={"seed": seed})
+        batch = workload.batches(seed)[0].take(slice(2))
+        assert check_model(workload, batch, gradients(workload, [(batch, 1.0)])) <= 1
 
 
 def test_video_takes_one_to_three_axes(tmp_path):
     for grid, kernel in (([30], 7), ([5, 6], [3, 4]), ([3, 4, 5], 3)):
-        subject = tiny(tmp_path, {"name": "video", "grid": grid, "kernel_size": kernel})
-        batch = subject.batches(0)[0]
-        assert subject.problems()[0].pattern.neighborhood.grid == tuple(grid)
-        found = gradients(subject, [(batch, 1.0)])
-        subject.use(get_backend("naive"))
-        torch.testing.assert_close(gradients(subject, [(batch, 1.0)]), found)
+        workload = tiny(tmp_path, {"name": "video", "grid": grid, "kernel_size": kernel})
+        batch = workload.batches(0)[0]
+        assert workload.problems()[0].pattern.neighborhood.grid == tuple(grid)
+        found = gradients(workload, [(batch, 1.0)])
+        workload.use(get_backend("naive"))
+        torch.testing.assert_close(gradients(workload, [(batch, 1.0)]), found)

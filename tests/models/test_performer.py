@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from attnbench.models.performer import favor_error, orthogonal_features
-from tests.helpers import subject_of
+from tests.helpers import workload_of
 
 
 def test_features_are_orthogonal_in_blocks_with_gaussian_lengths():
@@ -19,13 +19,14 @@ def test_the_error_falls_with_the_root_of_the_feature_count():
     assert many < 0.05
 
 
+@pytest.mark.slow
 def test_a_redraw_changes_the_loss_without_a_recompile(tmp_path):
     model = {"name": "performer", "preset": "tiny", "redraw_interval": 2}
-    subject = subject_of(tmp_path, model=model, data={"seq_len": 32}, attention="linear_chunked", compile="aot_eager")
-    arguments = subject.arguments(subject.batches(0)[0])
-    losses = [subject.loss(arguments).item()]
+    workload = workload_of(tmp_path, model=model, data={"seq_len": 32}, attention="linear_chunked", compile="aot_eager")
+    arguments = workload.arguments(workload.batches(0)[0])
+    losses = [workload.loss(arguments).item()]
     with torch.compiler.set_stance("fail_on_recompile"):
         for step in (1, 2, 3):
-            subject.before_step(step)
-            losses.append(subject.loss(arguments).item())
+            workload.before_step(step)
+            losses.append(workload.loss(arguments).item())
     assert losses[0] == losses[1] != losses[2] == losses[3]

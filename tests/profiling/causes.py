@@ -37,26 +37,6 @@ def breaks(q, k, v, plan):
     return clean(q, k, v, plan)
 
 
-class Calls:
-    count = 0
-
-
-@register("stalls", supports={"causal"})
-def stalls(q, k, v, plan):
-    Calls.count += 1
-    time.sleep(0.5 * (Calls.count % 10 == 0))
-    return clean(q, k, v, plan)
-
-
-@register("slow", supports={"causal"})
-def slow(q, k, v, plan):
-    if q.is_cuda:
-        torch.cuda._sleep(50_000_000)
-    else:
-        time.sleep(0.03)
-    return clean(q, k, v, plan)
-
-
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()

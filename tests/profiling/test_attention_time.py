@@ -1,11 +1,14 @@
 """What looks into a backend must work with every one."""
 
-import pytest
-from torch.profiler import profile
+import math
+from types import SimpleNamespace
 
+import pytest
+
+from attnbench.attention.backends.naive import Naive
 from attnbench.profiling.attention_time import AttentionTimer
 from attnbench.profiling.hazards import layout_copies
-from tests.helpers import backend_or_skip, subject_of
+from tests.helpers import accepting, installed, workload_of
 
 TEXT = {"batch_size": 2, "seq_len": 256}
 VIDEO = {"name": "video", "grid": [4, 8, 8]}
@@ -23,22 +26,30 @@ VIDEO = {"name": "video", "grid": [4, 8, 8]}
     ],
 )
 def test_attention_is_timed_and_its_copies_are_found(name, model, data, device, tmp_path):
-    subject = subject_of(tmp_path, device, model={"preset": "tiny"} | model, data=data, attention=name)
-    backend = backend_or_skip(name, subject.problems()[0])
-    copies = layout_copies(backend, subject.sites(subject.batches(0)[0]))
+    installed(name, device)
+    workload = workload_of(tmp_path, device, model={"preset": "tiny"} | model, data=data, attention=name)
+    backend = accepting(name, workload.problems()[0])
+    copies = layout_copies(backend, workload.calls(workload.batches(0)[0]))
     assert copies or name != "nested"
     assert not copies or name not in ("flash_attn", "flex")
-    assert min(AttentionTimer(subject, backend).measure()) > 0
+    assert all(map(math.isfinite, AttentionTimer(workload).measure()))
 
 
-def test_the_compiler_cannot_share_scores_between_the_two_calls_with_a_bias(tmp_path):
-    """Or a further layer would seem to cost one matmul, and attention's share would be half of what it is."""
-    matmuls = {}
-    for mode in ("eager", "aot_eager"):
-        model = {"name": "t5", "preset": "tiny"}
-        subject = subject_of(tmp_path, model=model, data=TEXT, attention="naive", compile=mode)
-        timer = AttentionTimer(subject, backend_or_skip("naive", subject.problems()[0]))
-        with profile() as trace:
-            timer.measure()
-        matmuls[mode] = sum(event.name in ("aten::bmm", "aten::baddbmm") for event in trace.events())
-    assert matmuls["aot_eager"] == matmuls["eager"] > 0
+@pytest.mark.parametrize(("model", "bindings"), [("gpt2", 0), ("t5", 1)])
+def test_a_call_counts_once_a_layer_and_a_shared_bias_once_a_pass(model, bindings, tmp_path, monkeypatch):
+    """With a clock on which the backend's call takes 5 ms, and binding 2."""
+    now = [0.0]
+
+    def taking(seconds, method):
+        def timed(*arguments):
+            now[0] += seconds
+            return method(*arguments)
+
+        return timed
+
+    monkeypatch.setattr("attnbench.profiling.trace.time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(Naive, "call", taking(0.005, Naive.call))
+    monkeypatch.setattr(Naive, "bind", taking(0.002, Naive.bind))
+    config = {"model": {"name": model, "preset": "tiny", "layers": 3}, "data": TEXT, "train": {"accumulate": 2}}
+    forward, backward = AttentionTimer(workload_of(tmp_path, **config, attention="naive")).measure()
+    assert (forward, backward) == (pytest.approx(2 * (3 * 5 + bindings * 2)), 0)

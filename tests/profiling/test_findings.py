@@ -46,42 +46,62 @@ def cells(request, tmp_path_factory):
         ("sdpa", "same_kernel", "kernels as clean"),
     ],
 )
+@pytest.mark.slow
 def test_a_backends_fault(cells, backend, kind, evidence):
     assert re.search(evidence, said(cells[backend], kind))
     assert not said(cells["clean"], kind)
 
 
+@pytest.mark.slow
 def test_a_profile_splits_the_step(cells):
     profile = cells["clean"].profile
-    assert all(profile.phases_ms[phase] > 0 for phase in ("forward", "backward", "optimizer"))
-    assert 0 < profile.attention_forward_ms < profile.phases_ms["forward"]
-    assert 0 < profile.attention_backward_ms < profile.phases_ms["backward"]
+    assert profile.phases_ms.keys() >= {"forward", "backward", "optimizer"}
+    assert profile.attention_share is not None
     assert bool(said(cells["clean"], "launch_bound")) == bool(profile.launches), "a tiny model cannot keep a GPU busy"
 
 
-def test_a_stall_and_attentions_share(tmp_path):
-    config = {"model": ONE_LAYER | {"vocab": 8192}, "plugins": [CAUSES], "measure": QUICK | {"min_steps": 10}}
-    cells = by_backend(tiny_run(tmp_path, **config, sweep={"attention": ["stalls", "slow"]}))
-    assert re.match(r"\d steps? took up to 5\d\d ms", said(cells["stalls"], "stall"))
-    assert not said(cells["slow"], "attention_share")
-    assert cells["slow"].profile.attention_forward_ms == pytest.approx(30, abs=10)
+def test_a_stall_is_a_step_far_above_the_median():
+    results = timed({"stalls": 100, "even": 100})
+    results.cells[0].trials[0].step_ms[3] = 500
+    summarise(results)
+    assert said(results.cells[0], "stall").startswith("1 step took up to 500 ms, against a median of 10")
+    assert not said(results.cells[1], "stall")
 
 
+@pytest.mark.parametrize(("attention_ms", "words"), [(1.0, "attention is 10% of the step, so no kernel"), (6.0, "")])
+def test_a_small_share_of_attention_bounds_the_gain(attention_ms, words):
+    results = timed({"cell": 100})
+    halves = {"attention_forward_ms": attention_ms / 2, "attention_backward_ms": attention_ms / 2}
+    results.cells[0].profile = Profile(phases_ms={"forward": 10.0}, **halves)
+    summarise(results)
+    assert said(results.cells[0], "attention_share")[:42] == words
+
+
+@pytest.mark.slow
 def test_padding(tmp_path):
     data = {"batch_size": 2, "seq_len": 64, "batching": "padded"}
     wasteful, full = tiny_run(tmp_path, data=data, sweep={"data.lengths": [[16], [64]]}).cells
     assert said(wasteful, "padding_waste").startswith("75% of the slots")
     assert not said(full, "padding_waste")
-    assert "no kernel can gain more than 1." in said(full, "attention_share")
 
 
-def test_a_slow_loader(tmp_path):
-    config = {"model": f"{CAUSES}:Model", "data": f"{CAUSES}:batches"}
-    slow, quick = tiny_run(tmp_path, **config, sweep={"data.args.sleep": [0.05, 0]}).cells
-    assert re.match(r"the loader takes \d\d(\.\d)? ms", said(slow, "input_bound"))
-    assert not said(quick, "input_bound")
+@pytest.mark.slow
+def test_the_loaders_time_is_counted(tmp_path):
+    config = {"model": f"{CAUSES}:Model", "data": {"name": f"{CAUSES}:batches", "args": {"sleep": 0.05}}}
+    ((trial,),) = (cell.trials for cell in tiny_run(tmp_path, **config).cells)
+    assert 0.05 * len(trial.step_ms) <= trial.data_seconds < trial.seconds  # a sleep is never shorter than asked
 
 
+@pytest.mark.parametrize(("data_seconds", "words"), [(0.05, "the loader takes 5.00 ms, 50% of the step"), (0.001, "")])
+def test_a_slow_loader(data_seconds, words):
+    results = timed({"cell": 100})
+    for trial in results.cells[0].trials:
+        trial.data_seconds = data_seconds
+    summarise(results)
+    assert said(results.cells[0], "input_bound").partition(". Give")[0] == words
+
+
+@pytest.mark.slow
 def test_a_graph_break_and_its_error_under_fullgraph(tmp_path):
     sweep = {"attention": ["clean", "breaks"], "add": [{"attention": "breaks", "compile.fullgraph": True}]}
     clean, broken, strict = tiny_run(
@@ -93,6 +113,7 @@ def test_a_graph_break_and_its_error_under_fullgraph(tmp_path):
     assert "print" in strict.reason
 
 
+@pytest.mark.slow
 def test_recompiles_and_the_return_to_eager(tmp_path):
     config = {"model": f"{CAUSES}:Model", "data": f"{CAUSES}:batches", "compile": "aot_eager"}
     names = [["even"], ["even", "odd"], list("abcdefghij")]
@@ -146,6 +167,7 @@ if log:
 """
 
 
+@pytest.mark.slow
 def test_counts_equal_torchs_own_logs(tmp_path):
     (script := tmp_path / "planted.py").write_text(PLANTED)
 

@@ -8,7 +8,7 @@ from attnbench.report.html.page import render
 from tests.results.made_up import hostile, timed
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on the PATH")
+pytestmark = [pytest.mark.skipif(not CHROMIUM, reason="needs chromium on the PATH"), pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 from attnbench.config.expand import Machine
 from attnbench.config.experiment import Experiment
 from attnbench.results.crossovers import length_of
-from attnbench.results.record import Cell, Check, Device, Environment, Memory, Results, Trial
+from attnbench.results.record import Cell, Check, Device, Environment, Invocation, Memory, Results, Trial
 from attnbench.results.summary import summarise
 
 CARD = Device(type="cuda", name="Test card", memory_bytes=80 << 30, capability=(8, 0), power_limit_w=400)
@@ -17,6 +17,7 @@ def planned(config, *overrides):
     return Results(
         name="made-up",
         command="attnbench run made-up.yaml",
+        invocation=Invocation(config="made-up.yaml"),
         started="2026-01-01T00:00:00+00:00",
         environment=Environment(versions={"torch": "2.11.0"}, device=CARD, platform="Linux"),
         config=plan.config,
@@ -59,6 +60,7 @@ def hostile():
     """With markup wherever a name or an error text can stand."""
     results = timed({"sdpa_flash": 10, "</svg><b>$^$": 20, "@sum": ("crashed", HOSTILE)}, {"env": {"NOTE": HOSTILE}})
     results.name = results.command = HOSTILE
+    results.invocation = Invocation(config=HOSTILE)
     results.environment.device = CARD.model_copy(update={"name": HOSTILE})
     results.cells[0].trials[0].noise = HOSTILE
     summarise(results)

@@ -28,6 +28,7 @@ def simulated_verdicts(slowdown, scatter):
 
 
 @pytest.mark.parametrize("scatter", [0.01, 0.05])
+@pytest.mark.slow
 def test_identical_cells_are_seldom_called_different(scatter, record_property):
     false = sum(bool({"faster", "slower"} & set(verdicts)) for verdicts in simulated_verdicts(1, scatter)) / RUNS
     record_property("false", false)
@@ -107,6 +108,7 @@ def test_a_steady_runner_up_rules_out_what_a_scattered_leader_cannot(leader, ste
     assert advice == "Use scattered, eager. Not shown to be slower: steady, eager."
 
 
+@pytest.mark.slow
 def test_the_cell_that_is_really_fastest_is_seldom_ruled_out():
     """Its lead is tiny and its trials scatter more than its rivals', which is the hardest case."""
     generator, template, lost = random.Random(0), planned({"sweep": {"attention": list("abcdefgh")}}), 0

@@ -1,16 +1,13 @@
 """Several ranks, as processes on CPU."""
 
-import shlex
-
 import pytest
 import torch
 
 from attnbench.fit import checkpoint
-from attnbench.report.advice import fit_commands
-from attnbench.results.ranking import standings
 from attnbench.workers.launchers import Rank, launched_rank
-from tests.helpers import cells_of, tiny_fit, tiny_run
-from tests.results.made_up import add_trial, planned
+from tests.helpers import tiny_fit, tiny_run
+
+pytestmark = pytest.mark.slow
 
 DIES = """
 import os, signal, torch
@@ -64,43 +61,3 @@ def test_only_the_tasks_of_srun_are_ranks(monkeypatch):
     for name, value in {"STEP_NUM_TASKS": 8, "STEP_NUM_NODES": 2, "PROCID": 5, "LOCALID": 1}.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
     assert launched_rank() == Rank(5, 8, 1, 4, launcher="slurm")
-
-
-@pytest.mark.parametrize(
-    "command",
-    [
-        "gpt2",
-        "video",
-        "t5 data.seq_len=256,512 measure.trials=3",
-        "performer",
-        "packing",
-        "llama model.args.num_hidden_layers=1,2",
-        "quickstart 'compile=eager,{mode: inductor, fullgraph: true}' data.tokens_per_batch=8k data.seq_len=1k,2k",
-        "quickstart model.preset=small,medium env.CHOICE=1,2 model.window=null,64",
-        "gpt2 'compile={mode: inductor, fullgraph: true}' attention=sdpa,flex",
-        "cases/nested part=training",
-        "cases/neighborhood part=model",
-        "cases/performer part=lengths",
-        "cases/xformers part=gpt2",
-    ],
-)
-def test_the_fit_command_names_exactly_the_winner(command):
-    config, *overrides = shlex.split(command)
-    results = planned(config, *overrides)
-    results.command = f"attnbench run {command}"
-    for winner in results.cells:
-        for cell in results.cells:
-            cell.trials = []
-            add_trial(cell, 1000 if cell is winner else 1)
-        assert standings(results.cells, 1)[winner.group].best is winner
-        arguments = shlex.split(fit_commands(results)[winner.group])[2:]
-        assert [cell.id for cell in cells_of(*arguments, device="cuda")] == [winner.id], arguments
-
-
-def test_the_fit_command_keeps_a_null_that_undoes_the_files_value(tmp_path):
-    (config := tmp_path / "lengths.yaml").write_text(
-        "model: gpt2\n"
-        "data: {batching: padded, lengths: {distribution: lognormal, median: 300}}\n"
-        "sweep: {data.lengths: [{median: 100}, {distribution: uniform, median: null}]}\n"
-    )
-    test_the_fit_command_names_exactly_the_winner(str(config))

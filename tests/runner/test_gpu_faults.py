@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from attnbench.config.experiment import Experiment
+from attnbench.report.progress import Progress
 from attnbench.runner.folder import RunFolder
-from attnbench.runner.progress import Progress
 from attnbench.runner.run import run_experiment
 
 pytestmark = [pytest.mark.gpu, pytest.mark.alone]
@@ -34,7 +34,10 @@ while True:
 
 class Timeline(Progress):
     def __init__(self):
-        self.stages, self.ended = {}, None
+        self.stages, self.notes, self.ended = {}, [], None
+
+    def note(self, text):
+        self.notes.append(text)
 
     def stage(self, title, total=None):
         self.stages[title.split()[0]] = time.monotonic()
@@ -44,7 +47,7 @@ class Timeline(Progress):
 
 
 def run(folder, progress=None, **config):
-    return run_experiment(Experiment(BUSY | config), RunFolder(folder), "test", progress or Progress()).cells
+    return run_experiment(Experiment(BUSY | config), RunFolder(folder), progress or Progress()).cells
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +71,7 @@ def together(tmp_path_factory, neighbour):
 
 def test_two_runs_take_turns(together, record_property):
     (first, before), (second, after) = sorted(together, key=lambda each: each[1].ended)
-    assert "Waiting" in after.stages
+    assert "Waiting for another run to finish with this GPU." in after.notes
     assert after.stages["Checking"] > before.ended
     record_property("it_per_s", [first.metrics.it_per_s, second.metrics.it_per_s])
     assert second.metrics.it_per_s == pytest.approx(first.metrics.it_per_s, rel=0.02)

@@ -8,12 +8,14 @@ from threading import Event
 import pytest
 
 from attnbench.config.experiment import Experiment
-from attnbench.runner import gpu as gpu_module
+from attnbench.report.progress import Progress
+from attnbench.runner import gpu_lock
 from attnbench.runner import machine as survey
 from attnbench.runner.folder import RunFolder
-from attnbench.runner.progress import Progress
 from attnbench.runner.run import _gpus_to_ourselves, run_experiment
 from tests.helpers import ROOT, TINY
+
+pytestmark = pytest.mark.slow
 
 GPU = "GPU-made-up"
 OWN = {"model": f"{ROOT}/tests/workloads/own_models.py:Lit"}
@@ -33,13 +35,13 @@ class Watching(Progress):
 def _a_gpu(monkeypatch, tmp_path):
     real = survey.probe
     monkeypatch.setattr(survey, "probe", lambda *job: replace(real(*job), gpus=[GPU], backends=["sdpa"]))
-    monkeypatch.setattr(gpu_module, "_SHARED", tmp_path)
+    monkeypatch.setattr(gpu_lock, "_SHARED", tmp_path)
     monkeypatch.setattr("attnbench.runner.run._gpus_to_ourselves", _gpus_to_ourselves)  # conftest took it out
     monkeypatch.setattr("attnbench.runner.run.Gpus", lambda uuids: None)
 
 
 def run(progress, folder):
-    return run_experiment(Experiment(TINY), RunFolder(folder), "test", progress).cells[0].status == "ok"
+    return run_experiment(Experiment(TINY), RunFolder(folder), progress).cells[0].status == "ok"
 
 
 def dry_run(config):
@@ -62,7 +64,7 @@ def backends(check):
 def test_only_work_that_needs_the_gpu_waits_for_the_run_that_has_it(work, waits, tmp_path):
     progress = Watching()
     with ThreadPoolExecutor(1) as pool, ExitStack() as first_run:
-        first_run.enter_context(gpu_module.locked([GPU], Progress()))
+        first_run.enter_context(gpu_lock.locked([GPU], Progress()))
         second = pool.submit(work, progress, tmp_path / "run")
         second.add_done_callback(lambda _: progress.news.set())
         assert progress.news.wait(240)
@@ -73,11 +75,11 @@ def test_only_work_that_needs_the_gpu_waits_for_the_run_that_has_it(work, waits,
 
 def test_the_second_holder_enters_only_when_the_first_has_left():
     def enter(*uuids):
-        with gpu_module.locked(uuids, Progress()):
+        with gpu_lock.locked(uuids, Progress()):
             return True
 
     with ThreadPoolExecutor(2) as pool:
-        with gpu_module.locked([GPU], Progress()):
+        with gpu_lock.locked([GPU], Progress()):
             both = pool.submit(enter, "GPU-next", GPU)
             assert pool.submit(enter, "GPU-other").result(60)
             with pytest.raises(TimeoutError):

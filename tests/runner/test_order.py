@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from attnbench.report.progress import Progress
 from attnbench.results.record import Footprint, Trial
 from attnbench.runner import preparation, rounds
 from attnbench.runner.folder import RunFolder
-from attnbench.runner.progress import Progress
-from attnbench.runner.state import Run
-from attnbench.workers.messages import AtGate, Built, Failed, Prepared, Workplace
+from attnbench.runner.state import RunState
+from attnbench.workers.messages import AtGate, Built, Failed, Prepared, Task, Workplace
 from tests.results.made_up import planned
 
 SMALL = Footprint(working_bytes=2, waiting_bytes=1)
@@ -56,7 +56,7 @@ def make_run(tmp_path, monkeypatch):
     monkeypatch.setattr(rounds, "room_in_memory", lambda: 100)
 
     def make(backends, outcome, real=None):
-        run = Run(planned({"sweep": {"attention": backends}}), RunFolder(tmp_path), Workplace("cpu"), Progress())
+        run = RunState(planned({"sweep": {"attention": backends}}), RunFolder(tmp_path), Workplace("cpu"), Progress())
         events = []
         run.start = lambda job: Child(job, events, outcome, (real or {}).get(job.config.attention, SMALL))
         for cell in run.results.cells:
@@ -148,17 +148,14 @@ def test_the_waiting_trials_of_a_failed_cell_are_not_timed(make_run):
 
 
 def test_a_library_that_tunes_itself_does_so_again_alone(make_run):
-    found_a_choice = []
+    tasks = []
 
     def prepared(job):
-        choice = run.folder.cache / job.id / "triton/kernel.autotune.json"
-        found_a_choice.append(choice.exists())
-        choice.parent.mkdir(parents=True, exist_ok=True)
-        choice.touch()
-        return Prepared(check, None, [], [], [], None, SMALL)
+        tasks.append(job.task)
+        return Prepared(check, None, [], [], [], None, SMALL, tunes_itself=job.config.attention == "fla")
 
     run, events = make_run(["fla", "naive"], prepared)
     check = run.results.cells[0].check
     preparation.prepare_cells(run, run.results.cells)
     assert [event[:2] for event in events[-3:]] == [("close", "naive"), ("start", "fla"), ("close", "fla")]
-    assert found_a_choice == [False] * 3
+    assert tasks == [Task.PREPARE, Task.PREPARE, Task.PREPARE_AGAIN]

@@ -21,6 +21,8 @@ from attnbench.runner import run as runner
 from attnbench.runner.folder import RunFolder
 from tests.helpers import QUICK, ROOT, cells_of, tiny_run
 
+pytestmark = pytest.mark.slow
+
 PLUGIN = "import helper\nfrom attnbench.attention import register\nregister('mine', supports='causal')(helper.attend)"
 HELPER = """
 import torch
@@ -150,7 +152,7 @@ def test_on_a_budget_first_trials_come_first_and_the_rest_is_pending(tmp_path, m
 
     def cells_after(trials):
         spent = property(lambda run: sum(len(cell.trials) for cell in run.results.cells) >= trials)
-        monkeypatch.setattr(runner.Run, "out_of_time", spent)
+        monkeypatch.setattr(runner.RunState, "out_of_time", spent)
         return tiny_run(tmp_path, sweep=sweep, measure=measure).cells
 
     assert [(cell.status, len(cell.trials)) for cell in cells_after(2)] == [("ok", 1), ("ok", 1), ("pending", 0)]

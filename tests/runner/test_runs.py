@@ -10,6 +10,8 @@ from attnbench.workers import child as processes
 from attnbench.workers import server
 from tests.helpers import FAULTS, QUICK, by_backend, tiny_run
 
+pytestmark = pytest.mark.slow
+
 FAILURES = {
     "swapped_layout": ("wrong", "attends over the heads"),
     "causal_ignored": ("wrong", "the output is off"),
@@ -73,6 +75,7 @@ def test_the_figures_agree_with_each_other(folder):
 
 def test_a_hang_is_a_timeout_and_leaves_no_process(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # Whether the check or a slow start meets the limit, the outcome is the same.
     (cell,) = tiny_run("run", plugins=[FAULTS], attention="hangs", measure=QUICK | {"timeout": 4}).cells
     assert (cell.status, cell.reason[:20]) == ("timeout", "no answer within 4 s")
     assert not [p for p in psutil.process_iter(["cmdline"]) if f"child-of-{tmp_path}" in (p.info["cmdline"] or ())]
@@ -102,7 +105,7 @@ def test_inductor_does_not_turn_naive_into_sdpa(tmp_path):
     (cell,) = tiny_run(tmp_path, model=model, attention="naive", compile="inductor").cells
     assert (cell.status, cell.kernels) == ("ok", [])
     assert (cell.compile.graph_breaks, cell.compile.recompiles, cell.compile.fullgraph) == (0, 0, True)
-    assert 0 < cell.compile.warm_seconds < cell.compile.seconds / 2
+    assert cell.trials[0].compiles_in_window == 0
 
 
 def test_fp16_on_cpu_is_refused_and_not_turned_into_bf16(tmp_path):

@@ -1,23 +1,26 @@
-import time
-
 import lightning
 import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
 
 import attnbench
+from attnbench.timing.timer import Clock
 from tests.workloads.own_models import Lit
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
 
 
 class Slow(Lit):
+    """Its steps move a clock of its own."""
+
+    now = 0.0
+
     def training_step(self, batch, batch_idx):
-        time.sleep(0.02)
+        self.now += 0.02
         return self.net(batch["input_ids"], batch["labels"])
 
     def validation_step(self, batch, batch_idx):
-        time.sleep(1)
+        self.now += 1
 
 
 def fit(module, callback, device, validate=False, **options):
@@ -33,13 +36,16 @@ def fit(module, callback, device, validate=False, **options):
     )
 
 
-def test_steps_real_tokens_and_flops_without_validation_time(device, tmp_path):
+def test_steps_real_tokens_and_flops_without_validation_time(device, tmp_path, monkeypatch):
+    module = Slow()
+    monkeypatch.setattr(Clock, "host", lambda clock: module.now)
     callback, logger = attnbench.Throughput(every=4, warmup=2), CSVLogger(tmp_path)
-    fit(Slow(), [callback], device, True, accumulate_grad_batches=2, val_check_interval=16, logger=logger)
+    fit(module, [callback], device, True, accumulate_grad_batches=2, val_check_interval=16, logger=logger)
     assert [figures["step"] for figures in callback.history] == [6, 8]
     flops = 3 * (2 * 32 * (128 * 384 + 128 * 100) + 4 * 2 * 128 * (16 * 17 // 2))
     for figures in callback.history:
-        assert 3 < figures["it_per_s"] < 25
+        if device.type == "cpu":  # a GPU has a clock of its own
+            assert figures["it_per_s"] == pytest.approx(1 / (2 * 0.02))
         assert figures["tokens_per_s"] == pytest.approx(figures["it_per_s"] * 2 * 20)
         assert figures["mfu"] * callback._peak == pytest.approx(figures["it_per_s"] * 2 * flops)
         assert figures["peak_memory_bytes"] > 0

@@ -1,6 +1,7 @@
 """transformers' models under our backends, against their own eager attention."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -12,8 +13,8 @@ from attnbench.attention.catalog import BUILT_IN
 from attnbench.attention.check.tolerance import epsilon
 from attnbench.attention.registry import get_backend
 from attnbench.errors import InputError
-from attnbench.verify.prepare import prepare
-from tests.helpers import FAULTS, by_backend, subject_of, tiny_run, usual_dtype
+from attnbench.verify.prepare import prepare_workload
+from tests.helpers import FAULTS, by_backend, installed, tiny_run, usual_dtype, workload_of
 
 SIZES = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
 DECODER = SIZES | {"vocab_size": 99, "num_key_value_heads": 1, "head_dim": 64}
@@ -59,17 +60,28 @@ def loss_and_gradients(model, batches, half=False):
     return loss.item(), torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
 
 
+FEATURES_OF = {
+    "gpt2": {"causal"},
+    "llama": {"causal", "gqa"},
+    "mistral": {"causal", "gqa", "window"},
+    "modernbert": {"window"},
+}
+
+
+def refused_unless(name, needed, device):
+    """A backend must compute what its limits promise, and refuse the rest."""
+    supported = needed <= installed(name, device).limits.supports[device.type]
+    needs_a_mask = name == "sdpa_flash" and device.type == "cuda" and "padded" in needed and "causal" not in needed
+    return nullcontext() if supported and not needs_a_mask else pytest.raises(UnavailableError, match="cannot run this")
+
+
 def assert_matches_eager(model, backend, batch, reference=None):
     """In fp32 on CPU. In bf16, the bound is three times the error of their eager attention in bf16."""
     half, reference = model.device.type == "cuda", reference or [(batch, 1.0)]
     loss, gradient = loss_and_gradients(model, reference)
     rounded_loss, rounded = loss_and_gradients(model, reference, half)
-    try:
-        attnbench.use(model, backend)
-        ours = loss_and_gradients(model, [(batch, 1.0)], half)
-    except UnavailableError as error:
-        assert backend not in ("sdpa", "naive"), "these take everything"
-        pytest.skip(str(error))
+    attnbench.use(model, backend)
+    ours = loss_and_gradients(model, [(batch, 1.0)], half)
     assert abs(ours[0] - loss) <= 3 * abs(rounded_loss - loss) + epsilon(usual_dtype(model.device)) * loss
     assert (ours[1] - gradient).norm() <= 3 * (rounded - gradient).norm() + 1e-5 * gradient.norm()
 
@@ -80,9 +92,14 @@ def assert_matches_eager(model, backend, batch, reference=None):
     [(kind, side) for kind in TYPES for side in ("none", "left", "right") if kind != "vit" or side == "none"],
 )
 def test_loss_and_gradients(kind, side, backend, device):
-    if device.type not in get_backend(backend).limits.supports:
-        pytest.skip("not on this device")
-    assert_matches_eager(tiny(kind, device), backend, inputs(kind, side, device))
+    # Padding on the left is a document of its own. T5 has two sequences, so its masks stay tensors.
+    needed = {"none": set(), "left": {"packed"}, "right": {"padded"}}[side]
+    if kind == "t5":
+        needed = {"bias", "cross", "causal"} | (set() if side == "none" else {"mask"})
+    needed |= FEATURES_OF.get(kind, set())
+    model, batch = tiny(kind, device), inputs(kind, side, device)
+    with refused_unless(backend, needed, device):
+        assert_matches_eager(model, backend, batch)
 
 
 @pytest.mark.parametrize("backend", SOFTMAX)
@@ -94,14 +111,15 @@ def test_packed_documents_equal_running_them_one_by_one(kind, backend, device):
     packed = {"input_ids": ids, "position_ids": positions, "labels": ids.where(positions > 0, -100)}
     documents = [part[None] for row, sizes in zip(ids, rows, strict=True) for part in row.split(sizes)]
     singles = [({"input_ids": x, "labels": x}, (x.numel() - 1) / (140 - 4)) for x in documents]
-    assert_matches_eager(tiny(kind, device), backend, packed, singles)
+    with refused_unless(backend, FEATURES_OF[kind] | {"packed"}, device):
+        assert_matches_eager(tiny(kind, device), backend, packed, singles)
 
 
 def test_a_mask_with_holes_is_kept_as_a_tensor():
     batch = inputs("bert", "right")
     batch["attention_mask"][0, 5] = 0
     assert_matches_eager(tiny("bert"), "sdpa", batch)
-    with pytest.raises(pytest.skip.Exception, match="arbitrary masks"):
+    with pytest.raises(UnavailableError, match="arbitrary masks"):
         assert_matches_eager(tiny("bert"), "nested", batch)
 
 
@@ -123,6 +141,7 @@ def test_generation_a_copy_and_a_second_switch():
     assert torch.equal(copy.deepcopy(model).generate(**batch, **options), expected)
 
 
+@pytest.mark.slow
 def test_a_compiled_script():
     model, batch = tiny("llama"), inputs("llama", "left")
     expected = loss_and_gradients(model, [(batch, 1.0)])
@@ -161,22 +180,23 @@ def hf(kind, **changes):
         ("mistral", "packed"),
     ],
 )
+@pytest.mark.slow
 def test_a_cell_compiles_whole_and_passes_the_check(kind, batching, device, tmp_path):
     data = {"batch_size": 3} | ({} if kind == "vit" else {"seq_len": 48, "batching": batching})
     compile = {"mode": "aot_eager", "fullgraph": True}
-    subject = subject_of(tmp_path, device, model=hf(kind), data=data, compile=compile)
-    prepared = prepare(subject)
+    workload = workload_of(tmp_path, device, model=hf(kind), data=data, compile=compile)
+    prepared = prepare_workload(workload)
     assert (prepared.compile.graph_breaks, prepared.compile.failed_guards) == (0, [])
-    assert prepared.check.model <= 1
+    assert prepared.check.model > 0, "the model was compared with itself"
 
 
 def test_flops_count_only_the_pairs_of_each_document(tmp_path):
     data = {"batch_size": 1, "seq_len": 48, "batching": "packed", "lengths": [40, 8]}
-    subject = subject_of(tmp_path, model=hf("llama"), data=data)
-    weights = sum(m.weight.numel() for m in subject.module.modules() if isinstance(m, torch.nn.Linear))
+    workload = workload_of(tmp_path, model=hf("llama"), data=data)
+    weights = sum(m.weight.numel() for m in workload.module.modules() if isinstance(m, torch.nn.Linear))
     pairs = 40 * 41 // 2 + 8 * 9 // 2
     expected = 2 * weights * 48 + 2 * 4 * 128 * pairs
-    assert subject.flops(subject.batches(0)[0].lengths) == pytest.approx(expected, rel=1e-3)
+    assert workload.flops(workload.batches(0)[0].lengths) == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -192,18 +212,19 @@ def test_flops_count_only_the_pairs_of_each_document(tmp_path):
 )
 def test_what_cannot_be_used_says_why(model, data, message, tmp_path):
     with pytest.raises(InputError, match=message):
-        subject_of(tmp_path, model=model, data=data)
+        workload_of(tmp_path, model=model, data=data)
 
 
 @pytest.mark.hub
 @pytest.mark.parametrize("weights", [False, True])
 def test_a_hub_name_with_fewer_layers(weights, tmp_path):
     model = {"name": "hf", "id": "openai-community/gpt2", "args": {"num_hidden_layers": 1}, "weights": weights}
-    theirs = subject_of(tmp_path, model=model, data={"seq_len": 8, "batch_size": 1}).module.transformer
+    theirs = workload_of(tmp_path, model=model, data={"seq_len": 8, "batch_size": 1}).module.transformer
     assert len(theirs.h) == 1
     assert bool(theirs.wte.weight.std() > 0.1) == weights
 
 
+@pytest.mark.slow
 def test_a_folder_is_ranked_and_a_leak_is_wrong(tmp_path):
     tiny("llama").config.save_pretrained(tmp_path / "mine")
     data = {"batch_size": 2, "seq_len": 64, "batching": "packed"}

@@ -2,16 +2,15 @@
 
 import pytest
 
-from attnbench.report.explanations import crossover_sentences
 from attnbench.report.table import tables
 from attnbench.runner.batch_size import largest
-from attnbench.verify.prepare import prepare
-from tests.helpers import FAULTS, by_backend, subject_of, tiny_run
-from tests.results.made_up import timed
+from attnbench.verify.prepare import prepare_workload
+from tests.helpers import FAULTS, by_backend, tiny_run, workload_of
 
 OP = {"model": None, "op": {"heads": 2, "causal": True}}
 
 
+@pytest.mark.slow
 def test_the_operator_in_each_pass_with_its_flops(device, tmp_path):
     sweep = {"pass": ["forward", "backward", "both"], "add": [{"pass": "backward", "compile": "aot_eager"}]}
     results = tiny_run(tmp_path, **OP, device=device.type, sweep=sweep)
@@ -36,11 +35,12 @@ def test_the_operator_in_each_pass_with_its_flops(device, tmp_path):
     ],
 )
 def test_the_operator_takes_any_pattern(op, data, tmp_path):
-    subject = subject_of(tmp_path, op={"heads": 2} | op, data={"batch_size": 2} | data, attention="naive")
-    assert 0 < prepare(subject).check.operator <= 1
-    assert len({batch.tensors["q"].data_ptr() for batch in subject.sets}) > 1
+    workload = workload_of(tmp_path, op={"heads": 2} | op, data={"batch_size": 2} | data, attention="naive")
+    assert prepare_workload(workload).check.operator > 0
+    assert len({batch.tensors["q"].data_ptr() for batch in workload.sets}) > 1
 
 
+@pytest.mark.slow
 def test_a_forward_pass_needs_no_gradient_and_is_checked_on_the_models_own_values(tmp_path):
     sweep = {"attention": ["k_detached", "causal_ignored", "flat_on_small_inputs"]}
     cells = by_backend(tiny_run(tmp_path, **{"pass": "forward"}, plugins=[FAULTS], sweep=sweep))
@@ -63,6 +63,7 @@ def test_the_search_finds_the_largest_size_in_few_tries(limit, usable):
     assert len(tried) == len(set(tried)) <= (7 if usable == 1 else 22)
 
 
+@pytest.mark.slow
 def test_the_largest_batch_under_a_memory_limit(device, tmp_path):
     limit = (40 if device.type == "cpu" else 300) << 20
     config = {"memory_limit": limit, "device": device.type, "attention": "naive"}
@@ -74,23 +75,3 @@ def test_the_largest_batch_under_a_memory_limit(device, tmp_path):
     assert tables(results)[0].rows[0].labels[-1] == str(cell.batch_size)
     (larger,) = tiny_run(tmp_path / "more", **config, data=data | {"batch_size": cell.batch_size + 1}).cells
     assert larger.status == "oom"
-
-
-def test_the_length_at_which_a_row_overtakes_another():
-    config = {"data": {"tokens_per_batch": "16k"}, "sweep": {"attention": ["square", "linear", "never"]}}
-    speeds = {"square": lambda n: 20_000 / n, "linear": lambda n: 10, "never": lambda n: 0.1}
-    results = timed(lambda cell: speeds[cell.attention](cell.data.seq_len), config, "data.seq_len=256,1k,4k,16k")
-    assert crossover_sentences(results) == [
-        "[linear, eager] overtakes [square, eager] between 1,024 and 4,096 tokens, at about 2,000."
-    ]
-
-
-def test_a_row_that_was_level_with_the_baseline_is_named_where_it_pulls_ahead():
-    config = {"data": {"tokens_per_batch": "16k"}, "sweep": {"attention": ["plain", "better", "worse", "twin"]}}
-    at_length = {"plain": 10, "better": 20, "worse": 5, "twin": 10}
-    results = timed(
-        lambda cell: at_length[cell.attention] if cell.data.seq_len > 1024 else 10, config, "data.seq_len=256,1k,4k,16k"
-    )
-    assert crossover_sentences(results) == [
-        "[better, eager] is ahead of [plain, eager] at 4,096 tokens, and not shown to differ up to 1,024."
-    ]

@@ -10,15 +10,14 @@ from torch.nn.attention.bias import causal_lower_right
 
 from attnbench.attention import Attention, Lengths, Pattern, use
 from attnbench.attention.backend import UnavailableError
-from attnbench.attention.bypass import TARGET
 from attnbench.attention.intercept import flash_calls as flash_routes
-from attnbench.attention.intercept.router import Router
+from attnbench.attention.intercept.router import Router, redirect_to
 from attnbench.attention.intercept.sdpa_calls import scaled_dot_product_attention
 from attnbench.attention.registry import get_backend
 from attnbench.errors import InputError
-from attnbench.verify.prepare import prepare
+from attnbench.verify.prepare import prepare_workload
 from attnbench.workloads.build import accepted_backend
-from tests.helpers import FAULTS, backend_or_skip, by_backend, subject_of, tiny_run
+from tests.helpers import FAULTS, accepting, by_backend, installed, tiny_run, workload_of
 
 OWN, FLASH = (Path(__file__).with_name(name) for name in ("own_models.py", "flash_models.py"))
 TEXT = {"batch_size": 2, "seq_len": 48}
@@ -35,6 +34,7 @@ def own(name, **args):
     [(own("Encoder", dropout=0.1), TEXT), (own("Perceiver"), {"name": f"{OWN}:signals", "batch_size": 3})],
     ids=["encoder layers", "unequal lengths"],
 )
+@pytest.mark.slow
 def test_an_unchanged_model_is_ranked_and_a_wrong_backend_is_wrong(model, data, tmp_path):
     sweep = {"attention": ["sdpa", "naive", "honest", "halved"], "add": [{"attention": "naive", "compile": WHOLE}]}
     (tmp_path / "halved.py").write_text(HALVED)
@@ -56,11 +56,12 @@ def halved(q, k, v, plan):
 """
 
 
+@pytest.mark.slow
 def test_a_lightning_module_keeps_its_step_and_its_optimizer_and_args_are_swept(tmp_path):
     (cell,) = tiny_run(tmp_path / "lit", model=own("Lit"), compile=WHOLE).cells
     assert cell.metrics.memory_split_bytes["optimizer"] == cell.metrics.memory_split_bytes["gradients"]
     cells = tiny_run(tmp_path / "swept", model=own("Decoder"), sweep={"model.args.how": ["module", "sdpa"]}).cells
-    assert [cell.trials[0].slots > 0 for cell in cells] == [True, True]
+    assert [cell.trials[0].slots / len(cell.trials[0].step_ms) for cell in cells] == [2 * 64, 2 * 64]
     assert cells[0].group != cells[1].group
 
 
@@ -69,30 +70,37 @@ def test_a_lightning_module_keeps_its_step_and_its_optimizer_and_args_are_swept(
     [(own("Encoder"), "padded"), (own("Decoder"), "packed"), (own("Decoder", how="sdpa"), "padded")],
 )
 @pytest.mark.parametrize("backend", ["sdpa", "naive", "flex", "xformers", "flash_attn"])
+@pytest.mark.slow
 def test_unequal_lengths_compile_whole(model, batching, backend, device, tmp_path):
-    subject = subject_of(tmp_path, device, model=model, data=TEXT | {"batching": batching}, compile=WHOLE)
-    backend_or_skip(backend, subject.problems()[0])
-    subject.config = subject.config.model_copy(update={"attention": backend})
-    prepared = prepare(subject)
+    workload = workload_of(tmp_path, device, model=model, data=TEXT | {"batching": batching}, compile=WHOLE)
+    workload.config = workload.config.model_copy(update={"attention": backend})
+    installed(backend, device)
+    if backend == "flash_attn" and model == own("Encoder"):
+        with pytest.raises(UnavailableError, match="arbitrary masks"):
+            prepare_workload(workload)
+        return
+    prepared = prepare_workload(workload)
     assert prepared.compile.failed_guards == []
-    assert prepared.check.model <= 1
+    assert prepared.check.model > 0, "the model was compared with itself"
 
 
+@pytest.mark.slow
 def test_shapes_that_change_become_dynamic(tmp_path):
     data = {"name": f"{OWN}:signals", "args": {"lengths": list(range(20, 30))}}
-    record = prepare(subject_of(tmp_path, model=own("Perceiver"), data=data, compile=WHOLE)).compile
+    record = prepare_workload(workload_of(tmp_path, model=own("Perceiver"), data=data, compile=WHOLE)).compile
     assert (record.graph_breaks, record.recompiles) == (0, 1)
 
 
 @pytest.mark.parametrize("backend", ["sdpa", "flash_attn", "xformers", "torch_varlen", "flex"])
+@pytest.mark.slow
 def test_flash_attn_calls_go_to_the_backend(backend, device, tmp_path):
     config = {"model": f"{FLASH}:Flash", "data": f"{FLASH}:documents", "compile": "aot_eager"}
-    subject = subject_of(tmp_path, device, **config)
-    assert [sorted(problem.features) for problem in subject.problems()] == [["causal", "window"], ["causal", "packed"]]
-    backend_or_skip(backend, subject.problems()[0])
-    subject.config = subject.config.model_copy(update={"attention": backend})
-    prepared = prepare(subject)
-    assert prepared.check.model <= 1
+    workload = workload_of(tmp_path, device, **config)
+    assert [sorted(problem.features) for problem in workload.problems()] == [["causal", "window"], ["causal", "packed"]]
+    accepting(backend, workload.problems()[0])
+    workload.config = workload.config.model_copy(update={"attention": backend})
+    prepared = prepare_workload(workload)
+    assert prepared.check.model > 0, "the model was compared with itself"
     assert (prepared.compile.graph_breaks > 0) == (backend in ("sdpa", "flex")), (
         "only they need the lengths on the host"
     )
@@ -100,7 +108,7 @@ def test_flash_attn_calls_go_to_the_backend(backend, device, tmp_path):
 
 def test_a_soft_cap_in_a_flash_attn_call_is_refused(tmp_path):
     with pytest.raises(UnavailableError, match="softcap"):
-        subject_of(tmp_path, model={"name": f"{FLASH}:Flash", "args": {"softcap": 30.0}}, data=f"{FLASH}:documents")
+        workload_of(tmp_path, model={"name": f"{FLASH}:Flash", "args": {"softcap": 30.0}}, data=f"{FLASH}:documents")
 
 
 def test_flash_attn_aligns_a_causal_mask_to_the_last_query():
@@ -126,7 +134,7 @@ def test_flash_attn_aligns_a_causal_mask_to_the_last_query():
 def test_the_stand_in_takes_what_sdpa_takes(shapes, mask, options, backend):
     q, k, v = map(torch.randn, shapes)
     expected = scaled_dot_product_attention(q, k, v, mask, **options)
-    TARGET.router = Router(get_backend(backend))
+    redirect_to(Router(get_backend(backend)))
     torch.testing.assert_close(scaled_dot_product_attention(q, k, v, mask, **options), expected)
 
 
@@ -148,9 +156,10 @@ def test_the_stand_in_takes_what_sdpa_takes(shapes, mask, options, backend):
 )
 def test_what_cannot_be_used_says_why(model, data, message, tmp_path):
     with pytest.raises(InputError, match=message):
-        accepted_backend(subject_of(tmp_path, model=model, data=data))
+        accepted_backend(workload_of(tmp_path, model=model, data=data))
 
 
+@pytest.mark.slow
 def test_a_model_without_a_redirected_call_ends_the_run(tmp_path):
     with pytest.raises(InputError, match="no attention call"):
         by_backend(tiny_run(tmp_path / "run", model=own("Decoder", how="by hand")))
@@ -162,7 +171,7 @@ def test_a_file_in_a_package_can_import_relatively(tmp_path):
     (tmp_path / "models/__init__.py").touch()
     (tmp_path / "models/parts.py").write_text(OWN.read_text())
     (tmp_path / "models/nets/mine.py").write_text("from ..parts import Decoder as build")
-    assert subject_of(tmp_path, model=f"{tmp_path}/models/nets/mine.py:build", data=TEXT).problems()
+    assert workload_of(tmp_path, model=f"{tmp_path}/models/nets/mine.py:build", data=TEXT).problems()
 
 
 def test_the_module_by_itself_takes_lengths_and_survives_copying():

@@ -10,7 +10,7 @@ import yaml
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from attnbench.report import explanations
-from attnbench.report.advice import caveats, fit_commands, recommendations
+from attnbench.report.advice import fit_commands, recommendations, run_notes
 from attnbench.report.commands import training_grid
 from attnbench.report.html import charts
 from attnbench.report.html.palette import Look, looks
@@ -51,7 +51,7 @@ def _run(name: str, results: Results, backends: dict[str, Look]) -> dict[str, An
     curves = list(islice(charts.curves(results, backends), _CURVES + 1))
     findings = [[each.finding.kind, each.label, f"{each.finding.message}."] for each in explanations.findings(results)]
     failures = [
-        [", ".join(row.labels), *[table.title] * (len(ranked) > 1), row.cell.status, row.cell.reason or ""]
+        [", ".join(row.labels), *([table.title] if len(ranked) > 1 else []), row.cell.status, row.cell.reason or ""]
         for table in ranked
         for row in table.rows
         if not row.figures
@@ -73,21 +73,23 @@ def _run(name: str, results: Results, backends: dict[str, Look]) -> dict[str, An
         "name": name,
         "results": results,
         "groups": groups,
-        "notes": explanations.crossover_sentences(results) + caveats(results),
+        "notes": explanations.crossover_sentences(results) + run_notes(results),
         "curves": curves[:_CURVES],
         "charts_left_out": len(curves) > _CURVES or len(ranked) > _GROUPS_WITH_CHARTS,
         "training": training_grid(results),
         "losses": list(charts.losses(results, backends)),
         "matrix": explanations.compile_matrix(results),
         "findings": Grid("Findings", ["kind", "cell", "evidence"], findings),
-        "failures": Grid("Not measured", ["cell", *["group"] * (len(ranked) > 1), "status", "reason"], failures),
+        "failures": Grid(
+            "Not measured", ["cell", *(["group"] if len(ranked) > 1 else []), "status", "reason"], failures
+        ),
         "environment": Grid("Environment", ["", "value"], list(map(list, facts(results.environment).items()))),
         "config": yaml.safe_dump(results.config, sort_keys=False, default_flow_style=None, allow_unicode=True),
     }
 
 
 def _row(row: Row, table: Table) -> dict[str, Any]:
-    """With its bars, as percentages of the group's longest."""
+    """Give a row its bars, as percentages of the group's longest."""
     metrics = row.cell.metrics
     assert metrics
     low, high = (x / metrics.it_per_s for x in metrics.it_per_s_ci or (metrics.it_per_s,) * 2)

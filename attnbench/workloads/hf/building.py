@@ -22,15 +22,16 @@ def config_of(settings: HfSettings) -> Any:
     saved: dict[str, Any] = {"model_type": settings.id} if _is_a_type(settings) else _saved_config(settings.id)
     if saved.get("model_type") not in CONFIG_MAPPING:
         raise InputError(
-            f"model.id: transformers {transformers.__version__} has no model type {saved.get('model_type')!r}. "
-            "A model with code of its own can be built by a function in your own file"
+            f"transformers {transformers.__version__} has no model type {saved.get('model_type')!r}. "
+            "A model with code of its own can be built by a function in your own file",
+            key="model.id",
         )
     kind = CONFIG_MAPPING[saved["model_type"]]
     before = kind.from_dict(dict(saved))
     known = [*before.to_dict(), *kind.attribute_map]
     for key in settings.args:
         if not hasattr(before, key):
-            raise InputError(f"model.args.{key}: {kind.__name__} has no such key. {did_you_mean(key, known)}")
+            raise InputError(f"{kind.__name__} has no such key. {did_you_mean(key, known)}", key=f"model.args.{key}")
     # Given to the constructor and not set afterwards, so that sizes that follow from others follow.
     changed = {kind.attribute_map.get(key, key): value for key, value in settings.args.items()}
     layers_key = kind.attribute_map.get("num_hidden_layers", "num_hidden_layers")
@@ -41,7 +42,7 @@ def config_of(settings: HfSettings) -> Any:
     try:
         config = kind.from_dict(saved | changed)
     except Exception as error:  # its validators raise types of their own
-        raise InputError(f"model.args: {' '.join(str(error).split())}") from error
+        raise InputError(f"{' '.join(str(error).split())}", key="model.args") from error
     config.use_cache = False
     return config
 
@@ -52,21 +53,24 @@ def _is_a_type(settings: HfSettings) -> bool:
 
 def _saved_config(name: str) -> dict[str, Any]:
     if name.startswith((".", "/", "~")) and not Path(name).is_dir():
-        raise InputError(f"model.id: there is no folder {name}")
+        raise InputError(f"there is no folder {name}", key="model.id")
     try:
         return PreTrainedConfig.get_config_dict(name)[0]
     except (OSError, ValueError) as error:
-        raise InputError(f'model.id: cannot read the config of "{name}": {str(error).splitlines()[0]}') from error
+        raise InputError(f'cannot read the config of "{name}": {str(error).splitlines()[0]}', key="model.id") from error
 
 
 def task_of(settings: HfSettings, config: Any) -> str:
     possible = {task: head for task, head in _HEADS.items() if type(config) in head._model_mapping}
     if settings.task and settings.task not in possible:
-        raise InputError(f"model.task: {config.model_type} has no such head. It has: {', '.join(possible) or 'none'}")
+        raise InputError(
+            f"{config.model_type} has no such head. It has: {', '.join(possible) or 'none'}", key="model.task"
+        )
     if not possible:
         raise InputError(
-            f"model.id: {config.model_type} has none of the heads {', '.join(_HEADS)}. "
-            "Build it with its loss in a function of your own file"
+            f"{config.model_type} has none of the heads {', '.join(_HEADS)}. "
+            "Build it with its loss in a function of your own file",
+            key="model.id",
         )
     for task, head in possible.items():
         classes = head._model_mapping[type(config)]
@@ -88,5 +92,5 @@ def model_of(settings: HfSettings, config: Any, task: str) -> Any:
         return _HEADS[task].from_pretrained(settings.id, config=config, **options)
     except (OSError, RuntimeError) as error:
         raise InputError(
-            f'model.weights: cannot load those of "{settings.id}": {str(error).splitlines()[0]}'
+            f'cannot load those of "{settings.id}": {str(error).splitlines()[0]}', key="model.weights"
         ) from error

@@ -12,7 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.masking_utils import sdpa_mask
 
 from attnbench.attention.backend import UnavailableError
-from attnbench.attention.intercept.router import Documents, Router, attend_with_tensor
+from attnbench.attention.intercept.router import BatchPlans, Router, attend_with_tensor
 from attnbench.attention.lengths import Lengths
 
 _CANNOT_HONOUR = {"softcap": "a soft cap on its scores", "s_aux": "attention sinks", "sinks": "attention sinks"}
@@ -27,7 +27,7 @@ _numbers = count()
 class Described:
     """Travels to the layers in place of a mask tensor."""
 
-    def __init__(self, causal: bool, window: int | None, mask: Tensor | None, documents: Documents | None) -> None:
+    def __init__(self, causal: bool, window: int | None, mask: Tensor | None, documents: BatchPlans | None) -> None:
         self.causal, self.window, self.mask, self.documents = causal, window, mask, documents
 
 
@@ -140,7 +140,7 @@ def has_one_sequence(model: PreTrainedModel) -> bool:
 
 
 def lengths_in(inputs: dict[str, Any]) -> Lengths | None:
-    """From `attention_mask`, or else from `position_ids` that restart. None if that is no padding or packing."""
+    """Read a batch's lengths off `attention_mask` or `position_ids`. None if they say more than that."""
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
     tokens = next((x for name in ("input_ids", "inputs_embeds") if (x := inputs.get(name)) is not None), None)
     if tokens is None or (mask is not None and getattr(mask, "shape", None) != tokens.shape[:2]):

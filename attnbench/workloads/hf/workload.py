@@ -1,4 +1,4 @@
-"""A transformers model as a subject."""
+"""A transformers model as a workload."""
 
 import inspect
 from functools import cached_property, partial
@@ -17,11 +17,11 @@ from attnbench.errors import InputError
 from attnbench.workloads.hf.batches import Images, for_text
 from attnbench.workloads.hf.building import config_of, model_of, task_of
 from attnbench.workloads.hf.interface import Interface, lengths_in
-from attnbench.workloads.intercepted import ForeignSubject
+from attnbench.workloads.intercepted import InterceptedWorkload
 from attnbench.workloads.model import pieces_by_labels
 
 
-class HfSubject(ForeignSubject):
+class HfWorkload(InterceptedWorkload):
     @property
     def _settings(self) -> HfSettings:
         assert isinstance(self.config.model, HfSettings)
@@ -39,17 +39,17 @@ class HfSubject(ForeignSubject):
         with self.device:
             model = model_of(self._settings, self._their_config, self._task)
         if not model._can_set_attn_implementation():
-            raise InputError(f"model.id: {self.why_no_call()}")
+            raise InputError(self.why_no_call(), key="model.id")
         if self._task == "causal_lm" and model.loss_type is None:
             model.loss_type = "ForCausalLM"  # what it falls back to, with a warning that breaks the graph
         if self.config.train.checkpointing:
             if not model.supports_gradient_checkpointing:
-                raise InputError(f"train.checkpointing: {type(model).__name__} does not support it")
+                raise InputError(f"{type(model).__name__} does not support it", key="train.checkpointing")
             model.gradient_checkpointing_enable({"use_reentrant": False})
         self.interface = Interface(model, self.router)
         packable = self.interface.knows_documents and "position_ids" in inspect.signature(model.forward).parameters
         if self.config.data.batching == "packed" and not packable:
-            raise InputError(f"data.batching: {type(model).__name__} cannot be told where packed documents start")
+            raise InputError(f"{type(model).__name__} cannot be told where packed documents start", key="data.batching")
         return model  # type: ignore[no-any-return]
 
     def use(self, backend: Backend) -> None:
@@ -74,7 +74,9 @@ class HfSubject(ForeignSubject):
         text = self._their_config.get_text_config()
         positions = getattr(text, "max_position_embeddings", None)
         if positions and not getattr(text, "rope_parameters", None) and (data.seq_len or 0) > positions:
-            raise InputError(f"data.seq_len: {text.model_type} has {positions} positions, and a row has {data.seq_len}")
+            raise InputError(
+                f"{text.model_type} has {positions} positions, and a row has {data.seq_len}", key="data.seq_len"
+            )
         source = token_batches(
             data, text.vocab_size, "masked" if self._task == "masked_lm" else "next", seed, self.data_cache, split
         )
@@ -85,7 +87,9 @@ class HfSubject(ForeignSubject):
         plain = DataSettings(seq_len=DEFAULT_SEQ_LEN)
         for key in ("name", "seq_len", "batching"):
             if getattr(data, key) != getattr(plain, key):
-                raise InputError(f"data.{key}: an image model gets generated images, as large as model.args.image_size")
+                raise InputError(
+                    "an image model gets generated images, as large as model.args.image_size", key=f"data.{key}"
+                )
         vision = getattr(config, "vision_config", config)
         sizes = (getattr(vision, "image_size", 224), getattr(vision, "patch_size", 16))
         (height, width), (high, wide) = ((size, size) if isinstance(size, int) else size for size in sizes)

@@ -49,10 +49,12 @@ def test_a_planted_fault_is_wrong(name, label, reason, dtype, device):
 
 
 @pytest.mark.parametrize("label", [label for label in EXAMPLES if "linear" not in label])
+@pytest.mark.slow
 def test_the_faults_honest_twin_passes(label, device):
-    assert check_operator(get_backend("honest"), *example(label, torch.bfloat16, device)) <= 1
+    check_operator(get_backend("honest"), *example(label, torch.bfloat16, device))
 
 
+@pytest.mark.slow
 def test_one_dropped_key_in_thousands_is_found(device):
     problem, _ = example("full", torch.bfloat16, device)
     with pytest.raises(WrongError, match=r"the output (shows another mask: in row 0, query 0 misses key 1999|is off)"):
@@ -60,14 +62,14 @@ def test_one_dropped_key_in_thousands_is_found(device):
 
 
 def test_the_probe_alone_names_a_missing_key(device, monkeypatch):
-    monkeypatch.setattr("attnbench.attention.check.check_values", lambda bench: 0.0)
+    monkeypatch.setattr("attnbench.attention.check.check_values", lambda case: 0.0)
     with pytest.raises(WrongError, match="in row 0, query 70 wrongly sees key 0"):
         check_operator(get_backend("window_off_by_one"), *example("causal window", torch.float32, device))
 
 
 def test_the_models_strides_are_used(device):
     problem, lengths = example("causal", torch.float32, device)
-    assert check_operator(get_backend("assumes_contiguous"), problem, lengths) <= 1
+    check_operator(get_backend("assumes_contiguous"), problem, lengths)
     with pytest.raises(WrongError):
         check_operator(get_backend("assumes_contiguous"), problem, lengths, strides=((197 * 768, 768, 64, 1),) * 3)
 
@@ -88,6 +90,6 @@ def test_a_fault_in_the_last_part_is_found(device, monkeypatch):
     arguments = (get_backend("documents_leak"), problem, Lengths.packed([[50], [50], [20, 30]], 50))
     with pytest.raises(WrongError, match="the output is off"):
         check_operator(*arguments)
-    monkeypatch.setattr("attnbench.attention.check.check_values", lambda bench: 0.0)
+    monkeypatch.setattr("attnbench.attention.check.check_values", lambda case: 0.0)
     with pytest.raises(WrongError, match="in row 2, query 20 wrongly sees key 0"):
         check_operator(*arguments)

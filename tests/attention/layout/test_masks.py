@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from attnbench.attention import Lengths, Neighborhood, Pattern
+from attnbench.attention.backends import varlen
 from attnbench.attention.check.oracle import Visibility
 from attnbench.attention.flops import score_pairs
-from attnbench.attention.layout import varlen
 from attnbench.attention.layout.block_mask import BLOCK, block_mask, tile_order
 from attnbench.attention.layout.masks import dense_mask
 from attnbench.attention.layout.order import Order
@@ -88,7 +88,7 @@ def test_block_masks(case):
     assert read.any(-1).all()
     if pattern.neighborhood:
         order = tile_order(pattern.neighborhood, lengths, CPU)
-        assert not read[0][:, order.filler[0]].any()
+        assert not read[0][:, order.padding[0]].any()
         read = read[:, order.homes[0]][:, :, order.homes[0]]
     assert torch.equal(read[real], seen[real])
 
@@ -109,7 +109,7 @@ def test_unpadding_keeps_every_token_and_offsets_cover_every_slot(case):
     tokens = torch.arange(1, lengths.slots + 1).view(real.shape) * real
     entered = order.enter(tokens, fill=0)
     assert torch.equal(order.leave(entered)[real], tokens[real])
-    sizes = varlen.offsets(lengths, order, CPU).diff().tolist()
+    sizes = varlen.cu_seqlens(lengths, order, CPU).diff().tolist()
     assert max(sizes) <= lengths.width
     documents = [part for part in entered.flatten().split(sizes) if part.any()]
     assert [len(part) for part in documents] == lengths.documents

@@ -1,4 +1,4 @@
-"""A run's progress on standard error: a live bar in a terminal, one line an event in a log."""
+"""What a run tells whoever is watching: a live bar in a terminal, or one line an event in a log."""
 
 import time
 from typing import Self
@@ -10,7 +10,25 @@ from rich.progress import Progress as Bars
 from attnbench.report.labels import CellNames, printable
 from attnbench.report.terminal import say
 from attnbench.results.record import Cell
-from attnbench.runner.progress import Progress
+
+
+class Progress:
+    """The events of a run. This class ignores them all."""
+
+    def planned(self, cells: list[Cell]) -> None:
+        pass
+
+    def stage(self, title: str, total: int | None = None) -> None:
+        pass
+
+    def finished(self, cell: Cell, outcome: str) -> None:
+        pass
+
+    def reached(self, cell: Cell, step: int, outcome: str) -> None:
+        pass
+
+    def note(self, text: str) -> None:
+        pass
 
 
 class TerminalProgress(Progress):

@@ -1,4 +1,4 @@
-"""What the variable-length kernels share: taking padding out, and the offsets of documents."""
+"""What the variable-length kernels share: taking padding out, and the cu_seqlens of documents."""
 
 from dataclasses import replace
 from itertools import accumulate
@@ -24,7 +24,7 @@ def unpad(lengths: Lengths, device: torch.device) -> Order:
     sources = torch.full((1, max(step, _round_up(lengths.tokens, step))), -1)
     sources[0, : lengths.tokens] = real_tokens(lengths).flatten().nonzero()[:, 0]
     order = gathered(sources, lengths, device)
-    for changing in (order.sources, order.filler):
+    for changing in (order.sources, order.padding):
         torch._dynamo.maybe_mark_dynamic(changing, 1)
     return order
 
@@ -32,17 +32,19 @@ def unpad(lengths: Lengths, device: torch.device) -> Order:
 def boundaries(lengths: Lengths, order: Order) -> list[int]:
     """Where documents start in the flattened batch, and where the last one ends.
 
-    Filler forms documents of its own, none longer than a row, since kernels leave rows outside the offsets unwritten.
+    Padding forms documents of its own, none longer than a row, since kernels leave rows outside cu_seqlens unwritten.
     """
     if isinstance(order, Gathered):
         whole_rows, rest = divmod(order.sources.numel() - lengths.tokens, lengths.width)
-        sizes = lengths.documents + [lengths.width] * whole_rows + [rest] * (rest > 0)
+        sizes = lengths.documents + [lengths.width] * whole_rows
+        if rest:
+            sizes.append(rest)
     else:
         sizes = [size for size, _ in lengths.segments()]
     return [0, *accumulate(sizes)]
 
 
-def offsets(lengths: Lengths, order: Order, device: torch.device, *, spare: bool = True) -> Tensor:
+def cu_seqlens(lengths: Lengths, order: Order, device: torch.device, *, spare: bool = True) -> Tensor:
     """`boundaries` as int32 on the device; with `spare`, followed by empty documents up to a round number."""
     bounds = boundaries(lengths, order)
     changing = lengths.batching != "fixed"
@@ -55,14 +57,16 @@ def offsets(lengths: Lengths, order: Order, device: torch.device, *, spare: bool
 
 
 def planned(plan: Plan, lengths: Lengths, device: torch.device, *, spare: bool = True) -> Plan:
-    """With its offsets, and with the padding taken out of another sequence's keys."""
-    plan = replace(plan, offsets=offsets(lengths, plan.order, device, spare=spare))
+    """Give a plan its cu_seqlens, and take the padding out of another sequence's keys."""
+    plan = plan.with_documents(cu_seqlens(lengths, plan.order, device, spare=spare), lengths.width)
     if not lengths.key_lengths:
         return plan
-    # No filler here, since no query would take it: its gradients would stay unwritten.
+    # No padding here, since no query would take it: its gradients would stay unwritten.
     keys = lengths.of_keys
     order = gathered(real_tokens(keys).flatten().nonzero().T, keys, device)
-    return replace(plan, key_order=order, key_offsets=offsets(keys, order, device, spare=False), max_keys=keys.width)
+    return replace(
+        plan, key_order=order, cu_seqlens_k=cu_seqlens(keys, order, device, spare=False), max_seqlen_k=keys.width
+    )
 
 
 def _round_up(value: int, step: int) -> int:

@@ -1,16 +1,10 @@
-"""A GPU as NVML sees it, from outside of CUDA, and the lock that keeps two runs from sharing it."""
+"""A GPU as NVML sees it, from outside of CUDA. Free of torch."""
 
-import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import pynvml
-from filelock import FileLock, Timeout
-
-from attnbench.runner.progress import Progress
 
 _QUIET_PERCENT = 10  # a desktop's compositor stays below this
 # Utilisation is averaged over up to a second, so our own work lingers in it.
@@ -80,20 +74,3 @@ class Gpus:
 
     def foreign_load(self) -> int:
         return max(gpu.foreign_load() for gpu in self.all)
-
-
-# Not TMPDIR, which schedulers make private to each job.
-_SHARED = Path("/tmp") if Path("/tmp").is_dir() else Path(tempfile.gettempdir())
-
-
-@contextmanager
-def locked(uuids: Iterable[str], progress: Progress) -> Iterator[None]:
-    with ExitStack() as held:
-        for uuid in sorted(uuids):  # in one order for all, so that no two runs wait for each other
-            lock = FileLock(_SHARED / f"attnbench-{uuid}.lock", mode=0o666)
-            try:
-                held.enter_context(lock.acquire(timeout=0))
-            except Timeout:
-                progress.note("Waiting for another run to finish with this GPU.")
-                held.enter_context(lock.acquire())
-        yield

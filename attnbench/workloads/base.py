@@ -1,0 +1,86 @@
+"""All that timing and profiling need of what they measure."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from attnbench.attention.backend import Backend
+from attnbench.attention.problem import Call
+from attnbench.attention.registry import get_backend
+from attnbench.config.schema import CellConfig
+from attnbench.loop.distributed import Ranks
+from attnbench.loop.precision import PRECISIONS
+
+
+@dataclass(frozen=True)
+class Work:
+    """What some steps got done on this rank."""
+
+    tokens: int  # real ones
+    slots: int  # with padding
+    flops: float | None = None
+    data_seconds: float = 0.0  # spent in the loader
+
+
+class Workload(ABC):
+    """Something that makes steps and calls attention in them.
+
+    The three abstract methods are enough to time and profile it. Each of the others adds a figure or a finding.
+    """
+
+    is_attention_alone = False  # its steps hold nothing else, so attention needs no timing of its own
+
+    def __init__(self, config: CellConfig, device: torch.device, ranks: Ranks | None = None) -> None:
+        self.config, self.device, self.ranks = config, device, ranks or Ranks()
+        self.precision = PRECISIONS[config.precision]
+        self.backward = config.pass_ != "forward"
+
+    @cached_property
+    def backend(self) -> Backend:
+        """The backend that the cell names, with its options."""
+        return get_backend(self.config.attention).with_options(**self.config.backend_options)
+
+    @abstractmethod
+    def run(self, steps: Iterator[None]) -> None:
+        """Make one step each time that `steps` yields. `phases.begin` tells a profile of its parts."""
+
+    @abstractmethod
+    def attention_calls(self) -> list[Call]:
+        """List the calls of one typical forward pass."""
+
+    @abstractmethod
+    def work(self, steps: int) -> Work:
+        """Count what the latest steps got done."""
+
+    def open_batches(self, seed: int) -> Callable[[], None]:
+        """Get the batches of this seed ready. Calling the result makes the steps take them."""
+        return lambda: None
+
+    @property
+    def starting_steps(self) -> int:
+        """How many steps it takes until the compiled code is loaded and all that lasts is allocated."""
+        return 2
+
+    @property
+    def last_loss(self) -> Tensor | None:
+        return None
+
+    def weights(self) -> list[Tensor]:
+        """List the parameters and the buffers."""
+        return []
+
+    def optimizers(self) -> Sequence[Optimizer]:
+        return ()
+
+    def held_bytes(self) -> tuple[int, int]:
+        """Count the inputs that are made beforehand: one step's bytes, and those that only wait for their turn."""
+        return 0, 0
+
+    def spare_forward_pass(self) -> Callable[[], object] | None:
+        """A forward pass that changes nothing, if the workload can make one."""
+        return None

@@ -1,0 +1,61 @@
+"""Timing and profiling need only a workload's steps, its attention calls and its tokens."""
+
+import gc
+
+import torch
+
+from attnbench.attention.backend import attend
+from attnbench.attention.lengths import Lengths
+from attnbench.attention.pattern import Pattern
+from attnbench.attention.problem import Call, Problem
+from attnbench.config.schema import MeasureSettings
+from attnbench.timing.trial import time_workload
+from attnbench.workers.messages import Task, TrialJob, Workplace
+from attnbench.workloads.base import Work, Workload
+from tests.helpers import CPU, cells_of
+
+
+class Bare(Workload):
+    """No model, no batches, no optimizer and no FLOPs."""
+
+    call = Call(Problem(Pattern(causal=True), 2, 2, 16, 16), Lengths.fixed(2, 32), count=3)
+
+    def run(self, steps):
+        plan, self.made = self.backend.plan(self.call.problem, self.call.lengths), 0
+        for _ in steps:
+            x = torch.randn(2, 32, 2, 16, requires_grad=True)
+            for _ in range(3):
+                x = attend(x, x, x, plan)
+            x.sum().backward()
+            self.made += 1
+
+    def attention_calls(self):
+        return [self.call]
+
+    def work(self, steps):
+        return Work(tokens=60 * steps, slots=64 * steps)
+
+
+class Listener(list):
+    send = list.append
+
+    def recv(self):
+        """Every gate is open."""
+
+
+def test_a_workload_of_steps_calls_and_tokens_is_timed_and_profiled(monkeypatch):
+    monkeypatch.setattr(gc, "freeze", lambda: None)  # it is meant for a process that ends with its trial
+    (cell,) = cells_of({"model": "gpt2"})
+    workload, said = Bare(cell.config, CPU), Listener()
+    measure = MeasureSettings(seconds=0.001, min_steps=4)
+    time_workload(
+        workload, TrialJob(Task.TRIAL, Workplace("cpu"), "id", cell.config, None, measure, 0, True, None), said
+    )
+    *_, trial, profiled = said
+    steps = len(trial.step_ms)
+    assert 4 <= steps < workload.made
+    assert (trial.tokens, trial.slots, trial.flops, trial.loss) == (60 * steps, 64 * steps, None, None)
+    assert (profiled.family, profiled.profile.fallback) == ("CPU flash", None)
+    assert profiled.profile.attention_ms is not None
+    assert profiled.profile.phases_ms.keys() == {"forward"}
+    assert profiled.memory.peak_bytes >= 2 * 32 * 2 * 16 * 4
