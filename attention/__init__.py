@@ -8,7 +8,8 @@ if __name__ != "attnbench.attention":
     raise ImportError(f"import this package as `attnbench.attention`, not as `{__name__}`")
 
 if TYPE_CHECKING:
-    from attnbench.attention.backend import Kernels, Library, Option, Plan
+    from attnbench.attention.backend import Kernels, Library, Plan
+    from attnbench.attention.catalog import Option
     from attnbench.attention.lengths import Lengths
     from attnbench.attention.module import Attention, use
     from attnbench.attention.pattern import Buckets, Neighborhood, Pattern
@@ -35,7 +36,7 @@ _HOMES = {
     "Lengths": "lengths",
     "Library": "backend",
     "Neighborhood": "pattern",
-    "Option": "backend",
+    "Option": "catalog",
     "Pattern": "pattern",
     "Plan": "backend",
     "register": "registry",

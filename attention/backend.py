@@ -7,6 +7,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from importlib import import_module, metadata
+from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 from types import MappingProxyType
@@ -15,6 +16,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
+from attnbench.attention.catalog import Option, checked_options
 from attnbench.attention.layout.bias import bucket_of_distance, dense_bias
 from attnbench.attention.layout.order import Order
 from attnbench.attention.lengths import Lengths
@@ -103,6 +105,15 @@ class Library:
     install: str  # the command
     note: str = ""  # what else someone who installs it should know, for the docs
 
+    def is_present(self) -> bool:
+        """Whether its module's file is there. Nothing is imported, since a parent package may be another's."""
+        name, *inner = self.module.split(".")
+        spec = find_spec(name)
+        for part in inner:
+            folders = spec and spec.submodule_search_locations
+            spec = PathFinder.find_spec(part, list(folders)) if folders else None
+        return spec is not None
+
     def version(self) -> str | None:
         try:
             return metadata.version(self.name)
@@ -121,15 +132,6 @@ class Kernels:
 
 
 @dataclass(frozen=True)
-class Option:
-    """A setting of one backend."""
-
-    kind: type  # bool, int, float, str, or tuple for one whole number an axis
-    meaning: str
-    default: Any = None  # None leaves the choice to the backend
-
-
-@dataclass(frozen=True)
 class Limits:
     """What a backend can do. A feature that it does not list is refused."""
 
@@ -140,10 +142,14 @@ class Limits:
     head_dim_multiple: int = 1
     equal_head_dims: bool = False  # of q and v
     capability: tuple[int, int] = (0, 0)  # the oldest CUDA card
+    newest_capability: tuple[int, int] | None = None
 
     @property
     def features(self) -> frozenset[str]:
         return frozenset().union(*self.supports.values())
+
+    def runs_on(self, capability: tuple[int, int]) -> bool:
+        return self.capability <= capability <= (self.newest_capability or capability)
 
     def refuse_anywhere(self, problem: Problem) -> list[str]:
         if self.only and self.only not in problem.features:
@@ -158,8 +164,10 @@ class Limits:
         dims = (problem.qk_dim, problem.v_dim)
         if device == "cuda" and self.half_on_cuda and not problem.half:
             reasons.append("it needs bf16 or fp16")
-        if device == "cuda" and torch.cuda.get_device_capability(problem.device) < self.capability:
-            reasons.append("it needs a card of compute capability {}.{} or newer".format(*self.capability))
+        if device == "cuda" and not self.runs_on(torch.cuda.get_device_capability(problem.device)):
+            oldest, newest = ("{}.{}".format(*x) if x else "" for x in (self.capability, self.newest_capability))
+            cards = oldest if oldest == newest else f"{oldest} to {newest}" if newest else f"{oldest} or newer"
+            reasons.append(f"it needs a card of compute capability {cards}")
         if self.max_head_dim and max(dims) > self.max_head_dim:
             reasons.append(f"its heads hold at most {self.max_head_dim} channels, not {max(dims)}")
         if any(dim % self.head_dim_multiple for dim in dims):
@@ -184,6 +192,8 @@ class Backend(ABC):
     kernels: Sequence[Kernels] | None = None  # the families that it may launch; None if it cannot know
     options: Mapping[str, Option] = MappingProxyType({})
     computes_in_fp32 = False  # whatever the inputs' dtype; its rows then say so
+    often_fastest = False  # a ranking without it says so, where it could have run
+    under_max_autotune = False  # set for a cell whose compiler tries out tile sizes by itself
     tunes_itself = False  # it times its own kernels at first use, and keeps the fastest
     fallback_hint: str | None = None  # what to try when it ran other kernels than its own
     state_holds_shapes = True  # False if the `state` of a plan for whole rows serves any number of rows and tokens
@@ -191,14 +201,8 @@ class Backend(ABC):
 
     def with_options(self, **chosen: Any) -> Self:
         """A copy with these options set."""
-        for name, value in chosen.items():
-            if name not in self.options:
-                raise ValueError(f"{self.name} has no option {name}. It has: {', '.join(self.options) or 'none'}")
-            kind = self.options[name].kind
-            if type(value) is not kind and (kind, type(value)) != (float, int):
-                raise ValueError(f"{self.name}'s option {name} takes a {kind.__name__}, not {value!r}")
         changed = copy(self)
-        changed._chosen = {**self._chosen, **chosen}
+        changed._chosen = {**self._chosen, **checked_options(self.name, self.options, chosen)}
         return changed
 
     def option(self, name: str) -> Any:
@@ -214,17 +218,31 @@ class Backend(ABC):
         """Import the library, or raise UnavailableError."""
         if not (library := self.library):
             return
-        if find_spec(library.module.partition(".")[0]) is None:
+        if not self.is_installed():
             needs_gpu = "" if "cpu" in self.limits.supports else " (it needs a CUDA GPU)"
-            raise UnavailableError("missing", f"{library.name} is not installed{needs_gpu}: {library.install}")
+            raise UnavailableError("missing", f"{library.name} is not installed{needs_gpu}: {self.install_command()}")
         try:
             import_module(library.module)
         except Exception as error:
-            raise UnavailableError(
-                "broken",
-                f"{library.name} does not load ({type(error).__name__}: {error}). "
-                f"Reinstall it for torch {torch.__version__}: {library.install}",
-            ) from error
+            cause = f"{library.name} does not load ({type(error).__name__}: {error})"
+            raise UnavailableError("broken", f"{cause}. {self.repair_advice()}") from error
+
+    def is_installed(self) -> bool:
+        return self.library is None or self.library.is_present()
+
+    def install_command(self) -> str:
+        """The library's command, as this machine needs it."""
+        assert self.library
+        return self.library.install
+
+    def repair_advice(self) -> str:
+        # Without these flags pip would find it installed, or take the same build from its cache.
+        again = "pip install --force-reinstall --no-deps --no-cache-dir"
+        return f"Reinstall it for torch {torch.__version__}: {self.install_command().replace('pip install', again, 1)}"
+
+    def compilations(self) -> int:
+        """How many kernels its library has built or loaded in this process, apart from torch.compile."""
+        return 0
 
     def require(self, problem: Problem) -> None:
         """Raise UnavailableError unless this can compute `problem` here."""
@@ -291,10 +309,27 @@ class Backend(ABC):
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         """[batch, tokens, heads, head_dim] in and out, in the plan's order."""
 
+    def call_packed(self, qkv: Tensor, kv_heads: int, plan: Plan) -> Tensor:
+        """As `call`, for one projection with the heads of q, k and v side by side.
+
+        A library that takes this writes one gradient in place. Otherwise the three are copied together.
+        """
+        q, k, v = split_heads(qkv, kv_heads)
+        return self.call(q, k, v, plan)
+
+
+def split_heads(qkv: Tensor, kv_heads: int) -> tuple[Tensor, ...]:
+    return qkv.split([qkv.shape[-2] - 2 * kv_heads, kv_heads, kv_heads], dim=-2)  # type: ignore[no-any-return]
+
 
 def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, **operands: Tensor | None) -> Tensor:
     """One whole call, on tensors that are in the plan's order."""
     return plan.backend.call(q, k, v, plan.bind(**operands))
+
+
+def attend_packed(q: Tensor, k: Tensor, v: Tensor, plan: Plan, **operands: Tensor | None) -> Tensor:
+    """As `attend`, by way of the backend's call for one projection."""
+    return plan.backend.call_packed(torch.cat([q, k, v], dim=2), k.shape[2], plan.bind(**operands))
 
 
 def attend_in_order(q: Tensor, k: Tensor, v: Tensor, plan: Plan, **operands: Tensor | None) -> Tensor:
@@ -309,6 +344,7 @@ def repeat_kv(x: Tensor, heads: int) -> Tensor:
     return x if groups == 1 else x[:, :, :, None].expand(-1, -1, -1, groups, -1).flatten(2, 3)
 
 
+_MAX_SEQLENS = 3  # values below the row's width, each of which can cost a graph
 _SHAPES = 8  # of rows without documents, as in a model whose stages have different lengths
 
 
@@ -321,14 +357,22 @@ class Planner:
         self._for_rows = lru_cache(maxsize=_SHAPES)(self._plan)
         # Documents seldom come again, and a dense mask is large.
         self._for_documents: dict[Problem, tuple[Lengths, Plan]] = {}
+        self._max_seqlens: set[int] = set()
 
     def __call__(self, problem: Problem, lengths: Lengths) -> Plan:
         if lengths.batching == "fixed":
             return self._for_rows(problem, lengths)
         latest = self._for_documents.get(problem)
         if latest is None or latest[0] != lengths:
-            latest = self._for_documents[problem] = (lengths, self._plan(problem, lengths))
+            latest = self._for_documents[problem] = (lengths, self._plan(problem, self._in_few_steps(lengths)))
         return latest[1]
+
+    def _in_few_steps(self, lengths: Lengths) -> Lengths:
+        """The first values of `max_seqlen` are granted. Later batches take the next one up, or the row's width."""
+        wanted = lengths.max_seqlen
+        if wanted < lengths.width and len(self._max_seqlens) < _MAX_SEQLENS:
+            self._max_seqlens.add(wanted)
+        return replace(lengths, bound=min([lengths.width, *(step for step in self._max_seqlens if step >= wanted)]))
 
     def _plan(self, problem: Problem, lengths: Lengths) -> Plan:
         self._require(problem)

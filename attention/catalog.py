@@ -1,7 +1,9 @@
-"""The names of the backends, known without importing torch."""
+"""The names of the backends and the form of their options, known without importing torch."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from difflib import get_close_matches
+from typing import Any
 
 ENTRY_POINT_GROUP = "attnbench.backends"
 
@@ -16,7 +18,10 @@ BUILT_IN = {
     "nested": "torch_varlen",
     "torch_varlen": "torch_varlen",
     "flex": "flex",
+    "flex_flash": "flex",
     "flash_attn": "flash_attn",
+    "flash_attn_3": "flash_attn_3",
+    "flash_attn_4": "flash_attn_4",
     "xformers": "xformers",
     "natten": "natten",
     "natten_cutlass": "natten",
@@ -28,8 +33,41 @@ BUILT_IN = {
     "fused_linear": "fused",
 }
 
-# Kernels that have no backend, by the first number of the compute capability that they need.
-NOT_BUILT_IN = {9: "FlashAttention 3 and 4", 10: "FlashAttention 4"}
+# Names that the first release left free. A plugin that has one of them keeps it.
+YIELDS_TO_PLUGINS = frozenset({"flash_attn_3", "flash_attn_4", "flex_flash", "as_is", "best"})
+
+_KINDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    tuple: "a list of whole numbers",
+}
+
+
+@dataclass(frozen=True)
+class Option:
+    """A setting of one backend."""
+
+    kind: type  # bool, int, float, str, or tuple for one whole number an axis
+    meaning: str
+    default: Any = None  # None leaves the choice to the backend
+
+
+def checked_options(backend: str, known: Mapping[str, Option], chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values as the backend reads them, or raise ValueError."""
+    values = {}
+    for name, value in chosen.items():
+        if name not in known:
+            raise ValueError(f"{backend} has no option {name}. It has: {', '.join(known) or 'none'}")
+        kind = known[name].kind
+        fits = type(value) is kind or (kind is float and type(value) is int)
+        if kind is tuple:
+            fits = isinstance(value, list | tuple) and bool(value) and all(type(x) is int and x > 0 for x in value)
+        if not fits:
+            raise ValueError(f"{backend}'s option {name} takes {_KINDS.get(kind, kind.__name__)}, not {value!r}")
+        values[name] = kind(value)
+    return values
 
 
 def unknown_backend(name: str, known: Iterable[str]) -> str:

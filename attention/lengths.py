@@ -1,10 +1,12 @@
 """Where the documents of a batch lie. Kept on the host, and never read inside a compiled graph."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 Batching = Literal["fixed", "padded", "packed"]
+
+_LEAST_MAX_SEQLEN = 128  # one tile of a kernel, so a lower bound would gain nothing
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,7 @@ class Lengths:
     batching: Batching
     key_width: int | None = None  # where the keys are another sequence than the queries
     key_lengths: tuple[int, ...] | None = None  # and are padded: how many of each row's are real
+    bound: int | None = field(default=None, compare=False)  # a larger `max_seqlen`, for the sake of fewer graphs
 
     def __post_init__(self) -> None:
         if not self.rows or self.width < 1:
@@ -64,6 +67,12 @@ class Lengths:
     @property
     def documents(self) -> list[int]:
         return [length for row in self.rows for length in row if length]
+
+    @property
+    def max_seqlen(self) -> int:
+        """A bound on the documents' lengths. Varlen kernels launch work for this many tokens of every document."""
+        longest = max(_LEAST_MAX_SEQLEN, *(max(row, default=0) for row in self.rows))
+        return self.bound or min(self.width, 1 << (longest - 1).bit_length())
 
     def segments(self) -> Iterator[tuple[int, bool]]:
         """The length of each document and of each run of padding, row after row, and whether it is real."""

@@ -39,9 +39,14 @@ class Attention(nn.Module):
             return self.router.attend(q, k, v, pattern, documents=documents, **operands)
         if lengths is not None or any(x is not None for x in operands.values()):
             raise ValueError("a plan already holds its lengths, bias and mask")
-        if plan.dropout and not self.training:
-            plan = replace(plan, dropout=0.0)
-        return plan.backend.call(q, k, v, plan)
+        return plan.backend.call(q, k, v, self._in_this_mode(plan))
+
+    def packed(self, qkv: Tensor, kv_heads: int, plan: Plan) -> Tensor:
+        """As `forward` with a plan, for one projection with the heads of q, k and v side by side."""
+        return plan.backend.call_packed(qkv, kv_heads, self._in_this_mode(plan))
+
+    def _in_this_mode(self, plan: Plan) -> Plan:
+        return replace(plan, dropout=0.0) if plan.dropout and not self.training else plan
 
     def extra_repr(self) -> str:
         return f"{self.pattern}, backend={self.router.backend.name}"

@@ -104,6 +104,7 @@ class Call:
     strides: Strides = ()  # of q, k and v; empty where they are contiguous
     count: int = 1  # in one forward pass
     bounds: Bounds = "plan"
+    packed: bool = False  # q, k and v come as one tensor
 
     @property
     def shares_plan(self) -> bool:

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from attnbench.attention.backend import Backend, Kernels, Library, Limits, Option, Plan, UnavailableError
+from attnbench.attention.backend import Backend, Kernels, Library, Limits, Plan, UnavailableError
 from attnbench.attention.backends import varlen
 from attnbench.attention.bypass import call_plugin
-from attnbench.attention.catalog import BUILT_IN, ENTRY_POINT_GROUP, unknown_backend
+from attnbench.attention.catalog import BUILT_IN, ENTRY_POINT_GROUP, YIELDS_TO_PLUGINS, Option, unknown_backend
 from attnbench.attention.layout.masks import dense_mask
 from attnbench.attention.layout.order import Order
 from attnbench.attention.lengths import Lengths
@@ -71,6 +71,7 @@ def register(
     head_dim_multiple: int = 1,
     equal_head_dims: bool = False,
     capability: tuple[int, int] = (0, 0),
+    newest_capability: tuple[int, int] | None = None,
     library: Library | None = None,
     kernels: Iterable[Kernels] | None = None,
     options: Mapping[str, Option] | None = None,
@@ -84,7 +85,7 @@ def register(
     """Make `function(q, k, v, plan)` a backend.
 
     `supports` names what it does beyond plain, full softmax attention, for all devices or for "cpu" and "cuda" each.
-    Anything else is refused. The keywords up to `capability` are the fields of `Limits`, and those up to
+    Anything else is refused. The keywords before `library` are the fields of `Limits`, and those up to
     `fallback_hint` are the attributes of `Backend`. With `unpads`, padded batches come as one row without the padding.
     `refuse` gives further reasons against a problem. `prepare` runs outside the graph, and its result is `plan.state`.
     """
@@ -93,12 +94,14 @@ def register(
     if only is not None and not isinstance(only, str):
         (only,) = only  # written like `supports`, as a set of one
     features = _features_by_device(name, supports, only)
-    limits = Limits(features, only, half_on_cuda, max_head_dim, head_dim_multiple, equal_head_dims, capability)
+    limits = Limits(
+        features, only, half_on_cuda, max_head_dim, head_dim_multiple, equal_head_dims, capability, newest_capability
+    )
     if unpads and (limits.features & {"mask", "bias"}):
         raise ValueError(f'backend "{name}" unpads, so it cannot take a mask or a bias: those are for padded rows')
 
     def add(function: Function) -> Function:
-        if name in BUILT_IN or name in _registered:
+        if name in _registered or (name in BUILT_IN and name not in YIELDS_TO_PLUGINS):
             raise ValueError(f'there already is a backend named "{name}"')
         backend = FunctionBackend(name, function, _Hooks(refuse, _unpadded if unpads else None, prepare))
         backend.limits, backend.library, backend.options = limits, library, dict(options or {})
@@ -135,17 +138,26 @@ def _features_by_device(
 
 def known_backends() -> list[Backend]:
     """The built-in backends and those registered so far. A package's are only loaded once they are asked for."""
-    return [get_backend(name) for name in dict.fromkeys([*BUILT_IN, *_registered])]
+    return [*map(built_in_backend, BUILT_IN), *_registered.values()]
 
 
 def backend_names() -> list[str]:
     return list(dict.fromkeys([*BUILT_IN, *sorted(entry_points(group=ENTRY_POINT_GROUP).names), *_registered]))
 
 
+def built_in_backend(name: str) -> Backend:
+    backends: list[Backend] = import_module(f"attnbench.attention.backends.{BUILT_IN[name]}").BACKENDS
+    return next(backend for backend in backends if backend.name == name)
+
+
+def is_taken_by_a_plugin(name: str) -> bool:
+    """Whether a plugin has a name that would otherwise mean something of attnbench's own."""
+    return name in YIELDS_TO_PLUGINS and (name in _registered or name in entry_points(group=ENTRY_POINT_GROUP).names)
+
+
 def get_backend(name: str) -> Backend:
-    if name in BUILT_IN:
-        backends: list[Backend] = import_module(f"attnbench.attention.backends.{BUILT_IN[name]}").BACKENDS
-        return next(backend for backend in backends if backend.name == name)
+    if name in BUILT_IN and not is_taken_by_a_plugin(name):
+        return built_in_backend(name)
     if name not in _registered:
         _load_entry_point(name)
     return _registered[name]

@@ -73,7 +73,9 @@ def function_named(name: str, section: str) -> Callable[..., Any]:
     try:
         module = run_file(Path(file))
     except InputError as error:
-        if not (isinstance(cause := error.__cause__, ImportError) and cause.name == "flash_attn"):
+        if not (
+            isinstance(cause := error.__cause__, ImportError) and (cause.name or "").partition(".")[0] == "flash_attn"
+        ):
             raise
         with importable():
             module = run_file(Path(file))

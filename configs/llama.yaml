@@ -12,7 +12,7 @@ model:
     tie_word_embeddings: true
 data: {name: text, batch_size: 1, seq_len: 8192, batching: packed}
 sweep:
-  attention: [sdpa, flex, flash_attn, torch_varlen, nested, xformers]
+  attention: [sdpa, flex, flex_flash, flash_attn, flash_attn_3, flash_attn_4, torch_varlen, nested, xformers]
 
 on_cpu:
   model.args:

@@ -2,7 +2,7 @@
 model: {name: gpt2, preset: small, layers: 6}
 data: {name: text, batch_size: 4, seq_len: 1024}
 sweep:
-  attention: [sdpa, sdpa_flash, sdpa_efficient, naive, flash_attn, xformers]
+  attention: [sdpa, sdpa_flash, sdpa_efficient, naive, flash_attn, flash_attn_3, flash_attn_4, xformers]
 
 on_cpu:
   model: {preset: tiny, layers: 1}

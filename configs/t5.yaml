@@ -7,6 +7,8 @@ sweep:
   compile: [eager, inductor]
   add:
     - {model.position: rope, attention: flash_attn}
+    - {model.position: rope, attention: flash_attn_3}
+    - {model.position: rope, attention: flash_attn_4}
 baseline: {attention: sdpa, compile: eager, model.position: bias}
 
 on_cpu:

@@ -2,7 +2,7 @@
 model: {name: video, preset: base, layers: 4}
 data: {batch_size: 4}
 sweep:
-  attention: [natten, natten_cutlass, natten_hopper, flex, sdpa, xformers, naive]
+  attention: [natten, natten_cutlass, natten_hopper, flex, flex_flash, sdpa, xformers, naive]
   compile: [eager, inductor]
   add:
     - {model.kernel_size: full, attention: sdpa}

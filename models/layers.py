@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
-from attnbench.attention.backend import Plan, Planner
+from attnbench.attention.backend import Plan, Planner, split_heads
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.module import Attention
 from attnbench.attention.problem import Problem
@@ -55,17 +55,18 @@ class SelfAttention(nn.Module):
         """`features` maps (q, k) to what attention gets in their place."""
         super().__init__()
         self.width, self.head_dim = width, problem.v_dim
-        self.head_counts = [problem.heads, problem.kv_heads, problem.kv_heads]
-        self.qkv = nn.Linear(width, sum(self.head_counts) * self.head_dim)
+        self.kv_heads = problem.kv_heads
+        self.qkv = nn.Linear(width, (problem.heads + 2 * problem.kv_heads) * self.head_dim)
         self.features = features
         self.attend = Attention(problem.pattern)
         self.out = nn.Linear(width, width)
 
     def forward(self, x: Tensor, plan: Plan, qkv: Weights, out: Weights) -> Tensor:
-        q, k, v = linear(x, *qkv).unflatten(-1, (-1, self.head_dim)).split(self.head_counts, dim=2)
-        if self.features is not None:
-            q, k = self.features(q, k)
-        return linear(self.attend(q, k, v, plan).flatten(2), *out)
+        heads = linear(x, *qkv).unflatten(-1, (-1, self.head_dim))
+        if self.features is None:
+            return linear(self.attend.packed(heads, self.kv_heads, plan).flatten(2), *out)
+        q, k, v = split_heads(heads, self.kv_heads)
+        return linear(self.attend(*self.features(q, k), v, plan).flatten(2), *out)
 
 
 class MLP(nn.Module):

@@ -49,10 +49,13 @@ class Block(nn.Module):
         nn.init.normal_(self.qkv.weight[:inner], std=(width * settings.head_dim) ** -0.5)
 
     def forward(self, x: Tensor, plan: Plan, turn: Rotation | None) -> Tensor:
-        q, k, v = self.qkv(self.attention_norm(x)).unflatten(-1, (3, -1, self.head_dim)).unbind(2)
-        if turn is not None:
-            q, k = rotate(q, turn), rotate(k, turn)
-        x = x + self.dropout(self.out(self.attend(q, k, v, plan).flatten(2)))
+        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (-1, self.head_dim))
+        if turn is None:
+            attended = self.attend.packed(qkv, qkv.shape[2] // 3, plan)
+        else:
+            q, k, v = qkv.chunk(3, dim=2)
+            attended = self.attend(rotate(q, turn), rotate(k, turn), v, plan)
+        x = x + self.dropout(self.out(attended.flatten(2)))
         hidden = self.up(self.mlp_norm(x))
         if self.gated:
             gate, hidden = hidden.chunk(2, dim=-1)

@@ -37,8 +37,8 @@ def installed(name, device):
     backend = get_backend(name)
     if device.type not in backend.limits.supports:
         pytest.skip(f"{name} needs a CUDA device")
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < backend.limits.capability:
-        pytest.skip(f"{name} needs a newer card")
+    if device.type == "cuda" and not backend.limits.runs_on(torch.cuda.get_device_capability(device)):
+        pytest.skip(f"{name} needs another card")
     try:
         backend.load()
     except UnavailableError as error:
@@ -58,7 +58,7 @@ def accepting(name, problem):
 def cells_of(config, *overrides, device="cpu"):
     precision = "32-true" if device == "cpu" else "bf16-mixed"
     experiment = Experiment(config, overrides)
-    options = {backend.name: list(backend.options) for backend in known_backends()}
+    options = {backend.name: dict(backend.options) for backend in known_backends()}
     return experiment.plan(Machine(device, precision, backend_names(), not experiment.settings.plugins, options)).cells
 
 

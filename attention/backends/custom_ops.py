@@ -1,6 +1,11 @@
-"""What the linear libraries' custom ops share."""
+"""What the linear libraries' wrappers share."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
+
+import torch
+from torch import Tensor
 
 
 def connect(product: Any, backward: Any) -> None:
@@ -11,3 +16,15 @@ def connect(product: Any, backward: Any) -> None:
         lambda ctx, gradient: backward(*ctx.saved_tensors, gradient),
         setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
     )
+
+
+def fused_on_cuda(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Compile a few elementwise steps even in an eager model, where each would be a pass over a large tensor."""
+    compiled = cache(lambda: torch.compile(function))
+
+    def call(*tensors: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() or not tensors[0].is_cuda:
+            return function(*tensors)
+        return compiled()(*tensors)
+
+    return call

@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from attnbench.attention.backend import Backend, Kernels, Library, Limits, Plan
 from attnbench.attention.backends import custom_ops
 from attnbench.attention.problem import Problem
 
+_CHUNK = 64
 # Its kernels cannot be traced, and they launch on the default stream, where a CUDA graph does not capture them.
 _OPAQUE: dict[str, Any] = {"mutates_args": (), "tags": (torch.Tag.cudagraph_unsafe,)}
 
@@ -32,6 +34,22 @@ def _product_backward(q: Tensor, k: Tensor, v: Tensor, gradient: Tensor) -> tupl
 
 
 custom_ops.connect(_product, _product_backward)
+
+
+@custom_ops.fused_on_cuda
+def _as_it_takes(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).to(torch.float32, memory_format=torch.contiguous_format)
+
+
+@custom_ops.fused_on_cuda
+def _normalised(product: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    # The running sum of the keys is taken in chunks, since one scan along a whole row leaves most of a GPU idle.
+    tokens = k.shape[1]
+    chunks = pad(k.float(), (0, 0, 0, 0, 0, -tokens % _CHUNK)).unflatten(1, (-1, _CHUNK))
+    before = pad(chunks.sum(2)[:, :-1], (0, 0, 0, 0, 1, 0)).cumsum(1)
+    keys = (chunks.cumsum(2) + before[:, :, None]).flatten(1, 2)[:, :tokens]
+    normaliser: Tensor = (q.float() * keys).sum(-1, keepdim=True)
+    return (product.transpose(1, 2) / normaliser).to(q.dtype)
 
 
 class FastTransformers(Backend):
@@ -58,11 +76,7 @@ class FastTransformers(Backend):
         return []
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
-        dtype = v.dtype
-        q, k, v = (x.transpose(1, 2).to(torch.float32, memory_format=torch.contiguous_format) for x in (q, k, v))
-        normaliser = (q * k.cumsum(2)).sum(-1, keepdim=True)
-        output: Tensor = _product(q, k, v) / normaliser
-        return output.transpose(1, 2).to(dtype)
+        return _normalised(_product(_as_it_takes(q), _as_it_takes(k), _as_it_takes(v)), q, k)
 
 
 BACKENDS = [FastTransformers()]

@@ -39,6 +39,17 @@ def _call(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     return sums
 
 
+@custom_ops.fused_on_cuda
+def _with_ones(v: Tensor) -> Tensor:
+    """Its own normaliser casts everything to fp32. Channels of ones give the same sums in the same pass."""
+    return pad(v, (0, _ONES), value=1.0)
+
+
+@custom_ops.fused_on_cuda
+def _normalised(sums: Tensor) -> Tensor:
+    return sums[..., :-_ONES] / sums[..., -1:]
+
+
 class Fla(Backend):
     name = "fla"
     summary = "chunk_linear_attn, which is causal and autotunes for minutes"
@@ -62,16 +73,14 @@ class Fla(Backend):
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         shape, dtype = v.shape, v.dtype
-        # Its own normaliser casts everything to fp32. Channels of ones give the same sums in the same pass.
-        v = pad(v, (0, _ONES), value=1.0)
+        q, k, v = q.contiguous(), k.contiguous(), _with_ones(v)  # or each pass would copy them
         if dtype == torch.float16:  # the sums would overflow
             q, k, v = q.float(), k.float(), v.float()
         if plan.cu_seqlens is None:
             sums = _sums(q, k, v)
         else:
             sums = _call(q.flatten(0, 1)[None], k.flatten(0, 1)[None], v.flatten(0, 1)[None], plan.cu_seqlens)
-        total, weight = torch.split(sums, [shape[-1], _ONES], dim=-1)
-        return (total / weight[..., :1]).to(dtype).view(shape)
+        return _normalised(sums).to(dtype).view(shape)
 
 
 BACKENDS = [Fla()]

@@ -1,30 +1,30 @@
 """FlashAttention 2."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
-from attnbench.attention.backend import Backend, Kernels, Library, Limits, Plan
-from attnbench.attention.backends import varlen
+from attnbench.attention.backend import Kernels, Library, Limits, Plan
+from attnbench.attention.backends.flash_attn_4 import FLASH_ATTN_4_LIBRARY
+from attnbench.attention.backends.flash_common import FLASH_FEATURES, RESTORE_VERSION_4, Flash, reach
 from attnbench.attention.bypass import unredirected
-from attnbench.attention.layout.order import Order
-from attnbench.attention.lengths import Lengths
-from attnbench.attention.problem import Problem
 
 FLASH_ATTN = Kernels("flash-attn", r"\bflash::flash_")
-FLASH_ATTN_3 = Kernels("flash-attn 3", r"flash::.*(FlashAttn|enable_sm90)")
 
 
-class FlashAttn(Backend):
+class FlashAttn(Flash):
     name = "flash_attn"
     summary = "FlashAttention 2: dense, window and varlen calls"
     library = Library(
         "flash-attn",
-        "flash_attn",
+        "flash_attn.flash_attn_interface",
         "pip install flash-attn --no-build-isolation",
         "PyPI has only its source, which can take hours to build. "
         "A build for another torch fails with an undefined symbol.",
     )
     limits = Limits(
-        {"cuda": {"causal", "window", "padded", "packed", "dropout", "gqa", "cross", "padded_keys"}},
+        {"cuda": FLASH_FEATURES | {"dropout"}},
         half_on_cuda=True,
         max_head_dim=256,
         equal_head_dims=True,
@@ -32,26 +32,39 @@ class FlashAttn(Backend):
     )
     kernels = (FLASH_ATTN,)
 
-    def refuse(self, problem: Problem) -> list[str]:
-        if problem.cross and problem.features & {"causal", "window"}:
-            return ["with unequal lengths it aligns its mask to the last query, and this pattern to the first"]
-        return []
-
-    def order(self, problem: Problem, lengths: Lengths) -> Order:
-        return varlen.unpad(lengths, problem.device)
-
-    def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
-        return plan if lengths.of_keys.batching == "fixed" else varlen.planned(plan, lengths, problem.device)
+    def install_command(self) -> str:
+        command = super().install_command()
+        return f"{command} && {RESTORE_VERSION_4}" if FLASH_ATTN_4_LIBRARY.version() else command
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         from flash_attn import flash_attn_func, flash_attn_varlen_func
 
-        reach = plan.window - 1 if plan.window else -1
-        options = (plan.dropout, plan.scale, plan.causal, (reach, reach))
         if plan.cu_seqlens is None:
-            return unredirected(flash_attn_func)(q, k, v, *options)
+            return unredirected(flash_attn_func)(q, k, v, **self._keywords(plan))
         flat = (x.flatten(0, 1) for x in (q, k, v))
-        return unredirected(flash_attn_varlen_func)(*flat, *plan.varlen_arguments, *options).view(q.shape)
+        return unredirected(flash_attn_varlen_func)(*flat, *plan.varlen_arguments, **self._keywords(plan)).view(q.shape)
+
+    def call_packed(self, qkv: Tensor, kv_heads: int, plan: Plan) -> Tensor:
+        from flash_attn import flash_attn_qkvpacked_func, flash_attn_varlen_qkvpacked_func
+
+        # It packs only equal numbers of heads. A compiler would copy the gradient's three parts, which it mutates.
+        if qkv.shape[2] != 3 * kv_heads or torch.compiler.is_compiling():
+            return super().call_packed(qkv, kv_heads, plan)
+        qkv = qkv.unflatten(2, (3, kv_heads))
+        if plan.cu_seqlens is None:
+            return unredirected(flash_attn_qkvpacked_func)(qkv, **self._keywords(plan))
+        attend_varlen = unredirected(flash_attn_varlen_qkvpacked_func)
+        output = attend_varlen(qkv.flatten(0, 1), plan.cu_seqlens, plan.max_seqlen, **self._keywords(plan))
+        return output.view(*qkv.shape[:2], *output.shape[1:])
+
+    def _keywords(self, plan: Plan) -> dict[str, Any]:
+        return {
+            "dropout_p": plan.dropout,
+            "softmax_scale": plan.scale,
+            "causal": plan.causal,
+            "window_size": (reach(plan), reach(plan)),
+            "deterministic": self.option("deterministic"),
+        }
 
 
 BACKENDS = [FlashAttn()]

@@ -1,27 +1,50 @@
-"""FlexAttention: a Triton kernel generated for the pattern, which skips the blocks that the mask empties."""
+"""FlexAttention: a kernel generated for the pattern, which skips the blocks that the mask empties."""
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from attnbench.attention.backend import Backend, Kernels, Limits, Option, Plan
+from attnbench.attention.backend import Backend, Kernels, Limits, Plan
+from attnbench.attention.backends.flash_attn_4 import FLASH_ATTN_4, OnVersion4
+from attnbench.attention.catalog import Option
 from attnbench.attention.layout.bias import by_distance
-from attnbench.attention.layout.block_mask import BLOCK, block_mask, tile_order
+from attnbench.attention.layout.block_mask import BLOCK, block_mask, block_mask_of_tensor, tile_order
+from attnbench.attention.layout.masks import dense_mask
 from attnbench.attention.layout.order import Order
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Problem
 
-# Under 128 queries it would pick its decoding kernel, which fails with grouped heads.
-_NO_DECODING: Any = {"BACKEND": "TRITON"}
-# With a trained bias, the default tiles run out of shared memory. Their 8 warps are too many for these, and slow.
-_SMALL_TILES: Any = {f"BLOCK_{side}": 64 for side in ("M", "N", "M1", "N1", "M2", "N2")} | {"num_warps": 4}
+_TILE = {"kv_tile": Option(tuple, "The box of a grid that makes one block, for all tokens")}
+_KERNEL_OPTIONS = {
+    **{f"BLOCK_{side}": Option(int, "A tile's size in the forward pass") for side in ("M", "N")},
+    **{f"BLOCK_{side}": Option(int, "A tile's size in the backward pass") for side in ("M1", "N1", "M2", "N2")},
+    **{
+        f"{prefix}{name}": Option(int, f"Triton's `{name}` in {where}")
+        for prefix, where in (("", "both passes"), ("fwd_", "the forward pass"), ("bwd_", "the backward pass"))
+        for name in ("num_warps", "num_stages")
+    },
+    "PRESCALE_QK": Option(bool, "Scale q before the product"),
+    "ROWS_GUARANTEED_SAFE": Option(bool, "Promise that every query sees a key in each block"),
+    "BLOCKS_ARE_CONTIGUOUS": Option(bool, "Promise that a row's blocks follow each other"),
+    "USE_TMA": Option(bool, "Load tiles with Hopper's copy engine"),
+}
+# With a bias, the default tiles can run out of shared memory. Their 8 warps are too many for these, and slow.
+_SMALL_TILES = {f"BLOCK_{side}": 64 for side in ("M", "N", "M1", "N1", "M2", "N2")} | {"num_warps": 4}
+_FEATURES = frozenset({"causal", "window", "padded", "packed", "mask", "neighborhood", "gqa", "cross", "padded_keys"})
+
+
+@dataclass(frozen=True)
+class _State:
+    block_mask: BlockMask | None
+    kernel_options: dict[str, Any]
+    shape: tuple[int, int, int, int]  # batch, heads, queries and keys
 
 
 @cache
@@ -33,25 +56,11 @@ def _compiled() -> Callable[..., Any]:
 class Flex(Backend):
     name = "flex"
     summary = "FlexAttention with a block mask; its kernel is compiled even in an eager model"
-    limits = Limits(
-        {
-            "cuda": {
-                "causal",
-                "window",
-                "padded",
-                "packed",
-                "bias",
-                "mask",
-                "neighborhood",
-                "gqa",
-                "cross",
-                "padded_keys",
-            }
-        },
-        capability=(7, 0),
+    limits = Limits({"cuda": _FEATURES | {"bias"}}, capability=(7, 0))
+    kernels: Sequence[Kernels] = (
+        Kernels("flex", r"^triton_tem_.*flex_attention|^triton_flex_attention", generated=True),
     )
-    kernels = (Kernels("flex", r"^triton_tem_.*flex_attention|^triton_flex_attention", generated=True),)
-    options = MappingProxyType({"kv_tile": Option(tuple, "The box of a grid that makes one block, for all tokens")})
+    options = MappingProxyType(_TILE | _KERNEL_OPTIONS)
 
     def refuse(self, problem: Problem) -> list[str]:
         if math.prod(self.option("kv_tile") or ()) > BLOCK:
@@ -63,45 +72,83 @@ class Flex(Backend):
         return tile_order(neighborhood, lengths, problem.device, self.option("kv_tile")) if neighborhood else Order()
 
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
-        return replace(plan, state=block_mask(problem.pattern, lengths, problem.device, self.option("kv_tile")))
+        pattern, blocks = problem.pattern, None
+        if pattern.masked:
+            plan = replace(plan, mask=dense_mask(pattern, lengths, problem.device))
+        else:
+            blocks = block_mask(pattern, lengths, problem.device, self.option("kv_tile"))
+        shape = (len(lengths.rows), problem.heads, lengths.width, lengths.keys)
+        return replace(plan, state=_State(blocks, self._kernel_options(problem), shape))
+
+    def _kernel_options(self, problem: Problem) -> dict[str, Any]:
+        options: dict[str, Any] = {}
+        if problem.heads != problem.kv_heads:
+            options["BACKEND"] = "TRITON"  # under 128 queries it would pick its decoding kernel, which fails with those
+        # For fp32, wide heads and older cards, torch's own tiles are smaller already.
+        large_tiles = problem.half and max(problem.qk_dim, problem.v_dim) <= 128
+        large_tiles = large_tiles and torch.cuda.get_device_capability(problem.device) >= (8, 0)
+        if problem.pattern.bias and large_tiles and not self.under_max_autotune:
+            options |= _SMALL_TILES
+        return options | {name: value for name in _KERNEL_OPTIONS if (value := self.option(name)) is not None}
 
     def bind(self, plan: Plan, operands: dict[str, Any]) -> Plan:
+        if "mask" in operands:
+            mask = operands["mask"] if plan.mask is None else operands["mask"] & plan.mask
+            plan = replace(plan, state=replace(plan.state, block_mask=block_mask_of_tensor(mask, plan.state.shape)))
         if plan.buckets is not None:
-            operands = operands | {"bias": by_distance(operands["bias"], plan.buckets)}
-        return replace(plan, **operands)
+            return replace(plan, bias=by_distance(operands["bias"], plan.buckets))
+        return replace(plan, bias=operands.get("bias"))
+
+    def fits_any_shape(self, plan: Plan) -> bool:
+        return plan.state.block_mask is None and not plan.pattern.operands
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         attend: Any = flex_attention if torch.compiler.is_compiling() else _compiled()
-        grouped = bool(q.shape[2] != k.shape[2])
         output: Tensor = attend(
             q.transpose(1, 2),
             k.transpose(1, 2),
             v.transpose(1, 2),
             score_mod=_score_mod(plan, (q.shape[0], q.shape[2], q.shape[1], k.shape[1])),
-            block_mask=plan.state,
+            block_mask=plan.state.block_mask,
             scale=plan.scale,
-            enable_gqa=grouped,
-            kernel_options=(_NO_DECODING if grouped else {}) | ({} if plan.bias is None else _SMALL_TILES),
+            enable_gqa=bool(q.shape[2] != k.shape[2]),
+            kernel_options=plan.state.kernel_options,
         )
         return output.transpose(1, 2)
 
 
+class FlexFlash(OnVersion4, Flex):
+    name = "flex_flash"
+    summary = "FlexAttention on FlashAttention 4's kernels, for Hopper"
+    # Its tiles must divide our blocks of 128 tokens, which those for wider heads and for Blackwell do not.
+    limits = Limits(
+        {"cuda": _FEATURES},
+        half_on_cuda=True,
+        max_head_dim=128,
+        head_dim_multiple=8,
+        capability=(9, 0),
+        newest_capability=(9, 0),
+    )
+    kernels = (replace(FLASH_ATTN_4, generated=True),)
+    options = MappingProxyType(_TILE)
+
+    def _kernel_options(self, problem: Problem) -> dict[str, Any]:
+        return {"BACKEND": "FLASH"}
+
+
 def _score_mod(plan: Plan, shape: tuple[int, ...]) -> Callable[..., Tensor] | None:
-    if plan.bias is None and plan.mask is None:
+    if plan.bias is None:
         return None
-    relative_bias = plan.bias if plan.buckets is not None else None
-    dense = plan.bias.expand(shape) if plan.bias is not None and relative_bias is None else None
-    mask = None if plan.mask is None else plan.mask.expand(shape)
+    bias = plan.bias if plan.buckets is not None else plan.bias.expand(shape)
     centre = plan.width - 1
 
-    def score_mod(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
-        if relative_bias is not None:
-            score = score + relative_bias[h, kv_idx - q_idx + centre]
-        if dense is not None:
-            score = score + dense[b, h, q_idx, kv_idx]
-        return score if mask is None else torch.where(mask[b, h, q_idx, kv_idx], score, float("-inf"))
+    def relative(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        return score + bias[h, kv_idx - q_idx + centre]
 
-    return score_mod
+    def dense(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        return score + bias[b, h, q_idx, kv_idx]
+
+    return dense if plan.buckets is None else relative
 
 
-BACKENDS = [Flex()]
+BACKENDS = [Flex(), FlexFlash()]

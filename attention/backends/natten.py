@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnbench.attention.backend import Backend, Kernels, Library, Limits, Option, Plan, UnavailableError, repeat_kv
+from attnbench.attention.backend import Backend, Kernels, Library, Limits, Plan, UnavailableError, repeat_kv
 from attnbench.attention.backends.natten_tiled import TiledAttention, launch_for
+from attnbench.attention.catalog import Option
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Problem
 

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -44,6 +45,29 @@ def needs_tensor_mask(problem: Problem) -> bool:
     return problem.needs_mask or problem.pattern.bias is not None
 
 
+def _sample(problem: Problem, kv_heads: int) -> tuple[Tensor, Tensor, Tensor, Tensor | None, float, bool, bool]:
+    """Small arguments of the problem's kind: q, k, v, attn_mask, dropout_p, is_causal and enable_gqa."""
+    keys, masked = 256 if problem.cross else 128, needs_tensor_mask(problem)
+    shapes = [(problem.heads, 128, problem.qk_dim), (kv_heads, keys, problem.qk_dim), (kv_heads, keys, problem.v_dim)]
+    q, k, v = (
+        torch.empty(1, *shape, dtype=problem.dtype, device=problem.device, requires_grad=problem.backward)
+        for shape in shapes
+    )
+    trained = problem.backward and "bias" in problem.features
+    mask = q.new_zeros(1, 1, 128, keys, requires_grad=trained) if masked else None
+    return q, k, v, mask, problem.pattern.dropout, problem.pattern.causal and not masked, kv_heads != problem.heads
+
+
+@cache
+def _takes_groups(problem: Problem, kernel: SDPBackend | None) -> bool:
+    *arguments, grouped = sample = _sample(problem, problem.kv_heads)
+    with torch.set_grad_enabled(problem.backward):
+        if kernel is None:
+            return bool(torch._fused_sdp_choice(*arguments, enable_gqa=grouped) != SDPBackend.MATH.value)  # type: ignore[arg-type]
+        with sdpa_kernel(kernel):
+            return _CAN_USE[kernel](cuda.SDPAParams(*sample), False)
+
+
 class Sdpa(Backend):
     state_holds_shapes = False  # it only says whether to repeat the KV heads
 
@@ -58,24 +82,10 @@ class Sdpa(Backend):
     def refuse(self, problem: Problem) -> list[str]:
         if problem.device.type != "cuda" or self.kernel is None or self.kernel not in _CAN_USE:
             return []
-        masked = needs_tensor_mask(problem)
-        if masked and self.kernel == SDPBackend.FLASH_ATTENTION:
+        if needs_tensor_mask(problem) and self.kernel == SDPBackend.FLASH_ATTENTION:
             return ["it takes no mask, which padding needs unless attention is causal"]
         # What each kernel takes depends on the card and on the release, so torch is asked.
-        kv_heads = problem.heads if self._repeats_kv(problem) else problem.kv_heads
-        keys = 256 if problem.cross else 128
-        shapes = [
-            (problem.heads, 128, problem.qk_dim),
-            (kv_heads, keys, problem.qk_dim),
-            (kv_heads, keys, problem.v_dim),
-        ]
-        q, k, v = (
-            torch.empty(1, *shape, dtype=problem.dtype, device=problem.device, requires_grad=problem.backward)
-            for shape in shapes
-        )
-        mask = q.new_zeros(1, 1, 128, keys) if masked else None
-        causal = problem.pattern.causal and not masked
-        params = cuda.SDPAParams(q, k, v, mask, problem.pattern.dropout, causal, kv_heads != problem.heads)
+        params = cuda.SDPAParams(*_sample(problem, problem.heads if self._repeats_kv(problem) else problem.kv_heads))
         with warnings.catch_warnings(record=True) as said, sdpa_kernel(self.kernel):
             warnings.simplefilter("always")
             if _CAN_USE[self.kernel](params, True):
@@ -83,9 +93,10 @@ class Sdpa(Backend):
         return [str(warning.message).partition(" (Triggered")[0] for warning in said] or ["PyTorch rules it out"]
 
     def _repeats_kv(self, problem: Problem) -> bool:
-        # The efficient kernel knows no groups, so with them SDPA's own choice could sink to the math kernel.
-        may_need_efficient = self.kernel is None and (needs_tensor_mask(problem) or not problem.half)
-        return problem.device.type == "cuda" and (may_need_efficient or self.kernel == SDPBackend.EFFICIENT_ATTENTION)
+        """Whether grouped heads would shut out the kernel, or make SDPA's own choice sink to the math kernel."""
+        if problem.device.type != "cuda" or problem.heads == problem.kv_heads or self.kernel == SDPBackend.MATH:
+            return False
+        return not _takes_groups(problem, self.kernel)
 
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
         plan = replace(plan, state=self._repeats_kv(problem))

@@ -32,15 +32,14 @@ def unpad(lengths: Lengths, device: torch.device) -> Order:
 def boundaries(lengths: Lengths, order: Order) -> list[int]:
     """Where documents start in the flattened batch, and where the last one ends.
 
-    Padding forms documents of its own, none longer than a row, since kernels leave rows outside cu_seqlens unwritten.
+    Padding forms documents of its own, none longer than `max_seqlen`, since kernels leave all else unwritten.
     """
+    segments = list(lengths.segments())
     if isinstance(order, Gathered):
-        whole_rows, rest = divmod(order.sources.numel() - lengths.tokens, lengths.width)
-        sizes = lengths.documents + [lengths.width] * whole_rows
-        if rest:
-            sizes.append(rest)
-    else:
-        sizes = [size for size, _ in lengths.segments()]
+        segments = [(size, True) for size in lengths.documents] + [(order.sources.numel() - lengths.tokens, False)]
+    sizes, longest = [], lengths.max_seqlen
+    for size, _ in segments:
+        sizes += [min(longest, size - start) for start in range(0, size, longest)]
     return [0, *accumulate(sizes)]
 
 
@@ -58,14 +57,14 @@ def cu_seqlens(lengths: Lengths, order: Order, device: torch.device, *, spare: b
 
 def planned(plan: Plan, lengths: Lengths, device: torch.device, *, spare: bool = True) -> Plan:
     """Give a plan its cu_seqlens, and take the padding out of another sequence's keys."""
-    plan = plan.with_documents(cu_seqlens(lengths, plan.order, device, spare=spare), lengths.width)
+    plan = plan.with_documents(cu_seqlens(lengths, plan.order, device, spare=spare), lengths.max_seqlen)
     if not lengths.key_lengths:
         return plan
     # No padding here, since no query would take it: its gradients would stay unwritten.
     keys = lengths.of_keys
     order = gathered(real_tokens(keys).flatten().nonzero().T, keys, device)
     return replace(
-        plan, key_order=order, cu_seqlens_k=cu_seqlens(keys, order, device, spare=False), max_seqlen_k=keys.width
+        plan, key_order=order, cu_seqlens_k=cu_seqlens(keys, order, device, spare=False), max_seqlen_k=keys.max_seqlen
     )
 
 

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from attnbench.attention.backend import Backend, Library, Limits, Plan, repeat_kv
 from attnbench.attention.backends import varlen
-from attnbench.attention.backends.flash_attn import FLASH_ATTN, FLASH_ATTN_3
+from attnbench.attention.backends.flash_attn import FLASH_ATTN, FlashAttn
+from attnbench.attention.backends.flash_attn_3 import FLASH_ATTN_3
+from attnbench.attention.backends.flash_attn_4 import FLASH_ATTN_4_LIBRARY
 from attnbench.attention.backends.sdpa import EFFICIENT, FLASH
 from attnbench.attention.layout.bias import additive
 from attnbench.attention.layout.masks import dense_mask
@@ -108,6 +110,13 @@ class Xformers(Backend):
     limits = Limits({"cuda": _FEATURES}, head_dim_multiple=8)
     kernels = (FLASH_ATTN, FLASH_ATTN_3, FLASH, EFFICIENT)
     state_holds_shapes = False  # its masks of whole rows hold no size
+
+    def repair_advice(self) -> str:
+        if FLASH_ATTN_4_LIBRARY.version() and not FlashAttn().is_installed():
+            return (
+                f"It takes flash-attn-4's package for version 2, so it needs that too: {FlashAttn().install_command()}"
+            )
+        return super().repair_advice()
 
     def order(self, problem: Problem, lengths: Lengths) -> Order:
         return varlen.unpad(lengths, problem.device) if _is_structured(problem) else Order()

@@ -23,16 +23,18 @@ def check_operator(
     strides: Strides | None = None,
     wrap: Wrapper | None = None,
     seed: int = 0,
+    packed: bool = False,
 ) -> float:
     """Return the largest error as a share of its tolerance, or raise WrongError.
 
-    `strides` are those of q, k and v in the model. `wrap` applies the cell's compile mode and autocast.
+    `strides` are those of q, k and v in the model, and `packed` says that it passes them as one tensor.
+    `wrap` applies the cell's compile mode and autocast.
     """
     generator = torch.Generator(problem.device).manual_seed(seed)
     steady = replace(problem, pattern=replace(problem.pattern, dropout=0.0))
-    case = Case(backend, steady, lengths, strides, wrap, generator)
+    case = Case(backend, steady, lengths, strides, wrap, generator, packed)
     share = check_values(case)
     check_mask(case)
     if problem.pattern.dropout:
-        check_dropout(Case(backend, problem, lengths, strides, wrap, generator), case)
+        check_dropout(Case(backend, problem, lengths, strides, wrap, generator, packed), case)
     return share

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnbench.attention.backend import Backend, Plan, attend
+from attnbench.attention.backend import Backend, Plan, attend, attend_packed
 from attnbench.attention.check.oracle import Oracle, Visibility
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Operand
@@ -52,12 +52,14 @@ class Case:
         strides: Strides | None = None,
         wrap: Wrapper | None = None,
         generator: torch.Generator | None = None,
+        packed: bool = False,
     ) -> None:
         self.problem, self.lengths = problem, lengths
         self.generator = generator or torch.Generator(problem.device).manual_seed(0)
         self.strides = strides or (None, None, None)
         self.plan = backend.plan(problem, lengths)
-        self.operator = wrap(attend) if wrap else attend
+        operator = attend_packed if packed else attend
+        self.operator = wrap(operator) if wrap else operator
         visibility = Visibility(problem.pattern, lengths, problem.device)
         self.real, self.real_keys = visibility.real, visibility.real_keys
 

@@ -140,9 +140,11 @@ def importable() -> Iterator[None]:
     for module in (package, interface):
         vars(module).update({name: _stand_in(route, None) for name, route in _ROUTES.items()})
     vars(package)["flash_attn_interface"] = interface
+    before = {name: sys.modules[name] for name in _MODULES if name in sys.modules}  # version 4 has that package too
     sys.modules.update(zip(_MODULES, (package, interface), strict=True))
     try:
         yield
     finally:
         for name in _MODULES:
             del sys.modules[name]
+        sys.modules.update(before)

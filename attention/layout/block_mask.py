@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from functools import cache, reduce
 from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,30 +28,73 @@ Tile = tuple[int, ...] | None  # None: the shape that touches the fewest blocks
 def block_mask(pattern: Pattern, lengths: Lengths, device: torch.device, tile: Tile = None) -> BlockMask | None:
     if pattern.neighborhood:
         spans = _tiled_spans(pattern.neighborhood, tile)
+        by_axis = zip(*(_blocks(span, BLOCK) for span in spans), strict=True)
+        touched, filled = (upload(reduce(torch.logical_and, tables), device)[:, None] for tables in by_axis)
+        slots = spans[0].key.shape[1]
         mask_mod = _neighborhood_mask_mod(spans, pattern.neighborhood, device)
-    elif lengths.of_keys.batching != "fixed":
-        spans = [sequence_span(pattern, lengths)]
-        mask_mod = _document_mask_mod(spans[0].to(device))
-    elif pattern.limits_span:
-        spans = [sequence_span(pattern, lengths)]
-        mask_mod = _row_mask_mod(pattern)
-    else:
+        return _of_tables(touched, filled, (slots, slots), mask_mod)
+    if lengths.of_keys.batching == "fixed" and not pattern.limits_span:
         return None
-    touched, filled = (
-        reduce(torch.logical_and, tables) for tables in zip(*(_blocks(span, BLOCK) for span in spans), strict=True)
-    )
+    span = sequence_span(pattern, lengths, device)
+    mask_mod = _row_mask_mod(pattern) if lengths.of_keys.batching == "fixed" else _document_mask_mod(span)
+    return _of_span(span, (lengths.width, lengths.keys), mask_mod)
+
+
+def block_mask_of_tensor(mask: Tensor, shape: tuple[int, int, int, int]) -> BlockMask:
+    """For a boolean mask that broadcasts to `shape`, which is [batch, heads, queries, keys]. It can be traced."""
+    _, _, queries, keys = shape
+    blocks = pad(mask.expand(-1, -1, -1, keys), (0, -keys % BLOCK, 0, -queries % BLOCK if mask.shape[2] > 1 else 0))
+    blocks = blocks.unflatten(3, (-1, BLOCK)).unflatten(2, (-1, BLOCK if mask.shape[2] > 1 else 1))
+    seen = blocks.sum((3, 5), dtype=torch.int32).expand(-1, -1, -(-queries // BLOCK), -1)
+    whole = mask.expand(shape)
+
+    def mask_mod(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        return whole[b, h, q_idx, kv_idx]
+
+    return _of_tables(seen > 0, seen == blocks.shape[3] * BLOCK, (queries, keys), mask_mod)
+
+
+def _of_tables(touched: Tensor, filled: Tensor, sizes: tuple[int, int], mask_mod: MaskMod) -> BlockMask:
+    """The tables are [rows, heads, query blocks, key blocks]."""
     partial = touched & ~filled
-    lists = {"kv": partial, "full_kv": filled, "q": partial.mT, "full_q": filled.mT}
-    tensors = {}
-    for name, table in lists.items():
-        tensors[f"{name}_num_blocks"] = table.sum(-1)
-        tensors[f"{name}_indices"] = table.byte().argsort(dim=-1, descending=True, stable=True)
-    return BlockMask(
-        seq_lengths=(spans[0].first.shape[1], spans[0].key.shape[1]),
-        BLOCK_SIZE=(BLOCK, BLOCK),
-        mask_mod=mask_mod,
-        **{name: upload(x[:, None].int().contiguous(), device) for name, x in tensors.items()},  # type: ignore[arg-type]
-    )
+    lists: dict[str, Any] = {}
+    for name, table in {"kv": partial, "full_kv": filled, "q": partial.mT, "full_q": filled.mT}.items():
+        lists[f"{name}_num_blocks"] = table.sum(-1, dtype=torch.int32).contiguous()
+        lists[f"{name}_indices"] = table.int().argsort(dim=-1, descending=True, stable=True).int().contiguous()
+    return BlockMask(seq_lengths=sizes, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=mask_mod, **lists)
+
+
+def _of_span(span: Span, sizes: tuple[int, int], mask_mod: MaskMod) -> BlockMask:
+    """A block of queries touches one run of key blocks, and fills a run inside it. So nothing needs sorting."""
+    (queries, keys), device = sizes, span.first.device
+    key_blocks = -(-keys // BLOCK)
+    last = torch.arange(BLOCK - 1, queries + BLOCK - 1, BLOCK, device=device).clamp_(max=queries - 1)
+    # The ends of both runs, in their order. A run is empty where its stop is not beyond its start.
+    up = BLOCK - 1
+    ends = [span.first[:, ::BLOCK], span.first[:, last] + up, span.stop[:, ::BLOCK], span.stop[:, last] + up]
+    runs = torch.stack(ends).div_(BLOCK, rounding_mode="floor").clamp_(max=key_blocks)
+    if queries % BLOCK:
+        runs[1, :, -1] = key_blocks  # a block with fewer queries is never filled
+    # No end ever falls, so the query blocks of a key block are runs too.
+    columns = torch.arange(key_blocks, dtype=runs.dtype, device=device).expand(*runs.shape[:2], -1).contiguous()
+    transposed = torch.searchsorted(runs, columns, right=True, out_int32=True).flip(0)
+    lists = _listed("kv", runs, key_blocks) | _listed("q", transposed, len(last))
+    return BlockMask(seq_lengths=sizes, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=mask_mod, **lists)
+
+
+def _listed(name: str, runs: Tensor, blocks: int) -> dict[str, Any]:
+    """BlockMask's counts and indices, of [4, rows, blocks] ends. Entries beyond a count are never read."""
+    start, full_start, full_stop, stop = runs[:, :, None]
+    full = (full_stop - full_start).clamp_(min=0)
+    place = torch.arange(blocks, dtype=torch.int32, device=runs.device)
+    partial = (start[..., None] + place).contiguous()
+    partial.addcmul_(partial >= full_start[..., None], full[..., None])
+    return {
+        f"{name}_num_blocks": (stop - start - full).clamp_(min=0),
+        f"{name}_indices": partial.clamp_(max=blocks - 1),
+        f"full_{name}_num_blocks": full,
+        f"full_{name}_indices": (full_start[..., None] + place).clamp_(max=blocks - 1),
+    }
 
 
 def _blocks(span: Span, size: int) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,8 @@ from attnbench.attention.layout.order import upload
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Neighborhood, Pattern
 
+_HOST = torch.device("cpu")
+
 
 @dataclass(frozen=True)
 class Span:
@@ -36,24 +38,31 @@ def real_tokens(lengths: Lengths) -> Tensor:
     return torch.arange(lengths.width) < torch.tensor([sum(row) for row in lengths.rows])[:, None]
 
 
-def sequence_span(pattern: Pattern, lengths: Lengths) -> Span:
-    query = torch.arange(lengths.width)[None]
+def sequence_span(pattern: Pattern, lengths: Lengths, device: torch.device = _HOST) -> Span:
+    """Neither end of the span ever falls from one query to the next. Only the documents' sizes are uploaded."""
+    query = torch.arange(lengths.width, dtype=torch.int32, device=device)[None]
     if lengths.key_lengths:
-        stop = torch.tensor(lengths.key_lengths)[:, None].repeat(1, lengths.width)
+        stop = upload(torch.tensor(lengths.key_lengths, dtype=torch.int32), device)[:, None].repeat(1, lengths.width)
         first = torch.zeros_like(stop)
     elif lengths.batching == "fixed":
         first, stop = torch.zeros_like(query), torch.full_like(query, lengths.keys)
     else:
-        sizes = torch.tensor([size for size, _ in lengths.segments()])
-        ids, real = segment_ids(lengths), real_tokens(lengths)
-        start = (sizes.cumsum(0) - sizes) % lengths.width
+        table, at = [], 0
+        for size, real in lengths.segments():
+            start, at = at % lengths.width, at + size
+            table.append((size, start, start + size) if real else (size, lengths.width, 0))
+        sizes, starts, stops = upload(torch.tensor(table, dtype=torch.int32).T.contiguous(), device)
+        segment = torch.repeat_interleave(sizes, output_size=lengths.slots)
+        first, stop = (x.index_select(0, segment).view(-1, lengths.width) for x in (starts, stops))
         # Padding sees itself alone: that is cheapest, and a query that sees nothing gives NaN.
-        first, stop = start[ids].where(real, query), (start + sizes)[ids].where(real, query + 1)
+        first, stop = first.minimum(query), stop.maximum(query + 1)
     if pattern.window:
-        first, stop = first.maximum(query - pattern.window + 1), stop.minimum(query + pattern.window)
+        first, stop = first.maximum(query - (pattern.window - 1)), stop.minimum(query + pattern.window)
     if pattern.causal:
         stop = stop.minimum(query + 1)
-    return Span(torch.arange(lengths.keys)[None], first, stop)
+    return Span(
+        query if lengths.keys == lengths.width else torch.arange(lengths.keys, device=device)[None], first, stop
+    )
 
 
 def axis_span(size: int, kernel: int, dilation: int, stride: int, causal: bool) -> Span:
@@ -81,9 +90,9 @@ def dense_mask(pattern: Pattern, lengths: Lengths, device: torch.device) -> Tens
         spans = neighborhood_spans(pattern.neighborhood)
     elif pattern.limits_span:
         hidden_anyway = pattern.hides_padding and lengths.batching == "padded"
-        spans = [sequence_span(pattern, Lengths.fixed(1, lengths.width) if hidden_anyway else lengths)]
+        spans = [sequence_span(pattern, Lengths.fixed(1, lengths.width) if hidden_anyway else lengths, device)]
     elif lengths.batching == "packed":
-        spans = [sequence_span(pattern, lengths)]
+        spans = [sequence_span(pattern, lengths, device)]
     elif lengths.of_keys.batching == "padded":
         visible = real_tokens(lengths.of_keys)
         visible[:, 0] = True  # even in a row that is all padding

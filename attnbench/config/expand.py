@@ -1,7 +1,7 @@
 """Expands a config's sweep into cells, each with its group and its baseline."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,7 +9,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from attnbench.attention.catalog import unknown_backend
+from attnbench.attention.catalog import Option, checked_options, unknown_backend
 from attnbench.config.document import Node, Place, wrap
 from attnbench.config.entries import Entries, Key, dotted, flatten, leaves, nest, overlap, overlay, split, within
 from attnbench.config.errors import place_of, validate
@@ -41,7 +41,7 @@ class Machine:
     precision: str
     backends: Sequence[str]
     all_backends_known: bool = True  # False until the plugins have been run
-    options: Mapping[str, Collection[str]] | None = None  # the names that each backend takes; None until it is asked
+    options: Mapping[str, Mapping[str, Option]] | None = None  # those of each backend; None until it is asked
 
 
 class Expansion:
@@ -165,7 +165,7 @@ class Expansion:
         return baseline
 
     def _baseline_config(self, point: Point, baseline: Entries) -> CellConfig:
-        compared = ("attention", "tiles", "compile")
+        compared = ("attention", "options", "tiles", "compile")
         reference = {key: node for key, node in point.items() if key[0] not in compared}
         reference |= {key: values[0] for key, values in self.axes.items() if key[0] in compared}
         reference = {key: node for key, node in reference.items() if not any(overlap(key, k) for k in baseline)}
@@ -179,6 +179,14 @@ class Expansion:
 
         if self.machine.all_backends_known and config.attention not in self.machine.backends:
             raise refuse("attention", unknown_backend(config.attention, self.machine.backends))
+        if self.machine.options and config.attention in self.machine.options:
+            known = self.machine.options[config.attention]
+            for name, value in config.options.items():
+                try:
+                    checked_options(config.attention, known, {name: value})
+                except ValueError as error:
+                    hint = "" if name in known else ". To give it to one backend of a sweep, use `sweep.add`"
+                    raise refuse(f"options.{name}", f"{error}{hint}") from None
         if self.machine.device == "cpu" and config.data.batch_size == "max" and not config.memory_limit:
             raise refuse("data.batch_size", "on CPU, `max` needs a `memory_limit`")
         if self.machine.device == "cpu" and config.train.tf32:

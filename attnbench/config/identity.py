@@ -18,7 +18,7 @@ def cell_id(config: CellConfig, folder: Path) -> str:
 def group_id(config: CellConfig, folder: Path) -> str:
     """Equal for cells that train the same function on the same data in the same precision."""
     settings = _settings(config, folder)
-    for key in ("attention", "tiles", "compile", "env", "devices", "strategy"):
+    for key in ("attention", "options", "tiles", "compile", "env", "devices", "strategy"):
         settings.pop(key, None)
     for section, key in (("train", "checkpointing"), ("train", "accumulate"), ("data", "batch_size")):
         settings.setdefault(section, {}).pop(key, None)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import Discriminator, Field, JsonValue, Tag, field_validator, model_validator
 
 from attnbench.config.data import DEFAULT_SEQ_LEN, DataSettings, class_folders
 from attnbench.config.workloads import HfSettings, OpSettings, OwnSettings
@@ -135,6 +135,8 @@ class CellConfig(Settings):
     """Lightning's names. Default: `bf16-mixed` on a GPU that has it, `16-mixed` on older ones, `32-true` on CPU."""
     attention: BackendName = "sdpa"
     """A backend's name."""
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    """[The backend's own settings](backends.md#options), such as `deterministic`. `null` leaves one at its default."""
     tiles: TileSettings = TileSettings()
     compile: CompileSettings = CompileSettings()
     devices: Count = 1
@@ -158,7 +160,7 @@ class CellConfig(Settings):
 
     @property
     def backend_options(self) -> dict[str, Any]:
-        return {tile_option(key): shape for key, shape in self.tiles if shape}
+        return {tile_option(key): shape for key, shape in self.tiles if shape} | self.options
 
     @property
     def is_intercepted(self) -> bool:
@@ -173,12 +175,15 @@ class CellConfig(Settings):
     def with_rows(self, rows: int) -> Self:
         return self.model_copy(update={"data": self.data.model_copy(update={"batch_size": rows})})
 
+    @field_validator("options")
+    @classmethod
+    def _without_nulls(cls, options: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        return {name: value for name, value in options.items() if value is not None}
+
     @model_validator(mode="after")
     def _fill_in(self) -> Self:
         self._check_workload()
-        for key, shape in self.tiles:
-            if shape and (neighborhood := self.workload.neighborhood) and len(shape) != len(neighborhood.grid):
-                raise SettingError(f"tiles.{key}", f"it needs one number for each of {len(neighborhood.grid)} axes")
+        self._check_tiles()
         if self.data.name == "clips":
             return self._with_clips()
         if self.workload.token_grid:
@@ -186,6 +191,19 @@ class CellConfig(Settings):
         elif self.data.seq_len is None:
             return self.model_copy(update={"data": self.data.model_copy(update={"seq_len": DEFAULT_SEQ_LEN})})
         return self
+
+    def _check_tiles(self) -> None:
+        neighborhood = self.workload.neighborhood
+        for key, shape in self.tiles:
+            option = tile_option(key)
+            if option in self.options and (shape or not neighborhood):
+                raise SettingError(
+                    f"options.{option}", f"give this or tiles.{key}" if shape else "it needs a neighborhood"
+                )
+            given = self.options.get(option, shape)
+            if neighborhood and isinstance(given, list | tuple) and len(given) != len(neighborhood.grid):
+                where = f"tiles.{key}" if shape else f"options.{option}"
+                raise SettingError(where, f"it needs one number for each of {len(neighborhood.grid)} axes")
 
     def _refuse_text_keys(self, *keys: str) -> None:
         plain, grid = DataSettings(), "op.grid" if self.op else "model.grid"

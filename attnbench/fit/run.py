@@ -59,7 +59,9 @@ def _try_starts(run: RunState) -> None:
             due.append(cell)
     if due:
         run.progress.stage("Loading the weights")
-    alike = partition(due, lambda cell: cell.config.model_dump_json(exclude={"attention", "tiles", "compile"}))
+    alike = partition(
+        due, lambda cell: cell.config.model_dump_json(exclude={"attention", "options", "tiles", "compile"})
+    )
     by_first = {cells[0].id: cells for cells in alike.values()}
     jobs = [CellJob(Task.WEIGHTS, run.workplace, first, cells[0].config.smallest) for first, cells in by_first.items()]
     for job, notes in answers(jobs, lambda job: run.start(job, "weights"), capacity()):

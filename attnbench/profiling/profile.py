@@ -38,7 +38,7 @@ def profile_steps(
         host_syncs=syncs,
         fallback=_fallback(backend, trace, list(fused)),
         fallback_hint=backend.fallback_hint,
-        generated_kernels=any(family.generated for family in fused),
+        generated_kernels=any(family.generated for family in (*fused, *(backend.kernels or ()))),
     )
     kernels = sorted({short_name(name) for names in fused.values() for name in names})
     family = " + ".join(sorted(family.family for family in fused)) or None

@@ -1,7 +1,6 @@
 """What to use, and what the figures do not say."""
 
 from attnbench import numbers
-from attnbench.attention.catalog import NOT_BUILT_IN
 from attnbench.report.commands import fit_command
 from attnbench.report.labels import cell_label, varying_by_part
 from attnbench.report.table import Table
@@ -51,9 +50,18 @@ def _recommend(standing: Standing | None, table: Table) -> str:
         sentences += _held_back(standing, table)
         if any(trial.noise for cell in cells for trial in cell.trials):
             sentences.append("Some trials were disturbed, so repeat this on a quiet GPU.")
-    if unmeasured := {f"{c.config.attention} ({c.status})": None for c in cells if c.status in _UNMEASURED}:
+    unmeasured = list(dict.fromkeys(f"{c.config.attention} ({c.status})" for c in cells if c.status in _UNMEASURED))
+    if unmeasured := unmeasured + [f"{name} (not in this run)" for name in _absent_rivals(cells)]:
         sentences.append(f"Not measured: {', '.join(unmeasured)}.")
     return " ".join(sentences)
+
+
+def _absent_rivals(cells: list[Cell]) -> list[str]:
+    """Backends that often win, and that have neither a row nor their kernels in a plugin's or another library's."""
+    named = {cell.config.attention for cell in cells}
+    ran = {family for cell in cells if cell.metrics for family in (cell.kernel_family or "").split(" + ")}
+    rivals = {name: families for cell in cells for name, families in cell.rivals.items()}
+    return [name for name, families in rivals.items() if name not in named and not ran.intersection(families)]
 
 
 def _held_back(standing: Standing, table: Table) -> list[str]:
@@ -99,8 +107,6 @@ def run_notes(results: Results) -> list[str]:
         notes.append(
             "stand-in: the baseline that the config names has no result, so the first cell that has one serves."
         )
-    if device.capability and (names := NOT_BUILT_IN.get(min(device.capability[0], 10))):
-        notes.append(f"Not measured: {names}, which this card may run. A plugin can add them.")
     return notes
 
 

@@ -128,7 +128,11 @@ def group_title(members: list[CellConfig], varying_in_run: list[str], batch: str
     return " · ".join(
         [
             first.workload.title,
-            *(_shown(flat, key) for key in keys if key in flat and not key.startswith(("tiles.", "compile.", "env."))),
+            *(
+                _shown(flat, key)
+                for key in keys
+                if key in flat and not key.startswith(("options.", "tiles.", "compile.", "env."))
+            ),
             batch or _batch(first, within),
             first.precision,
             *([] if first.trains else [{"both": "forward + backward"}.get(first.pass_, first.pass_)]),

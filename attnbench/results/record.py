@@ -248,6 +248,7 @@ class Cell(Record):
     kernel_family: str | None = None
     profile: Profile | None = None
     copies: list[Copy] = []
+    rivals: dict[str, list[str]] = {}  # backends that often win and could run this here, with their kernel families
     findings: list[Finding] = []
     fit: Fit | None = None
 

@@ -29,15 +29,30 @@ def prepare_cells(run: RunState, cells: list[Cell]) -> None:
     tuned_in_company: list[Cell] = []
     while waiting:
         width = min(width, len(waiting))
-        waiting, self_tuning = _prepare(run, waiting, width)
+        waiting, tuned = _prepare(run, waiting, width)
         if width > 1:
-            tuned_in_company += self_tuning
+            tuned_in_company += tuned
         width = max(1, width // 4)
     _prepare(run, tuning, 1)
-    for cell in tuned_in_company:
-        # Alone, which takes seconds now that the minutes of compiling all candidates are done.
-        cell.check = None
-        _prepare(run, [cell], 1, Task.PREPARE_AGAIN)
+    if tuned_in_company:
+        _tune_again(run, tuned_in_company)
+
+
+def _tune_again(run: RunState, cells: list[Cell]) -> None:
+    run.progress.stage("Tuning, one cell at a time", len(cells))
+    width = capacity()
+    while cells:
+        by_id, width = {cell.id: cell for cell in cells}, min(width, len(cells))
+        jobs = [CellJob(Task.TUNE_AGAIN, run.workplace, cell.id, cell.sized_config) for cell in cells]
+        cells = []
+        for job, answer in answers(jobs, run.start, width):
+            if not isinstance(answer, Failed):
+                run.progress.finished(by_id[job.id], "tuned")
+            elif width > 1 and may_be_crowding(answer):
+                cells.append(by_id[job.id])
+            else:
+                run.fail(by_id[job.id], answer)
+        width = 1
 
 
 def _autotunes(cell: Cell) -> bool:
@@ -45,11 +60,11 @@ def _autotunes(cell: Cell) -> bool:
     return settings.mode == "max-autotune" or any(settings.options.get(name) for name in _TUNING_OPTIONS)
 
 
-def _prepare(run: RunState, cells: list[Cell], width: int, task: Task = Task.PREPARE) -> tuple[list[Cell], list[Cell]]:
-    """Return the cells to try again in less company, and those whose backend has tuned itself."""
-    by_id, crowded, self_tuning = {cell.id: cell for cell in cells}, [], []
+def _prepare(run: RunState, cells: list[Cell], width: int) -> tuple[list[Cell], list[Cell]]:
+    """Return the cells to try again in less company, and those that chose kernels by timing them."""
+    by_id, crowded, tuned = {cell.id: cell for cell in cells}, [], []
     for job, answer in answers(
-        [CellJob(task, run.workplace, cell.id, cell.sized_config) for cell in cells], run.start, width
+        [CellJob(Task.PREPARE, run.workplace, cell.id, cell.sized_config) for cell in cells], run.start, width
     ):
         cell = by_id[job.id]
         if not isinstance(answer, Failed):
@@ -57,8 +72,9 @@ def _prepare(run: RunState, cells: list[Cell], width: int, task: Task = Task.PRE
             cell.copies, cell.remarks = answer.copies, answer.remarks
             cell.add_notes(answer.notes)
             cell.batch, cell.footprint = answer.batch, answer.footprint
-            if answer.tunes_itself:
-                self_tuning.append(cell)
+            cell.rivals = answer.rivals
+            if answer.tuned:
+                tuned.append(cell)
             run.save()
             run.progress.finished(cell, "passed the check")
         elif width > 1 and may_be_crowding(answer):
@@ -67,4 +83,4 @@ def _prepare(run: RunState, cells: list[Cell], width: int, task: Task = Task.PRE
             shutil.rmtree(run.folder.cache / cell.id, ignore_errors=True)
         else:
             run.fail(cell, answer)
-    return crowded, self_tuning
+    return crowded, tuned

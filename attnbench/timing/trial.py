@@ -20,6 +20,7 @@ from attnbench.workloads.base import Workload
 from attnbench.workloads.build import set_up
 
 _WARM_UP_SEED = 1 << 32
+_MAX_WINDOWS = 4
 
 
 def run_trial(job: TrialJob, connection: Connection) -> None:
@@ -53,17 +54,23 @@ def _steps(
     connection.send(AtGate(footprint))
     connection.recv()
 
-    warm = yield from warm_up(clock, job.measure, lambda: int(ranks.highest(compiling.events)))
-    take_timed_batches()
-    forget_peak(device)
-    compile_seconds, compiles = compiling.seconds, compiling.events
-    window = yield from time_window(clock, job.measure, warm.step_seconds)
+    def compilations() -> int:
+        return int(ranks.highest(compiling.events + workload.backend.compilations()))
 
+    warm = yield from warm_up(clock, job.measure, compilations)
+    # A batch of a new kind can compile once more. That is no part of a long training's pace, so it is timed again.
+    for _ in range(_MAX_WINDOWS):
+        take_timed_batches()
+        forget_peak(device)
+        compile_seconds, compiles = compiling.seconds, compilations()
+        window = yield from time_window(clock, job.measure, warm.step_seconds)
+        if not (compiles := compilations() - compiles):
+            break
     loss = None if workload.last_loss is None else float(workload.last_loss)
     if loss is not None and not math.isfinite(loss):
         raise WrongError(f"the loss became {loss}, and NaNs are not timed. Lower train.lr if all rows say so")
     warming = {"warmup_steps": workload.starting_steps + warm.steps, "steady": warm.steady}
-    compiled = {"compile_seconds": compile_seconds, "compiles_in_window": compiling.events - compiles}
+    compiled = {"compile_seconds": compile_seconds, "compiles_in_window": compiles}
     connection.send(trial_of(workload, window, round=job.round, loss=loss, **warming, **compiled))
     if job.profile:
         profiled, trace = yield from profile_steps(workload, attention, None if ranks.index else job.trace)

@@ -68,7 +68,7 @@ def probe(job: BackendsJob, connection: Connection) -> Probed:
     environment = Environment(
         versions=versions, device=device, driver=driver, git_commit=_git_commit(), platform=platform.platform()
     )
-    options = {backend.name: list(backend.options) for backend in backends}
+    options = {backend.name: dict(backend.options) for backend in backends}
     return Probed(environment, precision, backend_names(), options, gpus)
 
 

@@ -1,26 +1,31 @@
 """Gets a cell ready for its trials: refusal, the cold compile, and both parts of the check."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import cycle
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 from attnbench.attention.backend import Backend
 from attnbench.attention.check import check_operator
 from attnbench.attention.check.case import Operator
 from attnbench.attention.layout.order import Gathered
-from attnbench.attention.problem import Call
+from attnbench.attention.problem import Call, Problem
+from attnbench.attention.registry import is_taken_by_a_plugin, known_backends
 from attnbench.config.schema import CompileSettings
 from attnbench.data.batch import Batch
 from attnbench.loop.compile import compiled
 from attnbench.loop.compile_log import CompileLog
 from attnbench.loop.random_state import random_state
 from attnbench.profiling.hazards import layout_copies
+from attnbench.profiling.trace import synchronize
 from attnbench.results.record import Check, Compile, Footprint, Remark
 from attnbench.timing.memory import forget_peak, projected_footprint
 from attnbench.verify.model_check import check_forward, check_model, gradients
@@ -40,20 +45,48 @@ def prepare(job: CellJob, connection: Connection) -> Prepared:
     return prepare_workload(set_up(job))
 
 
-def prepare_again(job: CellJob, connection: Connection) -> Prepared:
-    """Prepare a cell whose backend tuned itself beside other cells, and so may have kept a slow kernel."""
+def tune_again(job: CellJob, connection: Connection) -> None:
+    """Repeat the choice of kernels that a cell made beside busy neighbours. All its trials inherit that choice.
+
+    Cells load their compiled code side by side, and each takes its turn from its first choice on.
+    """
     workload = set_up(job)
-    workload.backend.forget_tuning()
-    return prepare_workload(workload)
+    workload.use(accepted_backend(workload))
+    for choice in _inductors_choices():
+        choice.unlink()
+    turn = FileLock(workload.data_cache.with_name("tuning.lock"))
+    choose: Any = CachingAutotuner.autotune_to_one_config
+
+    def choose_in_turn(*arguments: Any, **named: Any) -> None:
+        turn.acquire()  # until this process ends
+        choose(*arguments, **named)
+
+    CachingAutotuner.autotune_to_one_config = choose_in_turn  # type: ignore[method-assign]
+    if workload.backend.tunes_itself:
+        turn.acquire()
+        workload.backend.forget_tuning()
+    for batch in _first_batches(workload):
+        _step(workload, batch)
+    synchronize(workload.device)
+
+
+def _inductors_choices() -> list[Path]:
+    """Inductor times several configurations of most kernels, and keeps the fastest in these files."""
+    cache = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    return list(Path(cache).rglob("*.best_config")) if cache else []
+
+
+def _first_batches(workload: BuiltWorkload) -> list[Batch]:
+    config = workload.config
+    batches, changing = workload.batches(config.train.seed), config.data.batching != "fixed" or config.data.own
+    return [batches[index] for index in range(_STEPS_OF_CHANGING_SHAPES if changing else _STEPS_OF_ONE_SHAPE)]
 
 
 def prepare_workload(workload: BuiltWorkload) -> Prepared:
     config = workload.config
     backend = accepted_backend(workload)
     workload.use(backend)
-    batches = workload.batches(config.train.seed)
-    changing = config.data.batching != "fixed" or config.data.own
-    steps = [batches[index] for index in range(_STEPS_OF_CHANGING_SHAPES if changing else _STEPS_OF_ONE_SHAPE)]
+    steps = _first_batches(workload)
     batch = max(steps, key=lambda step: (len(step.lengths.documents), step.lengths.tokens < step.lengths.slots))
     calls = workload.calls(batch)
     compile_record, copies = None, []
@@ -75,17 +108,30 @@ def prepare_workload(workload: BuiltWorkload) -> Prepared:
             model_share = check_forward(workload, backend, workload.cut(batch))
         else:
             model_share = check_model(workload, checked, candidate)
-    check, remarks = Check(operator=operator_share, model=model_share), _remarks(backend, calls[0])
+    notes = workload.notes()
+    if is_taken_by_a_plugin(config.attention):
+        notes.append(f"{config.attention} is a plugin's backend here, and not what attnbench means by that name.")
     return Prepared(
-        check,
-        compile_record,
-        copies,
-        remarks,
-        workload.notes(),
-        workload.batch_in_words(),
-        needed,
-        backend.tunes_itself,
+        check=Check(operator=operator_share, model=model_share),
+        compile=compile_record,
+        copies=copies,
+        remarks=_remarks(backend, calls[0]),
+        notes=notes,
+        batch=workload.batch_in_words(),
+        footprint=needed,
+        tuned=backend.tunes_itself or bool(_inductors_choices()),
+        rivals=_rivals(workload.problems()),
     )
+
+
+def _rivals(problems: list[Problem]) -> dict[str, list[str]]:
+    """The backends that often win and whose limits let them run this here, each with its kernel families."""
+    return {
+        backend.name: [kernels.family for kernels in backend.kernels or ()]
+        for backend in known_backends()
+        if backend.often_fastest
+        and not any(backend.limits.refuse_anywhere(x) or backend.limits.refuse_here(x) for x in problems)
+    }
 
 
 @contextmanager
@@ -183,7 +229,9 @@ def _check_calls(workload: BuiltWorkload, backend: Backend, calls: list[Call], s
         # The second pass meets CUDA graphs that are replayed, no longer recorded.
         for seed in range(2 if settings.cuda_graphs else 1):
             shares.append(
-                check_operator(backend, call.problem, call.lengths, strides=call.strides, wrap=wrap, seed=seed)
+                check_operator(
+                    backend, call.problem, call.lengths, strides=call.strides, wrap=wrap, seed=seed, packed=call.packed
+                )
             )
         if len(calls) > 1:
             torch.compiler.reset()  # or many calls would reach the recompile limit

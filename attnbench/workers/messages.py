@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
+from attnbench.attention.catalog import Option
 from attnbench.config.schema import CellConfig, MeasureSettings
 from attnbench.results.record import (
     Check,
@@ -39,7 +40,7 @@ class Task(StrEnum):
     SIZE = "timing.memory:peak_bytes"
     PEAK_FLOPS = "timing.trial:find_peak_flops"
     PREPARE = "verify.prepare:prepare"
-    PREPARE_AGAIN = "verify.prepare:prepare_again"
+    TUNE_AGAIN = "verify.prepare:tune_again"
     TRIAL = "timing.trial:run_trial"
     FIT = "fit.train:train"
 
@@ -96,7 +97,7 @@ class Probed:
     environment: Environment
     precision: str
     backends: list[str]
-    options: dict[str, list[str]]  # the names that each backend takes
+    options: dict[str, dict[str, Option]]  # those of each backend
     gpus: list[str]  # the UUIDs, from the chosen one on
 
 
@@ -117,7 +118,8 @@ class Prepared:
     notes: list[str]
     batch: str | None
     footprint: Footprint  # an estimate
-    tunes_itself: bool
+    tuned: bool  # whether it chose among kernels by timing them
+    rivals: dict[str, list[str]]
 
 
 @dataclass(frozen=True)

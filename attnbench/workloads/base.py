@@ -43,7 +43,9 @@ class Workload(ABC):
     @cached_property
     def backend(self) -> Backend:
         """The backend that the cell names, with its options."""
-        return get_backend(self.config.attention).with_options(**self.config.backend_options)
+        backend = get_backend(self.config.attention).with_options(**self.config.backend_options)
+        backend.under_max_autotune = self.config.compile.mode == "max-autotune"
+        return backend
 
     @abstractmethod
     def run(self, steps: Iterator[None]) -> None:

@@ -22,7 +22,7 @@ from attnbench.workloads.model import ModelWorkload, pieces_by_labels
 
 
 class _ReachedError(Exception):
-    """Ends a forward pass at its first attention call, with the strides of q, k and v."""
+    """Ends a forward pass at its first attention call, with the strides of q, k and v and whether they are packed."""
 
 
 class _Tripwire(Backend):
@@ -30,7 +30,10 @@ class _Tripwire(Backend):
         return plan
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
-        raise _ReachedError(q.stride(), k.stride(), v.stride())
+        raise _ReachedError((q.stride(), k.stride(), v.stride()), False)
+
+    def call_packed(self, qkv: Tensor, kv_heads: int, plan: Plan) -> Tensor:
+        raise _ReachedError((qkv.stride(),) * 3, True)
 
 
 class BuiltInWorkload(ModelWorkload):
@@ -81,7 +84,8 @@ class BuiltInWorkload(ModelWorkload):
             with torch.no_grad(), torch.compiler.set_stance("force_eager"), self.precision.autocast(self.device):
                 self.module(**arguments)
         except _ReachedError as reached:
-            return [Call(self.problems()[0], batch.lengths, reached.args, len(self.blocks()))]
+            strides, packed = reached.args
+            return [Call(self.problems()[0], batch.lengths, strides, len(self.blocks()), packed=packed)]
         raise RuntimeError("the model never calls attention")
 
     def arguments(self, batch: Batch) -> dict[str, Any]:

@@ -31,10 +31,11 @@ def _one_tile_size_for_fla(request, monkeypatch):
 
 # What a backend's limits let through and its own `refuse` does not, by backend, example and device type.
 _NOT_CAUSAL = ("linear", "linear padded", "linear packed")
+_FLASH = ("flash_attn", "flash_attn_3", "flash_attn_4")
 REFUSED = {
     ("sdpa_flash", "padded", "cuda"): "takes no mask",
     ("sdpa_flash", "causal cross", "cuda"): "is_causal",
-    ("flash_attn", "causal cross", "cuda"): "aligns its mask to the last query",
+    **{(name, "causal cross", "cuda"): "aligns its mask to the last query" for name in _FLASH},
     ("fused_bias", "dense bias", "cuda"): "bucket table",
     **{(name, label, "cuda"): "is causal" for name in ("fla", "fused_linear") for label in _NOT_CAUSAL},
     **{("fast_transformers", label, kind): "is causal" for label in _NOT_CAUSAL for kind in ("cpu", "cuda")},
@@ -76,7 +77,8 @@ def test_passes_the_check(name, label, device, record_property):
         return
     backend = accepting(name, problem)
     # The oracle is slow on two cores, where the rarer examples get fewer seeds.
-    seeds = 20 if device.type == "cuda" or label in ("causal window", "dropout") or os.environ.get("ALL_SEEDS") else 2
+    seeds = 20 if device.type == "cuda" or label in ("causal window", "dropout") else 2
+    seeds = int(os.environ.get("SEEDS", seeds))
     worst = max(check_operator(backend, problem, lengths, seed=seed) for seed in range(seeds))
     record_property("share", worst)
     assert worst > 0, "no rounding at all: the backend was compared with itself"
@@ -107,7 +109,7 @@ _CHANGING = ["causal padded", "causal packed", "causal linear packed"]
 
 # fla reads cu_seqlens back to the host.
 @pytest.mark.parametrize(("name", "label", "device"), [case for case in matrix(_CHANGING) if case.values[0] != "fla"])
-def test_changing_lengths_compile_once_without_a_break(name, label, device):
+def test_changing_lengths_compile_at_most_twice_without_a_break(name, label, device):
     problem, lengths = example(label, usual_dtype(device), device)
     backend = accepting(name, replace(problem, compiled=True))
     graphs = []
@@ -119,7 +121,7 @@ def test_changing_lengths_compile_once_without_a_break(name, label, device):
         for x in (q, k, v) if "padded" in label and len(q) == 1 else ():
             torch._dynamo.maybe_mark_dynamic(x, 1)
         assert function(q, k, v, plan).isfinite().all()
-    assert len(graphs) == 1
+    assert len(graphs) <= 2  # a second one has `max_seqlen` as a symbol
 
 
 @pytest.mark.parametrize(
@@ -155,7 +157,7 @@ def _long_problem(kind, tokens):
     ("name", "kind"),
     [
         *((name, "causal") for name in ("sdpa", "sdpa_flash", "sdpa_cudnn", "sdpa_efficient")),
-        *((name, "packed") for name in ("flex", "flash_attn", "xformers", "torch_varlen", "nested")),
+        *((name, "packed") for name in ("flex", *_FLASH, "xformers", "torch_varlen", "nested")),
         *((name, "neighborhood") for name in ("flex", "natten", "natten_cutlass", "natten_hopper")),
         *((name, "linear") for name in ("linear_chunked", "fast_transformers", "fla", "fused_linear")),
         *((name, "linear packed") for name in ("linear_chunked", "fused_linear")),

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from attnbench.attention import register, registry
-from attnbench.attention.backend import Kernels, Library, Option, UnavailableError
+from attnbench.attention.backend import Kernels, Library, UnavailableError
 from attnbench.attention.backends.naive import Naive
-from attnbench.attention.catalog import BUILT_IN
+from attnbench.attention.catalog import BUILT_IN, YIELDS_TO_PLUGINS, Option
 from attnbench.attention.check.examples import example
 from attnbench.attention.problem import FEATURES, Problem
 from attnbench.attention.registry import backend_names, get_backend
@@ -109,7 +109,10 @@ def test_a_plugin_says_all_that_a_built_in_backend_can():
     for change, reason in [({"qk_dim": 128}, "at most 64 channels"), ({"heads": 8, "kv_heads": 8}, "too many heads")]:
         with pytest.raises(UnavailableError, match=reason):
             backend.require(replace(padded, **change))
-    for options, message in [({"warps": 4}, "no option warps. It has: stages"), ({"stages": "2"}, "not '2'")]:
+    for options, message in [
+        ({"warps": 4}, "no option warps. It has: stages"),
+        ({"stages": "2"}, "takes a whole number, not '2'"),
+    ]:
         with pytest.raises(ValueError, match=message):
             backend.with_options(**options)
 
@@ -135,3 +138,10 @@ def test_a_backend_that_tunes_itself_can_forget_its_choices_and_keeps_its_kernel
         (tmp_path / "hash" / name).touch()
     get_backend("fla").forget_tuning()
     assert [file.name for file in (tmp_path / "hash").iterdir()] == ["kernel.cubin"]
+
+
+@pytest.mark.parametrize("name", sorted(YIELDS_TO_PLUGINS))
+def test_a_plugin_keeps_a_name_that_the_first_release_left_free(name):
+    register(name)(print)
+    assert get_backend(name).function is print
+    assert backend_names().count(name) == 1

@@ -208,3 +208,29 @@ def test_dropping_the_added_cells_drops_a_baseline_among_them():
 def test_an_error_at_cpu_size_says_that_the_config_was_scaled_down():
     with pytest.raises(InputError, match=r"exceeds the 4 tokens .*`on_cpu`"):
         cells_of("video", "model.kernel_size=[7,7,11]")
+
+
+def test_a_backends_options_are_swept_within_one_group():
+    cells = cells_of({"model": "gpt2", "attention": "flex"}, "options.BLOCK_M=null,64,128", device="cuda")
+    assert [cell.config.backend_options for cell in cells] == [{}, {"BLOCK_M": 64}, {"BLOCK_M": 128}]
+    assert {(cell.group, cell.baseline) for cell in cells} == {(cells[0].group, cells[0].id)}
+    assert cells[0].id == cells_of({"model": "gpt2", "attention": "flex"}, device="cuda")[0].id
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (
+            "attention=flash_attn options.determinstic=true",
+            "flash_attn has no option determinstic. It has: deterministic",
+        ),
+        ("attention=sdpa,flash_attn options.deterministic=true", "sdpa has no option deterministic.*sweep.add"),
+        ("attention=flex options.BLOCK_M=true", "takes a whole number, not True"),
+        ("attention=flex options.kv_tile=[4,4,8]", "options.kv_tile: it needs a neighborhood"),
+        ("attention=flex model=video options.kv_tile=[4,4]", "one number for each of 3 axes"),
+        ("attention=flex model=video options.kv_tile=[4,4,8] tiles.kv=[4,4,8]", "give this or tiles.kv"),
+    ],
+)
+def test_an_option_that_cannot_take_effect_is_an_error(overrides, message):
+    with pytest.raises(InputError, match=message):
+        cells_of({"model": "gpt2"}, *overrides.split(), device="cuda")

@@ -155,3 +155,14 @@ def test_a_title_names_every_part_of_its_rows_and_no_lengths_for_whole_rows():
     whole, packed = tables(timed(lambda cell: 10, {"parts": {"documents": documents, "compiled": compiled}}))
     assert whole.title.startswith("documents, compiled: gpt2-small · 8 × 128 tokens")
     assert packed.title.startswith("documents: gpt2-small · data.lengths=[100,28] · 8 × 128 tokens")
+
+
+def test_only_what_did_not_run_is_called_not_measured():
+    results = timed({"sdpa": 10, "my_wrapper": 12, "flash_attn_4": ("missing", "not installed")})
+    for cell in results.cells[:2]:
+        cell.rivals = {"flash_attn_3": ["flash-attn 3"], "flash_attn_4": ["flash-attn 4"]}
+    assert "Not measured: flash_attn_4 (missing), flash_attn_3 (not in this run)." in markdown([results]).replace(
+        "\\", ""
+    )
+    results.cells[1].kernel_family = "flash-attn 3"
+    assert "Not measured: flash_attn_4 (missing)." in markdown([results]).replace("\\", "")

@@ -152,10 +152,10 @@ def test_a_library_that_tunes_itself_does_so_again_alone(make_run):
 
     def prepared(job):
         tasks.append(job.task)
-        return Prepared(check, None, [], [], [], None, SMALL, tunes_itself=job.config.attention == "fla")
+        return Prepared(check, None, [], [], [], None, SMALL, tuned=job.config.attention == "fla", rivals={})
 
     run, events = make_run(["fla", "naive"], prepared)
     check = run.results.cells[0].check
     preparation.prepare_cells(run, run.results.cells)
     assert [event[:2] for event in events[-3:]] == [("close", "naive"), ("start", "fla"), ("close", "fla")]
-    assert tasks == [Task.PREPARE, Task.PREPARE, Task.PREPARE_AGAIN]
+    assert tasks == [Task.PREPARE, Task.PREPARE, Task.TUNE_AGAIN]

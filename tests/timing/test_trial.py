@@ -59,3 +59,21 @@ def test_a_workload_of_steps_calls_and_tokens_is_timed_and_profiled(monkeypatch)
     assert profiled.profile.attention_ms is not None
     assert profiled.profile.phases_ms.keys() == {"forward"}
     assert profiled.memory.peak_bytes >= 2 * 32 * 2 * 16 * 4
+
+
+def test_a_window_in_which_a_library_compiled_is_timed_again(monkeypatch):
+    class Late(Bare):
+        windows = 0
+
+        def open_batches(self, seed):
+            return lambda: setattr(self, "windows", self.windows + (seed == 0))
+
+    monkeypatch.setattr(gc, "freeze", lambda: None)
+    (cell,) = cells_of({"model": "gpt2"})
+    workload, said, counts = Late(cell.config, CPU), Listener(), iter([0, 1])
+    workload.backend.compilations = lambda: next(counts, 1) if workload.windows else 0
+    measure = MeasureSettings(seconds=0.001, min_steps=4)
+    time_workload(
+        workload, TrialJob(Task.TRIAL, Workplace("cpu"), "id", cell.config, None, measure, 0, False, None), said
+    )
+    assert (workload.windows, said[-1].compiles_in_window) == (2, 0)

@@ -1,15 +1,22 @@
 """The backends' masks and orders against the oracle's, which shares no code with them."""
 
+import random
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from attnbench.attention import Lengths, Neighborhood, Pattern
+from attnbench.attention.backend import Planner
 from attnbench.attention.backends import varlen
+from attnbench.attention.backends.flash_attn import FlashAttn
+from attnbench.attention.backends.naive import Naive
+from attnbench.attention.check.examples import example
 from attnbench.attention.check.oracle import Visibility
 from attnbench.attention.flops import score_pairs
-from attnbench.attention.layout.block_mask import BLOCK, block_mask, tile_order
+from attnbench.attention.layout.block_mask import BLOCK, block_mask, block_mask_of_tensor, tile_order
 from attnbench.attention.layout.masks import dense_mask
 from attnbench.attention.layout.order import Order
 from tests.helpers import CPU
@@ -64,8 +71,10 @@ def as_flex_reads_it(mask, rows):
     queries, keys = mask.seq_lengths
 
     def listed(counts, indices):
-        table = torch.zeros(indices.shape, dtype=torch.bool)
-        return table.scatter(-1, indices.long(), torch.arange(indices.shape[-1]) < counts[..., None])[:, 0]
+        counted = (torch.arange(indices.shape[-1]) < counts[..., None]).long()
+        times = torch.zeros_like(counted).scatter_add(-1, indices.long(), counted)[:, 0]
+        assert (times <= 1).all()
+        return times == 1
 
     partial, full = listed(mask.kv_num_blocks, mask.kv_indices), listed(mask.full_kv_num_blocks, mask.full_kv_indices)
     assert torch.equal(partial.mT, listed(mask.q_num_blocks, mask.q_indices))
@@ -120,3 +129,37 @@ def test_documents_that_overflow_their_row_are_refused():
     with pytest.raises(ValueError, match="do not fit a row of 10"):
         Lengths.packed([[6, 5]], 10)
     assert varlen.boundaries(Lengths.packed([[6, 0, 3]], 10), Order()) == [0, 6, 9, 10]
+
+
+@quick
+@given(st.integers(1, 300), st.integers(1, 300), st.booleans(), st.integers(0, 2**32))
+def test_a_mask_tensor_becomes_a_block_mask_that_skips_empty_blocks(queries, keys, per_query, seed):
+    generator = torch.Generator().manual_seed(seed)
+    kinds = torch.randint(3, (2, 1, 3, 3), generator=generator).repeat_interleave(BLOCK, 2).repeat_interleave(BLOCK, 3)
+    mask = (kinds == 2) | ((kinds == 1) & (torch.rand(kinds.shape, generator=generator) > 0.5))
+    mask = mask[:, :, : queries if per_query else 1, :keys]
+    blocks, whole = block_mask_of_tensor(mask, (2, 1, queries, keys)), mask.expand(2, 1, queries, keys)
+    assert torch.equal(as_flex_reads_it(blocks, 2), whole[:, 0])
+    assert torch.equal(blocks.to_dense() > 0, torch.nn.functional.max_pool2d(whole.float(), BLOCK, ceil_mode=True) > 0)
+
+
+def test_short_documents_in_a_long_row_get_a_short_max_seqlen():
+    problem, _ = example("causal padded", torch.float32, CPU)
+    for lengths in (Lengths.padded([60, 3], 2048), Lengths.packed([[60] * 20, [7]], 2048)):
+        for order in (varlen.unpad(lengths, CPU), Order()):
+            plan = varlen.planned(replace(Naive().plan(problem, lengths), order=order), lengths, CPU)
+            assert int(plan.cu_seqlens.diff().max()) <= plan.max_seqlen == plan.max_length == 128
+            assert plan.cu_seqlens[-1] == order.enter(torch.zeros(2, 2048)).numel()
+
+
+@pytest.mark.parametrize("width", [2048, 131072])
+def test_changing_documents_give_at_most_four_values_of_max_seqlen(width):
+    problem, _ = example("causal packed", torch.float32, CPU)
+    planner, draw, seen = Planner(FlashAttn()), random.Random(0), set()
+    planner._require = lambda problem: None  # its plans need no GPU
+    for _ in range(200):
+        longest = round(width ** draw.random())
+        plan = planner(problem, Lengths.packed([[longest]], width))
+        assert longest <= int(plan.cu_seqlens.diff().max()) <= plan.max_seqlen
+        seen.add(plan.max_seqlen)
+    assert 1 < len(seen) <= 4

@@ -1,0 +1,126 @@
+"""What FlashAttention 2, 3 and 4 share: their plans, and custom ops for the versions that bring none."""
+
+from collections.abc import Callable, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.library import custom_op
+
+from attnbench.attention.backend import Backend, Plan, split_heads
+from attnbench.attention.backends import varlen
+from attnbench.attention.catalog import Option
+from attnbench.attention.layout.order import Order
+from attnbench.attention.lengths import Lengths
+from attnbench.attention.problem import Problem
+
+FLASH_FEATURES = frozenset({"causal", "window", "padded", "packed", "gqa", "cross", "padded_keys"})
+# Versions 2 and 4 install into one package, and 2 brings an older copy of 4's folder.
+RESTORE_VERSION_4 = "pip install --force-reinstall --no-deps flash-attn-4"
+
+
+class Flash(Backend):
+    options = MappingProxyType({"deterministic": Option(bool, "Add up gradients in a fixed order", False)})
+
+    def refuse(self, problem: Problem) -> list[str]:
+        if problem.cross and problem.pattern.limits_span:
+            return ["with unequal lengths it aligns its mask to the last query, and this pattern to the first"]
+        return []
+
+    def order(self, problem: Problem, lengths: Lengths) -> Order:
+        return varlen.unpad(lengths, problem.device)
+
+    def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
+        return plan if lengths.of_keys.batching == "fixed" else varlen.planned(plan, lengths, problem.device)
+
+
+def reach(plan: Plan) -> int:
+    """How many keys a query sees on a side, besides its own. -1 is for all."""
+    return plan.window - 1 if plan.window else -1
+
+
+class KernelArguments(NamedTuple):
+    """What the forward and the backward kernel both take, besides q, k and v."""
+
+    cu_seqlens_q: Tensor | None
+    cu_seqlens_k: Tensor | None
+    max_seqlen_q: int | None
+    max_seqlen_k: int | None
+    scale: float
+    causal: bool
+    reach: int
+    deterministic: bool
+
+
+_ARGUMENTS = (
+    "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, SymInt? max_seqlen_q, SymInt? max_seqlen_k, float scale, bool causal, "
+    "SymInt reach, bool deterministic"
+)
+Forward = Callable[[Sequence[Tensor], KernelArguments], tuple[Tensor, Tensor]]  # q, k and v to the output and lse
+Backward = Callable[
+    [Tensor, Sequence[Tensor], Tensor, Tensor, Sequence[Tensor], KernelArguments], None
+]  # fills dq, dk and dv
+
+
+def define_op(name: str, forward: Forward, backward: Backward) -> Callable[..., tuple[Tensor, Tensor]]:
+    """Make a custom op of a library's two kernels. It takes [q, k, v], or [qkv] and then gives one gradient."""
+
+    def unpacked(tensors: Sequence[Tensor], kv_heads: int) -> Sequence[Tensor]:
+        if len(tensors) == 1:
+            return split_heads(tensors[0], kv_heads)
+        return [x if x.stride(-1) == 1 else x.contiguous() for x in tensors]
+
+    def run_forward(tensors: list[Tensor], kv_heads: int, *given: Any) -> tuple[Tensor, Tensor]:
+        return forward(unpacked(tensors, kv_heads), KernelArguments(*given))
+
+    def run_backward(d_out: Tensor, out: Tensor, lse: Tensor, tensors: list[Tensor], kv_heads: int, *given: Any) -> Any:
+        gradients = [x.new_empty(x.shape) for x in tensors]
+        inputs, places = unpacked(tensors, kv_heads), unpacked(gradients, kv_heads)
+        backward(d_out.contiguous(), inputs, out, lse, places, KernelArguments(*given))
+        return gradients
+
+    def outputs(tensors: list[Tensor], kv_heads: int, *given: Any) -> tuple[Tensor, Tensor]:
+        q, _, v = unpacked(tensors, kv_heads)
+        *rows, tokens, heads, _ = q.shape
+        return q.new_empty(*rows, tokens, heads, v.shape[-1]), q.new_empty(*rows, heads, tokens, dtype=torch.float32)
+
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        tensors, ctx.kv_heads, cu_seqlens_q, cu_seqlens_k, *ctx.numbers = inputs
+        ctx.save_for_backward(*output, cu_seqlens_q, cu_seqlens_k, *tensors)
+        ctx.mark_non_differentiable(output[1])
+        ctx.set_materialize_grads(False)
+
+    def differentiate(ctx: Any, d_out: Tensor, _: Tensor | None) -> tuple[Any, ...]:
+        out, lse, cu_seqlens_q, cu_seqlens_k, *tensors = ctx.saved_tensors
+        gradients = backward_op(d_out, out, lse, tensors, ctx.kv_heads, cu_seqlens_q, cu_seqlens_k, *ctx.numbers)
+        return gradients, None, *[None] * len(KernelArguments._fields)
+
+    inputs = f"Tensor[] tensors, SymInt kv_heads, {_ARGUMENTS}"
+    op = custom_op(f"attnbench::{name}", run_forward, mutates_args=(), schema=f"({inputs}) -> (Tensor, Tensor)")
+    schema = f"(Tensor d_out, Tensor out, Tensor lse, {inputs}) -> Tensor[]"
+    backward_op = custom_op(f"attnbench::{name}_backward", run_backward, mutates_args=(), schema=schema)
+    op.register_fake(outputs)
+    backward_op.register_fake(lambda d_out, out, lse, tensors, *_: [x.new_empty(x.shape) for x in tensors])
+    op.register_autograd(differentiate, setup_context=remember)
+    return op
+
+
+class FlashWithOurOp(Flash):
+    """A version whose kernels a compiler can only take as a custom op of ours."""
+
+    often_fastest = True
+    op: Callable[..., tuple[Tensor, Tensor]]
+
+    def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+        return self._attend([q, k, v], k.shape[2], plan)
+
+    def call_packed(self, qkv: Tensor, kv_heads: int, plan: Plan) -> Tensor:
+        return self._attend([qkv], kv_heads, plan)
+
+    def _attend(self, tensors: list[Tensor], kv_heads: int, plan: Plan) -> Tensor:
+        options = (plan.scale, plan.causal, reach(plan), self.option("deterministic"))
+        if plan.cu_seqlens is None:
+            return self.op(tensors, kv_heads, None, None, None, None, *options)[0]
+        output = self.op([x.flatten(0, 1) for x in tensors], kv_heads, *plan.varlen_arguments, *options)[0]
+        return output.view(*tensors[0].shape[:2], *output.shape[1:])
