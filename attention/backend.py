@@ -193,7 +193,8 @@ class Backend(ABC):
     options: Mapping[str, Option] = MappingProxyType({})
     computes_in_fp32 = False  # whatever the inputs' dtype; its rows then say so
     often_fastest = False  # a ranking without it says so, where it could have run
-    under_max_autotune = False  # set for a cell whose compiler tries out tile sizes by itself
+    under_max_autotune = False  # these two are set for a cell that is compiled in this way
+    under_cuda_graphs = False
     tunes_itself = False  # it times its own kernels at first use, and keeps the fastest
     fallback_hint: str | None = None  # what to try when it ran other kernels than its own
     state_holds_shapes = True  # False if the `state` of a plan for whole rows serves any number of rows and tokens

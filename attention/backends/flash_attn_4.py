@@ -31,6 +31,7 @@ FLASH_ATTN_4_LIBRARY = Library(
     "It compiles each kernel for some seconds, and keeps it in `FLASH_ATTENTION_CUTE_DSL_CACHE_DIR`, which is in the "
     "temporary folder by default.",
 )
+GROUPS_NEED_EQUAL_HEADS = "on Hopper it trains grouped KV heads only with queries and values of one head size"
 FLASH_ATTN_4 = Kernels("flash-attn 4", r"kernel_cutlass.*(flash_attncute|FlashAttention)")
 
 
@@ -124,6 +125,8 @@ class FlashAttn4(OnVersion4, FlashWithOurOp):
         major, dims = torch.cuda.get_device_capability(problem.device)[0], (problem.qk_dim, problem.v_dim)
         if major in (10, 11) and max(dims) > 128 and dims not in ((192, 128), (256, 256)):
             return ["on this card its heads hold at most 128 channels, or else 256, or 192 with values of 128"]
+        if major == 9 and problem.backward and problem.heads != problem.kv_heads and dims[0] != dims[1]:
+            return [GROUPS_NEED_EQUAL_HEADS]
         if major == 12 and self.option("deterministic"):
             return ["on this card it has no deterministic backward pass"]
         return super().refuse(problem)

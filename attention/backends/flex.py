@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from attnbench.attention.backend import Backend, Kernels, Limits, Plan
-from attnbench.attention.backends.flash_attn_4 import FLASH_ATTN_4, OnVersion4
+from attnbench.attention.backends.flash_attn_4 import FLASH_ATTN_4, GROUPS_NEED_EQUAL_HEADS, OnVersion4
 from attnbench.attention.catalog import Option
 from attnbench.attention.layout.bias import by_distance
 from attnbench.attention.layout.block_mask import BLOCK, block_mask, block_mask_of_tensor, tile_order
@@ -131,6 +131,18 @@ class FlexFlash(OnVersion4, Flex):
     )
     kernels = (replace(FLASH_ATTN_4, generated=True),)
     options = MappingProxyType(_TILE)
+
+    def refuse(self, problem: Problem) -> list[str]:
+        # Inductor then does not know that the kernel reads the tensors in its mask_mod. That only works where they are
+        # inputs of a graph that runs in one piece.
+        if torch.__version__ < "2.13":
+            if "mask" in problem.features and problem.compiled:
+                return ["before torch 2.13 it takes no mask tensor in a compiled model"]
+            if self.under_cuda_graphs and problem.features & {"padded", "packed", "padded_keys", "neighborhood"}:
+                return ["before torch 2.13 it takes no documents or neighborhoods under CUDA graphs"]
+        if problem.heads != problem.kv_heads and problem.qk_dim != problem.v_dim and problem.backward:
+            return [GROUPS_NEED_EQUAL_HEADS]
+        return super().refuse(problem)
 
     def _kernel_options(self, problem: Problem) -> dict[str, Any]:
         return {"BACKEND": "FLASH"}

@@ -45,6 +45,7 @@ class Workload(ABC):
         """The backend that the cell names, with its options."""
         backend = get_backend(self.config.attention).with_options(**self.config.backend_options)
         backend.under_max_autotune = self.config.compile.mode == "max-autotune"
+        backend.under_cuda_graphs = self.config.compile.cuda_graphs
         return backend
 
     @abstractmethod

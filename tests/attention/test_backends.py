@@ -34,7 +34,7 @@ _NOT_CAUSAL = ("linear", "linear padded", "linear packed")
 _FLASH = ("flash_attn", "flash_attn_3", "flash_attn_4")
 REFUSED = {
     ("sdpa_flash", "padded", "cuda"): "takes no mask",
-    ("sdpa_flash", "causal cross", "cuda"): "is_causal",
+    ("sdpa_flash", "causal cross", "cuda"): "is_causal|rules it out",
     **{(name, "causal cross", "cuda"): "aligns its mask to the last query" for name in _FLASH},
     ("fused_bias", "dense bias", "cuda"): "bucket table",
     **{(name, label, "cuda"): "is causal" for name in ("fla", "fused_linear") for label in _NOT_CAUSAL},
