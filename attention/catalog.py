@@ -33,8 +33,9 @@ BUILT_IN = {
     "fused_linear": "fused",
 }
 
+AS_IS = "as_is"  # in place of a backend: the user's model with nothing swapped
 # Names that the first release left free. A plugin that has one of them keeps it.
-YIELDS_TO_PLUGINS = frozenset({"flash_attn_3", "flash_attn_4", "flex_flash", "as_is", "best"})
+YIELDS_TO_PLUGINS = frozenset({"flash_attn_3", "flash_attn_4", "flex_flash", AS_IS, "best"})
 
 _KINDS = {
     bool: "true or false",

@@ -11,6 +11,9 @@ _PLUMBING = (
     "/lightning/",
     "/warnings.py",
     "/attention/backend.py",
+    "/attention/intercept/",
+    "/workloads/unswapped.py",
+    "/workloads/flop_count.py",
     "<",
 )
 

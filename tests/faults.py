@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+import traceback
 from dataclasses import replace
 from pathlib import Path
 
@@ -221,3 +222,65 @@ def raises_in_training(q, k, v, plan):
 @register("flat_on_small_inputs", supports={"causal"})
 def flat_on_small_inputs(q, k, v, plan):
     return honest(q * (float(q.std()) > 0.5), k, v, plan)
+
+
+def by_exponentials(q, k, v, plan, exponential):
+    scores = torch.einsum("bqhd,bkhd->bhqk", q.float(), k.float()) * plan.scale
+    unscaled = exponential(scores).masked_fill(~visible(q, k, plan), 0)
+    return mix(unscaled / unscaled.sum(-1, keepdim=True), v.float()).to(q.dtype)
+
+
+@register("scores_clamped", supports={"causal"})
+def scores_clamped(q, k, v, plan):
+    return by_exponentials(q, k, v, plan, lambda scores: scores.clamp(-10, 10).exp())
+
+
+@register("maximum_not_subtracted", supports={"causal"})
+def maximum_not_subtracted(q, k, v, plan):
+    return by_exponentials(q, k, v, plan, torch.exp)
+
+
+@register("dropout_of_the_output", supports=SOFTMAX)
+def dropout_of_the_output(q, k, v, plan):
+    return dropout(mix(weights(q, k, plan), v), plan.dropout)
+
+
+@register("dropout_of_whole_keys", supports=SOFTMAX)
+def dropout_of_whole_keys(q, k, v, plan):
+    whole = weights(q, k, plan)
+    return mix(whole * dropout(torch.ones_like(whole[:, :, :1]), plan.dropout), v)
+
+
+@register("dropout_alike_in_all_heads", supports=SOFTMAX)
+def dropout_alike_in_all_heads(q, k, v, plan):
+    whole = weights(q, k, plan)
+    return mix(whole * dropout(torch.ones_like(whole[:, :1]), plan.dropout), v)
+
+
+@register("dropout_without_dq", supports=SOFTMAX)
+def dropout_without_dq(q, k, v, plan):
+    return honest(q.detach() if plan.dropout else q, k, v, plan)
+
+
+_generator = torch.Generator()
+
+
+@register("dropout_from_its_own_generator", supports=SOFTMAX)
+def dropout_from_its_own_generator(q, k, v, plan):
+    whole = weights(q, k, plan)
+    kept = torch.rand(whole.shape, generator=_generator).to(q.device) >= plan.dropout
+    return mix(whole * kept / (1 - plan.dropout), v)
+
+
+@register("wrong_late", supports={"causal"})
+def wrong_late(q, k, v, plan):
+    """Only the check in a trial's own process can tell."""
+    in_a_trial = any(frame.name == "run_trial" for frame in traceback.extract_stack())
+    return honest(q, k, v, replace(plan, scale=1.0) if in_a_trial else plan)
+
+
+@register("fails_in_the_profile", supports={"causal"})
+def fails_in_the_profile(q, k, v, plan):
+    if any(frame.filename.endswith("attention_time.py") for frame in traceback.extract_stack()):
+        raise torch.OutOfMemoryError("no room for the operator alone")
+    return honest(q, k, v, plan)

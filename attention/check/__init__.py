@@ -1,18 +1,17 @@
 """The operator check: does a backend compute its problem's function, and that function's gradients?"""
 
-from dataclasses import replace
-
 import torch
 
 from attnbench.attention.backend import Backend
 from attnbench.attention.check.case import Case, Wrapper, WrongError
 from attnbench.attention.check.dropout import check_dropout
+from attnbench.attention.check.hostile import fragilities
 from attnbench.attention.check.mask_probe import check_mask
-from attnbench.attention.check.tolerance import check_values
+from attnbench.attention.check.tolerance import check_sharp_values, check_values
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Problem, Strides
 
-__all__ = ["WrongError", "check_operator"]
+__all__ = ["Case", "WrongError", "check_case", "check_operator", "fragilities"]
 
 
 def check_operator(
@@ -31,10 +30,16 @@ def check_operator(
     `wrap` applies the cell's compile mode and autocast.
     """
     generator = torch.Generator(problem.device).manual_seed(seed)
-    steady = replace(problem, pattern=replace(problem.pattern, dropout=0.0))
-    case = Case(backend, steady, lengths, strides, wrap, generator, packed)
-    share = check_values(case)
-    check_mask(case)
-    if problem.pattern.dropout:
-        check_dropout(Case(backend, problem, lengths, strides, wrap, generator, packed), case)
-    return share
+    return check_case(Case(backend, problem, lengths, strides, wrap, generator, packed))
+
+
+def check_case(case: Case, *, sharp: bool = True) -> float:
+    """As `check_operator`. Without `sharp` it leaves out the inputs whose faults depend on no state and no length."""
+    steady = case.without_dropout()
+    shares = [check_values(steady)]
+    check_mask(steady)
+    if sharp:
+        shares.append(check_sharp_values(steady))
+    if steady is not case:
+        shares.append(check_dropout(case, sharp=sharp))
+    return max(shares)

@@ -1,14 +1,16 @@
 """Runs a backend and the oracle on the same inputs, and returns both in the tokens' own order."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attnbench.attention.backend import Backend, Plan, attend, attend_packed
-from attnbench.attention.check.oracle import Oracle, Visibility
+from attnbench.attention.check.oracle import Kept, Oracle, Visibility
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Operand
 from attnbench.attention.problem import Problem, Strides
@@ -24,6 +26,15 @@ _VALUES_IN_A_PART = 1 << 24  # of one tensor
 
 class WrongError(Exception):
     """A result differs from the reference; the message says which, and by how much."""
+
+
+@contextmanager
+def circumstances(circumstance: str) -> Iterator[None]:
+    """Put the circumstance in front of a WrongError's message."""
+    try:
+        yield
+    except WrongError as error:
+        raise WrongError(f"{circumstance}, {error}") from None
 
 
 @dataclass(frozen=True)
@@ -54,19 +65,30 @@ class Case:
         generator: torch.Generator | None = None,
         packed: bool = False,
     ) -> None:
-        self.problem, self.lengths = problem, lengths
+        self.backend, self.problem, self.lengths = backend, problem, lengths
         self.generator = generator or torch.Generator(problem.device).manual_seed(0)
         self.strides = strides or (None, None, None)
         self.plan = backend.plan(problem, lengths)
+        # A CUDA graph cannot make a second call before the backward pass of the first.
+        self.interleaves = problem.backward and not backend.under_cuda_graphs
         operator = attend_packed if packed else attend
-        self.operator = wrap(operator) if wrap else operator
+        self.operator: Operator = wrap(operator) if wrap else operator
         visibility = Visibility(problem.pattern, lengths, problem.device)
         self.real, self.real_keys = visibility.real, visibility.real_keys
+
+    def without_dropout(self) -> "Case":
+        if not self.problem.pattern.dropout:
+            return self
+        steady = copy(self)
+        steady.problem = replace(self.problem, pattern=replace(self.problem.pattern, dropout=0.0))
+        steady.plan = self.backend.plan(steady.problem, self.lengths)
+        return steady
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator, device=self.problem.device, dtype=torch.float32)
 
-    def random_inputs(self) -> Inputs:
+    def random_inputs(self, sharpness: float = 1.0) -> Inputs:
+        """`sharpness` multiplies the deviation of the scores that the pattern asks for."""
         problem, pattern = self.problem, self.problem.pattern
         rows, queries, keys = len(self.lengths.rows), self.lengths.width, self.lengths.keys
         q = self.normal(rows, queries, problem.heads, problem.qk_dim)
@@ -75,7 +97,7 @@ class Case:
         if (deviation := pattern.test_score_deviation) is None:
             q, k = q.exp(), k.exp()
         else:
-            spread = (deviation / problem.scale / problem.qk_dim**0.5) ** 0.5
+            spread = (sharpness * deviation / problem.scale / problem.qk_dim**0.5) ** 0.5
             q, k = q * spread, k * spread
         output_gradient = self.normal(rows, queries, problem.heads, problem.v_dim) * self.real[..., None, None]
         operands = {operand.name: self._random_operand(operand) for operand in pattern.operands}
@@ -103,9 +125,18 @@ class Case:
         tensors = zip((inputs.q, inputs.k, inputs.v), self.plan.orders, self.strides, strict=True)
         return [with_strides(order.enter(x), strides) for x, order, strides in tensors]
 
-    def candidate(self, inputs: Inputs) -> dict[str, Tensor]:
+    def candidate(self, inputs: Inputs, *, between: Inputs | None = None) -> dict[str, Tensor]:
+        """The backend's results. With `between`, another call comes before the backward pass, as in a model."""
+
+        def operator(*arguments: Any, **operands: Tensor) -> Tensor:
+            output = self.operator(*arguments, **operands)
+            if between is not None:
+                leaves = [leaf.requires_grad_() for leaf in self.leaves(between)]
+                self.operator(*leaves, self.plan, **(between.operands | self.trained_operands(between)))
+            return output
+
         orders = dict(zip(_BY_TOKEN, (self.plan.order, *self.plan.orders), strict=True))
-        results = self._run(self.operator, self.plan, self.leaves(inputs), inputs)
+        results = self._run(operator, self.plan, self.leaves(inputs), inputs)
         for name, result in results.items():
             # Padding counts here: a NaN in it reaches the gradients of the weights.
             if not result.isfinite().all():
@@ -122,10 +153,26 @@ class Case:
         step = max(1, _VALUES_IN_A_PART // values)
         return [slice(row, row + step) for row in range(0, len(self.lengths.rows), step)]
 
+    @property
+    def sample(self) -> list[slice]:
+        """Like `parts`, but only the last row and the one with the longest document."""
+        if any(operand.trained for operand in self.problem.pattern.operands):
+            return self.parts
+        rows = self.lengths.rows
+        longest = max(range(len(rows)), key=lambda row: max(rows[row], default=0))
+        return [slice(row, row + 1) for row in sorted({longest, len(rows) - 1})]
+
     def oracle(
-        self, inputs: Inputs, rows: slice, dtype: torch.dtype = torch.float64, *, hold_normaliser: bool = False
+        self,
+        inputs: Inputs,
+        rows: slice,
+        dtype: torch.dtype = torch.float64,
+        *,
+        hold_normaliser: bool = False,
+        kept: Kept | None = None,
     ) -> dict[str, Tensor]:
-        plan = Oracle(dtype, hold_normaliser=hold_normaliser).plan(self.problem, self.lengths.take(rows))
+        oracle = Oracle(dtype, hold_normaliser=hold_normaliser, kept=kept and kept.take(rows))
+        plan = oracle.plan(self.problem, self.lengths.take(rows))
         operands = {}
         for operand in self.problem.pattern.operands:
             x = inputs.operands[operand.name]

@@ -1,6 +1,6 @@
 """Attention by its definition, a slice of queries at a time. It shares no mask code with the backends."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -76,6 +76,17 @@ class Visibility:
         return seen & (self.documents[rows, queries, None] == self.documents[rows, None, :])
 
 
+@dataclass(frozen=True)
+class Kept:
+    """What dropout did to the weights of some keys. Those of the others stay as they are."""
+
+    keys: Tensor  # [count]
+    gains: Tensor  # [rows, heads, queries, count]: zero, or 1 / (1 - rate)
+
+    def take(self, rows: slice) -> "Kept":
+        return Kept(self.keys, self.gains[rows])
+
+
 class Oracle(Backend):
     """In float64 this is the truth. In a lower dtype it is the plain formula, whose error sets the tolerance."""
 
@@ -83,7 +94,10 @@ class Oracle(Backend):
     summary = "the definition"
     limits = Limits({"cpu": _FEATURES, "cuda": _FEATURES})
 
-    def __init__(self, dtype: torch.dtype | None = torch.float64, *, hold_normaliser: bool = False) -> None:
+    def __init__(
+        self, dtype: torch.dtype | None = torch.float64, *, hold_normaliser: bool = False, kept: Kept | None = None
+    ) -> None:
+        self.kept = kept
         self.dtype = dtype  # None: that of the inputs
         self.hold_normaliser = hold_normaliser  # so that gradients flow through the numerator alone
 
@@ -148,6 +162,9 @@ class Oracle(Backend):
             weights = scores.masked_fill(~seen, float("-inf")).masked_fill(blind, 0).softmax(-1) * ~blind
             if self.hold_normaliser:
                 weights = weights.detach() * (scores - scores.detach()).masked_fill(~seen, 0).exp()
+            if self.kept:
+                gains = self.kept.gains[rows, :, queries].to(weights.dtype)
+                weights = weights * torch.ones_like(weights).index_copy_(3, self.kept.keys, gains)
             return torch.einsum("bhqk,bkhd->bqhd", weights, v.to(dtype))
 
 

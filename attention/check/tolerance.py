@@ -1,14 +1,18 @@
 """Output and gradients against float64, within a multiple of the plain formula's own rounding error."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from attnbench.attention.check.case import OUTPUT, Case, Inputs, WrongError
-from attnbench.attention.check.oracle import Oracle
+from attnbench.attention.check.case import DV, OUTPUT, Case, Inputs, WrongError, circumstances
+from attnbench.attention.check.oracle import Kept, Oracle
 from attnbench.attention.lengths import Lengths
 
 OUTPUT_FACTOR = 3
-_GRADIENT_FACTOR = 5
+GRADIENT_FACTOR = 5
+SHARPNESS = 8
+_LARGE_VALUES = 4
 
 
 def epsilon(dtype: torch.dtype) -> float:
@@ -18,8 +22,10 @@ def epsilon(dtype: torch.dtype) -> float:
     return 1e-5 if torch.get_float32_matmul_precision() == "highest" else torch.finfo(torch.float16).eps
 
 
-def row_error(result: Tensor, truth: Tensor) -> float:
-    return _worst(_distances(result, truth), truth.norm(dim=-1))
+def row_error(result: Tensor, truth: Tensor, terms: Tensor | None = None) -> float:
+    """`terms` are what cancels in the truth, if anything does."""
+    sizes = truth.norm(dim=-1) if terms is None else truth.norm(dim=-1).maximum(terms.norm(dim=-1))
+    return _worst(_distances(result, truth), sizes)
 
 
 def _distances(result: Tensor, truth: Tensor) -> Tensor:
@@ -34,33 +40,64 @@ def _worst(errors: Tensor, sizes: Tensor) -> float:
     return float((errors / (sizes + typical)).max())
 
 
-def _compared(case: Case, inputs: Inputs, results: dict[str, Tensor], rows: slice) -> dict[str, Tensor]:
+def _compared(
+    case: Case, inputs: Inputs, results: dict[str, Tensor], rows: slice, cancels: bool, kept: Kept | None
+) -> dict[str, Tensor]:
     """Give each token and head of these rows its error, the plain formula's error, and its size."""
-    truth, plain = case.oracle(inputs, rows), case.oracle(inputs, rows, case.problem.dtype)
+    truth, plain = case.oracle(inputs, rows, kept=kept), case.oracle(inputs, rows, case.problem.dtype, kept=kept)
     # Where two terms cancel, rounding errors have the size of the terms.
-    terms = case.oracle(inputs, rows, hold_normaliser=True) if case.problem.gradients_cancel else {}
+    terms = case.oracle(inputs, rows, hold_normaliser=True, kept=kept) if cancels and case.problem.backward else {}
     found = {}
     for name, true in truth.items():
         sizes = true.norm(dim=-1)
         if terms:
             sizes = sizes.maximum(terms[name].norm(dim=-1))
-        found[name] = torch.stack([_distances(results[name][rows], true), _distances(plain[name], true), sizes])
+        figures = torch.stack([_distances(results[name][rows], true), _distances(plain[name], true), sizes])
+        # Under dropout, dv is known only at the keys whose kept weights are.
+        found[name] = figures[:, :, kept.keys] if kept and name == DV else figures
     return found
 
 
-def check_values(case: Case) -> float:
-    inputs = case.random_inputs()
-    results = case.candidate(inputs)
-    parts = [_compared(case, inputs, results, rows) for rows in case.parts]
+def compare_rows(
+    case: Case,
+    inputs: Inputs,
+    results: dict[str, Tensor],
+    parts: list[slice],
+    *,
+    cancels: bool = True,
+    kept: Kept | None = None,
+    largest_score: float = 0.0,
+) -> float:
+    """Return the largest error in these rows as a share of its tolerance, or raise WrongError."""
+    found = [_compared(case, inputs, results, rows, cancels, kept) for rows in parts]
+    # A fused kernel keeps `lse` in fp32 and gets its weights back from that, which the plain formula does not do.
+    floor = epsilon(case.problem.dtype) + 4 * largest_score * torch.finfo(torch.float32).eps
     worst = 0.0
     for name, result in results.items():
-        errors, plain_errors, sizes = torch.cat([part[name] for part in parts], dim=1)
-        factor = OUTPUT_FACTOR if name == OUTPUT else _GRADIENT_FACTOR
-        share = _worst(errors, sizes) / (factor * _worst(plain_errors, sizes) + epsilon(case.problem.dtype))
+        errors, plain_errors, sizes = torch.cat([part[name] for part in found], dim=1)
+        factor = OUTPUT_FACTOR if name == OUTPUT else GRADIENT_FACTOR
+        share = _worst(errors, sizes) / (factor * _worst(plain_errors, sizes) + floor)
         if not share <= 1:  # a NaN tolerance is no pass
             raise WrongError(f"{name} is off by {times(share)} the tolerance{_cause(case, inputs, name, result)}")
         worst = max(worst, share)
     return worst
+
+
+def check_values(case: Case) -> float:
+    """Gentle scores spread the weight over many keys, so that a small error in any of them shows."""
+    inputs = case.random_inputs()
+    results = case.candidate(inputs, between=case.random_inputs() if case.interleaves else None)
+    return compare_rows(case, inputs, results, case.parts, cancels=case.problem.gradients_cancel)
+
+
+def check_sharp_values(case: Case) -> float:
+    """Trained models have large scores and values, on which a clamp or a mask that only subtracts shows."""
+    if case.problem.pattern.test_score_deviation is None:
+        return 0.0
+    inputs = case.random_inputs(SHARPNESS)
+    inputs = replace(inputs, v=inputs.v * _LARGE_VALUES)
+    with circumstances(f"with scores as sharp as a trained model's (a deviation of {SHARPNESS})"):
+        return compare_rows(case, inputs, case.candidate(inputs), case.sample, largest_score=4 * SHARPNESS)
 
 
 def times(share: float) -> str:

@@ -7,6 +7,7 @@ graph only looks them up. A call that it has not met is planned on the spot, whi
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from traceback import StackSummary
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
@@ -51,6 +52,7 @@ class Router:
     def __init__(self, backend: Backend, *, compiled: bool = False, backward: bool = True) -> None:
         self.compiled, self.backward = compiled, backward
         self.recorded: list[Call] | None = None
+        self.unfused_as_written: list[StackSummary] = []  # recorded SDPA calls that only redirection makes fused
         self.switch(backend)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -63,18 +65,20 @@ class Router:
         self._for_rows: list[tuple[Signature, Shape | None, Plan]] = []
         self._for_cu_seqlens: list[tuple[Signature, Plan]] = []
         self._on_documents: list[Signature] = []
-        self._latest_cu_seqlens: tuple[Tensor, Lengths] | None = None
+        self._latest_cu_seqlens: tuple[Tensor, int, Lengths] | None = None
         self._planner = Planner(backend)
 
     def begin(self, lengths: Lengths | None) -> None:
         """Plan for the next forward pass. `lengths` is None for rows without padding or packing."""
+        self._latest_cu_seqlens = None
         self.documents = None if lengths is None else self.documents_of(lengths)
 
     @torch.compiler.disable(reason="attention is planned on the host for each batch's lengths")  # type: ignore[untyped-decorator]
     def documents_of(self, lengths: Lengths) -> BatchPlans | None:
-        if lengths.batching == "fixed":
+        if lengths.of_keys.batching == "fixed":
             return None
-        return BatchPlans(lengths, [(signature, self._plan(signature, lengths)) for signature in self._on_documents])
+        known = [] if lengths.key_lengths else self._on_documents
+        return BatchPlans(lengths, [(signature, self._plan(signature, lengths)) for signature in known])
 
     @contextmanager
     def recording(self) -> Iterator[list[Call]]:
@@ -92,7 +96,7 @@ class Router:
 
     def _learn(self, signature: Signature, lengths: Lengths, bounds: Bounds) -> None:
         if bounds == "documents":
-            if signature not in self._on_documents:
+            if signature not in self._on_documents and not lengths.key_lengths:
                 self._on_documents.append(signature)
             return
         plan = self._plan(signature, lengths)
@@ -105,7 +109,8 @@ class Router:
             self._for_rows.append((signature, shape, plan))
 
     def _problem(self, signature: Signature, lengths: Lengths) -> Problem:
-        return Problem(**signature._asdict(), batching=lengths.batching, backward=self.backward, compiled=self.compiled)
+        batch: dict[str, Any] = {"batching": lengths.batching, "padded_keys": lengths.key_lengths is not None}
+        return Problem(**signature._asdict() | batch, backward=self.backward, compiled=self.compiled)
 
     def attend(
         self,
@@ -117,7 +122,7 @@ class Router:
         documents: BatchPlans | None = None,
         **operands: Tensor | None,
     ) -> Tensor:
-        q, k, v = _autocast(q), _autocast(k), _autocast(v)
+        q, k, v = autocast_input(q), autocast_input(k), autocast_input(v)
         signature, shape = _signature(q, k, v, pattern), (q.shape[0], q.shape[1], k.shape[1])
         if documents is not None and documents.shape != shape:
             raise ValueError(f"the batch has {documents.shape} rows, queries and keys, but attention gets {shape}")
@@ -176,9 +181,14 @@ class Router:
 
     def _read_back(self, cu_seqlens: Tensor, width: int) -> Lengths:
         """Copy cu_seqlens to the host: once a forward pass, where all layers share one tensor."""
-        if self._latest_cu_seqlens is None or self._latest_cu_seqlens[0] is not cu_seqlens:
-            self._latest_cu_seqlens = cu_seqlens, Lengths.packed([cu_seqlens.cpu().diff().tolist()], width)
-        return self._latest_cu_seqlens[1]
+        latest = self._latest_cu_seqlens
+        # A model may fill one buffer again and again. torch counts such writes, but not NumPy's, nor in inference mode.
+        counted = cu_seqlens.is_cuda and not cu_seqlens.is_inference()
+        if latest and counted and latest[0] is cu_seqlens and latest[1] == cu_seqlens._version:
+            return latest[2]
+        lengths = Lengths.packed([cu_seqlens.cpu().diff().tolist()], width)
+        self._latest_cu_seqlens = (cu_seqlens, cu_seqlens._version, lengths) if counted else None
+        return lengths
 
     def _plan(self, signature: Signature, lengths: Lengths) -> Plan:
         return self._planner(self._problem(signature, lengths), lengths)
@@ -223,7 +233,7 @@ def _signature(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Signature:
     return Signature(pattern, q.shape[2], k.shape[2], q.shape[3], v.shape[3], q.dtype, q.device, cross)
 
 
-def _autocast(x: Tensor) -> Tensor:
+def autocast_input(x: Tensor) -> Tensor:
     """Cast an input as SDPA does under autocast. Rotary embeddings often leave q and k in fp32."""
     kind = x.device.type
     return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x

@@ -1,14 +1,17 @@
 """A stand-in for torch.nn.functional.scaled_dot_product_attention."""
 
+import traceback
 from types import FunctionType
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend
 from torch.nn.attention.bias import CausalBias, CausalVariant
+from torch.utils._python_dispatch import _disable_current_modes
 
-from attnbench.attention.backend import UnavailableError
-from attnbench.attention.intercept.router import attend_with_tensor, router_in_charge
+from attnbench.attention.backend import UnavailableError, repeat_kv
+from attnbench.attention.intercept.router import attend_with_tensor, autocast_input, router_in_charge
 
 
 def scaled_dot_product_attention(
@@ -22,10 +25,12 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    router = router_in_charge()
     if isinstance(attn_mask, CausalBias):
+        if router is None:
+            return CausalBias._dispatch(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
         is_causal = attn_mask.variant == CausalVariant.UPPER_LEFT or attn_mask.seq_len_q == attn_mask.seq_len_kv
         attn_mask = None if is_causal else attn_mask._materialize(query.device)
-    router = router_in_charge()
     if router is None:
         arguments = (query, key, value, attn_mask, dropout_p, is_causal)
         return torch._C._nn.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
@@ -35,8 +40,23 @@ def scaled_dot_product_attention(
     q, k, v = (_as_4d(x, leading).transpose(1, 2) for x in (query, key, value))
     k, v = k.expand(q.shape[0], -1, -1, -1), v.expand(q.shape[0], -1, -1, -1)
     mask = None if attn_mask is None else _as_4d(attn_mask, leading)
+    if router.recorded is not None:
+        redirected = [repeat_kv(x, q.shape[2]).transpose(1, 2) for x in (q, k, v)]
+        as_written = _is_fused([query, key, value], attn_mask, dropout_p, is_causal, enable_gqa)
+        if not as_written and _is_fused(redirected, None if mask is None else mask.contiguous(), dropout_p, is_causal):
+            router.unfused_as_written.append(traceback.extract_stack())
     output = attend_with_tensor(router, q, k, v, mask, causal=is_causal, scale=scale, dropout=dropout_p).transpose(1, 2)
     return output if query.ndim == 4 else output.reshape(*query.shape[:-1], value.shape[-1])
+
+
+def _is_fused(qkv: list[Tensor], mask: Tensor | None, dropout: float, causal: bool, grouped: bool = False) -> bool:
+    """Whether SDPA would pick a fused kernel for these arguments."""
+    q, k, v = map(autocast_input, qkv)
+    if mask is not None and mask.is_floating_point():
+        mask = mask.to(q.dtype)
+    with _disable_current_modes():  # a question is no work of the model's
+        choice = torch._fused_sdp_choice(q, k, v, mask, dropout, causal, enable_gqa=grouped)
+    return bool(choice != SDPBackend.MATH.value)
 
 
 def _as_4d(x: Tensor, leading: torch.Size) -> Tensor:

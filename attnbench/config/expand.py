@@ -9,7 +9,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from attnbench.attention.catalog import Option, checked_options, unknown_backend
+from attnbench.attention.catalog import AS_IS, Option, checked_options, unknown_backend
 from attnbench.config.document import Node, Place, wrap
 from attnbench.config.entries import Entries, Key, dotted, flatten, leaves, nest, overlap, overlay, split, within
 from attnbench.config.errors import place_of, validate
@@ -177,7 +177,15 @@ class Expansion:
         def refuse(key: str, message: str) -> InputError:
             return place_of(split(key), entries, self.place).error(f"{key}: {message}")
 
-        if self.machine.all_backends_known and config.attention not in self.machine.backends:
+        if config.attention == AS_IS and AS_IS not in self.machine.backends:
+            if self.machine.all_backends_known and not config.is_intercepted:
+                raise refuse(
+                    "attention",
+                    f"{AS_IS} is for a transformers model or your own. This one has no attention of its own",
+                )
+            if self.machine.all_backends_known and config.options:
+                raise refuse(f"options.{next(iter(config.options))}", f"{AS_IS} is no backend, and has no options")
+        elif self.machine.all_backends_known and config.attention not in self.machine.backends:
             raise refuse("attention", unknown_backend(config.attention, self.machine.backends))
         if self.machine.options and config.attention in self.machine.options:
             known = self.machine.options[config.attention]

@@ -134,7 +134,7 @@ class CellConfig(Settings):
     precision: Precision
     """Lightning's names. Default: `bf16-mixed` on a GPU that has it, `16-mixed` on older ones, `32-true` on CPU."""
     attention: BackendName = "sdpa"
-    """A backend's name."""
+    """A backend's name, or `as_is` for a transformers model or your own with nothing swapped."""
     options: dict[str, JsonValue] = Field(default_factory=dict)
     """[The backend's own settings](backends.md#options), such as `deterministic`. `null` leaves one at its default."""
     tiles: TileSettings = TileSettings()

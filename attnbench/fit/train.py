@@ -23,6 +23,7 @@ from attnbench.loop.trainer import Arguments, TrainingLoop
 from attnbench.results.record import Fit
 from attnbench.timing.timer import Clock, Window
 from attnbench.timing.trial import trial_of
+from attnbench.verify.calls import CheckAfterWindow
 from attnbench.workers.messages import FitJob, Fitted
 from attnbench.workloads.build import set_up
 from attnbench.workloads.model import ModelWorkload
@@ -63,6 +64,8 @@ class Fitting:
         self.history = History(**self.stored["history"]) if self.stored else History()
         self.step = len(self.history.losses)
         workload.use(workload.backend)
+        self.check = CheckAfterWindow(workload, first=True)
+        self.check.warm_up()
         self.validation_batches = (
             workload.batches(_VALIDATION_SEED, "validation") if workload.has_validation() else None
         )
@@ -205,6 +208,8 @@ class Fitting:
         trial = trial_of(
             self.workload, window, round=0, warmup_steps=self.step - count, steady=True, loss=self.history.losses[-1]
         )
+        if self.step >= self.settings.steps:
+            self.check.run()
         notes = self.notes + (self.logs.notes if self.logs else [])
         if self.step == first:
             notes.append(f"Nothing was trained: the checkpoint is at step {first}, and train.steps is the total.")

@@ -1,6 +1,7 @@
 """Applies a cell's compile settings."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -35,3 +36,14 @@ def allow_warm_starts() -> None:
     torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
     forced_kernel = {f"torch.nn.attention.{name}": "1" for name in ("_sdpa_kernel", "_backend_from_string")}
     torch._inductor.config.unsafe_marked_cacheable_functions = forced_kernel
+
+
+def without_cuda_graphs(settings: CompileSettings) -> CompileSettings:
+    if not settings.cuda_graphs:
+        return settings
+    return settings.model_copy(update={"options": settings.options | {"triton.cudagraphs": False}})
+
+
+def many_graphs() -> AbstractContextManager[Any]:
+    """Lift Dynamo's limit for our operator, which has a graph for each kind of call, and would then run eagerly."""
+    return torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=1024)  # type: ignore[no-any-return]

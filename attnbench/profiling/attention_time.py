@@ -3,8 +3,11 @@
 Inside a compiled model it cannot be told apart, since the compiler fuses across its edges.
 """
 
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +17,7 @@ from attnbench.attention.backend import Plan, attend, attend_in_order
 from attnbench.attention.check.case import Case, differentiate, step_arguments
 from attnbench.attention.problem import Call
 from attnbench.loop import phases
-from attnbench.loop.compile import compiled
+from attnbench.loop.compile import compiled, many_graphs, without_cuda_graphs
 from attnbench.profiling.trace import clocked, traced
 from attnbench.workloads.base import Workload
 
@@ -30,6 +33,26 @@ class AttentionTimer:
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
         self._terms: list[tuple[Callable[[], Step], int]] = []  # what makes a step, and how often a pass has it
+        self._unswapped: list[tuple[Callable[[], Step], int]] = []
+        self.failure: str | None = None
+        with self._at_its_own_cost():
+            self._compile()
+
+    @contextmanager
+    def _at_its_own_cost(self) -> Iterator[None]:
+        """The operator alone can fail where the model does not, as by running out of memory. That costs no row."""
+        try:
+            with many_graphs():
+                yield
+        except Exception as error:
+            traceback.print_exc()
+            self.failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+
+    def _compile(self) -> None:
+        workload = self.workload
+        for each in workload.unswapped():
+            if each.shapes:
+                self._unswapped.append((partial(self._written_out, each.shapes), each.event.count))
         for call in workload.attention_calls():
             if not call.shares_plan:
                 self._add(self._whole_call, call, attend_in_order, call.count)
@@ -42,10 +65,8 @@ class AttentionTimer:
             torch.cuda.empty_cache()
 
     def _add(self, make_step: Callable[[Case, Call, Any], Step], call: Call, function: Any, count: int) -> None:
-        settings, backend = self.workload.config.compile, self.workload.backend
-        if settings.cuda_graphs:  # one of its own would copy q, k and v in, which the model's does not
-            settings = settings.model_copy(update={"options": settings.options | {"triton.cudagraphs": False}})
-        function = compiled(function, settings)
+        # A CUDA graph of its own would copy q, k and v in, which the model's does not.
+        function, backend = compiled(function, without_cuda_graphs(self.workload.config.compile)), self.workload.backend
 
         def make() -> Step:
             return make_step(Case(backend, call.problem, call.lengths, call.strides), call, function)
@@ -53,11 +74,18 @@ class AttentionTimer:
         make()()
         self._terms.append((make, count))
 
-    def measure(self) -> tuple[float, float]:
-        """Return attention's milliseconds in one step: forward, and backward."""
+    def measure(self) -> tuple[float | None, float | None, float | None]:
+        """Return attention's milliseconds in one step: forward, backward, and both for what is not swapped."""
+        if self._terms and not self.failure:
+            with self._at_its_own_cost():
+                known = len(self._unswapped) == len(self.workload.unswapped())
+                return *self._sum(self._terms), sum(self._sum(self._unswapped)) if known and self._unswapped else None
+        return None, None, None
+
+    def _sum(self, terms: list[tuple[Callable[[], Step], int]]) -> tuple[float, float]:
         device, train = self.workload.device, self.workload.config.train
         forward = backward = 0.0
-        for make, count in self._terms:
+        for make, count in terms:
             step = make()
             step()
             steps: Any = traced(device, _REPEATS) if device.type == "cuda" else clocked(_REPEATS)
@@ -97,6 +125,17 @@ class AttentionTimer:
                 x.grad = None
 
         return self._step(function, {"plan": plan, **tensors, **shared}, backward)
+
+    def _written_out(self, shapes: tuple[tuple[int, ...], ...]) -> Step:
+        workload = self.workload
+        made = {"device": workload.device, "dtype": workload.precision.compute, "requires_grad": workload.backward}
+        tensors = {name: torch.randn(shape, **made) for name, shape in zip("qkv", shapes, strict=True)}  # type: ignore[call-overload]
+        gradient = torch.randn(*shapes[0][:2], shapes[2][2], device=workload.device)
+        return self._step(
+            lambda q, k, v: (q @ k * 0.1).softmax(-1) @ v,
+            tensors,
+            partial(differentiate, arguments=tensors, gradient=gradient),
+        )
 
     def _step(self, function: Callable[..., Any], arguments: dict[str, Any], backward: Callable[[Any], Any]) -> Step:
         workload = self.workload

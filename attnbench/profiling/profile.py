@@ -1,12 +1,12 @@
 """Profiles a few steps after a trial's window has closed, in the process that was timed."""
 
-import time
 from collections.abc import Generator
 from pathlib import Path
 
 import torch
 
 from attnbench.attention.backend import Backend, Kernels
+from attnbench.loop import phases
 from attnbench.profiling.attention_time import AttentionTimer
 from attnbench.profiling.hazards import syncs_in_a_step, syncs_that_a_gpu_would_have
 from attnbench.profiling.kernels import families, short_name
@@ -28,13 +28,14 @@ def profile_steps(
     syncs = (yield from syncs_in_a_step()) if on_gpu else syncs_that_a_gpu_would_have(workload)
     trace = yield from traced(device, _STEPS, file)
     fused = {family: names for family, names in families(trace.kernels).items() if not family.fallback}
-    forward_ms, backward_ms = attention.measure() if attention and trace.kernels else (None, None)
+    forward_ms, backward_ms, unswapped_ms = attention.measure() if attention and trace.kernels else (None, None, None)
     profile = Profile(
         phases_ms=trace.phases_ms,
         launch_ms=launch_ms,
         launches=round(trace.launches) if on_gpu else None,
         attention_forward_ms=forward_ms,
         attention_backward_ms=backward_ms,
+        not_swapped_ms=unswapped_ms,
         host_syncs=syncs,
         fallback=_fallback(backend, trace, list(fused)),
         fallback_hint=backend.fallback_hint,
@@ -42,7 +43,8 @@ def profile_steps(
     )
     kernels = sorted({short_name(name) for names in fused.values() for name in names})
     family = " + ".join(sorted(family.family for family in fused)) or None
-    return Profiled(kernels, family, profile, trace.graph_launches > 0), trace
+    note = attention and attention.failure and f"{backend.name} has no time for attention alone: {attention.failure}"
+    return Profiled(kernels, family, profile, trace.graph_launches > 0, note=note or None), trace
 
 
 def _launch_ms(device: torch.device) -> Generator[None, None, float]:
@@ -50,9 +52,9 @@ def _launch_ms(device: torch.device) -> Generator[None, None, float]:
     times = []
     for _ in range(_STEPS + 1):
         synchronize(device)
-        start = time.perf_counter()
+        start = phases.timed_seconds()
         yield
-        times.append(time.perf_counter() - start)
+        times.append(phases.timed_seconds() - start)
     return 1000 * min(times)
 
 

@@ -1,6 +1,5 @@
 """Reads torch's profiler: what ran, and in which part of a step."""
 
-import time
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Generator
@@ -90,11 +89,11 @@ def clocked(steps: int) -> Generator[None, None, dict[Phase, float]]:
     runs = []
     for _ in range(steps):
         marks: list[tuple[Any, float]] = []
-        begun = time.perf_counter()
-        with phases.listening(lambda phase, marks=marks: marks.append((phase, time.perf_counter()))):  # type: ignore[misc]
+        begun = phases.timed_seconds()
+        with phases.listening(lambda phase, marks=marks: marks.append((phase, phases.timed_seconds()))):  # type: ignore[misc]
             yield
         totals: dict[Any, float] = defaultdict(float)
-        for (phase, start), (_, end) in pairwise([*(marks or [("forward", begun)]), (None, time.perf_counter())]):
+        for (phase, start), (_, end) in pairwise([*(marks or [("forward", begun)]), (None, phases.timed_seconds())]):
             totals[phase] += (end - start) * 1000
         runs.append(dict(totals))
     return min(runs, key=lambda run: sum(run.values()))

@@ -22,11 +22,11 @@ def recommendations(results: Results, tables: list[Table]) -> dict[str, str]:
 
 
 def fit_commands(results: Results) -> dict[str, str]:
-    """Give the command that trains with the fastest cell, for each group."""
+    """Give the command that trains with the recommended cell, for each group."""
     if results.kind == "fit":
         return {}
     varying = varying_by_part(results.cells)
-    best = {group: each.best for group, each in standings(results.cells, results.measure.trials).items()}
+    best = {group: each.recommended for group, each in standings(results.cells, results.measure.trials).items()}
     return {
         group: command for group, cell in best.items() if (command := fit_command(results, cell, varying[cell.part]))
     }
@@ -36,7 +36,9 @@ def _recommend(standing: Standing | None, table: Table) -> str:
     cells = [row.cell for row in table.rows]
     sentences = ["No cell was measured."]
     if standing:
-        best, *rivals = (cell_label(cell.config, table.keys) for cell in standing.contenders)
+        chosen = standing.recommended
+        best = cell_label(chosen.config, table.keys)
+        rivals = [cell_label(cell.config, table.keys) for cell in standing.contenders if cell is not chosen]
         if not standing.others:
             sentences = [f"Only {best} was measured."]
         elif len(standing.best.trials) < 2:
@@ -45,7 +47,11 @@ def _recommend(standing: Standing | None, table: Table) -> str:
             sentences = [f"Use {best}. Not shown to be slower: {'; '.join(rivals)}."]
         else:
             sentences = [f"Use {best}."]
-        if standing.best.compile and (steps := standing.best.compile.break_even_steps):
+        if standing.best.is_fragile:
+            sentences.append(f"{standing.best.config.attention} is fragile: see the findings.")
+        if chosen.not_swapped:
+            sentences.append("Part of the model's attention is not swapped, so swapping that too may gain more.")
+        if chosen.compile and (steps := chosen.compile.break_even_steps):
             sentences.append(f"Compiling pays for itself after {numbers.roughly(steps)} steps.")
         sentences += _held_back(standing, table)
         if any(trial.noise for cell in cells for trial in cell.trials):

@@ -116,7 +116,9 @@ def _batch(config: CellConfig, varying: list[str]) -> str:
     return f"{rows}{data.seq_len} tokens{'' if config.op else f' of {data.name}'}{batching}"
 
 
-def group_title(members: list[CellConfig], varying_in_run: list[str], batch: str | None = None) -> str:
+def group_title(
+    members: list[CellConfig], varying_in_run: list[str], batch: str | None = None, left_out: str | None = None
+) -> str:
     first, within = members[0], varying_keys(members)
     own = [key for key, value in _chosen(first).items() if key.startswith(("model.", "op.")) and value is not None]
     keys = [key for key in dict.fromkeys([*own, *varying_in_run]) if key not in within and key not in _SAID_ELSEWHERE]
@@ -127,7 +129,7 @@ def group_title(members: list[CellConfig], varying_in_run: list[str], batch: str
         keys = [key for key in keys if key not in sizes]  # a whole architecture; the report holds the config
     return " · ".join(
         [
-            first.workload.title,
+            f"{first.workload.title} without {left_out}" if left_out else first.workload.title,
             *(
                 _shown(flat, key)
                 for key in keys

@@ -74,7 +74,8 @@ def tables(results: Results) -> list[Table]:
         ]
         part = cells[0].part
         batch = next((cell.batch for cell in cells if cell.batch), None)
-        title = f"{group_title(configs, varying[part], batch)} · {results.environment.device.name}"
+        left_out = next((cell.left_out for cell in cells if cell.left_out), None)
+        title = f"{group_title(configs, varying[part], batch, left_out)} · {results.environment.device.name}"
         if parts := dict.fromkeys(cell.part for cell in cells if cell.part):
             title = f"{', '.join(parts)}: {title}"
         labels = ["attention", "compile", *(key.partition(".")[2] or key for key in extra)]
@@ -88,6 +89,8 @@ def _labels(cell: Cell, keys: list[str]) -> list[str]:
         remarks.insert(0, cell.kernel_family)
     if any(trial.noise for trial in cell.trials):
         remarks.append("noisy")
+    if cell.metrics and cell.is_fragile:
+        remarks.append("fragile")
     name = cell.config.attention + (f" ({', '.join(remarks)})" if remarks else "")
     settings = settings_by_key(cell.sized_config)
     return [name, cell.config.compile.mode, *(show(settings.get(key)) for key in keys)]

@@ -46,6 +46,35 @@ def _gpu_waits(cell: Cell) -> bool:
     return busy < (_SURELY_BUSY if tight else _BUSY)
 
 
+def _fragile(cell: Cell) -> Iterator[str]:
+    if cell.metrics and cell.check and cell.check.fragile:
+        yield f"{'; '.join(cell.check.fragile)}. Most models never meet that; if yours can, train with another backend"
+
+
+def _document_leak(cell: Cell) -> Iterator[str]:
+    if cell.metrics and cell.check and cell.check.document_leak:
+        yield cell.check.document_leak
+
+
+def _left_out(cell: Cell) -> Iterator[str]:
+    if cell.metrics and cell.left_out:
+        yield f"the model runs without {cell.left_out}. To time all of it, build it in a function of your own file"
+
+
+def _not_swapped(cell: Cell) -> Iterator[str]:
+    if not (cell.metrics and cell.not_swapped):
+        return
+    count, profile = counted(sum(event.count for event in cell.not_swapped), "attention call"), cell.profile
+    share = ""
+    if profile and profile.not_swapped_ms and profile.attention_ms and profile.attention_share:
+        part = profile.not_swapped_ms / (profile.not_swapped_ms + profile.attention_ms)
+        share = f", about {part * profile.attention_share:.0%} of the step"
+    yield (
+        f"no backend gets {count} a forward pass{share}, at {_places(cell.not_swapped)}. "
+        "That part is the same in every row. Call scaled_dot_product_attention there, or pass need_weights=False"
+    )
+
+
 def _noisy(cell: Cell) -> Iterator[str]:
     if noises := [trial.noise for trial in cell.trials if trial.noise]:
         yield f"in {len(noises)} of {len(cell.trials)} trials {noises[0]}. Repeat the run on a quiet GPU"
@@ -146,7 +175,7 @@ def _layout_copy(cell: Cell) -> Iterator[str]:
 def _attention_share(cell: Cell) -> Iterator[str]:
     share = cell.profile.attention_share if cell.profile and cell.metrics else None
     # Where the GPU waits, a backend with fewer launches can gain more than its kernels' time.
-    if share is not None and share < _SMALL_SHARE and not _gpu_waits(cell):
+    if share is not None and share < _SMALL_SHARE and not _gpu_waits(cell) and not cell.not_swapped:
         yield (
             f"attention is {share:.0%} of the step, so no kernel can gain more than {1 / (1 - share):.2f}×. "
             "Look at the rest of the model"
@@ -168,6 +197,10 @@ def _same_kernels(cells: list[Cell]) -> dict[str, str]:
 
 
 _FINDERS: dict[FindingKind, Callable[[Cell], Iterator[str]]] = {
+    "document_leak": _document_leak,
+    "fragile": _fragile,
+    "left_out": _left_out,
+    "not_swapped": _not_swapped,
     "noisy": _noisy,
     "fallback": _fallback,
     "input_bound": _input_bound,

@@ -61,6 +61,12 @@ class Standing:
         """The best, and all that were not shown to be slower."""
         return [self.best, *(cell for cell, verdict in self.others if verdict != "slower")]
 
+    @property
+    def recommended(self) -> Cell:
+        """The best. If that is fragile, the fastest that ties with it, or may, and is not."""
+        sound = (cell for cell, verdict in self.others if verdict in ("tied", "undecided") and not cell.is_fragile)
+        return next(sound, self.best) if self.best.is_fragile else self.best
+
 
 def standings(cells: list[Cell], max_trials: int) -> dict[str, Standing]:
     groups = partition((cell for cell in cells if cell.status == "ok"), lambda cell: cell.group)

@@ -28,6 +28,10 @@ FindingKind = Literal[
     "attention_share",
     "stall",
     "noisy",
+    "fragile",
+    "not_swapped",
+    "document_leak",
+    "left_out",
 ]
 # unpadded: padding was taken out for the whole model. in fp32: attention casts its inputs up.
 Remark = Literal["unpadded", "in fp32"]
@@ -103,8 +107,10 @@ class Trial(Record):
 class Check(Record):
     """The largest errors, as shares of their tolerances."""
 
-    operator: float
+    operator: float | None  # None for `as_is`, which has no operator of ours
     model: float | None
+    fragile: list[str] = []  # the hostile inputs on which the backend fails
+    document_leak: str | None = None
 
 
 class CodeEvent(Record):
@@ -143,7 +149,8 @@ class Profile(Record):
     launches: int | None = None
     attention_forward_ms: float | None = None
     attention_backward_ms: float | None = None
-    attention_share: float | None = None  # of the timed step
+    not_swapped_ms: float | None = None  # of attention that is written out, as the plain formula takes it
+    attention_share: float | None = None  # of the timed step, with the attention that is not swapped
     host_syncs: list[CodeEvent] = []
     fallback: str | None = None
     fallback_hint: str | None = None  # what the backend suggests in that case
@@ -248,9 +255,15 @@ class Cell(Record):
     kernel_family: str | None = None
     profile: Profile | None = None
     copies: list[Copy] = []
+    not_swapped: list[CodeEvent] = []  # attention that no backend gets
+    left_out: str | None = None  # a part of the model that is not measured
     rivals: dict[str, list[str]] = {}  # backends that often win and could run this here, with their kernel families
     findings: list[Finding] = []
     fit: Fit | None = None
+
+    @property
+    def is_fragile(self) -> bool:
+        return bool(self.check and self.check.fragile)
 
     @property
     def sized_config(self) -> CellConfig:

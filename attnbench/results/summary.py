@@ -21,7 +21,8 @@ def summarise(results: Results) -> None:
         if cell.metrics and cell.profile and (attention := cell.profile.attention_ms) is not None:
             # On CPU both come from the same few steps. On a GPU, kernels leave gaps that belong to the step.
             step_ms = cell.metrics.step_ms if cell.profile.launches else cell.profile.total_ms
-            cell.profile.attention_share = min(1.0, attention / step_ms)
+            if cell.profile.not_swapped_ms is not None or not cell.not_swapped:
+                cell.profile.attention_share = min(1.0, (attention + (cell.profile.not_swapped_ms or 0)) / step_ms)
     _add_attention_ratios(results.cells)
     _add_break_even_steps(results.cells)
     _add_scaling_efficiency(results.cells)

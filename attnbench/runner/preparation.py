@@ -72,7 +72,7 @@ def _prepare(run: RunState, cells: list[Cell], width: int) -> tuple[list[Cell], 
             cell.copies, cell.remarks = answer.copies, answer.remarks
             cell.add_notes(answer.notes)
             cell.batch, cell.footprint = answer.batch, answer.footprint
-            cell.rivals = answer.rivals
+            cell.rivals, cell.not_swapped, cell.left_out = answer.rivals, answer.not_swapped, answer.left_out
             if answer.tuned:
                 tuned.append(cell)
             run.save()

@@ -58,7 +58,7 @@ class Rounds:
                     continue
                 if isinstance(gate, AtGate):
                     cell.footprint = gate.footprint
-                outcome = gate if isinstance(gate, Failed) else self._time_one(child, child.job.profile)
+                outcome = gate if isinstance(gate, Failed) else self._time_one(child, child.job)
                 if isinstance(outcome, Failed) and len(wave) > 1 and may_be_crowding(outcome):
                     cell.footprint = None  # so that it runs alone
                     yield cell
@@ -78,18 +78,18 @@ class Rounds:
             Task.TRIAL, run.workplace, cell.id, cell.sized_config, None, measure, number, number == 0, trace
         )
 
-    def _time_one(self, child: Child | Team, profile: bool) -> tuple[Trial, Profiled | Failed | None] | Failed:
+    def _time_one(self, child: Child | Team, job: TrialJob) -> tuple[Trial, Profiled | Failed | None] | Failed:
         gpu, heat = self.gpu, []
         load = gpu.foreign_load() if gpu else 0
         child.release()
         trial = child.receive(lambda: heat.append(gpu is not None and gpu.too_hot()))
         # Without a profile, all that is left is Lightning's copy of the model back to the host.
-        profiled = child.receive() if profile and not isinstance(trial, Failed) else None
+        profiled = child.receive() if job.profile and not isinstance(trial, Failed) else None
         child.close()
         if isinstance(trial, Failed):
             return trial
-        if isinstance(profiled, Failed) and trial.memory is None:
-            return profiled  # on CPU it is the profile that measures the memory
+        if isinstance(profiled, Failed) and trial.memory is None and job.config.memory_limit:
+            return profiled  # on CPU it is the profile that holds a cell to that limit
         if load := load or (gpu.foreign_load() if gpu else 0):
             trial.noise = f"another job kept the GPU {load}% busy"
         elif any(heat):
@@ -104,6 +104,7 @@ class Rounds:
             if cell.compile and cell.config.compile.cuda_graphs and cell.profile.launches:
                 cell.compile.cuda_graphs = profiled.cuda_graphs
             trial.memory = trial.memory or profiled.memory
+            cell.add_notes([profiled.note] if profiled.note else [])
         cell.trials.append(trial)
         cell.status, cell.reason = "ok", None
         self.run.save()

@@ -12,7 +12,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from attnbench.timing.memory import cuda_peak, most_taken
+from attnbench.profiling.memory import cuda_peak, most_taken
 from attnbench.timing.peak_flops import peak_flops
 from attnbench.timing.timer import Clock
 from attnbench.workloads.flop_count import FlopCount, has_frozen_layers

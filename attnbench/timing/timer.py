@@ -1,7 +1,6 @@
 """The one timer. Its functions are generators: each `yield` lets the workload make one step."""
 
 import math
-import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 
 from attnbench.config.schema import MeasureSettings
+from attnbench.loop import phases
 from attnbench.profiling.trace import synchronize
 
 _STEADY = 0.03  # between the medians of two runs of steps
@@ -23,7 +23,7 @@ class Clock:
         self.device = device
 
     def host(self) -> float:
-        return time.perf_counter()
+        return phases.timed_seconds()
 
     def settled(self) -> float:
         """The time once the device has finished all its work."""
@@ -40,14 +40,16 @@ class Clock:
             return self.host()
         event = torch.cuda.Event(enable_timing=True)
         event.record()
-        return event
+        return event, phases.untimed_seconds()
 
     def passed(self, mark: Any) -> bool:
-        return bool(self.device.type != "cuda" or mark.query())
+        return bool(self.device.type != "cuda" or mark[0].query())
 
     def between(self, first: Any, second: Any) -> float:
         """Milliseconds."""
-        return float(first.elapsed_time(second) if self.device.type == "cuda" else (second - first) * 1000)
+        if self.device.type != "cuda":
+            return float(second - first) * 1000
+        return float(first[0].elapsed_time(second[0]) - 1000 * (second[1] - first[1]))
 
 
 class SharedClock(Clock):

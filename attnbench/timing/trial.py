@@ -10,11 +10,18 @@ from typing import Any
 from attnbench.attention.check.case import WrongError
 from attnbench.loop.compile_log import CompileTimer
 from attnbench.profiling.attention_time import AttentionTimer
+from attnbench.profiling.memory import (
+    footprint_at_rest,
+    forget_peak,
+    lasting_parts,
+    require_within_limit,
+    with_cuda_peak,
+)
 from attnbench.profiling.profile import profile_steps
 from attnbench.results.record import Peak, Trial
-from attnbench.timing.memory import footprint_at_rest, forget_peak, lasting_parts, require_within_limit, with_cuda_peak
 from attnbench.timing.peak_flops import peak_flops
 from attnbench.timing.timer import Clock, SharedClock, Window, time_window, warm_up
+from attnbench.verify.calls import CheckAfterWindow
 from attnbench.workers.messages import AtGate, Built, CellJob, TrialJob
 from attnbench.workloads.base import Workload
 from attnbench.workloads.build import set_up
@@ -30,13 +37,15 @@ def run_trial(job: TrialJob, connection: Connection) -> None:
 
 
 def time_workload(workload: Workload, job: TrialJob, connection: Connection) -> None:
+    check = CheckAfterWindow(workload, first=job.round == 0)
+    check.warm_up()
     attention = AttentionTimer(workload) if job.profile and not workload.is_attention_alone else None
     workload.open_batches(_WARM_UP_SEED + job.round)()
-    workload.run(_steps(workload, attention, job, connection))
+    workload.run(_steps(workload, check, attention, job, connection))
 
 
 def _steps(
-    workload: Workload, attention: AttentionTimer | None, job: TrialJob, connection: Connection
+    workload: Workload, check: CheckAfterWindow, attention: AttentionTimer | None, job: TrialJob, connection: Connection
 ) -> Iterator[None]:
     device, config = workload.device, workload.config
     ranks, compiling = workload.ranks, CompileTimer()
@@ -71,7 +80,9 @@ def _steps(
         raise WrongError(f"the loss became {loss}, and NaNs are not timed. Lower train.lr if all rows say so")
     warming = {"warmup_steps": workload.starting_steps + warm.steps, "steady": warm.steady}
     compiled = {"compile_seconds": compile_seconds, "compiles_in_window": compiles}
-    connection.send(trial_of(workload, window, round=job.round, loss=loss, **warming, **compiled))
+    trial = trial_of(workload, window, round=job.round, loss=loss, **warming, **compiled)
+    check.run()
+    connection.send(trial)
     if job.profile:
         profiled, trace = yield from profile_steps(workload, attention, None if ranks.index else job.trace)
         if device.type == "cpu":

@@ -1,41 +1,90 @@
 """The second part of the check: the model's gradients, against the same weights in fp32 with plain attention."""
 
 import math
+import random
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from attnbench.attention.backend import Backend, Plan
 from attnbench.attention.check.case import WrongError
 from attnbench.attention.check.oracle import Oracle
-from attnbench.attention.check.tolerance import OUTPUT_FACTOR, epsilon, row_error, times
-from attnbench.attention.lengths import Lengths
-from attnbench.attention.problem import Problem
+from attnbench.attention.check.tolerance import epsilon, times
 from attnbench.data.batch import Batch
+from attnbench.errors import InputError
 from attnbench.loop.precision import PRECISIONS
+from attnbench.loop.random_state import random_state
 from attnbench.models.fast.loss import plain_loss
+from attnbench.verify.live_calls import Watching, check_live_calls
+from attnbench.workloads.base import AsIs
 from attnbench.workloads.model import ModelWorkload
 
 Gradients = dict[str, Tensor]
+Pieces = list[tuple[Batch, float]]
 
 _FACTOR = 3
 _FP16_SCALES = (2.0**14, 2.0**10, 2.0**5, 1.0)
+_NUDGE = 0.02  # GPT-2's deviation for new weights
+_TREMBLES = 8
+_BLIND = 0.1  # a plain formula that is this far off, for its size, leaves a tolerance that hides real faults
+_NOISE = (torch.randn, torch.rand, torch.randn_like, torch.rand_like)
 
 
-def gradients(workload: ModelWorkload, pieces: list[tuple[Batch, float]]) -> Gradients:
+def nudge_zeros(workload: ModelWorkload) -> None:
+    """Weights that start at zero, as in adaLN-Zero and LoRA, would keep all gradient from attention."""
+    generator = torch.Generator().manual_seed(0)
+    trained = [parameter for parameter in workload.module.parameters() if parameter.requires_grad]
+    with torch.no_grad():
+        for parameter, is_set in zip(trained, torch.stack([x.any() for x in trained]).tolist(), strict=True):
+            if not is_set:
+                parameter.copy_(_NUDGE * torch.randn(parameter.shape, generator=generator))
+
+
+class _NoiseInFp32(TorchFunctionMode):
+    """One random state gives other numbers in each dtype, and the reference runs in another than the cell."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func not in _NOISE or "out" in kwargs:
+            return func(*args, **kwargs)
+        like = args[0].dtype if args and isinstance(args[0], Tensor) else torch.get_default_dtype()
+        return func(*args, **{**kwargs, "dtype": torch.float32}).to(kwargs.get("dtype") or like)
+
+
+@contextmanager
+def from_one_state(workload: ModelWorkload, *, noisy: bool) -> Iterator[None]:
+    """Give a pass the random state and the buffers that every other pass of the check gets."""
+    buffers = [(buffer, buffer.clone()) for buffer in workload.module.buffers()]
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(0)
+    with ExitStack() as stack:
+        if noisy:
+            stack.enter_context(_NoiseInFp32())
+            stack.enter_context(torch._inductor.config.patch(fallback_random=True))  # or it draws in its own way
+        yield
+    for buffer, before in buffers:
+        buffer.data.copy_(before)
+
+
+def gradients(workload: ModelWorkload, pieces: Pieces, *, noisy: bool = False) -> Gradients:
     """Compute the weights' gradients, as fp32. For fp16, the loss is scaled as far as stays finite."""
     parameters = {name: p for name, p in workload.module.named_parameters() if p.requires_grad}
     for scale in _FP16_SCALES if workload.precision.compute == torch.float16 else (1.0,):
         total: Gradients = {}
         for piece, weight in pieces:
             arguments = workload.arguments(piece)
-            with workload.precision.autocast(workload.device):
-                loss = workload.loss(arguments)
-            (loss * (weight * scale)).backward()
+            with from_one_state(workload, noisy=noisy):
+                with workload.precision.autocast(workload.device):
+                    loss = workload.loss(arguments)
+                if not loss.requires_grad:
+                    raise InputError(f"its loss has no gradient. {workload.why_no_gradient()}", key="model.name")
+                (loss * (weight * scale)).backward()
             for name, parameter in parameters.items():
                 gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
                 total[name] = gradient.float() / scale + total.get(name, 0)
@@ -45,35 +94,119 @@ def gradients(workload: ModelWorkload, pieces: list[tuple[Batch, float]]) -> Gra
     return total
 
 
-def check_model(workload: ModelWorkload, batch: Batch, candidate: Gradients) -> float:
+@dataclass(frozen=True)
+class Candidate:
+    """The gradients that a cell computes, as it is timed but without dropout."""
+
+    batch: Batch
+    gradients: Gradients
+    noisy: bool  # the model draws random numbers even so, as a diffusion model does
+
+
+def candidate_of(workload: ModelWorkload, batch: Batch) -> Candidate:
+    workload.rehearse(batch)
+    found = gradients(workload, [(batch, 1.0)])
+    if not _has_drawn(workload.device):
+        return Candidate(batch, found, noisy=False)
+    workload.module.eval()  # only now, since it is another graph than the one that is timed
+    workload.rehearse(batch)
+    found = gradients(workload, [(batch, 1.0)])
+    if not _has_drawn(workload.device):
+        return Candidate(batch, found, noisy=False)
+    torch.compiler.reset()
+    return Candidate(batch, gradients(workload, [(batch, 1.0)], noisy=True), noisy=True)
+
+
+def _has_drawn(device: torch.device) -> bool:
+    after = random_state(device)
+    torch.manual_seed(0)
+    return not all(map(torch.equal, after, random_state(device)))
+
+
+class _Trembling(Oracle):
+    """The plain formula, with other rounding errors in each pass."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(dtype=None)
+        self.seed = seed
+
+    def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+        output, generator = super().call(q, k, v, plan), torch.Generator(q.device).manual_seed(self.seed)
+        noise = torch.empty(output.shape, device=q.device).normal_(generator=generator)
+        return (output * (1 + epsilon(q.dtype) * noise)).to(output.dtype)
+
+
+def check_model(workload: ModelWorkload, candidate: Candidate) -> float:
     """Return the largest error as a share of its tolerance, or raise WrongError."""
-    eps = epsilon(workload.precision.compute)
-    pieces = workload.pieces(batch) or [(batch, 1.0)]
-    with torch.compiler.set_stance("force_eager"), plain_loss():
-        workload.use(Oracle(dtype=None))
-        plain = gradients(workload, pieces)
-        with _in_fp32(workload):
-            # In an fp32 cell, the plain formula's error would otherwise be zero by definition.
-            workload.use(Oracle(torch.float64 if workload.config.precision == "32-true" else torch.float32))
-            truth = gradients(workload, pieces)
-    size = sum(gradient.numel() for gradient in truth.values())
-    typical = math.sqrt(sum(float(gradient.norm()) ** 2 for gradient in truth.values()) / size)
+    whole = [(candidate.batch, 1.0)]
+    pieces = whole if candidate.noisy else workload.pieces(candidate.batch) or whole
+
+    def reference(backend: Backend) -> Gradients:
+        workload.use(backend)
+        with torch.compiler.set_stance("force_eager"), plain_loss():
+            return gradients(workload, pieces, noisy=candidate.noisy)
+
+    plain = reference(Oracle(dtype=None))
+    with in_fp32(workload):
+        # In an fp32 cell, the plain formula's error would otherwise be zero by definition.
+        watching = Watching(Oracle(torch.float64 if workload.config.precision == "32-true" else torch.float32))
+        truth = reference(watching)
+    reached = [flag is not None and bool(flag) for flag in watching.reached]
+    if reached and not any(reached):
+        raise InputError(f"no gradient of its loss reaches attention. {workload.why_no_gradient()}", key="model.name")
+    rounding = _distances(plain, truth)
+    worst, share = _worst(workload, candidate.gradients, truth, rounding)
+    sizes = _distances(dict.fromkeys(truth, torch.zeros(())), truth)
+    sees_all = all(reached) and math.hypot(*rounding.values()) < _BLIND * math.hypot(*sizes.values())
+    if share <= 1 and sees_all:
+        return share
+    # A model that routes tokens to experts, or rounds them to codes, can turn one rounding error into a large one.
+    # So its tolerance is what other rounding errors do to it, and each call is compared by itself as well.
+    for seed in range(_TREMBLES if math.isfinite(share) else 0):
+        if share > 1:
+            trembled = _distances(reference(_Trembling(seed)), truth)
+            rounding = {name: max(error, trembled[name]) for name, error in rounding.items()}
+            worst, share = _worst(workload, candidate.gradients, truth, rounding)
+    if share > 1:
+        error = "is not finite" if math.isinf(share) else f"is off by {times(share)} the tolerance"
+        raise WrongError(f"in the model, the gradient of {worst} {error}")
+    if isinstance(workload.backend, AsIs):
+        return share
+    few = [(workload.cut(candidate.batch), 1.0)]
+    return max(
+        share, check_live_calls(workload, workload.backend, lambda: gradients(workload, few, noisy=candidate.noisy))
+    )
+
+
+def check_forward(workload: ModelWorkload, batch: Batch) -> float | None:
+    """For a cell without gradients, compare each attention call on the model's own activations."""
+    if isinstance(workload.backend, AsIs):
+        return None
+    return check_live_calls(workload, workload.backend, lambda: workload.step(batch))
+
+
+def _distances(found: Gradients, truth: Gradients) -> dict[str, float]:
+    return dict(zip(truth, torch.stack([(found[name] - truth[name]).norm() for name in truth]).tolist(), strict=True))
+
+
+def _worst(
+    workload: ModelWorkload, found: Gradients, truth: Gradients, rounding: dict[str, float]
+) -> tuple[str, float]:
+    """Give the parameter whose gradient's error is the largest share of its tolerance, and that share."""
+    sizes, errors = _distances(dict.fromkeys(truth, torch.zeros(())), truth), _distances(found, truth)
+    typical = math.hypot(*sizes.values()) / math.sqrt(sum(gradient.numel() for gradient in truth.values()))
     if not 0 < typical < math.inf:
         raise RuntimeError(f"the check cannot run: with plain attention in fp32, the gradients' RMS is {typical}")
-    shares = {}
+    eps, shares = epsilon(workload.precision.compute), {}
     for name, true in truth.items():
-        floor = eps * (float(true.norm()) + 0.1 * typical * math.sqrt(true.numel()))
-        share = float((candidate[name] - true).norm()) / (_FACTOR * float((plain[name] - true).norm()) + floor)
+        floor = eps * (sizes[name] + 0.1 * typical * math.sqrt(true.numel()))
+        share = errors[name] / (_FACTOR * rounding[name] + floor)
         shares[name] = math.inf if math.isnan(share) else share
-    worst = max(shares, key=shares.__getitem__)
-    if shares[worst] > 1:
-        error = "is not finite" if math.isinf(shares[worst]) else f"is off by {times(shares[worst])} the tolerance"
-        raise WrongError(f"in the model, the gradient of {worst} {error}")
-    return shares[worst]
+    return max(shares.items(), key=lambda item: item[1])
 
 
 @contextmanager
-def _in_fp32(workload: ModelWorkload) -> Iterator[None]:
+def in_fp32(workload: ModelWorkload) -> Iterator[None]:
     precision, matmuls = workload.precision, torch.get_float32_matmul_precision()
     workload.precision = PRECISIONS["32-true"]
     workload.module.float()
@@ -84,43 +217,3 @@ def _in_fp32(workload: ModelWorkload) -> Iterator[None]:
         workload.precision = precision
         workload.module.to(precision.weights)
         torch.set_float32_matmul_precision(matmuls)
-
-
-class _Compared(Backend):
-    """Its plans hold the backend's plan, and those of the truth and of the plain formula."""
-
-    def __init__(self, backend: Backend) -> None:
-        self.backend, self.name, self.limits = backend, backend.name, backend.limits
-        self.shares: list[float] = []
-
-    def plan(self, problem: Problem, lengths: Lengths) -> Plan:
-        plans = [backend.plan(problem, lengths) for backend in (self.backend, Oracle(), Oracle(dtype=None))]
-        return replace(plans[0], backend=self, state=plans)
-
-    def bind(self, plan: Plan, operands: dict[str, Any]) -> Plan:
-        return replace(plan, state=[each.bind(**operands) for each in plan.state])
-
-    def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
-        own, exact, rounded = plan.state
-        output = self.backend.call(q, k, v, own)
-        real = exact.state.real[..., None, None]
-        q, k, v, result = (plan.order.leave(x) for x in (q, k, v, output))
-        truth = exact.backend.call(q.double(), k.double(), v.double(), exact) * real
-        plain = rounded.backend.call(q, k, v, rounded) * real
-        self.shares.append(
-            row_error(result * real, truth) / (OUTPUT_FACTOR * row_error(plain, truth) + epsilon(q.dtype))
-        )
-        return output
-
-
-def check_forward(workload: ModelWorkload, backend: Backend, batch: Batch) -> float:
-    """Return the largest error as a share of its tolerance, or raise WrongError."""
-    workload.use(compared := _Compared(backend))
-    with torch.no_grad(), torch.compiler.set_stance("force_eager"), workload.precision.autocast(workload.device):
-        workload.loss(workload.arguments(batch))
-    for number, share in enumerate(compared.shares, 1):
-        if not share <= 1:
-            raise WrongError(
-                f"in the model, the output of attention call {number} is off by {times(share)} the tolerance"
-            )
-    return max(compared.shares)

@@ -10,25 +10,22 @@ from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
-from torch import Tensor
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-from attnbench.attention.backend import Backend
-from attnbench.attention.check import check_operator
-from attnbench.attention.check.case import Operator
+from attnbench.attention.backend import Backend, UnavailableError
 from attnbench.attention.layout.order import Gathered
 from attnbench.attention.problem import Call, Problem
 from attnbench.attention.registry import is_taken_by_a_plugin, known_backends
 from attnbench.config.schema import CompileSettings
 from attnbench.data.batch import Batch
-from attnbench.loop.compile import compiled
 from attnbench.loop.compile_log import CompileLog
-from attnbench.loop.random_state import random_state
 from attnbench.profiling.hazards import layout_copies
+from attnbench.profiling.memory import forget_peak, projected_footprint
 from attnbench.profiling.trace import synchronize
 from attnbench.results.record import Check, Compile, Footprint, Remark
-from attnbench.timing.memory import forget_peak, projected_footprint
-from attnbench.verify.model_check import check_forward, check_model, gradients
+from attnbench.verify.calls import CallCheck
+from attnbench.verify.documents import leak_between_documents
+from attnbench.verify.model_check import Candidate, candidate_of, check_forward, check_model, gradients, nudge_zeros
 from attnbench.workers.messages import CellJob, Prepared
 from attnbench.workloads.build import accepted_backend, set_up
 from attnbench.workloads.built import BuiltWorkload
@@ -89,39 +86,62 @@ def prepare_workload(workload: BuiltWorkload) -> Prepared:
     steps = _first_batches(workload)
     batch = max(steps, key=lambda step: (len(step.lengths.documents), step.lengths.tokens < step.lengths.slots))
     calls = workload.calls(batch)
+    # A second batch shows a backend that keeps the first one's documents, or cuts long ones.
+    longest = max(steps, key=lambda step: (step.lengths != batch.lengths, max(step.lengths.documents, default=0)))
+    other_calls = [call for call in workload.calls(longest) if call not in calls]
+    model = workload if isinstance(workload, ModelWorkload) else None
+    if model and config.trains:
+        nudge_zeros(model)
     compile_record, copies = None, []
     if config.compile.enabled:
-        compile_record = _compile(workload, backend, calls, steps)
-        checked, needed, candidate = _step_to_check(workload, batch)
+        compile_record = _compile(workload, calls, steps)
+        needed, candidate = _step_to_check(workload, batch)
         _release_graphs(workload)
-    operator_share = _check_calls(workload, backend, calls, config.compile)
+    checker = CallCheck(workload, config.compile)
+    operator_share = checker.check(calls)
+    fragile = checker.fragilities(calls)
+    checker.check(other_calls, sharp=False)
     if config.compile.enabled:
         _release_graphs(workload)
     else:
         copies = layout_copies(backend, calls)
     with _with_room_for_the_reference(workload):
         if not config.compile.enabled:
-            checked, needed, candidate = _step_to_check(workload, batch)
-        if not isinstance(workload, ModelWorkload):
-            model_share = None
-        elif candidate is None:
-            model_share = check_forward(workload, backend, workload.cut(batch))
-        else:
-            model_share = check_model(workload, checked, candidate)
+            needed, candidate = _step_to_check(workload, batch)
+        model_share = leak = None
+        if model:
+            model_share = check_model(model, candidate) if candidate else check_forward(model, model.cut(batch))
+            leak = _leak(model, batch)
+    workload.use(backend)
     notes = workload.notes()
     if is_taken_by_a_plugin(config.attention):
         notes.append(f"{config.attention} is a plugin's backend here, and not what attnbench means by that name.")
     return Prepared(
-        check=Check(operator=operator_share, model=model_share),
+        check=Check(operator=operator_share, model=model_share, fragile=fragile, document_leak=leak),
         compile=compile_record,
         copies=copies,
-        remarks=_remarks(backend, calls[0]),
+        remarks=_remarks(backend, calls[0]) if calls else [],
         notes=notes,
         batch=workload.batch_in_words(),
         footprint=needed,
         tuned=backend.tunes_itself or bool(_inductors_choices()),
+        not_swapped=[each.event for each in workload.unswapped()],
+        left_out=workload.left_out(),
         rivals=_rivals(workload.problems()),
     )
+
+
+def _leak(workload: ModelWorkload, batch: Batch) -> str | None:
+    """Say how the user's own batches leak. Packing that attnbench asked for and the model cannot do is a refusal."""
+    if not (module := leak_between_documents(workload, batch)):
+        return None
+    if not workload.config.data.own:
+        reason = f"the model carries one packed document into the next, first in {module}. Use data.batching: padded"
+        raise UnavailableError("unsupported", reason)
+    leak = f"`position_ids` start again within a row, yet one document changes the next, first in {module}"
+    if "attention_mask" in batch.tensors:
+        return f"{leak}. With an `attention_mask`, even one of all ones, transformers ignores packing: leave it out"
+    return f"{leak}. Tell that module where documents end, or pad them"
 
 
 def _rivals(problems: list[Problem]) -> dict[str, list[str]]:
@@ -150,17 +170,17 @@ def _with_room_for_the_reference(workload: BuiltWorkload) -> Iterator[None]:
             return
 
 
-def _step_to_check(workload: BuiltWorkload, batch: Batch) -> tuple[Batch, Footprint, dict[str, Tensor] | None]:
-    """Make a step. Return the batch that ran, the memory that a trial will need, and any gradients."""
+def _step_to_check(workload: BuiltWorkload, batch: Batch) -> tuple[Footprint, Candidate | None]:
+    """Make a step. Return the memory that a trial will need, and the gradients if the cell trains."""
     config = workload.config
     forget_peak(workload.device)
     if not (isinstance(workload, ModelWorkload) and config.trains):
         _step(workload, batch)
-        return batch, projected_footprint(workload, 1), None
+        return projected_footprint(workload, 1), None
     # A compiled cell is checked at full size where the reference can follow in pieces: that is the graph that is timed.
     checked = batch if config.compile.enabled and workload.pieces(batch) is not None else workload.cut(batch)
-    found = _gradients_without_dropout(workload, checked)
-    return checked, projected_footprint(workload, batch.lengths.slots / checked.lengths.slots), found
+    candidate = candidate_of(workload, checked)
+    return projected_footprint(workload, batch.lengths.slots / checked.lengths.slots), candidate
 
 
 def _step(workload: BuiltWorkload, batch: Batch) -> None:
@@ -180,7 +200,7 @@ def _remarks(backend: Backend, call: Call) -> list[Remark]:
     return remarks
 
 
-def _compile(workload: BuiltWorkload, backend: Backend, calls: list[Call], steps: list[Batch]) -> Compile:
+def _compile(workload: BuiltWorkload, calls: list[Call], steps: list[Batch]) -> Compile:
     try:
         with CompileLog() as log:
             for batch in steps:
@@ -189,7 +209,7 @@ def _compile(workload: BuiltWorkload, backend: Backend, calls: list[Call], steps
         raise
     except Exception:
         # The compiler is not to blame for a backend that is just as wrong, or raises, without it.
-        _check_calls(workload, backend, calls, CompileSettings())
+        CallCheck(workload, CompileSettings()).check(calls)
         raise
     return log.summary()
 
@@ -198,41 +218,3 @@ def _release_graphs(workload: BuiltWorkload) -> None:
     torch.compiler.reset()
     if workload.device.type == "cuda":
         torch.cuda.empty_cache()
-
-
-def _gradients_without_dropout(workload: ModelWorkload, batch: Batch) -> dict[str, Tensor]:
-    # eval() only where random numbers are drawn, since it is another graph than the one that is timed.
-    workload.rehearse(batch)
-    before = random_state(workload.device)
-    found = gradients(workload, [(batch, 1.0)])
-    if all(map(torch.equal, before, random_state(workload.device))):
-        return found
-    workload.module.eval()
-    workload.rehearse(batch)
-    return gradients(workload, [(batch, 1.0)])
-
-
-def _check_calls(workload: BuiltWorkload, backend: Backend, calls: list[Call], settings: CompileSettings) -> float:
-    def wrap(operator: Operator) -> Operator:
-        function = compiled(operator, settings)
-
-        def wrapped(*arguments: Any, **operands: Any) -> Tensor:
-            if settings.cuda_graphs:
-                torch.compiler.cudagraph_mark_step_begin()
-            with workload.precision.autocast(workload.device):
-                return function(*arguments, **operands)
-
-        return wrapped
-
-    shares = []
-    for call in calls:
-        # The second pass meets CUDA graphs that are replayed, no longer recorded.
-        for seed in range(2 if settings.cuda_graphs else 1):
-            shares.append(
-                check_operator(
-                    backend, call.problem, call.lengths, strides=call.strides, wrap=wrap, seed=seed, packed=call.packed
-                )
-            )
-        if len(calls) > 1:
-            torch.compiler.reset()  # or many calls would reach the recompile limit
-    return max(shares)

@@ -152,10 +152,10 @@ class Watched(Protocol):
     def has_news(self) -> bool: ...
 
 
-Watching = TypeVar("Watching", bound=Watched)
+AnyWatched = TypeVar("AnyWatched", bound=Watched)
 
 
-def first_with_news(children: Iterable[Watching], meanwhile: Callable[[], None] = lambda: None) -> Watching:
+def first_with_news(children: Iterable[AnyWatched], meanwhile: Callable[[], None] = lambda: None) -> AnyWatched:
     children = list(children)
     while not (found := next((child for child in children if child.has_news()), None)):
         wait([pipe for child in children for pipe in child.pipes], timeout=0.1)

@@ -1,6 +1,6 @@
 """All that crosses between the main process and a child. Free of torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
@@ -8,6 +8,7 @@ from attnbench.attention.catalog import Option
 from attnbench.config.schema import CellConfig, MeasureSettings
 from attnbench.results.record import (
     Check,
+    CodeEvent,
     Compile,
     Copy,
     Environment,
@@ -37,7 +38,7 @@ class Task(StrEnum):
     DATA = "workloads.build:try_data"
     REFUSAL = "workloads.build:try_backend"
     WEIGHTS = "fit.weights:try_start"
-    SIZE = "timing.memory:peak_bytes"
+    SIZE = "timing.sizing:peak_bytes"
     PEAK_FLOPS = "timing.trial:find_peak_flops"
     PREPARE = "verify.prepare:prepare"
     TUNE_AGAIN = "verify.prepare:tune_again"
@@ -120,6 +121,8 @@ class Prepared:
     footprint: Footprint  # an estimate
     tuned: bool  # whether it chose among kernels by timing them
     rivals: dict[str, list[str]]
+    not_swapped: list[CodeEvent] = field(default_factory=list)
+    left_out: str | None = None
 
 
 @dataclass(frozen=True)
@@ -141,6 +144,7 @@ class Profiled:
     profile: Profile
     cuda_graphs: bool
     memory: Memory | None = None  # on CPU, where only the profiler sees it
+    note: str | None = None  # why a part of the profile is missing
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from attnbench.attention.backend import Backend
-from attnbench.attention.problem import Call
-from attnbench.attention.registry import get_backend
+from attnbench.attention.backend import Backend, Limits, Plan
+from attnbench.attention.catalog import AS_IS
+from attnbench.attention.problem import Call, Problem
+from attnbench.attention.registry import get_backend, is_taken_by_a_plugin
 from attnbench.config.schema import CellConfig
 from attnbench.loop.distributed import Ranks
+from attnbench.loop.feed import Served
 from attnbench.loop.precision import PRECISIONS
+from attnbench.results.record import CodeEvent
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,28 @@ class Work:
     slots: int  # with padding
     flops: float | None = None
     data_seconds: float = 0.0  # spent in the loader
+
+
+@dataclass(frozen=True)
+class Unswapped:
+    """Attention that no backend gets."""
+
+    event: CodeEvent  # its line, how it is computed, and its calls in one forward pass
+    shapes: tuple[tuple[int, ...], ...] | None  # of q, kᵀ and v as `bmm` takes them, if it is written out
+
+
+class AsIs(Backend):
+    """Stands for no backend: the workload's calls go where its own code sends them."""
+
+    name = AS_IS
+    summary = "the model's own attention"
+    limits = Limits({})
+
+    def require(self, problem: Problem) -> None:
+        pass
+
+    def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+        raise AssertionError("no call is sent here")
 
 
 class Workload(ABC):
@@ -43,6 +68,8 @@ class Workload(ABC):
     @cached_property
     def backend(self) -> Backend:
         """The backend that the cell names, with its options."""
+        if self.config.attention == AS_IS and not is_taken_by_a_plugin(AS_IS):
+            return AsIs()
         backend = get_backend(self.config.attention).with_options(**self.config.backend_options)
         backend.under_max_autotune = self.config.compile.mode == "max-autotune"
         backend.under_cuda_graphs = self.config.compile.cuda_graphs
@@ -59,6 +86,13 @@ class Workload(ABC):
     @abstractmethod
     def work(self, steps: int) -> Work:
         """Count what the latest steps got done."""
+
+    def calls_just_served(self) -> dict[Served, list[Call]]:
+        """List the calls of the batches to check again after a window."""
+        return {"last": self.attention_calls()}
+
+    def unswapped(self) -> list[Unswapped]:
+        return []
 
     def open_batches(self, seed: int) -> Callable[[], None]:
         """Get the batches of this seed ready. Calling the result makes the steps take them."""

@@ -17,7 +17,7 @@ from attnbench.attention.problem import Call, Problem
 from attnbench.config.schema import CellConfig
 from attnbench.data.batch import Batch, Batches, Split
 from attnbench.loop.distributed import Ranks
-from attnbench.loop.feed import Feed
+from attnbench.loop.feed import Feed, Served
 from attnbench.workloads.base import Work, Workload
 
 _BATCHES_FOR_A_TYPICAL_ONE = 9
@@ -83,13 +83,24 @@ class BuiltWorkload(Workload):
         """What a reader of this cell's figures should know about the model."""
         return []
 
+    def left_out(self) -> str | None:
+        """Say what part of the model that the config names is not measured."""
+        return None
+
     def run(self, steps: Iterator[None]) -> None:
         batches = iter(self.feed)
         for _ in steps:
             self.step(next(batches))
 
     def open_batches(self, seed: int) -> Callable[[], None]:
-        return partial(self.feed.switch_to, self.batches(seed))
+        batches = self.batches(seed)
+        batches[self.ranks.index]  # a user's loader opens here, and keeps this batch for its first step
+        return partial(self.feed.switch_to, batches)
+
+    def calls_just_served(self) -> dict[Served, list[Call]]:
+        notable = self.feed.notable()
+        calls = {batch: self.calls(batch) for batch in dict.fromkeys(notable.values())}
+        return {why: calls[batch] for why, batch in notable.items()}
 
     def attention_calls(self) -> list[Call]:
         batches, pattern = self.batches(self.config.train.seed), self.problems()[0].pattern

@@ -15,6 +15,7 @@ from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Call, Problem
 from attnbench.data.batch import Batch, Batches, Split
 from attnbench.data.sources import reference_batches
+from attnbench.loop.feed import Served
 from attnbench.models.fast.loss import has_kernel
 from attnbench.models.layers import Model
 from attnbench.models.settings import LanguageSettings
@@ -77,6 +78,10 @@ class BuiltInWorkload(ModelWorkload):
     def use(self, backend: Backend) -> None:
         self._planner = Planner(backend)
 
+    def calls_just_served(self) -> dict[Served, list[Call]]:
+        # Without running the model again, which FSDP's ranks could only do together.
+        return {why: [replace(self._call, lengths=batch.lengths)] for why, batch in self.feed.notable().items()}
+
     def calls(self, batch: Batch) -> list[Call]:
         arguments = self.arguments(batch)
         arguments["plan"] = replace(arguments["plan"], backend=_Tripwire())
@@ -85,7 +90,8 @@ class BuiltInWorkload(ModelWorkload):
                 self.module(**arguments)
         except _ReachedError as reached:
             strides, packed = reached.args
-            return [Call(self.problems()[0], batch.lengths, strides, len(self.blocks()), packed=packed)]
+            self._call = Call(self.problems()[0], batch.lengths, strides, len(self.blocks()), packed=packed)
+            return [self._call]
         raise RuntimeError("the model never calls attention")
 
     def arguments(self, batch: Batch) -> dict[str, Any]:

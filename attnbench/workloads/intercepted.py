@@ -22,11 +22,16 @@ from attnbench.attention.problem import Call, Problem
 from attnbench.attention.registry import get_backend
 from attnbench.config.data import DEFAULT_SEQ_LEN, DataSettings
 from attnbench.data.batch import Batch, Batches, Split
-from attnbench.data.user_batches import OwnBatches, token_lengths
+from attnbench.data.user_batches import OwnBatches, lengths_in, token_lengths
 from attnbench.errors import InputError
+from attnbench.loop import phases
+from attnbench.loop.feed import Served
+from attnbench.source_lines import calling_line
 from attnbench.user_code import call_with, function_named
+from attnbench.workloads.base import AsIs, Unswapped
 from attnbench.workloads.flop_count import FlopCount, has_frozen_layers
 from attnbench.workloads.model import ModelWorkload
+from attnbench.workloads.unswapped import UnswappedSearch
 
 
 @dataclass(frozen=True)
@@ -34,15 +39,23 @@ class Recording:
     batch: Batch
     calls: list[Call]
     other_flops: int | None  # of all but attention
+    unswapped: list[Unswapped]
 
 
 class InterceptedWorkload(ModelWorkload):
+    _as_is = False
+    _other_scalars: Sequence[int] = ()  # places in the model's output that could also be the loss
+
     @abstractmethod
     def built_in_batches(self, seed: int, split: Split | None = None) -> Batches: ...
 
     @abstractmethod
     def documents(self, batch: Batch) -> Lengths | None:
         """What attention keeps apart without being told by the model."""
+
+    @abstractmethod
+    def intercept(self, on: bool) -> None:
+        """Send the model's attention to the router, or leave it where the model itself sends it."""
 
     @abstractmethod
     def why_no_call(self) -> str: ...
@@ -71,25 +84,77 @@ class InterceptedWorkload(ModelWorkload):
         return list(dict.fromkeys(call.problem for call in self._first.calls))
 
     def use(self, backend: Backend) -> None:
-        calls = self._first.calls
+        calls, self._as_is = self._first.calls, isinstance(backend, AsIs)
+        self.intercept(not self._as_is)
+        if self._as_is:
+            return
         self.router.switch(backend)
-        if not isinstance(backend, Oracle):  # which runs eagerly, and without dropout
+        if backend.name != Oracle.name:  # the oracle runs eagerly, and without dropout
             for call in calls:
                 self.router.learn(call)
 
     def rehearse(self, batch: Batch) -> None:
-        for call in self._record(batch).calls:
+        for call in [] if self._as_is else self._record(batch).calls:
             self.router.learn(call)
 
     def calls(self, batch: Batch) -> list[Call]:
+        if self._as_is:
+            return []
         calls = []
         for call, count in Counter(self._record(batch).calls).items():
             gathers = isinstance(self.router.backend.order(call.problem, call.lengths), Gathered)
             calls.append(replace(call, strides=() if gathers else call.strides, count=count))
         return calls
 
+    def calls_just_served(self) -> dict[Served, list[Call]]:
+        if self.config.strategy != "fsdp" or self._as_is:
+            return super().calls_just_served()
+        # FSDP's ranks could only run the model together, so the first batch's calls get these batches' documents.
+        served = {why: self.documents(batch) for why, batch in self.feed.notable().items()}
+        calls = list(dict.fromkeys(self._first.calls))
+        return {
+            why: [
+                replace(call, lengths=lengths, strides=())
+                if lengths and call.bounds == "documents" and lengths.batching == call.problem.batching
+                else replace(call, strides=())
+                for call in calls
+            ]
+            for why, lengths in served.items()
+        }
+
+    def intended_documents(self, batch: Batch) -> Lengths | None:
+        if not self.config.data.own:
+            return super().intended_documents(batch)
+        lengths = lengths_in({name: x for name, x in batch.tensors.items() if name != "attention_mask"})
+        # Positions also start again after padding on the left.
+        mask = batch.tensors.get("attention_mask")
+        padded = isinstance(mask, Tensor) and mask.ndim == 2 and not mask.all()
+        return lengths if lengths and lengths.batching == "packed" and not padded else None
+
+    def unswapped(self) -> list[Unswapped]:
+        return self._first.unswapped
+
+    def notes(self) -> list[str]:
+        lines = ", ".join(dict.fromkeys(map(calling_line, self.router.unfused_as_written)))
+        if not lines or self._as_is:
+            return []
+        return [
+            f"As written, SDPA runs its unfused math kernel at {lines}. A redirected call has four dimensions and as "
+            "many KV heads as its kernel needs, so every row here can be fused. "
+            "attention=as_is times the model as written."
+        ]
+
+    def why_no_gradient(self) -> str:
+        if not self._other_scalars:
+            return super().why_no_gradient()
+        others = " and ".join(f"output[{place}]" for place in self._other_scalars)
+        return (
+            f'The first scalar that it returns was taken for the loss, and {others} is one too. Return {{"loss": ...}}'
+        )
+
     def arguments(self, batch: Batch) -> dict[str, Any]:
-        self.router.begin(self.documents(batch))
+        if not self._as_is:
+            self.router.begin(self.documents(batch))
         return tree_map_only(Tensor, self._on_device, batch.tensors)  # type: ignore[no-any-return]
 
     def loss_in(self, output: Any) -> Tensor:
@@ -142,8 +207,11 @@ class InterceptedWorkload(ModelWorkload):
             source = self.built_in_batches(seed)
         recording = self._record(source[0])
         if not recording.calls:
+            lines = ", ".join(f"{each.event.where} ({each.event.reason})" for each in recording.unswapped)
             raise InputError(
-                f"no attention call reached a backend, so all rows would tie. {self.why_no_call()}", key="model.name"
+                f"no attention call reached a backend, so all rows would tie. {self.why_no_call()}"
+                + (f". It has attention at {lines}" if lines else ""),
+                key="model.name",
             )
         return recording
 
@@ -159,9 +227,15 @@ class InterceptedWorkload(ModelWorkload):
             torch.set_grad_enabled(self.backward),  # which tells a trained bias from a mask
             torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda x: x),
             FlopCount() as count,
+            UnswappedSearch() as search,
         ):
-            self.loss_in(self.call_for_recording(arguments))
-        return Recording(batch, calls, None if count.unknown or has_frozen_layers(module) else count.total)
+            output = self.call_for_recording(arguments)
+        self.loss_in(output)
+        if isinstance(output, tuple):
+            self._other_scalars = [n for n, x in enumerate(output) if isinstance(x, Tensor) and x.numel() == 1][1:]
+        return Recording(
+            batch, calls, None if count.unknown or has_frozen_layers(module) else count.total, search.found()
+        )
 
     def _measure(self, tensors: dict[str, Any]) -> Lengths:
         if lengths := token_lengths(tensors):
@@ -187,7 +261,7 @@ class InterceptedWorkload(ModelWorkload):
                     f"{function.__name__} has no such parameter, or data.args sets it too", key=f"data.{key}"
                 )
         arguments = {key: value for key, value in offered.items() if key in taken} | data.args
-        return OwnBatches(lambda: call_with(function, arguments, "data"), seed, measure)
+        return OwnBatches(lambda: call_with(function, arguments, "data"), seed, measure, phases.untimed)
 
 
 def _outermost_stacks(module: nn.Module) -> list[nn.Module]:

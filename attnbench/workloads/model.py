@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from attnbench.attention.lengths import Lengths
 from attnbench.data.batch import Batch
 from attnbench.loop import phases
 from attnbench.loop.compile import compile_arguments, compiled
@@ -45,6 +47,19 @@ class ModelWorkload(BuiltWorkload):
             block.compile(**compile_arguments(settings))
         return self.entry
 
+    @contextmanager
+    def uncompiled(self) -> Iterator[None]:
+        """Run the model eagerly. A backend that compiles its own kernel still does, where that can be told apart."""
+        if self.config.compile.scope == "block" and self.config.compile.enabled:
+            with torch.compiler.set_stance("force_eager"):
+                yield
+            return
+        compiled_forward, self.forward = self.forward, self.entry
+        try:
+            yield
+        finally:
+            self.forward = compiled_forward
+
     def run(self, steps: Iterator[None]) -> None:
         if not self.config.trains:
             super().run(steps)
@@ -66,6 +81,14 @@ class ModelWorkload(BuiltWorkload):
 
     def optimizers(self) -> Sequence[Optimizer]:
         return self.loop.trainer.optimizers if self.loop else ()
+
+    def why_no_gradient(self) -> str:
+        """Suggest why the loss might not depend on attention."""
+        return "Is it computed from something that was detached?"
+
+    def intended_documents(self, batch: Batch) -> Lengths | None:
+        """The packed documents of a batch, which should not see each other."""
+        return batch.lengths if batch.lengths.batching == "packed" else None
 
     def has_validation(self) -> bool:
         return True

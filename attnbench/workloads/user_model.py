@@ -1,8 +1,9 @@
 """The user's own model, from FILE.py:FUNCTION."""
 
 import inspect
+import sys
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,11 @@ from attnbench.config.schema import CellConfig
 from attnbench.config.workloads import OwnSettings
 from attnbench.data.batch import Batch, Batches, Converted, Split
 from attnbench.data.sources import token_batches
+from attnbench.data.tokens import Objective
 from attnbench.errors import InputError
 from attnbench.loop.distributed import Ranks
 from attnbench.user_code import call_with, function_named
+from attnbench.workloads.hf.batches import for_text
 from attnbench.workloads.intercepted import InterceptedWorkload
 
 _BYTES = 256
@@ -48,9 +51,21 @@ class UserModelWorkload(InterceptedWorkload):
                     "the model has no gradient_checkpointing_enable(). Use model.args", key="train.checkpointing"
                 )
             enable()
+        self._own_routers = {module: module.router for module in model.modules() if isinstance(module, Attention)}
         connect(model, self.router)
         redirect_to(self.router)
         return model
+
+    def intercept(self, on: bool) -> None:
+        for module, own in self._own_routers.items():
+            module.router = self.router if on else own
+        redirect_to(self.router if on else None)
+        torch.backends.mha.set_fastpath_enabled(not on)
+
+    def arguments(self, batch: Batch) -> dict[str, Any]:
+        for router in self._own_routers.values() if self._as_is else ():
+            router.begin(self.documents(batch))
+        return super().arguments(batch)
 
     def _adopt(self, model: LightningModule) -> None:
         if not model.automatic_optimization:
@@ -113,7 +128,34 @@ class UserModelWorkload(InterceptedWorkload):
         ]
         # Which table is the vocabulary is not known. Generated ids fit them all, and real ones must fit some.
         vocab = min([_BYTES, *sizes]) if data.name == "synthetic" else max(sizes, default=1 << 31)
-        return Converted(token_batches(data, vocab, "next", seed, self.data_cache, split), self._as_asked)
+        task = self._transformers_task
+        objective: Objective = "masked" if task == "masked_lm" else "next"
+        source = token_batches(data, vocab, objective, seed, self.data_cache, split)
+        return Converted(source, partial(self._as_transformers_asks, task=task) if task else self._as_asked)
+
+    @cached_property
+    def _transformers_task(self) -> str | None:
+        """The task of the transformers model that gets a batch's labels, if one does. It shifts them itself."""
+        if "transformers" not in sys.modules:
+            return None
+        from attnbench.workloads.hf.labels import task_that_gets
+
+        data = self.config.data
+        batch = self._as_asked(
+            token_batches(data.model_copy(update={"name": "synthetic"}), 2, "next", 0, self.data_cache)[0]
+        )
+        arguments = self.arguments(batch)
+        with self.router.recording(), torch.no_grad(), self.precision.autocast(self.device):
+            return task_that_gets(arguments["labels"], self.module, lambda: self.call_for_recording(arguments))
+
+    def _as_transformers_asks(self, batch: Batch, task: str) -> Batch:
+        tensors = self._as_asked(batch).tensors | {"labels": for_text(batch, task).tensors["labels"]}
+        if batch.lengths.batching == "packed":
+            # With a mask or a cache, transformers does not look for documents in `position_ids`.
+            tensors.pop("attention_mask", None)
+            if "use_cache" in self._parameters:
+                tensors["use_cache"] = False
+        return Batch(tensors, batch.lengths)
 
     @cached_property
     def _parameters(self) -> set[str]:

@@ -1,5 +1,7 @@
 """The router: which plan a call gets, and when one is made."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -9,6 +11,7 @@ from attnbench.attention.backends.sdpa import BACKENDS as SDPA
 from attnbench.attention.check.oracle import Oracle
 from attnbench.attention.intercept.router import Router
 from attnbench.attention.lengths import Lengths
+from attnbench.attention.module import Attention
 from attnbench.attention.pattern import Pattern
 from attnbench.attention.problem import Problem
 
@@ -118,3 +121,19 @@ def test_calls_go_through_the_plan_so_a_backend_can_be_a_mix_of_others():
 def test_operands_must_be_those_that_the_pattern_announces():
     with pytest.raises(ValueError, match=r"announces the tensors \[\], and the call brings \['mask'\]"):
         Router(Naive()).attend(*qkv(), CAUSAL, mask=torch.ones(1, 1, 8, 8, dtype=torch.bool))
+
+
+def test_a_buffer_of_cu_seqlens_that_is_filled_again_gives_the_new_documents(device):
+    router, tensors = Router(Naive()), [x.to(device) for x in qkv(rows=1)]
+    bounds = torch.tensor([0, 3, 8], dtype=torch.int32, device=device)
+    router.attend_between(*tensors, CAUSAL, bounds, 8)
+    bounds[1] = 6
+    expected = truth(*(x.cpu() for x in tensors), CAUSAL, Lengths.packed([[6, 2]], 8))
+    torch.testing.assert_close(router.attend_between(*tensors, CAUSAL, bounds, 8).cpu(), expected)
+
+
+@pytest.mark.parametrize("backend", ["sdpa", "nested"])
+def test_the_attention_module_hides_padded_keys(backend):
+    q, (_, k, v) = torch.randn(2, 3, 2, 8), qkv()
+    output = Attention(Pattern(), backend)(q, k, v, lengths=replace(Lengths.fixed(2, 3, 8), key_lengths=(8, 5)))
+    torch.testing.assert_close(output[1:], Attention(Pattern())(q[1:], k[1:, :5], v[1:, :5]))

@@ -11,7 +11,7 @@ from attnbench.models.fast.casting import autocast_together
 from attnbench.models.gpt2 import GPT2
 from attnbench.models.layers import plan_for
 from attnbench.models.settings import GPT2Settings
-from attnbench.verify.model_check import check_model, gradients
+from attnbench.verify.model_check import candidate_of, check_model
 from tests.helpers import needs_the_interpreter, workload_of
 
 
@@ -73,7 +73,7 @@ def test_the_check_catches_a_faulty_loss_kernel(mode, tmp_path, monkeypatch):
     monkeypatch.setattr(loss, "sliced_loss", lambda *inputs: [1.2 * _plain_loss(*inputs[:4])])
     workload, batch = _tiny_in_bf16(tmp_path, compile=mode)
     with pytest.raises(WrongError, match="in the model"):
-        check_model(workload, batch, gradients(workload, [(batch, 1.0)]))
+        check_model(workload, candidate_of(workload, batch))
 
 
 @pytest.mark.parametrize(("compiler", "capability"), [("gcc", (8, 0)), (None, (8, 0)), ("gcc", (7, 5))])

@@ -7,7 +7,7 @@ from attnbench.attention import Lengths
 from attnbench.attention.registry import get_backend
 from attnbench.data.batch import Batch
 from attnbench.models.fast.loss import IGNORE
-from attnbench.verify.model_check import check_model, gradients
+from attnbench.verify.model_check import Candidate, candidate_of, check_model, gradients
 from tests.helpers import accepting, workload_of
 
 TEXT_MODELS = {
@@ -95,7 +95,7 @@ def test_a_batch_equals_its_documents_one_by_one(label, backend, batching, devic
     else:
         # In bf16, the bound is the product's own: a multiple of the plain formula's error on the same batch.
         assert loss == pytest.approx(expected, rel=torch.finfo(torch.bfloat16).eps)
-        assert check_model(workload, batch, ours) <= 1
+        check_model(workload, Candidate(batch, ours, noisy=False))
 
 
 @pytest.mark.parametrize(("label", "backend"), [(k, name) for k, (_, names) in TEXT_MODELS.items() for name in names])
@@ -165,7 +165,7 @@ def test_honest_models_pass_the_model_check(label, precision, device, tmp_path):
     for seed in range(20 if precision == "32-true" or device.type == "cuda" else 2):
         workload = tiny(tmp_path, MODELS[label], device=device, precision=precision, train={"seed": seed})
         batch = workload.batches(seed)[0].take(slice(2))
-        assert check_model(workload, batch, gradients(workload, [(batch, 1.0)])) <= 1
+        check_model(workload, candidate_of(workload, batch))
 
 
 def test_video_takes_one_to_three_axes(tmp_path):

@@ -1,11 +1,12 @@
 """What looks into a backend must work with every one."""
 
-import math
-from types import SimpleNamespace
-
 import pytest
+import torch
 
 from attnbench.attention.backends.naive import Naive
+from attnbench.attention.lengths import Lengths
+from attnbench.attention.pattern import Pattern
+from attnbench.attention.problem import Call, Problem
 from attnbench.profiling.attention_time import AttentionTimer
 from attnbench.profiling.hazards import layout_copies
 from tests.helpers import accepting, installed, workload_of
@@ -32,7 +33,7 @@ def test_attention_is_timed_and_its_copies_are_found(name, model, data, device, 
     copies = layout_copies(backend, workload.calls(workload.batches(0)[0]))
     assert copies or name != "nested"
     assert not copies or name not in ("flash_attn", "flex")
-    assert all(map(math.isfinite, AttentionTimer(workload).measure()))
+    assert None not in AttentionTimer(workload).measure()[:2]
 
 
 @pytest.mark.parametrize(("model", "bindings"), [("gpt2", 0), ("t5", 1)])
@@ -47,9 +48,21 @@ def test_a_call_counts_once_a_layer_and_a_shared_bias_once_a_pass(model, binding
 
         return timed
 
-    monkeypatch.setattr("attnbench.profiling.trace.time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr("attnbench.loop.phases.timed_seconds", lambda: now[0])
     monkeypatch.setattr(Naive, "call", taking(0.005, Naive.call))
     monkeypatch.setattr(Naive, "bind", taking(0.002, Naive.bind))
     config = {"model": {"name": model, "preset": "tiny", "layers": 3}, "data": TEXT, "train": {"accumulate": 2}}
-    forward, backward = AttentionTimer(workload_of(tmp_path, **config, attention="naive")).measure()
+    forward, backward, _ = AttentionTimer(workload_of(tmp_path, **config, attention="naive")).measure()
     assert (forward, backward) == (pytest.approx(2 * (3 * 5 + bindings * 2)), 0)
+
+
+@pytest.mark.slow
+def test_many_kinds_of_call_do_not_reach_the_recompile_limit(tmp_path, monkeypatch):
+    workload = workload_of(
+        tmp_path, model={"name": "gpt2", "preset": "tiny"}, compile={"mode": "aot_eager", "fullgraph": True}
+    )
+    problems = [Problem(Pattern(scale=1 / n, causal=True), 1, 1, 8, 8) for n in range(1, 4)]
+    monkeypatch.setattr(workload, "attention_calls", lambda: [Call(x, Lengths.fixed(1, 4)) for x in problems])
+    with torch._dynamo.config.patch(recompile_limit=1):
+        timer = AttentionTimer(workload)
+        assert (None in timer.measure()[:2], timer.failure) == (False, None)

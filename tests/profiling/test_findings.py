@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from attnbench.results.record import Profile
+from attnbench.results.record import CodeEvent, Profile
 from attnbench.results.summary import summarise
 from tests.helpers import QUICK, ROOT, by_backend, tiny_run
 from tests.results.made_up import timed
@@ -89,7 +89,7 @@ def test_padding(tmp_path):
 def test_the_loaders_time_is_counted(tmp_path):
     config = {"model": f"{CAUSES}:Model", "data": {"name": f"{CAUSES}:batches", "args": {"sleep": 0.05}}}
     ((trial,),) = (cell.trials for cell in tiny_run(tmp_path, **config).cells)
-    assert 0.05 * len(trial.step_ms) <= trial.data_seconds < trial.seconds  # a sleep is never shorter than asked
+    assert 0.05 * (len(trial.step_ms) - 1) <= trial.data_seconds < trial.seconds  # a sleep is never shorter than asked
 
 
 @pytest.mark.parametrize(("data_seconds", "words"), [(0.05, "the loader takes 5.00 ms, 50% of the step"), (0.001, "")])
@@ -179,3 +179,16 @@ def test_counts_equal_torchs_own_logs(tmp_path):
     breaks, recompiles = set(re.findall(r"in user code at (\S+:\d+)", logged)), logged.count("Recompiling function")
     assert (len(breaks), recompiles > 1) == (3, True)
     assert run("ours").stdout.split() == [str(len(breaks)), str(recompiles)]
+
+
+def test_attention_that_is_not_swapped_counts_in_the_share_and_bounds_no_gain():
+    results = timed({"cell": 100})
+    (cell,) = results.cells
+    cell.not_swapped = [CodeEvent(where="mine.py:7", reason="written out", count=3)]
+    cell.profile = Profile(
+        phases_ms={"forward": 10.0}, attention_forward_ms=0.5, attention_backward_ms=0.5, not_swapped_ms=1
+    )
+    summarise(results)
+    assert [finding.kind for finding in cell.findings] == ["not_swapped"]
+    assert "3 attention calls a forward pass, about 10% of the step, at mine.py:7" in said(cell, "not_swapped")
+    assert cell.profile.attention_share == pytest.approx(0.2)

@@ -20,7 +20,7 @@ from attnbench.report.markdown import markdown
 from attnbench.report.table import tables
 from attnbench.report.terminal import print_results
 from attnbench.results import store
-from attnbench.results.record import SCHEMA_VERSION, Fit, Point, Profile
+from attnbench.results.record import SCHEMA_VERSION, Check, Fit, Point, Profile
 from attnbench.results.summary import summarise
 from tests.results.made_up import HOSTILE, hostile, timed
 
@@ -166,3 +166,15 @@ def test_only_what_did_not_run_is_called_not_measured():
     )
     results.cells[1].kernel_family = "flash-attn 3"
     assert "Not measured: flash_attn_4 (missing)." in markdown([results]).replace("\\", "")
+
+
+@pytest.mark.parametrize(("runner_up", "chosen"), [(99.5, "sound"), (90, "brittle")])
+def test_a_row_that_ties_with_a_fragile_one_is_recommended_first(runner_up, chosen):
+    results = timed({"brittle": 100, "sound": runner_up})
+    results.cells[0].check = Check(operator=0.3, model=0.2, fragile=["with all scores near -128, it gives NaN"])
+    summarise(results)
+    text = markdown([results])
+    assert f"Use {chosen}, eager." in text
+    assert f"attention={chosen}" in text
+    assert "brittle (fragile)" in text.replace("\\", "")
+    assert [finding.kind for finding in results.cells[0].findings] == ["fragile"]

@@ -17,6 +17,7 @@ FAILURES = {
     "causal_ignored": ("wrong", "the output is off"),
     "scale_dropped": ("wrong", "the output is off"),
     "wrong_on_small_inputs": ("wrong", "in the model, the gradient of blocks"),
+    "wrong_late": ("wrong", "on a batch that it has just trained on, the output is off"),
     "last_key_dropped": ("unsupported", "it does not do causal attention"),
     "raises": ("crashed", "RuntimeError: no kernel image [bold]for[/bold] this device (at faults.py:"),
     "raises_in_training": ("crashed", "worn out"),
@@ -29,7 +30,11 @@ FAILURES = {
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    tiny_run(folder, plugins=[FAULTS], sweep={"attention": ["sdpa", *FAILURES, "flash_attn", "honest"]})
+    tiny_run(
+        folder,
+        plugins=[FAULTS],
+        sweep={"attention": ["sdpa", *FAILURES, "flash_attn", "honest", "fails_in_the_profile"]},
+    )
     return folder
 
 
@@ -40,6 +45,12 @@ def test_a_fault_costs_one_row_and_gets_no_speed(folder, name):
     assert FAILURES[name][1] in cells[name].reason
     assert (cells[name].metrics, cells[name].vs_baseline) == (None, None)
     assert cells["sdpa"].status == cells["honest"].status == "ok"
+
+
+def test_a_failure_of_the_profile_costs_no_row(folder):
+    cell = by_backend(load(folder))["fails_in_the_profile"]
+    assert (cell.status, cell.profile.attention_ms, bool(cell.metrics.peak_memory_bytes)) == ("ok", None, True)
+    assert "no room for the operator alone" in cell.notes[0]
 
 
 def test_a_missing_library_gives_its_install_command(folder):

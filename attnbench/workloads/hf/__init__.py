@@ -1,1 +1,1 @@
-"""transformers' models with our backends. Only this package imports transformers as it loads."""
+"""transformers' models with our backends. Only modules of this package import transformers as they load."""

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
-from itertools import count, pairwise
+from itertools import count
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from transformers.masking_utils import sdpa_mask
 
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.intercept.router import BatchPlans, Router, attend_with_tensor
-from attnbench.attention.lengths import Lengths
+from attnbench.data.user_batches import lengths_in
 
 _CANNOT_HONOUR = {"softcap": "a soft cap on its scores", "s_aux": "attention sinks", "sinks": "attention sinks"}
 # Tensors that models pass along and their own eager attention does not read.
@@ -41,10 +41,8 @@ class Interface:
         name = f"attnbench_{next(_numbers)}"
         AttentionInterface.register(name, self.attend)
         AttentionMaskInterface.register(name, self.describe)
-        # `set_attn_implementation` misses copies of the config, such as T5's stacks hold.
-        for module in model.modules():
-            if hasattr(config := getattr(module, "config", None), "_attn_implementation"):
-                config._attn_implementation = name  # type: ignore[union-attr]
+        self.name = name
+        set_implementation(model, name)
 
     def describe(
         self, *, mask_function: Callable[..., Any], attention_mask: Tensor | None = None, **given: Any
@@ -127,6 +125,13 @@ class Interface:
             model.base_model.register_forward_hook(after, always_call=True)
 
 
+def set_implementation(model: nn.Module, name: str) -> None:
+    # `set_attn_implementation` misses copies of the config, such as T5's stacks hold.
+    for module in model.modules():
+        if hasattr(config := getattr(module, "config", None), "_attn_implementation"):
+            config._attn_implementation = name  # type: ignore[union-attr]
+
+
 def has_one_sequence(model: PreTrainedModel) -> bool:
     """Whether all of its attention runs over the tokens that `attention_mask` describes."""
     config = model.config
@@ -137,42 +142,6 @@ def has_one_sequence(model: PreTrainedModel) -> bool:
         return "block_sequence_ids" not in inspect.getsource(sys.modules[type(model.base_model).__module__])
     except (OSError, TypeError):
         return False
-
-
-def lengths_in(inputs: dict[str, Any]) -> Lengths | None:
-    """Read a batch's lengths off `attention_mask` or `position_ids`. None if they say more than that."""
-    mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
-    tokens = next((x for name in ("input_ids", "inputs_embeds") if (x := inputs.get(name)) is not None), None)
-    if tokens is None or (mask is not None and getattr(mask, "shape", None) != tokens.shape[:2]):
-        return None
-    rows, width = tokens.shape[:2]
-    if mask is not None:
-        return _between_padding(mask.cpu() != 0)
-    if positions is None:
-        return Lengths.fixed(rows, width)
-    if positions.ndim != 2:
-        return None
-    positions = positions.cpu().expand(rows, width)
-    starts = positions.diff(prepend=positions[:, :1]) != 1
-    if starts.sum() == rows:
-        return Lengths.fixed(rows, width)
-    if (positions[starts] != positions[0, 0]).any():
-        return None
-    bounds = ([*row.nonzero()[:, 0].tolist(), width] for row in starts)
-    return Lengths.packed(([b - a for a, b in pairwise(row)] for row in bounds), width)
-
-
-def _between_padding(real: Tensor) -> Lengths | None:
-    rows, width = real.shape
-    first, sizes, place = real.byte().argmax(1), real.sum(1), torch.arange(width)
-    if real.all():
-        return Lengths.fixed(rows, width)
-    if not torch.equal(real, (first[:, None] <= place) & (place < (first + sizes)[:, None])):
-        return None
-    if not first.any():
-        return Lengths.padded(sizes.tolist(), width)
-    # Padding on the left is a document that nothing else sees.
-    return Lengths.packed(zip(first.tolist(), sizes.tolist(), strict=True), width)
 
 
 def _refuse_what_would_be_lost(others: dict[str, Any]) -> None:

@@ -13,12 +13,15 @@ from attnbench.config.data import DEFAULT_SEQ_LEN, DataSettings
 from attnbench.config.workloads import HfSettings
 from attnbench.data.batch import Batch, Batches, Converted, Split
 from attnbench.data.sources import token_batches
+from attnbench.data.user_batches import lengths_in
 from attnbench.errors import InputError
 from attnbench.workloads.hf.batches import Images, for_text
 from attnbench.workloads.hf.building import config_of, model_of, task_of
-from attnbench.workloads.hf.interface import Interface, lengths_in
+from attnbench.workloads.hf.interface import Interface, set_implementation
 from attnbench.workloads.intercepted import InterceptedWorkload
 from attnbench.workloads.model import pieces_by_labels
+
+_KINDS_OF_INPUT = ("text", "vision", "audio", "video", "image", "speech")
 
 
 class HfWorkload(InterceptedWorkload):
@@ -55,7 +58,30 @@ class HfWorkload(InterceptedWorkload):
     def use(self, backend: Backend) -> None:
         super().use(backend)
         # The reference does not rely on our reading of the model's masks.
-        self.interface.literal = isinstance(backend, Oracle)
+        self.interface.literal = backend.name == Oracle.name
+
+    def intercept(self, on: bool) -> None:
+        model: Any = self.module
+        set_implementation(model, self.interface.name if on else model.get_correct_attn_implementation(None))
+
+    def notes(self) -> list[str]:
+        if self._as_is or not any(x.batching == "padded" and not x.needs_mask for x in self.problems()):
+            return []
+        return [
+            "transformers would hand SDPA a dense mask for this padding, which rules out its flash kernel. A backend "
+            "gets the lengths instead. attention=as_is times the model as transformers runs it."
+        ]
+
+    def left_out(self) -> str | None:
+        whole = config_of(self._settings)  # building a model changes its config
+        if whole.is_encoder_decoder and self._task != "seq2seq":
+            return "its encoder" if self._task == "causal_lm" else "its decoder"
+        if self.config.data.own:
+            return None
+        towers = [name.removesuffix("_config") for name in whole.sub_configs if getattr(whole, name, None) is not None]
+        used = "vision" if self._task == "image_classification" else "text"
+        unused = [name for name in towers if name != used and any(kind in name for kind in _KINDS_OF_INPUT)]
+        return f"its {' and '.join(unused)} {'tower' if len(unused) == 1 else 'towers'}" if unused else None
 
     def documents(self, batch: Batch) -> Lengths | None:
         lengths = lengths_in(batch.tensors) if self.config.data.own else batch.lengths

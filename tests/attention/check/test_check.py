@@ -8,11 +8,12 @@ import torch
 
 from attnbench.attention import Lengths
 from attnbench.attention.check import check_operator
-from attnbench.attention.check.case import WrongError
+from attnbench.attention.check.case import Case, WrongError
 from attnbench.attention.check.examples import EXAMPLES, example
+from attnbench.attention.check.hostile import fragilities
 from attnbench.attention.registry import get_backend
 from attnbench.user_code import run_file
-from tests.helpers import CPU, FAULTS
+from tests.helpers import CPU, FAULTS, accepting
 
 run_file(Path(FAULTS))
 
@@ -25,8 +26,13 @@ PLANTED = [
     ("k_detached", "causal", "the gradient of k is off .* all zeros"),
     ("window_off_by_one", "causal window", "the output"),
     ("dropout_ignored", "dropout", "the output shows 0.0% of the weights dropped"),
-    ("dropout_not_rescaled", "dropout", "the output scales the weights"),
-    ("dropout_redrawn_backward", "dropout", "the gradient of v comes from other dropped weights"),
+    ("dropout_not_rescaled", "dropout", "the output does not scale the weights|the output is off"),
+    ("dropout_redrawn_backward", "dropout", "with dropout, the gradient of q is off"),
+    ("dropout_of_the_output", "dropout", "with dropout, the output is off"),
+    ("dropout_of_whole_keys", "dropout", "with dropout, the output shows"),
+    ("dropout_alike_in_all_heads", "dropout", "the same weights dropped in neighbouring heads"),
+    ("dropout_without_dq", "dropout", "with dropout, the gradient of q is off"),
+    ("scores_clamped", "causal", "as sharp as a trained model's .* the output is off"),
     ("groups_interleaved", "grouped", "the output is off"),
     ("bias_without_gradient", "bias", "the gradient of the bias is off"),
     ("bias_mirrored", "bias", "the output is off"),
@@ -79,7 +85,8 @@ def test_the_models_strides_are_used(device):
 )
 def test_a_row_at_a_time_gives_the_same_share(label, monkeypatch):
     arguments = (get_backend("honest"), *example(label, torch.float32, CPU))
-    whole = check_operator(*arguments)
+    with torch.random.fork_rng():  # so that both drop the same weights
+        whole = check_operator(*arguments)
     monkeypatch.setattr("attnbench.attention.check.case._VALUES_IN_A_PART", 1)
     assert check_operator(*arguments) == pytest.approx(whole, rel=1e-6)
 
@@ -93,3 +100,32 @@ def test_a_fault_in_the_last_part_is_found(device, monkeypatch):
     monkeypatch.setattr("attnbench.attention.check.check_values", lambda case: 0.0)
     with pytest.raises(WrongError, match="in row 2, query 20 wrongly sees key 0"):
         check_operator(*arguments)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("name", "label", "faults"),
+    [
+        ("maximum_not_subtracted", "causal", ["with all scores near -128", "with all scores near +128"]),
+        ("honest", "mask", ["where a query sees no key"]),
+        ("naive", "mask", []),
+        ("sdpa_math", "additive mask", []),
+        ("sdpa_flash", "causal", []),
+    ],
+)
+def test_a_failure_on_hostile_inputs_is_fragile_and_not_wrong(name, label, faults, dtype, device):
+    if name == "sdpa_flash" and device.type == "cuda":
+        dtype = torch.bfloat16
+    problem, lengths = example(label, dtype, device)
+    check_operator(accepting(name, problem), problem, lengths)
+    assert [said.partition(",")[0] for said in fragilities(Case(get_backend(name), problem, lengths))] == faults
+
+
+@pytest.mark.gpu
+def test_cudnn_with_a_mask_and_a_ragged_last_tile_is_fragile(record_property):
+    problem, _ = example("mask", torch.bfloat16, torch.device("cuda", 0))
+    backend, lengths = accepting("sdpa_cudnn", problem), Lengths.fixed(2, 320)
+    check_operator(backend, problem, lengths)
+    found = fragilities(Case(backend, problem, lengths))
+    if torch.__version__ < "2.12":  # the cuDNN of later releases is not known to do it
+        assert found[0].startswith("with all scores near -128")

@@ -2,17 +2,13 @@
 
 import resource
 import sys
-from collections.abc import Iterable, Iterator
-from multiprocessing.connection import Connection
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from attnbench.profiling.trace import traced
 from attnbench.results.record import Footprint, Memory
-from attnbench.workers.messages import CellJob
 from attnbench.workloads.base import Workload
-from attnbench.workloads.build import accepted_backend, set_up
 
 _CUDA_CONTEXT = 1 << 30
 
@@ -85,31 +81,3 @@ def require_within_limit(memory: Memory, limit: int | None) -> None:
     """Enforce `memory_limit` on CPU, where no allocator does."""
     if limit and memory.peak_bytes > limit:
         raise MemoryError(f"it peaks at {memory.peak_bytes >> 20} MiB, above the memory_limit of {limit >> 20} MiB")
-
-
-# The allocator settles in the first few. Where lengths change, the peak is that of the fullest batch.
-_STEPS = {"fixed": 3, "padded": 16, "packed": 6}
-
-
-def peak_bytes(job: CellJob, connection: Connection) -> int:
-    """Try one batch size for a few real steps. This raises what a trial would raise if they do not fit."""
-    workload = set_up(job)
-    config, device, peaks = workload.config, workload.device, []
-    workload.use(accepted_backend(workload))
-    workload.open_batches(config.train.seed)()
-
-    def steps() -> Iterator[None]:
-        for _ in range(workload.starting_steps):
-            yield
-        parts, count = lasting_parts(workload), _STEPS[config.data.batching]
-        if device.type == "cuda":
-            for _ in range(count):
-                yield
-            peaks.append(with_cuda_peak(parts, workload).peak_bytes)
-        else:
-            trace = yield from traced(device, count - 1)
-            peaks.append(parts.peak_bytes + trace.rise_bytes)
-            require_within_limit(parts.model_copy(update={"peak_bytes": peaks[0]}), config.memory_limit)
-
-    workload.run(steps())
-    return peaks[0]

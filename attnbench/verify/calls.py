@@ -1,0 +1,92 @@
+"""The operator check on a workload's own calls: before it is timed, and again on the batches that it was timed on."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from copy import copy
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnbench.attention.check import check_case
+from attnbench.attention.check.case import Case, Operator, WrongError, circumstances
+from attnbench.attention.check.dropout import replays_its_dropout
+from attnbench.attention.check.hostile import fragilities
+from attnbench.attention.problem import Call
+from attnbench.config.schema import CompileSettings
+from attnbench.loop.compile import compiled, many_graphs, without_cuda_graphs
+from attnbench.workloads.base import Workload
+
+
+class CallCheck:
+    def __init__(self, workload: Workload, settings: CompileSettings) -> None:
+        self.workload, self.settings = workload, settings
+        self.backend = copy(workload.backend)
+        self.backend.under_cuda_graphs = settings.cuda_graphs
+        self._seeds = count()
+
+    def case(self, call: Call) -> Case:
+        generator = torch.Generator(call.problem.device).manual_seed(next(self._seeds))
+        return Case(self.backend, call.problem, call.lengths, call.strides, self._wrap, generator, call.packed)
+
+    def _wrap(self, operator: Operator) -> Operator:
+        function = compiled(operator, self.settings)
+
+        def wrapped(*arguments: Any, **operands: Any) -> Tensor:
+            if self.settings.cuda_graphs:
+                torch.compiler.cudagraph_mark_step_begin()
+            with self.workload.precision.autocast(self.workload.device), many_graphs():
+                return function(*arguments, **operands)
+
+        return wrapped
+
+    def check(self, calls: Iterable[Call], *, sharp: bool = True) -> float | None:
+        """Return the largest error as a share of its tolerance, or raise WrongError. None is for no calls."""
+        # The second pass meets CUDA graphs that are replayed, no longer recorded.
+        passes = [sharp, False] if self.settings.cuda_graphs else [sharp]
+        return max((check_case(self.case(call), sharp=each) for call in calls for each in passes), default=None)
+
+    def fragilities(self, calls: Iterable[Call]) -> list[str]:
+        """Say where the backend fails on hostile inputs. Raise WrongError if this cell meets such a case."""
+        found = []
+        for case in map(self.case, calls):
+            found += fragilities(case)
+            if case.problem.pattern.dropout and not replays_its_dropout(case):
+                fault = "its dropout does not follow torch's random state, so checkpointing recomputes other weights"
+                if self.workload.config.train.checkpointing:
+                    raise WrongError(fault)
+                found.append(fault)
+        return list(dict.fromkeys(found))
+
+
+class CheckAfterWindow:
+    """A backend can keep state that goes stale, or fail on a batch that the first check did not see."""
+
+    def __init__(self, workload: Workload, *, first: bool) -> None:
+        """The first trial is checked in full. Later ones differ only in their batches' extremes."""
+        data = workload.config.data
+        self.workload, self.first = workload, first
+        self.is_due = first or data.batching != "fixed" or data.own
+        self.checker = CallCheck(workload, without_cuda_graphs(workload.config.compile))
+
+    def warm_up(self) -> None:
+        """Load the compiled operator now, beside the other trials, and not while the device waits for it."""
+        for call in self.workload.attention_calls() if self.is_due else ():
+            case = self.checker.case(call)
+            # Once the check has passed, an error here is news only if it is still there after the window.
+            with suppress(WrongError):
+                case.candidate(case.random_inputs())
+
+    def run(self) -> None:
+        if not self.is_due:
+            return
+        device = self.workload.device
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.set_per_process_memory_fraction(1.0, device)  # `memory_limit` is for the training alone
+        served = self.workload.calls_just_served()
+        chosen = [why for why in served if self.first or why in ("longest", "most")]
+        calls = dict.fromkeys(call for why in chosen for call in served[why])
+        with circumstances("on a batch that it has just trained on"):
+            self.checker.check(calls, sharp=self.first)

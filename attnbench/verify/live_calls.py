@@ -1,0 +1,119 @@
+"""Each attention call against the oracle, on the very tensors that the model hands it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnbench.attention.backend import Backend, Plan, attend
+from attnbench.attention.check.case import DK, DQ, DV, OUTPUT, WrongError
+from attnbench.attention.check.oracle import Oracle
+from attnbench.attention.check.tolerance import GRADIENT_FACTOR, OUTPUT_FACTOR, epsilon, row_error, times
+from attnbench.attention.layout.order import Order
+from attnbench.attention.lengths import Lengths
+from attnbench.attention.problem import Problem
+from attnbench.workloads.model import ModelWorkload
+
+
+class Watching(Backend):
+    """Passes each call on to a backend, and notes whether the loss's gradient reaches it."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.name, self.limits = backend, backend.name, backend.limits
+        self.reached: list[Tensor | None] = []  # for each call that has a backward pass
+
+    def require(self, problem: Problem) -> None:
+        self.backend.require(problem)
+
+    def order(self, problem: Problem, lengths: Lengths) -> Order:
+        return self.backend.order(problem, lengths)
+
+    def plan(self, problem: Problem, lengths: Lengths) -> Plan:
+        plan = self.backend.plan(problem, lengths)
+        return replace(plan, backend=self, state=[plan])
+
+    def bind(self, plan: Plan, operands: dict[str, Any]) -> Plan:
+        return replace(plan, state=[plan.state[0].bind(**operands), *plan.state[1:], operands])
+
+    def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+        output = plan.state[0].backend.call(q, k, v, plan.state[0])
+        # Checkpointing repeats a call in the backward pass, and no gradient comes for that one.
+        if output.requires_grad and torch._C._current_graph_task_id() < 0:
+            number = len(self.reached)
+            self.reached.append(None)
+            output.register_hook(lambda gradient: self.reached.__setitem__(number, gradient.any()))
+        return output  # type: ignore[no-any-return]
+
+
+class _Compared(Watching):
+    """Its plans hold the backend's plan, and those of the truth and of the plain formula."""
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend)
+        self.calls = 0
+        self.shares: dict[tuple[str, int], float] = {}
+
+    def plan(self, problem: Problem, lengths: Lengths) -> Plan:
+        plan = super().plan(problem, lengths)
+        oracles = (Oracle(), Oracle(dtype=None), Oracle(hold_normaliser=True))
+        return replace(plan, state=[*plan.state, [oracle.plan(problem, lengths) for oracle in oracles]])
+
+    def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+        own, oracles, *bound = plan.state
+        if torch._C._current_graph_task_id() >= 0:
+            return own.backend.call(q, k, v, own)  # type: ignore[no-any-return]
+        self.calls += 1
+        number, operands = self.calls, {name: x.detach() for name, x in (bound[0] if bound else {}).items()}
+        # Views of their own, so that the gradients that arrive there are this call's alone.
+        q, k, v = inputs = [x.view_as(x) for x in (q, k, v)]
+        given = [order.leave(x.detach()).clone() for order, x in zip(own.orders, inputs, strict=True)]
+        output: Tensor = own.backend.call(q, k, v, own)
+        real = [x[..., None, None] for x in (oracles[0].state.real, *[oracles[0].state.real_keys] * 2)]
+
+        def results(oracle: Plan, gradient: Tensor | None = None) -> list[Tensor]:
+            with torch.enable_grad() if gradient is not None else torch.no_grad():
+                leaves = [x.to(oracle.backend.dtype or x.dtype).detach().requires_grad_() for x in given]  # type: ignore[attr-defined]
+                result = attend(*leaves, oracle, **operands) * real[0]  # type: ignore[call-arg]
+                return [result] if gradient is None else list(torch.autograd.grad(result, leaves, gradient.to(result)))
+
+        (truth,), (plain,) = results(oracles[0]), results(oracles[1])
+        self._note(OUTPUT, number, own.order.leave(output.detach()) * real[0], truth, plain, truth, q.dtype)
+
+        def expect(gradient: Tensor) -> None:
+            by_oracle = [results(oracle, own.order.leave(gradient)) for oracle in oracles]
+            for name, x, order, mask, *expected in zip((DQ, DK, DV), inputs, own.orders, real, *by_oracle, strict=True):
+                if x.requires_grad:
+                    self.shares[name, number] = math.inf if expected[0].any() else 0.0  # until it arrives
+
+                    def arrived(found: Tensor, name: str = name, at: Any = (order, mask, expected)) -> None:
+                        self._note(name, number, at[0].leave(found) * at[1], *at[2], q.dtype)  # type: ignore[call-arg]
+
+                    x.register_hook(arrived)
+
+        if output.requires_grad:
+            output.register_hook(expect)
+        return output
+
+    def _note(
+        self, name: str, number: int, result: Tensor, truth: Tensor, plain: Tensor, terms: Tensor, dtype: torch.dtype
+    ) -> None:
+        # A gradient can be tiny, so all is taken relative to its largest value.
+        unit = terms.abs().max().clamp(min=1e-300)
+        error, plain_error = (row_error(x.double() / unit, truth / unit, terms / unit) for x in (result, plain))
+        factor = OUTPUT_FACTOR if name == OUTPUT else GRADIENT_FACTOR
+        self.shares[name, number] = error / (factor * plain_error + epsilon(dtype))
+
+
+def check_live_calls(workload: ModelWorkload, backend: Backend, step: Callable[[], object]) -> float:
+    """Return the largest error in an uncompiled `step` as a share of its tolerance, or raise WrongError."""
+    workload.use(compared := _Compared(backend))
+    with workload.uncompiled():
+        step()
+    for (name, number), share in compared.shares.items():
+        if not share <= 1:
+            error = f"is off by {times(share)} the tolerance" if math.isfinite(share) else "is missing or not finite"
+            raise WrongError(f"in the model, {name} of attention call {number} {error}")
+    return max(compared.shares.values())

@@ -1,0 +1,98 @@
+"""Faulty backends, made by combining what goes wrong, where it shows, and when."""
+
+from itertools import product
+
+import torch
+
+from attnbench.attention.backend import repeat_kv
+
+WHAT = (
+    *("next key seen", "documents leak", "last tile of keys lost", "scale off by 5%", "one head takes another's keys"),
+    *("scores clamped", "values clamped", "buffer shared by layers", "values of the call before", "mask kept by shape"),
+)
+WHERE = ("output", "dq", "dk", "dv")
+WHEN = ("always", "after some calls", "on new documents", "beyond a length", "under dropout", "in one layer")
+FAULTS = list(product(WHAT, WHERE, WHEN))
+LAYERS, LONG = 3, 60
+
+
+def attention(q, k, v, visible, scale, keep, limit=None):
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, repeat_kv(k, q.shape[2])) * scale
+    scores = scores.clamp(-limit, limit) if limit else scores
+    weights = scores.masked_fill(~visible, float("-inf")).softmax(-1) * keep
+    return torch.einsum("bhqk,bkhd->bqhd", weights, repeat_kv(v, q.shape[2]))
+
+
+class ThroughAWorkspace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, q, k, v, function, workspace):
+        ctx.function, ctx.workspace, workspace[q.shape] = function, workspace, (q.clone(), k.clone(), v.clone())
+        return function(q, k, v)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.enable_grad():
+            inputs = [x.detach().requires_grad_() for x in ctx.workspace[gradient.shape]]
+            return *torch.autograd.grad(ctx.function(*inputs), inputs, gradient), None, None
+
+
+class Faulty:
+    """A function for `register`, for causal attention over packed documents. Without `what` it is honest."""
+
+    def __init__(self, what=None, where=None, when=None):
+        self.what, self.where, self.when = what, where, when
+        self.calls, self.documents, self.kept = 0, [], {}
+
+    def __call__(self, q, k, v, plan):
+        rows, tokens, heads, _ = q.shape
+        document = torch.bucketize(torch.arange(rows * tokens), plan.cu_seqlens, right=True).view(rows, 1, tokens)
+        same, causal = document[..., None] == document[:, :, None], torch.ones(tokens, tokens, dtype=torch.bool).tril()
+        keep = torch.nn.functional.dropout(torch.ones(rows, heads, tokens, tokens), plan.dropout)
+        self.calls += 1
+        if not self.what or not self.strikes(plan):
+            return attention(q, k, v, same & causal, plan.scale, keep)
+        if self.where == "output":
+            right = attention(q, k, v, same & causal, plan.scale, keep)
+            return self.broken(q, k, v, same, causal, plan.scale, keep).detach() + (right - right.detach())
+        struck = [name == self.where for name in WHERE[1:]]
+        others = [x.detach() if is_struck else x for x, is_struck in zip((q, k, v), struck, strict=True)]
+        one = [x if is_struck else x.detach() for x, is_struck in zip((q, k, v), struck, strict=True)]
+        wrong = self.broken(*one, same, causal, plan.scale, keep)
+        return attention(*others, same & causal, plan.scale, keep) + (wrong - wrong.detach())
+
+    def strikes(self, plan):
+        if (bounds := plan.cu_seqlens.tolist()) not in self.documents:
+            self.documents.append(bounds)
+        return {
+            "always": True,
+            "after some calls": self.calls > 45,
+            "on new documents": self.documents.index(bounds) > 4,
+            "beyond a length": int(plan.cu_seqlens.diff().max()) > LONG,
+            "under dropout": plan.dropout > 0,
+            "in one layer": self.calls % LAYERS == 2,
+        }[self.when]
+
+    def broken(self, q, k, v, same, causal, scale, keep):
+        visible, limit, what = same & causal, None, self.what
+        if what == "next key seen":
+            visible = same & torch.ones_like(causal).tril(1)
+        elif what == "documents leak":
+            visible = causal
+        elif what == "last tile of keys lost":
+            visible = visible & ((torch.arange(q.shape[1]) < q.shape[1] - 16) | torch.eye(q.shape[1], dtype=torch.bool))
+        elif what == "scale off by 5%":
+            scale *= 1.05
+        elif what == "one head takes another's keys":
+            k = k[:, :, [0] * k.shape[2]]
+        elif what == "scores clamped":
+            limit = 10
+        elif what == "values clamped":
+            v = v.clamp(-6, 6)
+        elif what == "buffer shared by layers":
+            return ThroughAWorkspace.apply(q, k, v, lambda *x: attention(*x, visible, scale, keep), self.kept)
+        elif what == "values of the call before":
+            before, self.kept[v.shape] = self.kept.get(v.shape, v.detach()), v.detach().clone()
+            v = v + (before - v.detach())
+        elif what == "mask kept by shape":
+            visible = self.kept.setdefault(q.shape, visible)
+        return attention(q, k, v, visible, scale, keep, limit)
