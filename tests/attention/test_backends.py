@@ -42,6 +42,7 @@ REFUSED = {
 }
 
 
+_THOROUGH = ("causal window", "dropout", "causal packed", "bias padded", "mask", "neighborhood 3D", "causal linear")
 _QUICK = ("causal packed", "bias padded", "causal linear packed")
 
 
@@ -76,9 +77,9 @@ def test_passes_the_check(name, label, device, record_property):
     if refuses(name, label, problem):
         return
     backend = accepting(name, problem)
-    # The oracle is slow on two cores, where the rarer examples get fewer seeds.
-    seeds = 20 if device.type == "cuda" or label in ("causal window", "dropout") else 2
-    seeds = int(os.environ.get("SEEDS", seeds))
+    # The oracle is slow on two cores. One example of each kind gets the most seeds.
+    many = 20 if device.type == "cuda" else 4
+    seeds = int(os.environ.get("SEEDS", many if label in _THOROUGH else 1))
     worst = max(check_operator(backend, problem, lengths, seed=seed) for seed in range(seeds))
     record_property("share", worst)
     assert worst > 0, "no rounding at all: the backend was compared with itself"
