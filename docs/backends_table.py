@@ -41,10 +41,22 @@ def libraries(backends: list[Backend]) -> list[str]:
     return ["| backends | command | note |", "|---|---|---|", *rows]
 
 
+def options(backends: list[Backend]) -> list[str]:
+    takers: dict[tuple[str, str], list[str]] = {}
+    for backend in backends:
+        for name, option in backend.options.items():
+            takers.setdefault((name, option.meaning), []).append(f"`{backend.name}`")
+    alike: dict[tuple[str, str], list[str]] = {}
+    for (name, meaning), names in takers.items():
+        alike.setdefault((", ".join(names), meaning), []).append(f"`{name}`")
+    rows = [f"| {', '.join(names)} | {who} | {meaning} |" for (who, meaning), names in alike.items()]
+    return ["| option | backends | meaning |", "|---|---|---|", *rows]
+
+
 def current_page() -> str:
     """The page, with each table replaced by the one that has the same heading."""
     page, backends = PAGE.read_text(encoding="utf-8"), [get_backend(name) for name in BUILT_IN]
-    for lines in (what_each_does(backends), libraries(backends)):
+    for lines in (what_each_does(backends), options(backends), libraries(backends)):
         table = re.search(re.escape(lines[0]) + r"(\n\|.*)+", page)
         assert table, f"{PAGE.name} has no table that starts with {lines[0]}"
         page = page.replace(table[0], "\n".join(lines))

@@ -26,7 +26,7 @@ _KERNEL_OPTIONS = {
     **{f"BLOCK_{side}": Option(int, "A tile's size in the forward pass") for side in ("M", "N")},
     **{f"BLOCK_{side}": Option(int, "A tile's size in the backward pass") for side in ("M1", "N1", "M2", "N2")},
     **{
-        f"{prefix}{name}": Option(int, f"Triton's `{name}` in {where}")
+        f"{prefix}{name}": Option(int, f"Triton's warps, and its pipeline stages, in {where}")
         for prefix, where in (("", "both passes"), ("fwd_", "the forward pass"), ("bwd_", "the backward pass"))
         for name in ("num_warps", "num_stages")
     },
