@@ -197,6 +197,7 @@ class Backend(ABC):
     under_cuda_graphs = False
     tunes_itself = False  # it times its own kernels at first use, and keeps the fastest
     fallback_hint: str | None = None  # what to try when it ran other kernels than its own
+    may_get_patterns = True  # False for the oracle, which must not rely on our reading of a mask tensor
     state_holds_shapes = True  # False if the `state` of a plan for whole rows serves any number of rows and tokens
     _chosen: Mapping[str, Any] = MappingProxyType({})
 
@@ -294,6 +295,10 @@ class Backend(ABC):
         if "mask" in operands and plan.mask is not None:
             bound = replace(bound, mask=plan.mask & operands["mask"])
         return bound
+
+    def builds_dense_mask(self, problem: Problem) -> bool:
+        """Whether it would make a mask tensor of this pattern, and so gains nothing if a tensor is recognised."""
+        return False
 
     def fits_any_shape(self, plan: Plan) -> bool:
         """Whether this plan of whole rows would also serve other numbers of rows and tokens."""

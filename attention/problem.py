@@ -91,8 +91,8 @@ class Problem:
 
 Strides = tuple[tuple[int, ...], ...]
 # What tells a call where its sequences end: a plan that the model made for all its layers, the tensors' shapes, the
-# batch's lengths on the host, or a tensor on the device.
-Bounds = Literal["plan", "rows", "documents", "cu_seqlens"]
+# batch's lengths on the host, a tensor of bounds on the device, or a mask tensor that was recognised.
+Bounds = Literal["plan", "rows", "documents", "cu_seqlens", "mask"]
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,9 @@ class FunctionBackend(Backend):
         reasons = self.hooks.refuse(problem) if self.hooks.refuse else None
         return [reasons] if isinstance(reasons, str) else list(reasons or ())
 
+    def builds_dense_mask(self, problem: Problem) -> bool:
+        return problem.needs_mask
+
     def order(self, problem: Problem, lengths: Lengths) -> Order:
         return self.hooks.order(problem, lengths) if self.hooks.order else Order()
 

@@ -1,7 +1,7 @@
 import contextlib
 import os
 
-from attnbench.attention.intercept.router import redirect_to
+from attnbench.attention.intercept.dispatch import redirect_to
 
 # Tests run side by side, and threads that wait for a busy core spin. Set before torch reads it, for children too.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

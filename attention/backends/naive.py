@@ -24,6 +24,9 @@ class Naive(Backend):
     limits = Limits({"cpu": _FEATURES, "cuda": _FEATURES})
     kernels = ()
 
+    def builds_dense_mask(self, problem: Problem) -> bool:
+        return True
+
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
         return replace(plan, mask=dense_mask(problem.pattern, lengths, problem.device))
 

@@ -98,6 +98,9 @@ class Sdpa(Backend):
             return False
         return not _takes_groups(problem, self.kernel)
 
+    def builds_dense_mask(self, problem: Problem) -> bool:
+        return needs_tensor_mask(problem)
+
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
         plan = replace(plan, state=self._repeats_kv(problem))
         if not needs_tensor_mask(problem):

@@ -12,6 +12,7 @@ from attnbench.attention.backends.flash_attn import FLASH_ATTN, FlashAttn
 from attnbench.attention.backends.flash_attn_3 import FLASH_ATTN_3
 from attnbench.attention.backends.flash_attn_4 import FLASH_ATTN_4_LIBRARY
 from attnbench.attention.backends.sdpa import EFFICIENT, FLASH
+from attnbench.attention.bypass import unredirected
 from attnbench.attention.layout.bias import additive
 from attnbench.attention.layout.masks import dense_mask
 from attnbench.attention.layout.order import Order
@@ -118,6 +119,9 @@ class Xformers(Backend):
             )
         return super().repair_advice()
 
+    def builds_dense_mask(self, problem: Problem) -> bool:
+        return not _is_structured(problem)
+
     def order(self, problem: Problem, lengths: Lengths) -> Order:
         return varlen.unpad(lengths, problem.device) if _is_structured(problem) else Order()
 
@@ -151,7 +155,7 @@ class Xformers(Backend):
             return _biased(q, k, v, plan.bias, plan.scale)[0]  # type: ignore[no-any-return]
         bias = plan.state if plan.bias is None else _for_each_head(plan.bias, q, k)
         # Already in our layout: the transpose that SDPA needs would make it attend over heads, without an error.
-        output: Tensor = memory_efficient_attention(q, k, v, bias, p=plan.dropout, scale=plan.scale)
+        output: Tensor = unredirected(memory_efficient_attention)(q, k, v, bias, p=plan.dropout, scale=plan.scale)
         return output.reshape(batch, tokens, heads, -1)
 
 

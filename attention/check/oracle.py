@@ -92,6 +92,7 @@ class Oracle(Backend):
 
     name = "oracle"
     summary = "the definition"
+    may_get_patterns = False
     limits = Limits({"cpu": _FEATURES, "cuda": _FEATURES})
 
     def __init__(

@@ -1,9 +1,9 @@
-"""Stand-ins for flash-attn's dense and varlen functions."""
+"""Stand-ins for the dense and varlen functions of FlashAttention 2, 3 and 4."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from importlib import import_module
+from functools import partial
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from typing import Any
@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnbench.attention.backend import UnavailableError
-from attnbench.attention.intercept.router import Router, router_in_charge
+from attnbench.attention.after_import import after_import
+from attnbench.attention.backend import UnavailableError, split_heads
+from attnbench.attention.intercept.dispatch import Route, replace_functions, stand_in
+from attnbench.attention.intercept.router import Router
 from attnbench.attention.pattern import Pattern
 
 _MODULES = ("flash_attn", "flash_attn.flash_attn_interface")
@@ -96,7 +98,7 @@ def _varlen_kv(router: Router, q: Tensor, kv: Tensor, *options: Any, **named: An
     return _varlen(router, q, k, v, *options, **named)
 
 
-_ROUTES: dict[str, Callable[..., Tensor]] = {
+_ROUTES: dict[str, Route] = {
     "flash_attn_func": _dense,
     "flash_attn_qkvpacked_func": _dense_qkv,
     "flash_attn_kvpacked_func": _dense_kv,
@@ -106,31 +108,105 @@ _ROUTES: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _stand_in(route: Callable[..., Tensor], original: Callable[..., Any] | None) -> Callable[..., Any]:
-    def function(*arguments: Any, **named: Any) -> Any:
-        router = router_in_charge()
-        if router is not None:
-            return route(router, *arguments, **named)
-        if original is None:
-            raise UnavailableError(
-                "missing", "flash-attn is not installed: pip install flash-attn --no-build-isolation"
-            )
-        return original(*arguments, **named)
+# Versions 3 and 4 have other parameters. Of those that version 2 lacks, these only tune the kernel.
+_TUNING = ("num_splits", "pack_gqa", "sm_margin")
 
-    function.original = original  # type: ignore[attr-defined]
-    return function
+
+def _as_version_2(others: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+    kept = {name: named[name] for name in ("softmax_scale", "causal") if name in named}
+    window = [-1 if side is None else side for side in named.get("window_size", (-1, -1))]
+    lost = [name for name, x in named.items() if name not in (*kept, "window_size", *_TUNING) and _is_set(x)]
+    if lost or any(map(_is_set, others)):
+        raise _refuse(", ".join(lost) or "arguments by position beyond `causal`")
+    return kept | {"window_size": (window[0], window[1])}
+
+
+def _is_set(value: Any) -> bool:
+    return isinstance(value, Tensor) or bool(value)
+
+
+def _dense_3(
+    router: Router,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    *others: Any,
+    **named: Any,
+) -> Tensor:
+    return _dense(router, q, k, v, softmax_scale=softmax_scale, causal=causal, **_as_version_2(others, named))
+
+
+def _dense_qkv_3(router: Router, qkv: Tensor, *options: Any, num_heads_q: int | None = None, **named: Any) -> Tensor:
+    q, k, v = qkv.unbind(2) if num_heads_q is None else split_heads(qkv, (qkv.shape[2] - num_heads_q) // 2)
+    return _dense_3(router, q, k, v, *options, **named)
+
+
+def _varlen_3(
+    router: Router,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *others: Any,
+    **named: Any,
+) -> Tensor:
+    return _varlen(
+        router, q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **_as_version_2(others, named)
+    )
+
+
+def _dense_4(router: Router, q: Tensor, k: Tensor, v: Tensor, *others: Any, **named: Any) -> tuple[Tensor, None]:
+    return _dense(router, q, k, v, **_as_version_2(others, named)), None
+
+
+def _varlen_4(
+    router: Router,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    qv: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    *others: Any,
+    **named: Any,
+) -> tuple[Tensor, None]:
+    options = _as_version_2(others, named | {"qv": qv})
+    if cu_seqlens_q is None and cu_seqlens_k is None:
+        return _dense(router, q, k, v, **options), None
+    if cu_seqlens_q is None or cu_seqlens_k is None:
+        raise _refuse("cu_seqlens for only one of the queries and the keys")
+    longest = len(q) if max_seqlen_q is None else max_seqlen_q
+    return _varlen(router, q, k, v, cu_seqlens_q, cu_seqlens_k, longest, longest, **options), None
+
+
+_ROUTES_3: dict[str, Route] = {
+    "flash_attn_func": _dense_3,
+    "flash_attn_qkvpacked_func": _dense_qkv_3,
+    "flash_attn_varlen_func": _varlen_3,
+}
+# By the module that defines them. Its package then imports the stand-ins.
+_ROUTES_BY_MODULE: dict[str, Mapping[str, Route]] = {
+    "flash_attn.flash_attn_interface": _ROUTES,
+    "flash_attn_interface": _ROUTES_3,
+    "flash_attn_3.flash_attn_interface": _ROUTES_3,
+    "flash_attn.cute.interface": {"flash_attn_func": _dense_4, "flash_attn_varlen_func": _varlen_4},
+}
 
 
 def redirect_flash_attn() -> None:
-    try:
-        package, interface = map(import_module, _MODULES)
-    except ImportError:
-        return  # the `flash_attn` backend says why
-    for name, route in _ROUTES.items():
-        if not hasattr(original := getattr(interface, name), "original"):
-            stand_in = _stand_in(route, original)
-            setattr(package, name, stand_in)
-            setattr(interface, name, stand_in)
+    for name, routes in _ROUTES_BY_MODULE.items():
+        after_import(name, partial(replace_functions, routes))
+
+
+def _absent(*arguments: Any, **named: Any) -> Tensor:
+    raise UnavailableError("missing", "flash-attn is not installed: pip install flash-attn --no-build-isolation")
 
 
 @contextmanager
@@ -138,7 +214,7 @@ def importable() -> Iterator[None]:
     """Lets a file import the six functions on a machine without flash-attn. Other backends can still serve them."""
     package, interface = (module_from_spec(ModuleSpec(name, None, is_package=True)) for name in _MODULES)
     for module in (package, interface):
-        vars(module).update({name: _stand_in(route, None) for name, route in _ROUTES.items()})
+        vars(module).update({name: stand_in(route, _absent) for name, route in _ROUTES.items()})
     vars(package)["flash_attn_interface"] = interface
     before = {name: sys.modules[name] for name in _MODULES if name in sys.modules}  # version 4 has that package too
     sys.modules.update(zip(_MODULES, (package, interface), strict=True))

@@ -4,22 +4,26 @@ Planning cannot be traced. So a router plans ahead of the forward pass for the c
 graph only looks them up. A call that it has not met is planned on the spot, which breaks the graph.
 """
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from traceback import StackSummary
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch._dynamo.comptime import comptime
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from attnbench.attention.backend import Backend, Plan, Planner, attend_in_order, repeat_kv
-from attnbench.attention.bypass import REDIRECTION
+from attnbench.attention.backend import Backend, Plan, Planner, UnavailableError, attend_in_order, repeat_kv
+from attnbench.attention.intercept.mask_reading import MaskReader
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Pattern
 from attnbench.attention.problem import Bounds, Call, Problem
 from attnbench.attention.registry import get_backend
 
+_PATTERN_FIELDS = tuple(field.name for field in dataclasses.fields(Pattern))
 Shape = tuple[int, int, int]  # rows, queries, keys
 
 
@@ -53,6 +57,8 @@ class Router:
         self.compiled, self.backward = compiled, backward
         self.recorded: list[Call] | None = None
         self.unfused_as_written: list[StackSummary] = []  # recorded SDPA calls that only redirection makes fused
+        self.read_mask = MaskReader()
+        self.number: int | None = None  # set by `plan_while_tracing`
         self.switch(backend)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -67,6 +73,16 @@ class Router:
         self._on_documents: list[Signature] = []
         self._latest_cu_seqlens: tuple[Tensor, int, Lengths] | None = None
         self._planner = Planner(backend)
+        self._accepts: dict[Problem, bool] = {}
+        # Told of each kind of call when it is first planned.
+        self.on_new_call: Callable[[Call], None] | None = None
+        self._announced: set[Problem] = set()
+        self.planned: dict[tuple[Problem, str], Lengths] = {}  # the last lengths of each problem, and the longest
+
+    def plan_while_tracing(self) -> None:
+        """For code that is compiled before any pass could note its calls. New ones then break no graph."""
+        self.number = len(_routers)
+        _routers.append(self)
 
     def begin(self, lengths: Lengths | None) -> None:
         """Plan for the next forward pass. `lengths` is None for rows without padding or packing."""
@@ -92,7 +108,8 @@ class Router:
 
     def learn(self, call: Call) -> None:
         """Plan ahead for a call, so that a graph finds its plan."""
-        self._learn(Signature.of(call.problem), call.lengths, call.bounds)
+        if call.bounds != "mask":  # those are planned outside the graph
+            self._learn(Signature.of(call.problem), call.lengths, call.bounds)
 
     def _learn(self, signature: Signature, lengths: Lengths, bounds: Bounds) -> None:
         if bounds == "documents":
@@ -130,10 +147,41 @@ class Router:
             if documents is None:
                 return self._note(q, k, v, signature, Lengths.fixed(*shape), "rows")
             return self._note(q, k, v, signature, documents.lengths, "documents")
+        if self.number is not None and documents is None and torch.compiler.is_compiling():
+            _meet(self.number, q, k, v, tuple(getattr(pattern, name) for name in _PATTERN_FIELDS))
         plan = self._known(signature, shape) if documents is None else _find(documents.plans, signature)
         if plan is None:
             plan = self._plan_now(signature, shape, documents)
         return attend_in_order(q, k, v, plan, **operands)
+
+    def reads_masks(self, device: torch.device) -> bool:
+        """Reading a mask breaks a graph, so in compiled code it is only for a backend that could not run otherwise."""
+        if not self.backend.may_get_patterns:
+            return False
+        return not (self.compiled or torch.compiler.is_compiling()) or not self._takes_masks(device)
+
+    def _takes_masks(self, device: torch.device) -> bool:
+        return "mask" in self.backend.limits.supports.get(device.type, ())
+
+    def prefers_pattern(self, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, lengths: Lengths) -> bool:
+        """Whether the backend is better served by this reading of a mask than by the tensor."""
+        if not self._takes_masks(q.device):
+            return True  # if it cannot do the pattern either, that is the refusal which helps
+        problem = self._problem(_signature(q, k, v, pattern), lengths)
+        if problem not in self._accepts:
+            try:
+                self.backend.require(problem)
+                self._accepts[problem] = not self.backend.builds_dense_mask(problem)
+            except UnavailableError:
+                self._accepts[problem] = False
+        return self._accepts[problem]
+
+    def attend_as_read(self, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, lengths: Lengths) -> Tensor:
+        """Outside a graph, for the pattern and lengths that were read off a mask."""
+        signature = _signature(q, k, v, pattern)
+        if self.recorded is not None:
+            return self._note(q, k, v, signature, lengths, "mask")
+        return attend_in_order(q, k, v, self._plan(signature, lengths))
 
     def attend_between(
         self, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, cu_seqlens: Tensor, max_seqlen: int
@@ -191,23 +239,37 @@ class Router:
         return lengths
 
     def _plan(self, signature: Signature, lengths: Lengths) -> Plan:
-        return self._planner(self._problem(signature, lengths), lengths)
+        problem = self._problem(signature, lengths)
+        plan = self._planner(problem, lengths)
+        longest = self.planned.get((problem, "longest"), lengths)
+        self.planned[problem, "longest"] = max(lengths, longest, key=lambda x: max(x.documents, default=0))
+        self.planned[problem, "last"] = lengths
+        if self.on_new_call and problem not in self._announced:
+            self._announced.add(problem)
+            self.on_new_call(Call(problem, lengths, bounds="rows"))
+        return plan
 
 
-class _Target:
-    router: Router | None = None
+_routers: list[Router] = []  # Dynamo hands a callback constants, and no objects
 
 
-_TARGET = _Target()
+def _meet(number: int, q: Tensor, k: Tensor, v: Tensor, fields: tuple[Any, ...]) -> None:
+    comptime(_plan_while_tracing)
 
 
-def redirect_to(router: Router | None) -> None:
-    """Send this process's calls to SDPA and to flash-attn to `router`, or with None to the real functions."""
-    _TARGET.router, REDIRECTION.active = router, router is not None
-
-
-def router_in_charge() -> Router | None:
-    return None if REDIRECTION.inside_plugin else _TARGET.router
+def _plan_while_tracing(context: Any) -> None:
+    """Runs inside Dynamo, in the frame of `_meet`. A new call is planned, and the tracing starts again."""
+    router = _routers[context.get_local("number").as_python_constant()]
+    q, k, v = (context.get_local(name).as_fake() for name in "qkv")
+    if any(isinstance(size, torch.SymInt) for x in (q, k, v) for size in x.shape):
+        return  # no plan for one shape would serve this graph
+    fields = context.get_local("fields").as_python_constant()
+    pattern = Pattern(**dict(zip(_PATTERN_FIELDS, fields, strict=True)))
+    signature, shape = _signature(q, k, v, pattern), (q.shape[0], q.shape[1], k.shape[1])
+    if router._known(signature, shape) is None:
+        with unset_fake_temporarily():
+            router._learn(signature, Lengths.fixed(*shape), "rows")
+        raise torch._dynamo.exc.RestartAnalysis(restart_reason="attention has been planned for a new call")
 
 
 def _shape_of(lengths: Lengths) -> Shape:
@@ -237,27 +299,3 @@ def autocast_input(x: Tensor) -> Tensor:
     """Cast an input as SDPA does under autocast. Rotary embeddings often leave q and k in fp32."""
     kind = x.device.type
     return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
-
-
-def attend_with_tensor(
-    router: Router,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    *,
-    causal: bool,
-    scale: float | None,
-    dropout: float,
-    window: int | None = None,
-    bias: Tensor | None = None,
-    documents: BatchPlans | None = None,
-) -> Tensor:
-    """Attention whose mask comes as SDPA takes it: one tensor, boolean or additive."""
-    if mask is not None and mask.dtype != torch.bool:
-        bias, mask = mask if bias is None else bias + mask, None
-    kind: Literal["dense", "constant"] | None = None
-    if bias is not None:
-        kind = "dense" if bias.requires_grad else "constant"
-    pattern = Pattern(causal=causal, window=window, masked=mask is not None, bias=kind, scale=scale, dropout=dropout)
-    return router.attend(q, k, v, pattern, bias=bias, mask=mask, documents=documents)

@@ -11,7 +11,9 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 from torch.utils._python_dispatch import _disable_current_modes
 
 from attnbench.attention.backend import UnavailableError, repeat_kv
-from attnbench.attention.intercept.router import attend_with_tensor, autocast_input, router_in_charge
+from attnbench.attention.intercept.dispatch import dispatch
+from attnbench.attention.intercept.router import Router, autocast_input
+from attnbench.attention.intercept.tensor_masks import attend_with_tensor
 
 
 def scaled_dot_product_attention(
@@ -25,15 +27,40 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    router = router_in_charge()
+    arguments = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    return dispatch(_route, _original, arguments, {})  # type: ignore[no-any-return]
+
+
+def _original(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
     if isinstance(attn_mask, CausalBias):
-        if router is None:
-            return CausalBias._dispatch(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        return CausalBias._dispatch(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    arguments = (query, key, value, attn_mask, dropout_p, is_causal)
+    return torch._C._nn.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
+
+
+def _route(
+    router: Router,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    if isinstance(attn_mask, CausalBias):
         is_causal = attn_mask.variant == CausalVariant.UPPER_LEFT or attn_mask.seq_len_q == attn_mask.seq_len_kv
         attn_mask = None if is_causal else attn_mask._materialize(query.device)
-    if router is None:
-        arguments = (query, key, value, attn_mask, dropout_p, is_causal)
-        return torch._C._nn.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
     if query.is_nested:
         raise UnavailableError("unsupported", "the model hands SDPA nested tensors, which cannot be redirected")
     leading = query.shape[:-3]
@@ -77,4 +104,3 @@ def redirect_sdpa() -> None:
     check = vars(functional)["_check_key_padding_mask"]  # its message cannot be traced
     vars(functional)["_check_key_padding_mask"] = lambda *a: None if torch.compiler.is_compiling() else check(*a)
     functional.scaled_dot_product_attention = scaled_dot_product_attention  # type: ignore[assignment]
-    torch.backends.mha.set_fastpath_enabled(False)  # it never calls SDPA

@@ -109,6 +109,11 @@ def run_notes(results: Results) -> list[str]:
         notes.append(f"MFU is a share of a measured matmul ({rates}), not of a data sheet's peak.")
     if any("unpadded" in cell.remarks for cell in results.cells):
         notes.append("unpadded: padding is taken out around all blocks, so these rows also have smaller MLPs.")
+    if any("mask as pattern" in cell.remarks for cell in results.cells):
+        notes.append(
+            "mask as pattern: the model's mask tensor only says what a kernel can be told directly, so these rows do "
+            "without it. Some of their gain comes from that, and reading the mask is in their time."
+        )
     if any(cell.vs_baseline and cell.vs_baseline.stand_in for cell in results.cells):
         notes.append(
             "stand-in: the baseline that the config names has no result, so the first cell that has one serves."

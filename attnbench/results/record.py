@@ -34,7 +34,8 @@ FindingKind = Literal[
     "left_out",
 ]
 # unpadded: padding was taken out for the whole model. in fp32: attention casts its inputs up.
-Remark = Literal["unpadded", "in fp32"]
+# mask as pattern: the model's mask tensor was recognised, and the backend got what it says.
+Remark = Literal["unpadded", "in fp32", "mask as pattern"]
 Phase = Literal["data", "forward", "backward", "optimizer"]
 Kind = Literal["run", "fit"]
 Interval = tuple[float, float]

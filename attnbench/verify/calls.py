@@ -9,13 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnbench.attention.backend import Backend
 from attnbench.attention.check import check_case
 from attnbench.attention.check.case import Case, Operator, WrongError, circumstances
 from attnbench.attention.check.dropout import replays_its_dropout
 from attnbench.attention.check.hostile import fragilities
-from attnbench.attention.problem import Call
+from attnbench.attention.layout.order import Gathered
+from attnbench.attention.problem import Call, Problem
+from attnbench.attention.registry import known_backends
 from attnbench.config.schema import CompileSettings
 from attnbench.loop.compile import compiled, many_graphs, without_cuda_graphs
+from attnbench.results.record import Remark
 from attnbench.workloads.base import Workload
 
 
@@ -90,3 +94,27 @@ class CheckAfterWindow:
         calls = dict.fromkeys(call for why in chosen for call in served[why])
         with circumstances("on a batch that it has just trained on"):
             self.checker.check(calls, sharp=self.first)
+
+
+def remarks_on(backend: Backend, calls: list[Call]) -> list[Remark]:
+    """What sets this backend's row apart from the others, beyond its kernel."""
+    remarks: list[Remark] = []
+    for call in calls:
+        padded = call.problem.batching == "padded" and call.shares_plan
+        if padded and isinstance(backend.order(call.problem, call.lengths), Gathered):
+            remarks.append("unpadded")
+        if backend.computes_in_fp32 and call.problem.half:
+            remarks.append("in fp32")
+        if call.bounds == "mask":
+            remarks.append("mask as pattern")
+    return list(dict.fromkeys(remarks))
+
+
+def rivals_for(problems: list[Problem]) -> dict[str, list[str]]:
+    """The backends that often win and whose limits let them run this here, each with its kernel families."""
+    return {
+        backend.name: [kernels.family for kernels in backend.kernels or ()]
+        for backend in known_backends()
+        if backend.often_fastest
+        and not any(backend.limits.refuse_anywhere(x) or backend.limits.refuse_here(x) for x in problems)
+    }

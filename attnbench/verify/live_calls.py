@@ -23,10 +23,14 @@ class Watching(Backend):
 
     def __init__(self, backend: Backend) -> None:
         self.backend, self.name, self.limits = backend, backend.name, backend.limits
+        self.may_get_patterns = backend.may_get_patterns
         self.reached: list[Tensor | None] = []  # for each call that has a backward pass
 
     def require(self, problem: Problem) -> None:
         self.backend.require(problem)
+
+    def builds_dense_mask(self, problem: Problem) -> bool:
+        return self.backend.builds_dense_mask(problem)
 
     def order(self, problem: Problem, lengths: Lengths) -> Order:
         return self.backend.order(problem, lengths)

@@ -12,18 +12,17 @@ import torch
 from filelock import FileLock, Timeout
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-from attnbench.attention.backend import Backend, UnavailableError
-from attnbench.attention.layout.order import Gathered
-from attnbench.attention.problem import Call, Problem
-from attnbench.attention.registry import is_taken_by_a_plugin, known_backends
+from attnbench.attention.backend import UnavailableError
+from attnbench.attention.problem import Call
+from attnbench.attention.registry import is_taken_by_a_plugin
 from attnbench.config.schema import CompileSettings
 from attnbench.data.batch import Batch
 from attnbench.loop.compile_log import CompileLog
 from attnbench.profiling.hazards import layout_copies
 from attnbench.profiling.memory import forget_peak, projected_footprint
 from attnbench.profiling.trace import synchronize
-from attnbench.results.record import Check, Compile, Footprint, Remark
-from attnbench.verify.calls import CallCheck
+from attnbench.results.record import Check, Compile, Footprint
+from attnbench.verify.calls import CallCheck, remarks_on, rivals_for
 from attnbench.verify.documents import leak_between_documents
 from attnbench.verify.model_check import Candidate, candidate_of, check_forward, check_model, gradients, nudge_zeros
 from attnbench.workers.messages import CellJob, Prepared
@@ -120,14 +119,14 @@ def prepare_workload(workload: BuiltWorkload) -> Prepared:
         check=Check(operator=operator_share, model=model_share, fragile=fragile, document_leak=leak),
         compile=compile_record,
         copies=copies,
-        remarks=_remarks(backend, calls[0]) if calls else [],
+        remarks=remarks_on(backend, calls),
         notes=notes,
         batch=workload.batch_in_words(),
         footprint=needed,
         tuned=backend.tunes_itself or bool(_inductors_choices()),
         not_swapped=[each.event for each in workload.unswapped()],
         left_out=workload.left_out(),
-        rivals=_rivals(workload.problems()),
+        rivals=rivals_for(workload.problems()),
     )
 
 
@@ -142,16 +141,6 @@ def _leak(workload: ModelWorkload, batch: Batch) -> str | None:
     if "attention_mask" in batch.tensors:
         return f"{leak}. With an `attention_mask`, even one of all ones, transformers ignores packing: leave it out"
     return f"{leak}. Tell that module where documents end, or pad them"
-
-
-def _rivals(problems: list[Problem]) -> dict[str, list[str]]:
-    """The backends that often win and whose limits let them run this here, each with its kernel families."""
-    return {
-        backend.name: [kernels.family for kernels in backend.kernels or ()]
-        for backend in known_backends()
-        if backend.often_fastest
-        and not any(backend.limits.refuse_anywhere(x) or backend.limits.refuse_here(x) for x in problems)
-    }
 
 
 @contextmanager
@@ -188,16 +177,6 @@ def _step(workload: BuiltWorkload, batch: Batch) -> None:
         gradients(workload, [(batch, 1.0)])
     else:
         workload.step(batch)
-
-
-def _remarks(backend: Backend, call: Call) -> list[Remark]:
-    remarks: list[Remark] = []
-    gathers = isinstance(backend.order(call.problem, call.lengths), Gathered)
-    if call.problem.batching == "padded" and gathers and call.shares_plan:
-        remarks.append("unpadded")
-    if backend.computes_in_fp32 and call.problem.half:
-        remarks.append("in fp32")
-    return remarks
 
 
 def _compile(workload: BuiltWorkload, calls: list[Call], steps: list[Batch]) -> Compile:

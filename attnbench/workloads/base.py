@@ -44,6 +44,7 @@ class AsIs(Backend):
     name = AS_IS
     summary = "the model's own attention"
     limits = Limits({})
+    may_get_patterns = False
 
     def require(self, problem: Problem) -> None:
         pass

@@ -19,7 +19,6 @@ from attnbench.attention.intercept.router import Router
 from attnbench.attention.layout.order import Gathered, upload
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Call, Problem
-from attnbench.attention.registry import get_backend
 from attnbench.config.data import DEFAULT_SEQ_LEN, DataSettings
 from attnbench.data.batch import Batch, Batches, Split
 from attnbench.data.user_batches import OwnBatches, lengths_in, token_lengths
@@ -62,7 +61,8 @@ class InterceptedWorkload(ModelWorkload):
 
     @cached_property
     def router(self) -> Router:
-        return Router(get_backend("sdpa"), compiled=self.config.compile.enabled, backward=self.backward)
+        # What a recording notes depends on the backend, which may get a mask or the pattern in it.
+        return Router(self.backend, compiled=self.config.compile.enabled, backward=self.backward)
 
     def batches(self, seed: int, split: Split | None = None) -> Batches:
         return (
@@ -189,7 +189,7 @@ class InterceptedWorkload(ModelWorkload):
         total = first.other_flops * lengths.tokens / lengths.slots
         for call, count in Counter(first.calls).items():
             problem = call.problem
-            if "mask" in problem.features or call.bounds == "cu_seqlens":
+            if "mask" in problem.features or call.bounds in ("cu_seqlens", "mask"):
                 return None  # the pairs that count are only known on the device
             total += count * forward_flops(problem, lengths if call.bounds == "documents" else call.lengths)
         return total

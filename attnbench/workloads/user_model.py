@@ -13,7 +13,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
 from attnbench.attention import intercept
-from attnbench.attention.intercept.router import redirect_to
+from attnbench.attention.intercept.dispatch import redirect_to
 from attnbench.attention.layout.masks import real_tokens
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.module import Attention, connect
@@ -54,6 +54,7 @@ class UserModelWorkload(InterceptedWorkload):
         self._own_routers = {module: module.router for module in model.modules() if isinstance(module, Attention)}
         connect(model, self.router)
         redirect_to(self.router)
+        torch.backends.mha.set_fastpath_enabled(False)  # it never calls SDPA
         return model
 
     def intercept(self, on: bool) -> None:

@@ -11,7 +11,8 @@ from torch.nn.attention.bias import causal_lower_right
 from attnbench.attention import Attention, Lengths, Pattern, use
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.intercept import flash_calls as flash_routes
-from attnbench.attention.intercept.router import Router, redirect_to
+from attnbench.attention.intercept.dispatch import redirect_to
+from attnbench.attention.intercept.router import Router
 from attnbench.attention.intercept.sdpa_calls import scaled_dot_product_attention
 from attnbench.attention.registry import get_backend
 from attnbench.errors import InputError

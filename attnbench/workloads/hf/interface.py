@@ -12,7 +12,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.masking_utils import sdpa_mask
 
 from attnbench.attention.backend import UnavailableError
-from attnbench.attention.intercept.router import BatchPlans, Router, attend_with_tensor
+from attnbench.attention.intercept.router import BatchPlans, Router
+from attnbench.attention.intercept.tensor_masks import attend_with_tensor
 from attnbench.data.user_batches import lengths_in
 
 _CANNOT_HONOUR = {"softcap": "a soft cap on its scores", "s_aux": "attention sinks", "sinks": "attention sinks"}

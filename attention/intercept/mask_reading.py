@@ -1,0 +1,107 @@
+"""Recognises a mask tensor that only says causal, a window, padding, packed documents or nothing.
+
+Such a tensor shuts out every flash kernel. A reading is exact: it is accepted only if it gives each query the very
+keys that the tensor does, padding's queries too.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from attnbench.attention.layout.masks import sequence_span
+from attnbench.attention.lengths import Lengths
+from attnbench.attention.pattern import Pattern
+
+# An additive mask hides a key with -inf, its dtype's minimum, or BERT's -10,000, which bf16 rounds up a little.
+_HIDDEN = -9000.0
+_REMEMBERED = 4  # a model can have a mask for each kind of layer
+
+
+@dataclass(frozen=True)
+class Reading:
+    causal: bool
+    window: int | None
+    lengths: Lengths  # with `key_lengths` and `causal`, a query sees the real keys up to itself
+    blind: Tensor | None  # [rows, queries] on the host: queries that see no key, and so give zeros
+
+
+def read_mask(mask: Tensor, rows: int, queries: int, keys: int) -> Reading | None:
+    """`mask` is boolean or additive, and broadcasts to [rows, heads, queries, keys]. This waits for the device once."""
+    if mask.shape[1] > 1 and mask.stride(1) == 0:
+        mask = mask[:, :1]
+    seen = (mask if mask.dtype == torch.bool else mask == 0).expand(-1, -1, -1, keys)
+    count = seen.sum(-1)
+    first = seen.view(torch.uint8).argmax(-1)
+    stop = keys - seen.flip(-1).view(torch.uint8).argmax(-1)
+    usable = (count == stop - first) | (count == 0)  # each query sees one unbroken span
+    if mask.dtype != torch.bool:
+        # A finite number hides nothing where it is added to all keys.
+        usable &= (seen | (mask <= _HIDDEN)).all(-1) & ((count > 0) | mask.isneginf().all(-1))
+    first, count, usable = torch.stack([first, count, usable]).cpu()
+    if not usable.all() or (first != first[:, :1]).any() or (count != count[:, :1]).any():
+        return None
+    first, count = (x[:, 0].expand(rows, queries) for x in (first, count))
+    blind = count == 0
+    for causal, window, lengths in _guesses(first, first + count, blind, keys):
+        span = sequence_span(Pattern(causal=causal, window=window), lengths)
+        if (((span.first == first) & (span.stop == first + count)) | blind).all():
+            return Reading(causal, window, lengths, blind if blind.any() else None)
+    return None
+
+
+def _guesses(first: Tensor, stop: Tensor, blind: Tensor, keys: int) -> Iterator[tuple[bool, int | None, Lengths]]:
+    """The simplest first. A wrong guess costs nothing, since each is proved against the spans."""
+    rows, queries = first.shape
+    whole, place = Lengths.fixed(rows, queries, keys), torch.arange(queries)
+    yield False, None, whole
+    key_lengths = tuple(stop.masked_fill(blind, 1).amax(1).tolist())
+    if queries != keys:
+        yield False, None, replace(whole, key_lengths=key_lengths)
+        return
+    causal = bool(((stop <= place + 1) | blind).all())
+    window = max(1, int((place + 1 - first).maximum(stop - place).masked_fill(blind, 0).max()))
+    yield causal, None, whole
+    yield causal, window, whole
+    # A document starts where a query sees nothing before itself. A run of blind queries is a document too.
+    starts = ((first == place) & ~blind) | (blind != blind.roll(1, 1)) | (place == 0)
+    bounds = ([*row.nonzero()[:, 0].tolist(), queries] for row in starts)
+    packed = Lengths.packed(([b - a for a, b in pairwise(row)] for row in bounds), queries)
+    yield causal, None, packed
+    yield causal, window, packed
+    yield causal, None, replace(whole, key_lengths=key_lengths)
+
+
+class MaskReader:
+    """Reads a batch's mask once, for all the layers that share it."""
+
+    def __init__(self) -> None:
+        self._latest: deque[tuple[Any, Any, Tensor | None, Reading | None]] = deque(maxlen=_REMEMBERED)
+
+    def __call__(self, mask: Tensor, rows: int, queries: int, keys: int) -> Reading | None:
+        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+            owner = mask if mask._base is None else mask._base
+            # torch counts writes to a tensor, but not NumPy's, nor in inference mode. There the values are compared.
+            counted = mask.is_cuda and not mask.is_inference()
+            view = (
+                mask.data_ptr(),
+                mask.shape,
+                mask.stride(),
+                mask.dtype,
+                counted and mask._version,
+                rows,
+                queries,
+                keys,
+            )
+            for known, known_view, values, reading in self._latest:
+                if known() is owner and known_view == view and (values is None or torch.equal(values, mask)):
+                    return reading
+            reading = read_mask(mask, rows, queries, keys)
+            self._latest.append((weakref.ref(owner), view, None if counted else mask.clone(), reading))
+            return reading

@@ -1,0 +1,64 @@
+"""Attention whose mask comes as SDPA takes it: one tensor, boolean or additive."""
+
+from dataclasses import replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from attnbench.attention.intercept.router import BatchPlans, Router, autocast_input
+from attnbench.attention.layout.masks import real_tokens
+from attnbench.attention.layout.order import upload
+from attnbench.attention.lengths import Lengths
+from attnbench.attention.pattern import Pattern
+
+
+def attend_with_tensor(
+    router: Router,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    *,
+    causal: bool,
+    scale: float | None,
+    dropout: float,
+    window: int | None = None,
+    bias: Tensor | None = None,
+    documents: BatchPlans | None = None,
+) -> Tensor:
+    alone = bias is None and documents is None and not causal and window is None
+    if mask is not None and alone and not mask.requires_grad and router.reads_masks(q.device):
+        output: Tensor | None = _attend_as_pattern(router, q, k, v, mask, Pattern(scale=scale, dropout=dropout))
+        if output is not None:
+            return output
+    if mask is not None and mask.dtype != torch.bool:
+        bias, mask = mask if bias is None else bias + mask, None
+    kind: Literal["dense", "constant"] | None = None
+    if bias is not None:
+        kind = "dense" if bias.requires_grad else "constant"
+    pattern = Pattern(causal=causal, window=window, masked=mask is not None, bias=kind, scale=scale, dropout=dropout)
+    return router.attend(q, k, v, pattern, bias=bias, mask=mask, documents=documents)
+
+
+@torch.compiler.disable(reason="a mask tensor is read on the host, to give this backend the pattern in it")  # type: ignore[untyped-decorator]
+def _attend_as_pattern(router: Router, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, plain: Pattern) -> Tensor | None:
+    """None where the backend is to get the tensor."""
+    reading = router.read_mask(mask, q.shape[0], q.shape[1], k.shape[1])
+    if reading is None:
+        return None
+    q, k, v = map(autocast_input, (q, k, v))
+    lengths = reading.lengths
+    parts = [(q, replace(plain, causal=reading.causal, window=reading.window), lengths)]
+    if reading.causal and lengths.key_lengths:
+        # Real queries never look at padding, so they are plainly causal. Those of the padding see all real keys.
+        start = min(lengths.key_lengths)
+        tail = replace(Lengths.fixed(len(q), lengths.width - start, lengths.width), key_lengths=lengths.key_lengths)
+        parts = [(q, parts[0][1], Lengths.fixed(len(q), lengths.width)), (q[:, start:], plain, tail)]
+    if not all(router.prefers_pattern(queries, k, v, pattern, each) for queries, pattern, each in parts):
+        return None
+    output, *padding = (router.attend_as_read(queries, k, v, pattern, each) for queries, pattern, each in parts)
+    if padding:
+        start, real = lengths.width - padding[0].shape[1], upload(real_tokens(lengths.of_keys), q.device)
+        output = torch.cat([output[:, :start], output[:, start:].where(real[:, start:, None, None], padding[0])], dim=1)
+    return output if reading.blind is None else output.masked_fill(upload(reading.blind, q.device)[..., None, None], 0)
