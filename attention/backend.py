@@ -23,6 +23,13 @@ from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Buckets, Pattern
 from attnbench.attention.problem import FEATURES, Problem
 
+LAYOUT = "  # [batch, tokens, heads, head_dim]"
+
+
+def keywords(**values: Any) -> str:
+    """Write the arguments that are set, each after a comma."""
+    return "".join(f", {name}={value}" for name, value in values.items() if value)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -299,6 +306,12 @@ class Backend(ABC):
     def builds_dense_mask(self, problem: Problem) -> bool:
         """Whether it would make a mask tensor of this pattern, and so gains nothing if a tensor is recognised."""
         return False
+
+    def call_to_write(self, problem: Problem) -> str:
+        """One line of Python that computes this problem with this backend, for someone who edits their own code."""
+        documents = "" if problem.batching == "fixed" and not problem.padded_keys else ", lengths=Lengths(...)"
+        operands = "".join(f", {operand.name}={operand.name}" for operand in problem.pattern.operands)
+        return f'attnbench.attention.Attention({problem.pattern}, "{self.name}")(q, k, v{documents}{operands}){LAYOUT}'
 
     def fits_any_shape(self, plan: Plan) -> bool:
         """Whether this plan of whole rows would also serve other numbers of rows and tokens."""

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
 
@@ -120,6 +120,10 @@ class Pattern:
             raise ValueError("a neighborhood has its own causal axes, and takes no window, bias or mask")
         if self.score == "linear" and (self.bias or self.scale or self.dropout):
             raise ValueError("linear attention takes no bias, scale or dropout")
+
+    def __str__(self) -> str:
+        changed = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
+        return f"Pattern({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
 
     @property
     def operands(self) -> tuple[Operand, ...]:

@@ -1,9 +1,16 @@
+from collections.abc import Sequence
+
+
 class InputError(ValueError):
     """Something that the user gave cannot be used. The message names the place, the cause and the way out.
 
     `key` is the config key to blame, if there is one. The main process then adds the line that sets it.
+    `details` are the last lines that a script printed.
     """
 
-    def __init__(self, message: str, *, key: str | None = None) -> None:
-        super().__init__(f"{key}: {message}" if key else message)
+    def __init__(self, message: str, *, key: str | None = None, details: Sequence[str] = ()) -> None:
         self.message, self.key = message, key
+        self.lines = [f"{key}: {message}" if key else message]
+        if details:
+            self.lines += ["The script's last lines:", *(f"    {line}" for line in details)]
+        super().__init__("\n".join(self.lines))

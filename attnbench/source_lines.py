@@ -7,11 +7,15 @@ import torch
 
 _PLUMBING = (
     str(Path(torch.__file__).parent),
-    *(str(Path(__file__).with_name(name)) for name in ("source_lines.py", "profiling", "timing", "verify", "workers")),
+    *(
+        str(Path(__file__).with_name(name))
+        for name in ("source_lines.py", "profiling", "script", "timing", "verify", "workers")
+    ),
     "/lightning/",
     "/warnings.py",
     "/attention/backend.py",
     "/attention/intercept/",
+    "/workloads/script.py",
     "/workloads/unswapped.py",
     "/workloads/flop_count.py",
     "<",

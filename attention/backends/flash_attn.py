@@ -31,6 +31,7 @@ class FlashAttn(Flash):
         capability=(8, 0),
     )
     kernels = (FLASH_ATTN,)
+    public_call = "flash_attn.{}"
 
     def install_command(self) -> str:
         command = super().install_command()

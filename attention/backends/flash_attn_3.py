@@ -56,6 +56,7 @@ class FlashAttn3(FlashWithOurOp):
         newest_capability=(9, 0),
     )
     kernels = (FLASH_ATTN_3,)
+    public_call = "flash_attn_interface.{}"
     op = staticmethod(define_op(name, _forward, _backward))
 
     def install_command(self) -> str:

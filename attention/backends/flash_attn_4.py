@@ -119,6 +119,7 @@ class FlashAttn4(OnVersion4, FlashWithOurOp):
         {"cuda": FLASH_FEATURES}, half_on_cuda=True, max_head_dim=256, head_dim_multiple=8, capability=(9, 0)
     )
     kernels = (FLASH_ATTN_4,)
+    public_call = "flash_attn.cute.{}[0]"
     op = staticmethod(define_op(name, _forward, _backward))
 
     def refuse(self, problem: Problem) -> list[str]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from attnbench.attention.backend import Backend, Plan, split_heads
+from attnbench.attention.backend import LAYOUT, Backend, Plan, keywords, split_heads
 from attnbench.attention.backends import varlen
 from attnbench.attention.catalog import Option
 from attnbench.attention.layout.order import Order
@@ -22,11 +22,27 @@ RESTORE_VERSION_4 = "pip install --force-reinstall --no-deps flash-attn-4"
 
 class Flash(Backend):
     options = MappingProxyType({"deterministic": Option(bool, "Add up gradients in a fixed order", False)})
+    public_call: str  # how this version's function, which stands for {}, is reached and gives its output
 
     def refuse(self, problem: Problem) -> list[str]:
         if problem.cross and problem.pattern.limits_span:
             return ["with unequal lengths it aligns its mask to the last query, and this pattern to the first"]
         return []
+
+    def call_to_write(self, problem: Problem) -> str:
+        pattern = problem.pattern
+        named = keywords(
+            dropout_p=pattern.dropout,
+            softmax_scale=pattern.scale,
+            causal=pattern.causal,
+            window_size=pattern.window and (pattern.window - 1, 0 if pattern.causal else pattern.window - 1),
+            deterministic=self.option("deterministic"),
+        )
+        if problem.batching == "fixed" and not problem.padded_keys:
+            return f"{self.public_call.format(f'flash_attn_func(q, k, v{named})')}{LAYOUT}"
+        bounds = ", ".join(f"{name}_{side}=..." for name in ("cu_seqlens", "max_seqlen") for side in "qk")
+        call = self.public_call.format(f"flash_attn_varlen_func(q, k, v, {bounds}{named})")
+        return f"{call}  # [real tokens, heads, head_dim]"
 
     def order(self, problem: Problem, lengths: Lengths) -> Order:
         return varlen.unpad(lengths, problem.device)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from attnbench.attention.backend import Backend, Kernels, Limits, Plan, repeat_kv
+from attnbench.attention.backend import Backend, Kernels, Limits, Plan, keywords, repeat_kv
 from attnbench.attention.layout.bias import additive
 from attnbench.attention.layout.masks import dense_mask
 from attnbench.attention.lengths import Lengths
@@ -97,6 +97,18 @@ class Sdpa(Backend):
         if problem.device.type != "cuda" or problem.heads == problem.kv_heads or self.kernel == SDPBackend.MATH:
             return False
         return not _takes_groups(problem, self.kernel)
+
+    def call_to_write(self, problem: Problem) -> str:
+        pattern, masked = problem.pattern, needs_tensor_mask(problem)
+        named = keywords(
+            attn_mask=masked and "mask",
+            dropout_p=pattern.dropout,
+            is_causal=pattern.causal and not masked,
+            scale=pattern.scale,
+            enable_gqa=problem.heads != problem.kv_heads and not self._repeats_kv(problem),
+        )
+        forced = f"with sdpa_kernel(SDPBackend.{self.kernel.name}): " if self.kernel else ""
+        return f"{forced}y = F.scaled_dot_product_attention(q, k, v{named})  # [batch, heads, tokens, head_dim]"
 
     def builds_dense_mask(self, problem: Problem) -> bool:
         return needs_tensor_mask(problem)

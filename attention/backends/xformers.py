@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnbench.attention.backend import Backend, Library, Limits, Plan, repeat_kv
+from attnbench.attention.backend import LAYOUT, Backend, Library, Limits, Plan, keywords, repeat_kv
 from attnbench.attention.backends import varlen
 from attnbench.attention.backends.flash_attn import FLASH_ATTN, FlashAttn
 from attnbench.attention.backends.flash_attn_3 import FLASH_ATTN_3
@@ -118,6 +118,14 @@ class Xformers(Backend):
                 f"It takes flash-attn-4's package for version 2, so it needs that too: {FlashAttn().install_command()}"
             )
         return super().repair_advice()
+
+    def call_to_write(self, problem: Problem) -> str:
+        if problem.features - {"causal", "dropout"}:
+            return super().call_to_write(problem)
+        pattern = problem.pattern
+        bias = pattern.causal and "xformers.ops.LowerTriangularMask()"
+        named = keywords(attn_bias=bias, p=pattern.dropout, scale=pattern.scale)
+        return f"xformers.ops.memory_efficient_attention(q, k, v{named}){LAYOUT}"
 
     def builds_dense_mask(self, problem: Problem) -> bool:
         return not _is_structured(problem)

@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo.comptime import comptime
@@ -13,7 +13,7 @@ from attnbench.attention.bypass import REDIRECTION
 from attnbench.attention.intercept.router import Router
 
 Route = Callable[..., Any]  # a library's function, with a router as its first argument
-Observer = Callable[[Route, Callable[..., Any], tuple[Any, ...], dict[str, Any]], None]
+Observer = Callable[[Route, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 
 class _Target:
@@ -26,7 +26,17 @@ class _Target:
 
 
 _TARGET = _Target()
-_traced_labels: set[str] = set()
+
+
+class Traced(NamedTuple):
+    """A graph that was compiled with an attention call in it."""
+
+    label: str
+    compile_id: str  # as the profiler names the graph
+    dynamic: bool
+
+
+traced_graphs: set[Traced] = set()
 
 
 def redirect_to(router: Router | None, label: str = "") -> None:
@@ -38,17 +48,19 @@ def redirect_to(router: Router | None, label: str = "") -> None:
 
 
 def observe_with(observer: Observer | None) -> None:
-    """Show each call that is not compiled to `observer`, with its route and the real function, before it is made."""
+    """Hand each call that is not compiled to `observer`, which stands in for `forward`."""
     _TARGET.observer = observer
 
 
-def was_traced(label: str) -> bool:
-    """Whether a graph has been compiled with an attention call under this label."""
-    return label in _traced_labels
+def _note_graph(context: Any) -> None:
+    tensors = [x for x in context.get_local("first").as_proxy() if isinstance(x, torch.fx.Proxy)]
+    sizes = [size for x in tensors for size in getattr(x.node.meta["example_value"], "shape", ())]
+    compile_id = str(torch._guards.CompileContext.current_compile_id())
+    traced_graphs.add(Traced(_TARGET.label, compile_id, any(isinstance(size, torch.SymInt) for size in sizes)))
 
 
-def _note_label(context: Any) -> None:
-    _traced_labels.add(_TARGET.label)
+def _while_tracing(first: tuple[Any, ...]) -> None:
+    comptime(_note_graph)
 
 
 def dispatch(route: Route, original: Callable[..., Any], arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
@@ -56,10 +68,14 @@ def dispatch(route: Route, original: Callable[..., Any], arguments: tuple[Any, .
     if REDIRECTION.inside_plugin:
         return original(*arguments, **named)
     if not torch.compiler.is_compiling():
-        if _TARGET.observer is not None:
-            _TARGET.observer(route, original, arguments, named)
-    elif _TARGET.label != "":
-        comptime(_note_label)
+        return (_TARGET.observer or forward)(route, original, arguments, named)
+    if _TARGET.label != "":
+        _while_tracing(arguments[:1])
+    return forward(route, original, arguments, named)
+
+
+def forward(route: Route, original: Callable[..., Any], arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    """Make a call where it is redirected to."""
     router = _TARGET.router
     return original(*arguments, **named) if router is None else route(router, *arguments, **named)
 

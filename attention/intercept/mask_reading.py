@@ -20,7 +20,7 @@ from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Pattern
 
 # An additive mask hides a key with -inf, its dtype's minimum, or BERT's -10,000, which bf16 rounds up a little.
-_HIDDEN = -9000.0
+HIDDEN = -9000.0
 _REMEMBERED = 4  # a model can have a mask for each kind of layer
 
 
@@ -43,7 +43,7 @@ def read_mask(mask: Tensor, rows: int, queries: int, keys: int) -> Reading | Non
     usable = (count == stop - first) | (count == 0)  # each query sees one unbroken span
     if mask.dtype != torch.bool:
         # A finite number hides nothing where it is added to all keys.
-        usable &= (seen | (mask <= _HIDDEN)).all(-1) & ((count > 0) | mask.isneginf().all(-1))
+        usable &= (seen | (mask <= HIDDEN)).all(-1) & ((count > 0) | mask.isneginf().all(-1))
     first, count, usable = torch.stack([first, count, usable]).cpu()
     if not usable.all() or (first != first[:, :1]).any() or (count != count[:, :1]).any():
         return None

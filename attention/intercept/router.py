@@ -5,7 +5,7 @@ graph only looks them up. A call that it has not met is planned on the spot, whi
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from traceback import StackSummary
@@ -74,15 +74,16 @@ class Router:
         self._latest_cu_seqlens: tuple[Tensor, int, Lengths] | None = None
         self._planner = Planner(backend)
         self._accepts: dict[Problem, bool] = {}
-        # Told of each kind of call when it is first planned.
-        self.on_new_call: Callable[[Call], None] | None = None
-        self._announced: set[Problem] = set()
-        self.planned: dict[tuple[Problem, str], Lengths] = {}  # the last lengths of each problem, and the longest
+        self._planned: dict[tuple[Problem, str], Lengths] = {}  # the last lengths of each problem, and the longest
 
     def plan_while_tracing(self) -> None:
         """For code that is compiled before any pass could note its calls. New ones then break no graph."""
         self.number = len(_routers)
         _routers.append(self)
+
+    def calls_planned(self) -> list[Call]:
+        """Each problem that has been served, with its last lengths and with those of the longest document."""
+        return list(dict.fromkeys(Call(problem, lengths) for (problem, _), lengths in self._planned.items()))
 
     def begin(self, lengths: Lengths | None) -> None:
         """Plan for the next forward pass. `lengths` is None for rows without padding or packing."""
@@ -241,12 +242,9 @@ class Router:
     def _plan(self, signature: Signature, lengths: Lengths) -> Plan:
         problem = self._problem(signature, lengths)
         plan = self._planner(problem, lengths)
-        longest = self.planned.get((problem, "longest"), lengths)
-        self.planned[problem, "longest"] = max(lengths, longest, key=lambda x: max(x.documents, default=0))
-        self.planned[problem, "last"] = lengths
-        if self.on_new_call and problem not in self._announced:
-            self._announced.add(problem)
-            self.on_new_call(Call(problem, lengths, bounds="rows"))
+        longest = self._planned.get((problem, "longest"), lengths)
+        self._planned[problem, "longest"] = max(lengths, longest, key=lambda x: max(x.documents, default=0))
+        self._planned[problem, "last"] = lengths
         return plan
 
 
@@ -259,16 +257,20 @@ def _meet(number: int, q: Tensor, k: Tensor, v: Tensor, fields: tuple[Any, ...])
 
 def _plan_while_tracing(context: Any) -> None:
     """Runs inside Dynamo, in the frame of `_meet`. A new call is planned, and the tracing starts again."""
-    router = _routers[context.get_local("number").as_python_constant()]
-    q, k, v = (context.get_local(name).as_fake() for name in "qkv")
-    if any(isinstance(size, torch.SymInt) for x in (q, k, v) for size in x.shape):
-        return  # no plan for one shape would serve this graph
-    fields = context.get_local("fields").as_python_constant()
-    pattern = Pattern(**dict(zip(_PATTERN_FIELDS, fields, strict=True)))
-    signature, shape = _signature(q, k, v, pattern), (q.shape[0], q.shape[1], k.shape[1])
-    if router._known(signature, shape) is None:
+    router, fields = _routers[context.get_local("number").as_python_constant()], context.get_local("fields")
+    if not fields.is_python_constant():
+        return
+    pattern = Pattern(**dict(zip(_PATTERN_FIELDS, fields.as_python_constant(), strict=True)))
+    q, *_ = tensors = [context.get_local(name).as_fake() for name in "qkv"]
+    # A size that is a symbol is read without a guard. The plan for it serves the graph if it fits any shape.
+    sizes = [[size.node.hint if isinstance(size, torch.SymInt) else size for size in x.shape] for x in tensors]
+    if any(size is None for shape in sizes for size in shape):
+        return
+    (rows, queries, heads, qk_dim), (_, keys, kv_heads, _), (*_, v_dim) = sizes
+    signature = Signature(pattern, heads, kv_heads, qk_dim, v_dim, q.dtype, q.device, queries != keys)
+    if router._known(signature, (rows, queries, keys)) is None:
         with unset_fake_temporarily():
-            router._learn(signature, Lengths.fixed(*shape), "rows")
+            router._learn(signature, Lengths.fixed(rows, queries, keys), "rows")
         raise torch._dynamo.exc.RestartAnalysis(restart_reason="attention has been planned for a new call")
 
 

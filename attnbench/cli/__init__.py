@@ -28,11 +28,15 @@ def _root(
     """Which attention should I train with, for this model, on this GPU, and why?"""
 
 
-Config = Annotated[str, typer.Argument(help="A YAML file, or a shipped config such as quickstart or gpt2.")]
+_CONFIG = "A YAML file, or a shipped config such as quickstart or gpt2."
+Config = Annotated[str, typer.Argument(help=_CONFIG)]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="key=value fixes a key; key=a,b sweeps it.")
 ]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder, or one to resume.")]
+Plugins = Annotated[
+    list[Path] | None, typer.Option(exists=True, dir_okay=False, resolve_path=True, help="A file of backends.")
+]
 
 
 class ReportFormat(StrEnum):
@@ -49,23 +53,41 @@ class SchemaFormat(StrEnum):
 
 @app.command()
 def run(
-    config: Config,
+    context: typer.Context,
+    config: Annotated[str | None, typer.Argument(help=f"{_CONFIG} A script needs none.")] = None,
     overrides: Overrides = None,
     out: Out = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cells and the refusals.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 unless every cell is ok.")] = False,
     shard: Annotated[str | None, typer.Option(metavar="I/N", help="Only the I-th of N parts, from 1.")] = None,
 ) -> None:
-    """Check, time and rank the cells of a config."""
+    """Check, time and rank the cells of a config, or the backends for a script: run -- python train.py"""
     from attnbench.cli.commands import list_cells, run_and_print
     from attnbench.config.experiment import Experiment
     from attnbench.results.shards import parse_shard
 
     part = None if shard is None else parse_shard(shard)
-    experiment = Experiment(config, overrides or ())
+    command, overrides = context.obj, overrides or []
+    if command and config and "=" in config and not Path(config).is_file():
+        config, overrides = None, [config, *overrides]
+    if config is None and not command:
+        raise InputError("name a config, as in `attnbench run gpt2`, or a script: attnbench run -- python train.py")
+    experiment = Experiment(config, overrides, command)
     if dry_run:
         raise typer.Exit(list_cells(experiment, strict, part))
     raise typer.Exit(run_and_print(experiment, out, strict, part))
+
+
+@app.command("exec")
+def exec_(
+    context: typer.Context,
+    choice: Annotated[str, typer.Argument(metavar="BACKEND|RUN_FOLDER", help="A backend, or a run for its winner.")],
+    plugin: Plugins = None,
+) -> None:
+    """Train an unchanged script with a backend, to its end: exec runs/train -- python train.py"""
+    from attnbench.cli.execute import execute
+
+    execute(choice, list(map(str, plugin or ())), context.obj)
 
 
 @app.command()
@@ -115,9 +137,7 @@ def schema(format: Annotated[SchemaFormat, typer.Option()] = SchemaFormat.json) 
 @app.command()
 def backends(
     check: Annotated[bool, typer.Option("--check", help="Also check each against the float64 oracle.")] = False,
-    plugin: Annotated[
-        list[Path] | None, typer.Option(exists=True, dir_okay=False, resolve_path=True, help="A file of backends.")
-    ] = None,
+    plugin: Plugins = None,
 ) -> None:
     """What works on this machine, why not, and how to install it."""
     from attnbench.cli.commands import print_backends
@@ -125,13 +145,26 @@ def backends(
     raise typer.Exit(print_backends(tuple(map(str, plugin or ())), check))
 
 
+def _split_off_command(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The words after `--` are a script's command, unless it only ends the options before a config or overrides."""
+    if "--" not in arguments or arguments[0] not in ("run", "exec"):
+        return arguments, []
+    from attnbench.config.overrides import names_a_config
+
+    ours, command = arguments[: arguments.index("--")], arguments[arguments.index("--") + 1 :]
+    if arguments[0] == "run" and (all("=" in word for word in command) or names_a_config(command[0])):
+        return arguments, []
+    return ours, command
+
+
 def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a finished run must not fail on printing × in an ASCII locale
     try:
-        app(arguments, prog_name="attnbench")
+        ours, command = _split_off_command(sys.argv[1:] if arguments is None else arguments)
+        app(ours, prog_name="attnbench", obj=command)
     except InputError as error:
         from attnbench.report.labels import printable
 
-        print(printable(str(error)), file=sys.stderr)
+        print(*map(printable, error.lines), sep="\n", file=sys.stderr)
         sys.exit(2)

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 import signal
 import stat
 import sys
@@ -16,6 +15,7 @@ from rich.console import Console
 
 from attnbench import numbers
 from attnbench.api import write_report
+from attnbench.attention.catalog import AS_IS
 from attnbench.config.experiment import Experiment
 from attnbench.errors import InputError
 from attnbench.fit.run import fit_experiment, follow, require_fit
@@ -29,7 +29,7 @@ from attnbench.results.compare import changes
 from attnbench.results.record import Invocation, Results, Shard
 from attnbench.results.shards import cells_of_shard, merged
 from attnbench.results.store import load, write_whole
-from attnbench.runner.folder import RunFolder
+from attnbench.runner.folder import RunFolder, invocation_of
 from attnbench.runner.machine import backend_reports, refusals, survey
 from attnbench.runner.run import run_experiment
 from attnbench.workers.launchers import launched_rank
@@ -37,14 +37,14 @@ from attnbench.workers.launchers import launched_rank
 _INTERRUPTED = 130
 
 
-def interrupted(console: Console, command: str, folder: RunFolder, launcher: str | None = None) -> int:
-    again = f"the same command under {launcher}" if launcher else f"{command} --out {shlex.quote(str(folder.path))}"
+def interrupted(console: Console, again: str) -> int:
     say(console, f"Interrupted. To go on: {again}")
     return _INTERRUPTED
 
 
 def run_and_print(experiment: Experiment, out: Path | None, strict: bool, shard: Shard | None) -> int:
-    command = Invocation(config=str(experiment.source), overrides=experiment.overrides).command("run", shard)
+    invocation = invocation_of(experiment)
+    assert invocation
     name = f"{experiment.name}-shard{shard.index}of{shard.count}" if shard else experiment.name
     folder = RunFolder(out) if out else RunFolder.unused(name)
     console, errors = Console(), Console(stderr=True)
@@ -52,7 +52,7 @@ def run_and_print(experiment: Experiment, out: Path | None, strict: bool, shard:
         with TerminalProgress(errors) as progress, terminating_as_interrupt():
             results = run_experiment(experiment, folder, progress, shard)
     except KeyboardInterrupt:
-        return interrupted(errors, command, folder)
+        return interrupted(errors, invocation.command("run", shard, folder.path))
     print_results(console, results)
     say(console, f"Report: {write_report(results, folder)}")
     ok = [cell.status == "ok" for cell in results.cells]
@@ -63,11 +63,14 @@ def list_cells(experiment: Experiment, strict: bool, shard: Shard | None) -> int
     found = survey(experiment)
     cells = cells_of_shard(found.plan.cells, shard) if shard else found.plan.cells
     refused = refusals(found, cells, TerminalProgress(Console(stderr=True)))
-    keys = list(dict.fromkeys(["attention", "compile.mode", *varying_keys(cell.config for cell in cells)]))
+    mode = [] if all(cell.config.script for cell in cells) else ["compile.mode"]
+    keys = list(dict.fromkeys(["attention", *mode, *varying_keys(cell.config for cell in cells)]))
     rows = [["id", *keys, ""]]
     for cell in cells:
         refusal = refused.get(cell.id)
         outcome = f"{refusal.status}: {refusal.reason}" if refusal else "would run"
+        if cell.config.script and not refusal and cell.config.attention != AS_IS:
+            outcome += ", if it can take the script's calls"
         rows.append([cell.id, *(show(setting(cell.config, key)) for key in keys), outcome])
     console = Console()
     for line in aligned(rows):
@@ -82,7 +85,6 @@ def fit_and_print(config: str, overrides: Sequence[str], out: Path | None) -> in
     rank = launched_rank()
     if rank and not any(argument.startswith("devices=") for argument in overrides):
         overrides = [*overrides, f"devices={rank.per_node}"]
-    command = Invocation(config=config, overrides=list(overrides)).command("fit")
     experiment = Experiment(config, overrides)
     require_fit(experiment, rank)
     if rank and not out:
@@ -97,7 +99,8 @@ def fit_and_print(config: str, overrides: Sequence[str], out: Path | None) -> in
                 return int(failure is not None)
             results = fit_experiment(experiment, folder, progress, rank)
     except KeyboardInterrupt:
-        return interrupted(errors, command, folder, rank.launcher if rank else None)
+        command = Invocation(config=config, overrides=list(overrides)).command("fit", out=folder.path)
+        return interrupted(errors, f"the same command under {rank.launcher}" if rank else command)
     print_results(console, results)
     say(console, f"Checkpoints and logs: {folder.path / 'training'}")
     say(console, f"Report: {write_report(results, folder)}")

@@ -19,6 +19,7 @@ _SECTIONS = {
     "model (hf)": "HfSettings",
     "model (your own)": "OwnSettings",
     "op": "OpSettings",
+    "script": "ScriptSettings",
 }
 
 

@@ -39,6 +39,7 @@ class Place:
 class Node:
     value: Any  # a scalar, a list of nodes, or a dict of nodes
     place: Place
+    text: str | None = None  # a scalar as it was typed, for a command's words
 
     def plain(self) -> Any:
         if isinstance(self.value, dict):
@@ -120,7 +121,7 @@ class _Reader:
             raise place.error(f"YAML tags such as {event.tag} are not read")
         self._count(1, place)
         if isinstance(event, yaml.ScalarEvent):
-            node = Node(event.value if event.style else _scalar(event.value, place), place)
+            node = Node(event.value if event.style else _scalar(event.value, place), place, event.value)
         elif isinstance(event, yaml.SequenceStartEvent):
             node = Node(self._sequence(depth), place)
         else:
@@ -154,7 +155,7 @@ class _Reader:
             if event.value in own:
                 raise place.error(f'"{event.value}" is set twice, first at {own[event.value].place.label}. Keep one')
             if event.value != "<<":
-                own[event.value] = Node(node.value, place)
+                own[event.value] = Node(node.value, place, node.text)
             elif all(isinstance(item.value, dict) for item in node.items()):
                 merged = {key: value for item in reversed(node.items()) for key, value in item.value.items()} | merged
             else:

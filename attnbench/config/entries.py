@@ -78,6 +78,8 @@ def nest(entries: Entries) -> dict[str, Any]:
         for name in key[:-1]:
             branch = branch.setdefault(name, {})
         branch[key[-1]] = _resolved(key, node)
+    if command := entries.get(("script", "command")):
+        tree["script"].setdefault("directory", str(command.place.folder))
     return tree
 
 
@@ -97,7 +99,22 @@ def _resolved(key: Key, node: Node) -> Any:
         return existing_path(node, "model.id")
     if key in (("model", "name"), ("data", "name")) and (parts := split_function(node.value)):
         return f"{existing_path(Node(parts[0], node.place), dotted(key))}:{parts[1]}"
-    return node.plain()
+    if key == ("script", "directory") and node.value is not None:
+        return existing_path(node, "script.directory")
+    if key == ("script", "may_write"):
+        return [
+            existing_path(item, "script.may_write", strict=False) for item in node.items() if item.value is not None
+        ]
+    if key == ("script", "command") and isinstance(node.value, list):
+        return [_as_typed(item) for item in node.value]
+    return _as_typed(node) if key[0] == "vars" else node.plain()
+
+
+def _as_typed(node: Node) -> Any:
+    """A script must get 3e-4 and 007, and not what YAML makes of them."""
+    if isinstance(node.value, dict | list):
+        return node.plain()
+    return str(node.value) if node.text is None else node.text
 
 
 def existing_path(node: Node, name: str, strict: bool = True) -> str:

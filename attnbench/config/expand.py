@@ -20,6 +20,7 @@ from attnbench.errors import InputError
 from attnbench.settings import did_you_mean
 
 MAX_CELLS = 2000
+_ATTENTION = ("attention",)
 
 Point = dict[Key, Node]  # one value for each swept key
 
@@ -31,6 +32,7 @@ class PlannedCell:
     baseline: str  # the id that its baseline has, or would have
     config: CellConfig
     part: str | None = None
+    by_default: bool = False  # nobody named its backend, so it gets no row if that cannot run
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,14 @@ class Expansion:
     def __init__(self, layer: Layer, machine: Machine, place: Place, folder: Path) -> None:
         self.layer, self.machine, self.place, self.folder = layer, machine, place, folder
         own = {key: node for key, node in layer.settings.items() if key[0] not in RunSettings.model_fields}
-        self.base = overlay({("precision",): Node(machine.precision, place)}, own)
+        self.is_script = any(key[0] == "script" for key in (*own, *layer.axes))
+        self.base = own if self.is_script else overlay({("precision",): Node(machine.precision, place)}, own)
         self.pinned = {key: node for key, node in layer.pinned.items() if key in own}
         self.axes = dict(layer.axes)
+        self.names_no_backend = self.is_script and _ATTENTION not in own and _ATTENTION not in self.axes
         self.axes |= self._with_all_backends()
+        if self.is_script:
+            self._add_as_is()
 
     def settings(self) -> list[tuple[Entries, CellConfig]]:
         """Each point's settings, as they were written and as they are read."""
@@ -64,16 +70,27 @@ class Expansion:
         for point in points:
             config = self._effective(point)
             reference = cell_id(self._baseline_config(point, baseline), self.folder)
-            cell = PlannedCell(cell_id(config, self.folder), group_id(config, self.folder), reference, config)
+            ids = cell_id(config, self.folder), group_id(config, self.folder), reference
+            cell = PlannedCell(*ids, config, by_default=self.names_no_backend and config.attention != AS_IS)
             cells.setdefault(cell.id, cell)
         return list(cells.values())
 
+    def _named_backends(self) -> list[Node]:
+        if self.names_no_backend:
+            return [Node("all", self.place)]
+        return self.axes.get(_ATTENTION) or ([self.base[_ATTENTION]] if _ATTENTION in self.base else [])
+
     def _with_all_backends(self) -> dict[Key, list[Node]]:
-        key = ("attention",)
-        values = self.axes.get(key) or ([self.base[key]] if key in self.base else [])
+        values = self._named_backends()
         if [str(node.value).lower() for node in values] != ["all"]:
             return {}
-        return {key: [Node(name, values[0].place) for name in self.machine.backends]}
+        return {_ATTENTION: [Node(name, values[0].place) for name in self.machine.backends]}
+
+    def _add_as_is(self) -> None:
+        """A script as it is written is always the first row, and so the baseline."""
+        named = self.axes.get(_ATTENTION) or self._named_backends()
+        self.axes[_ATTENTION] = [Node(AS_IS, self.place), *(node for node in named if node.value != AS_IS)]
+        self.pinned.pop(_ATTENTION, None)
 
     @cached_property
     def points(self) -> list[Point]:
@@ -143,7 +160,10 @@ class Expansion:
         entries = self.base
         for key, node in point.items():
             entries = overlay(entries, flatten(node, key))
-        return overlay(entries, self.pinned)
+        entries = overlay(entries, self.pinned)
+        if self.is_script and len(self.axes[_ATTENTION]) > 1 and entries[_ATTENTION].value == AS_IS:
+            return {key: node for key, node in entries.items() if key[0] != "options"}  # they are the other rows'
+        return entries
 
     def _validate(self, entries: Entries) -> CellConfig:
         return validate(CellConfig, entries, self.place)
@@ -178,7 +198,7 @@ class Expansion:
             return place_of(split(key), entries, self.place).error(f"{key}: {message}")
 
         if config.attention == AS_IS and AS_IS not in self.machine.backends:
-            if self.machine.all_backends_known and not config.is_intercepted:
+            if self.machine.all_backends_known and not (config.is_intercepted or config.script):
                 raise refuse(
                     "attention",
                     f"{AS_IS} is for a transformers model or your own. This one has no attention of its own",

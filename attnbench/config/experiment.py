@@ -14,6 +14,7 @@ from attnbench.config.errors import place_of, validate
 from attnbench.config.expand import Expansion, Machine, PlannedCell, cells_of_parts, chosen_parts, described
 from attnbench.config.overrides import SHIPPED, Layer, argument_layers, find_config, read_stacks
 from attnbench.config.schema import RunSettings
+from attnbench.config.workloads import require_startable, script_name
 from attnbench.errors import InputError
 
 
@@ -26,17 +27,24 @@ class RunPlan:
 
 
 class Experiment:
-    def __init__(self, source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> None:
-        """Raises InputError for all that can be known to be wrong without torch."""
-        if isinstance(source, Mapping):
+    def __init__(
+        self, source: str | Path | Mapping[str, Any] | None, overrides: Sequence[str] = (), command: Sequence[str] = ()
+    ) -> None:
+        """`command` starts a script, and then needs no `source`. Raises InputError for all that needs no torch."""
+        if source is None:
+            self.name, root = script_name(command), wrap({}, Place("the command", Path.cwd()))
+        elif isinstance(source, Mapping):
             self.name, root = "run", wrap(dict(source), Place("the config", Path.cwd()))
         else:
             path = find_config(source)
             self.name, root = path.stem, read_file(path)
-        self.source, self.overrides = source, list(overrides)
+        self.source, self.overrides, self.command = source, list(overrides), list(command)
         self.place = root.place
         self.folder = Path.cwd() if root.place.folder.is_relative_to(SHIPPED.resolve()) else root.place.folder
         stacks, arguments = read_stacks(root), argument_layers(overrides)
+        if command:
+            words: Entries = {("script", "command"): wrap(self.command, Place("the command", Path.cwd()))}
+            arguments.append(Layer(words, pinned=words))
         self._layers = {
             "cuda": chosen_parts({name: reduce(Layer.under, (*x.gpu, *arguments)) for name, x in stacks.items()}),
             "cpu": chosen_parts({name: reduce(Layer.under, (*x.cpu, *arguments)) for name, x in stacks.items()}),
@@ -44,6 +52,9 @@ class Experiment:
         self._has_cpu_section = any(len(stack.cpu) > len(stack.gpu) for stack in stacks.values())
         self.settings = self._settings("cuda")
         self._check_early()
+        for config in (cell.config for cell in self.early_cells):
+            if config.script:
+                require_startable(config.script.filled(config.vars), config.script.directory, config.env)
 
     def plan(self, machine: Machine) -> RunPlan:
         parts = self._layers[machine.device]

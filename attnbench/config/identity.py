@@ -30,7 +30,8 @@ def group_id(config: CellConfig, folder: Path) -> str:
 def _settings(config: CellConfig, folder: Path) -> dict[str, Any]:
     # Without defaults, so that a key added by a later release changes no id. Paths count from the config's folder.
     settings = config.model_dump(mode="json", exclude_defaults=True)
-    for section in ("model", "data", "train"):
+    settings.get("script", {}).pop("may_write", None)
+    for section in ("model", "data", "train", "script"):
         for key, value in settings.get(section, {}).items():
             if isinstance(value, str) and Path(value).is_absolute():
                 settings[section][key] = os.path.relpath(value, folder)
@@ -47,6 +48,8 @@ def _digest(settings: dict[str, Any]) -> str:
 def idle_keys(config: CellConfig, options: Mapping[str, Collection[str]] | None) -> dict[Key, str]:
     """The keys that can have no effect on this cell, and why. `options` are those of each backend, once known."""
     idle: dict[Key, str] = {}
+    if config.script:
+        return idle
     if not config.compile.enabled:
         idle |= {("compile", key): "no cell is compiled" for key in ("fullgraph", "dynamic", "scope", "options")}
     elif config.compile.mode == "aot_eager":

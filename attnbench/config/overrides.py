@@ -67,6 +67,10 @@ def _main_key(key: Key, values: list[Node]) -> Key:
     return next(leaves(Node("", values[0].place), key))[0]
 
 
+def names_a_config(word: str) -> bool:
+    return word.endswith((".yaml", ".yml", ".json")) or (SHIPPED / f"{word}.yaml").is_file()
+
+
 def find_config(name: str | Path) -> Path:
     path = Path(name).expanduser()
     if path.exists() and not path.is_dir():
@@ -145,7 +149,7 @@ def argument_layers(arguments: Sequence[str]) -> list[Layer]:
         several = len(values.value) > 1 or (key == ("attention",) and values.plain() == ["all"])
         if not values.value:
             raise values.place.error("the value is empty")
-        if several and key[0] not in ("sweep", "plugins"):
+        if several and key[0] not in ("sweep", "plugins") and key != ("script", "may_write"):
             name = f"sweep.{name}"
         layer = _layer({name: values if several else values.value[0]}, values.place)
         layers.append(Layer(layer.settings, layer.axes, layer.baseline, layer.add, layer.skip, pinned=layer.settings))

@@ -3,10 +3,19 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, JsonValue, Tag, field_validator, model_validator
+from pydantic import (
+    Discriminator,
+    Field,
+    JsonValue,
+    SerializerFunctionWrapHandler,
+    Tag,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from attnbench.config.data import DEFAULT_SEQ_LEN, DataSettings, class_folders
-from attnbench.config.workloads import HfSettings, OpSettings, OwnSettings
+from attnbench.config.workloads import HfSettings, OpSettings, OwnSettings, ScriptSettings, Variable
 from attnbench.models.settings import Axes, GPT2Settings, PerformerSettings, T5Settings, VideoSettings, WorkloadSettings
 from attnbench.settings import (
     BackendName,
@@ -122,11 +131,20 @@ ModelSettings = Annotated[
 ]
 
 
+# A script decides these itself, and attnbench does not know them.
+_NOT_FOR_SCRIPTS = (
+    "model", "op", "pass", "data", "train", "precision", "tiles", "compile", "devices", "strategy", "memory_limit"
+)  # fmt: skip
+
+
 class CellConfig(Settings):
     """One point of a sweep."""
 
     model: ModelSettings | None = None
     op: OpSettings | None = None
+    script: ScriptSettings | None = None
+    vars: dict[str, Variable] = Field(default_factory=dict)
+    """Values for the `{name}`s in a script's command, to sweep its own arguments. `4k` is 4096."""
     pass_: Annotated[Literal["both", "forward", "backward"], Lowered] = Field(default="both", alias="pass")
     """`both` is a training step. `forward` runs without gradients; `backward` is for `op` only."""
     data: DataSettings = DataSettings()
@@ -134,7 +152,7 @@ class CellConfig(Settings):
     precision: Precision
     """Lightning's names. Default: `bf16-mixed` on a GPU that has it, `16-mixed` on older ones, `32-true` on CPU."""
     attention: BackendName = "sdpa"
-    """A backend's name, or `as_is` for a transformers model or your own with nothing swapped."""
+    """A backend's name, or `as_is` for your own model with nothing swapped. A script's default is all that can run."""
     options: dict[str, JsonValue] = Field(default_factory=dict)
     """[The backend's own settings](backends.md#options), such as `deterministic`. `null` leaves one at its default."""
     tiles: TileSettings = TileSettings()
@@ -154,7 +172,7 @@ class CellConfig(Settings):
 
     @property
     def workload(self) -> WorkloadSettings:
-        settings = self.op or self.model
+        settings = self.op or self.model or self.script
         assert settings
         return settings
 
@@ -180,8 +198,30 @@ class CellConfig(Settings):
     def _without_nulls(cls, options: dict[str, JsonValue]) -> dict[str, JsonValue]:
         return {name: value for name, value in options.items() if value is not None}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _for_a_script(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or not values.get("script"):
+            return values
+        for key in values:
+            if key in ("model", "op"):
+                raise SettingError(key, "give this or a script, not both")
+            if key in _NOT_FOR_SCRIPTS:
+                raise SettingError(key, "a script decides this itself. Sweep its own arguments with `vars`")
+        return values | {"precision": "32-true"}  # never stored or shown
+
+    @model_serializer(mode="wrap")
+    def _with_the_keys_that_apply(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        unused = _NOT_FOR_SCRIPTS if self.script else ("script", "vars")
+        return {key: value for key, value in dump(self).items() if key not in unused}
+
     @model_validator(mode="after")
     def _fill_in(self) -> Self:
+        for name in self.vars:
+            if not any(f"{{{name}}}" in word for word in (self.script.command if self.script else ())):
+                raise SettingError(f"vars.{name}", f"it would have no effect, since no script's command has {{{name}}}")
+        if self.script:
+            return self
         self._check_workload()
         self._check_tiles()
         if self.data.name == "clips":
@@ -231,7 +271,7 @@ class CellConfig(Settings):
 
     def _check_workload(self) -> None:
         if self.model is None and self.op is None:
-            raise SettingError("model", "missing; start with `model: gpt2`, or with `op` for the operator alone")
+            raise SettingError("model", "missing; start with `model: gpt2`, a `script`, or `op` for the operator alone")
         if self.model and self.op:
             raise SettingError("op", "give this or `model`, not both")
         if self.model and self.pass_ == "backward":

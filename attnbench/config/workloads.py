@@ -1,13 +1,19 @@
-"""What a cell can time besides the built-in models: a transformers model, the user's own, or the operator alone."""
+"""What a cell can time besides the built-in models: a transformers model, the user's own, a script, the operator."""
 
 import math
+import os
 import re
+import shlex
+import shutil
+from collections.abc import Mapping, Sequence
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, JsonValue, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from attnbench.attention.pattern import Buckets, Neighborhood, Pattern
+from attnbench.errors import InputError
 from attnbench.models.settings import Axes, KernelSize, WorkloadSettings, neighborhood_of, require_whole_groups
 from attnbench.settings import Count, Listed, Lowered, Named, Positive, Rate, SettingError
 
@@ -136,3 +142,61 @@ class OpSettings(WorkloadSettings):
             raise SettingError("q_len", "a grid and T5's bias need the queries and keys to be one sequence")
         _ = self.pattern
         return self
+
+
+def _words(value: Any) -> Any:
+    if isinstance(value, str):
+        raise ValueError("no shell splits it, so give a list of words, as in [python, train.py, --lr, 3e-4]")
+    return value
+
+
+def _variable(value: Any) -> Any:
+    """Whole numbers become numbers, for the charts. All else stays as it was typed."""
+    if not isinstance(value, str | int):
+        raise ValueError("a variable is one word. To try several values, list them under `sweep`")
+    if match := re.fullmatch(r"(0|[1-9][0-9]{0,17})([kK]?)", str(value)):
+        return int(match[1]) * (1024 if match[2] else 1)
+    return value
+
+
+Variable = Annotated[int | str, BeforeValidator(_variable)]
+
+
+class ScriptSettings(WorkloadSettings):
+    command: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_words)]
+    """The words of the command that starts a training. `{name}` stands for a value under `vars`."""
+    may_write: tuple[str, ...] = ()
+    """Files and folders that are there already, and that the script may change while it is ranked."""
+    directory: str
+    """Where it is started. Default: the config's folder, or the working directory for a command after `--`."""
+
+    @property
+    def title(self) -> str:
+        return shlex.join(self.command)
+
+    def filled(self, variables: Mapping[str, int | str]) -> list[str]:
+        """The command's words with these values. Other braces, as in a JSON argument, stay."""
+        return [re.sub(r"\{([^{}]+)\}", lambda m: str(variables.get(m[1], m[0])), word) for word in self.command]
+
+
+def script_name(command: Sequence[str]) -> str:
+    """A name for the run's folder: that of the script's file or module."""
+    files = [Path(word).stem for word in command if word.endswith((".py", ".sh"))]
+    modules = [word.rpartition(".")[2] for flag, word in pairwise(command) if flag == "-m"]
+    return re.sub(r"[^\w-]", "", [*files, *reversed(modules), Path(command[0]).name][0]) or "script"
+
+
+def require_startable(command: Sequence[str], directory: str, env: Mapping[str, str]) -> None:
+    """Raise InputError for a command that no program takes, or whose Python attnbench cannot get into."""
+    program = str(Path(directory, command[0])) if os.sep in command[0] else command[0]
+    if not shutil.which(program, path=env.get("PATH")):
+        hint = "The command goes through no shell: give each word by itself, and set variables before `attnbench`"
+        if command[0].endswith(".py"):
+            hint = f"Write: -- python {shlex.join(command)}"
+        raise InputError(f'there is no program "{command[0]}" to start. {hint}')
+    if Path(command[0]).name.startswith("python"):
+        for flag in takewhile(lambda word: word.startswith("-") and word not in ("-m", "-c"), command[1:]):
+            if re.fullmatch(r"-[bBdiOPqsuv]*[IES][A-Za-z]*", flag):
+                raise InputError(
+                    f"with {flag}, Python ignores the sitecustomize by which attnbench gets in. Leave it out"
+                )

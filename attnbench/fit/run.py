@@ -42,6 +42,8 @@ def fit_experiment(experiment: Experiment, folder: RunFolder, progress: Progress
 def require_fit(experiment: Experiment, rank: Rank | None) -> None:
     """Raise InputError for what only `run` can do."""
     for config in (cell.config for cell in experiment.early_cells):
+        if config.script:
+            raise experiment.located(InputError("a script trains by itself: use `attnbench exec`", key="script"))
         if not config.trains:
             error = InputError("fit trains a model, forward and backward", key="op" if config.op else "pass")
             raise experiment.located(error)

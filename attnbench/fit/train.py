@@ -22,7 +22,7 @@ from attnbench.loop.random_state import random_state, set_random_state
 from attnbench.loop.trainer import Arguments, TrainingLoop
 from attnbench.results.record import Fit
 from attnbench.timing.timer import Clock, Window
-from attnbench.timing.trial import trial_of
+from attnbench.timing.window import trial_of
 from attnbench.verify.calls import CheckAfterWindow
 from attnbench.workers.messages import FitJob, Fitted
 from attnbench.workloads.build import set_up

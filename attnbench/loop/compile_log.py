@@ -38,8 +38,10 @@ class CompileTimer:
 class CompileLog(logging.Handler):
     """A context manager. It counts each line that breaks a graph once, however many layers reach it."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, after_a_switch: bool = False) -> None:
+        """With `after_a_switch`, each function's first recompile is for the new backend, and is not counted."""
         super().__init__(logging.DEBUG)
+        self._switched: set[str] | None = set() if after_a_switch else None
         self.timer = CompileTimer()
         self.breaks: dict[str, CodeEvent] = {}
         self.recompiles: list[CodeEvent] = []
@@ -71,6 +73,9 @@ class CompileLog(logging.Handler):
             where = _where(found[1], found[2])
             self.breaks.setdefault(where, CodeEvent(where=_users_line(text) or where, reason=_cause(found[3])))
         elif found := _RECOMPILE.search(text):
+            if self._switched is not None and (function := _where(found[1], found[2])) not in self._switched:
+                self._switched.add(function)
+                return
             guard, _, comment = found[3].partition("  # ")
             line = re.search(r"# (\S+\.py):(\d+)", "# " + comment)
             where = _where(*line.groups()) if line and "_dynamo" not in line[1] else _where(found[1], found[2])

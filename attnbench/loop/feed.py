@@ -9,7 +9,7 @@ from torch import Tensor
 from attnbench.attention.lengths import Lengths
 from attnbench.data.batch import Batch, Batches
 from attnbench.loop import phases
-from attnbench.loop.distributed import Ranks
+from attnbench.loop.ranks import Ranks
 
 _REMEMBERED = 100_000  # batches
 _SHAPES = 4

@@ -16,6 +16,7 @@ from attnbench.config.schema import CellConfig
 from attnbench.data.batch import Batch
 from attnbench.loop import phases
 from attnbench.loop.feed import Feed
+from attnbench.loop.strategies import trainer_options
 
 
 class Trainable(Protocol):
@@ -128,7 +129,7 @@ class TrainingLoop(Callback):
         warnings.filterwarnings("ignore", module="lightning")
         self._steps = steps
         self.trainer = Trainer(
-            **self.feed.ranks.trainer_options(config, self.workload.device, self.workload.blocks),
+            **trainer_options(self.feed.ranks.rank, config, self.workload.device, self.workload.blocks),
             precision=config.precision,
             accumulate_grad_batches=config.train.accumulate,
             max_epochs=1,

@@ -53,6 +53,7 @@ class AttentionTimer:
         for each in workload.unswapped():
             if each.shapes:
                 self._unswapped.append((partial(self._written_out, each.shapes), each.event.count))
+        self._terms += workload.own_attention()
         for call in workload.attention_calls():
             if not call.shares_plan:
                 self._add(self._whole_call, call, attend_in_order, call.count)
@@ -101,7 +102,8 @@ class AttentionTimer:
 
     def _whole_call(self, case: Case, call: Call, function: Callable[..., Tensor]) -> Step:
         arguments, gradient = step_arguments(case, in_order=call.shares_plan or bool(call.strides))
-        return self._step(function, arguments, lambda output: differentiate(output, arguments, gradient))
+        backward = partial(differentiate, arguments=arguments, gradient=gradient)
+        return self._step(function, arguments, backward if call.problem.backward else lambda output: None)
 
     def _binding(self, case: Case, call: Call, function: Callable[..., Tensor]) -> Step:
         """Layers that share a trained operand, such as T5's bias, pay for binding it once."""

@@ -10,6 +10,7 @@ from attnbench.loop import phases
 from attnbench.profiling.attention_time import AttentionTimer
 from attnbench.profiling.hazards import syncs_in_a_step, syncs_that_a_gpu_would_have
 from attnbench.profiling.kernels import families, short_name
+from attnbench.profiling.memory import lasting_parts, require_within_limit
 from attnbench.profiling.trace import Trace, synchronize, traced
 from attnbench.results.record import Profile
 from attnbench.workers.messages import Profiled
@@ -44,7 +45,12 @@ def profile_steps(
     kernels = sorted({short_name(name) for names in fused.values() for name in names})
     family = " + ".join(sorted(family.family for family in fused)) or None
     note = attention and attention.failure and f"{backend.name} has no time for attention alone: {attention.failure}"
-    return Profiled(kernels, family, profile, trace.graph_launches > 0, note=note or None), trace
+    memory = None
+    if not on_gpu:
+        parts, rise = lasting_parts(workload), int(workload.ranks.highest(trace.rise_bytes))
+        memory = parts.model_copy(update={"peak_bytes": parts.peak_bytes + rise})
+        require_within_limit(memory, workload.config.memory_limit)
+    return Profiled(kernels, family, profile, trace.graph_launches > 0, memory, note or None), trace
 
 
 def _launch_ms(device: torch.device) -> Generator[None, None, float]:

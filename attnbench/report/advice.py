@@ -1,16 +1,19 @@
 """What to use, and what the figures do not say."""
 
+from collections import defaultdict
+
 from attnbench import numbers
-from attnbench.report.commands import fit_command
+from attnbench.report.commands import exec_command, fit_command
 from attnbench.report.labels import cell_label, varying_by_part
 from attnbench.report.table import Table
-from attnbench.results.ranking import Standing, standings
+from attnbench.results.ranking import Standing, partition, standings
 from attnbench.results.record import Cell, Results
 from attnbench.results.statistics import next_look
 
 _UNMEASURED = ("missing", "broken", "pending", "timeout")
 _WAITING = ("launch_bound", "input_bound")
 _CLEARLY_LESS = 0.85
+_FILES_NAMED = 8
 
 
 def recommendations(results: Results, tables: list[Table]) -> dict[str, str]:
@@ -21,15 +24,18 @@ def recommendations(results: Results, tables: list[Table]) -> dict[str, str]:
     return {table.group: _recommend(found.get(table.group), table) for table in tables}
 
 
-def fit_commands(results: Results) -> dict[str, str]:
-    """Give the command that trains with the recommended cell, for each group."""
-    if results.kind == "fit":
-        return {}
+def next_steps(results: Results) -> dict[str, list[tuple[str, str]]]:
+    """For each group, how to train with the recommended cell: what each piece of code is for, and the code."""
+    found: dict[str, list[tuple[str, str]]] = defaultdict(list)
     varying = varying_by_part(results.cells)
-    best = {group: each.recommended for group, each in standings(results.cells, results.measure.trials).items()}
-    return {
-        group: command for group, cell in best.items() if (command := fit_command(results, cell, varying[cell.part]))
-    }
+    for group, standing in standings(results.cells, results.measure.trials).items() if results.kind == "run" else ():
+        cell = standing.recommended
+        command = exec_command(results, cell) if cell.config.script else fit_command(results, cell, varying[cell.part])
+        if cell.call_to_write:
+            found[group].append(("To edit the script instead, call", cell.call_to_write))
+        if command:
+            found[group].insert(0, ("To train with it", command))
+    return found
 
 
 def _recommend(standing: Standing | None, table: Table) -> str:
@@ -49,6 +55,8 @@ def _recommend(standing: Standing | None, table: Table) -> str:
             sentences = [f"Use {best}."]
         if standing.best.is_fragile:
             sentences.append(f"{standing.best.config.attention} is fragile: see the findings.")
+        if "mask as pattern" in chosen.remarks and chosen.vs_baseline and chosen.vs_baseline.verdict == "faster":
+            sentences.append("It does without the mask tensor, which only says what a kernel can be told directly.")
         if chosen.not_swapped:
             sentences.append("Part of the model's attention is not swapped, so swapping that too may gain more.")
         if chosen.compile and (steps := chosen.compile.break_even_steps):
@@ -89,13 +97,13 @@ def _gpu_ms_a_token(cell: Cell) -> float:
     """The kernels' time for one token, or 0 where that was not measured."""
     if not (cell.metrics and cell.profile and cell.profile.launches):
         return 0.0
-    return cell.profile.total_ms * cell.metrics.it_per_s / cell.metrics.tokens_per_s
+    return cell.profile.total_ms * cell.metrics.it_per_s / cell.metrics.speed
 
 
 def run_notes(results: Results) -> list[str]:
     device = results.environment.device
     notes = list(dict.fromkeys(note for cell in results.cells for note in cell.notes))
-    notes += _unfinished(results)
+    notes += _unfinished(results) + _script_notes(results)
     if shard := results.shard:
         notes.append(_shard_note(shard.merged or [shard.index], shard.count))
     if device.type == "cpu":
@@ -119,6 +127,22 @@ def run_notes(results: Results) -> list[str]:
             "stand-in: the baseline that the config names has no result, so the first cell that has one serves."
         )
     return notes
+
+
+def _script_notes(results: Results) -> list[str]:
+    if not any(cell.config.script for cell in results.cells):
+        return []
+    notes = ["Trackers such as wandb were switched off while the script was ranked."]
+    for reason, names in partition(results.left_out, results.left_out.__getitem__).items():
+        notes.append(f"No row for {', '.join(names)}: {reason}.")
+    if made := results.files_made:
+        notes.append(made_files_note(made))
+    return notes
+
+
+def made_files_note(files: list[str]) -> str:
+    more = f" and {len(files) - _FILES_NAMED} more, all in results.json" if len(files) > _FILES_NAMED else ""
+    return f"The script made these files, which are still there: {', '.join(files[:_FILES_NAMED])}{more}."
 
 
 def _unfinished(results: Results) -> list[str]:

@@ -1,8 +1,11 @@
-"""What belongs to `fit`: the command that trains a run's winner, and the table of finished trainings."""
+"""The commands that train with a run's winner, and the table of finished trainings."""
 
 import json
+import shlex
+from pathlib import Path
 
 from attnbench import numbers
+from attnbench.attention.catalog import AS_IS
 from attnbench.config.schema import CellConfig
 from attnbench.report.labels import cell_label, settings_by_key, varying_keys
 from attnbench.report.table import Grid
@@ -12,7 +15,7 @@ _SECTIONS = {"model": "model.name", "data": "data.name", "compile": "compile.mod
 
 
 def fit_command(results: Results, cell: Cell, varying: list[str]) -> str | None:
-    """The run's own command with every swept key fixed. None if the cell trains nothing, or a script made the run."""
+    """The run's own command with every swept key fixed. None if the cell trains nothing, or the config was a dict."""
     if not cell.config.trains or not results.invocation:
         return None
     config, arguments = results.invocation.config, results.invocation.overrides
@@ -34,6 +37,19 @@ def fit_command(results: Results, cell: Cell, varying: list[str]) -> str | None:
     settings = [f"{key}={_typed(value)}" for key, value in fixed.items()]
     rules = [f"sweep.{name}=[]" for name in ("add", "skip") if name in sweep]
     return Invocation(config=config, overrides=[*kept, *settings, *rules]).command("fit")
+
+
+def exec_command(results: Results, cell: Cell) -> str:
+    """The command that trains a script with this cell's backend."""
+    script = cell.config.script
+    assert script
+    assert results.folder
+    words, folder = script.filled(cell.config.vars), Path(results.folder)
+    if cell.config.attention != AS_IS or cell.config.env:
+        words = ["attnbench", "exec", str(folder), "--", *words]
+    # The folder's name is absolute where the script was started somewhere else than attnbench.
+    elsewhere = folder.is_absolute() and not (results.invocation and results.invocation.script)
+    return f"cd {shlex.quote(script.directory)} && {shlex.join(words)}" if elsewhere else shlex.join(words)
 
 
 def _changed_keys(config: CellConfig) -> set[str]:

@@ -1,6 +1,7 @@
 """Names cells and groups by what sets them apart."""
 
 import re
+import shlex
 from collections.abc import Container, Iterable, Iterator
 from functools import cache
 from typing import Any
@@ -32,7 +33,8 @@ def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
 
 
 def settings_by_key(config: CellConfig) -> dict[str, Any]:
-    return dict(_leaves(config.model_dump(mode="json", exclude={"model" if config.op else "op"}), ""))
+    exclude: Any = {"model" if config.op else "op": True, "script": {"directory", "may_write"}}
+    return dict(_leaves(config.model_dump(mode="json", exclude=exclude), ""))
 
 
 def setting(config: CellConfig, key: str) -> Any:
@@ -101,7 +103,7 @@ def cell_label(config: CellConfig, keys: Iterable[str]) -> str:
     """`keys` are those in which the cells being told apart differ."""
     flat = settings_by_key(config)
     extra = [_shown(flat, key) for key in keys if key in flat and key not in ("attention", "compile.mode")]
-    return ", ".join([config.attention, config.compile.mode, *extra])
+    return ", ".join([config.attention, *([] if config.script else [config.compile.mode]), *extra])
 
 
 def _batch(config: CellConfig, varying: list[str]) -> str:
@@ -120,6 +122,8 @@ def group_title(
     members: list[CellConfig], varying_in_run: list[str], batch: str | None = None, left_out: str | None = None
 ) -> str:
     first, within = members[0], varying_keys(members)
+    if first.script:
+        return " · ".join([shlex.join(first.script.filled(first.vars)), *([batch] if batch else [])])
     own = [key for key, value in _chosen(first).items() if key.startswith(("model.", "op.")) and value is not None]
     keys = [key for key in dict.fromkeys([*own, *varying_in_run]) if key not in within and key not in _SAID_ELSEWHERE]
     keys += [key for key in ("data.seq_len",) if first.data.own and key in varying_in_run]

@@ -2,7 +2,7 @@
 
 import re
 
-from attnbench.report.advice import fit_commands, recommendations, run_notes
+from attnbench.report.advice import next_steps, recommendations, run_notes
 from attnbench.report.commands import training_grid
 from attnbench.report.explanations import chief_findings, compile_matrix, crossover_sentences, profile_grid
 from attnbench.report.labels import printable
@@ -42,13 +42,14 @@ def markdown(runs: list[Results]) -> str:
 
 def _run_lines(results: Results) -> list[str]:
     ranked = tables(results)
-    advice, commands, lines = recommendations(results, ranked), fit_commands(results), []
+    advice, commands, lines = recommendations(results, ranked), next_steps(results), []
     for table in ranked:
         rows = [row.labels + (row.figures or [row.cell.status]) for row in table.rows]
         lines += grid_lines(Grid(table.title, table.label_headings + table.figure_headings, rows))
         lines += _bullets([f"{', '.join(row.labels)}: {row.failure}" for row in table.rows if not row.figures])
         lines += [escape(advice[table.group]), ""]
-        lines += [f"    {printable(commands[table.group])}", ""] if table.group in commands else []
+        for purpose, code in commands[table.group]:
+            lines += [f"{purpose}:", "", f"    {printable(code)}", ""]
     lines += _bullets(crossover_sentences(results) + chief_findings(results) + run_notes(results))
     for grid in (training_grid(results), *(profile_grid(table) for table in ranked), compile_matrix(results)):
         lines += grid_lines(grid) if grid else []

@@ -1,8 +1,7 @@
 """Several runs in one report: two GPUs, or two versions of torch."""
 
-from attnbench import numbers
 from attnbench.report.labels import cell_label, varying_keys
-from attnbench.report.table import Grid
+from attnbench.report.table import Grid, speed_or_status
 from attnbench.results.compare import facts
 from attnbench.results.record import Results
 
@@ -24,9 +23,6 @@ def run_names(runs: list[Results]) -> list[str]:
 def side_by_side(runs: list[Results]) -> Grid:
     configs = {cell.id: cell.config for run in runs for cell in run.cells}
     keys = varying_keys(configs.values())
-    columns = [
-        {cell.id: numbers.scaled(cell.metrics.tokens_per_s) if cell.metrics else cell.status for cell in run.cells}
-        for run in runs
-    ]
+    columns = [{cell.id: speed_or_status(cell) for cell in run.cells} for run in runs]
     rows = [[cell_label(config, keys), *(column.get(own, "") for column in columns)] for own, config in configs.items()]
     return Grid("Tokens a second in each run. `attnbench compare` gives intervals", ["cell", *run_names(runs)], rows)

@@ -42,7 +42,7 @@ class Table:
 
     @cached_property
     def fastest(self) -> float:
-        return max((row.cell.metrics.tokens_per_s for row in self.rows if row.cell.metrics), default=0)
+        return max((row.cell.metrics.speed for row in self.rows if row.cell.metrics), default=0)
 
     @cached_property
     def largest(self) -> int:
@@ -65,6 +65,8 @@ def tables(results: Results) -> list[Table]:
             headings = ["ms", "vs baseline", "TFLOP/s", "memory", "GPU ms", "launch ms"]
         headings += ["scaling", "compiling"]
         unused = {name for name in ("GPU ms", "launch ms", "scaling") if not any(name in own for own in figures)}
+        if configs[0].script:
+            unused |= {"MFU", "GPU ms", "launch ms"}
         if not any(cell.compile for cell in cells):
             unused.add("compiling")
         headings = [name for name in headings if name not in unused]
@@ -78,7 +80,11 @@ def tables(results: Results) -> list[Table]:
         title = f"{group_title(configs, varying[part], batch, left_out)} · {results.environment.device.name}"
         if parts := dict.fromkeys(cell.part for cell in cells if cell.part):
             title = f"{', '.join(parts)}: {title}"
-        labels = ["attention", "compile", *(key.partition(".")[2] or key for key in extra)]
+        labels = [
+            "attention",
+            *([] if configs[0].script else ["compile"]),
+            *(key.partition(".")[2] or key for key in extra),
+        ]
         found.append(Table(group, title, keys, labels, headings, rows))
     return found
 
@@ -93,7 +99,11 @@ def _labels(cell: Cell, keys: list[str]) -> list[str]:
         remarks.append("fragile")
     name = cell.config.attention + (f" ({', '.join(remarks)})" if remarks else "")
     settings = settings_by_key(cell.sized_config)
-    return [name, cell.config.compile.mode, *(show(settings.get(key)) for key in keys)]
+    return [
+        name,
+        *([] if cell.config.script else [cell.config.compile.mode]),
+        *(show(settings.get(key)) for key in keys),
+    ]
 
 
 def _words(name: str) -> set[str]:
@@ -108,7 +118,7 @@ def _figures(cell: Cell) -> dict[str, str]:
         "it/s": _with_interval(metrics.it_per_s, interval),
         "ms": _with_interval(metrics.step_ms, interval and (1000 / interval[1], 1000 / interval[0])),
         "vs baseline": versus(cell.vs_baseline) if cell.vs_baseline else "",
-        "tok/s": numbers.scaled(metrics.tokens_per_s),
+        "tok/s": numbers.scaled(metrics.tokens_per_s) if metrics.tokens_per_s else "",
         "TFLOP/s": numbers.significant(metrics.tflops) if metrics.tflops else "",
         "MFU": "" if mfu is None else f"{mfu:.0%}" if mfu >= 0.1 else f"{mfu:.1%}",
         "memory": numbers.size(metrics.peak_memory_bytes) if metrics.peak_memory_bytes else "",
@@ -144,3 +154,10 @@ def versus(comparison: Comparison) -> str:
         None: f"{ratio:.2f}×",
     }[comparison.verdict]
     return text + (", different function" if comparison.different_function else "")
+
+
+def speed_or_status(cell: Cell) -> str:
+    """For a column of tokens a second."""
+    if not cell.metrics:
+        return cell.status
+    return numbers.scaled(cell.metrics.speed) + ("" if cell.metrics.tokens_per_s else " it/s")

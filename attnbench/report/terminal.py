@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from attnbench.report.advice import fit_commands, recommendations, run_notes
+from attnbench.report.advice import next_steps, recommendations, run_notes
 from attnbench.report.commands import training_grid
 from attnbench.report.explanations import chief_findings, compile_matrix, crossover_sentences, profile_grid
 from attnbench.report.labels import printable
@@ -38,7 +38,7 @@ def print_grid(console: Console, grid: Grid) -> None:
 
 def print_results(console: Console, results: Results) -> None:
     ranked = tables(results)
-    advice, commands = recommendations(results, ranked), fit_commands(results)
+    advice, commands = recommendations(results, ranked), next_steps(results)
     brief = len(results.cells) > _CELLS_WITH_PROFILES
     for grid in (*(profile_grid(table) for table in ranked if not brief), compile_matrix(results)):
         if grid:
@@ -54,8 +54,8 @@ def print_results(console: Console, results: Results) -> None:
         _print_table(console, table)
         say(console, "")
         say(console, advice[table.group], "bold green")
-        if table.group in commands:
-            say(console, f"To train with it: {commands[table.group]}")
+        for purpose, code in commands[table.group]:
+            say(console, f"{purpose}: {code}")
     if grid := training_grid(results):
         say(console, "")
         print_grid(console, grid)

@@ -21,6 +21,9 @@ class Crossover:
 
 
 def length_of(config: CellConfig) -> int:
+    """The tokens in a row, or 0 for a script."""
+    if config.script:
+        return 0
     return config.data.seq_len or math.prod(getattr(config.op or config.model, "grid", None) or ())
 
 

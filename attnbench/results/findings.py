@@ -106,9 +106,9 @@ def _graph_break(cell: Cell) -> Iterator[str]:
 def _recompile(cell: Cell) -> Iterator[str]:
     if cell.compile and cell.compile.failed_guards:
         count = counted(cell.compile.recompiles, "recompile")
+        dynamic = "torch.compile(dynamic=True)" if cell.config.script else "compile.dynamic: true"
         yield (
-            f"{count}, at {_places(cell.compile.failed_guards)}. "
-            "Keep that value fixed or in a tensor, or try compile.dynamic: true"
+            f"{count}, at {_places(cell.compile.failed_guards)}. Keep that value fixed or in a tensor, or try {dynamic}"
         )
 
 
@@ -128,7 +128,9 @@ def _input_bound(cell: Cell) -> Iterator[str]:
 
 def _launch_bound(cell: Cell) -> Iterator[str]:
     if _gpu_waits(cell) and cell.profile and _data_share(cell) <= _DATA:
-        remedy = "Use a larger batch" + ("" if cell.config.compile.cuda_graphs else ", or compile: reduce-overhead")
+        graphs = 'torch.compile(mode="reduce-overhead")' if cell.config.script else "compile: reduce-overhead"
+        has_graphs = cell.config.compile.cuda_graphs or (cell.compile and cell.compile.cuda_graphs)
+        remedy = "Use a larger batch" + ("" if has_graphs else f", or {graphs}")
         kernels = counted(cell.profile.launches or 0, "kernel")
         yield (
             f"the GPU works for {_gpu_busy(cell):.0%} of the step, and the host takes "
@@ -154,9 +156,9 @@ def _stall(cell: Cell) -> Iterator[str]:
 
 
 def _padding_waste(cell: Cell) -> Iterator[str]:
-    if not cell.metrics or "unpadded" in cell.remarks:
+    if not cell.metrics or "unpadded" in cell.remarks or not cell.metrics.tokens_per_s:
         return
-    real = sum(trial.tokens for trial in cell.trials) / sum(trial.slots for trial in cell.trials)
+    real = sum(trial.tokens or 0 for trial in cell.trials) / sum(trial.slots or 0 for trial in cell.trials)
     if real < _REAL_TOKENS:
         remedy = "Use longer rows" if cell.config.data.batching == "packed" else "Pack the documents, or unpad them"
         yield f"{1 - real:.0%} of the slots are padding. {remedy}"

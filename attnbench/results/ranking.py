@@ -13,7 +13,7 @@ AnyCell = TypeVar("AnyCell")  # planned, or with results
 
 
 def speeds(cell: Cell) -> list[float]:
-    return [trial.tokens_per_s for trial in cell.trials]
+    return [trial.speed for trial in cell.trials]
 
 
 def ranked_speeds(cell: Cell) -> list[float]:

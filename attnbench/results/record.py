@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterable
+from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
@@ -83,8 +84,8 @@ class Trial(Record):
     round: int
     seconds: PositiveFloat  # of the window
     step_ms: list[float] = Field(min_length=1)
-    tokens: int  # real ones
-    slots: int  # with padding
+    tokens: int | None  # real ones; None where a script's are not known
+    slots: int | None  # with padding
     flops: float | None
     ranks: int = 1  # tokens, slots and flops are their sums
     data_seconds: float = 0.0  # in the loader
@@ -101,8 +102,13 @@ class Trial(Record):
         return len(self.step_ms) / self.seconds
 
     @property
-    def tokens_per_s(self) -> float:
-        return self.tokens / self.seconds
+    def tokens_per_s(self) -> float | None:
+        return None if self.tokens is None else self.tokens / self.seconds
+
+    @property
+    def speed(self) -> float:
+        """What cells are ranked by: tokens a second, or steps where tokens are not known."""
+        return self.tokens_per_s or self.it_per_s
 
 
 class Check(Record):
@@ -183,7 +189,7 @@ class StepTimes(Record):
 class Metrics(Record):
     it_per_s: float
     it_per_s_ci: Interval | None
-    tokens_per_s: float
+    tokens_per_s: float | None
     step_ms: float  # the mean
     step_ms_percentiles: StepTimes
     peak_memory_bytes: int | None
@@ -192,6 +198,10 @@ class Metrics(Record):
     tflops: float | None
     mfu: float | None
     scaling_efficiency: float | None = None  # against as many times the same cell on one device
+
+    @property
+    def speed(self) -> float:
+        return self.tokens_per_s or self.it_per_s
 
 
 class Comparison(Record):
@@ -239,6 +249,7 @@ class Cell(Record):
     baseline: str
     config: CellConfig
     part: str | None = None  # of the config
+    by_default: bool = False  # a script's row that nobody named
     status: Status = "pending"
     reason: str | None = "not measured yet. Run again with the same --out"
     batch_size: int | None = None  # what `max` came to
@@ -259,12 +270,17 @@ class Cell(Record):
     not_swapped: list[CodeEvent] = []  # attention that no backend gets
     left_out: str | None = None  # a part of the model that is not measured
     rivals: dict[str, list[str]] = {}  # backends that often win and could run this here, with their kernel families
+    call_to_write: str | None = None  # for a script: this backend's call, in its library's terms
     findings: list[Finding] = []
     fit: Fit | None = None
 
     @property
     def is_fragile(self) -> bool:
         return bool(self.check and self.check.fragile)
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.config.compile.enabled or self.compile is not None
 
     @property
     def sized_config(self) -> CellConfig:
@@ -283,12 +299,15 @@ class Shard(Record):
 class Invocation(Record):
     """The arguments of the command that made a run."""
 
-    config: str
+    config: str | None
     overrides: list[str] = []
+    script: list[str] = []  # the words after `--`
 
-    def command(self, kind: Kind, shard: Shard | None = None) -> str:
-        flags = ["--shard", f"{shard.index}/{shard.count}"] if shard else []
-        return shlex.join(["attnbench", kind, self.config, *self.overrides, *flags])
+    def command(self, kind: Kind, shard: Shard | None = None, out: Path | None = None) -> str:
+        words = ["attnbench", kind, *([self.config] if self.config else []), *self.overrides]
+        words += ["--shard", f"{shard.index}/{shard.count}"] if shard else []
+        words += ["--out", str(out)] if out else []
+        return shlex.join([*words, "--", *self.script] if self.script else words)
 
 
 class Results(Record):
@@ -304,6 +323,9 @@ class Results(Record):
     scaled_down: bool = False
     shard: Shard | None = None
     peaks: dict[str, Peak] = {}  # by `peak_key`
+    folder: str | None = None  # of a script's run, as it was named, for the command that trains with the winner
+    files_made: list[str] = []  # by a script while it was ranked
+    left_out: dict[str, str] = {}  # backends that a script would have got by default, each with why it has no row
     cells: list[Cell]
 
 

@@ -31,7 +31,7 @@ def summarise(results: Results) -> None:
 
 def _add_attention_ratios(cells: list[Cell]) -> None:
     ms_a_token = {
-        cell.id: cell.profile.attention_ms * cell.metrics.it_per_s / cell.metrics.tokens_per_s
+        cell.id: cell.profile.attention_ms * cell.metrics.it_per_s / cell.metrics.speed
         for cell in cells
         if cell.metrics and cell.profile and cell.profile.attention_ms
     }
@@ -45,16 +45,16 @@ def _add_scaling_efficiency(cells: list[Cell]) -> None:
         alone = next((c.metrics for c in twins if c.config.devices == 1 and c.config.strategy == "ddp"), None)
         for cell in twins:
             if alone and cell.metrics and cell.config.devices > 1:
-                cell.metrics.scaling_efficiency = cell.metrics.tokens_per_s / alone.tokens_per_s / cell.config.devices
+                cell.metrics.scaling_efficiency = cell.metrics.speed / alone.speed / cell.config.devices
 
 
 def _add_break_even_steps(cells: list[Cell]) -> None:
     for twins in partition(cells, lambda cell: cell.config.model_dump_json(exclude={"compile"})).values():
         eager = next((cell.metrics for cell in twins if not cell.config.compile.enabled), None)
         for cell in twins:
-            if cell.compile and cell.metrics and eager:
+            if cell.compile and cell.metrics and eager and not cell.config.script:
                 # In tokens, since `batch_size: max` can give the two different steps.
-                gain = (cell.metrics.tokens_per_s / eager.tokens_per_s - 1) / cell.metrics.it_per_s
+                gain = (cell.metrics.speed / eager.speed - 1) / cell.metrics.it_per_s
                 cell.compile.break_even_steps = max(1.0, cell.compile.seconds / gain) if gain > 0 else None
 
 
@@ -70,7 +70,7 @@ def _metrics(cell: Cell, peak: Peak | None, threads: int | None) -> Metrics:
     return Metrics(
         it_per_s=it_per_s,
         it_per_s_ci=interval,
-        tokens_per_s=geometric_mean(speeds(cell)),
+        tokens_per_s=geometric_mean(speeds(cell)) if cell.trials[0].tokens else None,
         step_ms=1000 / it_per_s,
         step_ms_percentiles=StepTimes(p50=cuts[49], p90=cuts[89], p99=cuts[98]),
         peak_memory_bytes=memory.peak_bytes if memory else None,

@@ -16,8 +16,9 @@ from attnbench.results import store
 from attnbench.results.record import Cell, Environment, Invocation, Kind, Results, Shard
 from attnbench.results.shards import cells_of_shard
 from attnbench.runner.resume import setup_changes, source_digests
+from attnbench.script.start import MadeFiles
 
-_OURS = {store.FILE_NAME, partial_name(store.FILE_NAME), ".lock", "cache", "logs", "traces"}
+_OURS = {store.FILE_NAME, partial_name(store.FILE_NAME), ".lock", "cache", "logs", "traces", *MadeFiles.NAMES}
 _MIN_FREE_BYTES = 64 << 20
 
 
@@ -76,6 +77,9 @@ class RunFolder:
             hint = ", where train.resume can name a checkpoint of this one" if stored.kind == "fit" else ""
             raise InputError(f"cannot resume {self.path}: {'; '.join(changes)}. Use a new --out folder{hint}")
         stored.measure = fresh.measure
+        scripts = {cell.id: cell.config for cell in fresh.cells if cell.config.script}
+        for cell in stored.cells:
+            cell.config = scripts.get(cell.id, cell.config)  # `may_write` is no part of a cell's id
         return stored
 
     def tidy(self, finished: bool) -> None:
@@ -111,7 +115,8 @@ def invocation_of(experiment: Experiment) -> Invocation | None:
     """Record the command's arguments. A config that was given as a dict has none."""
     if isinstance(experiment.source, Mapping):
         return None
-    return Invocation(config=str(experiment.source), overrides=experiment.overrides)
+    config = None if experiment.source is None else str(experiment.source)
+    return Invocation(config=config, overrides=experiment.overrides, script=experiment.command)
 
 
 def _call_of(experiment: Experiment) -> str:

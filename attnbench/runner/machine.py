@@ -55,7 +55,11 @@ def refusals(found: Survey, cells: list[PlannedCell], progress: Progress) -> dic
     """Ask which cells would be refused, and give each one's failure by its id."""
     used = found.gpus[:1] if any(cell.config.is_intercepted for cell in cells) else []
     with locked(used, progress), tempfile.TemporaryDirectory() as scratch:
-        jobs = [CellJob(Task.REFUSAL, found.workplace(Path(scratch)), cell.id, cell.config.smallest) for cell in cells]
+        workplace = found.workplace(Path(scratch))
+        jobs = [
+            CellJob(Task.LOAD_BACKEND if cell.config.script else Task.REFUSAL, workplace, cell.id, cell.config.smallest)
+            for cell in cells
+        ]
 
         def start(job: Job) -> Child:
             return Child(job, Path(scratch) / "log", found.plan.settings.measure.timeout)

@@ -1,6 +1,7 @@
 """Checks and compiles the cells, side by side."""
 
 import shutil
+from collections.abc import Callable
 
 from attnbench.results.record import Cell
 from attnbench.runner.batch_size import size_cells
@@ -25,17 +26,26 @@ def prepare_cells(run: RunState, cells: list[Cell]) -> None:
     # Autotuning times kernels, and would keep whichever ran while the neighbours happened to be quiet.
     tuning = [cell for cell in cells if _autotunes(cell)]
     waiting = sorted((cell for cell in cells if not _autotunes(cell)), key=lambda cell: not cell.config.compile.enabled)
-    width = capacity()
-    tuned_in_company: list[Cell] = []
+
+    def job(cell: Cell) -> CellJob:
+        return CellJob(Task.PREPARE, run.workplace, cell.id, cell.sized_config)
+
+    tuned_in_company = prepare_side_by_side(run, waiting, job)
+    _prepare(run, tuning, job, 1)
+    if tuned_in_company:
+        _tune_again(run, tuned_in_company)
+
+
+def prepare_side_by_side(run: RunState, waiting: list[Cell], job: Callable[[Cell], CellJob]) -> list[Cell]:
+    """Return the cells that chose kernels by timing them while others were running."""
+    width, tuned_in_company = capacity(), []
     while waiting:
         width = min(width, len(waiting))
-        waiting, tuned = _prepare(run, waiting, width)
+        waiting, tuned = _prepare(run, waiting, job, width)
         if width > 1:
             tuned_in_company += tuned
         width = max(1, width // 4)
-    _prepare(run, tuning, 1)
-    if tuned_in_company:
-        _tune_again(run, tuned_in_company)
+    return tuned_in_company
 
 
 def _tune_again(run: RunState, cells: list[Cell]) -> None:
@@ -60,18 +70,18 @@ def _autotunes(cell: Cell) -> bool:
     return settings.mode == "max-autotune" or any(settings.options.get(name) for name in _TUNING_OPTIONS)
 
 
-def _prepare(run: RunState, cells: list[Cell], width: int) -> tuple[list[Cell], list[Cell]]:
+def _prepare(
+    run: RunState, cells: list[Cell], job_for: Callable[[Cell], CellJob], width: int
+) -> tuple[list[Cell], list[Cell]]:
     """Return the cells to try again in less company, and those that chose kernels by timing them."""
     by_id, crowded, tuned = {cell.id: cell for cell in cells}, [], []
-    for job, answer in answers(
-        [CellJob(Task.PREPARE, run.workplace, cell.id, cell.sized_config) for cell in cells], run.start, width
-    ):
+    for job, answer in answers(map(job_for, cells), run.start, width):
         cell = by_id[job.id]
         if not isinstance(answer, Failed):
             cell.check, cell.compile = answer.check, cell.compile or answer.compile  # the first was the cold one
             cell.copies, cell.remarks = answer.copies, answer.remarks
             cell.add_notes(answer.notes)
-            cell.batch, cell.footprint = answer.batch, answer.footprint
+            cell.batch, cell.footprint, cell.call_to_write = answer.batch, answer.footprint, answer.call_to_write
             cell.rivals, cell.not_swapped, cell.left_out = answer.rivals, answer.not_swapped, answer.left_out
             if answer.tuned:
                 tuned.append(cell)

@@ -3,28 +3,40 @@
 import ast
 import hashlib
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 import attnbench
 from attnbench.config.experiment import RunPlan
+from attnbench.config.schema import CellConfig
 from attnbench.config.workloads import split_function
 from attnbench.results.record import Results
 
 
 def source_digests(plan: RunPlan) -> dict[str, str]:
     package = Path(attnbench.__file__).parent
-    measuring = ("attention", "models", "data", "workloads", "loop", "verify", "timing", "profiling", "fit")
+    measuring = ("attention", "models", "data", "workloads", "loop", "verify", "timing", "profiling", "fit", "script")
     contents = {
         "attnbench": [file.read_bytes() for part in measuring for file in sorted((package / part).rglob("*.py"))]
     }
     names = {part.name for cell in plan.cells for part in (cell.config.model, cell.config.data) if part}
     files = [*plan.settings.plugins, *(parts[0] for name in names if (parts := split_function(name)))]
+    files += [file for cell in plan.cells for file in _files_in_command(cell.config)]
     contents |= {str(file): [file.read_bytes()] for file in _with_local_imports(files)}
     for path in {Path(cell.config.data.path) for cell in plan.cells if cell.config.data.path}:
         # Data can be too large to read.
         data = [file for file in (path, *sorted(path.rglob("*"))) if file.is_file()]
         contents[str(path)] = [f"{file} {file.stat().st_size} {file.stat().st_mtime_ns}".encode() for file in data]
     return {name: hashlib.sha256(b"\0".join(parts)).hexdigest()[:12] for name, parts in contents.items()}
+
+
+def _files_in_command(config: CellConfig) -> list[str]:
+    """A script's code and its settings, as far as its command names them."""
+    words = config.script.filled(config.vars) if config.script else []
+    names = [word.rpartition("=")[2] for word in words if word.endswith((".py", ".sh", ".yaml", ".yml", ".toml"))]
+    for module in (word.replace(".", "/") for flag, word in pairwise(words) if flag == "-m"):
+        names += [f"{module}.py", f"{module}/__main__.py"]
+    return [str(Path(config.script.directory, name)) for name in names if config.script]
 
 
 def _with_local_imports(files: list[str]) -> set[Path]:
@@ -64,7 +76,10 @@ def setup_changes(stored: Results, fresh: Results) -> list[str]:
     elif (old.device, old.driver) != (new.device, new.driver):
         changes.append(f"it ran on another device or driver ({old.device.name}, {old.device.uuid or old.device.type})")
     limits = {"timeout", "budget"}
-    cells = [{(cell.id, cell.baseline) for cell in results.cells} for results in (stored, fresh)]
+    kept = {cell.id for cell in stored.cells}  # a script's default rows are dropped where they cannot run
+    cells = [
+        {(c.id, c.baseline) for c in results.cells if c.id in kept or not c.by_default} for results in (stored, fresh)
+    ]
     if (
         stored.kind != fresh.kind
         or cells[0] != cells[1]

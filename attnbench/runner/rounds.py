@@ -69,7 +69,7 @@ class Rounds:
                     run.progress.note(f"Repeating a trial: {outcome[0].noise}")
                     yield cell
                 else:
-                    self._keep(cell, *outcome)
+                    run.keep(cell, *outcome)
 
     def _job(self, cell: Cell, number: int) -> TrialJob:
         run, measure = self.run, self.run.results.measure
@@ -95,20 +95,6 @@ class Rounds:
         elif any(heat):
             trial.noise = "the GPU slowed down because of its temperature"
         return trial, profiled
-
-    def _keep(self, cell: Cell, trial: Trial, profiled: Profiled | Failed | None) -> None:
-        if isinstance(profiled, Failed):
-            cell.notes.append(f"{cell.config.attention} has no profile: {profiled.reason}")
-        elif profiled:
-            cell.kernels, cell.kernel_family, cell.profile = profiled.kernels, profiled.family, profiled.profile
-            if cell.compile and cell.config.compile.cuda_graphs and cell.profile.launches:
-                cell.compile.cuda_graphs = profiled.cuda_graphs
-            trial.memory = trial.memory or profiled.memory
-            cell.add_notes([profiled.note] if profiled.note else [])
-        cell.trials.append(trial)
-        cell.status, cell.reason = "ok", None
-        self.run.save()
-        self.run.progress.finished(cell, f"{trial.it_per_s:.4g} it/s")
 
 
 def _is_alive(cell: Cell) -> bool:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from attnbench.config.experiment import Experiment
 from attnbench.config.schema import FIT_KEYS
@@ -17,6 +18,7 @@ from attnbench.runner.gpu_lock import locked
 from attnbench.runner.machine import survey
 from attnbench.runner.preparation import prepare_cells
 from attnbench.runner.rounds import Rounds
+from attnbench.runner.scripts import measure_scripts
 from attnbench.runner.state import RunState
 from attnbench.workers.child import answers, ask, capacity
 from attnbench.workers.messages import CellJob, Failed, Task
@@ -26,8 +28,10 @@ def run_experiment(
     experiment: Experiment, folder: RunFolder, progress: Progress, shard: Shard | None = None
 ) -> Results:
     with opened_run(experiment, folder, progress, shard=shard) as (run, gpus):
-        run.save()
         results = run.results
+        if any(cell.config.script for cell in results.cells):
+            measure_scripts(run, gpus)
+        run.save()
         if for_fit := {
             key for c in results.cells for key in c.config.train.model_dump(exclude_defaults=True) if key in FIT_KEYS
         }:
@@ -53,6 +57,9 @@ def opened_run(
         found = survey(experiment)
         results = folder.resumed(new_results(kind, experiment, found.plan, found.environment, shard))
         run = RunState(results, folder, found.workplace(folder.cache), progress)
+        if scripts := [cell.config.script for cell in results.cells if cell.config.script]:
+            here = all(Path(script.directory) == Path.cwd() for script in scripts)
+            results.folder = str(folder.path if here else folder.path.resolve())
         progress.planned(results.cells)
         try:
             with _gpus_to_ourselves(run, found.gpus) as gpus:
@@ -86,7 +93,7 @@ def _gpus_to_ourselves(run: RunState, uuids: list[str]) -> Iterator[Gpus | None]
 
 
 def _measure(run: RunState, gpu: Gpus | None) -> None:
-    cells, settings = run.results.cells, run.results.measure
+    cells, settings = [cell for cell in run.results.cells if not cell.config.script], run.results.measure
     rounds = Rounds(run, gpu)
     unprepared = [cell for cell in cells if cell.status == "pending" and not cell.check]
     # On a budget, a few at a time get their first trial, so that preparing cannot use it all up.
@@ -109,7 +116,7 @@ def _measure(run: RunState, gpu: Gpus | None) -> None:
 
 def find_peaks(run: RunState) -> None:
     for cell in run.results.cells:
-        if cell.check and (key := peak_key(cell.config)) not in run.results.peaks:
+        if cell.check and not cell.config.script and (key := peak_key(cell.config)) not in run.results.peaks:
             job = CellJob(Task.PEAK_FLOPS, run.workplace, cell.id, cell.sized_config)
             peak = ask(job, run.folder.logs / "peak.log", Peak, max(60, run.results.measure.timeout))
             if isinstance(peak, Failed):

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from attnbench.report.progress import Progress
 from attnbench.results import store
-from attnbench.results.record import Cell, Results
+from attnbench.results.record import Cell, Results, Trial
 from attnbench.results.summary import summarise
 from attnbench.runner.folder import RunFolder
 from attnbench.workers.child import Child, Team
-from attnbench.workers.messages import CellJob, Failed, Job, TrainingJob, Workplace
+from attnbench.workers.messages import CellJob, Failed, Job, Profiled, TrainingJob, Workplace
 
 
 @dataclass
@@ -32,12 +32,26 @@ class RunState:
             return Team(job, file, timeout)
         return Child(job, file, timeout)
 
-    def fail(self, cell: Cell, failure: Failed) -> None:
+    def fail(self, cell: Cell, failure: Failed, log: str | None = None) -> None:
         cell.status, cell.reason = failure.status, failure.reason
         if failure.status in ("crashed", "compile_failed"):
-            cell.reason += f". See logs/{cell.id}.log"
+            cell.reason += f". See logs/{log or f'{cell.id}.log'}"
         self.save()
         self.progress.finished(cell, failure.status)
+
+    def keep(self, cell: Cell, trial: Trial, profiled: Profiled | Failed | None) -> None:
+        if isinstance(profiled, Failed):
+            cell.notes.append(f"{cell.config.attention} has no profile: {profiled.reason}")
+        elif profiled:
+            cell.kernels, cell.kernel_family, cell.profile = profiled.kernels, profiled.family, profiled.profile
+            if cell.compile and cell.config.compile.cuda_graphs and cell.profile.launches:
+                cell.compile.cuda_graphs = profiled.cuda_graphs
+            trial.memory = trial.memory or profiled.memory
+            cell.add_notes([profiled.note] if profiled.note else [])
+        cell.trials.append(trial)
+        cell.status, cell.reason = "ok", None
+        self.save()
+        self.progress.finished(cell, f"{trial.it_per_s:.4g} it/s")
 
     def save(self) -> None:
         summarise(self.results)

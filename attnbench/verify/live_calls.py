@@ -1,7 +1,6 @@
 """Each attention call against the oracle, on the very tensors that the model hands it."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +14,6 @@ from attnbench.attention.check.tolerance import GRADIENT_FACTOR, OUTPUT_FACTOR, 
 from attnbench.attention.layout.order import Order
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Problem
-from attnbench.workloads.model import ModelWorkload
 
 
 class Watching(Backend):
@@ -52,7 +50,7 @@ class Watching(Backend):
         return output  # type: ignore[no-any-return]
 
 
-class _Compared(Watching):
+class Compared(Watching):
     """Its plans hold the backend's plan, and those of the truth and of the plain formula."""
 
     def __init__(self, backend: Backend) -> None:
@@ -61,6 +59,7 @@ class _Compared(Watching):
         self.shares: dict[tuple[str, int], float] = {}
 
     def plan(self, problem: Problem, lengths: Lengths) -> Plan:
+        problem = replace(problem, pattern=replace(problem.pattern, dropout=0.0))
         plan = super().plan(problem, lengths)
         oracles = (Oracle(), Oracle(dtype=None), Oracle(hold_normaliser=True))
         return replace(plan, state=[*plan.state, [oracle.plan(problem, lengths) for oracle in oracles]])
@@ -110,14 +109,12 @@ class _Compared(Watching):
         factor = OUTPUT_FACTOR if name == OUTPUT else GRADIENT_FACTOR
         self.shares[name, number] = error / (factor * plain_error + epsilon(dtype))
 
-
-def check_live_calls(workload: ModelWorkload, backend: Backend, step: Callable[[], object]) -> float:
-    """Return the largest error in an uncompiled `step` as a share of its tolerance, or raise WrongError."""
-    workload.use(compared := _Compared(backend))
-    with workload.uncompiled():
-        step()
-    for (name, number), share in compared.shares.items():
-        if not share <= 1:
-            error = f"is off by {times(share)} the tolerance" if math.isfinite(share) else "is missing or not finite"
-            raise WrongError(f"in the model, {name} of attention call {number} {error}")
-    return max(compared.shares.values())
+    def largest_share(self) -> float:
+        """Return the largest error so far as a share of its tolerance, or raise WrongError."""
+        for (name, number), share in self.shares.items():
+            if not share <= 1:
+                error = (
+                    f"is off by {times(share)} the tolerance" if math.isfinite(share) else "is missing or not finite"
+                )
+                raise WrongError(f"{name} of attention call {number} {error}")
+        return max(self.shares.values())

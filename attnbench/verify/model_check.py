@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from attnbench.attention.backend import Backend, Plan
-from attnbench.attention.check.case import WrongError
+from attnbench.attention.check.case import WrongError, circumstances
 from attnbench.attention.check.oracle import Oracle
 from attnbench.attention.check.tolerance import epsilon, times
 from attnbench.data.batch import Batch
@@ -21,7 +21,7 @@ from attnbench.errors import InputError
 from attnbench.loop.precision import PRECISIONS
 from attnbench.loop.random_state import random_state
 from attnbench.models.fast.loss import plain_loss
-from attnbench.verify.live_calls import Watching, check_live_calls
+from attnbench.verify.live_calls import Compared, Watching
 from attnbench.workloads.base import AsIs
 from attnbench.workloads.model import ModelWorkload
 
@@ -217,3 +217,12 @@ def in_fp32(workload: ModelWorkload) -> Iterator[None]:
         workload.precision = precision
         workload.module.to(precision.weights)
         torch.set_float32_matmul_precision(matmuls)
+
+
+def check_live_calls(workload: ModelWorkload, backend: Backend, step: Callable[[], object]) -> float:
+    """Return the largest error in an uncompiled `step` as a share of its tolerance, or raise WrongError."""
+    workload.use(compared := Compared(backend))
+    with workload.uncompiled():
+        step()
+    with circumstances("in the model"):
+        return compared.largest_share()

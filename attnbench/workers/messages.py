@@ -41,6 +41,8 @@ class Task(StrEnum):
     SIZE = "timing.sizing:peak_bytes"
     PEAK_FLOPS = "timing.trial:find_peak_flops"
     PREPARE = "verify.prepare:prepare"
+    LOAD_BACKEND = "verify.script:try_loading"
+    PREPARE_SCRIPT = "verify.script:prepare"
     TUNE_AGAIN = "verify.prepare:tune_again"
     TRIAL = "timing.trial:run_trial"
     FIT = "fit.train:train"
@@ -62,6 +64,11 @@ class BackendsJob(Job):
 class CellJob(Job):
     id: str
     config: CellConfig
+
+
+@dataclass(frozen=True)
+class ScriptJob(CellJob):
+    recording: Path  # the folder of what the script's first start recorded
 
 
 @dataclass(frozen=True)
@@ -118,11 +125,12 @@ class Prepared:
     remarks: list[Remark]
     notes: list[str]
     batch: str | None
-    footprint: Footprint  # an estimate
+    footprint: Footprint | None  # an estimate
     tuned: bool  # whether it chose among kernels by timing them
     rivals: dict[str, list[str]]
     not_swapped: list[CodeEvent] = field(default_factory=list)
     left_out: str | None = None
+    call_to_write: str | None = None
 
 
 @dataclass(frozen=True)

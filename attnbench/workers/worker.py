@@ -52,7 +52,7 @@ def work(connection: Connection) -> None:
         connection.send(_answer(envelope.job, connection))
     except (Exception, SystemExit) as error:
         traceback.print_exc()
-        connection.send(_failure(error))
+        connection.send(failure_of(error))
 
 
 def _answer(job: jobs.Job, connection: Connection) -> object:
@@ -68,7 +68,7 @@ def _function(task: jobs.Task) -> Any:
     return getattr(import_module(f"attnbench.{module}"), name)
 
 
-def _failure(error: BaseException) -> jobs.Failed | jobs.BadInput:
+def failure_of(error: BaseException) -> jobs.Failed | jobs.BadInput:
     if isinstance(error, InputError):
         return jobs.BadInput(error.message, error.key)
     if isinstance(error, UnavailableError):

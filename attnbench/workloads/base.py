@@ -14,9 +14,9 @@ from attnbench.attention.catalog import AS_IS
 from attnbench.attention.problem import Call, Problem
 from attnbench.attention.registry import get_backend, is_taken_by_a_plugin
 from attnbench.config.schema import CellConfig
-from attnbench.loop.distributed import Ranks
 from attnbench.loop.feed import Served
 from attnbench.loop.precision import PRECISIONS
+from attnbench.loop.ranks import Ranks
 from attnbench.results.record import CodeEvent
 
 
@@ -24,8 +24,8 @@ from attnbench.results.record import CodeEvent
 class Work:
     """What some steps got done on this rank."""
 
-    tokens: int  # real ones
-    slots: int  # with padding
+    tokens: int | None  # real ones
+    slots: int | None  # with padding
     flops: float | None = None
     data_seconds: float = 0.0  # spent in the loader
 
@@ -92,7 +92,15 @@ class Workload(ABC):
         """List the calls of the batches to check again after a window."""
         return {"last": self.attention_calls()}
 
+    def steps_apart(self, steps: int) -> set[int]:
+        """Give the places, among the latest steps, of those that also did something else than train."""
+        return set()
+
     def unswapped(self) -> list[Unswapped]:
+        return []
+
+    def own_attention(self) -> list[tuple[Callable[[], Callable[[], None]], int]]:
+        """Where no backend gets its calls: what makes a step of each kind of call alone, and how many a pass has."""
         return []
 
     def open_batches(self, seed: int) -> Callable[[], None]:

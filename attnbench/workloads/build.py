@@ -10,7 +10,7 @@ from attnbench.attention.backend import Backend, UnavailableError
 from attnbench.config.schema import CellConfig
 from attnbench.config.workloads import HfSettings, OwnSettings
 from attnbench.loop.compile import allow_warm_starts
-from attnbench.loop.distributed import Ranks
+from attnbench.loop.ranks import Ranks
 from attnbench.workers.messages import CellJob, Task, TrainingJob
 from attnbench.workloads.built import BuiltWorkload
 from attnbench.workloads.builtin import BuiltInWorkload

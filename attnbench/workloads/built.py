@@ -16,8 +16,8 @@ from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Call, Problem
 from attnbench.config.schema import CellConfig
 from attnbench.data.batch import Batch, Batches, Split
-from attnbench.loop.distributed import Ranks
 from attnbench.loop.feed import Feed, Served
+from attnbench.loop.ranks import Ranks
 from attnbench.workloads.base import Work, Workload
 
 _BATCHES_FOR_A_TYPICAL_ONE = 9

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -31,13 +32,14 @@ class _Scores:
 class UnswappedSearch(TorchDispatchMode):
     """It follows each batched product of two activations through a softmax and into a second product.
 
-    It runs in a recording pass, where no backend computes anything, so any attention operator is someone else's.
+    It runs in a recording pass, so any attention operator that no stand-in has called is someone else's.
     """
 
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self.paused = False  # inside a stand-in
         self._scores: Any = WeakIdKeyDictionary()
         self._found: Counter[tuple[str, str, Any]] = Counter()
 
@@ -54,6 +56,8 @@ class UnswappedSearch(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), func.name().partition(".")[0]
         tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
+        if torch._C._current_graph_task_id() >= 0 or self.paused:
+            return result
         if _LIBRARY_CALL.search(name):
             self._found[calling_line(), f"a call to {name.removeprefix('aten::_')}", None] += 1
         elif name in _PRODUCTS:

@@ -24,7 +24,7 @@ from attnbench.data.batch import Batch, Batches, Converted, Split
 from attnbench.data.sources import token_batches
 from attnbench.data.tokens import Objective
 from attnbench.errors import InputError
-from attnbench.loop.distributed import Ranks
+from attnbench.loop.ranks import Ranks
 from attnbench.user_code import call_with, function_named
 from attnbench.workloads.hf.batches import for_text
 from attnbench.workloads.intercepted import InterceptedWorkload

@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from attnbench.report.advice import fit_commands
+from attnbench.report.advice import next_steps
 from attnbench.results.ranking import standings
 from attnbench.results.record import Invocation
 from tests.helpers import cells_of
@@ -37,7 +37,7 @@ def test_the_fit_command_names_exactly_the_winner(command):
             cell.trials = []
             add_trial(cell, 1000 if cell is winner else 1)
         assert standings(results.cells, 1)[winner.group].best is winner
-        arguments = shlex.split(fit_commands(results)[winner.group])[2:]
+        arguments = shlex.split(next_steps(results)[winner.group][0][1])[2:]
         assert [cell.id for cell in cells_of(*arguments, device="cuda")] == [winner.id], arguments
 
 

@@ -11,7 +11,8 @@ CARD = Device(type="cuda", name="Test card", memory_bytes=80 << 30, capability=(
 
 def planned(config, *overrides):
     """Checked cells without trials. Any backend name will do."""
-    source = config if isinstance(config, str) else {"model": "gpt2", "plugins": [__file__]} | config
+    model = {} if "script" in config else {"model": "gpt2"}
+    source = config if isinstance(config, str) else {"plugins": [__file__]} | model | config
     plan = Experiment(source, overrides).plan(Machine("cuda", "bf16-mixed", [], all_backends_known=False))
     check = Check(operator=0.3, model=0.2)
     return Results(

@@ -16,8 +16,7 @@ from attnbench.fit import checkpoint
 from attnbench.report.table import tables
 from attnbench.timing.timer import Clock
 from attnbench.user_code import function_named, run_file
-from attnbench.verify.live_calls import check_live_calls
-from attnbench.verify.model_check import candidate_of, check_model, gradients, nudge_zeros
+from attnbench.verify.model_check import candidate_of, check_live_calls, check_model, gradients, nudge_zeros
 from attnbench.verify.prepare import prepare_workload
 from tests.helpers import CPU, FAULTS, by_backend, cells_of, tiny_fit, tiny_run, workload_of
 from tests.results.made_up import timed

@@ -66,7 +66,7 @@ def _axes(chart: Chart, x: str, y: str, *, log_x: bool = False, from_zero: bool 
 
 def _style(cell: Cell, looks: Looks) -> dict[str, Any]:
     look = looks[cell.config.attention]
-    return {"color": look.colour, "marker": look.marker, "mfc": look.colour if cell.config.compile.enabled else "white"}
+    return {"color": look.colour, "marker": look.marker, "mfc": look.colour if cell.is_compiled else "white"}
 
 
 def _label(text: str) -> str:
@@ -78,13 +78,13 @@ def speed_against_memory(table: Table, looks: Looks) -> Chart | None:
     if len(points) < 2:
         return None
     chart, named = Chart("Speed against memory. Hollow marks are eager, filled ones compiled."), set()
-    with _axes(chart, "peak memory, GiB", "tokens/s") as axes:
+    with _axes(chart, "peak memory, GiB", "tokens/s" if points[0][1].tokens_per_s else "it/s") as axes:
         for cell, metrics in points:
             name = cell.config.attention
             label = None if name in named else _label(name)
             axes.plot(
                 (metrics.peak_memory_bytes or 0) / 2**30,
-                metrics.tokens_per_s,
+                metrics.speed,
                 ls="",
                 ms=7,
                 label=label,

@@ -10,7 +10,7 @@ import yaml
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from attnbench.report import explanations
-from attnbench.report.advice import fit_commands, recommendations, run_notes
+from attnbench.report.advice import next_steps, recommendations, run_notes
 from attnbench.report.commands import training_grid
 from attnbench.report.html import charts
 from attnbench.report.html.palette import Look, looks
@@ -47,7 +47,7 @@ def render(runs: list[Results]) -> str:
 
 def _run(name: str, results: Results, backends: dict[str, Look]) -> dict[str, Any]:
     ranked = tables(results)
-    advice, commands = recommendations(results, ranked), fit_commands(results)
+    advice, commands = recommendations(results, ranked), next_steps(results)
     curves = list(islice(charts.curves(results, backends), _CURVES + 1))
     findings = [[each.finding.kind, each.label, f"{each.finding.message}."] for each in explanations.findings(results)]
     failures = [
@@ -63,7 +63,7 @@ def _run(name: str, results: Results, backends: dict[str, Look]) -> dict[str, An
             {
                 "table": table,
                 "advice": advice[table.group],
-                "command": commands.get(table.group),
+                "next_steps": commands[table.group],
                 "rows": [_row(row, table) for row in table.rows if row.figures],
                 "profile": explanations.profile_grid(table),
                 "charts": [chart for draw in pictures if (chart := draw(table, backends))],
@@ -93,7 +93,7 @@ def _row(row: Row, table: Table) -> dict[str, Any]:
     metrics = row.cell.metrics
     assert metrics
     low, high = (x / metrics.it_per_s for x in metrics.it_per_s_ci or (metrics.it_per_s,) * 2)
-    speed = 90 * metrics.tokens_per_s / table.fastest
+    speed = 90 * metrics.speed / table.fastest
     parts = metrics.memory_split_bytes or {}
     return {
         "row": row,

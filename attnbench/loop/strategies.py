@@ -1,0 +1,44 @@
+"""Lightning's strategies, for the processes that train one cell together."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
+from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
+from torch import nn
+
+from attnbench.config.schema import CellConfig
+from attnbench.workers.launchers import Rank
+
+
+def trainer_options(
+    rank: Rank, config: CellConfig, device: torch.device, blocks: Callable[[], Sequence[nn.Module]]
+) -> dict[str, Any]:
+    first = (device.index or 0) - rank.local
+    options: dict[str, Any] = {
+        "accelerator": device.type,
+        "devices": list(range(first, first + config.devices)) if device.type == "cuda" else config.devices,
+        "num_nodes": rank.count // config.devices,
+        "plugins": [_environment(rank)],
+    }
+    if config.strategy == "fsdp":
+        kinds: Any = {type(block) for block in blocks()}
+        options["strategy"] = FSDPStrategy(auto_wrap_policy=kinds)
+    elif rank.count > 1:
+        options["strategy"] = DDPStrategy(gradient_as_bucket_view=True, broadcast_buffers=False)
+    return options
+
+
+def _environment(rank: Rank) -> Any:
+    if rank.launcher == "torchrun":
+        return TorchElasticEnvironment()
+    if rank.launcher == "slurm":
+        return SLURMEnvironment(auto_requeue=False)
+    # With LOCAL_RANK set, Lightning starts no processes of its own. Nor does it take a Slurm job's tasks for ranks.
+    os.environ.update(LOCAL_RANK=str(rank.local), NODE_RANK="0", GROUP_RANK="0", MASTER_ADDR="127.0.0.1")
+    os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
+    if rank.port:
+        os.environ["MASTER_PORT"] = str(rank.port)
+    return LightningEnvironment()

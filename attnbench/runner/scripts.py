@@ -1,0 +1,246 @@
+"""Ranks scripts. A script takes long to start, so one start records its calls, and each later one is a whole round."""
+
+import random
+from contextlib import ExitStack
+from pathlib import Path
+
+from attnbench import numbers
+from attnbench.errors import InputError
+from attnbench.nvml import Gpus
+from attnbench.report.advice import made_files_note
+from attnbench.results.ranking import next_round, partition
+from attnbench.results.record import Cell
+from attnbench.runner.gpu_lock import locked
+from attnbench.runner.preparation import prepare_side_by_side
+from attnbench.runner.state import RunState
+from attnbench.script.messages import NO_OPTIMIZER, Began, Ended, Raised, Recorded, RoundOrders, Timed, Turn
+from attnbench.script.start import MadeFiles, Start
+from attnbench.workers.messages import Failed, ScriptJob, Task
+
+
+class _ScriptFailedError(InputError):
+    """The script does not train as it is. In a sweep, that costs only the rows of this command."""
+
+    def __init__(self, failure: Failed, last_lines: list[str]) -> None:
+        super().__init__(failure.reason, details=last_lines)
+        self.failure = failure
+
+
+def measure_scripts(run: RunState, gpus: Gpus | None) -> None:
+    results, made = run.results, MadeFiles(run.folder.path.resolve())
+    made.forget_what_changed_since()
+    by_command = partition((cell for cell in results.cells if cell.config.script), _command_of)
+    scripts = {
+        key: _Script(run, number, cells, made, gpus) for number, (key, cells) in enumerate(by_command.items(), 1)
+    }
+    try:
+        with ExitStack() as more_gpus:
+            _prepare(run, [script for script in scripts.values() if script.has_work()], more_gpus)
+            while not run.out_of_time and (due := _due(run)):
+                for key, cells in partition(due, _command_of).items():
+                    scripts[key].time(cells)
+    except BaseException:
+        if files := made.files():
+            run.progress.note(made_files_note(list(map(_from_here, files))))
+        raise
+    results.files_made = list(map(_from_here, made.files()))
+    run.save()
+
+
+def _command_of(cell: Cell) -> str:
+    return cell.config.model_dump_json(include={"script", "vars", "env"})
+
+
+def _due(run: RunState) -> list[Cell]:
+    return [cell for cell in next_round(run.results.cells, run.results.measure.trials) if cell.config.script]
+
+
+def _from_here(file: Path) -> str:
+    return str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file)
+
+
+def _prepare(run: RunState, scripts: list["_Script"], held: ExitStack) -> None:
+    failures, used = [], {run.results.environment.device.uuid}
+    for script in scripts:
+        try:
+            gpus = set(script.record().gpus)
+        except _ScriptFailedError as error:
+            failures.append((script, error))
+            continue
+        held.enter_context(locked(gpus - used, run.progress))
+        used |= gpus
+        script.check()
+    if failures and sum(len(script.cells) for script, _ in failures) == len(run.results.cells):
+        raise failures[0][1]
+    for script, error in failures:
+        for cell in script.cells:
+            if cell.by_default and not cell.trials:
+                run.results.cells.remove(cell)
+            else:
+                script.fail(cell, error.failure)
+
+
+class _Script:
+    """One command, with the cells that differ only in their backend."""
+
+    def __init__(self, run: RunState, number: int, cells: list[Cell], made: MadeFiles, gpus: Gpus | None) -> None:
+        self.run, self.cells, self.made, self.gpus = run, cells, made, gpus
+        self.config, self.measure = cells[0].config, run.results.measure
+        self.cache, self.log = run.folder.cache / f"script-{number}", run.folder.logs / f"script-{number}.log"
+        self._order = random.sample([cell.id for cell in cells], len(cells))
+        self._width = len(cells)  # how many windows one start has room for
+
+    def has_work(self) -> bool:
+        alive = [cell for cell in self.cells if cell.status in ("ok", "pending")]
+        unfinished = any(cell.status == "pending" for cell in self.run.results.cells) or _due(self.run)
+        return bool(unfinished) and any(len(cell.trials) < self.measure.trials for cell in alive)
+
+    def fail(self, cell: Cell, failure: Failed) -> None:
+        self.run.fail(cell, failure, self.log.name)
+
+    def record(self) -> Recorded:
+        self.run.progress.stage("Recording the script's calls")
+        raised, ends = None, []
+        with Start(self.config, self.cache, self.log, self.made) as start:
+            for event in start.events(self.measure.timeout):
+                if isinstance(event, Recorded):
+                    self._require_this_machine(event)
+                    return event
+                if isinstance(event, Raised):
+                    raised = event
+                    break
+                if isinstance(event, Ended):
+                    ends.append(event)
+        raise _ScriptFailedError(self._why_not_recorded(start, raised, ends), start.last_lines())
+
+    def _why_not_recorded(self, start: Start, raised: Raised | None, ends: list[Ended]) -> Failed:
+        if start.timed_out:
+            waited = f"the script did not get through its first steps in {self.measure.timeout:g} s"
+            return Failed("timeout", f"{waited}. If it is only slow, raise measure.timeout")
+        if raised:
+            hint = ". Its first steps are recorded uncompiled, so try a smaller batch" if raised.status == "oom" else ""
+            return Failed(raised.status, f"the script fails as it is: {raised.reason}{hint}")
+        if start.failed:
+            return Failed(
+                "crashed", f"the script fails as it is: it {start.how_it_ended()}. Make it run by itself first"
+            )
+        if not ends:
+            return Failed(
+                "crashed",
+                "the command ended, and no Python that it started imported torch with attnbench in it. "
+                "It must pass PYTHONPATH on, and train on this machine",
+            )
+        if steps := max(end.steps for end in ends):
+            return Failed("crashed", _too_few(steps))
+        if any(end.backward_passes for end in ends):
+            return Failed("crashed", f"the script has ended, and {NO_OPTIMIZER}")
+        return Failed("crashed", "the script has ended without a backward pass or an optimizer step. Make it train")
+
+    def _require_this_machine(self, recorded: Recorded) -> None:
+        environment = self.run.results.environment
+        if recorded.torch != environment.versions["torch"]:
+            raise InputError(
+                f"the script has torch {recorded.torch}, and attnbench has {environment.versions['torch']}. "
+                "Run the attnbench of the script's own environment"
+            )
+        if not recorded.gpus and environment.device.type != "cpu":
+            raise InputError("the script's attention runs on CPU, and the run is on a GPU. Add device=cpu before `--`")
+        if recorded.gpus and recorded.gpus[0] != environment.device.uuid:
+            raise InputError(
+                f"the script runs on {recorded.gpus[0]}, which is not the run's device. Name it with device=cuda:N"
+            )
+
+    def check(self) -> None:
+        run, results = self.run, self.run.results
+        unchecked = [cell for cell in self.cells if cell.status == "pending" and not cell.check]
+        run.progress.stage("Checking", len(unchecked))
+        prepare_side_by_side(
+            run,
+            unchecked,
+            lambda cell: ScriptJob(Task.PREPARE_SCRIPT, run.workplace, cell.id, cell.config, self.cache / "recording"),
+        )
+        unusable = [cell for cell in self.cells if cell.by_default and cell.status in ("missing", "unsupported")]
+        if len(unusable) < sum(cell.by_default for cell in self.cells):  # or else their reasons are the answer
+            for cell in unusable:
+                why = "not installed" if cell.status == "missing" else "cannot take the script's calls here"
+                results.left_out[cell.config.attention] = f"{why} (attention=all says more)"
+                results.cells.remove(cell)
+                self.cells.remove(cell)
+        run.save()
+
+    def time(self, cells: list[Cell]) -> None:
+        """Give each cell one more trial. The order turns each round, since a place always gets the same batches."""
+        number = len(cells[0].trials)
+        self.run.progress.stage(f"Timing, round {number + 1}", len(cells))
+        ordered = sorted(cells, key=lambda cell: self._order.index(cell.id))
+        waiting = ordered[number % len(cells) :] + ordered[: number % len(cells)]
+        suspect = None
+        while waiting and not self.run.out_of_time:
+            suspect = self._start([suspect] if suspect else waiting[: self._width])
+            waiting = [cell for cell in waiting if len(cell.trials) == number and cell.status in ("ok", "pending")]
+
+    def _start(self, cells: list[Cell]) -> Cell | None:
+        """Return a cell in whose turn the script failed, perhaps for another's fault or its own. It is tried alone."""
+        by_id, began, raised, ends = {cell.id: cell for cell in cells}, [], None, []
+        load = self.gpus.foreign_load() if self.gpus else 0
+        orders = RoundOrders(
+            turns=list(map(self._turn, cells)),
+            measure=self.measure,
+            plugins=self.run.workplace.plugins,
+            recording=self.cache / "recording",
+        )
+        with Start(self.config, self.cache, self.log, self.made, orders) as start:
+            for event in start.events(self.measure.timeout):
+                if isinstance(event, Began):
+                    began.append(by_id[event.id])
+                elif isinstance(event, Ended):
+                    ends.append(event.steps)
+                elif isinstance(event, Raised):
+                    raised = event
+                    break
+                elif isinstance(event, Timed):
+                    event.trial.noise = f"another job kept the GPU {load}% busy" if load else None
+                    self._keep(by_id[event.id], event)
+                    if event.id == cells[-1].id:
+                        return None
+        if not (raised or start.timed_out or start.failed):
+            if len(cells) == 1:
+                raise InputError(_too_few(max(ends, default=0)), details=start.last_lines())
+            self._width = max(1, min(len(began) // 2, len(cells) - 1))
+            return None
+        if not began:
+            reason = self._why_not_recorded(start, raised, []).reason
+            raise InputError(f"when it was started again, {reason}", details=start.last_lines())
+        if len(cells) > 1 and not (raised and raised.in_attention) and not start.timed_out:
+            return began[-1]
+        self.fail(began[-1], self._failure(start, raised))
+        return None
+
+    def _failure(self, start: Start, raised: Raised | None) -> Failed:
+        if raised:
+            return Failed(raised.status, raised.reason)
+        if start.timed_out:
+            return Failed(
+                "timeout", f"no answer within {self.measure.timeout:g} s. If it is only slow, raise measure.timeout"
+            )
+        said = f", after printing: {lines[-1]}" if (lines := start.last_lines()) else ""
+        return Failed("crashed", f"the script {start.how_it_ended()}{said}")
+
+    def _turn(self, cell: Cell) -> Turn:
+        trace = self.run.folder.path.resolve() / "traces" / f"{cell.id}.json" if self.measure.trace else None
+        return Turn(id=cell.id, config=cell.config, round=len(cell.trials), profile=not cell.trials, trace=trace)
+
+    def _keep(self, cell: Cell, timed: Timed) -> None:
+        cell.compile = cell.compile or timed.compile  # the first was the cold one
+        trials = [timed.trial, *(trial for each in self.cells for trial in each.trials)]
+        if not all(trial.tokens for trial in trials):  # rows can only be compared in one unit
+            for trial in trials:
+                trial.tokens = trial.slots = None
+        self.run.keep(cell, timed.trial, timed.profiled)
+
+
+def _too_few(steps: int) -> str:
+    return (
+        f"the script ends after {numbers.counted(steps, 'step')}, which is too few to warm up, time and profile even "
+        "one backend. Let it train for longer: attnbench stops it when it is done"
+    )

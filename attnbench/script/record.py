@@ -1,0 +1,160 @@
+"""A script's first start: it runs as it is, uncompiled, and a few of its steps are recorded."""
+
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import _cur_sdpa_kernel_backends
+from torch.utils._python_dispatch import _disable_current_modes
+
+from attnbench.attention.backend import Backend, Limits, Plan, UnavailableError
+from attnbench.attention.intercept.dispatch import Route
+from attnbench.attention.intercept.router import Router
+from attnbench.script.messages import Recorded, Stopped
+from attnbench.script.steps import Follower, in_a_backward_pass, wrap
+from attnbench.script.tokens import TokenCount
+from attnbench.source_lines import calling_line
+from attnbench.workloads.script import Kind, Recording, Sample, first_tensor
+from attnbench.workloads.unswapped import UnswappedSearch
+
+_OPTIMIZER_STEPS = 16  # after which one that has not stepped is taken to be unused
+_STEPS_FOR_TOKENS = 3
+_MAX_KINDS = 32
+
+
+class _TakesNoMask(Backend):
+    """With it, a router tells calls apart by what their masks say."""
+
+    name, limits = "", Limits({})
+
+    def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+        raise AssertionError("its calls are only recorded")
+
+
+class Recorder(Follower):
+    def __init__(self, folder: str) -> None:
+        self._needed = 0  # optimizers in a step, once the first has shown it
+        self._kinds: dict[Any, Kind] | None = None  # while a step is recorded
+        self._search = UnswappedSearch()
+        self._router = Router(_TakesNoMask())
+        self._tokens = TokenCount()
+        self._compilers: set[str] = set()
+        self._compiled = self._recomputed = False
+        super().__init__(folder)
+        wrap(torch, "compile", self._compile)
+
+    def ends_a_step(self) -> bool:
+        stepped = len(set(self.stepped))
+        if not self._needed and (stepped >= len(self.optimizers) or len(self.stepped) >= _OPTIMIZER_STEPS):
+            self._needed = stepped
+        return bool(self._needed) and stepped >= self._needed
+
+    def after_backward(self) -> None:
+        self._tokens.due = True
+
+    def steps(self) -> Iterator[None]:
+        # A step that also evaluates has calls that training has not. One of the next few will do without.
+        for _ in range(_STEPS_FOR_TOKENS):
+            self._kinds, self._search, before = {}, UnswappedSearch(), self.backward_passes
+            with self._search:
+                yield
+            if not self.did_more_than_train:
+                break
+        kinds, self._kinds, passes = list((self._kinds or {}).values()), None, self.backward_passes - before
+        if not kinds:
+            self.halt(Stopped(reason=self._why_no_call()))
+        counts = []
+        for _ in range(_STEPS_FOR_TOKENS if self._compiled else 0):
+            counts.append(tokens := TokenCount())
+            self._tokens = tokens
+            yield
+        steady = all(x.known and isinstance(x.real, int) and x.slots == counts[0].slots for x in counts)
+        recording = Recording(
+            kinds=kinds,
+            optimizers=self._needed,
+            backward_passes=passes,
+            compile_mode=self._compile_mode(),
+            recomputes=self._recomputed,
+            matmul_precision="high" if _uses_tf32() else "highest",
+            tokens=counts[0].slots if counts and steady else None,
+            unswapped=self._search.found(),
+            ranks=self.ranks.count,
+        )
+        device = kinds[0].device
+        gpus = self.ranks.gather(
+            f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else ""
+        )
+        if not self.ranks.index:
+            recording.save(self.folder)
+        self.say(Recorded(torch=str(torch.__version__), gpus=list(filter(None, gpus))))
+
+    def on_call(self, route: Route, original: Callable[..., Any], arguments: Any, named: Any) -> Any:
+        self._search.paused = True
+        try:
+            with _disable_current_modes():  # selective checkpointing counts the operators that it sees
+                self._tokens.add(route, arguments, named)
+            output = original(*arguments, **named)
+            if self._kinds is not None:
+                with _disable_current_modes(), torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda x: x):
+                    self._note(Sample.of(route, original, arguments, named, output))
+            return output
+        finally:
+            self._search.paused = False
+
+    def _note(self, sample: Sample) -> None:
+        assert self._kinds is not None
+        q, where = first_tensor(sample.arguments, sample.named), calling_line()
+        try:
+            with self._router.recording() as calls, torch.no_grad():
+                sample.through(self._router)
+            key: Any = (where, q.shape, *(call.problem for call in calls))
+        except UnavailableError as error:  # each backend's row will say so
+            key = (where, str(error))
+        if key not in self._kinds and len(self._kinds) == _MAX_KINDS:
+            self.halt(Stopped(reason=f"a step has more than {_MAX_KINDS} kinds of attention call, the limit"))
+        kind = self._kinds.setdefault(
+            key, Kind(len(self._kinds), where, q.device, [x.name for x in _cur_sdpa_kernel_backends()])
+        )
+        kind.trains |= torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in sample.given)
+        if in_a_backward_pass():
+            self._recomputed = True
+            return
+        kind.count += 1
+        self._compiled |= any(frame.f_code.co_name == "compile_wrapper" for frame in _frames())
+        # The first layer's, and a late one's: scores grow with depth.
+        if not self.ranks.index and kind.count.bit_count() == 1:
+            before = self.did_more_than_train
+            torch.save(sample, kind.files(self.folder)[kind.count > 1])
+            self.did_more_than_train = before
+
+    def _compile(self, compile: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        self._compilers.add(str(named.get("backend", "inductor")))
+        return compile(*arguments, **named)
+
+    def _compile_mode(self) -> str:
+        if not self._compiled:
+            return "eager"
+        return "aot_eager" if self._compilers and "inductor" not in self._compilers else "inductor"
+
+    def _why_no_call(self) -> str:
+        lines = ", ".join(f"{each.event.where} ({each.event.reason})" for each in self._search.found())
+        return (
+            "the script's steps make no attention call that can be swapped, so all rows would tie. "
+            + (f"It has attention at {lines}. " if lines else "")
+            + "It must call scaled_dot_product_attention, flash-attn or xformers; in transformers, "
+            'pass attn_implementation="sdpa"'
+        )
+
+
+def _uses_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        yield frame
+        frame = frame.f_back

@@ -1,0 +1,224 @@
+"""A later start of a script: the backends take turns in it, and each gets a window."""
+
+import gc
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from attnbench.attention.backend import UnavailableError
+from attnbench.attention.check.case import circumstances
+from attnbench.attention.intercept.dispatch import Route, forward, redirect_to, traced_graphs
+from attnbench.attention.intercept.router import Router
+from attnbench.config.schema import CompileSettings
+from attnbench.loop.compile import allow_warm_starts, many_graphs
+from attnbench.loop.compile_log import CompileLog
+from attnbench.profiling.attention_time import AttentionTimer
+from attnbench.profiling.kernels import families
+from attnbench.profiling.profile import profile_steps
+from attnbench.profiling.trace import Trace, traced
+from attnbench.results.record import Compile, Trial
+from attnbench.script.messages import Began, RoundOrders, Timed, Turn
+from attnbench.script.steps import Follower
+from attnbench.script.tokens import TokenCount
+from attnbench.source_lines import calling_line
+from attnbench.timing.timer import Clock, SharedClock
+from attnbench.timing.window import timed_trial
+from attnbench.user_code import run_file
+from attnbench.verify.calls import CallCheck
+from attnbench.verify.script import apart_from_the_script
+from attnbench.workloads.base import AsIs, Work
+from attnbench.workloads.script import RecordedScript, Recording
+
+_REMEMBERED = 100_000  # steps
+
+
+@dataclass(frozen=True)
+class _Step:
+    tokens: TokenCount
+    loader_seconds: float
+    apart: bool
+
+
+class _RunningScript(RecordedScript):
+    """The script with one cell's backend. It is the script that makes the steps."""
+
+    def __init__(self, turn: Turn, recording: Recording, follower: "Round") -> None:
+        super().__init__(turn.config, recording, follower.orders.recording, follower.device, follower.ranks)
+        self.turn, self.follower = turn, follower
+        self.router = None if isinstance(self.backend, AsIs) else Router(self.backend)
+        if self.router:
+            self.router.plan_while_tracing()
+
+    def steps_apart(self, steps: int) -> set[int]:
+        self._window = list(self.follower.latest)[-steps:]
+        apart = {place for ours in self.ranks.gather([x.apart for x in self._window]) for place in _places(ours)}
+        if len(apart) > steps // 2:  # then it is part of how this script trains
+            return set()
+        self._window = [step for place, step in enumerate(self._window) if place not in apart]
+        return apart
+
+    def work(self, steps: int) -> Work:
+        counts, seconds = [step.tokens for step in self._window], sum(step.loader_seconds for step in self._window)
+        if self.config.compile.enabled:  # no call is seen, so only a number that never changes is known
+            changing = any(graph.dynamic for graph in traced_graphs)
+            tokens = None if changing or not self.recording.tokens else steps * self.recording.tokens
+            return Work(tokens, tokens, data_seconds=seconds)
+        if not all(count.known and count.slots for count in counts):
+            return Work(None, None, data_seconds=seconds)
+        return Work(int(sum(x.real for x in counts)), sum(x.slots for x in counts), data_seconds=seconds)
+
+    @property
+    def last_loss(self) -> Tensor | None:
+        return self.follower.last_loss
+
+    def weights(self) -> list[Tensor]:
+        return self.follower.weights
+
+    def optimizers(self) -> list[Optimizer]:
+        return list(self.follower.optimizers)
+
+
+class Round(Follower):
+    def __init__(self, folder: str) -> None:
+        self.orders = RoundOrders.model_validate_json(Path(folder, "orders.json").read_text())
+        self.recording = Recording.load(self.orders.recording)
+        self.latest: deque[_Step] = deque(maxlen=_REMEMBERED)
+        self._tokens = TokenCount()
+        self._eager_calls = 0
+        super().__init__(folder)
+        self.passes_a_step = self.recording.backward_passes
+
+    def ends_a_step(self) -> bool:
+        if len(set(self.stepped)) < self.recording.optimizers:
+            return False
+        self.latest.append(_Step(self._tokens, self.loader_seconds, self.did_more_than_train))
+        self._tokens, self.loader_seconds = TokenCount(), 0.0
+        return True
+
+    def after_backward(self) -> None:
+        self._tokens.due = True
+
+    def on_call(self, route: Route, original: Callable[..., Any], arguments: Any, named: Any) -> Any:
+        self._eager_calls += 1
+        self._tokens.add(route, arguments, named)
+        try:
+            return forward(route, original, arguments, named)
+        except UnavailableError as error:
+            self.halt(self._raised(UnavailableError(error.status, f"at {calling_line()}, {error}"), ours=True))
+
+    def steps(self) -> Iterator[None]:
+        self._set_up()
+        scripts = [_RunningScript(turn, self.recording, self) for turn in self.orders.turns]
+        windows, held = [], 0
+        for script in scripts:
+            before = self._allocated()
+            trial, compiled = yield from self._window(script)
+            if trial.memory:  # less what the backends before it have planned, which is kept for their proofs
+                trial.memory.peak_bytes -= held
+                trial.memory.reserved_bytes = None if held else trial.memory.reserved_bytes
+            held += max(0, self._allocated() - before)
+            windows.append((trial, compiled))
+        # Only now, since the profiler leaves launches slower once it has been attached.
+        for script, (trial, compiled) in zip(scripts, windows, strict=True):
+            self._switch_to(script)
+            yield
+            yield from self._vouch_for(script, trial, compiled, first=script is scripts[0])
+
+    def _set_up(self) -> None:
+        kind = self.recording.kinds[0].device.type
+        self.device = torch.device(kind, torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
+        if kind == "cuda" and self.ranks.count == 1:
+            self.device = self.recording.kinds[0].device
+        parameters = (x for x in gc.get_objects() if issubclass(type(x), nn.Parameter) and x.device == self.device)
+        self.weights = [getattr(x, "_local_tensor", x) for x in parameters]
+        for plugin in self.orders.plugins:
+            run_file(Path(plugin))
+        allow_warm_starts()
+        self._limits = torch._dynamo.config.recompile_limit, torch._dynamo.config.accumulated_recompile_limit
+        torch.compiler.set_stance("default")
+
+    def _allocated(self) -> int:
+        return torch.cuda.memory_allocated(self.device) if self.device.type == "cuda" else 0
+
+    def _switch_to(self, script: _RunningScript) -> None:
+        self.say(Began(id=script.turn.id))
+        redirect_to(script.router, script.turn.id)
+        torch.compiler.config.cache_key_tag = script.turn.id
+
+    def _window(self, script: _RunningScript) -> Generator[None, None, tuple[Trial, Compile | None]]:
+        self._switch_to(script)
+        # Each backend gets the room for graphs that the script has, on top of those that the others have taken.
+        config, taken = torch._dynamo.config, max(self._graphs_of_each_function(), default=0)
+        config.recompile_limit, config.accumulated_recompile_limit = (limit + taken for limit in self._limits)
+        gc.collect()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+        ranks = self.ranks
+        clock = Clock(self.device) if ranks.count == 1 else SharedClock(self.device, ranks.highest)
+        with CompileLog(after_a_switch=bool(traced_graphs)) as log:
+            for _ in range(script.starting_steps):
+                yield
+            gc.collect()
+            trial = yield from timed_trial(
+                script, clock, self.orders.measure, log.timer, lambda: None, script.turn.round
+            )
+        trial.loss = None  # what is differentiated may be scaled, and the steps before it were other backends'
+        return trial, log.summary() if script.config.compile.enabled else None
+
+    def _graphs_of_each_function(self) -> Iterator[int]:
+        for graph in traced_graphs:
+            yield 1 + int(graph.compile_id.rpartition("/")[2].partition("_")[0])
+
+    def _vouch_for(
+        self, script: _RunningScript, trial: Trial, compiled: Compile | None, *, first: bool
+    ) -> Iterator[None]:
+        turn, profiled, self._eager_calls = script.turn, None, 0
+        if turn.profile:
+            profiled, trace = yield from profile_steps(script, None, None if self.ranks.index else turn.trace)
+        else:
+            trace = yield from traced(self.device, 1)
+        self._require_proof(script, trace)
+        if trace.graph_launches and compiled:
+            compiled.cuda_graphs = True
+            trial.memory = trial.memory if first else None  # all backends' CUDA graphs share one pool
+        apart_from_the_script(self.device, lambda: self._check_again(script))
+        if profiled:
+            times = apart_from_the_script(self.device, lambda: _attention_times(script))
+            profiled = replace(profiled, profile=profiled.profile.model_copy(update=times))
+        self.ranks.gather(None)  # no rank's check has failed
+        self.say(Timed(id=turn.id, trial=trial, compile=compiled, profiled=profiled))
+
+    def _require_proof(self, script: _RunningScript, trace: Trace) -> None:
+        """Switching compiled code can fail without a sign, and then every row would time the first one's graph."""
+        prefix = "Torch-Compiled Region: "
+        ran = {name.removeprefix(prefix) for name in trace.operators if name.startswith(prefix)}
+        labels = {graph.label for graph in traced_graphs if graph.compile_id in ran}
+        if labels - {script.turn.id}:
+            raise RuntimeError("the script ran a graph that was compiled for another backend")
+        if not labels and not self._eager_calls:
+            raise RuntimeError("no attention call reached this backend, as where a script replays its own CUDA graph")
+        own = {family.pattern for family in script.backend.kernels or () if not family.fallback}
+        found = {family.pattern: family.family for family in families(trace.kernels) if not family.fallback}
+        if own and found and not own & found.keys() and not self.recording.unswapped:
+            raise RuntimeError(f"{' and '.join(sorted(found.values()))} kernels ran, and none of this backend's")
+
+    def _check_again(self, script: _RunningScript) -> None:
+        if script.router:
+            calls = script.router.calls_planned()
+            with circumstances("on a batch that it has just trained on"), many_graphs():
+                CallCheck(script, CompileSettings()).check(calls, sharp=script.turn.profile)
+
+
+def _attention_times(script: _RunningScript) -> dict[str, float | None]:
+    names = ("attention_forward_ms", "attention_backward_ms", "not_swapped_ms")
+    return dict(zip(names, AttentionTimer(script).measure(), strict=True))
+
+
+def _places(flags: list[bool]) -> list[int]:
+    return [place for place, flag in enumerate(flags) if flag]

@@ -1,0 +1,192 @@
+"""Follows a script's training from inside: its optimizers, its backward passes and its loader."""
+
+import atexit
+import os
+import sys
+import traceback
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import wraps
+from pathlib import Path
+from types import TracebackType
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from attnbench.attention.intercept.dispatch import Route, observe_with
+from attnbench.loop import phases
+from attnbench.loop.ranks import Ranks
+from attnbench.script.guard import append_line, wait_to_be_killed
+from attnbench.script.messages import NO_OPTIMIZER, Ended, Event, Raised, Stopped
+from attnbench.workers.launchers import Rank
+from attnbench.workers.messages import Failed
+from attnbench.workers.worker import failure_of
+
+_PASSES_WITHOUT_AN_OPTIMIZER = 100
+
+
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """Replace a function with `around(function, *its arguments)`, which no compiler looks into."""
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def wrapped(*arguments: Any, **named: Any) -> Any:
+        return around(original, *arguments, **named)
+
+    setattr(owner, name, torch.compiler.disable(wrapped))
+
+
+def in_a_backward_pass() -> bool:
+    return bool(torch._C._current_graph_task_id() >= 0)
+
+
+class Follower(ABC):
+    """Resumes the generator `steps` each time that the script ends a step. The script runs eagerly until it says."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = Path(folder)
+        self.step = 0  # how many have ended
+        self.backward_passes = 0
+        self.passes_a_step = 1
+        self.loader_seconds = 0.0
+        self.last_loss: Tensor | None = None
+        self.did_more_than_train = False  # in this step, it has evaluated or saved
+        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # all that it has made
+        self.stepped: list[Optimizer] = []  # in this step, as often as each did
+        self.ranks = Ranks()
+        self._passes_before = self._open_steps = self._open_loaders = 0
+        self._steps = self.steps()
+        self._hook_in()
+        torch.compiler.set_stance("force_eager")
+
+    @abstractmethod
+    def steps(self) -> Iterator[None]:
+        """It starts when the first step has ended. When it returns, so does the script."""
+
+    @abstractmethod
+    def ends_a_step(self) -> bool:
+        """Whether the optimizers in `stepped` make a whole step."""
+
+    @abstractmethod
+    def on_call(self, route: Route, original: Callable[..., Any], arguments: Any, named: Any) -> Any:
+        """Make an attention call that is not compiled."""
+
+    def after_backward(self) -> None:  # noqa: B027 (optional)
+        """Called when a backward pass has ended."""
+
+    def say(self, event: Event) -> None:
+        if not self.ranks.index or isinstance(event, Raised | Stopped):
+            append_line(self.folder / "events", event.model_dump(mode="json"))
+
+    def halt(self, event: Event | None = None) -> NoReturn:
+        if event:
+            self.say(event)
+        wait_to_be_killed(int(os.environ["ATTNBENCH_KEEPER"]))
+
+    def _hook_in(self) -> None:
+        observe_with(torch.compiler.disable(self.on_call))
+        register_optimizer_step_pre_hook(torch.compiler.disable(self._before_optimizer))
+        register_optimizer_step_post_hook(torch.compiler.disable(self._after_optimizer))
+        wrap(Optimizer, "__init__", self._new_optimizer)
+        wrap(torch.autograd, "backward", self._backward)
+        wrap(_BaseDataLoaderIter, "__next__", self._load)
+        wrap(nn.Module, "train", self._set_mode)
+        wrap(torch.serialization, "_save", self._save)
+        atexit.register(self._at_exit)
+        self._excepthook, sys.excepthook = sys.excepthook, self._uncaught
+
+    def _new_optimizer(self, initialise: Callable[..., None], optimizer: Optimizer, *given: Any, **named: Any) -> None:
+        initialise(optimizer, *given, **named)
+        self.optimizers.add(optimizer)
+
+    def _backward(self, backward: Callable[..., None], tensors: Any, *arguments: Any, **named: Any) -> None:
+        if in_a_backward_pass():  # reentrant checkpointing
+            backward(tensors, *arguments, **named)
+            return
+        phases.begin("backward")
+        backward(tensors, *arguments, **named)
+        if type(tensors) is Tensor and tensors.numel() == 1:
+            self.last_loss = tensors.detach()
+        self.backward_passes += 1
+        phases.begin("optimizer" if self.backward_passes - self._passes_before >= self.passes_a_step else "forward")
+        self.after_backward()
+        if not self.step and not self.optimizers and self.backward_passes >= _PASSES_WITHOUT_AN_OPTIMIZER:
+            self.halt(Stopped(reason=f"in {self.backward_passes} backward passes, {NO_OPTIMIZER}"))
+
+    def _load(self, load: Callable[[Any], Any], loader: Any) -> Any:
+        self._open_loaders += 1  # one loader can read another
+        start = phases.timed_seconds()
+        phases.begin("data")
+        try:
+            return load(loader)
+        finally:
+            self._open_loaders -= 1
+            if not self._open_loaders:
+                self.loader_seconds += phases.timed_seconds() - start
+                phases.begin("forward")
+
+    def _set_mode(self, train: Callable[..., nn.Module], module: nn.Module, mode: bool = True) -> nn.Module:
+        self.did_more_than_train |= module.training and not mode
+        return train(module, mode)
+
+    def _save(self, save: Callable[..., None], *arguments: Any, **named: Any) -> None:
+        self.did_more_than_train = True
+        save(*arguments, **named)
+
+    def _before_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
+        self._open_steps += 1
+
+    def _after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
+        self._open_steps -= 1
+        if self._open_steps:  # one optimizer drives another
+            self.optimizers.discard(optimizer)
+            return
+        self.optimizers.add(optimizer)
+        self.stepped.append(optimizer)
+        if self.ends_a_step():
+            self._end_step()
+
+    def _end_step(self) -> None:
+        if not self.step:
+            self._take_a_rank()
+        self.step += 1
+        try:
+            with torch.enable_grad():
+                next(self._steps)
+        except StopIteration:
+            self.halt()
+        except Exception as error:  # the script must not get to catch it
+            traceback.print_exc()
+            self.halt(self._raised(error))
+        self.stepped, self.did_more_than_train, self._passes_before = [], False, self.backward_passes
+        phases.begin("forward")
+
+    def _take_a_rank(self) -> None:
+        if distributed.is_available() and distributed.is_initialized():
+            self.ranks = Ranks(Rank(distributed.get_rank(), distributed.get_world_size()))
+            if int(os.environ.get("LOCAL_WORLD_SIZE", self.ranks.count)) != self.ranks.count:
+                self.halt(Stopped(reason="the script trains on several nodes. Rank it on one, and `exec` it on all"))
+        try:
+            (self.folder / f"rank-{self.ranks.index}").mkdir()
+        except FileExistsError:
+            self.halt(Stopped(reason="the command starts a second training. Rank one at a time"))
+
+    def _raised(self, error: BaseException, *, ours: bool = False) -> Raised:
+        failure, frames = failure_of(error), traceback.extract_tb(error.__traceback__)
+        if not isinstance(failure, Failed):
+            failure = Failed("crashed", failure.message)
+        reason = failure.reason.partition(". Lower data.batch_size")[0]
+        ours |= failure.status != "oom" and any("/attnbench/attention/" in frame.filename for frame in frames)
+        return Raised(status=failure.status, reason=reason, in_attention=ours)
+
+    def _uncaught(self, kind: type[BaseException], error: BaseException, stack: TracebackType | None) -> None:
+        self._excepthook(kind, error, stack)
+        self.say(self._raised(error))
+
+    def _at_exit(self) -> None:
+        self.say(Ended(steps=self.step, backward_passes=self.backward_passes))

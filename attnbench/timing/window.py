@@ -1,0 +1,71 @@
+"""From a workload's first steps to the record of its window."""
+
+import math
+from collections.abc import Callable, Generator
+from dataclasses import asdict
+from typing import Any
+
+from attnbench.attention.check.case import WrongError
+from attnbench.config.schema import MeasureSettings
+from attnbench.loop.compile_log import CompileTimer
+from attnbench.profiling.memory import forget_peak, lasting_parts, with_cuda_peak
+from attnbench.results.record import Trial
+from attnbench.timing.timer import Clock, Window, time_window, warm_up
+from attnbench.workloads.base import Workload
+
+_MAX_WINDOWS = 4
+
+
+def timed_trial(
+    workload: Workload,
+    clock: Clock,
+    measure: MeasureSettings,
+    compiling: CompileTimer,
+    take_timed_batches: Callable[[], None],
+    number: int,
+) -> Generator[None, None, Trial]:
+    """Warm up, and time the window of round `number`."""
+    device, ranks = workload.device, workload.ranks
+
+    def compilations() -> int:
+        return int(ranks.highest(compiling.events + workload.backend.compilations()))
+
+    warm = yield from warm_up(clock, measure, compilations)
+    # A batch of a new kind can compile once more. That is no part of a long training's pace, so it is timed again.
+    for _ in range(_MAX_WINDOWS):
+        take_timed_batches()
+        forget_peak(device)
+        compile_seconds, compiles = compiling.seconds, compilations()
+        window = yield from time_window(clock, measure, warm.step_seconds)
+        if not (compiles := compilations() - compiles):
+            break
+    window = window.without(workload.steps_apart(len(window.step_ms)))
+    loss = None if workload.last_loss is None else float(workload.last_loss)
+    if loss is not None and not math.isfinite(loss):
+        raise WrongError(f"the loss became {loss}, and NaNs are not timed. Lower the learning rate if all rows say so")
+    warming = {"warmup_steps": workload.starting_steps + warm.steps, "steady": warm.steady}
+    compiled = {"compile_seconds": compile_seconds, "compiles_in_window": compiles}
+    return trial_of(workload, window, round=number, loss=loss, **warming, **compiled)
+
+
+def trial_of(workload: Workload, window: Window, **fields: Any) -> Trial:
+    """Sum up a window that has just closed: all ranks' work, in the slowest's time and the largest's memory."""
+    own = Trial(
+        seconds=window.seconds,
+        step_ms=window.step_ms,
+        **asdict(workload.work(len(window.step_ms))),
+        memory=with_cuda_peak(lasting_parts(workload), workload) if workload.device.type == "cuda" else None,
+        ranks=workload.ranks.count,
+        **fields,
+    )
+    trials = workload.ranks.gather(own)
+    return own.model_copy(
+        update={
+            "seconds": max(trial.seconds for trial in trials),
+            "tokens": own.tokens and sum(trial.tokens or 0 for trial in trials),
+            "slots": own.slots and sum(trial.slots or 0 for trial in trials),
+            "flops": sum(trial.flops or 0 for trial in trials) if all(trial.flops for trial in trials) else None,
+            "data_seconds": max(trial.data_seconds for trial in trials),
+            "memory": max((t.memory for t in trials if t.memory), key=lambda memory: memory.peak_bytes, default=None),
+        }
+    )

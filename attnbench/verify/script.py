@@ -1,0 +1,133 @@
+"""The check of a script's cell, on the calls and the real activations that its first start recorded."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from typing import TypeVar
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from attnbench import numbers
+from attnbench.attention.backend import UnavailableError
+from attnbench.attention.catalog import AS_IS
+from attnbench.attention.check.case import WrongError, circumstances
+from attnbench.attention.check.oracle import Oracle
+from attnbench.attention.check.tolerance import OUTPUT_FACTOR, epsilon, row_error, times
+from attnbench.attention.intercept.router import Router
+from attnbench.attention.problem import Call
+from attnbench.attention.registry import get_backend
+from attnbench.profiling.hazards import layout_copies
+from attnbench.results.record import Check
+from attnbench.verify.calls import CallCheck, remarks_on, rivals_for
+from attnbench.verify.live_calls import Compared
+from attnbench.workers.messages import CellJob, Prepared, ScriptJob
+from attnbench.workloads.base import AsIs
+from attnbench.workloads.script import Kind, RecordedScript, Recording
+
+Result = TypeVar("Result")
+_ALL_SDPA_KERNELS = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
+
+
+def try_loading(job: CellJob, connection: Connection) -> None:
+    """All that can be said against a backend before the script has run."""
+    if job.config.attention != AS_IS:
+        get_backend(job.config.attention).load()
+
+
+def prepare(job: ScriptJob, connection: Connection) -> Prepared:
+    device, recording = torch.device(job.workplace.device), Recording.load(job.recording)
+    assert job.workplace.cache
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(job.workplace.cache / job.id)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    torch.set_float32_matmul_precision(recording.matmul_precision)
+    script = RecordedScript(job.config, recording, job.recording, device)
+    backend, calls = script.backend, script.attention_calls()
+    checker = CallCheck(script, script.config.compile)
+    operator_share = checker.check(calls)
+    fragile = checker.fragilities(calls)
+    shares = [share for kind in recording.kinds for share in _on_real_activations(script, kind)]
+    described = [call for kind in recording.kinds for call in _calls_as_written(script, kind)]
+    return Prepared(
+        check=Check(operator=operator_share, model=max(shares, default=None), fragile=fragile),
+        compile=None,
+        copies=[] if script.config.compile.enabled else layout_copies(backend, calls),
+        remarks=remarks_on(backend, calls),
+        notes=[],
+        batch=_in_words(recording, described),
+        footprint=None,
+        tuned=False,
+        rivals=rivals_for([call.problem for call in calls]) if calls else {},
+        not_swapped=[each.event for each in recording.unswapped],
+        call_to_write=backend.call_to_write(max(calls, key=lambda call: call.count).problem) if calls else None,
+    )
+
+
+def _on_real_activations(script: RecordedScript, kind: Kind) -> list[float]:
+    with circumstances(f"on the script's own activations at {kind.where}"):
+        if isinstance(script.backend, AsIs):
+            return _against_the_real_result(script, kind)
+        compared = Compared(script.backend)
+        for sample in script.samples(kind):
+            output = sample.through(Router(compared, compiled=script.config.compile.enabled))
+            sample.differentiate(output, torch.randn_like(output))
+        return [compared.largest_share()]
+
+
+def _against_the_real_result(script: RecordedScript, kind: Kind) -> list[float]:
+    """The other rows are compared with the oracle. This shows that it computes what the script's own call does."""
+    calls, shares = _calls_as_written(script, kind), []
+    if not calls or any(call.problem.pattern.dropout for call in calls):
+        return []
+    for sample in script.samples(kind):
+        with torch.no_grad():
+            truth, plain = (sample.through(Router(Oracle(dtype))).double() for dtype in (torch.float64, None))
+        # Kernels differ in what a query gives that sees no key, and nothing reads it.
+        result = sample.output.detach().where(truth.any(-1, keepdim=True), 0)
+        share = row_error(result, truth) / (OUTPUT_FACTOR * row_error(plain, truth) + 2 * epsilon(result.dtype))
+        if not share <= 1:
+            raise WrongError(f"its own call is off by {times(share)} the tolerance" if share > 1 else "it gives NaN")
+        shares.append(share)
+    return shares
+
+
+def _calls_as_written(script: RecordedScript, kind: Kind) -> list[Call]:
+    """No calls for one that no backend can be given. The script can still make it itself."""
+    try:
+        return script.calls_of(kind, Router(AsIs()))
+    except UnavailableError:
+        return []
+
+
+def _in_words(recording: Recording, calls: list[Call]) -> str:
+    words = [f"{numbers.counted(sum(kind.count for kind in recording.kinds), 'attention call')} a step"]
+    if len({(len(call.lengths.rows), call.lengths.width) for call in calls}) == 1:
+        words[0] += f" on {len(calls[0].lengths.rows)} × {calls[0].lengths.width} tokens"
+    words += dict.fromkeys(str(call.problem.dtype).removeprefix("torch.") for call in calls)
+    words += ["eager" if recording.compile_mode == "eager" else "compiled"]
+    return ", ".join([*words, *([f"{recording.ranks} ranks"] if recording.ranks > 1 else [])])
+
+
+def apart_from_the_script(device: torch.device, work: Callable[[], Result]) -> Result:
+    """Do some work inside a script's process, without moving its random state.
+
+    A new thread has none of the script's autocast, grad mode or checkpointing hooks.
+    """
+
+    def run() -> Result:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), sdpa_kernel(_ALL_SDPA_KERNELS):
+            return work()
+
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)  # the thread has another stream, if the script has chosen one
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()

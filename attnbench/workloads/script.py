@@ -1,0 +1,173 @@
+"""A script as a workload: what its first start recorded, which is enough to repeat its attention calls without it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_leaves
+
+from attnbench.attention.backend import UnavailableError
+from attnbench.attention.bypass import unredirected
+from attnbench.attention.intercept.dispatch import Route
+from attnbench.attention.intercept.router import Router
+from attnbench.attention.problem import Call
+from attnbench.config.schema import CellConfig, CompileSettings, TrainSettings
+from attnbench.loop import phases
+from attnbench.loop.precision import Precision
+from attnbench.loop.ranks import Ranks
+from attnbench.workloads.base import AsIs, Unswapped, Work, Workload
+
+
+def first_tensor(*values: Any) -> Tensor:
+    return next(x for x in tree_leaves(values) if isinstance(x, Tensor))
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One call, with its real activations and its real result."""
+
+    route: Route
+    function: tuple[str, str]  # the module and the name of the real one
+    arguments: tuple[Any, ...]
+    named: dict[str, Any]
+    output: Tensor
+    autocast_dtype: torch.dtype | None
+
+    @classmethod
+    def of(cls, route: Route, original: Callable[..., Any], arguments: Any, named: Any, output: Any) -> Self:
+        kind = (output := first_tensor(output)).device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        return cls(route, (original.__module__, original.__name__), arguments, named, output, dtype)
+
+    @property
+    def given(self) -> list[Any]:
+        return [*self.arguments, *self.named.values()]
+
+    def through(self, router: Router) -> Tensor:
+        with self._autocast():
+            return first_tensor(self.route(router, *self.arguments, **self.named))
+
+    def as_written(self) -> Tensor:
+        module, name = self.function
+        with self._autocast():
+            return first_tensor(unredirected(getattr(import_module(module), name))(*self.arguments, **self.named))
+
+    def differentiate(self, output: Tensor, gradient: Tensor) -> None:
+        if output.requires_grad:
+            leaves = [x for x in self.given if isinstance(x, Tensor) and x.requires_grad]
+            torch.autograd.grad(output, leaves, gradient, allow_unused=True)
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.output.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None)
+
+
+@dataclass
+class Kind:
+    """The calls of one line that have one shape and one pattern."""
+
+    number: int
+    where: str
+    device: torch.device
+    sdpa_kernels: list[str]  # those that the script allows there
+    count: int = 0  # in a step, without those that checkpointing repeats
+    trains: bool = False
+
+    def files(self, folder: Path) -> list[Path]:
+        return [folder / f"{self.number}-{layer}.pt" for layer in ("first", "late")]
+
+
+@dataclass(frozen=True)
+class Recording:
+    kinds: list[Kind]
+    optimizers: int  # that step in a step
+    backward_passes: int
+    compile_mode: Any
+    recomputes: bool
+    matmul_precision: str
+    tokens: int | None  # in each step of a compiled script, if that is one number
+    unswapped: list[Unswapped]
+    ranks: int
+
+    def save(self, folder: Path) -> None:
+        torch.save(self, folder / "recording.pt")
+
+    @staticmethod
+    def load(folder: Path) -> "Recording":
+        """Each run records anew, so this never opens a file that came with a folder."""
+        return torch.load(folder / "recording.pt", weights_only=False)  # type: ignore[no-any-return]
+
+
+class RecordedScript(Workload):
+    """Its calls are counted for a whole step, with all its micro-batches."""
+
+    def __init__(
+        self, config: CellConfig, recording: Recording, folder: Path, device: torch.device, ranks: Ranks | None = None
+    ) -> None:
+        compile, train = CompileSettings(mode=recording.compile_mode), TrainSettings(checkpointing=recording.recomputes)
+        super().__init__(config.model_copy(update={"compile": compile, "train": train}), device, ranks)
+        self.recording, self.folder = recording, folder
+        self.precision = Precision(torch.float32, torch.float32)  # each call has its own dtype
+
+    def samples(self, kind: Kind) -> Iterator[Sample]:
+        for file in filter(Path.exists, kind.files(self.folder)):
+            sample: Sample = torch.load(file, self.device, weights_only=False)
+            for x in sample.given[:3]:  # under reentrant checkpointing, the forward pass has no gradients
+                if isinstance(x, Tensor) and x.is_floating_point():
+                    x.requires_grad_(kind.trains)
+            yield sample
+
+    def run(self, steps: Iterator[None]) -> None:
+        raise NotImplementedError("only the script itself can make its steps")
+
+    def work(self, steps: int) -> Work:
+        return Work(None, None)
+
+    def calls_of(self, kind: Kind, router: Router) -> list[Call]:
+        """A mask that is a pattern can make two calls of one."""
+        try:
+            with router.recording() as calls:
+                next(self.samples(kind)).through(router)
+        except UnavailableError as error:
+            raise UnavailableError(error.status, f"at {kind.where}, {error}") from None
+        return [replace(call, count=kind.count) for call in calls]
+
+    def attention_calls(self) -> list[Call]:
+        return [] if isinstance(self.backend, AsIs) else self._calls
+
+    @cached_property
+    def _calls(self) -> list[Call]:
+        router, calls = Router(self.backend, compiled=self.config.compile.enabled), []
+        for kind in self.recording.kinds:
+            for call in self.calls_of(kind, router):
+                self.backend.require(call.problem)
+                reordered = call.lengths.of_keys.batching != "fixed"
+                problem = replace(call.problem, backward=kind.trains)
+                calls.append(replace(call, problem=problem, strides=() if reordered else call.strides))
+        return calls
+
+    def own_attention(self) -> list[tuple[Callable[[], Callable[[], None]], int]]:
+        kinds = self.recording.kinds if isinstance(self.backend, AsIs) else []
+        return [(partial(self._as_written, kind), kind.count) for kind in kinds]
+
+    def _as_written(self, kind: Kind) -> Callable[[], None]:
+        sample = next(self.samples(kind))
+        gradient = torch.randn_like(sample.output)
+
+        def step() -> None:
+            phases.begin("forward")
+            with sdpa_kernel([getattr(SDPBackend, name) for name in kind.sdpa_kernels]):
+                output = sample.as_written()
+            phases.begin("backward")
+            sample.differentiate(output, gradient)
+
+        return step
+
+    def unswapped(self) -> list[Unswapped]:
+        return self.recording.unswapped

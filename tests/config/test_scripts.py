@@ -1,0 +1,57 @@
+"""A script's command and its keys."""
+
+import sys
+
+import pytest
+
+from attnbench.cli import _split_off_command
+from attnbench.config.experiment import Experiment
+from attnbench.errors import InputError
+from tests.helpers import cells_of
+
+SCRIPT = {"script": {"command": [sys.executable, "train.py", "--ctx={ctx}"]}}
+
+
+def test_words_and_variables_stay_as_they_were_typed(tmp_path):
+    (file := tmp_path / "a.yaml").write_text(
+        f"script: {{command: [{sys.executable}, t.py, 3e-4, 07, true, '{{\"a\": 1}}', '{{lr}}', '{{ctx}}']}}\n"
+        "vars: {lr: 1.0e-3, ctx: 4k}"
+    )
+    config = cells_of(file)[0].config
+    assert config.script.filled(config.vars)[2:] == ["3e-4", "07", "true", '{"a": 1}', "1.0e-3", "4096"]
+    assert config.script.directory == str(tmp_path)
+
+
+def test_as_is_is_the_baseline_of_each_command_and_gets_no_options():
+    cells = cells_of(SCRIPT, "vars.ctx=1k,4k", "attention=flash_attn", "options.deterministic=true")
+    baselines = {cell.id: cell.config for cell in cells if cell.id == cell.baseline}
+    assert [(x.attention, x.vars, x.options) for x in baselines.values()] == [
+        ("as_is", {"ctx": n}, {}) for n in (1024, 4096)
+    ]
+    assert [cell.config.options for cell in cells if cell.id not in baselines] == [{"deterministic": True}] * 2
+    assert not any(cell.by_default for cell in cells)
+
+
+def test_may_write_changes_no_id():
+    assert cells_of(SCRIPT)[0].id == cells_of(SCRIPT, "script.may_write=out,logs")[0].id
+
+
+@pytest.mark.parametrize(
+    ("overrides", "command", "message"),
+    [
+        (["vars.lr=1,2"], [sys.executable, "t.py"], r"no script's command has \{lr\}"),
+        (["compile=inductor"], [sys.executable, "t.py"], "a script decides this itself"),
+        (["model=gpt2"], [sys.executable, "t.py"], "not both"),
+        ([], ["train.py"], "Write: -- python train.py"),
+        ([], ["python train.py | tee log"], "no shell"),
+        ([], [sys.executable, "-uI", "t.py"], "ignores the sitecustomize"),
+    ],
+)
+def test_bad_input(overrides, command, message):
+    with pytest.raises(InputError, match=message):
+        Experiment(None, overrides, command)
+
+
+@pytest.mark.parametrize("line", ["run -- gpt2", "run --strict -- my.yaml a=1", "run gpt2 -- data.seq_len=64"])
+def test_two_dashes_can_still_just_end_the_options(line):
+    assert _split_off_command(line.split()) == (line.split(), [])

@@ -1,0 +1,135 @@
+"""Whole rankings of unchanged scripts."""
+
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from attnbench.errors import InputError
+from attnbench.report.advice import next_steps, run_notes
+from attnbench.report.flat import records
+from attnbench.report.html import render
+from attnbench.results import store
+from attnbench.results.compare import changes
+from tests.helpers import by_backend
+from tests.script.helpers import BACKENDS, PLAIN, SCRIPTS, processes_with, rank
+
+pytestmark = pytest.mark.slow
+
+
+def tokens_a_step(cell):
+    return {trial.tokens / len(trial.step_ms) for trial in cell.trials}
+
+
+def test_by_default_all_backends_that_can_run_are_ranked_and_a_fault_costs_its_row(tmp_path):
+    flags = ["--two_optimizers", "--accumulate=3", "--checkpoint", "--log=log.txt", f"--daemon={tmp_path}"]
+    results = rank([*PLAIN, *flags], f"plugins={BACKENDS}")
+    cells = by_backend(results)
+    assert {name: cell.status for name, cell in cells.items()} == {
+        **dict.fromkeys(["as_is", "sdpa", "sdpa_flash", "sdpa_math", "naive", "takes_no_mask"], "ok"),
+        **dict.fromkeys(["wrong_gradient", "wrong_on_real_activations"], "wrong"),
+        "dies_in_the_script": "crashed",
+    }
+    assert "the gradient of k" in cells["wrong_gradient"].reason
+    assert "own activations at plain.py" in cells["wrong_on_real_activations"].reason
+    assert "SIGSEGV" in cells["dies_in_the_script"].reason
+    assert "flash_attn" in results.left_out
+    assert cells["as_is"].vs_baseline.verdict == "baseline"
+    for name, family in {"as_is": "CPU flash", "sdpa_flash": "CPU flash", "naive": None}.items():
+        assert cells[name].kernel_family == family
+        assert tokens_a_step(cells[name]) == {3 * 4 * 32}
+        assert cells[name].metrics.peak_memory_bytes
+        assert cells[name].profile.attention_share
+        assert cells[name].metrics.mfu is None
+    assert "precision" not in records(results)[0]
+    assert (results.files_made, Path("log.txt").read_text()) == (["log.txt"], "wandb is disabled")
+    assert not processes_with(str(tmp_path))
+
+    (_, command), *_ = next_steps(results)[results.cells[0].group]
+    assert shlex.split(command)[-len(flags) :] == flags
+    assert "log.txt" in " ".join(run_notes(results))
+    assert "plain.py" in render([stored := store.load("run")])
+    assert len(changes(stored, results, 0.03, 0.02)) == len(cells)
+    resumed = rank([*PLAIN, *flags], f"plugins={BACKENDS}")
+    assert [cell.trials for cell in resumed.cells] == [cell.trials for cell in results.cells]
+
+
+def test_a_compiled_script_gets_one_whole_graph_for_each_backend():
+    cells = by_backend(rank([*PLAIN, "--compile", "--evaluate"], "attention=sdpa_flash,naive", min_steps=6))
+    assert {name: cell.kernel_family for name, cell in cells.items()} == {
+        "as_is": "CPU flash",
+        "sdpa_flash": "CPU flash",
+        "naive": None,
+    }
+    for cell in cells.values():
+        assert (cell.status, cell.compile.graph_breaks, tokens_a_step(cell)) == ("ok", 0, {4 * 32})
+        assert max(cell.trials[0].step_ms) < 500  # steps that evaluate are left out
+
+
+def test_a_graph_that_does_not_follow_the_switch_gets_no_speed():
+    unguarded = (
+        "import torch, runpy, sys; sys.argv[1:] = ['--compile']; compile = torch.compile; "
+        "options = {'guard_filter_fn': lambda guards: ['_TARGET' not in x.name for x in guards]}; "
+        "torch.compile = lambda f, **named: compile(f, **named, options=options); "
+        f"runpy.run_path({PLAIN[1]!r})"
+    )
+    cells = by_backend(rank([sys.executable, "-c", unguarded], "attention=naive"))
+    # A row whose proof fails is timed again in a start of its own, where there is no other graph.
+    assert {name: cell.kernel_family for name, cell in cells.items()} == {"as_is": "CPU flash", "naive": None}
+    assert "compiled for another backend" in Path("run/logs/script-1.log").read_text()
+
+
+def test_vars_sweep_the_arguments_and_a_padding_mask_reaches_a_backend_without_masks():
+    results = rank(
+        [*PLAIN, "--padded", "--ctx={ctx}"], "vars.ctx=16,oops", "attention=takes_no_mask", f"plugins={BACKENDS}"
+    )
+    cells = {(cell.config.vars["ctx"], cell.config.attention): cell for cell in results.cells}
+    assert [cell.status for cell in cells.values()].count("ok") == 2
+    assert cells[16, "takes_no_mask"].remarks == ["mask as pattern"]
+    assert tokens_a_step(cells[16, "as_is"]) == tokens_a_step(cells[16, "takes_no_mask"]) == {2 * 16 + 2 * 8}
+    assert "exited with status 2" in cells["oops", "as_is"].reason
+
+
+@pytest.mark.parametrize(
+    ("command", "tokens"),
+    [
+        pytest.param([sys.executable, str(SCRIPTS / "with_lightning.py")], 2 * 4 * 24, id="lightning"),
+        pytest.param([sys.executable, str(SCRIPTS / "with_transformers.py")], 4 * 18, id="transformers"),
+        pytest.param(
+            [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", PLAIN[1]],
+            2 * 4 * 32,
+            id="torchrun",
+        ),
+    ],
+)
+def test_other_kinds_of_script(command, tokens, tmp_path):
+    results = rank([*command, f"--daemon={tmp_path}"], "attention=naive")
+    assert [(cell.status, cell.reason, tokens_a_step(cell)) for cell in results.cells] == [("ok", None, {tokens})] * 2
+    assert not processes_with(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--fail_at=0", "fails as it is: AssertionError: the data has run out"),
+        ("--steps=5", "ends after 5 steps.*Let it train for longer"),
+        ("--no_optimizer", "no torch.optim.Optimizer made a step"),
+        ("--written_out", r"no attention call.*plain.py:\d+ \(written out"),
+    ],
+)
+def test_a_script_that_cannot_be_ranked_is_told_why(flag, message):
+    with pytest.raises(InputError, match=f"{message}(?s:.*)the script has started"):
+        rank([*PLAIN, flag], "attention=naive")
+
+
+def test_a_script_that_hangs_is_killed():
+    with pytest.raises(InputError, match=r"in 2 s.*measure.timeout(?s:.*)waiting for data"):
+        rank([sys.executable, "-c", "print('waiting for data'); __import__('time').sleep(600)"], timeout=2)
+    assert not processes_with("waiting for data")
+
+
+def test_a_python_without_attnbench_is_named(tmp_path):
+    (tmp_path / "attnbench.py").write_text("raise ModuleNotFoundError('No module named attnbench')")
+    with pytest.raises(InputError, match=r"cannot import attnbench.*Install attnbench"):
+        rank([sys.executable, "-c", "import torch"])
