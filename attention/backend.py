@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -16,12 +16,13 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
-from attnbench.attention.catalog import Option, checked_options
-from attnbench.attention.layout.bias import bucket_of_distance, dense_bias
+from attnbench.attention.catalog import FEATURES, Option, checked_options
+from attnbench.attention.layout.bias import alibi_slopes, bucket_of_distance, dense_bias
+from attnbench.attention.layout.masks import own_mask_mod
 from attnbench.attention.layout.order import Order
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Buckets, Pattern
-from attnbench.attention.problem import FEATURES, Problem
+from attnbench.attention.problem import Problem, with_implied
 
 LAYOUT = "  # [batch, tokens, heads, head_dim]"
 
@@ -57,6 +58,11 @@ class Plan:
     cu_seqlens_k: Tensor | None = None
     max_seqlen_k: int | None = None
     state: Any = None  # the backend's own
+    softcap: float | None = None
+    sinks: Tensor | None = None  # [heads]: a further score in each query's softmax, which has no value
+    alibi_slopes: Tensor | None = None  # [heads], in fp32: scores fall by this for each token of distance
+    mask_mod: Callable[..., Tensor] | None = None  # hides keys on top of `causal`, `window` and the documents
+    score_mod: Callable[..., Tensor] | None = None
 
     @property
     def cu_seqlens(self) -> Tensor | None:
@@ -84,11 +90,11 @@ class Plan:
     def with_documents(self, cu_seqlens: Tensor, max_seqlen: int) -> "Plan":
         return replace(self, offsets=cu_seqlens, max_length=max_seqlen)
 
-    def bind(self, bias: Tensor | None = None, mask: Tensor | None = None, **others: Tensor | None) -> "Plan":
+    def bind(self, bias: Tensor | None = None, mask: Tensor | None = None, **others: Any) -> "Plan":
         """Add the operands that the pattern announces. Layers that share them can share the result."""
         given = {name: x for name, x in {"bias": bias, "mask": mask, **others}.items() if x is not None}
         announced = [operand.name for operand in self.pattern.operands]
-        if sorted(given) != sorted(announced):
+        if sorted(given.keys() - {"score_mod"}) != sorted(announced):
             raise ValueError(f"{self.pattern} announces the tensors {announced}, and the call brings {list(given)}")
         return self.backend.bind(self, given) if given else self
 
@@ -101,6 +107,10 @@ class UnavailableError(RuntimeError):
     ) -> None:
         super().__init__(f"{backend} cannot run this: {reason}" if backend else reason)
         self.status, self.reason = status, reason
+
+
+class UnreachableError(UnavailableError):
+    """A model computes its attention where no backend can get it."""
 
 
 @dataclass(frozen=True)
@@ -150,6 +160,9 @@ class Limits:
     equal_head_dims: bool = False  # of q and v
     capability: tuple[int, int] = (0, 0)  # the oldest CUDA card
     newest_capability: tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "supports", {device: with_implied(x) for device, x in self.supports.items()})
 
     @property
     def features(self) -> frozenset[str]:
@@ -205,8 +218,14 @@ class Backend(ABC):
     tunes_itself = False  # it times its own kernels at first use, and keeps the fastest
     fallback_hint: str | None = None  # what to try when it ran other kernels than its own
     may_get_patterns = True  # False for the oracle, which must not rely on our reading of a mask tensor
+    takes_block_masks = False  # FlexAttention's BlockMask can stand for a call's `mask`
     state_holds_shapes = True  # False if the `state` of a plan for whole rows serves any number of rows and tokens
     _chosen: Mapping[str, Any] = MappingProxyType({})
+
+    @property
+    def choice(self) -> str | dict[str, str]:
+        """What `get_backend` takes to give this one."""
+        return self.name
 
     def with_options(self, **chosen: Any) -> Self:
         """A copy with these options set."""
@@ -278,6 +297,10 @@ class Backend(ABC):
             dtype=problem.dtype,
             width=lengths.width,
             max_length=lengths.width,
+            softcap=pattern.softcap,
+            alibi_slopes=alibi_slopes(problem.heads, problem.device) if pattern.alibi is True else None,
+            mask_mod=own_mask_mod(pattern, lengths, problem.device) if "mask_mod" in self.limits.features else None,
+            score_mod=pattern.score_mod,
         )
         if isinstance(pattern.bias, Buckets):
             plan = replace(plan, buckets=bucket_of_distance(pattern.bias, lengths.width, problem.device))
@@ -316,7 +339,10 @@ class Backend(ABC):
     def fits_any_shape(self, plan: Plan) -> bool:
         """Whether this plan of whole rows would also serve other numbers of rows and tokens."""
         parts = (plan.pattern.neighborhood, plan.cu_seqlens, plan.mask, plan.bias, plan.buckets)
-        return all(part is None for part in parts) and (plan.state is None or not self.state_holds_shapes)
+        by_place = plan.pattern.has_mask_mod or plan.pattern.alibi
+        return (
+            not by_place and all(part is None for part in parts) and (plan.state is None or not self.state_holds_shapes)
+        )
 
     def with_cu_seqlens(self, plan: Plan, cu_seqlens: Tensor, max_seqlen: int) -> Plan | None:
         """Turn a packed row's plan into one for other documents, in the graph. None if that takes their lengths."""

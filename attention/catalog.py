@@ -1,4 +1,4 @@
-"""The names of the backends and the form of their options, known without importing torch."""
+"""The names of the backends and of the features, and the form of options and mixes, known without torch."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -33,9 +33,32 @@ BUILT_IN = {
     "fused_linear": "fused",
 }
 
+# What a problem can ask for beyond plain, full softmax attention.
+FEATURES = {
+    "causal": "causal attention",
+    "window": "sliding windows",
+    "padded": "padded batches",
+    "packed": "packed documents",
+    "bias": "a trained bias",
+    "mask": "arbitrary masks",
+    "neighborhood": "neighborhoods",
+    "linear": "linear attention",
+    "dropout": "dropout",
+    "gqa": "grouped KV heads",
+    "cross": "unequal query and key lengths",
+    "padded_keys": "padded keys of another sequence",
+    "softcap": "a soft cap on the scores",
+    "sinks": "attention sinks",
+    "alibi": "ALiBi",
+    "chunk": "chunks",
+    "mask_mod": "a prefix or another mask that is a function",
+    "score_mod": "a score_mod",
+}
+DEFAULT = "default"  # in a mix: the calls that no other key takes
+BEST = "best"  # in place of a backend: the mix of those that are fastest for each kind of call
 AS_IS = "as_is"  # in place of a backend: the user's model with nothing swapped
 # Names that the first release left free. A plugin that has one of them keeps it.
-YIELDS_TO_PLUGINS = frozenset({"flash_attn_3", "flash_attn_4", "flex_flash", AS_IS, "best"})
+YIELDS_TO_PLUGINS = frozenset({"flash_attn_3", "flash_attn_4", "flex_flash", AS_IS, BEST})
 
 _KINDS = {
     bool: "true or false",
@@ -76,3 +99,20 @@ def unknown_backend(name: str, known: Iterable[str]) -> str:
     guesses = [longer for longer in known if longer.startswith(name)] or get_close_matches(name, known, n=1)
     hint = f' Did you mean "{guesses[0]}"?' if guesses else ""
     return f'unknown backend "{name}".{hint} `attnbench backends` lists them.'
+
+
+def checked_mix(mix: Mapping[str, str]) -> dict[str, str]:
+    """A mix names a backend for each feature, or for several joined by +. Return it with the default first."""
+    for key, name in mix.items():
+        if unknown := [feature for feature in key.split("+") if key != DEFAULT and feature not in FEATURES]:
+            raise ValueError(f'"{unknown[0]}" is no feature. A mix has the keys {DEFAULT}, {", ".join(FEATURES)}')
+        if name in (AS_IS, BEST, "all"):
+            raise ValueError(f"{name} cannot be part of a mix")
+    if DEFAULT not in mix:
+        raise ValueError(f"a mix needs a `{DEFAULT}`, for the calls that no other key takes")
+    return {DEFAULT: mix[DEFAULT], **mix}
+
+
+def name_of(choice: str | Mapping[str, str]) -> str:
+    """A backend's name, or a mix as it is written in a config."""
+    return choice if isinstance(choice, str) else "{" + ", ".join(f"{key}: {x}" for key, x in choice.items()) + "}"

@@ -1,5 +1,6 @@
 """The module that models hold in place of a call to some library."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from attnbench.attention.registry import get_backend
 class Attention(nn.Module):
     """Computes `pattern` over [batch, tokens, heads, head_dim] with whichever backend is in use."""
 
-    def __init__(self, pattern: Pattern, backend: str = "sdpa") -> None:
+    def __init__(self, pattern: Pattern, backend: str | Mapping[str, str] = "sdpa") -> None:
         super().__init__()
         self.pattern = pattern
         self.router = Router(get_backend(backend))
@@ -29,12 +30,14 @@ class Attention(nn.Module):
         lengths: Lengths | None = None,
         **operands: Tensor | None,
     ) -> Tensor:
-        """`operands` are the tensors that the pattern announces, such as `bias` and `mask`.
+        """`operands` are the tensors that the pattern announces, such as `bias`, `mask` and `sinks`.
 
         A model that plans for itself passes `plan` alone.
         """
         if plan is None:
             pattern = self.pattern if self.training else replace(self.pattern, dropout=0.0)
+            if pattern.alibi and operands.get("alibi_slopes") is not None:
+                pattern = replace(pattern, alibi="given")
             documents = self.router.documents if lengths is None else self.router.documents_of(lengths)
             return self.router.attend(q, k, v, pattern, documents=documents, **operands)
         if lengths is not None or any(x is not None for x in operands.values()):
@@ -60,7 +63,7 @@ def connect(model: nn.Module, router: Router) -> bool:
     return bool(modules)
 
 
-def use(model: nn.Module, backend: str) -> None:
+def use(model: nn.Module, backend: str | Mapping[str, str]) -> None:
     """Switch every Attention module in `model` to the backend of this name."""
     if not connect(model, Router(get_backend(backend))):
         raise ValueError(f"{type(model).__name__} holds no attnbench.attention.Attention module")

@@ -1,9 +1,12 @@
 """The function that attention computes. Static, hashable and free of torch."""
 
 import math
+import operator
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Literal
+from functools import reduce
+from typing import Any, Literal
 
 
 class PatternError(ValueError):
@@ -89,7 +92,7 @@ class Operand:
 
     name: str
     shape: tuple[int | Literal["rows", "heads", "queries", "keys"], ...]
-    values: Literal["normal", "mask", "additive mask"]  # what the check fills it with
+    values: Literal["normal", "mask", "additive mask", "sinks", "slopes"]  # what the check fills it with
     trained: bool = False  # the check then compares its gradient too
     weight: bool = False  # it is a parameter, and stays fp32 under mixed precision
 
@@ -106,6 +109,13 @@ class Pattern:
     bias: Buckets | Literal["dense", "constant"] | None = None  # constant: not trained, as an additive mask is
     scale: float | None = None  # None is 1 / sqrt(head_dim)
     dropout: float = 0.0
+    softcap: float | None = None  # a scaled score s becomes softcap * tanh(s / softcap)
+    sinks: bool = False  # each call brings a trained score for each head, which takes weight and has no value
+    alibi: bool | Literal["given"] = False  # scores fall with distance, by the paper's slopes or by each call's own
+    prefix: int | None = None  # all see a document's first tokens, and the rest is causal. `causal` then reads False
+    chunk: int | None = None  # a document is cut into stretches of this many tokens, which do not see each other
+    mask_mod: Callable[..., Any] | None = None  # FlexAttention's (b, h, q_idx, kv_idx), on top of the other masks
+    score_mod: Callable[..., Any] | None = None  # (score, b, h, q_idx, kv_idx); applied last
 
     def __post_init__(self) -> None:
         if self.score not in ("softmax", "linear"):
@@ -120,6 +130,36 @@ class Pattern:
             raise ValueError("a neighborhood has its own causal axes, and takes no window, bias or mask")
         if self.score == "linear" and (self.bias or self.scale or self.dropout):
             raise ValueError("linear attention takes no bias, scale or dropout")
+        for name in ("softcap", "prefix", "chunk"):
+            if getattr(self, name) is not None and getattr(self, name) <= 0:
+                raise PatternError(name, f"{name} must be positive, not {getattr(self, name)}")
+        by_place = self.alibi or self.score_mod is not None or self.has_mask_mod
+        if self.neighborhood is not None and by_place:
+            raise PatternError("kernel", "a neighborhood takes no ALiBi, prefix, chunk, mask_mod or score_mod")
+        if self.score == "linear" and (by_place or self.softcap or self.sinks):
+            raise PatternError("score", "linear attention takes no cap, sinks, ALiBi, prefix, chunk or mod")
+        if self.prefix and self.window:
+            raise PatternError("prefix", "a window would hide the prefix. Write both as one mask_mod")
+        if self.prefix and self.causal:
+            object.__setattr__(self, "causal", False)  # a kernel's causal flag would cut the prefix
+
+    def sees(self, query: Any, key: Any) -> Any:
+        """The masks that are rules about places in a document, beyond `causal` and `window`. None if it has none.
+
+        The places are numbers or tensors. A field with a rule here is known to the oracle, the FLOP count and every
+        backend that takes a mask.
+        """
+        rules = []
+        if self.prefix:
+            rules.append((key < self.prefix) | (key <= query))
+        if self.chunk:
+            rules.append(key // self.chunk == query // self.chunk)
+        return reduce(operator.and_, rules) if rules else None
+
+    @property
+    def has_mask_mod(self) -> bool:
+        """Whether a function says which keys a query sees: the user's, or `sees`."""
+        return self.mask_mod is not None or self.sees(0, 0) is not None
 
     def __str__(self) -> str:
         changed = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
@@ -137,6 +177,10 @@ class Pattern:
             found.append(Operand("bias", (1, 1, "queries", "keys"), "additive mask"))
         if self.masked:
             found.append(Operand("mask", ("rows", 1, "queries", "keys"), "mask"))
+        if self.sinks:
+            found.append(Operand("sinks", ("heads",), "sinks", trained=True, weight=True))
+        if self.alibi == "given":
+            found.append(Operand("alibi_slopes", ("heads",), "slopes", weight=True))
         return tuple(found)
 
     @property
@@ -147,7 +191,7 @@ class Pattern:
     @property
     def needs_mask(self) -> bool:
         """Whether a kernel needs more than a causal flag to know which keys of a whole row a query sees."""
-        return self.window is not None or self.neighborhood is not None or self.masked
+        return self.window is not None or self.neighborhood is not None or self.masked or self.has_mask_mod
 
     @property
     def hides_padding(self) -> bool:
@@ -155,7 +199,17 @@ class Pattern:
         return self.causal
 
     @property
+    def fades(self) -> bool:
+        """Whether a key that is seen can have a weight too small to show, even where q and k give equal scores."""
+        return bool(self.alibi) or self.score_mod is not None
+
+    @property
     def test_score_deviation(self) -> float | None:
         """The deviation of the scaled scores that shows this pattern's faults. None asks for positive q and k."""
         # A sharper softmax would hide all keys but one.
         return None if self.score == "linear" else 1.0
+
+
+def any_score_mod(score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+    """Stands in a pattern for a score_mod that each call brings, and is what the operator check runs in its place."""
+    return score * 0.75 + ((q_idx + 2 * kv_idx + h + b) % 5) * 0.5

@@ -1,28 +1,21 @@
 """One attention computation as a model poses it: all that refusal, the check and the FLOP count need."""
 
-from dataclasses import dataclass
+from collections.abc import Set
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 
+from attnbench.attention.catalog import DEFAULT, FEATURES
 from attnbench.attention.lengths import Batching, Lengths
 from attnbench.attention.pattern import Pattern
 
-# What a problem can ask for beyond plain, full softmax attention.
-FEATURES = {
-    "causal": "causal attention",
-    "window": "sliding windows",
-    "padded": "padded batches",
-    "packed": "packed documents",
-    "bias": "a trained bias",
-    "mask": "arbitrary masks",
-    "neighborhood": "neighborhoods",
-    "linear": "linear attention",
-    "dropout": "dropout",
-    "gqa": "grouped KV heads",
-    "cross": "unequal query and key lengths",
-    "padded_keys": "padded keys of another sequence",
-}
+
+def with_implied(features: Set[str]) -> frozenset[str]:
+    """Any mask can come as a tensor, and chunks can come as a mask_mod."""
+    if "mask" in features:
+        features = {*features, "mask_mod"}
+    return frozenset({*features, "chunk"} if "mask_mod" in features else features)
 
 
 @dataclass(frozen=True)
@@ -45,6 +38,13 @@ class Problem:
             raise ValueError(f"{self.heads} query heads cannot be grouped over {self.kv_heads} KV heads")
         if self.padded_keys and (self.pattern.causal or self.pattern.window):
             raise ValueError("with padded keys of another sequence, each query sees them all")
+        if (self.cross or self.padded_keys) and (self.pattern.alibi or self.pattern.sees(0, 0) is not None):
+            raise ValueError("ALiBi, a prefix and chunks need the queries and the keys to be one sequence")
+
+    @property
+    def kind(self) -> str:
+        """Its features in one name, as a mix of backends takes it."""
+        return "+".join(name for name in FEATURES if name in self.features) or DEFAULT
 
     @property
     def scale(self) -> float:
@@ -85,6 +85,12 @@ class Problem:
             "gqa": self.heads != self.kv_heads,
             "cross": self.cross and not self.padded_keys,
             "padded_keys": self.padded_keys,
+            "softcap": pattern.softcap,
+            "sinks": pattern.sinks,
+            "alibi": pattern.alibi,
+            "chunk": pattern.chunk,
+            "mask_mod": replace(pattern, chunk=None).has_mask_mod,
+            "score_mod": pattern.score_mod,
         }
         return frozenset(name for name, value in asked.items() if value)
 

@@ -11,12 +11,21 @@ from torch import Tensor
 
 from attnbench.attention.backend import Backend, Kernels, Library, Limits, Plan, UnavailableError
 from attnbench.attention.backends import varlen
+from attnbench.attention.backends.mix import Mix
 from attnbench.attention.bypass import call_plugin
-from attnbench.attention.catalog import BUILT_IN, ENTRY_POINT_GROUP, YIELDS_TO_PLUGINS, Option, unknown_backend
+from attnbench.attention.catalog import (
+    BUILT_IN,
+    ENTRY_POINT_GROUP,
+    FEATURES,
+    YIELDS_TO_PLUGINS,
+    Option,
+    checked_mix,
+    unknown_backend,
+)
 from attnbench.attention.layout.masks import dense_mask
 from attnbench.attention.layout.order import Order
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.problem import FEATURES, Problem
+from attnbench.attention.problem import Problem
 
 Function = TypeVar("Function", bound=Callable[[Tensor, Tensor, Tensor, Plan], Tensor])
 
@@ -52,12 +61,12 @@ class FunctionBackend(Backend):
         return self.hooks.order(problem, lengths) if self.hooks.order else Order()
 
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
-        if lengths.batching != "fixed":
+        if lengths.batching != "fixed" or problem.pattern.chunk:
             plan = varlen.planned(plan, lengths, problem.device)
         # Released plugins get a mask with causal padded batches too, though they would be right without.
         wants_mask = problem.needs_mask or problem.features & {"padded", "mask"}
         if problem.padded_keys or (wants_mask and "mask" in self.limits.features):
-            plan = replace(plan, mask=dense_mask(problem.pattern, lengths, problem.device))
+            plan = replace(plan, mask=dense_mask(problem.pattern, lengths, problem.device, problem.heads))
         return replace(plan, state=self.hooks.prepare(plan, problem, lengths)) if self.hooks.prepare else plan
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
@@ -100,8 +109,10 @@ def register(
     limits = Limits(
         features, only, half_on_cuda, max_head_dim, head_dim_multiple, equal_head_dims, capability, newest_capability
     )
-    if unpads and (limits.features & {"mask", "bias"}):
-        raise ValueError(f'backend "{name}" unpads, so it cannot take a mask or a bias: those are for padded rows')
+    if unpads and (limits.features & {"mask", "bias", "mask_mod", "score_mod"}):
+        raise ValueError(
+            f'backend "{name}" unpads, so it cannot take a mask, a bias or a mod: those are for padded rows'
+        )
 
     def add(function: Function) -> Function:
         if name in _registered or (name in BUILT_IN and name not in YIELDS_TO_PLUGINS):
@@ -158,7 +169,10 @@ def is_taken_by_a_plugin(name: str) -> bool:
     return name in YIELDS_TO_PLUGINS and (name in _registered or name in entry_points(group=ENTRY_POINT_GROUP).names)
 
 
-def get_backend(name: str) -> Backend:
+def get_backend(name: str | Mapping[str, str]) -> Backend:
+    """`name` may also be a mix, such as {"default": "sdpa", "window": "flex"}."""
+    if not isinstance(name, str):
+        return Mix({key: get_backend(member) for key, member in checked_mix(name).items()})
     if name in BUILT_IN and not is_taken_by_a_plugin(name):
         return built_in_backend(name)
     if name not in _registered:

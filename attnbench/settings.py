@@ -116,3 +116,21 @@ EnvValue = Annotated[str, BeforeValidator(lambda value: str(value) if type(value
 Bytes = Annotated[int, BeforeValidator(_size)]
 BackendName = Annotated[str, AfterValidator(_backend_name)]
 DeviceName = Annotated[str, Lowered, AfterValidator(_device)]
+
+
+_FUNCTION = re.compile(r"(.+\.py):([^\W\d]\w*)")
+
+
+def split_function(name: Any) -> tuple[str, str] | None:
+    """The two halves of FILE.py:FUNCTION."""
+    match = _FUNCTION.fullmatch(name.strip()) if isinstance(name, str) else None
+    return (match[1], match[2]) if match else None
+
+
+def _names_a_function(name: str) -> str:
+    if not split_function(name):
+        raise ValueError(f'"{name}" must name a file and a function in it, as in my_model.py:build')
+    return name
+
+
+FunctionName = Annotated[str, AfterValidator(_names_a_function)]

@@ -1,5 +1,6 @@
 """Where in the user's code something happened."""
 
+import sysconfig
 import traceback
 from pathlib import Path
 
@@ -12,7 +13,6 @@ _PLUMBING = (
         for name in ("source_lines.py", "profiling", "script", "timing", "verify", "workers")
     ),
     "/lightning/",
-    "/warnings.py",
     "/attention/backend.py",
     "/attention/intercept/",
     "/workloads/script.py",
@@ -23,8 +23,12 @@ _PLUMBING = (
 
 
 def calling_line(stack: traceback.StackSummary | None = None) -> str:
-    """The innermost line of the stack that is not torch's, Lightning's or the measuring code's."""
+    """The innermost line of the stack that is not Python's, torch's, Lightning's or the measuring code's."""
     for frame in reversed(stack := stack or traceback.extract_stack()):
-        if not any(part in frame.filename for part in _PLUMBING):
+        if not any(part in frame.filename for part in _PLUMBING) and not _is_pythons(frame.filename):
             return f"{Path(frame.filename).name}:{frame.lineno}"
     return f"{Path(stack[-1].filename).name}:{stack[-1].lineno}"
+
+
+def _is_pythons(file: str) -> bool:
+    return file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file

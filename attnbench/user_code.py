@@ -15,9 +15,8 @@ from typing import Any
 
 from attnbench.attention.intercept.flash_calls import importable
 from attnbench.attention.registry import known_backends
-from attnbench.config.workloads import split_function
 from attnbench.errors import InputError
-from attnbench.settings import did_you_mean
+from attnbench.settings import did_you_mean, split_function
 
 
 @cache
@@ -67,8 +66,20 @@ def _package_of(file: Path) -> str:
     return name
 
 
-def function_named(name: str, section: str) -> Callable[..., Any]:
-    """`name` is FILE.py:FUNCTION, from `section` of the config."""
+def mod_named(name: str, key: str, section: str) -> Callable[..., Any]:
+    """A mask_mod or a score_mod."""
+    function, wanted = function_named(name, section, key), ["b", "h", "q_idx", "kv_idx"]
+    if key == "score_mod":
+        wanted.insert(0, "score")
+    try:
+        inspect.signature(function).bind(*wanted)
+    except TypeError:
+        raise InputError(f"{name.rpartition(':')[2]} must take ({', '.join(wanted)})", key=f"{section}.{key}") from None
+    return function
+
+
+def function_named(name: str, section: str, key: str = "name") -> Callable[..., Any]:
+    """`name` is FILE.py:FUNCTION, from that key in `section` of the config."""
     file, function = split_function(name) or ("", "")
     try:
         module = run_file(Path(file))
@@ -82,7 +93,7 @@ def function_named(name: str, section: str) -> Callable[..., Any]:
     if not callable(found := getattr(module, function, None)):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         raise InputError(
-            f'{Path(file).name} has no function "{function}". {did_you_mean(function, own)}', key=f"{section}.name"
+            f'{Path(file).name} has no function "{function}". {did_you_mean(function, own)}', key=f"{section}.{key}"
         )
     return found  # type: ignore[no-any-return]
 

@@ -5,8 +5,7 @@ from collections.abc import Set
 from pathlib import Path
 
 from attnbench.attention.backend import Backend, Library
-from attnbench.attention.catalog import BUILT_IN
-from attnbench.attention.problem import FEATURES
+from attnbench.attention.catalog import BUILT_IN, FEATURES
 from attnbench.attention.registry import get_backend
 
 PAGE = Path(__file__).with_name("backends.md")
@@ -26,7 +25,7 @@ def _in_words(supported: Set[str] | None, only: str | None) -> str:
     if supported is None:
         return "no"
     lacking = [name for name in FEATURES if name not in supported]
-    if len(lacking) < 4:
+    if len(lacking) < len(supported):
         return "all" + (f" but {', '.join(lacking)}" if lacking else "")
     named = ", ".join(name for name in FEATURES if name in supported and name != only)
     return f"only {only}, with {named}" if only else named

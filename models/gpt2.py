@@ -1,9 +1,11 @@
-"""GPT-2, with grouped KV heads and a sliding window as options."""
+"""GPT-2, with grouped KV heads and today's attention patterns as options."""
+
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from attnbench.attention import Lengths, Pattern, Plan
+from attnbench.attention import Lengths, Plan
 from attnbench.attention.flops import forward_flops
 from attnbench.attention.problem import Problem
 from attnbench.models.fast.loss import IGNORE
@@ -18,6 +20,7 @@ from attnbench.models.layers import (
     plan_for,
 )
 from attnbench.models.settings import GPT2Settings
+from attnbench.user_code import mod_named
 
 MIN_POSITIONS = 1024
 
@@ -27,7 +30,8 @@ class GPT2(Model):
         super().__init__()
         self.settings = settings
         head_dim = settings.width // settings.heads
-        pattern = Pattern(causal=True, window=settings.window, dropout=settings.dropout)
+        load = partial(mod_named, section="model")
+        pattern = settings.pattern_with(load, causal=True, window=settings.window, dropout=settings.dropout)
         self.problem = Problem(pattern, settings.heads, settings.kv_heads or settings.heads, head_dim, head_dim)
 
         self.vocabulary = Vocabulary(settings.vocab, settings.width)

@@ -59,10 +59,13 @@ class SelfAttention(nn.Module):
         self.qkv = nn.Linear(width, (problem.heads + 2 * problem.kv_heads) * self.head_dim)
         self.features = features
         self.attend = Attention(problem.pattern)
+        self.sinks = nn.Parameter(torch.zeros(problem.heads)) if problem.pattern.sinks else None
         self.out = nn.Linear(width, width)
 
     def forward(self, x: Tensor, plan: Plan, qkv: Weights, out: Weights) -> Tensor:
         heads = linear(x, *qkv).unflatten(-1, (-1, self.head_dim))
+        if self.sinks is not None:
+            plan = plan.bind(sinks=self.sinks)
         if self.features is None:
             return linear(self.attend.packed(heads, self.kv_heads, plan).flatten(2), *out)
         q, k, v = split_heads(heads, self.kv_heads)

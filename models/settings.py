@@ -1,11 +1,23 @@
 """The sizes and presets of the built-in models."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
 
-from attnbench.attention.pattern import Buckets, Neighborhood, PatternError
-from attnbench.settings import Count, Listed, Lowered, Named, Rate, SettingError, Settings, did_you_mean
+from attnbench.attention.pattern import Buckets, Neighborhood, Pattern, PatternError
+from attnbench.settings import (
+    Count,
+    FunctionName,
+    Listed,
+    Lowered,
+    Named,
+    Positive,
+    Rate,
+    SettingError,
+    Settings,
+    did_you_mean,
+)
 
 
 class WorkloadSettings(Settings):
@@ -31,6 +43,39 @@ class WorkloadSettings(Settings):
     def with_classes(self, classes: int) -> Self:
         """These settings for data that has so many classes."""
         return self
+
+
+class PatternKeys(Settings):
+    """The keys that `op` and `gpt2` share. Each is the field of `Pattern` that has its name."""
+
+    softcap: Positive | None = None
+    """Scaled scores s become `softcap` × tanh(s / `softcap`), as in Gemma 2."""
+    sinks: bool = False
+    """A trained score for each head that takes weight and has no value, as in gpt-oss."""
+    alibi: bool = False
+    """Scores fall with distance, by the slopes of the ALiBi paper."""
+    prefix: Count | None = None
+    """All tokens of a document see this many at its start. The rest is causal."""
+    chunk: Count | None = None
+    """A document is cut into stretches of this many tokens that do not see each other, as in Llama 4."""
+    mask_mod: FunctionName | None = None
+    """`FILE.py:FUNCTION` of (b, h, q_idx, kv_idx), as FlexAttention takes it. It applies on top of the other masks."""
+    score_mod: FunctionName | None = None
+    """`FILE.py:FUNCTION` of (score, b, h, q_idx, kv_idx), likewise."""
+
+    def pattern_with(self, load: Callable[[str, str], Any], **others: Any) -> Pattern:
+        """`load` gives the function that a key names, from its value and the key."""
+        fields = {name: getattr(self, name) for name in PatternKeys.model_fields}
+        fields |= {name: load(fields[name], name) for name in ("mask_mod", "score_mod") if fields[name]}
+        try:
+            return Pattern(**fields, **others)
+        except PatternError as error:
+            raise SettingError("kernel_size" if error.field == "kernel" else error.field, str(error)) from None
+
+
+def not_loaded(name: str, key: str) -> Callable[..., Any]:
+    """For checking a config, which runs none of the user's code."""
+    return lambda *_: None
 
 
 class TransformerSettings(WorkloadSettings):
@@ -79,7 +124,7 @@ def require_whole_groups(heads: int, kv_heads: int | None) -> None:
         raise SettingError("kv_heads", f"{heads} heads cannot be grouped over {kv_heads} KV heads")
 
 
-class GPT2Settings(LanguageSettings):
+class GPT2Settings(PatternKeys, LanguageSettings):
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         "tiny": {"layers": 2, "heads": 2, "width": 128, "vocab": 512},
         "small": {"layers": 12, "heads": 12, "width": 768},
@@ -100,6 +145,7 @@ class GPT2Settings(LanguageSettings):
     def _check(self) -> Self:
         self._require_whole_heads()
         require_whole_groups(self.heads, self.kv_heads)
+        self.pattern_with(not_loaded, causal=True, window=self.window)
         return self
 
 

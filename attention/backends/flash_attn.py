@@ -9,6 +9,7 @@ from attnbench.attention.backend import Kernels, Library, Limits, Plan
 from attnbench.attention.backends.flash_attn_4 import FLASH_ATTN_4_LIBRARY
 from attnbench.attention.backends.flash_common import FLASH_FEATURES, RESTORE_VERSION_4, Flash, reach
 from attnbench.attention.bypass import unredirected
+from attnbench.attention.problem import Problem
 
 FLASH_ATTN = Kernels("flash-attn", r"\bflash::flash_")
 
@@ -24,7 +25,7 @@ class FlashAttn(Flash):
         "A build for another torch fails with an undefined symbol.",
     )
     limits = Limits(
-        {"cuda": FLASH_FEATURES | {"dropout"}},
+        {"cuda": FLASH_FEATURES | {"dropout", "alibi"}},
         half_on_cuda=True,
         max_head_dim=256,
         equal_head_dims=True,
@@ -36,6 +37,11 @@ class FlashAttn(Flash):
     def install_command(self) -> str:
         command = super().install_command()
         return f"{command} && {RESTORE_VERSION_4}" if FLASH_ATTN_4_LIBRARY.version() else command
+
+    def refuse(self, problem: Problem) -> list[str]:
+        if problem.pattern.softcap and problem.pattern.dropout:
+            return ["it takes no soft cap together with dropout"]
+        return super().refuse(problem)
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         from flash_attn import flash_attn_func, flash_attn_varlen_func
@@ -64,6 +70,8 @@ class FlashAttn(Flash):
             "softmax_scale": plan.scale,
             "causal": plan.causal,
             "window_size": (reach(plan), reach(plan)),
+            "softcap": plan.softcap or 0.0,
+            "alibi_slopes": None if plan.alibi_slopes is None else plan.alibi_slopes.float(),
             "deterministic": self.option("deterministic"),
         }
 

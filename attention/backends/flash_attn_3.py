@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from attnbench.attention.backend import Kernels, Library, Limits
-from attnbench.attention.backends.flash_common import FLASH_FEATURES, FlashWithOurOp, KernelArguments, define_op
+from attnbench.attention.backends.flash_common import (
+    FLASH_FEATURES,
+    FlashWithOurOp,
+    KernelArguments,
+    define_op,
+    gradient_of_sinks,
+    with_sinks,
+)
 from attnbench.attention.problem import Problem
 
 FLASH_ATTN_3 = Kernels("flash-attn 3", r"flash::.*(FlashAttn|enable_sm90)")
@@ -23,18 +30,20 @@ def _keywords(given: KernelArguments) -> dict[str, Any]:
         "is_causal": given.causal,
         "window_size_left": given.reach,
         "window_size_right": given.reach,
+        "softcap": given.softcap,
     }
 
 
 def _forward(qkv: Sequence[Tensor], given: KernelArguments) -> tuple[Tensor, Tensor]:
     out, lse, *_ = torch.ops.flash_attn_3.fwd(*qkv, num_splits=1, **_keywords(given))
-    return out, lse
+    return (out, lse) if given.sinks is None else with_sinks(out, lse, given.sinks)
 
 
 def _backward(
     d_out: Tensor, qkv: Sequence[Tensor], out: Tensor, lse: Tensor, gradients: Sequence[Tensor], given: KernelArguments
-) -> None:
+) -> Tensor | None:
     torch.ops.flash_attn_3.bwd(d_out, *qkv, out, lse, *gradients, deterministic=given.deterministic, **_keywords(given))
+    return None if given.sinks is None else gradient_of_sinks(d_out, out, lse, given.sinks)
 
 
 class FlashAttn3(FlashWithOurOp):
@@ -48,7 +57,7 @@ class FlashAttn3(FlashWithOurOp):
         "`xformers` calls it too, and that row says so.",
     )
     limits = Limits(
-        {"cuda": FLASH_FEATURES},
+        {"cuda": FLASH_FEATURES | {"sinks"}},
         half_on_cuda=True,
         max_head_dim=256,
         head_dim_multiple=8,

@@ -92,6 +92,8 @@ def _keywords(given: KernelArguments) -> dict[str, Any]:
         "causal": given.causal,
         "window_size_left": window,
         "window_size_right": window,
+        "softcap": given.softcap,
+        "learnable_sink": given.sinks,
     }
 
 
@@ -105,18 +107,25 @@ def _forward(qkv: Sequence[Tensor], given: KernelArguments) -> tuple[Tensor, Ten
 
 def _backward(
     d_out: Tensor, qkv: Sequence[Tensor], out: Tensor, lse: Tensor, gradients: Sequence[Tensor], given: KernelArguments
-) -> None:
+) -> Tensor | None:
     from flash_attn.cute.interface import _flash_attn_bwd
 
     dq, dk, dv = gradients
-    _flash_attn_bwd(*qkv, out, d_out, lse, dq=dq, dk=dk, dv=dv, deterministic=given.deterministic, **_keywords(given))
+    found = _flash_attn_bwd(
+        *qkv, out, d_out, lse, dq=dq, dk=dk, dv=dv, deterministic=given.deterministic, **_keywords(given)
+    )
+    return None if given.sinks is None else found[3]
 
 
 class FlashAttn4(OnVersion4, FlashWithOurOp):
     name = "flash_attn_4"
     summary = "FlashAttention 4, for Hopper and Blackwell: dense, window and varlen calls"
     limits = Limits(
-        {"cuda": FLASH_FEATURES}, half_on_cuda=True, max_head_dim=256, head_dim_multiple=8, capability=(9, 0)
+        {"cuda": FLASH_FEATURES | {"sinks"}},
+        half_on_cuda=True,
+        max_head_dim=256,
+        head_dim_multiple=8,
+        capability=(9, 0),
     )
     kernels = (FLASH_ATTN_4,)
     public_call = "flash_attn.cute.{}[0]"
@@ -128,6 +137,8 @@ class FlashAttn4(OnVersion4, FlashWithOurOp):
             return ["on this card its heads hold at most 128 channels, or else 256, or 192 with values of 128"]
         if major == 9 and problem.backward and problem.heads != problem.kv_heads and dims[0] != dims[1]:
             return [GROUPS_NEED_EQUAL_HEADS]
+        if major == 12 and problem.pattern.sinks and problem.backward:
+            return ["on this card it has no backward pass with sinks"]
         if major == 12 and self.option("deterministic"):
             return ["on this card it has no deterministic backward pass"]
         return super().refuse(problem)

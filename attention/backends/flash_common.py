@@ -15,7 +15,7 @@ from attnbench.attention.layout.order import Order
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Problem
 
-FLASH_FEATURES = frozenset({"causal", "window", "padded", "packed", "gqa", "cross", "padded_keys"})
+FLASH_FEATURES = frozenset({"causal", "window", "padded", "packed", "gqa", "cross", "padded_keys", "softcap", "chunk"})
 # Versions 2 and 4 install into one package, and 2 brings an older copy of 4's folder.
 RESTORE_VERSION_4 = "pip install --force-reinstall --no-deps flash-attn-4"
 
@@ -31,11 +31,15 @@ class Flash(Backend):
 
     def call_to_write(self, problem: Problem) -> str:
         pattern = problem.pattern
+        if pattern.sinks or pattern.chunk:
+            return super().call_to_write(problem)
         named = keywords(
             dropout_p=pattern.dropout,
             softmax_scale=pattern.scale,
             causal=pattern.causal,
             window_size=pattern.window and (pattern.window - 1, 0 if pattern.causal else pattern.window - 1),
+            softcap=pattern.softcap,
+            alibi_slopes=pattern.alibi and "slopes",
             deterministic=self.option("deterministic"),
         )
         if problem.batching == "fixed" and not problem.padded_keys:
@@ -48,7 +52,8 @@ class Flash(Backend):
         return varlen.unpad(lengths, problem.device)
 
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
-        return plan if lengths.of_keys.batching == "fixed" else varlen.planned(plan, lengths, problem.device)
+        whole_rows = lengths.of_keys.batching == "fixed" and not problem.pattern.chunk
+        return plan if whole_rows else varlen.planned(plan, lengths, problem.device)
 
 
 def reach(plan: Plan) -> int:
@@ -59,6 +64,7 @@ def reach(plan: Plan) -> int:
 class KernelArguments(NamedTuple):
     """What the forward and the backward kernel both take, besides q, k and v."""
 
+    sinks: Tensor | None
     cu_seqlens_q: Tensor | None
     cu_seqlens_k: Tensor | None
     max_seqlen_q: int | None
@@ -66,17 +72,28 @@ class KernelArguments(NamedTuple):
     scale: float
     causal: bool
     reach: int
+    softcap: float
     deterministic: bool
 
 
 _ARGUMENTS = (
-    "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, SymInt? max_seqlen_q, SymInt? max_seqlen_k, float scale, bool causal, "
-    "SymInt reach, bool deterministic"
+    "Tensor? sinks, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, SymInt? max_seqlen_q, SymInt? max_seqlen_k, "
+    "float scale, bool causal, SymInt reach, float softcap, bool deterministic"
 )
 Forward = Callable[[Sequence[Tensor], KernelArguments], tuple[Tensor, Tensor]]  # q, k and v to the output and lse
-Backward = Callable[
-    [Tensor, Sequence[Tensor], Tensor, Tensor, Sequence[Tensor], KernelArguments], None
-]  # fills dq, dk and dv
+# It fills dq, dk and dv, and returns the gradient of the sinks.
+Backward = Callable[[Tensor, Sequence[Tensor], Tensor, Tensor, Sequence[Tensor], KernelArguments], Tensor | None]
+
+
+def with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
+    """Add sinks to the result of a kernel that has none. Given these two, its backward pass is right for q, k and v."""
+    whole = torch.logaddexp(lse, sinks[:, None])
+    return out.mul_((lse - whole).exp().mT[..., None]), whole
+
+
+def gradient_of_sinks(d_out: Tensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    terms = (d_out * out).sum(-1, dtype=torch.float32) * (sinks[:, None] - lse).exp().mT
+    return -terms.flatten(0, -2).sum(0)
 
 
 def define_op(name: str, forward: Forward, backward: Backward) -> Callable[..., tuple[Tensor, Tensor]]:
@@ -93,8 +110,11 @@ def define_op(name: str, forward: Forward, backward: Backward) -> Callable[..., 
     def run_backward(d_out: Tensor, out: Tensor, lse: Tensor, tensors: list[Tensor], kv_heads: int, *given: Any) -> Any:
         gradients = [x.new_empty(x.shape) for x in tensors]
         inputs, places = unpacked(tensors, kv_heads), unpacked(gradients, kv_heads)
-        backward(d_out.contiguous(), inputs, out, lse, places, KernelArguments(*given))
-        return gradients
+        d_sinks = backward(d_out.contiguous(), inputs, out, lse, places, KernelArguments(*given))
+        return gradients if d_sinks is None else [*gradients, d_sinks]
+
+    def gradient_shapes(d_out: Tensor, out: Tensor, lse: Tensor, tensors: list[Tensor], _: int, *given: Any) -> Any:
+        return [x.new_empty(x.shape) for x in (*tensors, given[0]) if x is not None]
 
     def outputs(tensors: list[Tensor], kv_heads: int, *given: Any) -> tuple[Tensor, Tensor]:
         q, _, v = unpacked(tensors, kv_heads)
@@ -102,22 +122,23 @@ def define_op(name: str, forward: Forward, backward: Backward) -> Callable[..., 
         return q.new_empty(*rows, tokens, heads, v.shape[-1]), q.new_empty(*rows, heads, tokens, dtype=torch.float32)
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        tensors, ctx.kv_heads, cu_seqlens_q, cu_seqlens_k, *ctx.numbers = inputs
-        ctx.save_for_backward(*output, cu_seqlens_q, cu_seqlens_k, *tensors)
+        tensors, ctx.kv_heads, sinks, cu_seqlens_q, cu_seqlens_k, *ctx.numbers = inputs
+        ctx.save_for_backward(*output, sinks, cu_seqlens_q, cu_seqlens_k, *tensors)
         ctx.mark_non_differentiable(output[1])
         ctx.set_materialize_grads(False)
 
     def differentiate(ctx: Any, d_out: Tensor, _: Tensor | None) -> tuple[Any, ...]:
-        out, lse, cu_seqlens_q, cu_seqlens_k, *tensors = ctx.saved_tensors
-        gradients = backward_op(d_out, out, lse, tensors, ctx.kv_heads, cu_seqlens_q, cu_seqlens_k, *ctx.numbers)
-        return gradients, None, *[None] * len(KernelArguments._fields)
+        out, lse, sinks, cu_seqlens_q, cu_seqlens_k, *tensors = ctx.saved_tensors
+        found = backward_op(d_out, out, lse, tensors, ctx.kv_heads, sinks, cu_seqlens_q, cu_seqlens_k, *ctx.numbers)
+        d_sinks = None if sinks is None else found[-1]
+        return found[: len(tensors)], None, d_sinks, *[None] * (len(KernelArguments._fields) - 1)
 
     inputs = f"Tensor[] tensors, SymInt kv_heads, {_ARGUMENTS}"
     op = custom_op(f"attnbench::{name}", run_forward, mutates_args=(), schema=f"({inputs}) -> (Tensor, Tensor)")
     schema = f"(Tensor d_out, Tensor out, Tensor lse, {inputs}) -> Tensor[]"
     backward_op = custom_op(f"attnbench::{name}_backward", run_backward, mutates_args=(), schema=schema)
     op.register_fake(outputs)
-    backward_op.register_fake(lambda d_out, out, lse, tensors, *_: [x.new_empty(x.shape) for x in tensors])
+    backward_op.register_fake(gradient_shapes)
     op.register_autograd(differentiate, setup_context=remember)
     return op
 
@@ -135,8 +156,9 @@ class FlashWithOurOp(Flash):
         return self._attend([qkv], kv_heads, plan)
 
     def _attend(self, tensors: list[Tensor], kv_heads: int, plan: Plan) -> Tensor:
-        options = (plan.scale, plan.causal, reach(plan), self.option("deterministic"))
+        options = (plan.scale, plan.causal, reach(plan), plan.softcap or 0.0, self.option("deterministic"))
+        sinks = None if plan.sinks is None else plan.sinks.float().contiguous()
         if plan.cu_seqlens is None:
-            return self.op(tensors, kv_heads, None, None, None, None, *options)[0]
-        output = self.op([x.flatten(0, 1) for x in tensors], kv_heads, *plan.varlen_arguments, *options)[0]
+            return self.op(tensors, kv_heads, sinks, None, None, None, None, *options)[0]
+        output = self.op([x.flatten(0, 1) for x in tensors], kv_heads, sinks, *plan.varlen_arguments, *options)[0]
         return output.view(*tensors[0].shape[:2], *output.shape[1:])

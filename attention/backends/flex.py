@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from attnbench.attention.backend import Backend, Kernels, Limits, Plan
 from attnbench.attention.backends.flash_attn_4 import FLASH_ATTN_4, GROUPS_NEED_EQUAL_HEADS, OnVersion4
+from attnbench.attention.bypass import unredirected
 from attnbench.attention.catalog import Option
 from attnbench.attention.layout.bias import by_distance
-from attnbench.attention.layout.block_mask import BLOCK, block_mask, block_mask_of_tensor, tile_order
-from attnbench.attention.layout.masks import dense_mask
+from attnbench.attention.layout.block_mask import BLOCK, block_mask, block_mask_of_mod, block_mask_of_tensor, tile_order
+from attnbench.attention.layout.masks import dense_mask, whole_mask_mod
 from attnbench.attention.layout.order import Order
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Problem
@@ -37,7 +38,11 @@ _KERNEL_OPTIONS = {
 }
 # With a bias, the default tiles can run out of shared memory. Their 8 warps are too many for these, and slow.
 _SMALL_TILES = {f"BLOCK_{side}": 64 for side in ("M", "N", "M1", "N1", "M2", "N2")} | {"num_warps": 4}
-_FEATURES = frozenset({"causal", "window", "padded", "packed", "mask", "neighborhood", "gqa", "cross", "padded_keys"})
+_FEATURES = frozenset(
+    {"causal", "window", "padded", "packed", "mask", "neighborhood", "gqa", "cross", "padded_keys"}
+    | {"softcap", "alibi", "score_mod"}
+)
+_flex_attention: Any = unredirected(flex_attention)
 
 
 @dataclass(frozen=True)
@@ -48,19 +53,25 @@ class _State:
 
 
 @cache
-def _compiled() -> Callable[..., Any]:
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     # Uncompiled, it builds the whole score matrix. With fullgraph, the recompile limit is an error, not that.
-    return torch.compile(flex_attention, fullgraph=True)
+    return torch.compile(function, fullgraph=True)
+
+
+def _with_sinks(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, **arguments: Any) -> Tensor:
+    output, found = _flex_attention(q, k, v, return_aux=AuxRequest(lse=True), **arguments)
+    return (output * torch.sigmoid(found.lse - sinks[:, None])[..., None]).to(output.dtype)  # type: ignore[no-any-return]
 
 
 class Flex(Backend):
     name = "flex"
     summary = "FlexAttention with a block mask; its kernel is compiled even in an eager model"
-    limits = Limits({"cuda": _FEATURES | {"bias"}}, capability=(7, 0))
+    limits = Limits({"cuda": _FEATURES | {"bias", "sinks"}}, capability=(7, 0))
     kernels: Sequence[Kernels] = (
         Kernels("flex", r"^triton_tem_.*flex_attention|^triton_flex_attention", generated=True),
     )
     options = MappingProxyType(_TILE | _KERNEL_OPTIONS)
+    takes_block_masks = True
 
     def refuse(self, problem: Problem) -> list[str]:
         if math.prod(self.option("kv_tile") or ()) > BLOCK:
@@ -73,11 +84,13 @@ class Flex(Backend):
 
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
         pattern, blocks = problem.pattern, None
+        shape = (len(lengths.rows), problem.heads, lengths.width, lengths.keys)
         if pattern.masked:
-            plan = replace(plan, mask=dense_mask(pattern, lengths, problem.device))
+            plan = replace(plan, mask=dense_mask(pattern, lengths, problem.device, problem.heads))
+        elif pattern.has_mask_mod:
+            blocks = block_mask_of_mod(whole_mask_mod(pattern, lengths, problem.device), shape, problem.device)
         else:
             blocks = block_mask(pattern, lengths, problem.device, self.option("kv_tile"))
-        shape = (len(lengths.rows), problem.heads, lengths.width, lengths.keys)
         return replace(plan, state=_State(blocks, self._kernel_options(problem), shape))
 
     def _kernel_options(self, problem: Problem) -> dict[str, Any]:
@@ -92,28 +105,30 @@ class Flex(Backend):
         return options | {name: value for name in _KERNEL_OPTIONS if (value := self.option(name)) is not None}
 
     def bind(self, plan: Plan, operands: dict[str, Any]) -> Plan:
-        if "mask" in operands:
-            mask = operands["mask"] if plan.mask is None else operands["mask"] & plan.mask
-            plan = replace(plan, state=replace(plan.state, block_mask=block_mask_of_tensor(mask, plan.state.shape)))
-        if plan.buckets is not None:
-            return replace(plan, bias=by_distance(operands["bias"], plan.buckets))
-        return replace(plan, bias=operands.get("bias"))
+        mask = operands.get("mask")
+        if isinstance(mask, Tensor):
+            mask = block_mask_of_tensor(mask if plan.mask is None else mask & plan.mask, plan.state.shape)
+        plan = replace(plan, **{name: x for name, x in operands.items() if name != "mask"})
+        if mask is not None:
+            plan = replace(plan, state=replace(plan.state, block_mask=mask))
+        return plan if plan.buckets is None else replace(plan, bias=by_distance(operands["bias"], plan.buckets))
 
     def fits_any_shape(self, plan: Plan) -> bool:
         return plan.state.block_mask is None and not plan.pattern.operands
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
-        attend: Any = flex_attention if torch.compiler.is_compiling() else _compiled()
-        output: Tensor = attend(
-            q.transpose(1, 2),
-            k.transpose(1, 2),
-            v.transpose(1, 2),
-            score_mod=_score_mod(plan, (q.shape[0], q.shape[2], q.shape[1], k.shape[1])),
-            block_mask=plan.state.block_mask,
-            scale=plan.scale,
-            enable_gqa=bool(q.shape[2] != k.shape[2]),
-            kernel_options=plan.state.kernel_options,
-        )
+        arguments = {
+            "score_mod": _score_mod(plan, (q.shape[0], q.shape[2], q.shape[1], k.shape[1])),
+            "block_mask": plan.state.block_mask,
+            "scale": plan.scale,
+            "enable_gqa": bool(q.shape[2] != k.shape[2]),
+            "kernel_options": plan.state.kernel_options,
+        }
+        if plan.sinks is not None:
+            arguments["sinks"] = plan.sinks
+        function = _flex_attention if plan.sinks is None else _with_sinks
+        attend = function if torch.compiler.is_compiling() else _compiled(function)
+        output: Tensor = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **arguments)
         return output.transpose(1, 2)
 
 
@@ -149,18 +164,24 @@ class FlexFlash(OnVersion4, Flex):
 
 
 def _score_mod(plan: Plan, shape: tuple[int, ...]) -> Callable[..., Tensor] | None:
-    if plan.bias is None:
-        return None
-    bias = plan.bias if plan.buckets is not None else plan.bias.expand(shape)
-    centre = plan.width - 1
+    softcap, slopes, users, centre = plan.softcap, plan.alibi_slopes, plan.score_mod, plan.width - 1
+    if plan.bias is None and slopes is None and not softcap:
+        return users
+    relative = plan.bias if plan.buckets is not None else None
+    dense = plan.bias.expand(shape) if plan.bias is not None and relative is None else None
 
-    def relative(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
-        return score + bias[h, kv_idx - q_idx + centre]
+    def score_mod(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        if softcap:
+            score = softcap * torch.tanh(score / softcap)
+        if slopes is not None:
+            score = score - slopes[h] * (q_idx - kv_idx).abs()
+        if relative is not None:
+            score = score + relative[h, kv_idx - q_idx + centre]
+        if dense is not None:
+            score = score + dense[b, h, q_idx, kv_idx]
+        return score if users is None else users(score, b, h, q_idx, kv_idx)
 
-    def dense(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
-        return score + bias[b, h, q_idx, kv_idx]
-
-    return dense if plan.buckets is None else relative
+    return score_mod
 
 
 BACKENDS = [Flex(), FlexFlash()]

@@ -26,7 +26,7 @@ class LinearChunked(Backend):
             documents = pad(segment_ids(lengths), (0, -lengths.width % CHUNK), value=-1)
             return replace(plan, state=upload(documents.view(len(documents), 1, -1, CHUNK), problem.device))
         if problem.needs_mask:
-            return replace(plan, mask=dense_mask(problem.pattern, lengths, problem.device))
+            return replace(plan, mask=dense_mask(problem.pattern, lengths, problem.device, problem.heads))
         return plan
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:

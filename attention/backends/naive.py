@@ -8,13 +8,14 @@ from torch import Tensor
 from torch.nn.functional import dropout
 
 from attnbench.attention.backend import Backend, Limits, Plan, repeat_kv
-from attnbench.attention.layout.masks import dense_mask
+from attnbench.attention.layout.bias import with_alibi
+from attnbench.attention.layout.masks import dense_mask, evaluated
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Problem
 
 _FEATURES = frozenset(
     {"causal", "window", "padded", "packed", "bias", "mask", "neighborhood", "dropout", "gqa", "cross", "padded_keys"}
-    | {"linear"}
+    | {"linear", "softcap", "sinks", "alibi", "score_mod"}
 )
 
 
@@ -28,7 +29,7 @@ class Naive(Backend):
         return True
 
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
-        return replace(plan, mask=dense_mask(problem.pattern, lengths, problem.device))
+        return replace(plan, mask=dense_mask(problem.pattern, lengths, problem.device, problem.heads))
 
     def bind(self, plan: Plan, operands: dict[str, Any]) -> Plan:
         if plan.pattern.bias == "constant":
@@ -48,13 +49,28 @@ def _softmax(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
     # As baddbmm, because Inductor would turn softmax(q @ kᵀ) @ v into SDPA, and this row would time that.
     scores = torch.baddbmm(q.new_zeros(()), q.flatten(0, 1), k.flatten(0, 1).mT, beta=0, alpha=plan.scale)
     scores = scores.unflatten(0, q.shape[:2])
-    if plan.bias is not None:
-        scores = scores + plan.bias.to(scores.dtype)
-    if plan.mask is not None:
-        scores = torch.where(plan.mask, scores, torch.finfo(scores.dtype).min)
-    weights = dropout(scores.softmax(-1), plan.dropout)
-    if (plan.pattern.masked or plan.pattern.bias == "constant") and plan.mask is not None:
-        weights = weights * plan.mask.any(-1, keepdim=True)  # a query that sees nothing gives zeros
+    if plan.softcap:
+        scores = plan.softcap * torch.tanh(scores / plan.softcap)
+    if (bias := with_alibi(plan.bias, plan.alibi_slopes, q.shape[2])) is not None:
+        scores = scores + bias.to(scores.dtype)
+    mask = plan.mask
+    if plan.score_mod is not None:
+        indices = [torch.arange(size, device=q.device) for size in scores.shape]
+        scores = evaluated(plan.score_mod, indices, scores).to(scores.dtype)
+        mask = ~scores.isneginf() if mask is None else mask & ~scores.isneginf()
+    if mask is not None:
+        scores = torch.where(mask, scores, torch.finfo(scores.dtype).min)
+    if plan.sinks is None:
+        weights = scores.softmax(-1)
+    else:
+        sinks = plan.sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:3], 1)
+        weights = torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1]
+    weights, pattern = dropout(weights, plan.dropout), plan.pattern
+    own_mask = (
+        pattern.masked or pattern.bias == "constant" or pattern.mask_mod is not None or plan.score_mod is not None
+    )
+    if own_mask and mask is not None:
+        weights = weights * mask.any(-1, keepdim=True)  # a query that sees nothing gives zeros
     return weights @ v
 
 

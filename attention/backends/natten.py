@@ -9,6 +9,7 @@ from torch import Tensor
 
 from attnbench.attention.backend import Backend, Kernels, Library, Limits, Plan, UnavailableError, repeat_kv
 from attnbench.attention.backends.natten_tiled import TiledAttention, launch_for
+from attnbench.attention.bypass import unredirected
 from attnbench.attention.catalog import Option
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Problem
@@ -68,7 +69,7 @@ class Natten(Backend):
         neighborhood = plan.pattern.neighborhood
         assert neighborhood is not None  # torch 2.11 cannot trace its truth value
         tiles = self.tiles
-        output: Tensor = (na1d, na2d, na3d)[len(neighborhood.grid) - 1](
+        output: Tensor = unredirected((na1d, na2d, na3d)[len(neighborhood.grid) - 1])(
             *(x.unflatten(1, neighborhood.grid) for x in (q, k, v)),
             kernel_size=neighborhood.kernel,
             stride=neighborhood.stride,

@@ -12,8 +12,7 @@ from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attnbench.attention.backend import Backend, Kernels, Limits, Plan, keywords, repeat_kv
-from attnbench.attention.layout.bias import additive
-from attnbench.attention.layout.masks import dense_mask
+from attnbench.attention.backends import tensor_masked
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Problem
 
@@ -31,7 +30,9 @@ MATH = Kernels(
 )
 FUSED_KERNELS = (FLASH, CUDNN, EFFICIENT, CPU_FLASH)
 # What a kernel does once it takes a mask tensor.
-_MASKED = frozenset({"causal", "window", "padded", "packed", "mask", "neighborhood", "gqa", "cross", "padded_keys"})
+_MASKED = frozenset(
+    {"causal", "window", "padded", "packed", "mask", "neighborhood", "gqa", "cross", "padded_keys", "alibi"}
+)
 _SOFTMAX = _MASKED | {"bias", "dropout"}
 _CAN_USE = {
     SDPBackend.FLASH_ATTENTION: cuda.can_use_flash_attention,
@@ -42,7 +43,7 @@ _CAN_USE = {
 
 def needs_tensor_mask(problem: Problem) -> bool:
     """Whether SDPA needs its `attn_mask`, which also carries a bias."""
-    return problem.needs_mask or problem.pattern.bias is not None
+    return problem.needs_mask or problem.pattern.bias is not None or bool(problem.pattern.alibi)
 
 
 def _sample(problem: Problem, kv_heads: int) -> tuple[Tensor, Tensor, Tensor, Tensor | None, float, bool, bool]:
@@ -115,17 +116,10 @@ class Sdpa(Backend):
 
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
         plan = replace(plan, state=self._repeats_kv(problem))
-        if not needs_tensor_mask(problem):
-            return plan
-        mask = dense_mask(problem.pattern, lengths, problem.device)
-        if problem.pattern.bias or problem.pattern.masked:
-            return replace(plan, mask=mask)
-        # SDPA would convert a boolean mask again in every layer.
-        return replace(plan, bias=additive(mask, None, problem.dtype))
+        return tensor_masked.prepared(plan, problem, lengths) if needs_tensor_mask(problem) else plan
 
     def bind(self, plan: Plan, operands: dict[str, Any]) -> Plan:
-        plan = super().bind(plan, operands)
-        return replace(plan, bias=additive(plan.mask, plan.bias, plan.dtype), mask=None)
+        return tensor_masked.as_one_bias(super().bind(plan, operands))
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         if self.kernel is None:

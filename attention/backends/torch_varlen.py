@@ -18,7 +18,7 @@ class TorchVarlen(Backend):
     name = "torch_varlen"
     summary = "torch.nn.attention.varlen: PyTorch's FlashAttention 2 over `cu_seqlens`"
     limits = Limits(
-        {"cuda": {"causal", "window", "padded", "packed", "gqa", "padded_keys"}},
+        {"cuda": {"causal", "window", "padded", "packed", "gqa", "padded_keys", "chunk"}},
         half_on_cuda=True,
         max_head_dim=256,
         head_dim_multiple=8,
@@ -50,8 +50,8 @@ class Nested(Backend):
     summary = "SDPA over jagged nested tensors"
     limits = Limits(
         {
-            "cpu": {"padded", "packed", "gqa", "padded_keys"},
-            "cuda": {"causal", "padded", "packed", "dropout", "gqa", "padded_keys"},
+            "cpu": {"padded", "packed", "gqa", "padded_keys", "chunk"},
+            "cuda": {"causal", "padded", "packed", "dropout", "gqa", "padded_keys", "chunk"},
         },
         head_dim_multiple=8,
         equal_head_dims=True,

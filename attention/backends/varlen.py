@@ -57,6 +57,8 @@ def cu_seqlens(lengths: Lengths, order: Order, device: torch.device, *, spare: b
 
 def planned(plan: Plan, lengths: Lengths, device: torch.device, *, spare: bool = True) -> Plan:
     """Give a plan its cu_seqlens, and take the padding out of another sequence's keys."""
+    if (chunk := plan.pattern.chunk) and chunk < lengths.max_seqlen:
+        lengths = replace(lengths, bound=chunk)  # `boundaries` cuts there, so that each chunk is a document
     plan = plan.with_documents(cu_seqlens(lengths, plan.order, device, spare=spare), lengths.max_seqlen)
     if not lengths.key_lengths:
         return plan

@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 
 from attnbench.attention.backend import LAYOUT, Backend, Library, Limits, Plan, keywords, repeat_kv
-from attnbench.attention.backends import varlen
+from attnbench.attention.backends import tensor_masked, varlen
 from attnbench.attention.backends.flash_attn import FLASH_ATTN, FlashAttn
 from attnbench.attention.backends.flash_attn_3 import FLASH_ATTN_3
 from attnbench.attention.backends.flash_attn_4 import FLASH_ATTN_4_LIBRARY
 from attnbench.attention.backends.sdpa import EFFICIENT, FLASH
 from attnbench.attention.bypass import unredirected
-from attnbench.attention.layout.bias import additive
-from attnbench.attention.layout.masks import dense_mask
 from attnbench.attention.layout.order import Order
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Problem
@@ -81,11 +79,11 @@ def _for_each_head(bias: Tensor, q: Tensor, k: Tensor) -> Tensor:
 
 
 def _is_structured(problem: Problem) -> bool:
-    if problem.features & {"bias", "mask", "neighborhood"}:
+    if problem.features & {"bias", "mask", "neighborhood", "alibi", "mask_mod"}:
         return False
     if not problem.pattern.window:
         return True
-    if problem.batching != "fixed":
+    if problem.batching != "fixed" or problem.pattern.chunk:
         return problem.pattern.causal  # it has no block-diagonal window that looks both ways
     # Only its flash kernels train with these windows.
     has_flash = problem.half and torch.cuda.get_device_capability(problem.device) >= (8, 0)
@@ -94,6 +92,7 @@ def _is_structured(problem: Problem) -> bool:
 
 _FEATURES = frozenset(
     {"causal", "window", "padded", "packed", "bias", "mask", "neighborhood", "dropout", "gqa", "cross", "padded_keys"}
+    | {"alibi"}
 )
 
 
@@ -135,17 +134,13 @@ class Xformers(Backend):
 
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
         if not _is_structured(problem):
-            mask = dense_mask(problem.pattern, lengths, problem.device)
-            if problem.pattern.bias or problem.pattern.masked:
-                return replace(plan, mask=mask)
-            return replace(plan, bias=additive(mask, None, problem.dtype))
-        if lengths.of_keys.batching == "fixed":
+            return tensor_masked.prepared(plan, problem, lengths)
+        if lengths.of_keys.batching == "fixed" and not problem.pattern.chunk:
             return replace(plan, state=_row_mask(plan))
         return _with_document_mask(varlen.planned(plan, lengths, problem.device))
 
     def bind(self, plan: Plan, operands: dict[str, Any]) -> Plan:
-        plan = super().bind(plan, operands)
-        return replace(plan, bias=additive(plan.mask, plan.bias, plan.dtype), mask=None)
+        return tensor_masked.as_one_bias(super().bind(plan, operands))
 
     def with_cu_seqlens(self, plan: Plan, cu_seqlens: Tensor, max_seqlen: int) -> Plan | None:
         if plan.cu_seqlens is None:

@@ -7,7 +7,7 @@ from attnbench.attention.check.case import Case, Wrapper, WrongError
 from attnbench.attention.check.dropout import check_dropout
 from attnbench.attention.check.hostile import fragilities
 from attnbench.attention.check.mask_probe import check_mask
-from attnbench.attention.check.tolerance import check_sharp_values, check_values
+from attnbench.attention.check.tolerance import check_capped_values, check_sharp_values, check_values
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Problem, Strides
 
@@ -39,7 +39,7 @@ def check_case(case: Case, *, sharp: bool = True) -> float:
     shares = [check_values(steady)]
     check_mask(steady)
     if sharp:
-        shares.append(check_sharp_values(steady))
+        shares += [check_capped_values(steady), check_sharp_values(steady)]
     if steady is not case:
         shares.append(check_dropout(case, sharp=sharp))
     return max(shares)

@@ -1,5 +1,6 @@
 """Runs a backend and the oracle on the same inputs, and returns both in the tokens' own order."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from attnbench.attention.backend import Backend, Plan, attend, attend_packed
 from attnbench.attention.check.oracle import Kept, Oracle, Visibility
+from attnbench.attention.layout.bias import alibi_slopes
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Operand
 from attnbench.attention.problem import Problem, Strides
@@ -20,6 +22,7 @@ Wrapper = Callable[[Operator], Operator]
 
 OUTPUT = "the output"
 DQ, DK, DV = (f"the gradient of {name}" for name in "qkv")
+DSINKS = "the gradient of the sinks"
 _BY_TOKEN = (OUTPUT, DQ, DK, DV)
 _VALUES_IN_A_PART = 1 << 24  # of one tensor
 
@@ -110,6 +113,11 @@ class Case:
         shape = [sizes[axis] if isinstance(axis, str) else axis for axis in operand.shape]
         if operand.values == "mask":
             return self._random_mask(shape[0])
+        if operand.values == "slopes":
+            return alibi_slopes(shape[0], self.problem.device) * (self.normal(*shape) / 4).exp()
+        if operand.values == "sinks":  # as heavy as all the keys of a query together
+            pattern = self.problem.pattern
+            return self.normal(*shape) / 2 + math.log(min(pattern.window or lengths.keys, lengths.max_seqlen))
         values = self.normal(*shape).to(torch.float32 if operand.weight else self.problem.dtype)
         if operand.values == "additive mask":
             return values.masked_fill(~self._random_mask(shape[0]), float("-inf"))
@@ -171,7 +179,9 @@ class Case:
         hold_normaliser: bool = False,
         kept: Kept | None = None,
     ) -> dict[str, Tensor]:
-        oracle = Oracle(dtype, hold_normaliser=hold_normaliser, kept=kept and kept.take(rows))
+        oracle = Oracle(
+            dtype, hold_normaliser=hold_normaliser, kept=kept and kept.take(rows), first_row=rows.start or 0
+        )
         plan = oracle.plan(self.problem, self.lengths.take(rows))
         operands = {}
         for operand in self.problem.pattern.operands:

@@ -63,7 +63,7 @@ def _check_one_call(case: Case, sharpness: float) -> float:
         whole = torch.cat([case.oracle(inputs, rows)[OUTPUT][..., : len(keys)] for rows in case.parts])
         if (kept & (whole == 0)).any():
             raise WrongError(f"{OUTPUT} shows keys that the mask hides")
-        seen = whole > 100 * torch.finfo(case.problem.dtype).smallest_normal
+        seen = whole > max(1e-20, 100 * torch.finfo(case.problem.dtype).smallest_normal)
         _check_rate(results[OUTPUT][..., : len(keys)], whole, seen, case)
         _check_independence(kept, case.candidate(inputs)[OUTPUT][..., : len(keys)] != 0, seen, rate)
     gains = Kept(keys, kept.transpose(1, 2).float() / (1 - rate))

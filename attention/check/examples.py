@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.pattern import Buckets, Neighborhood, Pattern
+from attnbench.attention.pattern import Buckets, Neighborhood, Pattern, any_score_mod
 from attnbench.attention.problem import Problem
 
 # Awkward on purpose: no multiple of a tile, empty and one-token documents, a row that is all padding.
@@ -16,6 +17,10 @@ _CAUSAL = Pattern(causal=True)
 _LINEAR = Pattern(score="linear")
 _CAUSAL_LINEAR = Pattern(score="linear", causal=True)
 _T5 = Pattern(bias=Buckets(), scale=1.0)
+
+
+def _stripes(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+    return ((q_idx - kv_idx) % (2 + b + h) == 0) & (q_idx - kv_idx < 130)
 
 
 def _grid(*axes: tuple[int, ...], causal: tuple[bool, ...] = ()) -> tuple[Pattern, Lengths]:
@@ -46,6 +51,18 @@ EXAMPLES: dict[str, tuple[Pattern, Lengths]] = {
     "dense bias": (Pattern(bias="dense"), _FIXED),
     "additive mask": (Pattern(bias="constant"), _FIXED),
     "mask": (Pattern(masked=True), _FIXED),
+    "softcap": (Pattern(causal=True, softcap=50.0), _FIXED),
+    "grouped softcap packed": (Pattern(causal=True, window=70, softcap=5.0), _PACKED),
+    "sinks": (Pattern(causal=True, sinks=True), _FIXED),
+    "grouped sinks packed": (Pattern(causal=True, window=70, sinks=True), _PACKED),
+    "alibi": (Pattern(causal=True, alibi=True), _FIXED),
+    "own slopes padded": (Pattern(alibi="given"), _PADDED),
+    "prefix packed": (Pattern(prefix=20), _PACKED),
+    "chunk": (Pattern(causal=True, chunk=48), _FIXED),
+    "chunk packed": (Pattern(causal=True, chunk=48), _PACKED),
+    "mask_mod": (Pattern(mask_mod=_stripes), _FIXED),
+    "mask_mod packed": (Pattern(causal=True, mask_mod=_stripes), _PACKED),
+    "score_mod": (Pattern(causal=True, score_mod=any_score_mod), _FIXED),
     "neighborhood 1D": _grid((197,), (32,), (3,), causal=(True,)),
     "neighborhood 2D": _grid((14, 19), (5, 6), (1, 1), (2, 3)),
     "neighborhood 3D": _grid((5, 8, 11), (3, 4, 5), (1, 1, 2), causal=(True, False, False)),

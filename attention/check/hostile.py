@@ -31,12 +31,12 @@ def _hostile_inputs(case: Case) -> Iterator[tuple[str, Inputs]]:
     problem = case.problem
     if problem.pattern.test_score_deviation is None:
         return
-    for sign in (-1, 1) if problem.qk_dim > 1 else ():
+    for sign in (-1, 1) if problem.qk_dim > 1 and not problem.pattern.softcap else ():
         # One channel adds the same number to every score, which softmax ignores.
         inputs, size = case.random_inputs(), (_SHIFT / problem.scale) ** 0.5
         inputs.q[..., -1], inputs.k[..., -1] = size, sign * size
         yield f"with all scores near {sign * _SHIFT:+}", inputs
-    masks = [operand for operand in problem.pattern.operands if operand.values != "normal"]
+    masks = [operand for operand in problem.pattern.operands if operand.values in ("mask", "additive mask")]
     if masks:
         inputs = case.random_inputs()
         blind = slice(min(1, case.lengths.width - 1), None, 7)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from attnbench.attention.check.case import DV, OUTPUT, Case, Inputs, WrongError
 
+_FAINT = 0.01  # under ALiBi a distant key is seen, and yet its weight vanishes in a kernel
+
 
 def probe_inputs(case: Case) -> Inputs:
     """Equal scores, and one token in each channel of v and of the output gradient.
@@ -40,12 +42,14 @@ def _one_hot(case: Case, like: Tensor) -> Tensor:
 def check_mask(case: Case) -> None:
     inputs = probe_inputs(case)
     results = case.candidate(inputs)
-    seen = [{name: x != 0 for name, x in case.oracle(inputs, rows).items()} for rows in case.parts]
+    faint = _FAINT if case.problem.pattern.fades else 0.0
+    parts = (case.oracle(inputs, rows) for rows in case.parts)
+    seen = [{name: (x != 0, x.abs() >= faint) for name, x in part.items()} for part in parts]
     for name, marked in ((OUTPUT, inputs.v), (DV, inputs.output_gradient)):
         if name not in results:
             continue
-        truth = torch.cat([part[name] for part in seen])
-        differs = (results[name] != 0) != truth
+        truth, must_show = (torch.cat([part[name][which] for part in seen]) for which in (0, 1))
+        differs = ((results[name] != 0) != truth) & (must_show | ~truth)
         if not differs.any():
             continue
         row, token, head, channel = differs.nonzero()[0].tolist()

@@ -9,6 +9,7 @@ from torch.nn.functional import embedding
 from torch.utils.checkpoint import checkpoint
 
 from attnbench.attention.backend import Backend, Limits, Plan
+from attnbench.attention.layout.masks import evaluated
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Buckets, Pattern
 from attnbench.attention.problem import Problem
@@ -17,6 +18,7 @@ _SCORES_IN_A_SLICE = 1 << 25
 _PADDING = -1
 _FEATURES = frozenset(
     {"causal", "window", "padded", "packed", "bias", "mask", "neighborhood", "linear", "gqa", "cross", "padded_keys"}
+    | {"softcap", "sinks", "alibi", "score_mod"}
 )
 
 
@@ -38,12 +40,14 @@ class Visibility:
     def __init__(self, pattern: Pattern, lengths: Lengths, device: torch.device) -> None:
         self.pattern, self.lengths, self.device = pattern, lengths, device
         documents = torch.full((len(lengths.rows), lengths.width), _PADDING)
+        places = torch.zeros_like(documents)  # of each token in its document
         for row, sizes in enumerate(lengths.rows):
             start = 0
             for number, size in enumerate(sizes):
                 documents[row, start : start + size] = number
+                places[row, start : start + size] = torch.arange(size)
                 start += size
-        self.documents = documents.to(device)
+        self.documents, self.places = documents.to(device), places.to(device)
         self.real = self.documents != _PADDING
         self.real_keys = self.real
         if lengths.key_width or lengths.key_lengths:
@@ -69,10 +73,12 @@ class Visibility:
                 here, there, ends = query % size, key % size, self.window_ends[axis]
                 seen &= (ends[here, 0] <= there) & (there <= ends[here, 1]) & (there % dilation == here % dilation)
                 query, key = query // size, key // size
+        ruled = self.pattern.sees(self.places[rows, queries, None], self.places[rows, None, :])
+        seen = seen[None] if ruled is None else seen & ruled
         if self.lengths.key_lengths:
             return seen & self.real_keys[rows, None, :]
         if self.lengths.batching == "fixed":
-            return seen[None]
+            return seen
         return seen & (self.documents[rows, queries, None] == self.documents[rows, None, :])
 
 
@@ -96,8 +102,14 @@ class Oracle(Backend):
     limits = Limits({"cpu": _FEATURES, "cuda": _FEATURES})
 
     def __init__(
-        self, dtype: torch.dtype | None = torch.float64, *, hold_normaliser: bool = False, kept: Kept | None = None
+        self,
+        dtype: torch.dtype | None = torch.float64,
+        *,
+        hold_normaliser: bool = False,
+        kept: Kept | None = None,
+        first_row: int = 0,
     ) -> None:
+        self.first_row = first_row  # of the batch, where it gets only some rows: a mod may depend on the row
         self.kept = kept
         self.dtype = dtype  # None: that of the inputs
         self.hold_normaliser = hold_normaliser  # so that gradients flow through the numerator alone
@@ -155,12 +167,29 @@ class Oracle(Backend):
                 normaliser = (weights.detach() if self.hold_normaliser else weights).sum(-1)
                 return torch.einsum("bhqk,bkhd->bqhd", weights, v.to(dtype)).div(normaliser.mT[..., None])
             scores = scores * plan.scale
+            starts = (self.first_row + rows.start, 0, queries.start, 0)
+            indices = [start + torch.arange(n, device=q.device) for start, n in zip(starts, scores.shape, strict=True)]
+            if plan.softcap:
+                scores = plan.softcap * torch.tanh(scores / plan.softcap)
+            if plan.alibi_slopes is not None:
+                distance = (indices[2][:, None] - indices[3]).abs()
+                scores = scores - (plan.alibi_slopes.double()[:, None, None] * distance).to(dtype)
             if bias is not None:
                 scores = scores + _bias(bias, plan, rows, queries).to(dtype)
+            if plan.score_mod is not None:
+                scores = evaluated(plan.score_mod, indices, scores).to(dtype)
+            if bias is not None or plan.score_mod is not None:
                 seen = seen & ~scores.isneginf()
+            if plan.pattern.mask_mod is not None:
+                seen = seen & evaluated(plan.pattern.mask_mod, indices)
             # A query that sees nothing gives zeros, as in PyTorch.
             blind = ~seen.any(-1, keepdim=True)
-            weights = scores.masked_fill(~seen, float("-inf")).masked_fill(blind, 0).softmax(-1) * ~blind
+            visible = scores.masked_fill(~seen, float("-inf")).masked_fill(blind, 0)
+            if plan.sinks is None:
+                weights = visible.softmax(-1) * ~blind
+            else:
+                sinks = plan.sinks.to(dtype)[:, None, None].expand(*scores.shape[:3], 1)
+                weights = torch.cat([visible, sinks], dim=-1).softmax(-1)[..., :-1] * ~blind
             if self.hold_normaliser:
                 weights = weights.detach() * (scores - scores.detach()).masked_fill(~seen, 0).exp()
             if self.kept:

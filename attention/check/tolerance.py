@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from attnbench.attention.check.case import DV, OUTPUT, Case, Inputs, WrongError, circumstances
+from attnbench.attention.check.case import DSINKS, DV, OUTPUT, Case, Inputs, WrongError, circumstances
 from attnbench.attention.check.oracle import Kept, Oracle
 from attnbench.attention.lengths import Lengths
 
@@ -13,6 +13,7 @@ OUTPUT_FACTOR = 3
 GRADIENT_FACTOR = 5
 SHARPNESS = 8
 _LARGE_VALUES = 4
+_BEYOND_THE_CAP = 12
 
 
 def epsilon(dtype: torch.dtype) -> float:
@@ -52,7 +53,10 @@ def _compared(
         sizes = true.norm(dim=-1)
         if terms:
             sizes = sizes.maximum(terms[name].norm(dim=-1))
-        figures = torch.stack([_distances(results[name][rows], true), _distances(plain[name], true), sizes])
+        if name == DSINKS:  # a sum over all queries, which can cancel by chance
+            sizes = sizes.maximum((truth[OUTPUT] * inputs.output_gradient[rows]).sum(-1).norm() / 4)
+        errors = [_distances(results[name][rows], true), _distances(plain[name], true), sizes]
+        figures = torch.stack(torch.atleast_1d(errors))
         # Under dropout, dv is known only at the keys whose kept weights are.
         found[name] = figures[:, :, kept.keys] if kept and name == DV else figures
     return found
@@ -98,6 +102,17 @@ def check_sharp_values(case: Case) -> float:
     inputs = replace(inputs, v=inputs.v * _LARGE_VALUES)
     with circumstances(f"with scores as sharp as a trained model's (a deviation of {SHARPNESS})"):
         return compare_rows(case, inputs, case.candidate(inputs), case.sample, largest_score=4 * SHARPNESS)
+
+
+def check_capped_values(case: Case) -> float:
+    """A cap of 50 changes ordinary scores less than rounding does, so half of the queries get scores far beyond it."""
+    softcap, inputs = case.problem.pattern.softcap, case.random_inputs()
+    if not softcap or case.problem.qk_dim < 2:
+        return 0.0
+    # With the cap, all their scores are equal and have no gradient, in any dtype.
+    inputs.k[..., -1], inputs.q[:, 1::2, :, -1] = 2, _BEYOND_THE_CAP * (softcap + 1) / case.problem.scale / 2
+    with circumstances(f"with scores far beyond the soft cap of {softcap:g}"):
+        return compare_rows(case, inputs, case.candidate(inputs), case.sample, largest_score=softcap)
 
 
 def times(share: float) -> str:

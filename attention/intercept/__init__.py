@@ -1,8 +1,10 @@
-"""Sends an unchanged model's calls to SDPA, flash-attn and xformers through a router."""
+"""Sends an unchanged model's calls to SDPA, FlexAttention, flash-attn, xformers and NATTEN through a router."""
 
 from functools import cache
 
 from attnbench.attention.intercept.flash_calls import redirect_flash_attn
+from attnbench.attention.intercept.flex_calls import redirect_flex
+from attnbench.attention.intercept.natten_calls import redirect_natten
 from attnbench.attention.intercept.sdpa_calls import redirect_sdpa
 from attnbench.attention.intercept.xformers_calls import redirect_xformers
 
@@ -13,3 +15,5 @@ def install() -> None:
     redirect_sdpa()
     redirect_flash_attn()
     redirect_xformers()
+    redirect_flex()
+    redirect_natten()

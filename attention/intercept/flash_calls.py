@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
@@ -34,28 +35,43 @@ def _pattern(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
-) -> Pattern:
-    if softcap or alibi_slopes is not None or deterministic or return_attn_probs or block_table is not None:
-        raise _refuse("softcap, alibi_slopes, deterministic, return_attn_probs or block_table")
+    learnable_sink: Tensor | None = None,
+) -> tuple[Pattern, dict[str, Any]]:
+    """Read version 2's arguments, and version 4's sinks, as a pattern and its operands."""
+    if deterministic or return_attn_probs or block_table is not None:
+        raise _refuse("deterministic, return_attn_probs or block_table")
+    if alibi_slopes is not None and alibi_slopes.ndim > 1:
+        raise _refuse("other alibi_slopes for each row")
     left, right = window_size
     causal = causal or right == 0
     if not causal and left != right:
         raise _refuse(f"the lopsided window {window_size}")
-    return Pattern(causal=causal, window=left + 1 if left >= 0 else None, scale=softmax_scale, dropout=dropout_p)
+    pattern = Pattern(
+        causal=causal,
+        window=left + 1 if left >= 0 else None,
+        scale=softmax_scale,
+        dropout=dropout_p,
+        softcap=softcap or None,
+        sinks=learnable_sink is not None,
+        alibi=False if alibi_slopes is None else "given",
+    )
+    return pattern, {"sinks": learnable_sink, "alibi_slopes": alibi_slopes}
 
 
 def _dense(router: Router, q: Tensor, k: Tensor, v: Tensor, *options: Any, **named: Any) -> Tensor:
-    pattern = _pattern(*options, **named)
+    pattern, operands = _pattern(*options, **named)
     queries, keys = q.shape[1], k.shape[1]
+    if queries != keys and pattern.alibi:
+        raise _refuse("alibi_slopes and unequal lengths")
     if queries == keys or not (pattern.causal or pattern.window):
-        return router.attend(q, k, v, pattern)
+        return router.attend(q, k, v, pattern, **operands)
     # flash-attn aligns its mask to the last query, and a pattern to the first.
     behind = torch.arange(keys - queries, keys, device=q.device)[:, None] - torch.arange(keys, device=q.device)
     mask = behind >= 0 if pattern.causal else behind > -(pattern.window or 0)
     if pattern.window:
         mask = mask & (behind < pattern.window)
-    masked = Pattern(masked=True, scale=pattern.scale, dropout=pattern.dropout)
-    return router.attend(q, k, v, masked, mask=mask[None, None])
+    masked = replace(pattern, causal=False, window=None, masked=True)
+    return router.attend(q, k, v, masked, mask=mask[None, None], **operands)
 
 
 def _varlen(
@@ -74,8 +90,8 @@ def _varlen(
         if router.recorded is not None and not torch.equal(cu_seqlens_q, cu_seqlens_k):
             raise _refuse("other cu_seqlens for the keys than for the queries")
         torch._assert_async((cu_seqlens_q == cu_seqlens_k).all())
-    pattern = _pattern(*options, **named)
-    return router.attend_between(q[None], k[None], v[None], pattern, cu_seqlens_q, int(max_seqlen_q))[0]
+    pattern, operands = _pattern(*options, **named)
+    return router.attend_between(q[None], k[None], v[None], pattern, cu_seqlens_q, int(max_seqlen_q), **operands)[0]
 
 
 def _dense_qkv(router: Router, qkv: Tensor, *options: Any, **named: Any) -> Tensor:
@@ -113,7 +129,7 @@ _TUNING = ("num_splits", "pack_gqa", "sm_margin")
 
 
 def _as_version_2(others: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
-    kept = {name: named[name] for name in ("softmax_scale", "causal") if name in named}
+    kept = {name: named[name] for name in ("softmax_scale", "causal", "softcap", "learnable_sink") if name in named}
     window = [-1 if side is None else side for side in named.get("window_size", (-1, -1))]
     lost = [name for name, x in named.items() if name not in (*kept, "window_size", *_TUNING) and _is_set(x)]
     if lost or any(map(_is_set, others)):

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch._dynamo.comptime import comptime
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from attnbench.attention.backend import Backend, Plan, Planner, UnavailableError, attend_in_order, repeat_kv
+from attnbench.attention.backend import Backend, Plan, Planner, UnavailableError, attend, attend_in_order, repeat_kv
 from attnbench.attention.intercept.mask_reading import MaskReader
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Pattern
@@ -63,7 +63,7 @@ class Router:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Plans hold closures, and can be made again.
-        return _router_for, (self.backend.name,)
+        return _router_for, (self.backend.choice,)
 
     def switch(self, backend: Backend) -> None:
         self.backend = backend
@@ -138,7 +138,7 @@ class Router:
         pattern: Pattern,
         *,
         documents: BatchPlans | None = None,
-        **operands: Tensor | None,
+        **operands: Any,
     ) -> Tensor:
         q, k, v = autocast_input(q), autocast_input(k), autocast_input(v)
         signature, shape = _signature(q, k, v, pattern), (q.shape[0], q.shape[1], k.shape[1])
@@ -177,15 +177,17 @@ class Router:
                 self._accepts[problem] = False
         return self._accepts[problem]
 
-    def attend_as_read(self, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, lengths: Lengths) -> Tensor:
+    def attend_as_read(
+        self, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, lengths: Lengths, **operands: Any
+    ) -> Tensor:
         """Outside a graph, for the pattern and lengths that were read off a mask."""
         signature = _signature(q, k, v, pattern)
         if self.recorded is not None:
             return self._note(q, k, v, signature, lengths, "mask")
-        return attend_in_order(q, k, v, self._plan(signature, lengths))
+        return attend_in_order(q, k, v, self._plan(signature, lengths), **operands)
 
     def attend_between(
-        self, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, cu_seqlens: Tensor, max_seqlen: int
+        self, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, cu_seqlens: Tensor, max_seqlen: int, **operands: Any
     ) -> Tensor:
         """One row, whose documents only the device knows: they lie between `cu_seqlens`."""
         signature = _signature(q, k, v, pattern)
@@ -196,7 +198,7 @@ class Router:
             plan = plan.backend.with_cu_seqlens(plan, cu_seqlens, max_seqlen)
         if plan is None:
             plan = self._plan_from_cu_seqlens(signature, cu_seqlens, q.shape[1])
-        return plan.backend.call(q, k, v, plan)
+        return attend(q, k, v, plan, **operands)
 
     def _known(self, signature: Signature, shape: Shape) -> Plan | None:
         for known, known_shape, plan in self._for_rows:
@@ -278,7 +280,7 @@ def _shape_of(lengths: Lengths) -> Shape:
     return len(lengths.rows), lengths.width, lengths.keys
 
 
-def _router_for(backend: str) -> Router:
+def _router_for(backend: str | dict[str, str]) -> Router:
     return Router(get_backend(backend))
 
 

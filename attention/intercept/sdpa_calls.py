@@ -14,6 +14,7 @@ from attnbench.attention.backend import UnavailableError, repeat_kv
 from attnbench.attention.intercept.dispatch import dispatch
 from attnbench.attention.intercept.router import Router, autocast_input
 from attnbench.attention.intercept.tensor_masks import attend_with_tensor
+from attnbench.attention.pattern import Pattern
 
 
 def scaled_dot_product_attention(
@@ -72,7 +73,9 @@ def _route(
         as_written = _is_fused([query, key, value], attn_mask, dropout_p, is_causal, enable_gqa)
         if not as_written and _is_fused(redirected, None if mask is None else mask.contiguous(), dropout_p, is_causal):
             router.unfused_as_written.append(traceback.extract_stack())
-    output = attend_with_tensor(router, q, k, v, mask, causal=is_causal, scale=scale, dropout=dropout_p).transpose(1, 2)
+    output = attend_with_tensor(
+        router, q, k, v, mask, Pattern(causal=is_causal, scale=scale, dropout=dropout_p)
+    ).transpose(1, 2)
     return output if query.ndim == 4 else output.reshape(*query.shape[:-1], value.shape[-1])
 
 

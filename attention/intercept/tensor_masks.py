@@ -1,7 +1,7 @@
 """Attention whose mask comes as SDPA takes it: one tensor, boolean or additive."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,33 +19,34 @@ def attend_with_tensor(
     k: Tensor,
     v: Tensor,
     mask: Tensor | None,
+    pattern: Pattern,
     *,
-    causal: bool,
-    scale: float | None,
-    dropout: float,
-    window: int | None = None,
     bias: Tensor | None = None,
     documents: BatchPlans | None = None,
+    **operands: Any,
 ) -> Tensor:
-    alone = bias is None and documents is None and not causal and window is None
+    """`pattern` says all but the mask and the bias, and `operands` are its own."""
+    alone = bias is None and documents is None and not pattern.limits_span and not pattern.has_mask_mod
     if mask is not None and alone and not mask.requires_grad and router.reads_masks(q.device):
-        output: Tensor | None = _attend_as_pattern(router, q, k, v, mask, Pattern(scale=scale, dropout=dropout))
+        output: Tensor | None = _attend_as_pattern(router, q, k, v, mask, pattern, operands)
         if output is not None:
             return output
     if mask is not None and mask.dtype != torch.bool:
         bias, mask = mask if bias is None else bias + mask, None
-    kind: Literal["dense", "constant"] | None = None
     if bias is not None:
-        kind = "dense" if bias.requires_grad else "constant"
-    pattern = Pattern(causal=causal, window=window, masked=mask is not None, bias=kind, scale=scale, dropout=dropout)
-    return router.attend(q, k, v, pattern, bias=bias, mask=mask, documents=documents)
+        pattern = replace(pattern, bias="dense" if bias.requires_grad else "constant")
+    if mask is not None:
+        pattern = replace(pattern, masked=True)
+    return router.attend(q, k, v, pattern, bias=bias, mask=mask, documents=documents, **operands)
 
 
 @torch.compiler.disable(reason="a mask tensor is read on the host, to give this backend the pattern in it")  # type: ignore[untyped-decorator]
-def _attend_as_pattern(router: Router, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, plain: Pattern) -> Tensor | None:
+def _attend_as_pattern(
+    router: Router, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, plain: Pattern, operands: dict[str, Any]
+) -> Tensor | None:
     """None where the backend is to get the tensor."""
     reading = router.read_mask(mask, q.shape[0], q.shape[1], k.shape[1])
-    if reading is None:
+    if reading is None or (plain.fades and reading.lengths.key_lengths):  # taking keys out would move them
         return None
     q, k, v = map(autocast_input, (q, k, v))
     lengths = reading.lengths
@@ -57,7 +58,9 @@ def _attend_as_pattern(router: Router, q: Tensor, k: Tensor, v: Tensor, mask: Te
         parts = [(q, parts[0][1], Lengths.fixed(len(q), lengths.width)), (q[:, start:], plain, tail)]
     if not all(router.prefers_pattern(queries, k, v, pattern, each) for queries, pattern, each in parts):
         return None
-    output, *padding = (router.attend_as_read(queries, k, v, pattern, each) for queries, pattern, each in parts)
+    output, *padding = (
+        router.attend_as_read(queries, k, v, pattern, each, **operands) for queries, pattern, each in parts
+    )
     if padding:
         start, real = lengths.width - padding[0].shape[1], upload(real_tokens(lengths.of_keys), q.device)
         output = torch.cat([output[:, :start], output[:, start:].where(real[:, start:, None, None], padding[0])], dim=1)

@@ -40,7 +40,7 @@ def _route(
             alike = (1, 1) if kind != "LowerTriangularMaskWithTensorBias" else (q.shape[0], q.shape[2])
             attn_bias = attn_bias.materialize((*alike, q.shape[1], k.shape[1]), q.dtype, q.device)
         mask = attn_bias[:, None] if attn_bias.ndim == 3 else attn_bias.flatten(1, -3)
-        output = attend_with_tensor(router, q, k, v, mask, causal=False, scale=scale, dropout=p)
+        output = attend_with_tensor(router, q, k, v, mask, pattern)
     return output.reshape(*query.shape[:-1], value.shape[-1]).to(output_dtype or output.dtype)
 
 

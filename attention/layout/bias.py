@@ -38,3 +38,20 @@ def additive(mask: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Te
     if bias.stride(-1) != 1:  # as in transformers' T5. SDPA would sink to its math kernel
         bias = bias.contiguous()
     return pad(bias, (0, -keys % 8))[..., :keys] if keys % 8 else bias
+
+
+@cache
+def alibi_slopes(heads: int, device: torch.device) -> Tensor:
+    """The paper's: a geometric row down to 2⁻⁸ for a power of two, and for further heads the slopes in between."""
+    whole = 1 << (heads.bit_length() - 1)
+    steps = [*range(1, whole + 1), *(head + 0.5 for head in range(heads - whole))]
+    return upload(torch.tensor([2 ** (-8 * step / whole) for step in steps], dtype=torch.float32), device)
+
+
+def with_alibi(bias: Tensor | None, slopes: Tensor | None, width: int) -> Tensor | None:
+    """Add ALiBi as a [1, heads, width, width] tensor, for kernels that take no slopes."""
+    if slopes is None:
+        return bias
+    place = torch.arange(width, device=slopes.device)
+    alibi = -slopes.view(1, -1, 1, 1) * (place[:, None] - place).abs()
+    return alibi if bias is None else bias + alibi

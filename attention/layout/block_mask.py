@@ -1,17 +1,25 @@
 """Block masks for FlexAttention, worked out from spans: `create_block_mask` would visit every pair of tokens."""
 
 import math
-from collections.abc import Callable
 from functools import cache, reduce
 from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask
+from torch.nn.attention.flex_attention import BlockMask, create_mask
 from torch.nn.functional import pad
 
-from attnbench.attention.layout.masks import Span, axis_span, neighborhood_spans, sequence_span
+from attnbench.attention.layout.masks import (
+    MaskMod,
+    Shape,
+    Span,
+    axis_span,
+    mask_in_strips,
+    neighborhood_spans,
+    sequence_span,
+    span_mask_mod,
+)
 from attnbench.attention.layout.order import Order, gathered, upload
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Neighborhood, Pattern
@@ -21,7 +29,6 @@ _UNSEEN = 1 << 30  # the coordinate of a padding key
 # A tile's slots also pass through the projections and the MLP, which costs about as much as this many block pairs.
 _COST_OF_A_TILE = 16
 
-MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 Tile = tuple[int, ...] | None  # None: the shape that touches the fewest blocks
 
 
@@ -36,8 +43,39 @@ def block_mask(pattern: Pattern, lengths: Lengths, device: torch.device, tile: T
     if lengths.of_keys.batching == "fixed" and not pattern.limits_span:
         return None
     span = sequence_span(pattern, lengths, device)
-    mask_mod = _row_mask_mod(pattern) if lengths.of_keys.batching == "fixed" else _document_mask_mod(span)
-    return _of_span(span, (lengths.width, lengths.keys), mask_mod)
+    return _of_span(span, (lengths.width, lengths.keys), span_mask_mod(pattern, lengths, span))
+
+
+def block_mask_of_mod(mask_mod: MaskMod, shape: Shape, device: torch.device) -> BlockMask:
+    """This visits every pair, but holds only a strip of them at a time."""
+    seen = []
+    for strip in mask_in_strips(mask_mod, shape, device, BLOCK):
+        blocks = pad(strip, (0, -shape[3] % BLOCK, 0, -strip.shape[2] % BLOCK))
+        seen.append(blocks.unflatten(3, (-1, BLOCK)).unflatten(2, (-1, BLOCK)).sum((3, 5), dtype=torch.int32))
+    counts = torch.cat(seen, dim=2)
+    return _of_tables(counts > 0, counts == BLOCK * BLOCK, shape[2:], mask_mod)
+
+
+def tensor_of_block_mask(mask: BlockMask, shape: Shape, device: torch.device) -> Tensor:
+    """What FlexAttention's kernel sees: the full blocks, and of the partial ones what the mask_mod lets through."""
+
+    def pairs_in(counts: Tensor, indices: Tensor) -> Tensor:
+        columns = -(-shape[3] // mask.BLOCK_SIZE[1])
+        listed = torch.arange(indices.shape[-1], device=device) < counts[..., None]
+        # Entries beyond a row's count go to a spare column.
+        table = listed.new_zeros(*counts.shape, columns + 1).scatter_(-1, indices.long().where(listed, columns), True)
+        for axis, size, block in zip((2, 3), shape[2:], mask.BLOCK_SIZE, strict=True):
+            table = table.index_select(axis, torch.arange(size, device=device) // block)
+        return table
+
+    if torch.compiler.is_compiling():
+        seen = create_mask(mask.mask_mod, *shape, device=device)
+    else:
+        seen = torch.cat(list(mask_in_strips(mask.mask_mod, shape, device)), dim=2)
+    seen = seen & pairs_in(mask.kv_num_blocks, mask.kv_indices)
+    if mask.full_kv_num_blocks is None or mask.full_kv_indices is None:
+        return seen
+    return seen | pairs_in(mask.full_kv_num_blocks, mask.full_kv_indices)
 
 
 def block_mask_of_tensor(mask: Tensor, shape: tuple[int, int, int, int]) -> BlockMask:
@@ -113,26 +151,6 @@ def _blocks(span: Span, size: int) -> tuple[Tensor, Tensor]:
         highest < blocked(span.stop, 0).amin(2)[..., None]
     )
     return touched, filled
-
-
-def _row_mask_mod(pattern: Pattern) -> MaskMod:
-    causal, window = pattern.causal, pattern.window
-
-    def mask_mod(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
-        if window is None:
-            return kv_idx <= q_idx
-        return (q_idx - kv_idx < window) & (kv_idx <= q_idx if causal else kv_idx - q_idx < window)
-
-    return mask_mod
-
-
-def _document_mask_mod(span: Span) -> MaskMod:
-    first, stop = span.first, span.stop
-
-    def mask_mod(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
-        return (kv_idx >= first[b, q_idx]) & (kv_idx < stop[b, q_idx])
-
-    return mask_mod
 
 
 def _neighborhood_mask_mod(spans: list[Span], neighborhood: Neighborhood, device: torch.device) -> MaskMod:

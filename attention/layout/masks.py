@@ -1,16 +1,22 @@
-"""Masks in linear memory: on each axis, every query sees one unbroken span of keys."""
+"""Masks in linear memory: a span of keys for each query on each axis, and a mask_mod for what is no span."""
 
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
 import torch
 from torch import Tensor
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
 from attnbench.attention.layout.order import upload
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Neighborhood, Pattern
 
 _HOST = torch.device("cpu")
+_PAIRS_IN_A_STRIP = 1 << 24
+
+MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+Shape = tuple[int, int, int, int]  # rows, heads, queries, keys
 
 
 @dataclass(frozen=True)
@@ -84,8 +90,74 @@ def neighborhood_spans(neighborhood: Neighborhood) -> list[Span]:
     return [axis_span(*axis).take(at.flatten()) for axis, at in zip(neighborhood.axes, coordinates, strict=True)]
 
 
-def dense_mask(pattern: Pattern, lengths: Lengths, device: torch.device) -> Tensor | None:
+def span_mask_mod(pattern: Pattern, lengths: Lengths, span: Span) -> MaskMod:
+    """`causal`, `window` and the documents."""
+    causal, window, first, stop = pattern.causal, pattern.window, span.first, span.stop
+
+    def in_a_row(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        if window is None:
+            return kv_idx <= q_idx
+        return (q_idx - kv_idx < window) & (kv_idx <= q_idx if causal else kv_idx - q_idx < window)
+
+    def in_a_document(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        return (kv_idx >= first[b, q_idx]) & (kv_idx < stop[b, q_idx])
+
+    return in_a_row if lengths.of_keys.batching == "fixed" else in_a_document
+
+
+def own_mask_mod(pattern: Pattern, lengths: Lengths, device: torch.device) -> MaskMod | None:
+    """The user's mask_mod together with the pattern's rules, which count places from a document's start."""
+    users, has_rules = pattern.mask_mod, pattern.sees(0, 0) is not None
+    if not pattern.has_mask_mod or (lengths.batching == "fixed" and not has_rules):
+        return users
+    starts = real = None
+    if lengths.batching != "fixed":
+        starts, real = sequence_span(Pattern(), lengths, device).first, upload(real_tokens(lengths), device)
+
+    def mask_mod(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        start = 0 if starts is None else starts[b, q_idx]
+        seen: Tensor = pattern.sees(q_idx - start, kv_idx - start) if has_rules else q_idx >= 0
+        if users is not None:
+            seen = seen & users(b, h, q_idx, kv_idx)
+        return seen if real is None else seen | (~real[b, q_idx] & (q_idx == kv_idx))  # padding must see something
+
+    return mask_mod
+
+
+def whole_mask_mod(pattern: Pattern, lengths: Lengths, device: torch.device) -> MaskMod:
+    """All that a pattern with a mask_mod hides."""
+    own = own_mask_mod(pattern, lengths, device)
+    assert own is not None
+    if lengths.of_keys.batching == "fixed" and not pattern.limits_span:
+        return own
+    in_span = span_mask_mod(pattern, lengths, sequence_span(pattern, lengths, device))
+    return lambda b, h, q_idx, kv_idx: in_span(b, h, q_idx, kv_idx) & own(b, h, q_idx, kv_idx)
+
+
+def evaluated(mod: Callable[..., Tensor], indices: Sequence[Tensor], scores: Tensor | None = None) -> Tensor:
+    """Call a mask_mod, or with `scores` a score_mod, for each row, head, query and key in `indices`."""
+    first = [] if scores is None else [scores]
+    for axis in reversed(range(4)):
+        mod = torch.vmap(mod, in_dims=(*[0] * len(first), *(0 if each == axis else None for each in range(4))))
+    with TransformGetItemToIndex():  # a mod indexes tensors with its arguments
+        return mod(*first, *indices)
+
+
+def mask_in_strips(mask_mod: MaskMod, shape: Shape, device: torch.device, multiple: int = 1) -> Iterator[Tensor]:
+    """Its values for some queries at a time, with one row or head where it does not depend on them."""
+    rows, heads, queries, keys = (torch.arange(size, dtype=torch.int32, device=device) for size in shape)
+    probe = evaluated(mask_mod, (rows, heads, queries[:2], keys[:2]))
+    rows, heads = (x if stride else x[:1] for x, stride in zip((rows, heads), probe.stride(), strict=False))
+    step = max(1, _PAIRS_IN_A_STRIP // (len(rows) * len(heads) * len(keys) * multiple)) * multiple
+    for strip in queries.split(step):
+        yield evaluated(mask_mod, (rows, heads, strip, keys))
+
+
+def dense_mask(pattern: Pattern, lengths: Lengths, device: torch.device, heads: int = 1) -> Tensor | None:
     """True where a query sees a key, in the smallest shape that broadcasts to [batch, heads, queries, keys]."""
+    if pattern.has_mask_mod:
+        shape = (len(lengths.rows), heads, lengths.width, lengths.keys)
+        return torch.cat(list(mask_in_strips(whole_mask_mod(pattern, lengths, device), shape, device)), dim=2)
     if pattern.neighborhood:
         spans = neighborhood_spans(pattern.neighborhood)
     elif pattern.limits_span:

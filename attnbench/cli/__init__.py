@@ -67,12 +67,12 @@ def run(
     from attnbench.results.shards import parse_shard
 
     part = None if shard is None else parse_shard(shard)
-    command, overrides = context.obj, overrides or []
+    command, arguments = context.obj, overrides or []
     if command and config and "=" in config and not Path(config).is_file():
-        config, overrides = None, [config, *overrides]
+        arguments, config = [config, *arguments], None
     if config is None and not command:
         raise InputError("name a config, as in `attnbench run gpt2`, or a script: attnbench run -- python train.py")
-    experiment = Experiment(config, overrides, command)
+    experiment = Experiment(config, arguments, command)
     if dry_run:
         raise typer.Exit(list_cells(experiment, strict, part))
     raise typer.Exit(run_and_print(experiment, out, strict, part))

@@ -16,6 +16,7 @@ from rich.console import Console
 from attnbench import numbers
 from attnbench.api import write_report
 from attnbench.attention.catalog import AS_IS
+from attnbench.config.expand import as_is_rows
 from attnbench.config.experiment import Experiment
 from attnbench.errors import InputError
 from attnbench.fit.run import fit_experiment, follow, require_fit
@@ -26,12 +27,14 @@ from attnbench.report.markdown import markdown
 from attnbench.report.progress import TerminalProgress
 from attnbench.report.terminal import aligned, print_grid, print_results, say
 from attnbench.results.compare import changes
+from attnbench.results.ranking import partition
 from attnbench.results.record import Invocation, Results, Shard
 from attnbench.results.shards import cells_of_shard, merged
 from attnbench.results.store import load, write_whole
 from attnbench.runner.folder import RunFolder, invocation_of
 from attnbench.runner.machine import backend_reports, refusals, survey
 from attnbench.runner.run import run_experiment
+from attnbench.runner.state import source_of
 from attnbench.workers.launchers import launched_rank
 
 _INTERRUPTED = 130
@@ -63,15 +66,21 @@ def list_cells(experiment: Experiment, strict: bool, shard: Shard | None) -> int
     found = survey(experiment)
     cells = cells_of_shard(found.plan.cells, shard) if shard else found.plan.cells
     refused = refusals(found, cells, TerminalProgress(Console(stderr=True)))
+    unreachable = [cell for cell in cells if cell.id in refused and refused[cell.id].unreachable]
+    for alike in partition(unreachable, lambda cell: source_of(cell.config)).values():
+        added = as_is_rows(alike, experiment.folder)
+        cells = [*cells, *(cell for cell in added if cell.id not in {other.id for other in cells})]
+    parts = partition(cells, lambda cell: cell.part or "")
     mode = [] if all(cell.config.script for cell in cells) else ["compile.mode"]
-    keys = list(dict.fromkeys(["attention", *mode, *varying_keys(cell.config for cell in cells)]))
-    rows = [["id", *keys, ""]]
-    for cell in cells:
+    varying = (key for part in parts.values() for key in varying_keys(cell.config for cell in part))
+    keys = list(dict.fromkeys(["attention", *mode, *varying]))
+    rows = [["id", *(["part"] if any(parts) else []), *keys, ""]]
+    for cell in (cell for part in parts.values() for cell in part):
         refusal = refused.get(cell.id)
         outcome = f"{refusal.status}: {refusal.reason}" if refusal else "would run"
         if cell.config.script and not refusal and cell.config.attention != AS_IS:
             outcome += ", if it can take the script's calls"
-        rows.append([cell.id, *(show(setting(cell.config, key)) for key in keys), outcome])
+        rows.append([cell.id, *filter(None, [cell.part]), *(show(setting(cell.config, key)) for key in keys), outcome])
     console = Console()
     for line in aligned(rows):
         say(console, line)

@@ -6,9 +6,13 @@ import signal
 import sys
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from attnbench.attention.catalog import AS_IS, BUILT_IN, ENTRY_POINT_GROUP, YIELDS_TO_PLUGINS, unknown_backend
+from pydantic import TypeAdapter, ValidationError
+
+from attnbench.attention.catalog import AS_IS, BEST, BUILT_IN, ENTRY_POINT_GROUP, YIELDS_TO_PLUGINS, unknown_backend
+from attnbench.config.document import read_argument
+from attnbench.config.schema import BackendChoice, CellConfig
 from attnbench.config.workloads import require_startable
 from attnbench.errors import InputError
 from attnbench.report.labels import printable
@@ -21,18 +25,23 @@ from attnbench.script.messages import environment_for
 def execute(choice: str, plugins: list[str], command: list[str]) -> NoReturn:
     if not command:
         raise InputError("give the script's command after --, as in: attnbench exec flash_attn -- python train.py")
-    name, env = choice.strip().lower().replace("-", "_"), {}
-    options: dict[str, Any] = {}
+    config = CellConfig.model_construct(attention=_choice_in(choice), precision="32-true")
     known = [AS_IS, *BUILT_IN, *entry_points(group=ENTRY_POINT_GROUP).names]
-    if name not in known and (Path(choice).exists() or os.sep in choice):
+    if config.attention_name not in known and (Path(choice).exists() or os.sep in choice):
         results = store.load(choice)
-        config = _winner(results, command, choice).config
-        name, options, env = config.attention, config.backend_options, config.env
-        if name not in known or (name in YIELDS_TO_PLUGINS and name != AS_IS):  # plugins are code, so only if needed
+        config = _winner(results, command, choice).sized_config
+        # Plugins are code, so they are only run where the winner may be theirs.
+        if set(config.backend_names) - (set(known) - YIELDS_TO_PLUGINS) - {AS_IS}:
             plugins = [*_plugins_of(results), *plugins]
-        print(f"attnbench exec: training with {printable(name)}, as {printable(choice)} recommends.", file=sys.stderr)
-    elif name not in known and not plugins:
-        raise InputError(f"{unknown_backend(choice, known)} For one of your own, add --plugin FILE.")
+        said = f"attnbench exec: training with {config.attention_name}, as {choice} recommends."
+        print(printable(said), file=sys.stderr)
+    elif config.attention == BEST and not plugins:
+        raise InputError(
+            "best is found by timing. Rank the script with attention=best, and name that run's folder here"
+        )
+    elif not plugins and (unknown := [name for name in config.backend_names if name not in known]):
+        raise InputError(f"{unknown_backend(unknown[0], known)} For one of your own, add --plugin FILE.")
+    name, options, env = config.attention, config.backend_options, config.env
     require_startable(command, str(Path.cwd()), env)
     if name != AS_IS or plugins:
         orders = {"task": "exec", "attention": name, "options": options, "plugins": list(dict.fromkeys(plugins))}
@@ -43,14 +52,24 @@ def execute(choice: str, plugins: list[str], command: list[str]) -> NoReturn:
     os.execvpe(command[0], command, os.environ | env)
 
 
+def _choice_in(text: str) -> str | dict[str, str]:
+    """A backend's name, or a mix as a config writes it."""
+    try:
+        return TypeAdapter(BackendChoice).validate_python(read_argument(text, text).plain() if "{" in text else text)
+    except ValidationError as error:
+        raise InputError(f"{text}: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
+
+
 def _winner(results: Results, command: list[str], folder: str) -> Cell:
     winners = [standing.recommended for standing in standings(results.cells, results.measure.trials).values()]
     if results.kind != "run" or not winners:
         raise InputError(f"{folder} recommends nothing, since it ranks no measured row. Name a backend instead")
     same = [cell for cell in winners if cell.config.script and cell.config.script.filled(cell.config.vars) == command]
-    choices = {cell.config.model_dump_json(include={"attention", "options", "env"}): cell for cell in same or winners}
+    choices = {
+        cell.sized_config.model_dump_json(include={"attention", "options", "env"}): cell for cell in same or winners
+    }
     if len(choices) > 1:
-        names = ", ".join(cell.config.attention for cell in choices.values())
+        names = ", ".join(cell.config.attention_name for cell in choices.values())
         raise InputError(
             f"{folder} has several rankings, with the winners {names}, and none of `{shlex.join(command)}`. "
             "Name a backend instead"

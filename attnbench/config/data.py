@@ -5,7 +5,6 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Discriminator, Field, JsonValue, Tag, model_validator
 
-from attnbench.config.workloads import split_function
 from attnbench.settings import (
     Count,
     Listed,
@@ -15,6 +14,7 @@ from attnbench.settings import (
     Settings,
     Whole,
     did_you_mean,
+    split_function,
 )
 
 DEFAULT_SEQ_LEN = 1024

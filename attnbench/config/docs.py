@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from attnbench.attention.catalog import BUILT_IN
+from attnbench.attention.catalog import AS_IS, BEST, BUILT_IN
 from attnbench.config.schema import LAYOUT_KEYS, CellConfig, RunSettings
 from attnbench.models.settings import MODELS
 
@@ -32,7 +32,7 @@ def _strict_schema() -> dict[str, Any]:
 def json_schema() -> dict[str, Any]:
     """Accepts what the reader accepts. Values are suggested and not enforced, since they have many spellings."""
     schema = _strict_schema()
-    schema["properties"]["attention"]["examples"] = [*BUILT_IN, "all"]
+    schema["properties"]["attention"]["examples"] = [*BUILT_IN, "all", AS_IS, BEST]
 
     def section(name: str) -> dict[str, Any]:
         properties = {key: lenient(value) for key, value in schema["$defs"][name]["properties"].items()}

@@ -1,11 +1,12 @@
 """A config as a flat table from key to node, which later layers overwrite key by key."""
 
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from attnbench.config.document import Node
-from attnbench.config.workloads import split_function
+from attnbench.settings import split_function
 
 Key = tuple[str, ...]
 Entries = dict[Key, Node]
@@ -16,6 +17,8 @@ MAX_KEYS = 300
 _SHORTHANDS = {"model": "name", "data": "name", "compile": "mode"}
 # Below these, a name can have dots of its own.
 _FREE_FORM = (("compile", "options"), ("env",))
+_FUNCTION_KEYS = (("model", "name"), ("data", "name"), *product(("model", "op"), ("mask_mod", "score_mod")))
+_MEANT_WHEN_EMPTY = (("op",), ("model", "lora"))
 _RIVALS = ({("data", "batch_size"), ("data", "tokens_per_batch")},)
 
 
@@ -32,7 +35,7 @@ def split(name: str, parent: Key = ()) -> Key:
 
 
 def leaves(node: Node, key: Key = ()) -> Iterator[tuple[Key, Node]]:
-    if isinstance(node.value, dict) and (node.value or key != ("op",)):  # `op: {}` says something
+    if isinstance(node.value, dict) and (node.value or key not in _MEANT_WHEN_EMPTY):
         for name, child in node.value.items():
             yield from leaves(child, split(name, key))
     elif len(key) == 1 and key[0] in _SHORTHANDS:
@@ -97,7 +100,7 @@ def _resolved(key: Key, node: Node) -> Any:
         return existing_path(node, "data.tokenizer") if node.value != "bytes" else node.value
     if key == ("model", "id") and isinstance(node.value, str) and (node.place.folder / node.value).is_dir():
         return existing_path(node, "model.id")
-    if key in (("model", "name"), ("data", "name")) and (parts := split_function(node.value)):
+    if key in _FUNCTION_KEYS and (parts := split_function(node.value)):
         return f"{existing_path(Node(parts[0], node.place), dotted(key))}:{parts[1]}"
     if key == ("script", "directory") and node.value is not None:
         return existing_path(node, "script.directory")

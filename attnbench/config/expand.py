@@ -9,7 +9,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from attnbench.attention.catalog import AS_IS, Option, checked_options, unknown_backend
+from attnbench.attention.catalog import AS_IS, BEST, Option, checked_options, unknown_backend
 from attnbench.config.document import Node, Place, wrap
 from attnbench.config.entries import Entries, Key, dotted, flatten, leaves, nest, overlap, overlay, split, within
 from attnbench.config.errors import place_of, validate
@@ -54,7 +54,7 @@ class Expansion:
         self.base = own if self.is_script else overlay({("precision",): Node(machine.precision, place)}, own)
         self.pinned = {key: node for key, node in layer.pinned.items() if key in own}
         self.axes = dict(layer.axes)
-        self.names_no_backend = self.is_script and _ATTENTION not in own and _ATTENTION not in self.axes
+        self.names_no_backend = self.is_script and not any(within(key, _ATTENTION) for key in (*own, *self.axes))
         self.axes |= self._with_all_backends()
         if self.is_script:
             self._add_as_is()
@@ -78,6 +78,8 @@ class Expansion:
     def _named_backends(self) -> list[Node]:
         if self.names_no_backend:
             return [Node("all", self.place)]
+        if mix := {key[1]: node for key, node in self.base.items() if key[0] == "attention" and len(key) == 2}:
+            return self.axes.get(_ATTENTION) or [Node(mix, self.place)]
         return self.axes.get(_ATTENTION) or ([self.base[_ATTENTION]] if _ATTENTION in self.base else [])
 
     def _with_all_backends(self) -> dict[Key, list[Node]]:
@@ -90,7 +92,7 @@ class Expansion:
         """A script as it is written is always the first row, and so the baseline."""
         named = self.axes.get(_ATTENTION) or self._named_backends()
         self.axes[_ATTENTION] = [Node(AS_IS, self.place), *(node for node in named if node.value != AS_IS)]
-        self.pinned.pop(_ATTENTION, None)
+        self.pinned = {key: node for key, node in self.pinned.items() if not within(key, _ATTENTION)}
 
     @cached_property
     def points(self) -> list[Point]:
@@ -161,7 +163,12 @@ class Expansion:
         for key, node in point.items():
             entries = overlay(entries, flatten(node, key))
         entries = overlay(entries, self.pinned)
-        if self.is_script and len(self.axes[_ATTENTION]) > 1 and entries[_ATTENTION].value == AS_IS:
+        if (
+            self.is_script
+            and len(self.axes[_ATTENTION]) > 1
+            and _ATTENTION in point
+            and point[_ATTENTION].value == AS_IS
+        ):
             return {key: node for key, node in entries.items() if key[0] != "options"}  # they are the other rows'
         return entries
 
@@ -205,13 +212,18 @@ class Expansion:
                 )
             if self.machine.all_backends_known and config.options:
                 raise refuse(f"options.{next(iter(config.options))}", f"{AS_IS} is no backend, and has no options")
-        elif self.machine.all_backends_known and config.attention not in self.machine.backends:
-            raise refuse("attention", unknown_backend(config.attention, self.machine.backends))
-        if self.machine.options and config.attention in self.machine.options:
-            known = self.machine.options[config.attention]
+        elif config.attention == BEST and BEST not in self.machine.backends:
+            if self.machine.all_backends_known and config.options:
+                raise refuse(f"options.{next(iter(config.options))}", f"{BEST} is no backend, and has no options")
+        elif self.machine.all_backends_known:
+            for name in config.backend_names:
+                if name not in self.machine.backends:
+                    raise refuse("attention", unknown_backend(name, self.machine.backends))
+        if (options := self.machine.options) and all(name in options for name in config.backend_names):
+            known = {key: option for name in config.backend_names for key, option in options[name].items()}
             for name, value in config.options.items():
                 try:
-                    checked_options(config.attention, known, {name: value})
+                    checked_options(config.attention_name, known, {name: value})
                 except ValueError as error:
                     hint = "" if name in known else ". To give it to one backend of a sweep, use `sweep.add`"
                     raise refuse(f"options.{name}", f"{error}{hint}") from None
@@ -291,3 +303,14 @@ def described(expansions: dict[str | None, Expansion]) -> dict[str, Any]:
     if None in expansions:
         return expansions[None].described()
     return {"parts": {name: expansion.described() for name, expansion in expansions.items()}}
+
+
+def as_is_rows(cells: list[PlannedCell], folder: Path) -> list[PlannedCell]:
+    """The rows that stand in for these cells where no backend can get the model's attention, unless they are there."""
+    rows = {}
+    for cell in cells:
+        config = cell.config.model_copy(update={"attention": AS_IS, "options": {}})
+        own = cell_id(config, folder)
+        rows[own] = replace(cell, id=own, config=config, by_default=True)
+    first = next(iter(rows))
+    return [replace(row, baseline=first) for row in rows.values() if row.id not in {cell.id for cell in cells}]

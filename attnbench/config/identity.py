@@ -31,10 +31,12 @@ def _settings(config: CellConfig, folder: Path) -> dict[str, Any]:
     # Without defaults, so that a key added by a later release changes no id. Paths count from the config's folder.
     settings = config.model_dump(mode="json", exclude_defaults=True)
     settings.get("script", {}).pop("may_write", None)
-    for section in ("model", "data", "train", "script"):
+    for section in ("model", "op", "data", "train", "script"):
         for key, value in settings.get(section, {}).items():
             if isinstance(value, str) and Path(value).is_absolute():
                 settings[section][key] = os.path.relpath(value, folder)
+    if isinstance(config.attention, dict):
+        settings["attention"] = config.attention_name  # the order of its keys counts
     if config.model:
         settings["model"] |= {"name": settings["model"].get("name", config.model.name)}
         settings["model"].pop("preset", None)
@@ -74,7 +76,7 @@ def idle_keys(config: CellConfig, options: Mapping[str, Collection[str]] | None)
     idle |= {(section, key): why for key, why in config.workload.idle_keys().items()}
     for key in TileSettings.model_fields:
         takers = [name for name, taken in (options or {}).items() if tile_option(key) in taken]
-        if not config.workload.neighborhood or (options is not None and config.attention not in takers):
+        if not config.workload.neighborhood or (options is not None and not set(config.backend_names) & set(takers)):
             idle["tiles", key] = "it needs a neighborhood" + (f", under {' or '.join(takers)}" if takers else "")
     if config.precision != "32-true":
         idle["train", "tf32"] = "it needs `precision: 32-true`"

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     Discriminator,
     Field,
     JsonValue,
@@ -14,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from attnbench.attention.catalog import checked_mix, name_of
 from attnbench.config.data import DEFAULT_SEQ_LEN, DataSettings, class_folders
 from attnbench.config.workloads import HfSettings, OpSettings, OwnSettings, ScriptSettings, Variable
 from attnbench.models.settings import Axes, GPT2Settings, PerformerSettings, T5Settings, VideoSettings, WorkloadSettings
@@ -131,6 +133,12 @@ ModelSettings = Annotated[
 ]
 
 
+BackendChoice = Annotated[
+    Annotated[BackendName, Tag("<name>")]
+    | Annotated[dict[str, BackendName], AfterValidator(checked_mix), Tag("<mix>")],
+    Discriminator(lambda value: "<mix>" if isinstance(value, dict) else "<name>"),
+]
+
 # A script decides these itself, and attnbench does not know them.
 _NOT_FOR_SCRIPTS = (
     "model", "op", "pass", "data", "train", "precision", "tiles", "compile", "devices", "strategy", "memory_limit"
@@ -151,8 +159,9 @@ class CellConfig(Settings):
     train: TrainSettings = TrainSettings()
     precision: Precision
     """Lightning's names. Default: `bf16-mixed` on a GPU that has it, `16-mixed` on older ones, `32-true` on CPU."""
-    attention: BackendName = "sdpa"
-    """A backend's name, or `as_is` for your own model with nothing swapped. A script's default is all that can run."""
+    attention: BackendChoice = "sdpa"
+    """A backend's name, a [mix](backends.md#a-backend-for-each-kind-of-call) or `best`; or `as_is` for your own model
+    with nothing swapped. A script's default is all backends that can run it."""
     options: dict[str, JsonValue] = Field(default_factory=dict)
     """[The backend's own settings](backends.md#options), such as `deterministic`. `null` leaves one at its default."""
     tiles: TileSettings = TileSettings()
@@ -175,6 +184,14 @@ class CellConfig(Settings):
         settings = self.op or self.model or self.script
         assert settings
         return settings
+
+    @property
+    def attention_name(self) -> str:
+        return name_of(self.attention)
+
+    @property
+    def backend_names(self) -> list[str]:
+        return [self.attention] if isinstance(self.attention, str) else list(dict.fromkeys(self.attention.values()))
 
     @property
     def backend_options(self) -> dict[str, Any]:

@@ -5,25 +5,25 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from attnbench.attention.pattern import Buckets, Neighborhood, Pattern
 from attnbench.errors import InputError
-from attnbench.models.settings import Axes, KernelSize, WorkloadSettings, neighborhood_of, require_whole_groups
-from attnbench.settings import Count, Listed, Lowered, Named, Positive, Rate, SettingError
-
-_FUNCTION = re.compile(r"(.+\.py):([^\W\d]\w*)")
-
-
-def split_function(name: Any) -> tuple[str, str] | None:
-    """The two halves of FILE.py:FUNCTION."""
-    match = _FUNCTION.fullmatch(name.strip()) if isinstance(name, str) else None
-    return (match[1], match[2]) if match else None
+from attnbench.models.settings import (
+    Axes,
+    KernelSize,
+    PatternKeys,
+    WorkloadSettings,
+    neighborhood_of,
+    not_loaded,
+    require_whole_groups,
+)
+from attnbench.settings import Count, FunctionName, Listed, Lowered, Named, Positive, Rate, SettingError
 
 
 def short_name(name: str) -> str:
@@ -31,14 +31,8 @@ def short_name(name: str) -> str:
     return Path(name).name if Path(name).is_absolute() else name
 
 
-def _names_a_function(name: str) -> str:
-    if not split_function(name):
-        raise ValueError(f'"{name}" must name a file and a function in it, as in my_model.py:build')
-    return name
-
-
 class OwnSettings(WorkloadSettings):
-    name: Annotated[str, AfterValidator(_names_a_function)]
+    name: FunctionName
     """`FILE.py:FUNCTION`, relative to the config. It returns an `nn.Module` or a `LightningModule`."""
     args: dict[str, JsonValue] = Field(default_factory=dict)
     """The function's keyword arguments."""
@@ -46,6 +40,15 @@ class OwnSettings(WorkloadSettings):
     @property
     def title(self) -> str:
         return short_name(self.name)
+
+
+HfTask = Literal["causal_lm", "masked_lm", "seq2seq", "image_classification", "image_text_to_text", "speech_seq2seq"]
+
+
+def _lora(value: Any) -> Any:
+    if isinstance(value, bool):
+        return {"r": 8} if value else None
+    return {"r": value} if isinstance(value, int) else value
 
 
 class HfSettings(WorkloadSettings):
@@ -56,15 +59,17 @@ class HfSettings(WorkloadSettings):
     """Overrides of its config, such as `num_hidden_layers`."""
     weights: bool = False
     """Load the pretrained weights. Otherwise only the config is read."""
-    task: Annotated[Literal["causal_lm", "masked_lm", "seq2seq", "image_classification"] | None, Named] = None
-    """The head and its loss. Default: what the model was saved or made for."""
+    task: Annotated[HfTask | None, Named] = None
+    """The head and its loss. Default: what the model was saved or made for, and for text if it has such a head."""
+    lora: Annotated[dict[str, JsonValue] | None, BeforeValidator(_lora)] = None
+    """Train LoRA adapters in place of the weights: a rank, or the arguments of peft's `LoraConfig`."""
 
     @property
     def title(self) -> str:
         return short_name(self.id)
 
 
-class OpSettings(WorkloadSettings):
+class OpSettings(PatternKeys, WorkloadSettings):
     heads: Count = 12
     """Query heads."""
     kv_heads: Count | None = None
@@ -117,10 +122,10 @@ class OpSettings(WorkloadSettings):
     def tokens(self) -> int | None:
         return math.prod(self.grid) if self.grid else None
 
-    @property
-    def pattern(self) -> Pattern:
+    def pattern(self, load: Callable[[str, str], Any]) -> Pattern:
         biases: dict[str, Any] = {"none": None, "t5": Buckets(), "dense": "dense"}
-        return Pattern(
+        return self.pattern_with(
+            load,
             causal=self.causal[0] and not self.kernel_size,
             window=self.window,
             neighborhood=self.neighborhood,
@@ -140,7 +145,9 @@ class OpSettings(WorkloadSettings):
             raise SettingError("causal", "without a `kernel_size` this is one value")
         if self.q_len and (self.grid or self.bias == "t5"):
             raise SettingError("q_len", "a grid and T5's bias need the queries and keys to be one sequence")
-        _ = self.pattern
+        pattern = self.pattern(not_loaded)
+        if self.q_len and (pattern.alibi or pattern.sees(0, 0) is not None):
+            raise SettingError("q_len", "ALiBi, a prefix and chunks need the queries and keys to be one sequence")
         return self
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attnbench.models.gpt2 import GPT2
-from attnbench.models.settings import GPT2Settings, T5Settings
+from attnbench.models.settings import GPT2Settings, PatternKeys, T5Settings
 from attnbench.models.t5 import T5Encoder
 
 _GPT2_BLOCK = {
@@ -109,11 +109,12 @@ def copy_from(source: Any, model: Any) -> None:
     theirs, ours = _function_of(loaded.settings), _function_of(model.settings)
     if needed := [f"model.{key}={value}" for key, value in theirs.items() if value != ours[key]]:
         raise ValueError(f"{source} needs {' '.join(needed)}")
-    _copy_into(model, {name: x[: len(model.get_parameter(name))] for name, x in loaded.named_parameters()})
+    tensors = {name: x[: len(model.get_parameter(name))] for name, x in loaded.named_parameters()}
+    _copy_into(model, dict(model.named_parameters()) | tensors)  # sinks, which theirs lacks, keep their first values
 
 
 def _function_of(settings: Any) -> dict[str, Any]:
-    sizes = settings.model_dump(exclude={"preset", "dropout", "window"})
+    sizes = settings.model_dump(exclude={"preset", "dropout", "window", *PatternKeys.model_fields})
     implied = {"kv_heads": settings.heads, "mlp_width": 4 * settings.width}
     return {key: implied.get(key) if value is None else value for key, value in sizes.items()}
 
@@ -123,7 +124,8 @@ def their_config(model: Any) -> Any:
     from transformers import GPT2Config, T5Config
 
     kind, ours = type(model), getattr(model, "settings", None)
-    if isinstance(ours, GPT2Settings) and not ours.window and ours.kv_heads in (None, ours.heads):
+    plain = not any(getattr(ours, key, None) for key in ("window", *PatternKeys.model_fields))
+    if isinstance(ours, GPT2Settings) and plain and ours.kv_heads in (None, ours.heads):
         options: dict[str, Any] = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), ours.dropout)
         options |= {"n_layer": ours.layers, "n_head": ours.heads, "n_embd": ours.width, "vocab_size": ours.vocab}
         options |= dict.fromkeys(("bos_token_id", "eos_token_id"), ours.vocab - 1)
@@ -133,7 +135,7 @@ def their_config(model: Any) -> Any:
         return T5Config(**{theirs: sizes[key] for key, theirs in (_T5_SIZES | {"dropout": "dropout_rate"}).items()})
     raise ValueError(
         f"transformers has no model like this {kind.__name__}. "
-        "It has GPT-2 without `window` and `kv_heads`, and T5 with `position: bias`"
+        "It has GPT-2 with plain causal attention and no `kv_heads`, and T5 with `position: bias`"
     )
 
 

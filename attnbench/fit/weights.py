@@ -134,6 +134,10 @@ def _tokenizer(workload: ModelWorkload) -> Any:
 def _require_exportable(workload: ModelWorkload) -> None:
     _tokenizer(workload)  # a resumed run reads its cached tokens without it
     if isinstance(workload.config.model, HfSettings):
+        if workload.config.model.lora is not None:
+            raise InputError(
+                "transformers' format has no place for adapters. The checkpoint holds them", key="train.export"
+            )
         return
     try:
         pretrained.their_config(workload.module)

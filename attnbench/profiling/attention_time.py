@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from attnbench.attention.problem import Call
 from attnbench.loop import phases
 from attnbench.loop.compile import compiled, many_graphs, without_cuda_graphs
 from attnbench.profiling.trace import clocked, traced
+from attnbench.results.ranking import partition
 from attnbench.workloads.base import Workload
 
 _REPEATS = 3
@@ -27,16 +28,23 @@ _REPEATS = 3
 Step = Callable[[], None]
 
 
+class _Term(NamedTuple):
+    make: Callable[[], Step]
+    times: int  # in a forward pass
+    kind: str = ""
+
+
 class AttentionTimer:
     """It compiles when it is made, and holds no memory until it measures."""
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, calls: list[Call] | None = None) -> None:
+        """By default it takes the calls of a typical forward pass."""
         self.workload = workload
-        self._terms: list[tuple[Callable[[], Step], int]] = []  # what makes a step, and how often a pass has it
-        self._unswapped: list[tuple[Callable[[], Step], int]] = []
+        self._terms: list[_Term] = []
+        self._unswapped: list[_Term] = []
         self.failure: str | None = None
         with self._at_its_own_cost():
-            self._compile()
+            self._compile(workload.attention_calls() if calls is None else calls)
 
     @contextmanager
     def _at_its_own_cost(self) -> Iterator[None]:
@@ -48,16 +56,16 @@ class AttentionTimer:
             traceback.print_exc()
             self.failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
 
-    def _compile(self) -> None:
+    def _compile(self, calls: list[Call]) -> None:
         workload = self.workload
         for each in workload.unswapped():
             if each.shapes:
-                self._unswapped.append((partial(self._written_out, each.shapes), each.event.count))
-        self._terms += workload.own_attention()
-        for call in workload.attention_calls():
+                self._unswapped.append(_Term(partial(self._written_out, each.shapes), each.event.count))
+        self._terms += [_Term(*each) for each in workload.own_attention()]
+        for call in calls:
             if not call.shares_plan:
                 self._add(self._whole_call, call, attend_in_order, call.count)
-            elif call.count > 1 and any(operand.trained for operand in call.problem.pattern.operands):
+            elif call.count > 1 and "bias" in call.problem.features:
                 self._add(self._binding, call, _bind, 1)
                 self._add(self._bound_call, call, _attend_bound, call.count)
             else:
@@ -73,20 +81,27 @@ class AttentionTimer:
             return make_step(Case(backend, call.problem, call.lengths, call.strides), call, function)
 
         make()()
-        self._terms.append((make, count))
+        self._terms.append(_Term(make, count, call.problem.kind))
 
-    def measure(self) -> tuple[float | None, float | None, float | None]:
-        """Return attention's milliseconds in one step: forward, backward, and both for what is not swapped."""
-        if self._terms and not self.failure:
-            with self._at_its_own_cost():
-                known = len(self._unswapped) == len(self.workload.unswapped())
-                return *self._sum(self._terms), sum(self._sum(self._unswapped)) if known and self._unswapped else None
-        return None, None, None
+    def measure(self) -> dict[str, Any]:
+        """Return attention's milliseconds in one step, as fields of `Profile`."""
+        if not self._terms or self.failure:
+            return {}
+        with self._at_its_own_cost():
+            by_kind = {kind: self._sum(terms) for kind, terms in partition(self._terms, lambda x: x.kind).items()}
+            known = self._unswapped and len(self._unswapped) == len(self.workload.unswapped())
+            return {
+                "attention_forward_ms": sum(forward for forward, _ in by_kind.values()),
+                "attention_backward_ms": sum(backward for _, backward in by_kind.values()),
+                "attention_by_kind_ms": {kind: sum(both) for kind, both in by_kind.items() if kind},
+                "not_swapped_ms": sum(self._sum(self._unswapped)) if known else None,
+            }
+        return {}
 
-    def _sum(self, terms: list[tuple[Callable[[], Step], int]]) -> tuple[float, float]:
+    def _sum(self, terms: list[_Term]) -> tuple[float, float]:
         device, train = self.workload.device, self.workload.config.train
         forward = backward = 0.0
-        for make, count in terms:
+        for make, count, _ in terms:
             step = make()
             step()
             steps: Any = traced(device, _REPEATS) if device.type == "cuda" else clocked(_REPEATS)

@@ -29,18 +29,15 @@ def profile_steps(
     syncs = (yield from syncs_in_a_step()) if on_gpu else syncs_that_a_gpu_would_have(workload)
     trace = yield from traced(device, _STEPS, file)
     fused = {family: names for family, names in families(trace.kernels).items() if not family.fallback}
-    forward_ms, backward_ms, unswapped_ms = attention.measure() if attention and trace.kernels else (None, None, None)
     profile = Profile(
         phases_ms=trace.phases_ms,
         launch_ms=launch_ms,
         launches=round(trace.launches) if on_gpu else None,
-        attention_forward_ms=forward_ms,
-        attention_backward_ms=backward_ms,
-        not_swapped_ms=unswapped_ms,
         host_syncs=syncs,
         fallback=_fallback(backend, trace, list(fused)),
         fallback_hint=backend.fallback_hint,
         generated_kernels=any(family.generated for family in (*fused, *(backend.kernels or ()))),
+        **(attention.measure() if attention and trace.kernels else {}),
     )
     kernels = sorted({short_name(name) for names in fused.values() for name in names})
     family = " + ".join(sorted(family.family for family in fused)) or None

@@ -54,7 +54,7 @@ def _recommend(standing: Standing | None, table: Table) -> str:
         else:
             sentences = [f"Use {best}."]
         if standing.best.is_fragile:
-            sentences.append(f"{standing.best.config.attention} is fragile: see the findings.")
+            sentences.append(f"{standing.best.config.attention_name} is fragile: see the findings.")
         if "mask as pattern" in chosen.remarks and chosen.vs_baseline and chosen.vs_baseline.verdict == "faster":
             sentences.append("It does without the mask tensor, which only says what a kernel can be told directly.")
         if chosen.not_swapped:
@@ -64,7 +64,9 @@ def _recommend(standing: Standing | None, table: Table) -> str:
         sentences += _held_back(standing, table)
         if any(trial.noise for cell in cells for trial in cell.trials):
             sentences.append("Some trials were disturbed, so repeat this on a quiet GPU.")
-    unmeasured = list(dict.fromkeys(f"{c.config.attention} ({c.status})" for c in cells if c.status in _UNMEASURED))
+    unmeasured = list(
+        dict.fromkeys(f"{c.config.attention_name} ({c.status})" for c in cells if c.status in _UNMEASURED)
+    )
     if unmeasured := unmeasured + [f"{name} (not in this run)" for name in _absent_rivals(cells)]:
         sentences.append(f"Not measured: {', '.join(unmeasured)}.")
     return " ".join(sentences)
@@ -72,7 +74,7 @@ def _recommend(standing: Standing | None, table: Table) -> str:
 
 def _absent_rivals(cells: list[Cell]) -> list[str]:
     """Backends that often win, and that have neither a row nor their kernels in a plugin's or another library's."""
-    named = {cell.config.attention for cell in cells}
+    named = {cell.config.attention_name for cell in cells}
     ran = {family for cell in cells if cell.metrics for family in (cell.kernel_family or "").split(" + ")}
     rivals = {name: families for cell in cells for name, families in cell.rivals.items()}
     return [name for name, families in rivals.items() if name not in named and not ran.intersection(families)]

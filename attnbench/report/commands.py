@@ -45,7 +45,7 @@ def exec_command(results: Results, cell: Cell) -> str:
     assert script
     assert results.folder
     words, folder = script.filled(cell.config.vars), Path(results.folder)
-    if cell.config.attention != AS_IS or cell.config.env:
+    if cell.config.attention_name != AS_IS or cell.config.env:
         words = ["attnbench", "exec", str(folder), "--", *words]
     # The folder's name is absolute where the script was started somewhere else than attnbench.
     elsewhere = folder.is_absolute() and not (results.invocation and results.invocation.script)

@@ -41,6 +41,20 @@ def profile_grid(table: Table) -> Grid | None:
     return Grid(f"Milliseconds of a step: {table.title}", table.label_headings + headings, rows) if rows else None
 
 
+def kinds_grid(table: Table) -> Grid | None:
+    """Where the calls are of several kinds, each may have its own winner."""
+    rows = [(row, row.cell.profile.attention_by_kind_ms) for row in table.rows if row.figures and row.cell.profile]
+    if not any(len(times) > 1 for _, times in rows):
+        return None
+    kinds = list(dict.fromkeys(kind for _, times in rows for kind in times))
+    figures = [[*row.labels, *(numbers.significant(x[k]) if k in x else "" for k in kinds)] for row, x in rows if x]
+    return Grid("Attention's milliseconds in a step, by kind of call", [*table.label_headings, *kinds], figures)
+
+
+def profile_grids(table: Table) -> list[Grid]:
+    return [grid for grid in (profile_grid(table), kinds_grid(table)) if grid]
+
+
 def _gains(cell: Cell) -> list[str]:
     if not (versus := cell.vs_baseline) or versus.cell == cell.id:
         return ["", ""]
@@ -61,7 +75,7 @@ def compile_matrix(results: Results) -> Grid | None:
         return ", ".join([cell.config.compile.mode, *whole, *extra])
 
     def backend(cell: Cell) -> str:
-        return ", ".join([cell.config.attention, *(f"{key}={show(setting(cell.config, key))}" for key in others)])
+        return ", ".join([cell.config.attention_name, *(f"{key}={show(setting(cell.config, key))}" for key in others)])
 
     modes, rows = list(partition(compiled, mode)), []
     for name, cells in partition(compiled, backend).items():

@@ -16,7 +16,7 @@ _SAID_ELSEWHERE = frozenset(
     {"attention", "precision", "pass", "model.name", "model.preset", "model.id", "model.grid", "op.grid", "op.heads"}
     | {"op.head_dim", "data.seq_len", "data.name", "data.batch_size", "data.batching"}
 )
-_ONE_VALUE = ("data.lengths",)
+_ONE_VALUE = ("data.lengths", "attention")
 
 
 def printable(text: str) -> str:
@@ -103,7 +103,7 @@ def cell_label(config: CellConfig, keys: Iterable[str]) -> str:
     """`keys` are those in which the cells being told apart differ."""
     flat = settings_by_key(config)
     extra = [_shown(flat, key) for key in keys if key in flat and key not in ("attention", "compile.mode")]
-    return ", ".join([config.attention, *([] if config.script else [config.compile.mode]), *extra])
+    return ", ".join([config.attention_name, *([] if config.script else [config.compile.mode]), *extra])
 
 
 def _batch(config: CellConfig, varying: list[str]) -> str:

@@ -4,7 +4,12 @@ import re
 
 from attnbench.report.advice import next_steps, recommendations, run_notes
 from attnbench.report.commands import training_grid
-from attnbench.report.explanations import chief_findings, compile_matrix, crossover_sentences, profile_grid
+from attnbench.report.explanations import (
+    chief_findings,
+    compile_matrix,
+    crossover_sentences,
+    profile_grids,
+)
 from attnbench.report.labels import printable
 from attnbench.report.side_by_side import run_names, side_by_side
 from attnbench.report.table import Grid, tables
@@ -51,7 +56,11 @@ def _run_lines(results: Results) -> list[str]:
         for purpose, code in commands[table.group]:
             lines += [f"{purpose}:", "", f"    {printable(code)}", ""]
     lines += _bullets(crossover_sentences(results) + chief_findings(results) + run_notes(results))
-    for grid in (training_grid(results), *(profile_grid(table) for table in ranked), compile_matrix(results)):
+    for grid in (
+        training_grid(results),
+        *(grid for table in ranked for grid in profile_grids(table)),
+        compile_matrix(results),
+    ):
         lines += grid_lines(grid) if grid else []
     environment = " · ".join(f"{name} {value}" for name, value in facts(results.environment).items())
     return [*lines, escape(environment), "", f"    {printable(results.command)}", ""]

@@ -91,13 +91,13 @@ def tables(results: Results) -> list[Table]:
 
 def _labels(cell: Cell, keys: list[str]) -> list[str]:
     remarks: list[str] = list(cell.remarks)
-    if cell.kernel_family and not _words(cell.kernel_family) <= _words(cell.config.attention):
+    if cell.kernel_family and not _words(cell.kernel_family) <= _words(cell.config.attention_name):
         remarks.insert(0, cell.kernel_family)
     if any(trial.noise for trial in cell.trials):
         remarks.append("noisy")
     if cell.metrics and cell.is_fragile:
         remarks.append("fragile")
-    name = cell.config.attention + (f" ({', '.join(remarks)})" if remarks else "")
+    name = cell.config.attention_name + (f" ({', '.join(remarks)})" if remarks else "")
     settings = settings_by_key(cell.sized_config)
     return [
         name,

@@ -8,7 +8,12 @@ from rich.text import Text
 
 from attnbench.report.advice import next_steps, recommendations, run_notes
 from attnbench.report.commands import training_grid
-from attnbench.report.explanations import chief_findings, compile_matrix, crossover_sentences, profile_grid
+from attnbench.report.explanations import (
+    chief_findings,
+    compile_matrix,
+    crossover_sentences,
+    profile_grids,
+)
 from attnbench.report.labels import printable
 from attnbench.report.table import Grid, Table, tables
 from attnbench.results.record import Results
@@ -40,7 +45,7 @@ def print_results(console: Console, results: Results) -> None:
     ranked = tables(results)
     advice, commands = recommendations(results, ranked), next_steps(results)
     brief = len(results.cells) > _CELLS_WITH_PROFILES
-    for grid in (*(profile_grid(table) for table in ranked if not brief), compile_matrix(results)):
+    for grid in (*(grid for table in ranked if not brief for grid in profile_grids(table)), compile_matrix(results)):
         if grid:
             say(console, "")
             print_grid(console, grid)

@@ -58,7 +58,10 @@ def _document_leak(cell: Cell) -> Iterator[str]:
 
 def _left_out(cell: Cell) -> Iterator[str]:
     if cell.metrics and cell.left_out:
-        yield f"the model runs without {cell.left_out}. To time all of it, build it in a function of your own file"
+        yield (
+            f"the model runs without {cell.left_out}. To time all of it, set model.task to image_text_to_text or "
+            "speech_seq2seq, or build it in a function of your own file"
+        )
 
 
 def _not_swapped(cell: Cell) -> Iterator[str]:
@@ -195,7 +198,7 @@ def _same_kernels(cells: list[Cell]) -> dict[str, str]:
         for cell in cells
         if cell.metrics and cell.kernels and not (cell.profile and cell.profile.generated_kernels)
     )
-    return {cell.id: first.config.attention for first, *rest in partition(named, rivals).values() for cell in rest}
+    return {cell.id: first.config.attention_name for first, *rest in partition(named, rivals).values() for cell in rest}
 
 
 _FINDERS: dict[FindingKind, Callable[[Cell], Iterator[str]]] = {

@@ -156,6 +156,7 @@ class Profile(Record):
     launches: int | None = None
     attention_forward_ms: float | None = None
     attention_backward_ms: float | None = None
+    attention_by_kind_ms: dict[str, float] = {}  # both passes, by the calls' features
     not_swapped_ms: float | None = None  # of attention that is written out, as the plain formula takes it
     attention_share: float | None = None  # of the timed step, with the attention that is not swapped
     host_syncs: list[CodeEvent] = []
@@ -249,10 +250,11 @@ class Cell(Record):
     baseline: str
     config: CellConfig
     part: str | None = None  # of the config
-    by_default: bool = False  # a script's row that nobody named
+    by_default: bool = False  # nobody named its backend
     status: Status = "pending"
     reason: str | None = "not measured yet. Run again with the same --out"
     batch_size: int | None = None  # what `max` came to
+    mix: dict[str, str] | None = None  # what `best` came to
     check: Check | None = None
     remarks: list[Remark] = []
     notes: list[str] = []
@@ -284,7 +286,9 @@ class Cell(Record):
 
     @property
     def sized_config(self) -> CellConfig:
-        return self.config.with_rows(self.batch_size) if self.batch_size else self.config
+        """The config with what `max` and `best` came to."""
+        config = self.config.with_rows(self.batch_size) if self.batch_size else self.config
+        return config.model_copy(update={"attention": self.mix}) if self.mix else config
 
     def add_notes(self, notes: Iterable[str]) -> None:
         self.notes = list(dict.fromkeys([*self.notes, *notes]))

@@ -32,7 +32,7 @@ def _largest_batch(run: RunState, cell: Cell) -> int:
     def peak(rows: int) -> int | None:
         # Under another id, so that the cell's own compile cache stays cold.
         with run.start(
-            CellJob(Task.SIZE, run.workplace, f"{cell.id}-sizing", cell.config.with_rows(rows)), cell.id
+            CellJob(Task.SIZE, run.workplace, f"{cell.id}-sizing", cell.sized_config.with_rows(rows)), cell.id
         ) as child:
             answer = child.receive()
         if not isinstance(answer, Failed):

@@ -10,6 +10,7 @@ from attnbench.errors import InputError
 from attnbench.report.progress import Progress
 from attnbench.results.record import Environment
 from attnbench.runner.gpu_lock import locked
+from attnbench.runner.state import require_a_usable_source
 from attnbench.workers.child import Child, answers, ask, capacity
 from attnbench.workers.messages import BackendReport, BackendsJob, CellJob, Failed, Job, Probed, Task, Workplace
 
@@ -21,9 +22,10 @@ class Survey:
     environment: Environment
     plan: RunPlan
     gpus: list[str]
+    backends: list[str]
 
     def workplace(self, cache: Path) -> Workplace:
-        return Workplace(device_name(self.environment), self.plan.settings.plugins, cache)
+        return Workplace(device_name(self.environment), self.plan.settings.plugins, cache, tuple(self.backends))
 
 
 def device_name(environment: Environment) -> str:
@@ -40,7 +42,9 @@ def probe(workplace: Workplace, timeout: float = _TIMEOUT, with_options: tuple[s
 
 def survey(experiment: Experiment) -> Survey:
     settings = experiment.settings
-    with_options = tuple({cell.config.attention for cell in experiment.early_cells if cell.config.backend_options})
+    with_options = tuple(
+        {name for cell in experiment.early_cells if cell.config.backend_options for name in cell.config.backend_names}
+    )
     try:
         found = probe(Workplace(settings.device, settings.plugins), max(60, settings.measure.timeout), with_options)
     except InputError as error:
@@ -48,7 +52,9 @@ def survey(experiment: Experiment) -> Survey:
     plan = experiment.plan(
         Machine(found.environment.device.type, found.precision, found.backends, options=found.options)
     )
-    return Survey(found.environment, plan, found.gpus[: max(cell.config.devices for cell in plan.cells)])
+    return Survey(
+        found.environment, plan, found.gpus[: max(cell.config.devices for cell in plan.cells)], found.backends
+    )
 
 
 def refusals(found: Survey, cells: list[PlannedCell], progress: Progress) -> dict[str, Failed]:
@@ -62,9 +68,11 @@ def refusals(found: Survey, cells: list[PlannedCell], progress: Progress) -> dic
         ]
 
         def start(job: Job) -> Child:
-            return Child(job, Path(scratch) / "log", found.plan.settings.measure.timeout)
+            return Child(job, Path(scratch) / "log", found.plan.settings.measure.timeout, forgiving=True)
 
-        return {job.id: answer for job, answer in answers(jobs, start, capacity()) if isinstance(answer, Failed)}
+        outcomes = {job.id: answer for job, answer in answers(jobs, start, capacity())}
+    require_a_usable_source(list(outcomes.values()))
+    return {own: answer for own, answer in outcomes.items() if isinstance(answer, Failed)}
 
 
 def backend_reports(

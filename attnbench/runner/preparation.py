@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from attnbench.results.record import Cell
 from attnbench.runner.batch_size import size_cells
+from attnbench.runner.best import choose_mixes, is_best
 from attnbench.runner.state import RunState, may_be_crowding
 from attnbench.workers.child import answers, capacity
 from attnbench.workers.messages import CellJob, Failed, Task
@@ -17,6 +18,13 @@ _TUNING_OPTIONS = frozenset(
 
 
 def prepare_cells(run: RunState, cells: list[Cell]) -> None:
+    best = [cell for cell in cells if is_best(run, cell)]
+    _prepare_cells(run, [cell for cell in cells if not is_best(run, cell)])
+    choose_mixes(run, best)
+    _prepare_cells(run, [cell for cell in best if cell.status == "pending"])
+
+
+def _prepare_cells(run: RunState, cells: list[Cell]) -> None:
     if not cells:
         return
     if unsized := [cell for cell in cells if cell.config.data.batch_size == "max" and not cell.batch_size]:

@@ -9,8 +9,8 @@ from pathlib import Path
 import attnbench
 from attnbench.config.experiment import RunPlan
 from attnbench.config.schema import CellConfig
-from attnbench.config.workloads import split_function
 from attnbench.results.record import Results
+from attnbench.settings import split_function
 
 
 def source_digests(plan: RunPlan) -> dict[str, str]:
@@ -20,6 +20,7 @@ def source_digests(plan: RunPlan) -> dict[str, str]:
         "attnbench": [file.read_bytes() for part in measuring for file in sorted((package / part).rglob("*.py"))]
     }
     names = {part.name for cell in plan.cells for part in (cell.config.model, cell.config.data) if part}
+    names |= {getattr(cell.config.workload, key, "") for cell in plan.cells for key in ("mask_mod", "score_mod")}
     files = [*plan.settings.plugins, *(parts[0] for name in names if (parts := split_function(name)))]
     files += [file for cell in plan.cells for file in _files_in_command(cell.config)]
     contents |= {str(file): [file.read_bytes()] for file in _with_local_imports(files)}
@@ -76,10 +77,8 @@ def setup_changes(stored: Results, fresh: Results) -> list[str]:
     elif (old.device, old.driver) != (new.device, new.driver):
         changes.append(f"it ran on another device or driver ({old.device.name}, {old.device.uuid or old.device.type})")
     limits = {"timeout", "budget"}
-    kept = {cell.id for cell in stored.cells}  # a script's default rows are dropped where they cannot run
-    cells = [
-        {(c.id, c.baseline) for c in results.cells if c.id in kept or not c.by_default} for results in (stored, fresh)
-    ]
+    # Rows that nobody named come and go with what the run finds out.
+    cells = [{(c.id, c.baseline) for c in results.cells if not c.by_default} for results in (stored, fresh)]
     if (
         stored.kind != fresh.kind
         or cells[0] != cells[1]

@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from attnbench.attention.catalog import AS_IS
+from attnbench.config.expand import PlannedCell, as_is_rows
 from attnbench.config.experiment import Experiment
 from attnbench.config.schema import FIT_KEYS
 from attnbench.errors import InputError
 from attnbench.nvml import Gpus
 from attnbench.report.progress import Progress
-from attnbench.results.ranking import next_round
-from attnbench.results.record import Kind, Peak, Results, Shard, peak_key
+from attnbench.results.ranking import next_round, partition
+from attnbench.results.record import Cell, Kind, Peak, Results, Shard, peak_key
 from attnbench.results.statistics import next_look
 from attnbench.runner.folder import RunFolder, new_results
 from attnbench.runner.gpu_lock import locked
@@ -19,7 +21,7 @@ from attnbench.runner.machine import survey
 from attnbench.runner.preparation import prepare_cells
 from attnbench.runner.rounds import Rounds
 from attnbench.runner.scripts import measure_scripts
-from attnbench.runner.state import RunState
+from attnbench.runner.state import RunState, require_a_usable_source, source_of
 from attnbench.workers.child import answers, ask, capacity
 from attnbench.workers.messages import CellJob, Failed, Task
 
@@ -63,24 +65,41 @@ def opened_run(
         progress.planned(results.cells)
         try:
             with _gpus_to_ourselves(run, found.gpus) as gpus:
-                _read_data(run)
+                _read_data(run, experiment)
                 yield run, gpus
         except InputError as error:
             raise experiment.located(error) from None
 
 
-def _read_data(run: RunState) -> None:
-    """End the run before any work if its data or its model cannot be used. Other failures cost only their cell."""
-    sources = {}
-    for cell in run.results.cells:
-        config = cell.config.smallest
-        if cell.status == "pending" and config.model and (config.is_intercepted or config.data.name != "synthetic"):
-            sources[config.model_dump_json(include={"model", "data"})] = CellJob(
-                Task.DATA, run.workplace, cell.id, config
+def _read_data(run: RunState, experiment: Experiment) -> None:
+    """End the run before any work if none of its models and data can be used."""
+    by_source = partition(run.results.cells, lambda cell: source_of(cell.config))
+    jobs = {}
+    for cells in by_source.values():
+        first = next((cell for cell in cells if cell.status == "pending"), None)
+        if (
+            first
+            and (config := first.config.smallest).model
+            and (config.is_intercepted or config.data.name != "synthetic")
+        ):
+            jobs[first.id] = CellJob(Task.DATA, run.workplace, first.id, config)
+    if not jobs:
+        return
+    run.progress.stage("Reading the data")
+    found = list(answers(jobs.values(), lambda job: run.start(job, "data"), capacity()))
+    if len(found) == len(by_source):
+        require_a_usable_source([answer for _, answer in found])
+    for job, answer in found:
+        cells = by_source[source_of(job.config)]
+        if answer and answer.unreachable:
+            added = as_is_rows(
+                [PlannedCell(c.id, c.group, c.baseline, c.config, c.part) for c in cells], experiment.folder
             )
-    if sources:
-        run.progress.stage("Reading the data")
-        list(answers(sources.values(), lambda job: run.start(job, "data"), capacity()))
+            run.results.cells += [Cell(**vars(cell)) for cell in added]
+        for cell in cells if answer and (answer.bad_input or answer.unreachable) else ():
+            if answer.bad_input or cell.config.attention != AS_IS:
+                cell.status, cell.reason = answer.status, answer.reason
+    run.progress.planned(run.results.cells)
 
 
 @contextmanager

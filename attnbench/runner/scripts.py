@@ -10,6 +10,7 @@ from attnbench.nvml import Gpus
 from attnbench.report.advice import made_files_note
 from attnbench.results.ranking import next_round, partition
 from attnbench.results.record import Cell
+from attnbench.runner.best import choose_mixes, is_best
 from attnbench.runner.gpu_lock import locked
 from attnbench.runner.preparation import prepare_side_by_side
 from attnbench.runner.state import RunState
@@ -72,12 +73,12 @@ def _prepare(run: RunState, scripts: list["_Script"], held: ExitStack) -> None:
         script.check()
     if failures and sum(len(script.cells) for script, _ in failures) == len(run.results.cells):
         raise failures[0][1]
-    for script, error in failures:
+    for script, failed in failures:
         for cell in script.cells:
             if cell.by_default and not cell.trials:
                 run.results.cells.remove(cell)
             else:
-                script.fail(cell, error.failure)
+                script.fail(cell, failed.failure)
 
 
 class _Script:
@@ -154,16 +155,19 @@ class _Script:
         run, results = self.run, self.run.results
         unchecked = [cell for cell in self.cells if cell.status == "pending" and not cell.check]
         run.progress.stage("Checking", len(unchecked))
-        prepare_side_by_side(
-            run,
-            unchecked,
-            lambda cell: ScriptJob(Task.PREPARE_SCRIPT, run.workplace, cell.id, cell.config, self.cache / "recording"),
-        )
+        recording, best = self.cache / "recording", [cell for cell in unchecked if is_best(run, cell)]
+
+        def job(cell: Cell) -> ScriptJob:
+            return ScriptJob(Task.PREPARE_SCRIPT, run.workplace, cell.id, cell.sized_config, recording)
+
+        prepare_side_by_side(run, [cell for cell in unchecked if not is_best(run, cell)], job)
+        choose_mixes(run, best, recording)
+        prepare_side_by_side(run, [cell for cell in best if cell.mix], job)
         unusable = [cell for cell in self.cells if cell.by_default and cell.status in ("missing", "unsupported")]
         if len(unusable) < sum(cell.by_default for cell in self.cells):  # or else their reasons are the answer
             for cell in unusable:
                 why = "not installed" if cell.status == "missing" else "cannot take the script's calls here"
-                results.left_out[cell.config.attention] = f"{why} (attention=all says more)"
+                results.left_out[cell.config.attention_name] = f"{why} (attention=all says more)"
                 results.cells.remove(cell)
                 self.cells.remove(cell)
         run.save()
@@ -228,7 +232,7 @@ class _Script:
 
     def _turn(self, cell: Cell) -> Turn:
         trace = self.run.folder.path.resolve() / "traces" / f"{cell.id}.json" if self.measure.trace else None
-        return Turn(id=cell.id, config=cell.config, round=len(cell.trials), profile=not cell.trials, trace=trace)
+        return Turn(id=cell.id, config=cell.sized_config, round=len(cell.trials), profile=not cell.trials, trace=trace)
 
     def _keep(self, cell: Cell, timed: Timed) -> None:
         cell.compile = cell.compile or timed.compile  # the first was the cold one

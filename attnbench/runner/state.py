@@ -1,8 +1,11 @@
 """What the stages of a run share."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from attnbench.config.schema import CellConfig
+from attnbench.errors import InputError
 from attnbench.report.progress import Progress
 from attnbench.results import store
 from attnbench.results.record import Cell, Results, Trial
@@ -30,7 +33,7 @@ class RunState:
         file, timeout = self.folder.logs / f"{log or job.id}.log", self.results.measure.timeout
         if isinstance(job, TrainingJob) and not job.rank and job.config.devices > 1:
             return Team(job, file, timeout)
-        return Child(job, file, timeout)
+        return Child(job, file, timeout, forgiving=len({source_of(cell.config) for cell in self.results.cells}) > 1)
 
     def fail(self, cell: Cell, failure: Failed, log: str | None = None) -> None:
         cell.status, cell.reason = failure.status, failure.reason
@@ -41,7 +44,7 @@ class RunState:
 
     def keep(self, cell: Cell, trial: Trial, profiled: Profiled | Failed | None) -> None:
         if isinstance(profiled, Failed):
-            cell.notes.append(f"{cell.config.attention} has no profile: {profiled.reason}")
+            cell.notes.append(f"{cell.config.attention_name} has no profile: {profiled.reason}")
         elif profiled:
             cell.kernels, cell.kernel_family, cell.profile = profiled.kernels, profiled.family, profiled.profile
             if cell.compile and cell.config.compile.cuda_graphs and cell.profile.launches:
@@ -61,3 +64,15 @@ class RunState:
 def may_be_crowding(failure: Failed) -> bool:
     """Whether its neighbours' memory could be to blame. `oom` is only said of a cell that failed alone."""
     return failure.status == "oom" or failure.killed
+
+
+def source_of(config: CellConfig) -> str:
+    """Equal for cells with the same model and data. Where a run has several, one that cannot be used costs its rows."""
+    return config.smallest.model_dump_json(include={"model", "data"})
+
+
+def require_a_usable_source(failures: Sequence[Failed | None]) -> None:
+    if failures and all(failure and failure.bad_input for failure in failures):
+        first = failures[0] and failures[0].bad_input
+        assert first
+        raise InputError(first.message, key=first.key)

@@ -65,7 +65,7 @@ class _CheckingRouter(Router):
 
 
 class Execution:
-    def __init__(self, name: str, options: dict[str, Any], plugins: list[str]) -> None:
+    def __init__(self, name: str | dict[str, str], options: dict[str, Any], plugins: list[str]) -> None:
         try:
             for plugin in plugins:
                 run_file(Path(plugin))
@@ -74,12 +74,12 @@ class Execution:
             _stop(str(error))
         self.steps = self.eager_calls = 0
         self.router.plan_while_tracing()
-        redirect_to(self.router, name)
+        redirect_to(self.router, self.router.backend.name)
         observe_with(torch.compiler.disable(self._on_call))
         wrap(torch.autograd, "backward", self._backward)
         register_optimizer_step_pre_hook(torch.compiler.disable(lambda *_: self.router.check()))
         register_optimizer_step_post_hook(torch.compiler.disable(self._after_step))
-        atexit.register(lambda: 0 < self.steps < _STEPS_UNTIL_A_WARNING and self._warn_if_unused())
+        atexit.register(self._at_exit)
 
     def _on_call(self, route: Route, original: Callable[..., Any], arguments: Any, named: Any) -> Any:
         self.eager_calls += 1
@@ -97,6 +97,10 @@ class Execution:
     def _after_step(self, *_: Any) -> None:
         self.steps += 1
         if self.steps == _STEPS_UNTIL_A_WARNING:
+            self._warn_if_unused()
+
+    def _at_exit(self) -> None:
+        if 0 < self.steps < _STEPS_UNTIL_A_WARNING:
             self._warn_if_unused()
 
     def _warn_if_unused(self) -> None:

@@ -127,7 +127,7 @@ class Recorder(Follower):
         # The first layer's, and a late one's: scores grow with depth.
         if not self.ranks.index and kind.count.bit_count() == 1:
             before = self.did_more_than_train
-            torch.save(sample, kind.files(self.folder)[kind.count > 1])
+            sample.save(kind.files(self.folder)[kind.count > 1])
             self.did_more_than_train = before
 
     def _compile(self, compile: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
@@ -144,8 +144,8 @@ class Recorder(Follower):
         return (
             "the script's steps make no attention call that can be swapped, so all rows would tie. "
             + (f"It has attention at {lines}. " if lines else "")
-            + "It must call scaled_dot_product_attention, flash-attn or xformers; in transformers, "
-            'pass attn_implementation="sdpa"'
+            + "It must call scaled_dot_product_attention, flex_attention, flash-attn, xformers or NATTEN; "
+            'in transformers, pass attn_implementation="sdpa"'
         )
 
 

@@ -189,7 +189,7 @@ class Round(Follower):
             trial.memory = trial.memory if first else None  # all backends' CUDA graphs share one pool
         apart_from_the_script(self.device, lambda: self._check_again(script))
         if profiled:
-            times = apart_from_the_script(self.device, lambda: _attention_times(script))
+            times = apart_from_the_script(self.device, lambda: AttentionTimer(script).measure())
             profiled = replace(profiled, profile=profiled.profile.model_copy(update=times))
         self.ranks.gather(None)  # no rank's check has failed
         self.say(Timed(id=turn.id, trial=trial, compile=compiled, profiled=profiled))
@@ -213,11 +213,6 @@ class Round(Follower):
             calls = script.router.calls_planned()
             with circumstances("on a batch that it has just trained on"), many_graphs():
                 CallCheck(script, CompileSettings()).check(calls, sharp=script.turn.profile)
-
-
-def _attention_times(script: _RunningScript) -> dict[str, float | None]:
-    names = ("attention_forward_ms", "attention_backward_ms", "not_swapped_ms")
-    return dict(zip(names, AttentionTimer(script).measure(), strict=True))
 
 
 def _places(flags: list[bool]) -> list[int]:

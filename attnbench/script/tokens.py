@@ -17,19 +17,23 @@ class _CountedError(Exception):
     """Ends a route at its router, with q, k, the call's mask, and whether its rows are packed into one."""
 
 
+class _AsGiven(AsIs):
+    takes_block_masks = True  # making a tensor of one would cost more than the step's attention
+
+
 class _Counting(Router):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, **operands: Any) -> Tensor:
         mask = operands.get("bias") if pattern.bias == "constant" else operands.get("mask")
-        raise _CountedError(q, k, mask, False)
+        raise _CountedError(q, k, mask if isinstance(mask, Tensor) else None, False)
 
-    def attend_between(self, q: Tensor, k: Tensor, *others: Any) -> Tensor:  # type: ignore[override]
+    def attend_between(self, q: Tensor, k: Tensor, *others: Any, **operands: Any) -> Tensor:
         raise _CountedError(q, k, None, True)
 
 
 class TokenCount:
     """One step's. Padding is what a mask hides even from itself, and is counted on the device, without waiting."""
 
-    _router = _Counting(AsIs())
+    _router = _Counting(_AsGiven())
 
     def __init__(self) -> None:
         self.slots = 0

@@ -12,10 +12,10 @@ import torch
 
 import attnbench
 from attnbench.attention.backend import Backend, UnavailableError
+from attnbench.attention.catalog import FEATURES
 from attnbench.attention.check import check_operator
 from attnbench.attention.check.case import WrongError
 from attnbench.attention.check.examples import EXAMPLES, example
-from attnbench.attention.problem import FEATURES
 from attnbench.attention.registry import backend_names, get_backend, known_backends
 from attnbench.errors import InputError
 from attnbench.nvml import Gpu

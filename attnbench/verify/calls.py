@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from attnbench.attention.backend import Backend
+from attnbench.attention.backends.mix import Mix
+from attnbench.attention.catalog import DEFAULT
 from attnbench.attention.check import check_case
 from attnbench.attention.check.case import Case, Operator, WrongError, circumstances
 from attnbench.attention.check.dropout import replays_its_dropout
@@ -118,3 +120,12 @@ def rivals_for(problems: list[Problem]) -> dict[str, list[str]]:
         if backend.often_fastest
         and not any(backend.limits.refuse_anywhere(x) or backend.limits.refuse_here(x) for x in problems)
     }
+
+
+def idle_keys_of(backend: Backend, calls: list[Call]) -> list[str]:
+    """Note the features in a mix that no call has."""
+    if not isinstance(backend, Mix):
+        return []
+    idle = backend.members.keys() - {DEFAULT, *(backend.key_for(call.problem) for call in calls)}
+    kinds = ", ".join(dict.fromkeys(call.problem.kind for call in calls))
+    return [f"In {backend.name}, no call goes to `{key}`. The calls are: {kinds}." for key in sorted(idle)]

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from attnbench.attention.backend import Backend, Plan, attend
 from attnbench.attention.check.case import DK, DQ, DV, OUTPUT, WrongError
@@ -69,7 +70,7 @@ class Compared(Watching):
         if torch._C._current_graph_task_id() >= 0:
             return own.backend.call(q, k, v, own)  # type: ignore[no-any-return]
         self.calls += 1
-        number, operands = self.calls, {name: x.detach() for name, x in (bound[0] if bound else {}).items()}
+        number, operands = self.calls, tree_map_only(Tensor, Tensor.detach, bound[0] if bound else {})
         # Views of their own, so that the gradients that arrive there are this call's alone.
         q, k, v = inputs = [x.view_as(x) for x in (q, k, v)]
         given = [order.leave(x.detach()).clone() for order, x in zip(own.orders, inputs, strict=True)]

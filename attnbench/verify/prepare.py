@@ -22,7 +22,7 @@ from attnbench.profiling.hazards import layout_copies
 from attnbench.profiling.memory import forget_peak, projected_footprint
 from attnbench.profiling.trace import synchronize
 from attnbench.results.record import Check, Compile, Footprint
-from attnbench.verify.calls import CallCheck, remarks_on, rivals_for
+from attnbench.verify.calls import CallCheck, idle_keys_of, remarks_on, rivals_for
 from attnbench.verify.documents import leak_between_documents
 from attnbench.verify.model_check import Candidate, candidate_of, check_forward, check_model, gradients, nudge_zeros
 from attnbench.workers.messages import CellJob, Prepared
@@ -112,9 +112,9 @@ def prepare_workload(workload: BuiltWorkload) -> Prepared:
             model_share = check_model(model, candidate) if candidate else check_forward(model, model.cut(batch))
             leak = _leak(model, batch)
     workload.use(backend)
-    notes = workload.notes()
-    if is_taken_by_a_plugin(config.attention):
-        notes.append(f"{config.attention} is a plugin's backend here, and not what attnbench means by that name.")
+    notes = workload.notes() + idle_keys_of(backend, calls)
+    if is_taken_by_a_plugin(config.attention_name):
+        notes.append(f"{config.attention_name} is a plugin's backend here, and not what attnbench means by that name.")
     return Prepared(
         check=Check(operator=operator_share, model=model_share, fragile=fragile, document_leak=leak),
         compile=compile_record,

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -11,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attnbench import numbers
 from attnbench.attention.backend import UnavailableError
-from attnbench.attention.catalog import AS_IS
+from attnbench.attention.catalog import AS_IS, BEST
 from attnbench.attention.check.case import WrongError, circumstances
 from attnbench.attention.check.oracle import Oracle
 from attnbench.attention.check.tolerance import OUTPUT_FACTOR, epsilon, row_error, times
@@ -20,7 +21,7 @@ from attnbench.attention.problem import Call
 from attnbench.attention.registry import get_backend
 from attnbench.profiling.hazards import layout_copies
 from attnbench.results.record import Check
-from attnbench.verify.calls import CallCheck, remarks_on, rivals_for
+from attnbench.verify.calls import CallCheck, idle_keys_of, remarks_on, rivals_for
 from attnbench.verify.live_calls import Compared
 from attnbench.workers.messages import CellJob, Prepared, ScriptJob
 from attnbench.workloads.base import AsIs
@@ -37,18 +38,24 @@ _ALL_SDPA_KERNELS = [
 
 def try_loading(job: CellJob, connection: Connection) -> None:
     """All that can be said against a backend before the script has run."""
-    if job.config.attention != AS_IS:
+    if job.config.attention not in (AS_IS, BEST):
         get_backend(job.config.attention).load()
 
 
-def prepare(job: ScriptJob, connection: Connection) -> Prepared:
-    device, recording = torch.device(job.workplace.device), Recording.load(job.recording)
+def recorded_script(job: CellJob, folder: Path) -> RecordedScript:
+    """Set this process up as the script's was."""
+    device, recording = torch.device(job.workplace.device), Recording.load(folder)
     assert job.workplace.cache
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(job.workplace.cache / job.id)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     torch.set_float32_matmul_precision(recording.matmul_precision)
-    script = RecordedScript(job.config, recording, job.recording, device)
+    return RecordedScript(job.config, recording, folder, device)
+
+
+def prepare(job: ScriptJob, connection: Connection) -> Prepared:
+    script = recorded_script(job, job.recording)
+    recording = script.recording
     backend, calls = script.backend, script.attention_calls()
     checker = CallCheck(script, script.config.compile)
     operator_share = checker.check(calls)
@@ -60,7 +67,7 @@ def prepare(job: ScriptJob, connection: Connection) -> Prepared:
         compile=None,
         copies=[] if script.config.compile.enabled else layout_copies(backend, calls),
         remarks=remarks_on(backend, calls),
-        notes=[],
+        notes=idle_keys_of(backend, calls),
         batch=_in_words(recording, described),
         footprint=None,
         tuned=False,

@@ -64,8 +64,9 @@ def _server_for(env: Mapping[str, str]) -> _Server:
 class Child:
     """One job. `receive` gives its messages; the last is None for success, or Failed."""
 
-    def __init__(self, job: Job, log: Path, timeout: float | None) -> None:
-        self.job, self.log, self.timeout = job, log, timeout
+    def __init__(self, job: Job, log: Path, timeout: float | None, *, forgiving: bool = False) -> None:
+        """Bad input raises InputError. With `forgiving`, it is a failure of this job alone."""
+        self.job, self.log, self.timeout, self.forgiving = job, log, timeout, forgiving
         self.server = _server_for(job.config.env if isinstance(job, CellJob) else {})
         (self._data, their_data), (self._life, their_life) = Pipe(), Pipe()
         with their_data, their_life, contextlib.suppress(ConnectionError):
@@ -115,7 +116,10 @@ class Child:
                 ended = True
             else:
                 if isinstance(message, BadInput):
-                    raise InputError(message.message, key=message.key)
+                    error = InputError(message.message, key=message.key)
+                    if not self.forgiving:
+                        raise error
+                    return Failed("unsupported", str(error), bad_input=message)
                 return message
         if not ended:
             return Failed("timeout", f"no answer within {self.timeout:g} s. If it is only slow, raise measure.timeout")

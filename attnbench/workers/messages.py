@@ -28,6 +28,7 @@ class Workplace:
     device: str
     plugins: tuple[str, ...] = ()
     cache: Path | None = None  # the run's; each cell has a compile cache in it
+    backends: tuple[str, ...] = ()  # all that are known there
 
 
 class Task(StrEnum):
@@ -43,6 +44,7 @@ class Task(StrEnum):
     PREPARE = "verify.prepare:prepare"
     LOAD_BACKEND = "verify.script:try_loading"
     PREPARE_SCRIPT = "verify.script:prepare"
+    TIME_KINDS = "timing.kinds:time_kinds"
     TUNE_AGAIN = "verify.prepare:tune_again"
     TRIAL = "timing.trial:run_trial"
     FIT = "fit.train:train"
@@ -69,6 +71,12 @@ class CellJob(Job):
 @dataclass(frozen=True)
 class ScriptJob(CellJob):
     recording: Path  # the folder of what the script's first start recorded
+
+
+@dataclass(frozen=True)
+class CandidateJob(CellJob):
+    candidate: str  # a backend that `best` might choose
+    recording: Path | None
 
 
 @dataclass(frozen=True)
@@ -167,6 +175,8 @@ class Failed:
     status: Status
     reason: str
     killed: bool = False  # by SIGKILL, as when the system is out of memory
+    unreachable: bool = False  # no backend can get this model's attention, so it can only run as it is
+    bad_input: "BadInput | None" = None
 
 
 @dataclass(frozen=True)

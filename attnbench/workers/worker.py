@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from attnbench.attention import intercept
-from attnbench.attention.backend import UnavailableError
+from attnbench.attention.backend import UnavailableError, UnreachableError
 from attnbench.attention.check.case import WrongError
 from attnbench.attention.registry import known_backends
 from attnbench.config.workloads import OwnSettings
@@ -72,7 +72,7 @@ def failure_of(error: BaseException) -> jobs.Failed | jobs.BadInput:
     if isinstance(error, InputError):
         return jobs.BadInput(error.message, error.key)
     if isinstance(error, UnavailableError):
-        return jobs.Failed(error.status, str(error))
+        return jobs.Failed(error.status, str(error), unreachable=isinstance(error, UnreachableError))
     if isinstance(error, WrongError):
         return jobs.Failed("wrong", str(error))
     text = str(error).strip()

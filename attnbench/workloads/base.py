@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from attnbench.attention.backend import Backend, Limits, Plan
-from attnbench.attention.catalog import AS_IS
+from attnbench.attention.catalog import AS_IS, BEST, FEATURES
 from attnbench.attention.problem import Call, Problem
 from attnbench.attention.registry import get_backend, is_taken_by_a_plugin
 from attnbench.config.schema import CellConfig
@@ -53,6 +53,17 @@ class AsIs(Backend):
         raise AssertionError("no call is sent here")
 
 
+class AnyBackend(Backend):
+    """Stands for `best` until that is chosen. It accepts every call, and computes none."""
+
+    name = BEST
+    summary = "the fastest for each kind of call"
+    limits = Limits({"cpu": set(FEATURES), "cuda": set(FEATURES)})
+
+    def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+        raise AssertionError("its calls are only recorded")
+
+
 class Workload(ABC):
     """Something that makes steps and calls attention in them.
 
@@ -69,6 +80,8 @@ class Workload(ABC):
     @cached_property
     def backend(self) -> Backend:
         """The backend that the cell names, with its options."""
+        if self.config.attention == BEST and not is_taken_by_a_plugin(BEST):
+            return AnyBackend()
         if self.config.attention == AS_IS and not is_taken_by_a_plugin(AS_IS):
             return AsIs()
         backend = get_backend(self.config.attention).with_options(**self.config.backend_options)

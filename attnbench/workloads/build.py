@@ -12,6 +12,7 @@ from attnbench.config.workloads import HfSettings, OwnSettings
 from attnbench.loop.compile import allow_warm_starts
 from attnbench.loop.ranks import Ranks
 from attnbench.workers.messages import CellJob, Task, TrainingJob
+from attnbench.workloads.base import AsIs
 from attnbench.workloads.built import BuiltWorkload
 from attnbench.workloads.builtin import BuiltInWorkload
 from attnbench.workloads.operator import OperatorWorkload
@@ -68,6 +69,8 @@ def accepted_backend(workload: BuiltWorkload) -> Backend:
     """Return the cell's backend, or raise UnavailableError if the cell cannot run here."""
     config = workload.config
     backend = workload.backend
+    if not isinstance(backend, AsIs):
+        workload.require_reachable()
     for problem in workload.problems():
         backend.require(problem)
     if workload.device.type == "cpu" and config.precision == "16-mixed":
@@ -91,3 +94,4 @@ def try_data(job: CellJob, connection: Connection) -> None:
     workload = set_up(job)
     workload.problems()
     workload.batches(0)[0]
+    workload.require_reachable()

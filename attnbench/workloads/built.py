@@ -75,6 +75,9 @@ class BuiltWorkload(Workload):
         with torch.set_grad_enabled(self.backward), self.precision.autocast(self.device):
             return self.loss(arguments)
 
+    def require_reachable(self) -> None:
+        """Raise UnreachableError if no backend would get any of its attention."""
+
     def batch_in_words(self) -> str | None:
         """Say what a batch holds, where the data keys do not."""
         return None
@@ -103,11 +106,11 @@ class BuiltWorkload(Workload):
         return {why: calls[batch] for why, batch in notable.items()}
 
     def attention_calls(self) -> list[Call]:
-        batches, pattern = self.batches(self.config.train.seed), self.problems()[0].pattern
-        if self.config.data.batching == "fixed":
+        batches, problems = self.batches(self.config.train.seed), self.problems()
+        if self.config.data.batching == "fixed" or not problems:
             return self.calls(batches[0])
         candidates = [batches[index] for index in range(_BATCHES_FOR_A_TYPICAL_ONE)]
-        candidates.sort(key=lambda batch: score_pairs(pattern, batch.lengths))
+        candidates.sort(key=lambda batch: score_pairs(problems[0].pattern, batch.lengths, device=self.device))
         return self.calls(candidates[len(candidates) // 2])
 
     def work(self, steps: int) -> Work:

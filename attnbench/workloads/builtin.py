@@ -101,8 +101,9 @@ class BuiltInWorkload(ModelWorkload):
         tensors = {name: upload(tensor, self.device) for name, tensor in batch.tensors.items()}
         return tensors | {"plan": self._planner(problem, batch.lengths)}
 
-    def pieces(self, batch: Batch) -> list[tuple[Batch, float]]:
-        return pieces_by_labels(batch)
+    def pieces(self, batch: Batch) -> list[tuple[Batch, float]] | None:
+        pattern = self._problem.pattern
+        return None if pattern.mask_mod or pattern.score_mod else pieces_by_labels(batch)  # a mod may read the row
 
     def before_step(self, step: int) -> None:
         self._model.before_step(step)

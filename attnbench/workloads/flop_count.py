@@ -37,6 +37,9 @@ class FlopCount(TorchDispatchMode):
         name, packet = func.name(), getattr(func, "overloadpacket", None)
         if name.startswith("aten::_scaled_dot_product"):
             self._count_sdpa(dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | (kwargs or {}))
+        elif "grouped_mm" in name and args[0].ndim == 2 and args[1].ndim == 3:
+            # Each row of a mixture of experts meets one expert's weights, so this counts the active ones.
+            self.total += 2 * args[0].numel() * result.shape[-1]
         elif any(word in name for word in _UNCOUNTED) or func.namespace not in _HARMLESS_NAMESPACES:
             self.unknown = f"it calls {name}"
         elif packet in flop_registry:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from attnbench.attention.backend import Backend
+from attnbench.attention.backend import Backend, UnreachableError
 from attnbench.attention.check.oracle import Oracle
 from attnbench.attention.flops import forward_flops
 from attnbench.attention.intercept.router import Router
@@ -39,6 +39,11 @@ class Recording:
     calls: list[Call]
     other_flops: int | None  # of all but attention
     unswapped: list[Unswapped]
+
+    @property
+    def first_lengths(self) -> Lengths:
+        """Those of the first attention call, or the batch's if there is none."""
+        return self.calls[0].lengths if self.calls else self.batch.lengths
 
 
 class InterceptedWorkload(ModelWorkload):
@@ -178,13 +183,13 @@ class InterceptedWorkload(ModelWorkload):
     def cut(self, batch: Batch) -> Batch:
         rows = {len(x) for x in batch.tensors.values() if isinstance(x, Tensor) and x.ndim}
         # Only if attention agrees that the first dimension is the batch.
-        agreed = len(rows | {len(batch.lengths.rows), len(self._first.calls[0].lengths.rows)}) == 1
+        agreed = len(rows | {len(batch.lengths.rows), len(self._first.first_lengths.rows)}) == 1
         return super().cut(batch) if agreed or not self.config.data.own else batch
 
     def flops(self, lengths: Lengths) -> float | None:
         first = self._first
         shape = [(len(x.rows), x.width) for x in (lengths, first.batch.lengths)]
-        if first.other_flops is None or shape[0] != shape[1]:
+        if first.other_flops is None or shape[0] != shape[1] or not first.calls:
             return None
         total = first.other_flops * lengths.tokens / lengths.slots
         for call, count in Counter(first.calls).items():
@@ -206,14 +211,24 @@ class InterceptedWorkload(ModelWorkload):
         else:
             source = self.built_in_batches(seed)
         recording = self._record(source[0])
-        if not recording.calls:
-            lines = ", ".join(f"{each.event.where} ({each.event.reason})" for each in recording.unswapped)
-            raise InputError(
-                f"no attention call reached a backend, so all rows would tie. {self.why_no_call()}"
-                + (f". It has attention at {lines}" if lines else ""),
-                key="model.name",
-            )
+        if not recording.calls and not self.may_run_unswapped:
+            raise InputError(self._unreached(recording), key="model.name")
         return recording
+
+    def _unreached(self, recording: Recording) -> str:
+        lines = ", ".join(f"{each.event.where} ({each.event.reason})" for each in recording.unswapped)
+        return f"no attention call reached a backend, so all rows would tie. {self.why_no_call()}" + (
+            f". It has attention at {lines}" if lines else ""
+        )
+
+    @property
+    def may_run_unswapped(self) -> bool:
+        """Whether a model whose attention no backend gets is timed as it is, in place of an error."""
+        return isinstance(self.backend, AsIs)
+
+    def require_reachable(self) -> None:
+        if not self._first.calls:
+            raise UnreachableError("unsupported", self._unreached(self._first))
 
     def call_for_recording(self, arguments: dict[str, Any]) -> Any:
         return self.entry(**arguments)
@@ -244,7 +259,7 @@ class InterceptedWorkload(ModelWorkload):
         here, there = (
             next(x for x in t.values() if isinstance(x, Tensor)) for t in (tensors, self._first.batch.tensors)
         )
-        queries = self._first.calls[0].lengths
+        queries = self._first.first_lengths
         rows = len(here) if len(there) == len(queries.rows) else len(queries.rows)
         return Lengths.fixed(rows, max(1, round(queries.slots * here.numel() / there.numel() / rows)))
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from attnbench.data.batch import Batch, Batches, Split
 from attnbench.data.sources import token_batches
 from attnbench.loop import phases
 from attnbench.loop.compile import compiled
+from attnbench.user_code import mod_named
 from attnbench.workloads.built import BuiltWorkload
 
 _CPU_CACHE = 32 << 20
@@ -71,7 +72,9 @@ class OperatorWorkload(BuiltWorkload):
     def problems(self) -> list[Problem]:
         op, data = self._settings, self.config.data
         sizes = (op.heads, op.kv_heads or op.heads, op.head_dim, op.v_head_dim or op.head_dim)
-        problem = Problem(op.pattern, *sizes, self.precision.compute, self.device, data.batching)
+        problem = Problem(
+            op.pattern(partial(mod_named, section="op")), *sizes, self.precision.compute, self.device, data.batching
+        )
         if op.q_len:
             padded = data.batching == "padded"
             problem = replace(problem, batching="fixed", cross=op.q_len != data.seq_len, padded_keys=padded)

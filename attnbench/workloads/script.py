@@ -1,13 +1,18 @@
 """A script as a workload: what its first start recorded, which is enough to repeat its attention calls without it."""
 
+import site
+import sys
+import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Self
 
+import cloudpickle
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -15,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.bypass import unredirected
+from attnbench.attention.intercept import flex_calls
 from attnbench.attention.intercept.dispatch import Route
 from attnbench.attention.intercept.router import Router
 from attnbench.attention.problem import Call
@@ -23,6 +29,8 @@ from attnbench.loop import phases
 from attnbench.loop.precision import Precision
 from attnbench.loop.ranks import Ranks
 from attnbench.workloads.base import AsIs, Unswapped, Work, Workload
+
+_OURS = ("attnbench", "torch", "flash_attn", "xformers", "natten")  # wherever they are installed
 
 
 def first_tensor(*values: Any) -> Tensor:
@@ -50,14 +58,27 @@ class Sample:
     def given(self) -> list[Any]:
         return [*self.arguments, *self.named.values()]
 
+    def save(self, file: Path) -> None:
+        """A call can hold the script's own functions. They are stored whole, since importing it would run it."""
+        installed = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+        for name, module in list(sys.modules.items()):
+            source = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+            if source and not source.startswith(installed) and module.__name__ == name and not name.startswith(_OURS):
+                cloudpickle.register_pickle_by_value(module)
+        torch.save(self, file, pickle_module=cloudpickle)
+
     def through(self, router: Router) -> Tensor:
         with self._autocast():
             return first_tensor(self.route(router, *self.arguments, **self.named))
 
     def as_written(self) -> Tensor:
         module, name = self.function
+        function = unredirected(getattr(import_module(module), name))
         with self._autocast():
-            return first_tensor(unredirected(getattr(import_module(module), name))(*self.arguments, **self.named))
+            compiled = function is flex_calls.as_written  # as every script that trains with it has it
+            return first_tensor(
+                (flex_calls.compiled_flex_attention() if compiled else function)(*self.arguments, **self.named)
+            )
 
     def differentiate(self, output: Tensor, gradient: Tensor) -> None:
         if output.requires_grad:

@@ -1,6 +1,7 @@
 """`attnbench.use`: one of our backends in somebody else's training script."""
 
 import sys
+from collections.abc import Mapping
 from weakref import WeakKeyDictionary
 
 from torch import nn
@@ -12,12 +13,12 @@ from attnbench.attention.registry import get_backend
 _routers: WeakKeyDictionary[nn.Module, Router] = WeakKeyDictionary()
 
 
-def use(model: nn.Module, backend: str) -> None:
+def use(model: nn.Module, backend: str | Mapping[str, str]) -> None:
     """Make a transformers model, or a model that holds one or holds `Attention` modules, compute with `backend`."""
     chosen = get_backend(backend)
     chosen.load()
     found = connect(model, Router(chosen))
-    for theirs in _transformers_models(model):
+    for theirs in transformers_models(model):
         from attnbench.workloads.hf.interface import Interface
 
         if not theirs._can_set_attn_implementation():  # type: ignore[operator]
@@ -32,9 +33,9 @@ def use(model: nn.Module, backend: str) -> None:
         raise ValueError(f"{type(model).__name__} holds no transformers model and no attnbench.attention.Attention")
 
 
-def _transformers_models(module: nn.Module) -> list[nn.Module]:
+def transformers_models(module: nn.Module) -> list[nn.Module]:
     """The outermost ones."""
     transformers = sys.modules.get("transformers")
     if transformers and isinstance(module, transformers.PreTrainedModel):
         return [module]
-    return [found for child in module.children() for found in _transformers_models(child)]
+    return [found for child in module.children() for found in transformers_models(child)]

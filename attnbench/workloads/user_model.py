@@ -28,6 +28,7 @@ from attnbench.loop.ranks import Ranks
 from attnbench.user_code import call_with, function_named
 from attnbench.workloads.hf.batches import for_text
 from attnbench.workloads.intercepted import InterceptedWorkload
+from attnbench.workloads.use import transformers_models
 
 _BYTES = 256
 
@@ -160,7 +161,11 @@ class UserModelWorkload(InterceptedWorkload):
 
     @cached_property
     def _parameters(self) -> set[str]:
-        return set(inspect.signature(self.module.forward).parameters)
+        """Those of `forward`; and where it passes further keywords on, as peft does, those of the model inside."""
+        parameters = inspect.signature(self.module.forward).parameters
+        passes_on = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        inner = transformers_models(self.module)[:1] if passes_on else []
+        return {*parameters, *(name for model in inner for name in inspect.signature(model.forward).parameters)}
 
     def _as_asked(self, batch: Batch) -> Batch:
         tensors = {name: batch.tensors[name] for name in ("input_ids", "labels")}
@@ -193,6 +198,6 @@ class UserModelWorkload(InterceptedWorkload):
         if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
             return "Calls inside TorchScript cannot be redirected"
         return (
-            "It must call torch.nn.functional.scaled_dot_product_attention or flash-attn, or hold "
+            "It must call scaled_dot_product_attention, flex_attention, flash-attn, xformers or NATTEN, or hold "
             "attnbench.attention.Attention. Attention that is written out as softmax(q @ k) @ v cannot be swapped"
         )

@@ -9,9 +9,9 @@ import torch
 from attnbench.attention import register, registry
 from attnbench.attention.backend import Kernels, Library, UnavailableError
 from attnbench.attention.backends.naive import Naive
-from attnbench.attention.catalog import BUILT_IN, YIELDS_TO_PLUGINS, Option
+from attnbench.attention.catalog import BUILT_IN, FEATURES, YIELDS_TO_PLUGINS, Option
 from attnbench.attention.check.examples import example
-from attnbench.attention.problem import FEATURES, Problem
+from attnbench.attention.problem import Problem
 from attnbench.attention.registry import backend_names, get_backend
 from attnbench.profiling.kernels import families
 from tests.helpers import CPU, ROOT

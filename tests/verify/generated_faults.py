@@ -10,16 +10,25 @@ WHAT = (
     *("next key seen", "documents leak", "last tile of keys lost", "scale off by 5%", "one head takes another's keys"),
     *("scores clamped", "values clamped", "buffer shared by layers", "values of the call before", "mask kept by shape"),
 )
+# What a backend can leave out, and the model's key that asks for it.
+LEFT_OUT = {"cap": {"softcap": 50.0}, "sinks": {"sinks": True}, "slopes": {"alibi": True}, "chunks": {"chunk": 8}}
+WHAT += tuple(f"{name} left out" for name in LEFT_OUT)
 WHERE = ("output", "dq", "dk", "dv")
 WHEN = ("always", "after some calls", "on new documents", "beyond a length", "under dropout", "in one layer")
 FAULTS = list(product(WHAT, WHERE, WHEN))
 LAYERS, LONG = 3, 60
 
 
-def attention(q, k, v, visible, scale, keep, limit=None):
+def attention(q, k, v, visible, scale, keep, limit=None, *, cap=None, sinks=None, slopes=None):
     scores = torch.einsum("bqhd,bkhd->bhqk", q, repeat_kv(k, q.shape[2])) * scale
     scores = scores.clamp(-limit, limit) if limit else scores
-    weights = scores.masked_fill(~visible, float("-inf")).softmax(-1) * keep
+    scores = cap * torch.tanh(scores / cap) if cap else scores
+    if slopes is not None:
+        scores = scores - slopes[:, None, None] * (torch.arange(q.shape[1])[:, None] - torch.arange(q.shape[1]))
+    scores = scores.masked_fill(~visible, float("-inf"))
+    weights = scores.softmax(-1) * keep
+    if sinks is not None:
+        weights = weights * torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks[:, None, None])
     return torch.einsum("bhqk,bkhd->bqhd", weights, repeat_kv(v, q.shape[2]))
 
 
@@ -48,17 +57,19 @@ class Faulty:
         document = torch.bucketize(torch.arange(rows * tokens), plan.cu_seqlens, right=True).view(rows, 1, tokens)
         same, causal = document[..., None] == document[:, :, None], torch.ones(tokens, tokens, dtype=torch.bool).tril()
         keep = torch.nn.functional.dropout(torch.ones(rows, heads, tokens, tokens), plan.dropout)
+        terms = {"cap": plan.softcap, "sinks": plan.sinks, "slopes": plan.alibi_slopes}
+        self.terms = terms | {"sinks": None if plan.sinks is None else plan.sinks.detach()}
         self.calls += 1
         if not self.what or not self.strikes(plan):
-            return attention(q, k, v, same & causal, plan.scale, keep)
+            return attention(q, k, v, same & causal, plan.scale, keep, **terms)
         if self.where == "output":
-            right = attention(q, k, v, same & causal, plan.scale, keep)
+            right = attention(q, k, v, same & causal, plan.scale, keep, **terms)
             return self.broken(q, k, v, same, causal, plan.scale, keep).detach() + (right - right.detach())
         struck = [name == self.where for name in WHERE[1:]]
         others = [x.detach() if is_struck else x for x, is_struck in zip((q, k, v), struck, strict=True)]
         one = [x if is_struck else x.detach() for x, is_struck in zip((q, k, v), struck, strict=True)]
         wrong = self.broken(*one, same, causal, plan.scale, keep)
-        return attention(*others, same & causal, plan.scale, keep) + (wrong - wrong.detach())
+        return attention(*others, same & causal, plan.scale, keep, **terms) + (wrong - wrong.detach())
 
     def strikes(self, plan):
         if (bounds := plan.cu_seqlens.tolist()) not in self.documents:
@@ -95,4 +106,7 @@ class Faulty:
             v = v + (before - v.detach())
         elif what == "mask kept by shape":
             visible = self.kept.setdefault(q.shape, visible)
-        return attention(q, k, v, visible, scale, keep, limit)
+        elif what == "chunks left out":
+            visible = visible | (causal & ~causal.tril(-2))
+        terms = {name: x for name, x in self.terms.items() if what != f"{name} left out"}
+        return attention(q, k, v, visible, scale, keep, limit, **terms)

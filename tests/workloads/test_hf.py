@@ -18,6 +18,8 @@ from tests.helpers import FAULTS, by_backend, installed, tiny_run, usual_dtype, 
 
 SIZES = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
 DECODER = SIZES | {"vocab_size": 99, "num_key_value_heads": 1, "head_dim": 64}
+LLAMA4_MLP = {"intermediate_size_mlp": 64}
+DEEPSEEK_HEADS = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_nope_head_dim": 128, "v_head_dim": 128}
 TYPES = {
     "gpt2": {"n_embd": 128, "n_layer": 2, "n_head": 2, "vocab_size": 99, "scale_attn_by_inverse_layer_idx": True},
     "bert": SIZES | {"vocab_size": 99},
@@ -25,6 +27,11 @@ TYPES = {
     "t5": {"d_model": 32, "d_kv": 64, "d_ff": 48, "num_layers": 2, "num_heads": 2, "vocab_size": 99},
     "llama": DECODER,
     "mistral": DECODER | {"sliding_window": 9},
+    "gemma2": DECODER | {"sliding_window": 9, "attn_logit_softcapping": 1.0},
+    "gemma3_text": DECODER | {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
+    "gpt_oss": DECODER | {"sliding_window": 9, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "llama4_text": DECODER | {"attention_chunk_size": 16, "no_rope_layers": [1, 0], "moe_layers": [], **LLAMA4_MLP},
+    "deepseek_v3": SIZES | {"vocab_size": 99, "num_key_value_heads": 2, "first_k_dense_replace": 2, **DEEPSEEK_HEADS},
     "modernbert": SIZES | {"vocab_size": 99, "local_attention": 12, "pad_token_id": 0},
 }
 HEADS = {"bert": "MaskedLM", "modernbert": "MaskedLM", "vit": "ImageClassification", "t5": "Seq2SeqLM"}
@@ -64,13 +71,19 @@ FEATURES_OF = {
     "gpt2": {"causal"},
     "llama": {"causal", "gqa"},
     "mistral": {"causal", "gqa", "window"},
+    "gemma2": {"causal", "gqa", "window", "softcap"},
+    "gemma3_text": {"causal", "gqa", "window"},
+    "gpt_oss": {"causal", "gqa", "window", "sinks"},
+    "llama4_text": {"causal", "gqa", "chunk"},
+    "deepseek_v3": {"causal", "unequal heads"},
     "modernbert": {"window"},
 }
 
 
 def refused_unless(name, needed, device):
     """A backend must compute what its limits promise, and refuse the rest."""
-    supported = needed <= installed(name, device).limits.supports[device.type]
+    limits = installed(name, device).limits
+    supported = needed <= limits.supports[device.type] | (set() if limits.equal_head_dims else {"unequal heads"})
     needs_a_mask = name == "sdpa_flash" and device.type == "cuda" and "padded" in needed and "causal" not in needed
     return nullcontext() if supported and not needs_a_mask else pytest.raises(UnavailableError, match="cannot run this")
 
@@ -103,7 +116,7 @@ def test_loss_and_gradients(kind, side, backend, device):
 
 
 @pytest.mark.parametrize("backend", SOFTMAX)
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "gemma3_text", "gpt_oss", "llama4_text", "deepseek_v3"])
 def test_packed_documents_equal_running_them_one_by_one(kind, backend, device):
     rows = [[40, 2, 28], [70]]
     ids = torch.randint(99, (2, 70), device=device)
@@ -149,15 +162,23 @@ def test_a_compiled_script():
     torch.testing.assert_close(loss_and_gradients(torch.compile(model, backend="aot_eager"), [(batch, 1.0)]), expected)
 
 
-@pytest.mark.parametrize(
-    ("kind", "changes", "what"),
-    [("gemma2", {}, "a soft cap"), ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, "attention sinks")],
-)
-def test_what_no_backend_honours_is_refused(kind, changes, what):
-    model = tiny(kind, **changes)
+def test_the_sinks_get_their_own_gradient():
+    model, batch = tiny("gpt_oss"), [(inputs("gpt_oss", "right"), 1.0)]
+    sinks = [layer.self_attn.sinks for layer in model.model.layers]
+    loss_and_gradients(model, batch)
+    expected = [x.grad for x in sinks]
     attnbench.use(model, "naive")
-    with pytest.raises(UnavailableError, match=what):
-        model(**inputs(kind, "none"))
+    loss_and_gradients(model, batch)
+    assert all(x.any() for x in expected)
+    torch.testing.assert_close([x.grad for x in sinks], expected, rtol=1e-3, atol=0)
+
+
+def test_use_takes_a_mix():
+    model, batch = tiny("gemma3_text"), inputs("gemma3_text", "none")
+    assert_matches_eager(model, {"default": "sdpa_flash", "window": "naive"}, batch)
+    attnbench.use(model, {"default": "sdpa", "window": "nested"})
+    with pytest.raises(UnavailableError, match=r"nested cannot run this: .*windows"):
+        model(**batch)
 
 
 def test_a_model_without_attention_is_an_error():
@@ -178,6 +199,7 @@ def hf(kind, **changes):
         ("vit", "fixed"),
         ("t5", "padded"),
         ("mistral", "packed"),
+        ("gemma3_text", "packed"),
     ],
 )
 @pytest.mark.slow
@@ -207,7 +229,7 @@ def test_flops_count_only_the_pairs_of_each_document(tmp_path):
         (hf("bert"), {}, "bert has 512 positions, and a row has 1024"),
         (hf("vit"), {"seq_len": 64}, "data.seq_len: an image model"),
         (hf("llama") | {"task": "masked_lm"}, {}, "model.task: llama has no such head"),
-        ({"name": "hf", "id": "bloom", "args": {"n_layer": 1, "vocab_size": 99}}, {"seq_len": 8}, "AttentionInterface"),
+        (hf("llama") | {"lora": {"rank": 4}}, {"seq_len": 8}, "model.lora: .*rank"),
     ],
 )
 def test_what_cannot_be_used_says_why(model, data, message, tmp_path):
@@ -232,3 +254,64 @@ def test_a_folder_is_ranked_and_a_leak_is_wrong(tmp_path):
     cells = by_backend(tiny_run(tmp_path / "run", **config, sweep={"attention": ["sdpa", "documents_leak"]}))
     assert (cells["sdpa"].status, cells["documents_leak"].status) == ("ok", "wrong")
     assert cells["sdpa"].metrics.mfu > 0
+
+
+def test_a_mixture_of_experts_counts_its_active_weights(tmp_path):
+    def flops(active):
+        model = hf("gpt_oss", num_local_experts=4, num_experts_per_tok=active)
+        workload = workload_of(tmp_path, model=model, data={"batch_size": 1, "seq_len": 16}, attention="naive")
+        return workload.flops(workload.batches(0)[0].lengths)
+
+    tokens, layers, expert = 16, 2, 3 * 128 * 64
+    assert flops(3) - flops(1) == 2 * 2 * tokens * layers * expert
+
+
+def test_lora_trains_the_adapters_alone_on_packed_rows(tmp_path):
+    data = {"batch_size": 2, "seq_len": 32, "batching": "packed"}
+    workload = workload_of(tmp_path, model=hf("llama") | {"lora": 4}, data=data)
+    assert prepare_workload(workload).check.model > 0
+    trained = [name for name, x in workload.module.named_parameters() if x.requires_grad]
+    assert trained
+    assert all("lora_" in name for name in trained)
+
+
+WHISPER = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "max_source_positions": 24}
+WHISPER |= {
+    f"{side}_{key}": x for side in ("encoder", "decoder") for key, x in (("attention_heads", 2), ("ffn_dim", 32))
+}
+VISION = {"depth": 1, "hidden_size": 32, "num_heads": 2, "out_hidden_size": 128, "deepstack_visual_indexes": [0]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "args", "task", "kinds"),
+    [
+        ("whisper", WHISPER, "speech_seq2seq", {"default", "causal", "cross"}),
+        (
+            "qwen3_vl",
+            {"text_config": DECODER, "vision_config": VISION},
+            "image_text_to_text",
+            {"default", "causal+gqa"},
+        ),
+    ],
+)
+def test_whole_models_of_sound_and_images(kind, args, task, kinds, tmp_path):
+    model = {"name": "hf", "id": kind, "args": args, "task": task}
+    workload = workload_of(tmp_path, model=model, data={"batch_size": 2, "seq_len": 32})
+    prepared = prepare_workload(workload)
+    assert (prepared.left_out, prepared.not_swapped) == (None, [])
+    assert {problem.kind for problem in workload.problems()} == kinds
+
+
+@pytest.mark.slow
+def test_a_model_that_no_backend_reaches_runs_as_it_is_and_a_refused_part_costs_its_rows(tmp_path):
+    bloom = {"name": "hf", "id": "bloom", "args": {"n_layer": 1, "vocab_size": 99}}
+    parts = {"bloom": {"model": bloom}, "typo": {"model": hf("llama", num_layers=1)}}
+    cells = {(c.part, c.config.attention): c for c in tiny_run(tmp_path, model={"name": "hf"}, parts=parts).cells}
+    assert {key: cell.status for key, cell in cells.items()} == {
+        ("bloom", "sdpa"): "unsupported",
+        ("bloom", "as_is"): "ok",
+        ("typo", "sdpa"): "unsupported",
+    }
+    assert "not_swapped" in [finding.kind for finding in cells["bloom", "as_is"].findings]
+    assert "num_hidden_layers" in cells["typo", "sdpa"].reason

@@ -65,7 +65,7 @@ def _axes(chart: Chart, x: str, y: str, *, log_x: bool = False, from_zero: bool 
 
 
 def _style(cell: Cell, looks: Looks) -> dict[str, Any]:
-    look = looks[cell.config.attention]
+    look = looks[cell.config.attention_name]
     return {"color": look.colour, "marker": look.marker, "mfc": look.colour if cell.is_compiled else "white"}
 
 
@@ -80,7 +80,7 @@ def speed_against_memory(table: Table, looks: Looks) -> Chart | None:
     chart, named = Chart("Speed against memory. Hollow marks are eager, filled ones compiled."), set()
     with _axes(chart, "peak memory, GiB", "tokens/s" if points[0][1].tokens_per_s else "it/s") as axes:
         for cell, metrics in points:
-            name = cell.config.attention
+            name = cell.config.attention_name
             label = None if name in named else _label(name)
             axes.plot(
                 (metrics.peak_memory_bytes or 0) / 2**30,
@@ -126,8 +126,11 @@ def losses(results: Results, looks: Looks) -> Iterator[Chart]:
             uses = Counter[str]()
             with _axes(chart, x, "loss", from_zero=False) as axes:
                 for cell, curve, marks in part:
-                    style = _style(cell, looks) | {"ls": _LINES[uses[cell.config.attention] % len(_LINES)], "lw": 1.1}
-                    uses[cell.config.attention] += 1
+                    style = _style(cell, looks) | {
+                        "ls": _LINES[uses[cell.config.attention_name] % len(_LINES)],
+                        "lw": 1.1,
+                    }
+                    uses[cell.config.attention_name] += 1
                     for points, extra in ((curve, {"marker": ""}), (marks, {"ls": "", "zorder": 3})):
                         axes.plot([getattr(p, field) for p in points], [p.loss for p in points], **style | extra)
                     axes.plot([], [], label=_label(cell_label(cell.config, keys)), **style)
@@ -183,7 +186,7 @@ def _curve(key: str, y: str, lines: list[tuple[str, list[Cell]]], looks: Looks, 
     chart, uses = Chart(f"{y} over {key}." + " A cross on the axis is out of memory." * failed), dict[str, int]()
     with _axes(chart, key, y, log_x=ticks[0] > 0 and ticks[-1] > 4 * ticks[0]) as axes:
         for number, (label, row) in enumerate(lines):
-            name, style = row[0].config.attention, _style(row[0], looks)
+            name, style = row[0].config.attention_name, _style(row[0], looks)
             uses[name] = uses.get(name, -1) + 1
             measured = [cell for cell in row if cell.metrics]
             xs = [_number(cell, key) for cell in measured]

@@ -34,7 +34,7 @@ def render(runs: list[Results]) -> str:
     )
     templates.filters["text"] = printable
     script = (_HERE / "sort.js").read_text(encoding="utf-8")
-    backends = looks(cell.config.attention for run in runs for cell in run.cells)
+    backends = looks(cell.config.attention_name for run in runs for cell in run.cells)
     return templates.get_template("page.html").render(
         runs=[_run(name, results, backends) for name, results in zip(run_names(runs), runs, strict=True)],
         side_by_side=side_by_side(runs) if len(runs) > 1 else None,
@@ -65,7 +65,7 @@ def _run(name: str, results: Results, backends: dict[str, Look]) -> dict[str, An
                 "advice": advice[table.group],
                 "next_steps": commands[table.group],
                 "rows": [_row(row, table) for row in table.rows if row.figures],
-                "profile": explanations.profile_grid(table),
+                "profiles": explanations.profile_grids(table),
                 "charts": [chart for draw in pictures if (chart := draw(table, backends))],
             }
         )

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
 from transformers.masking_utils import sdpa_mask
 
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.intercept.router import BatchPlans, Router
 from attnbench.attention.intercept.tensor_masks import attend_with_tensor
+from attnbench.attention.pattern import Pattern
 from attnbench.data.user_batches import lengths_in
 
-_CANNOT_HONOUR = {"softcap": "a soft cap on its scores", "s_aux": "attention sinks", "sinks": "attention sinks"}
 # Tensors that models pass along and their own eager attention does not read.
 _PASSED_ALONG = frozenset(
     {"position_ids", "cache_position", "num_items_in_batch", "labels", "shift_labels", "token_type_ids", "seq_idx"}
@@ -28,8 +28,8 @@ _numbers = count()
 class Described:
     """Travels to the layers in place of a mask tensor."""
 
-    def __init__(self, causal: bool, window: int | None, mask: Tensor | None, documents: BatchPlans | None) -> None:
-        self.causal, self.window, self.mask, self.documents = causal, window, mask, documents
+    def __init__(self, pattern: dict[str, Any], mask: Tensor | None, documents: BatchPlans | None) -> None:
+        self.pattern, self.mask, self.documents = pattern, mask, documents  # the first holds fields of a Pattern
 
 
 class Interface:
@@ -54,22 +54,27 @@ class Interface:
             mask = sdpa_mask(mask_function=mask_function, attention_mask=attention_mask, **never_skipped)
             # Not all of their masks keep packed documents apart.
             packed = documents is not None and documents.packed and documents.shape[2] == given["kv_length"]
-            return Described(False, None, mask, documents if packed else None)
+            return Described({}, mask, documents if packed else None)
         causal = "allow_is_bidirectional_skip" not in given
-        window = None if size is None else size if causal else size + 1
+        pattern: dict[str, Any] = {"causal": causal}
+        if _is_chunked(given):
+            pattern["chunk"] = size
+        elif size is not None:
+            pattern["window"] = size if causal else size + 1
         if attention_mask is None or self.told:
-            return Described(causal, window, None, documents)
-        return Described(causal, window, attention_mask[:, None, None, :], None)
+            return Described(pattern, None, documents)
+        return Described(pattern, attention_mask[:, None, None, :], None)
 
     def _is_plain(self, mask_function: Callable[..., Any], given: dict[str, Any]) -> bool:
-        """Whether it is causal or full, at most with a sliding window and the documents that the router has."""
+        """Whether it is causal or full, with at most a window or chunks, and the documents that the router has."""
         offsets = (given.get("q_offset", 0), given.get("kv_offset", 0))
         if given.get("use_vmap") or any(isinstance(offset, Tensor) or offset for offset in offsets):
             return False
         if mask_function.__name__ in ("causal_mask_function", "bidirectional_mask_function"):
             return given["q_length"] == given["kv_length"] or mask_function.__name__ != "causal_mask_function"
-        chunked = given.get("local_size") is not None and getattr(given["config"], "attention_chunk_size", None)
-        return self.told and mask_function.__name__ == "and_mask" and not chunked
+        # Older releases count a packed document's chunks from the start of the row.
+        unlike_ours = _is_chunked(given) and not hasattr(masking_utils, "remap_positions_for_packed_sequence")
+        return self.told and mask_function.__name__ == "and_mask" and not unlike_ours
 
     def attend(
         self,
@@ -82,25 +87,27 @@ class Interface:
         scaling: float | None = None,
         is_causal: bool | None = None,
         position_bias: Tensor | None = None,
+        softcap: float | None = None,
+        s_aux: Tensor | None = None,
         **others: Any,
     ) -> tuple[Tensor, None]:
         _refuse_what_would_be_lost(others)
         if isinstance(attention_mask, Described):
             given = attention_mask
         elif attention_mask is None and query.shape[2] > 1:
-            given = Described(getattr(module, "is_causal", True) if is_causal is None else is_causal, None, None, None)
+            given = Described(
+                {"causal": getattr(module, "is_causal", True) if is_causal is None else is_causal}, None, None
+            )
         else:
-            given = Described(False, None, attention_mask, None)
+            given = Described({}, attention_mask, None)
         output = attend_with_tensor(
             self.router,
             query.transpose(1, 2),
             key.transpose(1, 2),
             value.transpose(1, 2),
             given.mask,
-            causal=given.causal,
-            window=given.window,
-            scale=scaling,
-            dropout=dropout,
+            Pattern(**given.pattern, scale=scaling, dropout=dropout, softcap=softcap or None, sinks=s_aux is not None),
+            sinks=s_aux,
             bias=position_bias,
             documents=given.documents,
         )
@@ -126,6 +133,11 @@ class Interface:
             model.base_model.register_forward_hook(after, always_call=True)
 
 
+def _is_chunked(given: dict[str, Any]) -> bool:
+    size = given.get("local_size")
+    return size is not None and size == getattr(given["config"], "attention_chunk_size", None)
+
+
 def set_implementation(model: nn.Module, name: str) -> None:
     # `set_attn_implementation` misses copies of the config, such as T5's stacks hold.
     for module in model.modules():
@@ -140,15 +152,17 @@ def has_one_sequence(model: PreTrainedModel) -> bool:
         return False
     # A mask of blocks cannot be told from one of documents, once transformers has combined them.
     try:
-        return "block_sequence_ids" not in inspect.getsource(sys.modules[type(model.base_model).__module__])
+        source, names = inspect.getsource(type(model.base_model)), vars(sys.modules[type(model.base_model).__module__])
+        helpers = [x for name, x in names.items() if inspect.isfunction(x) and f"{name}(" in source]
+        own = [inspect.getsource(x) for x in helpers if x.__module__ == type(model.base_model).__module__]
     except (OSError, TypeError):
         return False
+    return not any("block_sequence_ids" in text for text in (source, *own))
 
 
 def _refuse_what_would_be_lost(others: dict[str, Any]) -> None:
     for name, value in others.items():
         if value is None or name in _PASSED_ALONG:
             continue
-        if name in _CANNOT_HONOUR or isinstance(value, Tensor) or (name == "output_attentions" and value):
-            what = _CANNOT_HONOUR.get(name, f"`{name}`")
-            raise UnavailableError("unsupported", f"this model's attention has {what}, which no backend computes")
+        if isinstance(value, Tensor) or (name == "output_attentions" and value):
+            raise UnavailableError("unsupported", f"this model's attention has `{name}`, which no backend computes")

@@ -15,9 +15,9 @@ from attnbench.data.batch import Batch, Batches, Converted, Split
 from attnbench.data.sources import token_batches
 from attnbench.data.user_batches import lengths_in
 from attnbench.errors import InputError
-from attnbench.workloads.hf.batches import Images, for_text
-from attnbench.workloads.hf.building import config_of, model_of, task_of
-from attnbench.workloads.hf.interface import Interface, set_implementation
+from attnbench.workloads.hf.batches import Images, WithImages, WithSpeech, for_text
+from attnbench.workloads.hf.building import config_of, model_of, task_of, whole_task_of
+from attnbench.workloads.hf.interface import Interface
 from attnbench.workloads.intercepted import InterceptedWorkload
 from attnbench.workloads.model import pieces_by_labels
 
@@ -41,8 +41,12 @@ class HfWorkload(InterceptedWorkload):
     def build(self) -> nn.Module:
         with self.device:
             model = model_of(self._settings, self._their_config, self._task)
-        if not model._can_set_attn_implementation():
-            raise InputError(self.why_no_call(), key="model.id")
+        self._default_attention = {
+            module: module.config._attn_implementation
+            for module in model.modules()
+            if hasattr(module, "config") and hasattr(module.config, "_attn_implementation")
+        }
+        self._can_switch = model._can_set_attn_implementation()
         if self._task == "causal_lm" and model.loss_type is None:
             model.loss_type = "ForCausalLM"  # what it falls back to, with a warning that breaks the graph
         if self.config.train.checkpointing:
@@ -50,7 +54,8 @@ class HfWorkload(InterceptedWorkload):
                 raise InputError(f"{type(model).__name__} does not support it", key="train.checkpointing")
             model.gradient_checkpointing_enable({"use_reentrant": False})
         self.interface = Interface(model, self.router)
-        packable = self.interface.knows_documents and "position_ids" in inspect.signature(model.forward).parameters
+        self.intercept(True)
+        packable = "position_ids" in inspect.signature(model.forward).parameters and not model.config.is_encoder_decoder
         if self.config.data.batching == "packed" and not packable:
             raise InputError(f"{type(model).__name__} cannot be told where packed documents start", key="data.batching")
         return model  # type: ignore[no-any-return]
@@ -61,10 +66,22 @@ class HfWorkload(InterceptedWorkload):
         self.interface.literal = backend.name == Oracle.name
 
     def intercept(self, on: bool) -> None:
-        model: Any = self.module
-        set_implementation(model, self.interface.name if on else model.get_correct_attn_implementation(None))
+        for module, default in self._default_attention.items():
+            module.config._attn_implementation = self.interface.name if on and self._can_switch else default
+
+    @property
+    def may_run_unswapped(self) -> bool:
+        return True
 
     def notes(self) -> list[str]:
+        if (
+            self._as_is
+            and "sdpa" in self._default_attention.values()
+            and any(x.pattern.softcap for x in self.problems())
+        ):
+            return [
+                "as_is is transformers' default, SDPA, which leaves this model's soft cap out. The other rows have it."
+            ]
         if self._as_is or not any(x.batching == "padded" and not x.needs_mask for x in self.problems()):
             return []
         return [
@@ -74,6 +91,8 @@ class HfWorkload(InterceptedWorkload):
 
     def left_out(self) -> str | None:
         whole = config_of(self._settings)  # building a model changes its config
+        if self._task == whole_task_of(whole):
+            return None
         if whole.is_encoder_decoder and self._task != "seq2seq":
             return "its encoder" if self._task == "causal_lm" else "its decoder"
         if self.config.data.own:
@@ -98,7 +117,7 @@ class HfWorkload(InterceptedWorkload):
         if self._task == "image_classification":
             return self._images(seed)
         text = self._their_config.get_text_config()
-        positions = getattr(text, "max_position_embeddings", None)
+        positions = getattr(text, "max_target_positions", None) or getattr(text, "max_position_embeddings", None)
         if positions and not getattr(text, "rope_parameters", None) and (data.seq_len or 0) > positions:
             raise InputError(
                 f"{text.model_type} has {positions} positions, and a row has {data.seq_len}", key="data.seq_len"
@@ -106,6 +125,10 @@ class HfWorkload(InterceptedWorkload):
         source = token_batches(
             data, text.vocab_size, "masked" if self._task == "masked_lm" else "next", seed, self.data_cache, split
         )
+        if self._task == "speech_seq2seq":
+            return Converted(source, WithSpeech(self._their_config, data.rows, seed, self.device))
+        if self._task == "image_text_to_text":
+            return Converted(source, WithImages(self.module, data, seed, self.device))
         return Converted(source, partial(for_text, task=self._task))
 
     def _images(self, seed: int) -> Batches:
@@ -123,12 +146,15 @@ class HfWorkload(InterceptedWorkload):
         return Images(shape, config.num_labels, (height // high) * (width // wide), seed, self.device.type == "cuda")
 
     def batch_in_words(self) -> str | None:
+        besides = {"speech_seq2seq": "a clip of sound", "image_text_to_text": "an image"}.get(self._task)
+        if besides and not (data := self.config.data).own:
+            return f"{data.rows} × {data.seq_len} tokens of {data.name}, each row with {besides}"
         if self._task != "image_classification" or self.config.data.own:
             return None
         return f"{self.config.data.rows} images of {self._first.batch.lengths.width} patches"
 
     def why_no_call(self) -> str:
         return (
-            f"{self._their_config.model_type} does not use transformers' AttentionInterface. "
+            f"{self._their_config.model_type} does not use transformers' AttentionInterface, so it only runs as_is. "
             "If it can use SDPA, build it in a function of your own file, whose SDPA calls are redirected"
         )

@@ -1,0 +1,85 @@
+"""A stand-in for FlexAttention. Its mods are often closures made anew for each batch, so they travel with the call."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.nn.attention import flex_attention as module
+from torch.nn.attention.flex_attention import BlockMask
+from torch.utils._python_dispatch import _disable_current_modes
+
+from attnbench.attention.backend import UnavailableError
+from attnbench.attention.bypass import unredirected
+from attnbench.attention.intercept.dispatch import stand_in
+from attnbench.attention.intercept.router import Router
+from attnbench.attention.intercept.tensor_masks import attend_with_tensor
+from attnbench.attention.layout.block_mask import tensor_of_block_mask
+from attnbench.attention.layout.masks import Shape
+from attnbench.attention.pattern import Pattern, any_score_mod
+
+_real: Any = unredirected(module.flex_attention)
+_tensors: WeakKeyDictionary[BlockMask, dict[Shape, Tensor]] = WeakKeyDictionary()
+
+
+def _route(
+    router: Router,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[..., Tensor] | None = None,
+    block_mask: BlockMask | None = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: Any = None,  # they tune the kernel that a backend replaces
+    *,
+    return_aux: Any = None,
+) -> Tensor:
+    if return_lse or return_aux is not None:
+        raise UnavailableError("unsupported", "the model asks flex_attention for `lse`, which no backend returns")
+    rows = len(query)
+    q, k, v = (x.expand(rows, -1, -1, -1).transpose(1, 2) for x in (query, key, value))
+    pattern = Pattern(scale=scale, score_mod=None if score_mod is None else any_score_mod)
+    if block_mask is not None and router.backend.takes_block_masks:
+        output = router.attend(q, k, v, replace(pattern, masked=True), mask=block_mask, score_mod=score_mod)
+        return output.transpose(1, 2)
+    mask, shape = None, (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
+    if block_mask is not None:
+        in_the_graph = torch.compiler.is_compiling() and not router.reads_masks(q.device)
+        mask = (tensor_of_block_mask if in_the_graph else _shared_tensor)(block_mask, shape, q.device)
+    return attend_with_tensor(router, q, k, v, mask, pattern, score_mod=score_mod).transpose(1, 2)
+
+
+@torch.compiler.disable(reason="a block mask is read on the host, to give this backend the pattern in it")  # type: ignore[untyped-decorator]
+def _shared_tensor(block_mask: BlockMask, shape: Shape, device: torch.device) -> Tensor:
+    """Made once for all the layers that get this block mask."""
+    known = _tensors.setdefault(block_mask, {})
+    if shape not in known:
+        with _disable_current_modes():
+            known[shape] = tensor_of_block_mask(block_mask, shape, device)
+    return known[shape]
+
+
+def as_written(*arguments: Any, **named: Any) -> Any:
+    """Where attnbench keeps a compiled model eager, this alone is still compiled: or it would hold all scores."""
+    if not torch.compiler.is_compiling() and torch._dynamo.eval_frame._stance.stance == "force_eager":
+        with torch.compiler.set_stance("default"), _disable_current_modes():
+            return compiled_flex_attention()(*arguments, **named)
+    return _real(*arguments, **named)
+
+
+@cache
+def compiled_flex_attention() -> Callable[..., Any]:
+    return torch.compile(_real)
+
+
+def redirect_flex() -> None:
+    as_written.__signature__ = inspect.signature(_real)  # type: ignore[attr-defined]
+    function: Any = stand_in(_route, as_written)
+    function.original = _real
+    module.flex_attention = function

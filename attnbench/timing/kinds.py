@@ -1,0 +1,53 @@
+"""For `best`: how long one backend takes for each kind of a workload's calls, if it computes them rightly."""
+
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing.connection import Connection
+
+import torch
+from filelock import FileLock
+
+from attnbench.attention.backend import UnavailableError
+from attnbench.attention.check.case import WrongError
+from attnbench.attention.registry import get_backend
+from attnbench.config.schema import CompileSettings
+from attnbench.profiling.attention_time import AttentionTimer
+from attnbench.results.ranking import partition
+from attnbench.verify.calls import CallCheck
+from attnbench.verify.script import recorded_script
+from attnbench.workers.messages import CandidateJob
+from attnbench.workloads.base import Workload
+from attnbench.workloads.build import set_up
+
+
+def time_kinds(job: CandidateJob, connection: Connection) -> dict[str, float | None]:
+    """Give each kind its milliseconds in a step, or None."""
+    candidate = get_backend(job.candidate)
+    candidate.load()
+    if torch.device(job.workplace.device).type not in candidate.limits.supports:
+        return {}
+    workload: Workload
+    if job.recording:
+        workload = recorded_script(job, job.recording)
+    else:
+        workload = set_up(job)
+        workload.use(workload.backend)
+    kinds = partition(workload.attention_calls(), lambda call: call.problem.kind)
+    workload.backend, timers = candidate.with_options(), {}
+    workload.backend.under_cuda_graphs = workload.config.compile.cuda_graphs
+    for kind, calls in kinds.items():
+        with suppress(UnavailableError):
+            for call in calls:
+                workload.backend.require(call.problem)
+            # Another order has other strides, and costs time that the model would also pay.
+            kinds[kind] = calls = [replace(call, strides=(), packed=False) for call in calls]
+            timers[kind] = AttentionTimer(workload, calls)
+    found: dict[str, float | None] = dict.fromkeys(kinds)
+    assert job.workplace.cache
+    with FileLock(job.workplace.cache / "tuning.lock"):  # candidates compile side by side, and are timed in turn
+        for kind, timer in timers.items():
+            with suppress(WrongError):
+                if times := timer.measure():
+                    CallCheck(workload, CompileSettings()).check(kinds[kind])
+                    found[kind] = times["attention_by_kind_ms"][kind]
+    return found
