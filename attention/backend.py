@@ -1,8 +1,11 @@
 """A backend: its limits, its plan and its call. It never falls back to another."""
 
 import os
+import sys
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -25,6 +28,13 @@ from attnbench.attention.pattern import Buckets, Pattern
 from attnbench.attention.problem import Problem, with_implied
 
 LAYOUT = "  # [batch, tokens, heads, head_dim]"
+
+
+def padded_heads(problem: Problem, sizes: Sequence[int]) -> list[str]:
+    """For `slow_paths` of a kernel that is built for these head sizes, and rounds any other up."""
+    size = max(problem.qk_dim, problem.v_dim)
+    padded = next((built for built in sizes if built >= size), size)
+    return [f"its kernel pads the head size {size} to {padded}"] if padded > 1.15 * size else []
 
 
 def keywords(**values: Any) -> str:
@@ -125,6 +135,8 @@ class Library:
     def is_present(self) -> bool:
         """Whether its module's file is there. Nothing is imported, since a parent package may be another's."""
         name, *inner = self.module.split(".")
+        if getattr(sys.modules.get(self.module), "is_a_stand_in", False):
+            return False
         spec = find_spec(name)
         for part in inner:
             folders = spec and spec.submodule_search_locations
@@ -330,6 +342,10 @@ class Backend(ABC):
         """Whether it would make a mask tensor of this pattern, and so gains nothing if a tensor is recognised."""
         return False
 
+    def slow_paths(self, problem: Problem) -> list[str]:
+        """Say which of the problem's dtype and head sizes its kernel is slow at, and what would be faster."""
+        return []
+
     def call_to_write(self, problem: Problem) -> str:
         """One line of Python that computes this problem with this backend, for someone who edits their own code."""
         documents = "" if problem.batching == "fixed" and not problem.padded_keys else ", lengths=Lengths(...)"
@@ -393,6 +409,19 @@ _MAX_SEQLENS = 3  # values below the row's width, each of which can cost a graph
 _SHAPES = 8  # of rows without documents, as in a model whose stages have different lengths
 
 
+class Stopwatch:
+    seconds = 0.0
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds += time.perf_counter() - start
+
+
+PLANNING = Stopwatch()  # the host's time for all plans in this process
+
+
 class Planner:
     """Makes a backend's plans, and keeps the latest ones."""
 
@@ -422,5 +451,5 @@ class Planner:
     def _plan(self, problem: Problem, lengths: Lengths) -> Plan:
         self._require(problem)
         # A plan outlives its forward pass, so it must not be made of inference tensors.
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), PLANNING.running():
             return self.backend.plan(problem, lengths)

@@ -1,7 +1,7 @@
 """One attention computation as a model poses it: all that refusal, the check and the FLOP count need."""
 
 from collections.abc import Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -111,6 +111,7 @@ class Call:
     count: int = 1  # in one forward pass
     bounds: Bounds = "plan"
     packed: bool = False  # q, k and v come as one tensor
+    visible_share: float | None = field(default=None, compare=False)  # of the pairs in its mask tensor
 
     @property
     def shares_plan(self) -> bool:

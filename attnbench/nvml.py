@@ -9,7 +9,9 @@ import pynvml
 _QUIET_PERCENT = 10  # a desktop's compositor stays below this
 # Utilisation is averaged over up to a second, so our own work lingers in it.
 _PATIENCE_SECONDS = 2.5
-_HOT = 0x20 | 0x40  # software and hardware thermal slowdown. The power cap is how a busy card always runs.
+# NVML's reasons for a lowered clock, by their bits.
+_LIMITS = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
+POWER_CAP = _LIMITS[0x4]  # how a busy card always runs. The others disturb a trial
 
 
 class Gpu:
@@ -44,8 +46,21 @@ class Gpu:
         rates = self._read(pynvml.nvmlDeviceGetUtilizationRates)
         return None if rates is None else int(rates.gpu)
 
-    def too_hot(self) -> bool:
-        return bool((self._read(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons) or 0) & _HOT)
+    def limits(self) -> set[str]:
+        """What holds its clock down just now."""
+        bits = self._read(pynvml.nvmlDeviceGetCurrentClocksEventReasons) or 0
+        return {name for bit, name in _LIMITS.items() if bits & bit}
+
+    def millijoules(self) -> int | None:
+        """Since the driver was loaded. The counter moves about every 100 ms."""
+        return self._read(pynvml.nvmlDeviceGetTotalEnergyConsumption)  # type: ignore[no-any-return]
+
+    def sm_mhz(self) -> int | None:
+        return self._read(lambda card: pynvml.nvmlDeviceGetClockInfo(card, pynvml.NVML_CLOCK_SM))  # type: ignore[no-any-return]
+
+    def is_exclusive(self) -> bool:
+        """Whether only one process at a time may have a context on it."""
+        return bool(self._read(pynvml.nvmlDeviceGetComputeMode) == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
 
     def foreign_load(self) -> int:
         """The percentage that others use, or 0. Call it while our own processes are idle.
@@ -68,9 +83,6 @@ class Gpus:
 
     def free_bytes(self) -> int | None:
         return self.all[0].free_bytes()
-
-    def too_hot(self) -> bool:
-        return any(gpu.too_hot() for gpu in self.all)
 
     def foreign_load(self) -> int:
         return max(gpu.foreign_load() for gpu in self.all)

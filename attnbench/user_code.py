@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from attnbench.attention.intercept.flash_calls import importable
+from attnbench.attention.intercept.absent import provide_for
 from attnbench.attention.registry import known_backends
 from attnbench.errors import InputError
 from attnbench.settings import did_you_mean, split_function
@@ -84,12 +84,9 @@ def function_named(name: str, section: str, key: str = "name") -> Callable[..., 
     try:
         module = run_file(Path(file))
     except InputError as error:
-        if not (
-            isinstance(cause := error.__cause__, ImportError) and (cause.name or "").partition(".")[0] == "flash_attn"
-        ):
+        if not provide_for(error.__cause__):
             raise
-        with importable():
-            module = run_file(Path(file))
+        return function_named(name, section, key)
     if not callable(found := getattr(module, function, None)):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         raise InputError(

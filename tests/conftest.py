@@ -1,10 +1,14 @@
 import contextlib
 import os
+from pathlib import Path
 
 from attnbench.attention.intercept.dispatch import redirect_to
 
 # Tests run side by side, and threads that wait for a busy core spin. Set before torch reads it, for children too.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# No test may find, or leave, compiled code in the user's own cache. Models from the hub stay where they are.
+os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "huggingface")))
 
 import pytest
 import torch
@@ -19,6 +23,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         elif item.get_closest_marker("alone") and "PYTEST_XDIST_WORKER" in os.environ:
             item.add_marker(pytest.mark.skip(reason="needs the GPU to itself: run `pytest -m alone`"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _a_cache_of_their_own(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(autouse=True)

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnbench.attention.backend import Kernels, Library, Limits, Plan
+from attnbench.attention.backend import Kernels, Library, Limits, Plan, padded_heads
 from attnbench.attention.backends.flash_attn_4 import FLASH_ATTN_4_LIBRARY
 from attnbench.attention.backends.flash_common import FLASH_FEATURES, RESTORE_VERSION_4, Flash, reach
+from attnbench.attention.backends.sdpa import FLASH_2_HEADS
 from attnbench.attention.bypass import unredirected
 from attnbench.attention.problem import Problem
 
@@ -42,6 +43,9 @@ class FlashAttn(Flash):
         if problem.pattern.softcap and problem.pattern.dropout:
             return ["it takes no soft cap together with dropout"]
         return super().refuse(problem)
+
+    def slow_paths(self, problem: Problem) -> list[str]:
+        return padded_heads(problem, FLASH_2_HEADS)
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         from flash_attn import flash_attn_func, flash_attn_varlen_func

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnbench.attention.backend import Kernels, Library, Limits
+from attnbench.attention.backend import Kernels, Library, Limits, padded_heads
 from attnbench.attention.backends.flash_common import (
     FLASH_FEATURES,
     FlashWithOurOp,
@@ -71,6 +71,9 @@ class FlashAttn3(FlashWithOurOp):
     def install_command(self) -> str:
         cuda = torch.version.cuda or "13.0"
         return super().install_command().replace("cu130", f"cu{cuda.replace('.', '')}")
+
+    def slow_paths(self, problem: Problem) -> list[str]:
+        return padded_heads(problem, (64, 96, 128, 192, 256))
 
     def refuse(self, problem: Problem) -> list[str]:
         if problem.qk_dim != problem.v_dim and (problem.qk_dim, problem.v_dim) != (192, 128):

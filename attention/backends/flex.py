@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from attnbench.attention.backend import Backend, Kernels, Limits, Plan
+from attnbench.attention.backend import Backend, Kernels, Limits, Plan, padded_heads
 from attnbench.attention.backends.flash_attn_4 import FLASH_ATTN_4, GROUPS_NEED_EQUAL_HEADS, OnVersion4
 from attnbench.attention.bypass import unredirected
 from attnbench.attention.catalog import Option
@@ -77,6 +77,11 @@ class Flex(Backend):
         if math.prod(self.option("kv_tile") or ()) > BLOCK:
             return [f"its tiles hold at most {BLOCK} tokens"]
         return ["its head size must be at least 16"] if min(problem.qk_dim, problem.v_dim) < 16 else []
+
+    def slow_paths(self, problem: Problem) -> list[str]:
+        exact = not problem.half and torch.get_float32_matmul_precision() == "highest"
+        dtype = ["in fp32 its kernel uses no tensor cores, which it does in bf16 or with TF32"] if exact else []
+        return dtype + padded_heads(problem, [1 << power for power in range(10)])
 
     def order(self, problem: Problem, lengths: Lengths) -> Order:
         neighborhood = problem.pattern.neighborhood
@@ -161,6 +166,9 @@ class FlexFlash(OnVersion4, Flex):
 
     def _kernel_options(self, problem: Problem) -> dict[str, Any]:
         return {"BACKEND": "FLASH"}
+
+    def slow_paths(self, problem: Problem) -> list[str]:
+        return []
 
 
 def _score_mod(plan: Plan, shape: tuple[int, ...]) -> Callable[..., Tensor] | None:

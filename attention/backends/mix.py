@@ -69,6 +69,9 @@ class Mix(Backend):
     def builds_dense_mask(self, problem: Problem) -> bool:
         return self._member_for(problem).builds_dense_mask(problem)
 
+    def slow_paths(self, problem: Problem) -> list[str]:
+        return self._member_for(problem).slow_paths(problem)
+
     def call_to_write(self, problem: Problem) -> str:
         return self._member_for(problem).call_to_write(problem)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from attnbench.attention.backend import Backend, Kernels, Limits, Plan, keywords, repeat_kv
+from attnbench.attention.backend import Backend, Kernels, Limits, Plan, keywords, padded_heads, repeat_kv
 from attnbench.attention.backends import tensor_masked
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Problem
@@ -28,6 +28,7 @@ MATH = Kernels(
     r"^aten::_scaled_dot_product_attention_math$",
     fallback="SDPA ran its unfused math kernel, which holds the whole score matrix",
 )
+FLASH_2_HEADS = (32, 64, 96, 128, 192, 256)
 FUSED_KERNELS = (FLASH, CUDNN, EFFICIENT, CPU_FLASH)
 # What a kernel does once it takes a mask tensor.
 _MASKED = frozenset(
@@ -77,8 +78,6 @@ class Sdpa(Backend):
     ) -> None:
         self.name, self.summary, self.kernel, self.limits, self.kernels = name, summary, kernel, limits, kernels
         self.computes_in_fp32 = kernel == SDPBackend.MATH
-        if kernel is None:
-            self.fallback_hint = "Try attention=sdpa_flash, whose refusal names the cause"
 
     def refuse(self, problem: Problem) -> list[str]:
         if problem.device.type != "cuda" or self.kernel is None or self.kernel not in _CAN_USE:
@@ -92,6 +91,23 @@ class Sdpa(Backend):
             if _CAN_USE[self.kernel](params, True):
                 return []
         return [str(warning.message).partition(" (Triggered")[0] for warning in said] or ["PyTorch rules it out"]
+
+    def slow_paths(self, problem: Problem) -> list[str]:
+        if self.kernel == SDPBackend.FLASH_ATTENTION and problem.device.type == "cuda":
+            return padded_heads(problem, FLASH_2_HEADS)
+        if self.kernel is not None:
+            return []
+        size = max(problem.qk_dim, problem.v_dim)
+        if problem.device.type == "cuda":
+            causes = {"fp32": not problem.half, f"the head size {size}": size > 256}
+            return [f"{cause} rules out its flash and cuDNN kernels" for cause, holds in causes.items() if holds]
+        causes = {
+            "dropout": problem.pattern.dropout > 0,
+            "a trained bias": "bias" in problem.features and problem.backward,
+            f"a head size of {problem.qk_dim} for queries and {problem.v_dim} for values": problem.qk_dim
+            != problem.v_dim,
+        }
+        return [f"on CPU, {cause} rules out its fused kernel" for cause, holds in causes.items() if holds]
 
     def _repeats_kv(self, problem: Problem) -> bool:
         """Whether grouped heads would shut out the kernel, or make SDPA's own choice sink to the math kernel."""

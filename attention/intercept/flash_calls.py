@@ -1,12 +1,8 @@
 """Stand-ins for the dense and varlen functions of FlashAttention 2, 3 and 4."""
 
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from importlib.machinery import ModuleSpec
-from importlib.util import module_from_spec
 from typing import Any
 
 import torch
@@ -14,11 +10,9 @@ from torch import Tensor
 
 from attnbench.attention.after_import import after_import
 from attnbench.attention.backend import UnavailableError, split_heads
-from attnbench.attention.intercept.dispatch import Route, replace_functions, stand_in
+from attnbench.attention.intercept.dispatch import Route, replace_functions
 from attnbench.attention.intercept.router import Router
 from attnbench.attention.pattern import Pattern
-
-_MODULES = ("flash_attn", "flash_attn.flash_attn_interface")
 
 
 def _refuse(what: str) -> UnavailableError:
@@ -114,7 +108,7 @@ def _varlen_kv(router: Router, q: Tensor, kv: Tensor, *options: Any, **named: An
     return _varlen(router, q, k, v, *options, **named)
 
 
-_ROUTES: dict[str, Route] = {
+ROUTES: dict[str, Route] = {
     "flash_attn_func": _dense,
     "flash_attn_qkvpacked_func": _dense_qkv,
     "flash_attn_kvpacked_func": _dense_kv,
@@ -209,7 +203,7 @@ _ROUTES_3: dict[str, Route] = {
 }
 # By the module that defines them. Its package then imports the stand-ins.
 _ROUTES_BY_MODULE: dict[str, Mapping[str, Route]] = {
-    "flash_attn.flash_attn_interface": _ROUTES,
+    "flash_attn.flash_attn_interface": ROUTES,
     "flash_attn_interface": _ROUTES_3,
     "flash_attn_3.flash_attn_interface": _ROUTES_3,
     "flash_attn.cute.interface": {"flash_attn_func": _dense_4, "flash_attn_varlen_func": _varlen_4},
@@ -219,24 +213,3 @@ _ROUTES_BY_MODULE: dict[str, Mapping[str, Route]] = {
 def redirect_flash_attn() -> None:
     for name, routes in _ROUTES_BY_MODULE.items():
         after_import(name, partial(replace_functions, routes))
-
-
-def _absent(*arguments: Any, **named: Any) -> Tensor:
-    raise UnavailableError("missing", "flash-attn is not installed: pip install flash-attn --no-build-isolation")
-
-
-@contextmanager
-def importable() -> Iterator[None]:
-    """Lets a file import the six functions on a machine without flash-attn. Other backends can still serve them."""
-    package, interface = (module_from_spec(ModuleSpec(name, None, is_package=True)) for name in _MODULES)
-    for module in (package, interface):
-        vars(module).update({name: stand_in(route, _absent) for name, route in _ROUTES.items()})
-    vars(package)["flash_attn_interface"] = interface
-    before = {name: sys.modules[name] for name in _MODULES if name in sys.modules}  # version 4 has that package too
-    sys.modules.update(zip(_MODULES, (package, interface), strict=True))
-    try:
-        yield
-    finally:
-        for name in _MODULES:
-            del sys.modules[name]
-        sys.modules.update(before)

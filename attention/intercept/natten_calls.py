@@ -41,6 +41,9 @@ def _route(
     return output.reshape(*query.shape[:-1], value.shape[-1])
 
 
+ROUTES = dict.fromkeys(("na1d", "na2d", "na3d"), _route)
+
+
 def redirect_natten() -> None:
-    after_import("natten.functional", partial(replace_functions, dict.fromkeys(("na1d", "na2d", "na3d"), _route)))
+    after_import("natten.functional", partial(replace_functions, ROUTES))
     after_import("natten.modules", partial(replace_functions, {"neighborhood_attention_generic": _route}))

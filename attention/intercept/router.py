@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 from torch._dynamo.comptime import comptime
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.utils._python_dispatch import _disable_current_modes
 
 from attnbench.attention.backend import Backend, Plan, Planner, UnavailableError, attend, attend_in_order, repeat_kv
-from attnbench.attention.intercept.mask_reading import MaskReader
+from attnbench.attention.intercept.mask_reading import HIDDEN, MaskReader
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Pattern
 from attnbench.attention.problem import Bounds, Call, Problem
@@ -146,7 +147,7 @@ class Router:
             raise ValueError(f"the batch has {documents.shape} rows, queries and keys, but attention gets {shape}")
         if self.recorded is not None:
             if documents is None:
-                return self._note(q, k, v, signature, Lengths.fixed(*shape), "rows")
+                return self._note(q, k, v, signature, Lengths.fixed(*shape), "rows", _visible_share(pattern, operands))
             return self._note(q, k, v, signature, documents.lengths, "documents")
         if self.number is not None and documents is None and torch.compiler.is_compiling():
             _meet(self.number, q, k, v, tuple(getattr(pattern, name) for name in _PATTERN_FIELDS))
@@ -208,11 +209,19 @@ class Router:
                 return plan
         return None
 
-    def _note(self, q: Tensor, k: Tensor, v: Tensor, signature: Signature, lengths: Lengths, bounds: Bounds) -> Tensor:
+    def _note(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        signature: Signature,
+        lengths: Lengths,
+        bounds: Bounds,
+        visible: float | None = None,
+    ) -> Tensor:
         assert self.recorded is not None
-        self.recorded.append(
-            Call(self._problem(signature, lengths), lengths, (q.stride(), k.stride(), v.stride()), bounds=bounds)
-        )
+        problem, strides = self._problem(signature, lengths), (q.stride(), k.stride(), v.stride())
+        self.recorded.append(Call(problem, lengths, strides, bounds=bounds, visible_share=visible))
         return repeat_kv(v[:, :1], q.shape[2]).expand(-1, q.shape[1], -1, -1).contiguous()
 
     @torch.compiler.disable(reason="attention is planned on the host for a shape or a pattern that is new")  # type: ignore[untyped-decorator]
@@ -274,6 +283,14 @@ def _plan_while_tracing(context: Any) -> None:
         with unset_fake_temporarily():
             router._learn(signature, Lengths.fixed(rows, queries, keys), "rows")
         raise torch._dynamo.exc.RestartAnalysis(restart_reason="attention has been planned for a new call")
+
+
+def _visible_share(pattern: Pattern, operands: dict[str, Any]) -> float | None:
+    mask = operands.get("bias" if pattern.bias == "constant" else "mask")
+    if not isinstance(mask, Tensor):
+        return None
+    with _disable_current_modes(), torch.no_grad():
+        return int((mask if mask.dtype == torch.bool else mask > HIDDEN).count_nonzero()) / mask.numel()
 
 
 def _shape_of(lengths: Lengths) -> Shape:

@@ -57,5 +57,8 @@ def _with_heads(x: Tensor) -> Tensor:
     return x
 
 
+ROUTES = {"memory_efficient_attention": _route}
+
+
 def redirect_xformers() -> None:
-    after_import("xformers.ops.fmha", partial(replace_functions, {"memory_efficient_attention": _route}))
+    after_import("xformers.ops.fmha", partial(replace_functions, ROUTES))

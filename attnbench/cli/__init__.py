@@ -127,6 +127,14 @@ def compare(
 
 
 @app.command()
+def cache(clear: Annotated[bool, typer.Option("--clear", help="Remove all of it.")] = False) -> None:
+    """Say where compiled code is kept between runs, and how much."""
+    from attnbench.cli.commands import print_cache
+
+    print_cache(clear)
+
+
+@app.command()
 def schema(format: Annotated[SchemaFormat, typer.Option()] = SchemaFormat.json) -> None:
     """Print the config's JSON Schema, for editors, or its keys as a page."""
     from attnbench.config.docs import json_schema, keys_page

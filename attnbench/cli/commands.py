@@ -25,12 +25,13 @@ from attnbench.report.flat import as_csv
 from attnbench.report.labels import printable, setting, show, varying_keys
 from attnbench.report.markdown import markdown
 from attnbench.report.progress import TerminalProgress
-from attnbench.report.terminal import aligned, print_grid, print_results, say
+from attnbench.report.terminal import aligned, print_results, say
 from attnbench.results.compare import changes
 from attnbench.results.ranking import partition
 from attnbench.results.record import Invocation, Results, Shard
 from attnbench.results.shards import cells_of_shard, merged
 from attnbench.results.store import load, write_whole
+from attnbench.runner import compile_cache
 from attnbench.runner.folder import RunFolder, invocation_of
 from attnbench.runner.machine import backend_reports, refusals, survey
 from attnbench.runner.run import run_experiment
@@ -56,8 +57,7 @@ def run_and_print(experiment: Experiment, out: Path | None, strict: bool, shard:
             results = run_experiment(experiment, folder, progress, shard)
     except KeyboardInterrupt:
         return interrupted(errors, invocation.command("run", shard, folder.path))
-    print_results(console, results)
-    say(console, f"Report: {write_report(results, folder)}")
+    print_results(console, results, [f"Report: {write_report(results, folder)}"])
     ok = [cell.status == "ok" for cell in results.cells]
     return 0 if (all(ok) if strict else any(ok)) else 1
 
@@ -110,9 +110,8 @@ def fit_and_print(config: str, overrides: Sequence[str], out: Path | None) -> in
     except KeyboardInterrupt:
         command = Invocation(config=config, overrides=list(overrides)).command("fit", out=folder.path)
         return interrupted(errors, f"the same command under {rank.launcher}" if rank else command)
-    print_results(console, results)
-    say(console, f"Checkpoints and logs: {folder.path / 'training'}")
-    say(console, f"Report: {write_report(results, folder)}")
+    files = [f"Checkpoints and logs: {folder.path / 'training'}", f"Report: {write_report(results, folder)}"]
+    print_results(console, results, files)
     return int(not any(cell.status == "ok" for cell in results.cells))
 
 
@@ -155,13 +154,24 @@ def print_changes(old_path: Path, new_path: Path, fail_slower: str, run_noise: s
             f"no cell of {new_path} has the settings of a cell of {old_path}. Run the same config for both"
         )
     console = Console()
-    print_grid(console, change_grid(found))
+    grid = change_grid(found)
+    for line in [grid.title, *aligned([grid.headings, *grid.rows])]:  # a line for each cell, for those who search a log
+        say(console, line)
     for line in context_lines(old, new, found):
         say(console, line, "yellow" if line.startswith("Warning") else "")
     regressions = sum(change.regression for change in found)
     summary = f"{numbers.counted(regressions, 'regression')} in {numbers.counted(len(found), 'cell')}."
     say(console, summary, "bold red" if regressions else "bold green")
     return int(regressions > 0)
+
+
+def print_cache(clear: bool) -> None:
+    entries = compile_cache.entries()
+    for file in entries if clear else ():
+        file.unlink(missing_ok=True)
+    held = f"the compiled code of {numbers.counted(len(entries), 'cell')}, {numbers.size(sum(entries.values()))}"
+    said = f"removed {held}" if clear else f"{held} of at most {numbers.size(compile_cache.MAX_BYTES)}"
+    print(printable(f"{compile_cache.cache_folder()}: {said}."))
 
 
 def print_backends(plugins: tuple[str, ...], check: bool) -> int:

@@ -17,7 +17,7 @@ from attnbench.config.workloads import require_startable
 from attnbench.errors import InputError
 from attnbench.report.labels import printable
 from attnbench.results import store
-from attnbench.results.ranking import standings
+from attnbench.results.ranking import standings_of
 from attnbench.results.record import Cell, Results
 from attnbench.script.messages import environment_for
 
@@ -61,7 +61,7 @@ def _choice_in(text: str) -> str | dict[str, str]:
 
 
 def _winner(results: Results, command: list[str], folder: str) -> Cell:
-    winners = [standing.recommended for standing in standings(results.cells, results.measure.trials).values()]
+    winners = [standing.recommended for standing in standings_of(results).values()]
     if results.kind != "run" or not winners:
         raise InputError(f"{folder} recommends nothing, since it ranks no measured row. Name a backend instead")
     same = [cell for cell in winners if cell.config.script and cell.config.script.filled(cell.config.vars) == command]

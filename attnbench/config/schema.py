@@ -316,6 +316,8 @@ class MeasureSettings(Settings):
     """For each process."""
     budget: Seconds | None = None
     """For the whole run, e.g. `10m`. No new work starts after it."""
+    cache: bool = True
+    """Keep compiled code for later runs, and use what earlier ones kept. See [the cache](method.md#the-cache)."""
     trace: bool = False
     """Keep each cell's profile as a Chrome trace, in `traces/`."""
 

@@ -10,7 +10,7 @@ from attnbench.results.ranking import partition
 from attnbench.results.record import Cell, Results
 from attnbench.runner.folder import RunFolder
 from attnbench.runner.machine import survey
-from attnbench.runner.preparation import prepare_cells
+from attnbench.runner.preparation import keep_compiled_code, prepare_cells
 from attnbench.runner.run import find_peaks, opened_run
 from attnbench.runner.state import RunState
 from attnbench.workers.child import Child, answers, capacity
@@ -25,12 +25,13 @@ def fit_experiment(experiment: Experiment, folder: RunFolder, progress: Progress
         run.save()
         cells = run.results.cells
         _require_one_cell(len(cells), rank)
-        if for_run := experiment.settings.measure.model_dump(exclude_defaults=True, exclude={"timeout"}):
+        if for_run := experiment.settings.measure.model_dump(exclude_defaults=True, exclude={"timeout", "cache"}):
             progress.note(f"Only `run` uses {', '.join(f'measure.{key}' for key in for_run)}.")
         for cell in cells:
             if cell.fit and cell.status in ("crashed", "timeout", "oom"):
                 cell.status = "pending"  # its checkpoint is worth another try
         prepare_cells(run, [cell for cell in cells if cell.status == "pending" and not cell.check])
+        keep_compiled_code(run)
         find_peaks(run)
         for cell in cells:
             if cell.status == "pending":
@@ -60,7 +61,7 @@ def _try_starts(run: RunState) -> None:
         if cell.status == "pending" and not cell.check and (train.init or train.resume or train.export):
             due.append(cell)
     if due:
-        run.progress.stage("Loading the weights")
+        run.stage("Loading the weights")
     alike = partition(
         due, lambda cell: cell.config.model_dump_json(exclude={"attention", "options", "tiles", "compile"})
     )
@@ -84,7 +85,7 @@ def cell_folder(folder: RunFolder, cell_id: str, cells: int) -> Path:
 
 def _fit(run: RunState, cell: Cell, rank: Rank | None) -> None:
     total = cell.config.train.steps
-    run.progress.stage("Training", total)
+    run.stage("Training", total)
     job = FitJob(
         Task.FIT,
         run.workplace,

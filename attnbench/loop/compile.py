@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch._inductor
+from torch.nn.attention import _cur_sdpa_kernel_backends
 
 from attnbench.config.schema import CompileSettings
 from attnbench.errors import InputError
@@ -31,11 +32,16 @@ def compiled(function: Function, settings: CompileSettings) -> Function:
 def allow_warm_starts() -> None:
     """Let the AOTAutograd cache hold graphs that it would pass over, each of which would be traced in every trial.
 
-    That is safe only because a cell has a cache of its own, for one run.
+    That is safe only because a cell has a cache of its own, which a change to its code or its packages replaces.
     """
     torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
     forced_kernel = {f"torch.nn.attention.{name}": "1" for name in ("_sdpa_kernel", "_backend_from_string")}
     torch._inductor.config.unsafe_marked_cacheable_functions = forced_kernel
+
+
+def key_the_cache_by_sdpa_kernels() -> None:
+    """The compiler's key leaves out which kernels SDPA may use, and a model's file can switch them by any rule."""
+    torch.compiler.config.cache_key_tag = " ".join(kernel.name for kernel in _cur_sdpa_kernel_backends())
 
 
 def without_cuda_graphs(settings: CompileSettings) -> CompileSettings:

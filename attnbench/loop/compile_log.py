@@ -13,19 +13,29 @@ from attnbench.results.record import CodeEvent, Compile
 
 _BREAK = re.compile(r"in user code at (.+?):(\d+)\s+(?:Graph Break )?Reason: (.*)", re.DOTALL)
 _RECOMPILE = re.compile(r"Recompiling function \S+ in (.+?):(\d+).*?\n\s+- (?:\S+: )?([^\n]*)", re.DOTALL)
+_LIMIT = re.compile(r"hit config\.\w+ \((\d+)\)\s+function: .*\((.+):(\d+)\)\s+last reason: (?:\S+: )?([^\n#]*)")
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 _GENERAL = (
     "Encountered graph break when attempting to|torch.compile cannot properly resume|Failed to handle graph break"
 )
 
 
-class CompileTimer:
+class CompileTimer(logging.Handler):
+    """It also sees what a library compiles by itself, inside an eager model."""
+
     def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.limit: CodeEvent | None = None  # the first function that met Dynamo's recompile limit
+        logging.getLogger("torch._dynamo.convert_frame").addHandler(self)
         self.seconds = 0.0
         self.events = 0  # tracing, code generation, autotuning, recording a CUDA graph
         self._started = 0.0
         torch._dynamo.callback_handler.register_start_callback(self._start)
         torch._dynamo.callback_handler.register_end_callback(self._end)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not self.limit and (found := _LIMIT.search(record.getMessage())):
+            self.limit = CodeEvent(where=_where(found[2], found[3]), reason=found[4].strip()[:200], count=int(found[1]))
 
     def _start(self, event: Any) -> None:
         self.events += 1

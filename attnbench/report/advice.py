@@ -1,24 +1,28 @@
 """What to use, and what the figures do not say."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from dataclasses import dataclass
 
 from attnbench import numbers
 from attnbench.report.commands import exec_command, fit_command
 from attnbench.report.labels import cell_label, varying_by_part
+from attnbench.report.sheets import Sheet
 from attnbench.report.table import Table
-from attnbench.results.ranking import Standing, partition, standings
+from attnbench.results.ranking import Standing, partition, standings_of
 from attnbench.results.record import Cell, Results
 from attnbench.results.statistics import next_look
 
+TO_TRAIN = "To train with it"
 _UNMEASURED = ("missing", "broken", "pending", "timeout")
 _WAITING = ("launch_bound", "input_bound")
 _CLEARLY_LESS = 0.85
 _FILES_NAMED = 8
+_GROUPS_WITH_COMMANDS = 6
 
 
 def recommendations(results: Results, tables: list[Table]) -> dict[str, str]:
     """Say which cell to use, for each group."""
-    found = standings(results.cells, results.measure.trials)
+    found = standings_of(results)
     if results.kind == "fit":
         return dict.fromkeys((table.group for table in tables), "These speeds are of one training each, so no verdict.")
     return {table.group: _recommend(found.get(table.group), table) for table in tables}
@@ -28,14 +32,45 @@ def next_steps(results: Results) -> dict[str, list[tuple[str, str]]]:
     """For each group, how to train with the recommended cell: what each piece of code is for, and the code."""
     found: dict[str, list[tuple[str, str]]] = defaultdict(list)
     varying = varying_by_part(results.cells)
-    for group, standing in standings(results.cells, results.measure.trials).items() if results.kind == "run" else ():
+    for group, standing in standings_of(results).items() if results.kind == "run" else ():
         cell = standing.recommended
         command = exec_command(results, cell) if cell.config.script else fit_command(results, cell, varying[cell.part])
         if cell.call_to_write:
             found[group].append(("To edit the script instead, call", cell.call_to_write))
         if command:
-            found[group].insert(0, ("To train with it", command))
+            found[group].insert(0, (TO_TRAIN, command))
     return found
+
+
+@dataclass(frozen=True)
+class Answer:
+    groups: list[str]  # what sets apart each group that it holds for; nothing if the run has one
+    advice: str
+    steps: list[tuple[str, str]]  # as `next_steps` gives them
+
+    @property
+    def text(self) -> str:
+        return f"{'; '.join(self.groups)}: {self.advice}" if self.groups else self.advice
+
+
+def answers(results: Results, shown: list[Sheet]) -> list[Answer]:
+    """One for each group, but none for a lone row in a sweep, which is no choice. A large sweep gets no commands."""
+    groups = [
+        (" · ".join(filter(None, [_sheet_name(sheet) if len(shown) > 1 else "", name])), table)
+        for sheet in shown
+        for name, table in sheet.groups
+    ]
+    groups = [(name, table) for name, table in groups if len(table.rows) > 1] or (groups if len(groups) == 1 else [])
+    advice, steps = recommendations(results, [table for _, table in groups]), next_steps(results)
+    if len(groups) <= _GROUPS_WITH_COMMANDS:
+        return [Answer([name] if name else [], advice[table.group], steps[table.group]) for name, table in groups]
+    alike = partition(groups, lambda group: advice[group[1].group])
+    return [Answer([name for name, _ in own], text, []) for text, own in alike.items()]
+
+
+def _sheet_name(sheet: Sheet) -> str:
+    parts = {row.cell.part for row in sheet.table.rows}
+    return (parts.pop() or sheet.table.title) if len(parts) == 1 else ""
 
 
 def _recommend(standing: Standing | None, table: Table) -> str:
@@ -117,6 +152,9 @@ def run_notes(results: Results) -> list[str]:
             f"{numbers.significant(p.flops_per_s / 1e12)} TFLOP/s in {key}" for key, p in measured.items()
         )
         notes.append(f"MFU is a share of a measured matmul ({rates}), not of a data sheet's peak.")
+    if any(cell.compile and cell.compile.cached for cell in results.cells):
+        notes.append("cached: an earlier run compiled this row, in those seconds. measure.cache=false compiles anew.")
+    notes += _clock_notes(results)
     if any("unpadded" in cell.remarks for cell in results.cells):
         notes.append("unpadded: padding is taken out around all blocks, so these rows also have smaller MLPs.")
     if any("mask as pattern" in cell.remarks for cell in results.cells):
@@ -129,6 +167,16 @@ def run_notes(results: Results) -> list[str]:
             "stand-in: the baseline that the config names has no result, so the first cell that has one serves."
         )
     return notes
+
+
+def _clock_notes(results: Results) -> list[str]:
+    measured = [cell.metrics for cell in results.cells if cell.metrics]
+    if not (clocks := [metrics.sm_mhz for metrics in measured if metrics.sm_mhz]):
+        return []
+    ends = dict.fromkeys(f"{clock:.0f}" for clock in (min(clocks), max(clocks)))
+    limits = Counter(limit for metrics in measured for limit in metrics.limited_by)
+    held = "".join(f" Its {name} limited {numbers.counted(rows, 'row')}." for name, rows in limits.items())
+    return [f"The GPU ran at {' to '.join(ends)} MHz.{held}"]
 
 
 def _script_notes(results: Results) -> list[str]:

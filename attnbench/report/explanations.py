@@ -38,7 +38,11 @@ def profile_grid(table: Table) -> Grid | None:
         "attn gain",
         "model gain",
     ]
-    return Grid(f"Milliseconds of a step: {table.title}", table.label_headings + headings, rows) if rows else None
+    return (
+        Grid(f"Milliseconds of a step: {table.title}", table.label_headings + headings, rows).without_blank_columns()
+        if rows
+        else None
+    )
 
 
 def kinds_grid(table: Table) -> Grid | None:
@@ -92,7 +96,8 @@ def _compile_outcome(cell: Cell) -> str:
         parts.append(numbers.counted(record.recompiles, "recompile"))
     parts = ["back to eager"] if record.back_to_eager else parts
     parts += [] if record.cuda_graphs is None else ["CUDA graphs" if record.cuda_graphs else "no CUDA graphs"]
-    return ", ".join([*parts, f"{record.seconds:.0f} s cold", f"{record.warm_seconds or 0:.1f} s warm"])
+    cold = f"{record.seconds:.0f} s cold" + (" (cached)" if record.cached else "")
+    return ", ".join([*parts, cold, f"{record.warm_seconds or 0:.1f} s warm"])
 
 
 @dataclass(frozen=True)

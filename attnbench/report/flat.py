@@ -25,7 +25,16 @@ def _figures(cell: Cell) -> dict[str, Any]:
     metrics, versus = cell.metrics, cell.vs_baseline
     low, high = (metrics and metrics.it_per_s_ci) or (None, None)
     ratio_low, ratio_high = (versus and versus.ci) or (None, None)
-    measured = ("it_per_s", "tokens_per_s", "step_ms", "peak_memory_bytes", "tflops", "mfu", "scaling_efficiency")
+    measured: tuple[str, ...] = (
+        "it_per_s",
+        "tokens_per_s",
+        "step_ms",
+        "peak_memory_bytes",
+        "tflops",
+        "mfu",
+        "scaling_efficiency",
+    )
+    measured += ("watts", "joules_per_token")
     return {
         "status": cell.status,
         **{name: getattr(metrics, name, None) for name in measured},

@@ -2,7 +2,7 @@
 
 import re
 
-from attnbench.report.advice import next_steps, recommendations, run_notes
+from attnbench.report.advice import answers, run_notes
 from attnbench.report.commands import training_grid
 from attnbench.report.explanations import (
     chief_findings,
@@ -11,8 +11,9 @@ from attnbench.report.explanations import (
     profile_grids,
 )
 from attnbench.report.labels import printable
+from attnbench.report.sheets import sheets
 from attnbench.report.side_by_side import run_names, side_by_side
-from attnbench.report.table import Grid, tables
+from attnbench.report.table import Grid
 from attnbench.results.compare import facts
 from attnbench.results.record import Results
 
@@ -46,14 +47,15 @@ def markdown(runs: list[Results]) -> str:
 
 
 def _run_lines(results: Results) -> list[str]:
-    ranked = tables(results)
-    advice, commands, lines = recommendations(results, ranked), next_steps(results), []
+    shown, lines = sheets(results), []
+    ranked = [sheet.table for sheet in shown]
     for table in ranked:
         rows = [row.labels + (row.figures or [row.cell.status]) for row in table.rows]
         lines += grid_lines(Grid(table.title, table.label_headings + table.figure_headings, rows))
         lines += _bullets([f"{', '.join(row.labels)}: {row.failure}" for row in table.rows if not row.figures])
-        lines += [escape(advice[table.group]), ""]
-        for purpose, code in commands[table.group]:
+    for answer in answers(results, shown):
+        lines += [escape(answer.text), ""]
+        for purpose, code in answer.steps:
             lines += [f"{purpose}:", "", f"    {printable(code)}", ""]
     lines += _bullets(crossover_sentences(results) + chief_findings(results) + run_notes(results))
     for grid in (

@@ -4,7 +4,7 @@ import time
 from typing import Self
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, SpinnerColumn, TextColumn
 from rich.progress import Progress as Bars
 
 from attnbench.report.labels import CellNames, printable
@@ -35,13 +35,16 @@ class TerminalProgress(Progress):
     def __init__(self, console: Console) -> None:
         self.console, self.started = console, time.monotonic()
         self.name = CellNames([])
+        self._stage_began, self._done = self.started, 0
+        self._total: int | None = None
         title, latest = TextColumn("{task.description}"), TextColumn("{task.fields[latest]}", "dim", markup=False)
-        columns = (SpinnerColumn(), title, BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), latest)
+        left = TextColumn("{task.fields[left]}")
+        columns = (SpinnerColumn(), title, BarColumn(20), MofNCompleteColumn(), left, latest)
         # Seldom redrawn: on CPU, this process shares its cores with the trial.
         self.bars = Bars(
             *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
         )
-        self.task = self.bars.add_task("Starting", total=None, latest="")
+        self.task = self.bars.add_task("Starting", total=None, latest="", left="")
 
     def __enter__(self) -> Self:
         self.bars.start()
@@ -56,18 +59,25 @@ class TerminalProgress(Progress):
 
     def stage(self, title: str, total: int | None = None) -> None:
         self.bars.remove_task(self.task)
-        self.task = self.bars.add_task(title, total=total, latest="")
+        self.task = self.bars.add_task(title, total=total, latest="", left="")
+        self._stage_began, self._total, self._done = time.monotonic(), total, 0
         self._log(title)
 
     def finished(self, cell: Cell, outcome: str) -> None:
         text = f"{self.name(cell)}: {outcome}"
-        self.bars.update(self.task, advance=1, latest=printable(text))
-        self._log(f"  {text}")
+        self._advance(self._done + 1, text)
 
     def reached(self, cell: Cell, step: int, outcome: str) -> None:
         text = f"{self.name(cell)}: step {step}, {outcome}"
-        self.bars.update(self.task, completed=step, latest=printable(text))
-        self._log(f"  {text}")
+        self._advance(step, text)
+
+    def _advance(self, done: int, text: str) -> None:
+        self._done, left = done, ""
+        if self._total and 0 < done < self._total:
+            seconds = (time.monotonic() - self._stage_began) / done * (self._total - done)
+            left = f"about {seconds:.0f} s left" if seconds < 100 else f"about {seconds / 60:.0f} min left"
+        self.bars.update(self.task, completed=done, latest=printable(text), left=left)
+        self._log(f"  {text}" + (f" ({left})" if left else ""))
 
     def note(self, text: str) -> None:
         say(self.console, text, "yellow")

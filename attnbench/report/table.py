@@ -1,14 +1,14 @@
 """The ranking as rows of text, for every view to lay out."""
 
 import re
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import geometric_mean
 
 from attnbench import numbers
 from attnbench.report.labels import group_title, settings_by_key, show, varying_by_part, varying_keys
-from attnbench.results.ranking import partition, ranked_speeds
-from attnbench.results.record import Cell, Comparison, Results
+from attnbench.results.ranking import partition, standings_of
+from attnbench.results.record import Cell, Comparison, Compile, Results
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,15 @@ class Grid:
     title: str
     headings: list[str]
     rows: list[list[str]]  # a short row's last entry runs on to the end
+
+    def without(self, headings: Container[str]) -> "Grid":
+        kept = [place for place, heading in enumerate(self.headings) if heading not in headings]
+        return Grid(
+            self.title, [self.headings[n] for n in kept], [[x[n] for n in kept if n < len(x)] for x in self.rows]
+        )
+
+    def without_blank_columns(self) -> "Grid":
+        return self.without([name for n, name in enumerate(self.headings) if not any(row[n] for row in self.rows)])
 
 
 @dataclass(frozen=True)
@@ -51,25 +60,21 @@ class Table:
 
 def tables(results: Results) -> list[Table]:
     varying = varying_by_part(results.cells)
-    found = []
+    found, standings = [], standings_of(results)
     for group, cells in partition(results.cells, lambda cell: cell.group).items():
         configs = [cell.config for cell in cells]
         keys = varying_keys(configs)
         extra = [key for key in keys if key not in ("attention", "compile.mode")]
-        ranked = sorted(cells, key=lambda cell: -geometric_mean(ranked_speeds(cell)) if cell.metrics else 0)
+        ranked = [standings[group].best, *(cell for cell, _ in standings[group].others)] if group in standings else []
+        ranked += [cell for cell in cells if cell.status != "ok"]
         if "data.batch_size" not in keys and any(cell.batch_size for cell in cells):
             extra.append("data.batch_size")
         figures = [_figures(cell) for cell in ranked]
         headings = ["it/s", "vs baseline", "tok/s", "MFU", "memory"]
         if configs[0].op:
             headings = ["ms", "vs baseline", "TFLOP/s", "memory", "GPU ms", "launch ms"]
-        headings += ["scaling", "compiling"]
-        unused = {name for name in ("GPU ms", "launch ms", "scaling") if not any(name in own for own in figures)}
-        if configs[0].script:
-            unused |= {"MFU", "GPU ms", "launch ms"}
-        if not any(cell.compile for cell in cells):
-            unused.add("compiling")
-        headings = [name for name in headings if name not in unused]
+        headings += ["watts", "J/token", "scaling", "compiling"]
+        headings = [name for name in headings if name == headings[0] or any(own.get(name) for own in figures)]
         rows = [
             Row(cell, _labels(cell, extra), [own.get(heading, "") for heading in headings] if own else [])
             for cell, own in zip(ranked, figures, strict=True)
@@ -123,15 +128,23 @@ def _figures(cell: Cell) -> dict[str, str]:
         "MFU": "" if mfu is None else f"{mfu:.0%}" if mfu >= 0.1 else f"{mfu:.1%}",
         "memory": numbers.size(metrics.peak_memory_bytes) if metrics.peak_memory_bytes else "",
     }
+    if metrics.watts:
+        figures["watts"] = f"{metrics.watts:.0f}"
+    if (joules := metrics.joules_per_token) and not cell.config.op:
+        figures["J/token"] = f"{numbers.significant(1000 * joules)}m" if joules < 1 else numbers.significant(joules)
     if metrics.scaling_efficiency:
         figures["scaling"] = f"{metrics.scaling_efficiency:.0%}"
     if (profile := cell.profile) and profile.launches and profile.launch_ms:
         figures["GPU ms"] = numbers.significant(profile.total_ms)
         figures["launch ms"] = numbers.significant(profile.launch_ms, 2)
     if record := cell.compile:
-        figures["compiling"] = f"{record.seconds:.0f} s, {numbers.counted(record.graph_breaks, 'break')}"
+        figures["compiling"] = f"{cold_seconds(record)}, {numbers.counted(record.graph_breaks, 'break')}"
         figures["compiling"] += f", {numbers.counted(record.recompiles, 'recompile')}" if record.recompiles else ""
     return figures
+
+
+def cold_seconds(record: Compile) -> str:
+    return f"{record.seconds:.0f} s" + (" (cached)" if record.cached else "")
 
 
 def _with_interval(value: float, interval: tuple[float, float] | None) -> str:
@@ -150,10 +163,21 @@ def versus(comparison: Comparison) -> str:
         "faster": f"{ratio:.2f}× faster",
         "slower": f"{1 / ratio:.2f}× slower",
         "tied": "tied",
-        "undecided": f"undecided ({interval[0]:.2f}× to {min(interval[1], 999):.2f}×)" if interval else "undecided",
+        "undecided": _what_is_known(interval) if interval else f"{ratio:.2f}× so far",
         None: f"{ratio:.2f}×",
     }[comparison.verdict]
     return text + (", different function" if comparison.different_function else "")
+
+
+def _what_is_known(interval: tuple[float, float]) -> str:
+    """For an interval that is neither within the tie's bounds, nor beyond them."""
+    low, high = (100 * (min(end, 11) - 1) for end in interval)
+    places = 1 if high - low < 5 else 0
+    if low > 0:
+        return f"{low:.{places}f} to {high:.{places}f}% faster"
+    if high < 0:
+        return f"{-high:.{places}f} to {-low:.{places}f}% slower"
+    return f"unclear, {low:+.{places}f} to {high:+.{places}f}%"
 
 
 def speed_or_status(cell: Cell) -> str:

@@ -1,12 +1,14 @@
 """What a run ends with in the terminal."""
 
+import re
 import textwrap
 from collections.abc import Sequence
 
+import rich.table
 from rich.console import Console
 from rich.text import Text
 
-from attnbench.report.advice import next_steps, recommendations, run_notes
+from attnbench.report.advice import TO_TRAIN, answers, run_notes
 from attnbench.report.commands import training_grid
 from attnbench.report.explanations import (
     chief_findings,
@@ -15,10 +17,16 @@ from attnbench.report.explanations import (
     profile_grids,
 )
 from attnbench.report.labels import printable
-from attnbench.report.table import Grid, Table, tables
+from attnbench.report.sheets import sheets
+from attnbench.report.table import Grid, Table
+from attnbench.results.ranking import partition
 from attnbench.results.record import Results
 
 _GAP = "  "
+_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|[^\s'"])+""")  # of a command, as shlex quotes it
+# The report has them all.
+_SPARE_IN_A_RANKING = ("compiling", "watts", "launch ms", "J/token", "MFU", "GPU ms", "tok/s", "TFLOP/s")
+_SPARE_IN_A_PROFILE = ("model gain", "loader", "optimizer", "attn gain", "forward", "backward")
 _CELLS_WITH_PROFILES = 24  # beyond this, they are left to the report
 
 
@@ -33,57 +41,85 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     return [_GAP.join([*map(str.ljust, row[:-1], widths), row[-1]]).rstrip() for row in rows]
 
 
-def print_grid(console: Console, grid: Grid) -> None:
-    heading, *lines = aligned([grid.headings, *grid.rows])
-    say(console, grid.title, "bold")
-    say(console, heading, "underline")
+def paragraph(console: Console, text: str, style: str = "", indent: str = "") -> None:
+    """Print prose within the terminal's width. Paths and names stay whole."""
+    lines = textwrap.wrap(
+        printable(text), console.width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
+    for line in lines:
+        say(console, line, style)
+
+
+def print_command(console: Console, command: str) -> None:
+    """Break it between words as a shell allows, so that it can still be copied."""
+    lines = [" "]
+    for word in _WORD.findall(command):
+        if len(lines[-1]) + len(word) + 3 > console.width and lines[-1].strip():
+            lines[-1] += " \\"
+            lines.append("   ")
+        lines[-1] += f" {word}"
     for line in lines:
         say(console, line)
 
 
-def print_results(console: Console, results: Results) -> None:
-    ranked = tables(results)
-    advice, commands = recommendations(results, ranked), next_steps(results)
-    brief = len(results.cells) > _CELLS_WITH_PROFILES
-    for grid in (*(grid for table in ranked if not brief for grid in profile_grids(table)), compile_matrix(results)):
-        if grid:
-            say(console, "")
-            print_grid(console, grid)
+def print_grid(console: Console, grid: Grid, spare: Sequence[str] = ()) -> None:
+    """To fit the terminal, the `spare` columns go in their order, and then the widest entries wrap."""
+    grid = Grid(grid.title, grid.headings, [list(map(printable, row)) for row in grid.rows])
+    for heading in spare:
+        if max(map(len, aligned([grid.headings, *grid.rows]))) > console.width:
+            grid = grid.without([heading])
+    table = rich.table.Table(box=None, pad_edge=False, header_style="underline")
+    for heading in grid.headings:
+        table.add_column(Text(printable(heading)), overflow="fold")
+    for row in grid.rows:
+        table.add_row(*map(Text, row))
+    paragraph(console, grid.title, "bold")
+    for segments in console.render_lines(table, pad=False):
+        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        console.print(line, soft_wrap=True)
+
+
+def print_results(console: Console, results: Results, files: Sequence[str] = ()) -> None:
+    """The details come first, so that the answer is what stays on the screen. `files` say where things were written."""
+    shown, brief = sheets(results), len(results.cells) > _CELLS_WITH_PROFILES
+    details = [grid for sheet in shown if not brief for grid in profile_grids(sheet.table)]
+    for grid in filter(None, [*details, compile_matrix(results)]):
+        say(console, "")
+        print_grid(console, grid, _SPARE_IN_A_PROFILE)
     if found := chief_findings(results):
         say(console, "")
         say(console, "Findings", "bold")
     for line in found:
-        say(console, f"- {line}")
-    for table in ranked:
+        paragraph(console, f"- {line}", indent="  ")
+    say(console, "")
+    for note in run_notes(results):
+        paragraph(console, note, "dim", "  ")
+    for line in files:
+        say(console, line)
+    for sheet in shown:
         say(console, "")
-        _print_table(console, table)
+        _print_ranking(console, sheet.table)
+    if training := training_grid(results):
         say(console, "")
-        say(console, advice[table.group], "bold green")
-        for purpose, code in commands[table.group]:
-            say(console, f"{purpose}: {code}")
-    if grid := training_grid(results):
-        say(console, "")
-        print_grid(console, grid)
+        print_grid(console, training)
     say(console, "")
     for sentence in crossover_sentences(results):
-        say(console, sentence, "bold")
-    for note in run_notes(results):
-        say(console, note, "dim")
+        paragraph(console, sentence, "bold", "  ")
+    for answer in answers(results, shown):
+        paragraph(console, answer.text, "bold green", "  ")
+        for purpose, code in answer.steps:
+            say(console, f"{purpose}:")
+            if purpose == TO_TRAIN:
+                print_command(console, code)
+            else:
+                paragraph(console, f"  {code}", indent="      ")
 
 
-def _print_table(console: Console, table: Table) -> None:
-    say(console, table.title, "bold")
-    heading, *lines = aligned(
-        [
-            table.label_headings + table.figure_headings,
-            *(row.labels + (row.figures or [row.failure]) for row in table.rows),
-        ]
-    )
-    say(console, heading, "underline")
-    indent = " " * heading.index(_GAP + table.figure_headings[0]) + _GAP
-    for row, line in zip(table.rows, lines, strict=True):
-        wraps = not row.figures and console.is_terminal
-        for part in (
-            textwrap.wrap(line, max(console.width, len(heading)), subsequent_indent=indent) if wraps else [line]
-        ):
-            say(console, part, "" if row.figures else "red" if row.cell.status == "wrong" else "yellow")
+def _print_ranking(console: Console, table: Table) -> None:
+    rows = [row.labels + (row.figures or [row.cell.status]) for row in table.rows]
+    print_grid(console, Grid(table.title, table.label_headings + table.figure_headings, rows), _SPARE_IN_A_RANKING)
+    failed = partition((row for row in table.rows if not row.figures), lambda row: row.failure)
+    for failure, (first, *rest) in failed.items():
+        who = ", ".join(filter(None, first.labels)) + (f" and {len(rest)} more" if rest else "")
+        paragraph(console, f"- {who}: {failure}", "red" if first.cell.status == "wrong" else "yellow", "  ")

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import combinations, pairwise
 
 from attnbench.config.schema import CellConfig
-from attnbench.results.ranking import partition, ranked_speeds, standings
+from attnbench.results.ranking import Judge, partition, standings_of
 from attnbench.results.record import Cell, Results
-from attnbench.results.statistics import TIE, judge
+from attnbench.results.statistics import TIE
 
 Series = dict[int, Cell]  # one row of the sweep, by length
 
@@ -43,19 +43,20 @@ def crossovers(results: Results) -> list[Crossover]:
     series = _series(measured)
     row_of = {cell.id: number for number, row in enumerate(series) for cell in row.values()}
     pairs = {(row_of[c.id], row_of[c.baseline]) for c in measured if c.id in row_of and c.baseline in row_of}
-    best = [standing.best for standing in standings(measured, results.measure.trials).values()]
+    best = [standing.best for standing in standings_of(results).values()]
     leaders = {row_of[cell.id] for cell in best if cell.id in row_of}
     by_groups = partition([series[n][min(series[n])] for n in sorted(leaders)], lambda cell: cell.group)
     pairs |= {(row_of[a.id], row_of[b.id]) for rivals in by_groups.values() for a, b in combinations(rivals, 2)}
     pairs = {(min(pair), max(pair)) for pair in pairs if pair[0] != pair[1]}
     count = sum(len(series[a].keys() & series[b].keys()) for a, b in pairs)
-    return [x for a, b in sorted(pairs) for x in _crossings(series[a], series[b], results.measure.trials, count)]
+    judge = Judge(measured, results.measure.trials, results.method)
+    return [x for a, b in sorted(pairs) for x in _crossings(series[a], series[b], judge, count)]
 
 
-def _crossings(ours: Series, theirs: Series, trials: int, comparisons: int) -> list[Crossover]:
+def _crossings(ours: Series, theirs: Series, judge: Judge, comparisons: int) -> list[Crossover]:
     lengths, decided = sorted(ours.keys() & theirs.keys()), []
     for length in lengths:
-        estimate = judge(ranked_speeds(ours[length]), ranked_speeds(theirs[length]), trials, comparisons)
+        estimate = judge(ours[length], theirs[length], comparisons)
         lead = math.log(estimate.ratio)
         if estimate.verdict in ("faster", "slower") or (estimate.verdict is None and abs(lead) > TIE):
             decided.append((length, lead))

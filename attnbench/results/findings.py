@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterator
 from statistics import median
 
+from attnbench.attention.catalog import AS_IS
 from attnbench.numbers import counted, significant
+from attnbench.results.gaps import gaps_to_the_leaders
 from attnbench.results.ranking import partition
 from attnbench.results.record import Cell, CodeEvent, Finding, FindingKind, Results
 
@@ -15,12 +17,18 @@ _REAL_TOKENS = 0.8
 _SMALL_SHARE = 0.25
 _STALL = 2.0  # times the median step
 _STALLED = 0.05  # of the window
+_PLANNING = 0.1  # of the step
+_VISIBLE = 0.4  # of the pairs; a causal mask shows half
+_WITHOUT_A_CORE = 0.05  # of the window
+_NAMED = 3  # backends in a piece of advice
 
 
 def add_findings(results: Results) -> None:
-    twins = _same_kernels(results.cells)
+    twins, gaps = _same_kernels(results.cells), gaps_to_the_leaders(results)
     for cell in results.cells:
         cell.findings = [Finding(kind=kind, message=text) for kind, find in _FINDERS.items() for text in find(cell)]
+        if gap := gaps.get(cell.id):
+            cell.findings.append(Finding(kind="gap", message=gap))
         if twin := twins.get(cell.id):
             text = f"it runs the same {cell.kernel_family} kernels as {twin}, so any difference is the wrapper's"
             cell.findings.append(Finding(kind="same_kernel", message=text))
@@ -44,6 +52,69 @@ def _gpu_waits(cell: Cell) -> bool:
     assert cell.profile
     tight = (cell.profile.launch_ms or 0) > _NO_HEADROOM * cell.profile.total_ms
     return busy < (_SURELY_BUSY if tight else _BUSY)
+
+
+def _try(backends: list[str]) -> str:
+    return f"Try attention={','.join(backends[:_NAMED])}"
+
+
+def _attention_matters(cell: Cell) -> bool:
+    share = cell.profile.attention_share if cell.profile else None
+    return bool(cell.metrics) and (share is None or share >= _SMALL_SHARE)
+
+
+def _planning_share(cell: Cell) -> float:
+    """The host's part counts where a GPU waits for it. The plan's kernels run in the phase `data`."""
+    host = sum(trial.planning_seconds for trial in cell.trials) / sum(trial.seconds for trial in cell.trials)
+    if _gpu_busy(cell) is None or not (cell.profile and cell.metrics and host):
+        return host
+    return max(host if _gpu_waits(cell) else 0.0, cell.profile.phases_ms.get("data", 0.0) / cell.metrics.step_ms)
+
+
+def _planning(cell: Cell) -> Iterator[str]:
+    if cell.metrics and (share := _planning_share(cell)) > _PLANNING:
+        yield (
+            f"planning attention for each batch takes {significant(share * cell.metrics.step_ms)} ms, {share:.0%} of "
+            "the step. More layers would share that cost, and a backend that takes `cu_seqlens` has almost none"
+        )
+
+
+def _mask_cost(cell: Cell) -> Iterator[str]:
+    causes = cell.causes
+    if causes and causes.visible_share is not None and causes.visible_share < _VISIBLE and _attention_matters(cell):
+        advice = "Use a backend that skips them" if cell.config.attention == AS_IS else "No backend here skips them"
+        if causes.without_mask:
+            advice = f"{_try(causes.without_mask)}, which skip them"
+        elif cell.config.data.batching == "packed":
+            advice += ", so use shorter rows"
+        hidden = min(0.99, 1 - causes.visible_share)
+        yield f"a dense mask hides {hidden:.0%} of the pairs, and the kernel computes them all. {advice}"
+
+
+def _slow_path(cell: Cell) -> Iterator[str]:
+    if cell.causes and cell.causes.slow_paths and _attention_matters(cell):
+        advice = f"Change that, or {_try(cell.causes.fused).lower()}" if cell.causes.fused else "Change that if you can"
+        yield f"{'; '.join(cell.causes.slow_paths)}. {advice}"
+
+
+def _unsettled(cell: Cell) -> Iterator[str]:
+    unsettled = sum(not trial.steady for trial in cell.trials)
+    if cell.metrics and 2 * unsettled > len(cell.trials):
+        yield (
+            f"in {unsettled} of {counted(len(cell.trials), 'trial')} the step time was still changing when the warm-up "
+            "ended. Raise measure.seconds"
+        )
+
+
+def _busy_host(cell: Cell) -> Iterator[str]:
+    if not cell.metrics:
+        return
+    share = sum(trial.waiting_seconds for trial in cell.trials) / sum(trial.seconds for trial in cell.trials)
+    if share > _WITHOUT_A_CORE:
+        yield (
+            f"the training thread waited for a free core {share:.0%} of the time. "
+            "Stop other work on this machine, or use fewer threads and loader workers"
+        )
 
 
 def _fragile(cell: Cell) -> Iterator[str]:
@@ -85,7 +156,8 @@ def _noisy(cell: Cell) -> Iterator[str]:
 
 def _fallback(cell: Cell) -> Iterator[str]:
     if cell.profile and cell.profile.fallback:
-        yield f"{cell.profile.fallback}. {cell.profile.fallback_hint or 'This row times what ran'}"
+        advice = _try(cell.causes.fused) if cell.causes and cell.causes.fused else "This row times what ran"
+        yield f"{cell.profile.fallback}. {cell.profile.fallback_hint or advice}"
     if (record := cell.compile) and record.back_to_eager:
         yield f"this row is compiled in name only: {record.back_to_eager}. Remove what it breaks or recompiles on"
     if record and record.cuda_graphs is False:
@@ -107,6 +179,12 @@ def _graph_break(cell: Cell) -> Iterator[str]:
 
 
 def _recompile(cell: Cell) -> Iterator[str]:
+    limit = next((trial.recompile_limit for trial in cell.trials if trial.recompile_limit), None)
+    if limit and not (cell.compile and cell.compile.back_to_eager):
+        yield (
+            f"the function at {limit.where} met the limit of {limit.count} recompiles ({limit.reason}), and now runs "
+            "uncompiled. Compile it with dynamic=True, or raise torch._dynamo.config.recompile_limit"
+        )
     if cell.compile and cell.compile.failed_guards:
         count = counted(cell.compile.recompiles, "recompile")
         dynamic = "torch.compile(dynamic=True)" if cell.config.script else "compile.dynamic: true"
@@ -130,7 +208,7 @@ def _input_bound(cell: Cell) -> Iterator[str]:
 
 
 def _launch_bound(cell: Cell) -> Iterator[str]:
-    if _gpu_waits(cell) and cell.profile and _data_share(cell) <= _DATA:
+    if _gpu_waits(cell) and cell.profile and _data_share(cell) <= _DATA and _planning_share(cell) <= _PLANNING:
         graphs = 'torch.compile(mode="reduce-overhead")' if cell.config.script else "compile: reduce-overhead"
         has_graphs = cell.config.compile.cuda_graphs or (cell.compile and cell.compile.cuda_graphs)
         remedy = "Use a larger batch" + ("" if has_graphs else f", or {graphs}")
@@ -207,15 +285,21 @@ _FINDERS: dict[FindingKind, Callable[[Cell], Iterator[str]]] = {
     "left_out": _left_out,
     "not_swapped": _not_swapped,
     "noisy": _noisy,
+    "busy_host": _busy_host,
     "fallback": _fallback,
+    "mask_cost": _mask_cost,
+    "slow_path": _slow_path,
+    "planning": _planning,
     "input_bound": _input_bound,
     "graph_break": _graph_break,
     "recompile": _recompile,
     "host_sync": _host_sync,
     "launch_bound": _launch_bound,
     "stall": _stall,
+    "unsettled": _unsettled,
     "padding_waste": _padding_waste,
     "attention_share": _attention_share,
     "layout_copy": _layout_copy,
 }
 KINDS_BY_WEIGHT = [*_FINDERS, "same_kernel"]
+KINDS_BY_WEIGHT.insert(KINDS_BY_WEIGHT.index("host_sync"), "gap")

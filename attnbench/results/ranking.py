@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import TypeVar
 
-from attnbench.results.record import Cell, Comparison, Verdict
-from attnbench.results.statistics import ALPHA, judge, mean_interval, next_look
+from attnbench.results.record import Cell, Comparison, Method, Results, StoredStanding, Verdict
+from attnbench.results.statistics import ALPHA, Estimate, SharedRounds, judge_by_welch, mean_interval, next_look
 
 AnyCell = TypeVar("AnyCell")  # planned, or with results
 
@@ -28,7 +28,34 @@ def partition(cells: Iterable[AnyCell], key: Callable[[AnyCell], str]) -> dict[s
     return parts
 
 
-def against_baselines(cells: list[Cell], max_trials: int) -> dict[str, Comparison]:
+class Judge:
+    """Compares the measured cells of a run, or of merged shards."""
+
+    def __init__(self, cells: list[Cell], max_trials: int, method: Method) -> None:
+        self.max_trials, self.method = max_trials, method
+        self.groups = partition((cell for cell in cells if cell.status == "ok"), lambda cell: cell.group)
+        self._rounds: dict[frozenset[str], SharedRounds] = {}
+
+    def __call__(self, ours: Cell, theirs: Cell, comparisons: int) -> Estimate:
+        if self.method == "welch":
+            return judge_by_welch(ranked_speeds(ours), ranked_speeds(theirs), self.max_trials, comparisons)
+        return self._rounds_of(ours.group, theirs.group).judge(ours.id, theirs.id, comparisons)
+
+    def level(self, cell: Cell) -> float:
+        """What the cells of a group are ordered by."""
+        if self.method == "welch":
+            return geometric_mean(ranked_speeds(cell))
+        return self._rounds_of(cell.group).level(cell.id)
+
+    def _rounds_of(self, *groups: str) -> SharedRounds:
+        if (key := frozenset(groups)) not in self._rounds:
+            timed = {cell.id: ranked_speeds(cell) for group in sorted(key) for cell in self.groups[group]}
+            self._rounds[key] = SharedRounds(timed, self.max_trials)
+        return self._rounds[key]
+
+
+def against_baselines(cells: list[Cell], max_trials: int, method: Method = "rounds") -> dict[str, Comparison]:
+    judge = Judge(cells, max_trials, method)
     measured = {cell.id: cell for cell in cells if cell.status == "ok"}
     references: dict[str, Cell] = {}
     for named, family in partition(measured.values(), lambda cell: cell.baseline).items():
@@ -37,7 +64,7 @@ def against_baselines(cells: list[Cell], max_trials: int) -> dict[str, Compariso
     comparisons = {}
     for own, reference in references.items():
         cell = measured[own]
-        estimate = judge(speeds(cell), speeds(reference), max_trials, count)
+        estimate = judge(cell, reference, count)
         comparisons[own] = Comparison(
             ratio=estimate.ratio,
             ci=None if cell is reference else estimate.ci,
@@ -68,21 +95,42 @@ class Standing:
         return next(sound, self.best) if self.best.is_fragile else self.best
 
 
-def standings(cells: list[Cell], max_trials: int) -> dict[str, Standing]:
-    groups = partition((cell for cell in cells if cell.status == "ok"), lambda cell: cell.group)
-    count = max(1, sum(len(group) - 1 for group in groups.values()))
-    return {name: _standing(group, max_trials, count) for name, group in groups.items()}
+def standings(cells: list[Cell], max_trials: int, method: Method = "rounds") -> dict[str, Standing]:
+    judge = Judge(cells, max_trials, method)
+    count = max(1, sum(len(group) - 1 for group in judge.groups.values()))
+    return {name: _standing(group, judge, count) for name, group in judge.groups.items()}
 
 
-def _standing(group: list[Cell], max_trials: int, comparisons: int) -> Standing:
-    best, *rest = sorted(group, key=lambda cell: -geometric_mean(ranked_speeds(cell)))
+def store_standings(results: Results) -> None:
+    results.standings = {
+        group: StoredStanding(
+            best=standing.best.id,
+            recommended=standing.recommended.id,
+            others={cell.id: verdict for cell, verdict in standing.others},
+        )
+        for group, standing in standings(results.cells, results.measure.trials, results.method).items()
+    }
+
+
+def standings_of(results: Results) -> dict[str, Standing]:
+    """As they were stored. Schema 1 stored none, and gets those of its own method."""
+    if results.standings is None:
+        return standings(results.cells, results.measure.trials, results.method)
+    cells = {cell.id: cell for cell in results.cells}
+    return {
+        group: Standing(cells[stored.best], [(cells[own], verdict) for own, verdict in stored.others.items()])
+        for group, stored in results.standings.items()
+    }
+
+
+def _standing(group: list[Cell], judge: Judge, comparisons: int) -> Standing:
+    best, *rest = sorted(group, key=lambda cell: -judge.level(cell))
     # If the best one's trials scatter, nothing is shown to be slower than it. A steady runner-up can still show that.
     surest = max((best, *rest), key=lambda cell: _lowest_plausible_speed(cell, comparisons))
     leaders = [best] if surest is best else [best, surest]
 
     def verdict(cell: Cell) -> Verdict | None:
-        ours = ranked_speeds(cell)
-        verdicts = [judge(ours, ranked_speeds(leader), max_trials, comparisons).verdict for leader in leaders]
+        verdicts = [judge(cell, leader, comparisons).verdict for leader in leaders]
         return "slower" if "slower" in verdicts else verdicts[0]
 
     return Standing(best, [(cell, verdict(cell)) for cell in rest])

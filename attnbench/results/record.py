@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
 
 from attnbench.config.schema import CellConfig, MeasureSettings
 
@@ -33,12 +33,20 @@ FindingKind = Literal[
     "not_swapped",
     "document_leak",
     "left_out",
+    "planning",
+    "mask_cost",
+    "slow_path",
+    "gap",
+    "unsettled",
+    "busy_host",
 ]
 # unpadded: padding was taken out for the whole model. in fp32: attention casts its inputs up.
 # mask as pattern: the model's mask tensor was recognised, and the backend got what it says.
 Remark = Literal["unpadded", "in fp32", "mask as pattern"]
 Phase = Literal["data", "forward", "backward", "optimizer"]
 Kind = Literal["run", "fit"]
+# How verdicts are drawn: `SharedRounds`, or the unpaired test of schema 1.
+Method = Literal["rounds", "welch"]
 Interval = tuple[float, float]
 
 
@@ -78,6 +86,20 @@ class Memory(Record):
         return max(0, self.peak_bytes - self.weights_bytes - self.gradients_bytes - self.optimizer_bytes)
 
 
+class CodeEvent(Record):
+    where: str  # file:line
+    reason: str
+    count: int = 1
+
+
+class Power(Record):
+    """The cards during a window."""
+
+    watts: float | None  # all of the cell's together
+    sm_mhz: float | None
+    limited_by: list[str]  # what held the clock down
+
+
 class Trial(Record):
     """The raw samples of one process."""
 
@@ -96,6 +118,11 @@ class Trial(Record):
     compile_seconds: float = 0.0  # with a warm cache
     compiles_in_window: int = 0
     noise: str | None = None
+    began: float | None = None  # the window, in seconds since 1970
+    planning_seconds: float = 0.0  # the host's, for attention's plans
+    waiting_seconds: float = 0.0  # the training thread's, for a free core
+    recompile_limit: CodeEvent | None = None  # a function that Dynamo stopped compiling
+    power: Power | None = None
 
     @property
     def it_per_s(self) -> float:
@@ -120,12 +147,6 @@ class Check(Record):
     document_leak: str | None = None
 
 
-class CodeEvent(Record):
-    where: str  # file:line
-    reason: str
-    count: int = 1
-
-
 class Copy(Record):
     """The copies of q, k or v that one line makes in a forward pass."""
 
@@ -136,6 +157,7 @@ class Copy(Record):
 
 class Compile(Record):
     seconds: float  # with a cold cache
+    cached: bool = False  # this run took the code, and those seconds, from an earlier one
     warm_seconds: float | None = None
     graph_breaks: int
     recompiles: int
@@ -199,6 +221,10 @@ class Metrics(Record):
     tflops: float | None
     mfu: float | None
     scaling_efficiency: float | None = None  # against as many times the same cell on one device
+    watts: float | None = None
+    joules_per_token: float | None = None
+    sm_mhz: float | None = None
+    limited_by: list[str] = []
 
     @property
     def speed(self) -> float:
@@ -213,6 +239,23 @@ class Comparison(Record):
     stand_in: bool = False  # the cell that the config names is not ok
     different_function: bool = False
     attention_ratio: float | None = None  # the same for attention alone, from the two profiles
+
+
+class StoredStanding(Record):
+    """One group's ranking, by the cells' ids."""
+
+    best: str
+    recommended: str
+    others: dict[str, Verdict | None]  # against the leaders, the fastest first
+
+
+class Causes(Record):
+    """What a cell's calls say about its speed, before any is timed."""
+
+    slow_paths: list[str] = []
+    visible_share: float | None = None  # of the pairs, where the backend computes all and a dense mask hides the rest
+    fused: list[str] = []  # other backends with fused kernels that can take the calls here
+    without_mask: list[str] = []  # those of them that skip what the mask hides
 
 
 class Finding(Record):
@@ -273,6 +316,7 @@ class Cell(Record):
     left_out: str | None = None  # a part of the model that is not measured
     rivals: dict[str, list[str]] = {}  # backends that often win and could run this here, with their kernel families
     call_to_write: str | None = None  # for a script: this backend's call, in its library's terms
+    causes: Causes | None = None
     findings: list[Finding] = []
     fit: Fit | None = None
 
@@ -330,7 +374,17 @@ class Results(Record):
     folder: str | None = None  # of a script's run, as it was named, for the command that trains with the winner
     files_made: list[str] = []  # by a script while it was ranked
     left_out: dict[str, str] = {}  # backends that a script would have got by default, each with why it has no row
+    method: Method = "welch"
+    standings: dict[str, StoredStanding] | None = None  # by group
+    timeline: dict[str, float] = {}  # the seconds of each stage
     cells: list[Cell]
+
+    @model_validator(mode="after")
+    def _ranks_its_own_cells(self) -> Self:
+        ranked = {own for standing in (self.standings or {}).values() for own in (standing.best, *standing.others)}
+        if strangers := ranked - {cell.id for cell in self.cells}:
+            raise ValueError(f"its standings name {strangers.pop()}, which is none of its cells")
+        return self
 
 
 def peak_key(config: CellConfig) -> str:

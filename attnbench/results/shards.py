@@ -9,8 +9,8 @@ from attnbench.config.expand import PlannedCell
 from attnbench.errors import InputError
 from attnbench.numbers import counted
 from attnbench.results.compare import differences
-from attnbench.results.ranking import partition, speeds
-from attnbench.results.record import Cell, Results, Shard
+from attnbench.results.ranking import partition, speeds, store_standings
+from attnbench.results.record import Cell, Method, Results, Shard
 
 
 def parse_shard(text: str) -> Shard:
@@ -52,10 +52,11 @@ def _as_one(parts: list[Results]) -> Results:
         for cell in shard.cells:
             if cell.id not in cells or (cell.status == "ok" and cells[cell.id].status != "ok"):
                 cells[cell.id] = cell
-    _level(shards, cells)
     whole = shards[0]
+    _level(shards, cells, whole.method)
     assert whole.shard
     whole.cells = list(cells.values())
+    store_standings(whole)
     whole.peaks = {key: peak for shard in shards for key, peak in shard.peaks.items()}
     whole.shard = Shard(index=indices[0], count=whole.shard.count, merged=indices)
     if whole.invocation and len(indices) > 1:
@@ -63,19 +64,21 @@ def _as_one(parts: list[Results]) -> Results:
     return whole
 
 
-def _level(shards: list[Results], kept: dict[str, Cell]) -> None:
+def _level(shards: list[Results], kept: dict[str, Cell], method: Method) -> None:
     """Cards differ, so cells that share a baseline across shards are ranked by their ratios to it."""
     for baseline_id in {cell.baseline for cell in kept.values()}:
         timed = [(s, c) for s in shards for c in s.cells if c.id == baseline_id and c.status == "ok"]
         if len(timed) < 2:
             continue
-        pace = geometric_mean(speeds(kept[baseline_id]))
+        pace = speeds(kept[baseline_id])
+        if method == "welch":  # which knows no rounds
+            pace = [geometric_mean(pace)]
         for shard, baseline in timed:
             for cell in shard.cells:
                 if cell.baseline == baseline_id and cell.id != baseline_id and cell.status == "ok":
                     # Round by round, so that the baseline's scatter counts too.
-                    rounds = zip(speeds(cell), cycle(speeds(baseline)))
-                    cell.levelled_speeds = [pace * own / theirs for own, theirs in rounds]
+                    rounds = zip(speeds(cell), cycle(speeds(baseline)), cycle(pace))
+                    cell.levelled_speeds = [shown * own / theirs for own, theirs, shown in rounds]
 
 
 def _same_run(a: Results, b: Results) -> bool:

@@ -1,14 +1,16 @@
 """Intervals and verdicts. Pure functions of one sample a trial, taken on the logarithm."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
-from typing import Literal
+from statistics import fmean, median
+from statistics import variance as sample_variance
+from typing import Literal, NamedTuple
 
 TIE = 0.02
 ALPHA = 0.05
 _SHARE_OF_THE_FIRST_LOOK = 0.2
+_UNLIKE = 0.05  # a scatter that is less likely than this, beside the others', is a cell's own
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,10 @@ def welch(ours: Sequence[float], theirs: Sequence[float], alpha: float, widen: f
     variance = our_variance + their_variance
     spread = our_variance**2 / (len(ours) - 1) + their_variance**2 / (len(theirs) - 1)
     half = math.hypot(t_quantile(alpha, variance**2 / spread) * math.sqrt(variance) if spread else 0.0, widen)
+    return _estimate(difference, half)
+
+
+def _estimate(difference: float, half: float) -> Estimate:
     ratio, interval, band = math.exp(difference), _around(difference, half), math.log1p(TIE)
     if abs(difference) + half <= band:
         return Estimate(ratio, interval, "tied")
@@ -73,8 +79,8 @@ def _around(centre: float, half: float) -> tuple[float, float]:
     return math.exp(centre - half), math.exp(centre + half)
 
 
-def judge(ours: Sequence[float], theirs: Sequence[float], max_trials: int, comparisons: int) -> Estimate:
-    """The verdict of the first look that reached one. Later trials, taken for other cells' sake, cannot undo it."""
+def judge_by_welch(ours: Sequence[float], theirs: Sequence[float], max_trials: int, comparisons: int) -> Estimate:
+    """The method of results that name no other: the verdict of the first look that reached one."""
     available = min(len(ours), len(theirs))
     latest = None
     for count, alpha in looks(max_trials).items():
@@ -88,3 +94,89 @@ def judge(ours: Sequence[float], theirs: Sequence[float], max_trials: int, compa
     # The ratio is of all trials, as the speeds beside it are.
     assert latest.ci
     return Estimate(ratio, (min(ratio, latest.ci[0]), max(ratio, latest.ci[1])), latest.verdict)
+
+
+class Scatter(NamedTuple):
+    variance: float
+    freedom: int
+
+    def exceeds(self, other: "Scatter", level: float) -> bool:
+        """An F test."""
+        from scipy.special import fdtrc
+
+        if not (self.freedom and other.freedom):
+            return False
+        return bool(fdtrc(self.freedom, other.freedom, self.variance / max(other.variance, 1e-18)) < level)
+
+
+class SharedRounds:
+    """Cells that were timed in the same rounds. A log speed is the cell's level, the round's effect, and scatter.
+
+    Cells that scatter alike lend each other their variance. Any other pair has only its own differences to go by.
+    """
+
+    def __init__(self, speeds: Mapping[str, Sequence[float]], max_trials: int) -> None:
+        self.logs = {cell: [math.log(speed) for speed in own] for cell, own in speeds.items()}
+        self.max_trials = max_trials
+        self._pools: dict[int, tuple[Scatter, set[str]]] = {}
+        self._effects = [0.0]
+        for number in range(1, max(map(len, self.logs.values()))):
+            moves = [own[number] - fmean(own[:number]) for own in self.logs.values() if len(own) > number]
+            self._effects.append(fmean(self._effects) + median(moves))
+
+    def level(self, cell: str) -> float:
+        """Its mean log speed, less the effects of the rounds that it had."""
+        return fmean(self.logs[cell]) - fmean(self._effects[: len(self.logs[cell])])
+
+    def judge(self, ours: str, theirs: str, comparisons: int) -> Estimate:
+        """The ratio, its interval and the verdict all come from the rounds that both cells had."""
+        differences = [a - b for a, b in zip(self.logs[ours], self.logs[theirs], strict=False)]
+        rounds, difference = len(differences), fmean(differences)
+        reached = [alpha for count, alpha in looks(self.max_trials).items() if count <= rounds]
+        if not reached:
+            return Estimate(math.exp(difference), None, None if self.max_trials == 1 else "undecided")
+        pool, alike = self._pool(rounds)
+        own, lent = Scatter(sample_variance(differences), rounds - 1), Scatter(2 * pool.variance, pool.freedom)
+        used = own
+        # A pair that is far steadier than the rest need not carry their scatter either.
+        if {ours, theirs} <= alike and not lent.exceeds(own, _UNLIKE / 5):
+            used = Scatter(max(own.variance, lent.variance), lent.freedom)
+        half = t_quantile(reached[-1] / comparisons, used.freedom) * math.sqrt(used.variance / rounds)
+        return _estimate(difference, half)
+
+    def _pool(self, rounds: int) -> tuple[Scatter, set[str]]:
+        """The scatter that cells share in their first rounds, and the cells that may use it."""
+        if rounds not in self._pools:
+            members = {cell: _moves(own[:rounds]) for cell, own in self.logs.items()}
+            while True:
+                splits = _each_against_the_rest(members)
+                worst = max(splits, key=lambda cell: splits[cell][0].variance)
+                # Stricter than below, since dropping the widest of equal cells would shrink the pool.
+                if not Scatter.exceeds(*splits[worst], _UNLIKE / len(members)):
+                    break
+                del members[worst]
+            alike = {cell for cell, (own, rest) in splits.items() if not own.exceeds(rest, _UNLIKE)}
+            own, rest = splits[worst]
+            freedom = own.freedom + rest.freedom
+            variance = (own.variance * own.freedom + rest.variance * rest.freedom) / max(1, freedom)
+            self._pools[rounds] = Scatter(variance, freedom), alike
+        return self._pools[rounds]
+
+
+def _moves(logs: Sequence[float]) -> list[float]:
+    """Helmert's contrasts: each round against those before it. They are independent, and free of the cell's level."""
+    return [(logs[n] - fmean(logs[:n])) * math.sqrt(n / (n + 1)) for n in range(1, len(logs))]
+
+
+def _each_against_the_rest(moves: Mapping[str, Sequence[float]]) -> dict[str, tuple[Scatter, Scatter]]:
+    """Split the scatter about the rounds' effects into each cell's own, and that of the others among themselves."""
+    rounds = [[own[n] for own in moves.values() if len(own) > n] for n in range(max(map(len, moves.values())))]
+    means = [fmean(each) for each in rounds]
+    squares = sum((x - mean) ** 2 for each, mean in zip(rounds, means, strict=True) for x in each)
+    freedom, splits = sum(len(each) - 1 for each in rounds), {}
+    for cell, own in moves.items():
+        shared = [(x, mean, len(each)) for x, mean, each in zip(own, means, rounds, strict=False) if len(each) > 1]
+        ours, left = sum((x - mean) ** 2 * count / (count - 1) for x, mean, count in shared), freedom - len(shared)
+        rest = Scatter(max(0.0, squares - ours) / max(1, left), left)
+        splits[cell] = Scatter(ours / max(1, len(shared)), len(shared)), rest
+    return splits

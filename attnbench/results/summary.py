@@ -1,15 +1,16 @@
 """Derives each cell's metrics and comparison from the raw trials."""
 
-from statistics import geometric_mean, median, quantiles
+from statistics import fmean, geometric_mean, median, quantiles
+from typing import Any
 
 from attnbench.results.findings import add_findings
-from attnbench.results.ranking import against_baselines, partition, speeds
+from attnbench.results.ranking import against_baselines, partition, speeds, store_standings
 from attnbench.results.record import Cell, Metrics, Peak, Results, StepTimes, peak_key
 from attnbench.results.statistics import mean_interval
 
 
 def summarise(results: Results) -> None:
-    comparisons = against_baselines(results.cells, results.measure.trials)
+    comparisons = against_baselines(results.cells, results.measure.trials, results.method)
     threads = results.environment.device.threads
     for cell in results.cells:
         cell.metrics = (
@@ -26,6 +27,7 @@ def summarise(results: Results) -> None:
     _add_attention_ratios(results.cells)
     _add_break_even_steps(results.cells)
     _add_scaling_efficiency(results.cells)
+    store_standings(results)
     add_findings(results)
 
 
@@ -78,4 +80,15 @@ def _metrics(cell: Cell, peak: Peak | None, threads: int | None) -> Metrics:
         memory_split_bytes={part: getattr(memory, f"{part}_bytes") for part in parts} if memory else None,
         tflops=geometric_mean(flop_rates) / 1e12 if flop_rates else None,
         mfu=geometric_mean(flop_rates) / peak.flops_per_s / peak_shares if peak and flop_rates else None,
+        **_energy(cell),
     )
+
+
+def _energy(cell: Cell) -> dict[str, Any]:
+    powers = [(trial, trial.power) for trial in cell.trials if trial.power]
+    watts = [power.watts for _, power in powers if power.watts]
+    joules = [power.watts / trial.tokens_per_s for trial, power in powers if power.watts and trial.tokens_per_s]
+    clocks = [power.sm_mhz for _, power in powers if power.sm_mhz]
+    figures = {"watts": watts, "joules_per_token": joules, "sm_mhz": clocks}
+    limits = sorted({limit for _, power in powers for limit in power.limited_by})
+    return {name: fmean(values) for name, values in figures.items() if values} | {"limited_by": limits}

@@ -16,7 +16,7 @@ class _NoSizeError(Exception):
 
 
 def size_cells(run: RunState, cells: list[Cell]) -> None:
-    run.progress.stage("Finding the largest batches", len(cells))
+    run.stage("Finding the largest batches", len(cells))
     for cell in cells:
         try:
             cell.batch_size = _largest_batch(run, cell)

@@ -21,7 +21,7 @@ def choose_mixes(run: RunState, cells: list[Cell], recording: Path | None = None
     """Call this once the other cells have been checked, so that no backend is chosen that they found wrong."""
     for cell in cells:
         if not cell.mix:
-            run.progress.stage("Timing each kind of call, for best")
+            run.stage("Timing each kind of call, for best")
             _choose(run, cell, recording)
 
 

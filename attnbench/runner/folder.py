@@ -107,6 +107,7 @@ def new_results(
         measure=plan.settings.measure.model_copy(update={"trials": 1} if kind == "fit" else {}),
         scaled_down=plan.scaled_down,
         shard=shard,
+        method="rounds",
         cells=[Cell(**vars(cell)) for cell in cells],
     )
 

@@ -76,7 +76,7 @@ def setup_changes(stored: Results, fresh: Results) -> list[str]:
         changes.append(f"the number of threads was {old.device.threads} and is {new.device.threads}")
     elif (old.device, old.driver) != (new.device, new.driver):
         changes.append(f"it ran on another device or driver ({old.device.name}, {old.device.uuid or old.device.type})")
-    limits = {"timeout", "budget"}
+    limits = {"timeout", "budget", "cache"}
     # Rows that nobody named come and go with what the run finds out.
     cells = [{(c.id, c.baseline) for c in results.cells if not c.by_default} for results in (stored, fresh)]
     if (

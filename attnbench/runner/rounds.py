@@ -15,6 +15,7 @@ import psutil
 
 from attnbench.nvml import Gpus
 from attnbench.results.record import Cell, Footprint, Trial
+from attnbench.runner.power import PowerWatch
 from attnbench.runner.state import RunState, may_be_crowding
 from attnbench.workers.child import Child, Team, capacity, first_with_news, room_in_memory
 from attnbench.workers.messages import AtGate, Built, Failed, Profiled, Task, TrialJob
@@ -31,7 +32,7 @@ class Rounds:
         """Give each cell so many more trials, every round in a new order."""
         first = len(cells[0].trials) + 1
         title = f"Timing, round {first}" if rounds == 1 else f"Timing, rounds {first} to {first + rounds - 1}"
-        self.run.progress.stage(title, rounds * len(cells))
+        self.run.stage(title, rounds * len(cells))
         waiting = [cell for _ in range(rounds) for cell in random.sample(cells, len(cells))]
         while waiting and not self.run.out_of_time:
             free = (self.gpu.free_bytes() or 0) if self.gpu else psutil.virtual_memory().available // 2
@@ -79,10 +80,11 @@ class Rounds:
         )
 
     def _time_one(self, child: Child | Team, job: TrialJob) -> tuple[Trial, Profiled | Failed | None] | Failed:
-        gpu, heat = self.gpu, []
+        gpu = self.gpu
         load = gpu.foreign_load() if gpu else 0
-        child.release()
-        trial = child.receive(lambda: heat.append(gpu is not None and gpu.too_hot()))
+        with PowerWatch(gpu.all[: job.config.devices] if gpu else []) as power:
+            child.release()
+            trial = child.receive()
         # Without a profile, all that is left is Lightning's copy of the model back to the host.
         profiled = child.receive() if job.profile and not isinstance(trial, Failed) else None
         child.close()
@@ -92,8 +94,7 @@ class Rounds:
             return profiled  # on CPU it is the profile that holds a cell to that limit
         if load := load or (gpu.foreign_load() if gpu else 0):
             trial.noise = f"another job kept the GPU {load}% busy"
-        elif any(heat):
-            trial.noise = "the GPU slowed down because of its temperature"
+        power.add_to(trial)
         return trial, profiled
 
 

@@ -18,7 +18,7 @@ from attnbench.results.statistics import next_look
 from attnbench.runner.folder import RunFolder, new_results
 from attnbench.runner.gpu_lock import locked
 from attnbench.runner.machine import survey
-from attnbench.runner.preparation import prepare_cells
+from attnbench.runner.preparation import keep_compiled_code, prepare_cells
 from attnbench.runner.rounds import Rounds
 from attnbench.runner.scripts import measure_scripts
 from attnbench.runner.state import RunState, require_a_usable_source, source_of
@@ -39,6 +39,7 @@ def run_experiment(
         }:
             progress.note(f"Only `fit` uses {', '.join(f'train.{key}' for key in sorted(for_fit))}.")
         _measure(run, gpus)
+        keep_compiled_code(run)
         unfinished = any(cell.status == "pending" for cell in results.cells)
         folder.tidy(finished=not unfinished and not next_round(results.cells, results.measure.trials))
     return results
@@ -56,8 +57,10 @@ def opened_run(
     """Hold the run's folder and its GPUs, and read its data. The folder stays once the run has been saved."""
     with folder.held():
         progress.stage("Loading torch")
+        start = time.monotonic()
         found = survey(experiment)
         results = folder.resumed(new_results(kind, experiment, found.plan, found.environment, shard))
+        results.timeline.setdefault("Loading torch", round(time.monotonic() - start, 3))
         run = RunState(results, folder, found.workplace(folder.cache), progress)
         if scripts := [cell.config.script for cell in results.cells if cell.config.script]:
             here = all(Path(script.directory) == Path.cwd() for script in scripts)
@@ -85,7 +88,7 @@ def _read_data(run: RunState, experiment: Experiment) -> None:
             jobs[first.id] = CellJob(Task.DATA, run.workplace, first.id, config)
     if not jobs:
         return
-    run.progress.stage("Reading the data")
+    run.stage("Reading the data")
     found = list(answers(jobs.values(), lambda job: run.start(job, "data"), capacity()))
     if len(found) == len(by_source):
         require_a_usable_source([answer for _, answer in found])

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from attnbench import numbers
 from attnbench.errors import InputError
-from attnbench.nvml import Gpus
+from attnbench.nvml import Gpu, Gpus
 from attnbench.report.advice import made_files_note
 from attnbench.results.ranking import next_round, partition
 from attnbench.results.record import Cell
 from attnbench.runner.best import choose_mixes, is_best
 from attnbench.runner.gpu_lock import locked
+from attnbench.runner.power import PowerWatch
 from attnbench.runner.preparation import prepare_side_by_side
 from attnbench.runner.state import RunState
 from attnbench.script.messages import NO_OPTIMIZER, Began, Ended, Raised, Recorded, RoundOrders, Timed, Turn
@@ -89,6 +90,7 @@ class _Script:
         self.config, self.measure = cells[0].config, run.results.measure
         self.cache, self.log = run.folder.cache / f"script-{number}", run.folder.logs / f"script-{number}.log"
         self._order = random.sample([cell.id for cell in cells], len(cells))
+        self._cards: list[Gpu] = []  # those that it trains on
         self._width = len(cells)  # how many windows one start has room for
 
     def has_work(self) -> bool:
@@ -100,12 +102,13 @@ class _Script:
         self.run.fail(cell, failure, self.log.name)
 
     def record(self) -> Recorded:
-        self.run.progress.stage("Recording the script's calls")
+        self.run.stage("Recording the script's calls")
         raised, ends = None, []
         with Start(self.config, self.cache, self.log, self.made) as start:
             for event in start.events(self.measure.timeout):
                 if isinstance(event, Recorded):
                     self._require_this_machine(event)
+                    self._cards = [Gpu(uuid) for uuid in dict.fromkeys(event.gpus)]
                     return event
                 if isinstance(event, Raised):
                     raised = event
@@ -154,7 +157,7 @@ class _Script:
     def check(self) -> None:
         run, results = self.run, self.run.results
         unchecked = [cell for cell in self.cells if cell.status == "pending" and not cell.check]
-        run.progress.stage("Checking", len(unchecked))
+        run.stage("Checking", len(unchecked))
         recording, best = self.cache / "recording", [cell for cell in unchecked if is_best(run, cell)]
 
         def job(cell: Cell) -> ScriptJob:
@@ -175,7 +178,7 @@ class _Script:
     def time(self, cells: list[Cell]) -> None:
         """Give each cell one more trial. The order turns each round, since a place always gets the same batches."""
         number = len(cells[0].trials)
-        self.run.progress.stage(f"Timing, round {number + 1}", len(cells))
+        self.run.stage(f"Timing, round {number + 1}", len(cells))
         ordered = sorted(cells, key=lambda cell: self._order.index(cell.id))
         waiting = ordered[number % len(cells) :] + ordered[: number % len(cells)]
         suspect = None
@@ -193,7 +196,7 @@ class _Script:
             plugins=self.run.workplace.plugins,
             recording=self.cache / "recording",
         )
-        with Start(self.config, self.cache, self.log, self.made, orders) as start:
+        with Start(self.config, self.cache, self.log, self.made, orders) as start, PowerWatch(self._cards) as power:
             for event in start.events(self.measure.timeout):
                 if isinstance(event, Began):
                     began.append(by_id[event.id])
@@ -204,6 +207,7 @@ class _Script:
                     break
                 elif isinstance(event, Timed):
                     event.trial.noise = f"another job kept the GPU {load}% busy" if load else None
+                    power.add_to(event.trial)
                     self._keep(by_id[event.id], event)
                     if event.id == cells[-1].id:
                         return None

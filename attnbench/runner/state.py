@@ -22,11 +22,24 @@ class RunState:
     workplace: Workplace
     progress: Progress
     started: float = field(default_factory=time.monotonic)
+    restored: dict[str, float] = field(default_factory=dict)  # the cold seconds of cells whose code came from the cache
+    _stage: tuple[str, float] | None = None
 
     @property
     def out_of_time(self) -> bool:
         budget = self.results.measure.budget
         return budget is not None and time.monotonic() - self.started > budget
+
+    def stage(self, title: str, total: int | None = None) -> None:
+        self._count_time()
+        self._stage = title, time.monotonic()
+        self.progress.stage(title, total)
+
+    def _count_time(self) -> None:
+        if self._stage:
+            (title, since), now = self._stage, time.monotonic()
+            self.results.timeline[title] = round(self.results.timeline.get(title, 0) + now - since, 3)
+            self._stage = title, now
 
     def start(self, job: Job, log: str | None = None) -> Child | Team:
         assert isinstance(job, CellJob)
@@ -57,6 +70,7 @@ class RunState:
         self.progress.finished(cell, f"{trial.it_per_s:.4g} it/s")
 
     def save(self) -> None:
+        self._count_time()
         summarise(self.results)
         store.save(self.results, self.folder.path)
 

@@ -23,6 +23,7 @@ from attnbench.profiling.memory import forget_peak, projected_footprint
 from attnbench.profiling.trace import synchronize
 from attnbench.results.record import Check, Compile, Footprint
 from attnbench.verify.calls import CallCheck, idle_keys_of, remarks_on, rivals_for
+from attnbench.verify.causes import causes_of, size_limits_as_refusals
 from attnbench.verify.documents import leak_between_documents
 from attnbench.verify.model_check import Candidate, candidate_of, check_forward, check_model, gradients, nudge_zeros
 from attnbench.workers.messages import CellJob, Prepared
@@ -93,11 +94,13 @@ def prepare_workload(workload: BuiltWorkload) -> Prepared:
         nudge_zeros(model)
     compile_record, copies = None, []
     if config.compile.enabled:
-        compile_record = _compile(workload, calls, steps)
+        with size_limits_as_refusals(backend, calls):
+            compile_record = _compile(workload, calls, steps)
         needed, candidate = _step_to_check(workload, batch)
         _release_graphs(workload)
     checker = CallCheck(workload, config.compile)
-    operator_share = checker.check(calls)
+    with size_limits_as_refusals(backend, calls):
+        operator_share = checker.check(calls)
     fragile = checker.fragilities(calls)
     checker.check(other_calls, sharp=False)
     if config.compile.enabled:
@@ -127,6 +130,8 @@ def prepare_workload(workload: BuiltWorkload) -> Prepared:
         not_swapped=[each.event for each in workload.unswapped()],
         left_out=workload.left_out(),
         rivals=rivals_for(workload.problems()),
+        causes=causes_of(backend, calls),
+        generated_code=torch._dynamo.utils.counters["inductor"]["fxgraph_cache_miss"] > 0,
     )
 
 

@@ -22,6 +22,7 @@ from attnbench.attention.registry import get_backend
 from attnbench.profiling.hazards import layout_copies
 from attnbench.results.record import Check
 from attnbench.verify.calls import CallCheck, idle_keys_of, remarks_on, rivals_for
+from attnbench.verify.causes import causes_of, causes_of_own_calls, size_limits_as_refusals
 from attnbench.verify.live_calls import Compared
 from attnbench.workers.messages import CellJob, Prepared, ScriptJob
 from attnbench.workloads.base import AsIs
@@ -58,7 +59,8 @@ def prepare(job: ScriptJob, connection: Connection) -> Prepared:
     recording = script.recording
     backend, calls = script.backend, script.attention_calls()
     checker = CallCheck(script, script.config.compile)
-    operator_share = checker.check(calls)
+    with size_limits_as_refusals(backend, calls):
+        operator_share = checker.check(calls)
     fragile = checker.fragilities(calls)
     shares = [share for kind in recording.kinds for share in _on_real_activations(script, kind)]
     described = [call for kind in recording.kinds for call in _calls_as_written(script, kind)]
@@ -71,6 +73,7 @@ def prepare(job: ScriptJob, connection: Connection) -> Prepared:
         batch=_in_words(recording, described),
         footprint=None,
         tuned=False,
+        causes=causes_of(backend, calls) if calls else causes_of_own_calls(described),
         rivals=rivals_for([call.problem for call in calls]) if calls else {},
         not_swapped=[each.event for each in recording.unswapped],
         call_to_write=backend.call_to_write(max(calls, key=lambda call: call.count).problem) if calls else None,

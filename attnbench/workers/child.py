@@ -106,8 +106,8 @@ class Child:
         late = self.deadline is not None and time.monotonic() > self.deadline
         return self._running and (late or self._data.poll() or self._life.poll())
 
-    def receive(self, meanwhile: Callable[[], None] = lambda: None) -> Any:
-        first_with_news([self], meanwhile)
+    def receive(self) -> Any:
+        first_with_news([self])
         ended = self._life.poll()
         if self._data.poll():
             try:
@@ -159,11 +159,10 @@ class Watched(Protocol):
 AnyWatched = TypeVar("AnyWatched", bound=Watched)
 
 
-def first_with_news(children: Iterable[AnyWatched], meanwhile: Callable[[], None] = lambda: None) -> AnyWatched:
+def first_with_news(children: Iterable[AnyWatched]) -> AnyWatched:
     children = list(children)
     while not (found := next((child for child in children if child.has_news()), None)):
         wait([pipe for child in children for pipe in child.pipes], timeout=0.1)
-        meanwhile()
     return found
 
 
@@ -214,11 +213,11 @@ class Team:
         for member in self.members:
             member.restart_clock()
 
-    def receive(self, meanwhile: Callable[[], None] = lambda: None) -> Any:
+    def receive(self) -> Any:
         """The first rank's message, once all have sent theirs. One failure ends them all, since the rest would wait."""
         answers: dict[Child, Any] = {}
         while waiting := [member for member in self.members if member not in answers]:
-            member = first_with_news(waiting, meanwhile)
+            member = first_with_news(waiting)
             answers[member] = member.receive()
             if isinstance(answers[member], Failed):
                 return self._first_cause(answers)

@@ -7,6 +7,7 @@ from pathlib import Path
 from attnbench.attention.catalog import Option
 from attnbench.config.schema import CellConfig, MeasureSettings
 from attnbench.results.record import (
+    Causes,
     Check,
     CodeEvent,
     Compile,
@@ -136,6 +137,8 @@ class Prepared:
     footprint: Footprint | None  # an estimate
     tuned: bool  # whether it chose among kernels by timing them
     rivals: dict[str, list[str]]
+    causes: Causes
+    generated_code: bool = False  # Inductor's cache lacked one of its graphs
     not_swapped: list[CodeEvent] = field(default_factory=list)
     left_out: str | None = None
     call_to_write: str | None = None

@@ -9,7 +9,7 @@ import torch
 from attnbench.attention.backend import Backend, UnavailableError
 from attnbench.config.schema import CellConfig
 from attnbench.config.workloads import HfSettings, OwnSettings
-from attnbench.loop.compile import allow_warm_starts
+from attnbench.loop.compile import allow_warm_starts, key_the_cache_by_sdpa_kernels
 from attnbench.loop.ranks import Ranks
 from attnbench.workers.messages import CellJob, Task, TrainingJob
 from attnbench.workloads.base import AsIs
@@ -45,6 +45,7 @@ def set_up(job: CellJob) -> BuiltWorkload:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / job.id)
     os.environ["TRITON_CACHE_DIR"] = str(cache / job.id / "triton")
     allow_warm_starts()
+    key_the_cache_by_sdpa_kernels()
     torch.set_float32_matmul_precision("high" if config.train.tf32 else "highest")
     torch.backends.cudnn.allow_tf32 = config.train.tf32
     if device.type == "cuda":

@@ -4,6 +4,7 @@ import inspect
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -31,6 +32,10 @@ from attnbench.workloads.base import AsIs, Unswapped
 from attnbench.workloads.flop_count import FlopCount, has_frozen_layers
 from attnbench.workloads.model import ModelWorkload
 from attnbench.workloads.unswapped import UnswappedSearch
+
+
+class RecordAgainError(Exception):
+    """What stopped a recording pass has been put right."""
 
 
 @dataclass(frozen=True)
@@ -234,6 +239,11 @@ class InterceptedWorkload(ModelWorkload):
         return self.entry(**arguments)
 
     def _record(self, batch: Batch) -> Recording:
+        while True:
+            with suppress(RecordAgainError):
+                return self._record_once(batch)
+
+    def _record_once(self, batch: Batch) -> Recording:
         module, arguments = self.module, self.arguments(batch)
         with (
             self.router.recording() as calls,

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from attnbench.attention.lengths import Lengths
 from attnbench.data.batch import Batch
 from attnbench.loop import phases
-from attnbench.loop.compile import compile_arguments, compiled
+from attnbench.loop.compile import compile_arguments, compiled, key_the_cache_by_sdpa_kernels
 from attnbench.loop.trainer import TrainingLoop
 from attnbench.models.fast.loss import IGNORE
 from attnbench.workloads.built import BuiltWorkload
@@ -30,6 +30,7 @@ class ModelWorkload(BuiltWorkload):
     def module(self) -> nn.Module:
         torch.manual_seed(self.config.train.seed)
         module = self.build().to(self.device).train(self.backward)
+        key_the_cache_by_sdpa_kernels()
         return module if self.precision.weights == torch.float32 else module.to(self.precision.weights)
 
     @property

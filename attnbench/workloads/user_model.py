@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
 from attnbench.attention import intercept
+from attnbench.attention.intercept.absent import provide_for
 from attnbench.attention.intercept.dispatch import redirect_to
 from attnbench.attention.layout.masks import real_tokens
 from attnbench.attention.lengths import Lengths
@@ -27,7 +29,7 @@ from attnbench.errors import InputError
 from attnbench.loop.ranks import Ranks
 from attnbench.user_code import call_with, function_named
 from attnbench.workloads.hf.batches import for_text
-from attnbench.workloads.intercepted import InterceptedWorkload
+from attnbench.workloads.intercepted import InterceptedWorkload, RecordAgainError
 from attnbench.workloads.use import transformers_models
 
 _BYTES = 256
@@ -105,6 +107,10 @@ class UserModelWorkload(InterceptedWorkload):
                 ) from None
         try:
             return super().call_for_recording(arguments)
+        except ImportError as error:
+            if not provide_for(error):
+                raise
+            raise RecordAgainError from error
         except RuntimeError as error:
             if "is not attached to a" not in str(error):
                 raise
@@ -147,8 +153,14 @@ class UserModelWorkload(InterceptedWorkload):
             token_batches(data.model_copy(update={"name": "synthetic"}), 2, "next", 0, self.data_cache)[0]
         )
         arguments = self.arguments(batch)
-        with self.router.recording(), torch.no_grad(), self.precision.autocast(self.device):
-            return task_that_gets(arguments["labels"], self.module, lambda: self.call_for_recording(arguments))
+        while True:
+            with (
+                suppress(RecordAgainError),
+                self.router.recording(),
+                torch.no_grad(),
+                self.precision.autocast(self.device),
+            ):
+                return task_that_gets(arguments["labels"], self.module, lambda: self.call_for_recording(arguments))
 
     def _as_transformers_asks(self, batch: Batch, task: str) -> Batch:
         tensors = self._as_asked(batch).tensors | {"labels": for_text(batch, task).tensors["labels"]}

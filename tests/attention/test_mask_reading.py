@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attnbench.attention import register, registry
+from attnbench.attention import Pattern, register, registry
 from attnbench.attention.backend import attend
 from attnbench.attention.backends.flash_common import FLASH_FEATURES
 from attnbench.attention.backends.naive import Naive
@@ -105,7 +105,7 @@ def test_a_backend_without_masks_computes_the_same_for_every_query(mask):
         router = Router(get_backend("flash"))
     router.backend.prepare = lambda plan, *what: replace(plan, state=Naive().plan(*what))
     qkv = torch.randn(3, len(mask), mask.shape[2], 2, 4, dtype=torch.float64, requires_grad=True)
-    ours = attend_with_tensor(router, *qkv, mask, causal=False, scale=None, dropout=0.0)
+    ours = attend_with_tensor(router, *qkv, mask, Pattern())
     theirs = real_sdpa(*qkv.transpose(2, 3), mask).transpose(1, 2)
     gradient = torch.randn_like(theirs)
     torch.testing.assert_close(*([x, *torch.autograd.grad(x, qkv, gradient)] for x in (ours, theirs)))
@@ -116,9 +116,7 @@ def test_a_backend_with_masks_and_without_the_pattern_gets_the_tensor(monkeypatc
     register("masks", supports={"mask"})(lambda q, k, v, plan: v * plan.mask.sum())
     q = torch.ones(1, 4, 1, 2)
     mask = torch.ones(1, 1, 4, 4, dtype=torch.bool).tril()
-    assert (
-        attend_with_tensor(Router(get_backend("masks")), q, q, q, mask, causal=False, scale=None, dropout=0.0) == 10
-    ).all()
+    assert (attend_with_tensor(Router(get_backend("masks")), q, q, q, mask, Pattern()) == 10).all()
 
 
 def test_layers_share_one_reading_until_the_mask_changes(device, monkeypatch):

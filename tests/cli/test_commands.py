@@ -15,11 +15,11 @@ def test_a_run_ends_with_its_table_and_takes_a_new_folder(attnbench, tmp_path):
     (tmp_path / "runs/quickstart").mkdir(parents=True)
     code, out, _ = attnbench("run", "quickstart", *TINY, f"plugins={FAULTS}", "attention=sdpa,raises,naive")
     assert code == 0
-    rows = [line.split()[0] for line in out.partition("vs baseline")[2].splitlines() if " eager  " in line]
+    rows = [line.split()[0] for line in out.partition("vs baseline")[2].splitlines()[1:4]]
     assert (sorted(rows[:2]), rows[2]) == (["naive", "sdpa"], "raises")
     assert "[bold]for[/bold]" in out
     assert "tell nothing about a GPU" in out
-    assert out.splitlines()[-1] == "Report: runs/quickstart-2/report.html"
+    assert "Report: runs/quickstart-2/report.html" in out.splitlines()
     assert (tmp_path / "runs/quickstart-2/report.html").exists()
     assert len(load(tmp_path / "runs/quickstart-2").cells) == 3
 

@@ -54,3 +54,21 @@ def batches(sleep=0.0, names=("even",)):
         for name in names:
             time.sleep(sleep) if sleep else None
             yield {"x": x, "name": name}
+
+
+def slowly(plan, problem, lengths):
+    time.sleep(0.05)
+
+
+register("plans_slowly", supports={"causal", "padded"}, prepare=slowly)(clean)
+inner = torch.compile(lambda q: q + 0, dynamic=False, backend="eager")  # meets the limit
+
+
+@register("compiles_inside")
+def compiles_inside(q, k, v, plan):
+    return sdpa(*(x.transpose(1, 2) for x in (inner(q), k, v))).transpose(1, 2)
+
+
+def growing_batches():
+    for number in range(100_000):
+        yield {"x": torch.randn(2, 8 + number % 40, 64), "name": "even"}

@@ -33,7 +33,7 @@ def test_attention_is_timed_and_its_copies_are_found(name, model, data, device, 
     copies = layout_copies(backend, workload.calls(workload.batches(0)[0]))
     assert copies or name != "nested"
     assert not copies or name not in ("flash_attn", "flex")
-    assert None not in AttentionTimer(workload).measure()[:2]
+    assert (timer := AttentionTimer(workload)).measure().get("attention_backward_ms"), timer.failure
 
 
 @pytest.mark.parametrize(("model", "bindings"), [("gpt2", 0), ("t5", 1)])
@@ -52,7 +52,8 @@ def test_a_call_counts_once_a_layer_and_a_shared_bias_once_a_pass(model, binding
     monkeypatch.setattr(Naive, "call", taking(0.005, Naive.call))
     monkeypatch.setattr(Naive, "bind", taking(0.002, Naive.bind))
     config = {"model": {"name": model, "preset": "tiny", "layers": 3}, "data": TEXT, "train": {"accumulate": 2}}
-    forward, backward, _ = AttentionTimer(workload_of(tmp_path, **config, attention="naive")).measure()
+    times = AttentionTimer(workload_of(tmp_path, **config, attention="naive")).measure()
+    forward, backward = times["attention_forward_ms"], times["attention_backward_ms"]
     assert (forward, backward) == (pytest.approx(2 * (3 * 5 + bindings * 2)), 0)
 
 
@@ -65,4 +66,4 @@ def test_many_kinds_of_call_do_not_reach_the_recompile_limit(tmp_path, monkeypat
     monkeypatch.setattr(workload, "attention_calls", lambda: [Call(x, Lengths.fixed(1, 4)) for x in problems])
     with torch._dynamo.config.patch(recompile_limit=1):
         timer = AttentionTimer(workload)
-        assert (None in timer.measure()[:2], timer.failure) == (False, None)
+        assert ("attention_forward_ms" in timer.measure(), timer.failure) == (True, None)

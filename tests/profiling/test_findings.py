@@ -8,9 +8,14 @@ from pathlib import Path
 
 import pytest
 
+from attnbench.attention import Lengths, Pattern
+from attnbench.attention.backend import UnavailableError
+from attnbench.attention.problem import Call, Problem
+from attnbench.attention.registry import get_backend
 from attnbench.results.record import CodeEvent, Profile
 from attnbench.results.summary import summarise
-from tests.helpers import QUICK, ROOT, by_backend, tiny_run
+from attnbench.verify.causes import causes_of, size_limits_as_refusals
+from tests.helpers import QUICK, ROOT, by_backend, tiny_run, workload_of
 from tests.results.made_up import timed
 
 CAUSES = Path(__file__).with_name("causes.py")
@@ -192,3 +197,57 @@ def test_attention_that_is_not_swapped_counts_in_the_share_and_bounds_no_gain():
     assert [finding.kind for finding in cell.findings] == ["not_swapped"]
     assert "3 attention calls a forward pass, about 10% of the step, at mine.py:7" in said(cell, "not_swapped")
     assert cell.profile.attention_share == pytest.approx(0.2)
+
+
+@pytest.mark.slow
+def test_a_slow_plan_is_named_and_so_is_where_a_far_slower_row_loses(tmp_path):
+    data = {"batch_size": 2, "seq_len": 64, "batching": "padded"}
+    sweep = {"attention": ["clean", "plans_slowly"]}
+    clean, slow = tiny_run(tmp_path, model=ONE_LAYER, data=data, plugins=[CAUSES], sweep=sweep).cells
+    assert said(slow, "planning").startswith("planning attention for each batch takes")
+    assert re.search(r"as slow as the fastest row \(clean\).* time in loading and planning", said(slow, "gap"))
+    assert not said(clean, "gap")
+
+
+@pytest.mark.slow
+def test_a_recompile_limit_inside_a_library(tmp_path):
+    config = {"model": f"{CAUSES}:Model", "data": f"{CAUSES}:growing_batches", "measure": QUICK | {"min_steps": 20}}
+    (cell,) = tiny_run(tmp_path, **config, plugins=[CAUSES], attention="compiles_inside").cells
+    assert said(cell, "recompile").startswith(f"the function at {line('meets the limit')} met the limit of 8")
+
+
+@pytest.mark.parametrize(
+    ("config", "kind", "evidence"),
+    [
+        (
+            {"data": {"seq_len": 128, "batching": "packed", "lengths": [16]}},
+            "mask_cost",
+            "hides 88% .* attention=nested",
+        ),
+        ({"op": {"heads": 1, "dropout": 0.1}}, "slow_path", "dropout rules out its fused kernel. Change that if"),
+    ],
+)
+def test_what_the_calls_say(config, kind, evidence, tmp_path):
+    results = timed({"planted": 10, "clean": 10})
+    for cell, changes in zip(results.cells, (config, {}), strict=True):
+        workload = workload_of(tmp_path, **{"op": {"heads": 1}, "data": {"seq_len": 128}} | changes)
+        cell.causes = causes_of(workload.backend, workload.attention_calls())
+    summarise(results)
+    assert re.search(evidence, said(results.cells[0], kind))
+    assert not results.cells[1].findings
+
+
+@pytest.mark.parametrize(("rows", "error"), [(65_536, UnavailableError), (65_535, RuntimeError)])
+def test_a_launch_with_too_many_rows_is_a_refusal(rows, error):
+    call = Call(Problem(Pattern(), 1, 1, 8, 8), Lengths.fixed(rows, 1))
+    with pytest.raises(error) as raised, size_limits_as_refusals(get_backend("sdpa"), [call]):
+        raise RuntimeError("CUDA error: invalid configuration argument")
+    assert ("at most 65,535 rows" in str(raised.value)) == (error is UnavailableError)
+
+
+def test_a_busy_host_and_a_warm_up_that_never_settled():
+    results = timed({"crowded": 100, "drifting": 100})
+    for crowded, drifting in zip(*(cell.trials for cell in results.cells), strict=True):
+        crowded.waiting_seconds, drifting.steady = 0.3 * crowded.seconds, False
+    summarise(results)
+    assert [[finding.kind for finding in cell.findings] for cell in results.cells] == [["busy_host"], ["unsettled"]]

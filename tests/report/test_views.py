@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import shlex
 import time
 from pathlib import Path
 
@@ -12,15 +13,16 @@ from markdown_it import MarkdownIt
 from rich.console import Console
 
 from attnbench.errors import InputError
+from attnbench.report.advice import next_steps
 from attnbench.report.flat import as_csv
 from attnbench.report.html import charts
 from attnbench.report.html.page import render
 from attnbench.report.html.palette import looks
 from attnbench.report.markdown import markdown
-from attnbench.report.table import tables
+from attnbench.report.table import tables, versus
 from attnbench.report.terminal import print_results
 from attnbench.results import store
-from attnbench.results.record import SCHEMA_VERSION, Check, Fit, Point, Profile
+from attnbench.results.record import SCHEMA_VERSION, Check, Comparison, Fit, Point, Profile
 from attnbench.results.summary import summarise
 from tests.results.made_up import HOSTILE, hostile, timed
 
@@ -178,3 +180,49 @@ def test_a_row_that_ties_with_a_fragile_one_is_recommended_first(runner_up, chos
     assert f"attention={chosen}" in text
     assert "brittle (fragile)" in text.replace("\\", "")
     assert [finding.kind for finding in results.cells[0].findings] == ["fragile"]
+
+
+def printed(results):
+    console = Console(file=io.StringIO(), width=80)
+    print_results(console, results, ["Report: runs/made-up/report.html"])
+    return console.file.getvalue()
+
+
+def test_the_terminal_fits_80_columns_and_ends_with_a_command_that_can_be_copied():
+    results = timed(lambda cell: 10 + len(cell.attention) + 5 * cell.compile.enabled, {"extends": "gpt2"})
+    results.invocation.overrides = ["env.NOTE='a b'", "data.seq_len=1024", "model.layers=12", "model.heads=12"]
+    text = printed(results)
+    assert max(map(len, text.splitlines())) <= 80
+    advice, _, command = text.partition("To train with it:\n")
+    assert advice.splitlines()[-1].startswith("Use sdpa_efficient, inductor.")
+    ((_, whole),) = next_steps(results)[results.cells[0].group]
+    assert shlex.split(command.replace("\\\n", "")) == shlex.split(whole)
+
+
+@pytest.mark.parametrize(
+    ("config", "heading"),
+    [
+        ({"sweep": {"data.seq_len": [64, 128, 256]}}, "seq_len attention it/s tok/s memory"),
+        ({"parts": {"a": {"model.layers": 1}, "b": {"model.layers": 2}}}, "part attention it/s tok/s memory"),
+        (
+            {"sweep": {"data.seq_len": [64, 128], "attention": ["a", "b"]}},
+            "seq_len attention it/s vs baseline tok/s memory",
+        ),
+    ],
+)
+def test_a_sweep_is_one_table_without_columns_that_say_nothing(config, heading):
+    results = timed(lambda cell: 10, config)
+    assert [" ".join(line.split()) for line in printed(results).splitlines() if "it/s" in line] == [heading]
+    assert markdown([results]).count("| it/s |") == render([results]).count('class="ranking"') == 1
+
+
+@pytest.mark.parametrize(
+    ("interval", "words"),
+    [
+        ((0.978, 0.99), "1.0 to 2.2% slower"),
+        ((1.005, 1.03), "0.5 to 3.0% faster"),
+        ((0.9, 1.2), "unclear, -10 to +20%"),
+    ],
+)
+def test_without_a_verdict_it_says_what_is_known(interval, words):
+    assert versus(Comparison(ratio=1, ci=interval, verdict="undecided", cell="")) == words

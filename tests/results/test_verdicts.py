@@ -6,39 +6,60 @@ import scipy.stats
 
 from attnbench.report.advice import recommendations
 from attnbench.report.table import tables
-from attnbench.results.ranking import against_baselines, next_round, standings
+from attnbench.results.ranking import against_baselines, next_round, standings, standings_of
 from attnbench.results.record import Profile
-from attnbench.results.statistics import judge, looks, welch
+from attnbench.results.statistics import SharedRounds, looks, welch
 from attnbench.results.summary import summarise
 from tests.results.made_up import add_trial, planned, timed
 
 RUNS = 400
 
 
-def simulated_verdicts(slowdown, scatter):
+def simulated_verdicts(slowdown, round_effect, scattered=None, scatter=0.01):
     """Of the ten cells beside the baseline, in each of many runs. The last one takes `slowdown` times as long."""
     generator, template = random.Random(0), planned({"sweep": {"attention": list("abcdefghijk")}})
     for _ in range(RUNS):
         cells = [cell.model_copy(update={"trials": []}) for cell in template.cells]
+        effects = [generator.gauss(0, round_effect) for _ in range(5)]
         while due := next_round(cells, 5):
             for cell in due:
-                add_trial(cell, 20 * math.exp(generator.gauss(0, scatter)) / (slowdown if cell is cells[-1] else 1))
+                noise = generator.gauss(0, scatter * (10 if cell.config.attention == scattered else 1))
+                add_trial(
+                    cell, 20 * math.exp(effects[len(cell.trials)] + noise) / (slowdown if cell is cells[-1] else 1)
+                )
         comparisons = against_baselines(cells, 5)
         yield [comparisons[cell.id].verdict for cell in cells[1:]]
 
 
-@pytest.mark.parametrize("scatter", [0.01, 0.05])
 @pytest.mark.slow
-def test_identical_cells_are_seldom_called_different(scatter, record_property):
-    false = sum(bool({"faster", "slower"} & set(verdicts)) for verdicts in simulated_verdicts(1, scatter)) / RUNS
+@pytest.mark.parametrize(
+    "noise", [(0,), (0.03,), (0, "c"), (0.03, "c"), (0.03, "a"), (0, None, 0.03)], ids=lambda noise: str(noise)
+)
+def test_equal_cells_are_seldom_told_apart(noise, record_property):
+    false = sum(bool({"faster", "slower"} & set(verdicts)) for verdicts in simulated_verdicts(1, *noise)) / RUNS
     record_property("false", false)
     assert false <= 0.05
 
 
-def test_a_slowdown_of_5_percent_is_found(record_property):
-    found = sum(verdicts[-1] == "slower" for verdicts in simulated_verdicts(1.05, 0.01)) / RUNS
+@pytest.mark.slow
+@pytest.mark.parametrize("noise", [(0,), (0.03,), (0, "c"), (0.03, "c")], ids=lambda noise: str(noise))
+def test_a_slowdown_of_5_percent_is_found(noise, record_property):
+    found = sum(verdicts[-1] == "slower" for verdicts in simulated_verdicts(1.05, *noise)) / RUNS
     record_property("found", found)
     assert found >= 0.9
+
+
+def test_two_cells_get_scipys_paired_interval():
+    ours, theirs = [10.0, 10.4, 9.7, 10.2, 11.0], [8.0, 8.9, 8.1, 8.3, 9.0]
+    expected = scipy.stats.ttest_rel(*([math.log(x) for x in xs] for xs in (ours, theirs))).confidence_interval(0.96)
+    estimate = SharedRounds({"ours": ours, "theirs": theirs}, 5).judge("ours", "theirs", 1)
+    assert estimate.ci == pytest.approx([math.exp(x) for x in expected])
+
+
+def test_a_cell_is_not_ranked_by_slow_rounds_that_its_rival_did_not_have():
+    rounds = SharedRounds({"settled": [10, 10, 10], "quick": [11, 11, 11, 8, 8], "other": [11, 11, 11, 8, 8]}, 5)
+    assert rounds.level("quick") - rounds.level("settled") == pytest.approx(math.log(1.1))
+    assert rounds.judge("quick", "settled", 1).ratio == pytest.approx(1.1)
 
 
 def test_the_interval_is_scipys():
@@ -85,10 +106,21 @@ def test_one_trial_gives_no_verdict():
     assert (results.cells[1].vs_baseline.verdict, results.cells[1].metrics.it_per_s_ci) == (None, None)
 
 
-def test_later_trials_move_the_ratio_and_not_the_verdict():
-    estimate = judge([12, 12.01, 11.99, 11, 11], [10, 10.01, 9.99, 10, 10], 5, 1)
-    assert (estimate.verdict, estimate.ratio) == ("faster", pytest.approx((1.2**3 * 1.1**2) ** 0.2))
-    assert estimate.ci[0] <= estimate.ratio < estimate.ci[1]
+def test_an_interval_lies_around_its_ratio():
+    estimate = SharedRounds({"a": [12, 12.01, 11.99, 9, 9], "b": [10, 10.01, 9.99, 10, 10]}, 5).judge("a", "b", 1)
+    assert (estimate.verdict, estimate.ratio) == ("undecided", pytest.approx(math.prod(estimate.ci) ** 0.5))
+
+
+def test_old_results_keep_their_own_method():
+    results = planned({"sweep": {"attention": ["a", "b"]}})
+    for cell, gain in zip(results.cells, (1, 1.05), strict=True):
+        for speed in (10, 12, 11):
+            add_trial(cell, gain * speed)
+    results.method = "welch"
+    assert len(standings_of(results)[results.cells[0].group].contenders) == 2
+    results.method = "rounds"
+    summarise(results)
+    assert list(results.standings[results.cells[0].group].others.values()) == ["slower"]
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,8 @@ def test_a_compiled_script_gets_one_whole_graph_for_each_backend():
         assert max(cell.trials[0].step_ms) < 500  # steps that evaluate are left out
 
 
-def test_a_graph_that_does_not_follow_the_switch_gets_no_speed():
+def test_a_graph_that_does_not_follow_the_switch_gets_no_speed(monkeypatch):
+    monkeypatch.setattr("random.sample", lambda cells, count: cells)  # as_is comes first
     unguarded = (
         "import torch, runpy, sys; sys.argv[1:] = ['--compile']; compile = torch.compile; "
         "options = {'guard_filter_fn': lambda guards: ['_TARGET' not in x.name for x in guards]}; "

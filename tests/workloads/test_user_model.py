@@ -107,9 +107,11 @@ def test_flash_attn_calls_go_to_the_backend(backend, device, tmp_path):
     )
 
 
-def test_a_soft_cap_in_a_flash_attn_call_is_refused(tmp_path):
-    with pytest.raises(UnavailableError, match="softcap"):
-        workload_of(tmp_path, model={"name": f"{FLASH}:Flash", "args": {"softcap": 30.0}}, data=f"{FLASH}:documents")
+def test_a_soft_cap_in_a_flash_attn_call_goes_only_to_a_backend_that_has_one(tmp_path):
+    config = {"model": {"name": f"{FLASH}:Flash", "args": {"softcap": 30.0}}, "data": f"{FLASH}:documents"}
+    assert workload_of(tmp_path, **config, attention="naive").problems()[0].pattern.softcap == 30
+    with pytest.raises(UnavailableError, match="soft cap"):
+        workload_of(tmp_path, **config)
 
 
 def test_flash_attn_aligns_a_causal_mask_to_the_last_query():

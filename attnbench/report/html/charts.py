@@ -33,6 +33,7 @@ _STYLE: Any = {
 }
 _LINES = ("-", "--", ":", "-.")
 _SERIES_IN_A_CHART = 12
+_ROWS_IN_A_CHART = 30
 _STEPS_IN_A_TRACE = 300
 _POINTS_OF_A_LOSS = 25
 
@@ -45,10 +46,12 @@ class Chart:
 
 
 @contextmanager
-def _axes(chart: Chart, x: str, y: str, *, log_x: bool = False, from_zero: bool = True) -> Iterator[Any]:
+def _axes(
+    chart: Chart, x: str, y: str, *, log_x: bool = False, from_zero: bool = True, height: float = 3.1
+) -> Iterator[Any]:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text
-        figure = Figure(figsize=(5.2, 3.1))
+        figure = Figure(figsize=(5.2, height))
         axes = figure.subplots()
         axes.set(xlabel=printable(x), ylabel=y, xscale="log" if log_x else "linear", axisbelow=True)
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: numbers.scaled(value) if value > 0 else "0"))
@@ -77,8 +80,11 @@ def speed_against_memory(table: Table, looks: Looks) -> Chart | None:
     points = [(row.cell, m) for row in table.rows if (m := row.cell.metrics) and m.peak_memory_bytes]
     if len(points) < 2:
         return None
-    chart, named = Chart("Speed against memory. Hollow marks are eager, filled ones compiled."), set()
-    with _axes(chart, "peak memory, GiB", "tokens/s" if points[0][1].tokens_per_s else "it/s") as axes:
+    chart, named = (
+        Chart("Speed against memory. Hollow marks are eager, filled ones compiled. The axes do not start at zero."),
+        set(),
+    )
+    with _axes(chart, "peak memory, GiB", "tokens/s" if points[0][1].tokens_per_s else "it/s", from_zero=False) as axes:
         for cell, metrics in points:
             name = cell.config.attention_name
             label = None if name in named else _label(name)
@@ -91,7 +97,23 @@ def speed_against_memory(table: Table, looks: Looks) -> Chart | None:
                 **_style(cell, looks),
             )
             named.add(name)
-        axes.set_xlim(0, axes.get_xlim()[1] * 1.05)
+        axes.margins(0.12)
+    return chart
+
+
+def ratios_to_the_fastest(table: Table, looks: Looks) -> Chart | None:
+    """One line for each row, so that rows which are a percent apart can be told apart."""
+    points = [(row.cell, row.cell.metrics) for row in table.rows if row.cell.metrics][:_ROWS_IN_A_CHART]
+    if len(points) < 2:
+        return None
+    chart = Chart("Speed as a share of the fastest row's, with each row's 95% interval.")
+    with _axes(chart, "% of the fastest", "", from_zero=False, height=max(2.0, 0.6 + 0.21 * len(points))) as axes:
+        for place, (cell, metrics) in enumerate(points):
+            share = 100 * metrics.speed / table.fastest
+            ends = [min(150, share * end / metrics.it_per_s) for end in metrics.it_per_s_ci or ()]
+            axes.plot(ends, [-place] * len(ends), lw=1, color=looks[cell.config.attention_name].colour)
+            axes.plot(share, -place, ls="", ms=6, **_style(cell, looks))
+        axes.set_yticks(range(0, -len(points), -1), [_label(cell_label(cell.config, table.keys)) for cell, _ in points])
     return chart
 
 
@@ -101,7 +123,7 @@ def step_times(table: Table, looks: Looks) -> Chart | None:
         return None
     cut = f" Only the {_SERIES_IN_A_CHART} fastest rows." if len(cells) > _SERIES_IN_A_CHART else ""
     chart = Chart(f"Every timed step, trial after trial.{cut}")
-    with _axes(chart, "step", "ms") as axes:
+    with _axes(chart, "step", "ms", from_zero=False) as axes:
         for cell in cells[:_SERIES_IN_A_CHART]:
             steps = [ms for trial in cell.trials for ms in trial.step_ms]
             stride = math.ceil(len(steps) / _STEPS_IN_A_TRACE)

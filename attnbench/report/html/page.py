@@ -10,13 +10,14 @@ import yaml
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from attnbench.report import explanations
-from attnbench.report.advice import next_steps, recommendations, run_notes
+from attnbench.report.advice import answers, run_notes
 from attnbench.report.commands import training_grid
 from attnbench.report.html import charts
 from attnbench.report.html.palette import Look, looks
 from attnbench.report.labels import printable
+from attnbench.report.sheets import sheets
 from attnbench.report.side_by_side import run_names, side_by_side
-from attnbench.report.table import Grid, Row, Table, tables
+from attnbench.report.table import Grid, Row, Table
 from attnbench.results.compare import facts
 from attnbench.results.record import Cell, Results
 
@@ -46,8 +47,8 @@ def render(runs: list[Results]) -> str:
 
 
 def _run(name: str, results: Results, backends: dict[str, Look]) -> dict[str, Any]:
-    ranked = tables(results)
-    advice, commands = recommendations(results, ranked), next_steps(results)
+    shown = sheets(results)
+    ranked = [sheet.table for sheet in shown]
     curves = list(islice(charts.curves(results, backends), _CURVES + 1))
     findings = [[each.finding.kind, each.label, f"{each.finding.message}."] for each in explanations.findings(results)]
     failures = [
@@ -57,13 +58,12 @@ def _run(name: str, results: Results, backends: dict[str, Look]) -> dict[str, An
         if not row.figures
     ]
     groups = []
-    for number, table in enumerate(ranked):
-        pictures = (charts.speed_against_memory, charts.step_times) if number < _GROUPS_WITH_CHARTS else ()
+    for number, sheet in enumerate(shown):
+        table, drawn = sheet.table, number < _GROUPS_WITH_CHARTS and len(sheet.groups) == 1  # a sweep has its curves
+        pictures = (charts.ratios_to_the_fastest, charts.speed_against_memory, charts.step_times) if drawn else ()
         groups.append(
             {
                 "table": table,
-                "advice": advice[table.group],
-                "next_steps": commands[table.group],
                 "rows": [_row(row, table) for row in table.rows if row.figures],
                 "profiles": explanations.profile_grids(table),
                 "charts": [chart for draw in pictures if (chart := draw(table, backends))],
@@ -73,6 +73,7 @@ def _run(name: str, results: Results, backends: dict[str, Look]) -> dict[str, An
         "name": name,
         "results": results,
         "groups": groups,
+        "answers": answers(results, shown),
         "notes": explanations.crossover_sentences(results) + run_notes(results),
         "curves": curves[:_CURVES],
         "charts_left_out": len(curves) > _CURVES or len(ranked) > _GROUPS_WITH_CHARTS,

@@ -54,7 +54,10 @@ def test_a_planted_fault_is_wrong(name, label, reason, dtype, device):
         check_operator(get_backend(name), *example(label, dtype, device))
 
 
-@pytest.mark.parametrize("label", [label for label in EXAMPLES if "linear" not in label])
+HONEST = get_backend("honest").limits.features | {"padded_keys"}
+
+
+@pytest.mark.parametrize("label", [x for x in EXAMPLES if example(x, torch.float32, CPU)[0].features <= HONEST])
 @pytest.mark.slow
 def test_the_faults_honest_twin_passes(label, device):
     check_operator(get_backend("honest"), *example(label, torch.bfloat16, device))

@@ -1,0 +1,76 @@
+"""Joins the tables of a sweep's groups into one, and leaves out the columns that say nothing."""
+
+from dataclasses import dataclass
+
+from attnbench.report.labels import settings_by_key, show, varying_keys
+from attnbench.report.table import Row, Table, tables
+from attnbench.results.ranking import partition
+from attnbench.results.record import Results
+
+_FEW_ROWS = 3  # parts with no more than this share a table
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """A table as it is shown. Only the rows of one group are ranked together."""
+
+    table: Table
+    groups: list[tuple[str, Table]]  # each with what sets it apart from the others, if there are others
+
+
+def sheets(results: Results) -> list[Sheet]:
+    by_part = partition(tables(results), lambda table: f"{table.figure_headings[0]} {_part(table)}")
+    small = {key for key, own in by_part.items() if sum(len(table.rows) for table in own) <= _FEW_ROWS}
+    joined = partition(by_part, lambda key: key.partition(" ")[0] if key in small else key)
+    return [_sheet([table for key in keys for table in by_part[key]]) for keys in joined.values()]
+
+
+def _part(table: Table) -> str:
+    return table.rows[0].cell.part or ""
+
+
+def _sheet(members: list[Table]) -> Sheet:
+    apart = _what_sets_apart(members)
+    cells = [
+        (row.cell, apart[table.group] | dict(zip(table.label_headings, row.labels, strict=True)), table, row)
+        for table in members
+        for row in table.rows
+    ]
+    figures = [dict(zip(table.figure_headings, row.figures, strict=False)) for *_, table, row in cells]
+    label_headings = list(dict.fromkeys(name for _, labels, *_ in cells for name in labels))
+    figure_headings = list(dict.fromkeys(name for table in members for name in table.figure_headings))
+    if all(own.get("vs baseline", "baseline") == "baseline" for own in figures) and "vs baseline" in figure_headings:
+        figure_headings.remove("vs baseline")
+    titles = [
+        table.title.removeprefix(f"{_part(table)}: " if len(members) > 1 else "").split(" · ") for table in members
+    ]
+    title = [words for words in titles[0] if all(words in other for other in titles)]
+    if len(parts := {_part(table) for table in members}) == 1 < len(members) and (part := parts.pop()):
+        title[0] = f"{part}: {title[0]}"
+    if len(modes := {labels.get("compile") for _, labels, *_ in cells}) == 1 and (mode := modes.pop()):
+        label_headings.remove("compile")
+        title.insert(-1, mode)
+    rows = [
+        Row(cell, [labels.get(x, "") for x in label_headings], [own.get(x, "") for x in figure_headings] if own else [])
+        for (cell, labels, *_), own in zip(cells, figures, strict=True)
+    ]
+    names = [", ".join(x if key == "part" else f"{key}={x}" for key, x in apart[own.group].items()) for own in members]
+    whole = Table(members[0].group, " · ".join(title), members[0].keys, label_headings, figure_headings, rows)
+    return Sheet(whole, list(zip(names, members, strict=True)))
+
+
+def _what_sets_apart(members: list[Table]) -> dict[str, dict[str, str]]:
+    """For each group, its part and the swept settings that all its cells share."""
+    parts, found = partition(members, _part), {}
+    for part, own in parts.items():
+        within = {key for table in own for key in table.keys}
+        keys = [key for key in varying_keys(table.rows[0].cell.config for table in own) if key not in within]
+        keys = [key for key in keys if key not in ("attention", "compile.mode")]
+        for table in own:
+            settings = settings_by_key(table.rows[0].cell.config)
+            found[table.group] = ({"part": part} if len(parts) > 1 else {}) | {
+                key.partition(".")[2] or key: show(settings.get(key)) for key in keys
+            }
+            if len(members) > 1 and (left_out := next(filter(None, (row.cell.left_out for row in table.rows)), None)):
+                found[table.group]["without"] = left_out
+    return found

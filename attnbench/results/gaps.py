@@ -1,0 +1,55 @@
+"""Where a row that is far behind loses its time, from its profile beside the leader's."""
+
+from attnbench.numbers import significant
+from attnbench.results.ranking import standings_of
+from attnbench.results.record import Cell, Results
+
+_FAR_BEHIND = 1.5
+_WORTH_NAMING = 0.15  # of the difference
+
+
+def gaps_to_the_leaders(results: Results) -> dict[str, str]:
+    gaps = {}
+    for standing in standings_of(results).values():
+        for cell, _ in standing.others:
+            if gap := _gap(cell, standing.best):
+                gaps[cell.id] = gap
+    return gaps
+
+
+def _gap(cell: Cell, leader: Cell) -> str | None:
+    if not (cell.metrics and leader.metrics and cell.profile and leader.profile):
+        return None
+    if (ratio := leader.metrics.speed / cell.metrics.speed) <= _FAR_BEHIND:
+        return None
+    # The leader's parts are scaled to as many tokens as this cell's step has.
+    scale = cell.metrics.step_ms / ratio / leader.metrics.step_ms
+    by_attention = cell.profile.attention_ms is not None and leader.profile.attention_ms is not None
+    ours, theirs = _parts(cell, by_attention), {name: scale * ms for name, ms in _parts(leader, by_attention).items()}
+    lost = {name: ours[name] - theirs[name] for name in ours}
+    worst, *others = sorted(lost, key=lambda name: -lost[name])
+    named = [worst, *(name for name in others if lost[name] > _WORTH_NAMING * sum(lost.values()))]
+    places = "; ".join(f"{name} ({significant(ours[name])} ms against {significant(theirs[name])})" for name in named)
+    whose = leader.config.attention_name + (", compiled" if leader.is_compiled and not cell.is_compiled else "")
+    return (
+        f"it is {ratio:.1f}× as slow as the fastest row ({whose}). For the same tokens, it loses the time in {places}"
+    )
+
+
+def _parts(cell: Cell, by_attention: bool) -> dict[str, float]:
+    """The milliseconds of a timed step, in parts that add up to it."""
+    assert cell.metrics
+    assert cell.profile
+    profile, step_ms = cell.profile, cell.metrics.step_ms
+    # On CPU the profile is the whole step, taken at another moment. On a GPU it is the kernels' part of it.
+    scale = min(1.0, step_ms / profile.total_ms) if profile.launches else step_ms / max(profile.total_ms, 1e-9)
+    phases: dict[str, float] = {phase: scale * ms for phase, ms in profile.phases_ms.items()}
+    parts = {"loading and planning": phases.get("data", 0.0), "the optimizer": phases.get("optimizer", 0.0)}
+    for phase, inside in (("forward", profile.attention_forward_ms), ("backward", profile.attention_backward_ms)):
+        whole = phases.get(phase, 0.0)
+        if by_attention:
+            parts[f"attention's {phase} pass"] = attention = min(whole, scale * (inside or 0.0))
+            parts[f"the rest of the {phase} pass"] = whole - attention
+        else:
+            parts[f"the {phase} pass"] = whole
+    return parts | {"waiting for the host": max(0.0, step_ms - sum(parts.values()))}

@@ -1,0 +1,73 @@
+"""What a cell's calls say about its speed, and which other backends could take them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from attnbench.attention.backend import Backend, UnavailableError
+from attnbench.attention.flops import score_pairs
+from attnbench.attention.problem import Call
+from attnbench.attention.registry import known_backends
+from attnbench.results.record import Causes
+
+_GRID_LIMIT = 65_535  # of CUDA's second and third axes, on which kernels put the batch
+
+
+def causes_of(backend: Backend, calls: list[Call]) -> Causes:
+    fused = [other for other in known_backends() if other.name != backend.name and _is_fused_for(other, calls)]
+    masked = [call for call in calls if _computes_hidden_pairs(backend, call)]
+    return Causes(
+        slow_paths=list(dict.fromkeys(path for call in calls for path in backend.slow_paths(call.problem))),
+        visible_share=_visible_share(masked) if masked else None,
+        fused=[other.name for other in fused],
+        without_mask=[other.name for other in fused if not any(_computes_hidden_pairs(other, x) for x in masked)],
+    )
+
+
+def causes_of_own_calls(calls: list[Call]) -> Causes:
+    """For `as_is`, whose kernel is not known. One that is handed a mask tensor computes every pair."""
+    masked = [call for call in calls if call.visible_share is not None]
+    return Causes(visible_share=_visible_share(masked) if masked else None)
+
+
+def _is_fused_for(backend: Backend, calls: list[Call]) -> bool:
+    if not calls or not backend.is_installed() or all(family.fallback for family in backend.kernels or ()):
+        return False
+    for problem in dict.fromkeys(call.problem for call in calls):
+        if backend.limits.refuse_anywhere(problem) or backend.limits.refuse_here(problem):
+            return False
+        # Importing every library to ask it would cost each cell seconds, so for those the limits must do.
+        if (not backend.library and backend.refuse(problem)) or backend.slow_paths(problem):
+            return False
+    return True
+
+
+def _computes_hidden_pairs(backend: Backend, call: Call) -> bool:
+    if call.visible_share is not None:
+        return not backend.takes_block_masks
+    return call.problem.needs_mask and backend.builds_dense_mask(call.problem)
+
+
+def _visible_share(calls: list[Call]) -> float:
+    visible = whole = 0.0
+    for call in calls:
+        pairs = call.count * call.lengths.slots * call.lengths.keys
+        allowed = call.count * score_pairs(call.problem.pattern, call.lengths, device=call.problem.device)
+        visible += allowed if call.visible_share is None else min(allowed, pairs * call.visible_share)
+        whole += pairs
+    return visible / whole
+
+
+@contextmanager
+def size_limits_as_refusals(backend: Backend, calls: list[Call]) -> Iterator[None]:
+    """A launch that is too large says only that its configuration is invalid. Which kernels have a limit changes."""
+    try:
+        yield
+    except RuntimeError as error:
+        rows = max((max(len(call.lengths.rows), len(call.lengths.documents)) for call in calls), default=0)
+        is_a_launch = any(words in str(error) for words in ("invalid configuration", "invalid argument", "65535"))
+        if rows <= _GRID_LIMIT or not is_a_launch:
+            raise
+        reason = (
+            f"its kernel takes at most {_GRID_LIMIT:,} rows or documents a call, and this has {rows:,}. Split the batch"
+        )
+        raise UnavailableError("unsupported", reason, backend=backend.name) from error
