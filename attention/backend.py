@@ -30,6 +30,11 @@ from attnbench.attention.problem import Problem, with_implied
 LAYOUT = "  # [batch, tokens, heads, head_dim]"
 
 
+def torch_cuda() -> str:
+    """The CUDA that torch is built for, as wheels name it. For a CPU build, that of PyPI's torch."""
+    return (torch.version.cuda or "13.0").replace(".", "")
+
+
 def padded_heads(problem: Problem, sizes: Sequence[int]) -> list[str]:
     """For `slow_paths` of a kernel that is built for these head sizes, and rounds any other up."""
     size = max(problem.qk_dim, problem.v_dim)

@@ -7,6 +7,7 @@ from typing import Any
 from rich.console import Console
 
 from attnbench.config.experiment import Experiment
+from attnbench.errors import require_a_platform_with_fork
 from attnbench.report.flat import records
 from attnbench.report.markdown import markdown
 from attnbench.report.progress import TerminalProgress
@@ -35,6 +36,7 @@ def load(path: str | Path) -> Run:
 
 def run(config: str | Path | Mapping[str, Any], *overrides: str, out: str | Path | None = None) -> Run:
     """Do what `attnbench run` does. `config` may also be a dict. Bad input raises InputError."""
+    require_a_platform_with_fork()
     experiment = Experiment(config, overrides)
     folder = RunFolder(Path(out)) if out else RunFolder.unused(experiment.name)
     with TerminalProgress(Console(stderr=True)) as progress:

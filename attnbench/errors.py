@@ -1,3 +1,4 @@
+import os
 from collections.abc import Sequence
 
 
@@ -14,3 +15,8 @@ class InputError(ValueError):
         if details:
             self.lines += ["The script's last lines:", *(f"    {line}" for line in details)]
         super().__init__("\n".join(self.lines))
+
+
+def require_a_platform_with_fork() -> None:
+    if not hasattr(os, "fork"):
+        raise InputError("attnbench needs Linux or macOS, since it forks its processes. On Windows, use WSL 2")

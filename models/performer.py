@@ -97,6 +97,7 @@ class Performer(Model):
         )
         self.norm = nn.LayerNorm(settings.width)
         init_like_gpt2(self, settings.layers)
+        self._seed = torch.initial_seed()  # ranks get seeds of their own later, and must redraw alike
 
     def _feature_map(self) -> nn.Module | None:
         if self.settings.feature_map == "favor":
@@ -116,7 +117,7 @@ class Performer(Model):
 
     def before_step(self, step: int) -> None:
         if step and step % self.settings.redraw_interval == 0:
-            generator = torch.Generator().manual_seed(torch.initial_seed() + step)
+            generator = torch.Generator().manual_seed(self._seed + step)
             for module in self.modules():
                 if isinstance(module, Favor):
                     module.redraw(generator)

@@ -15,6 +15,9 @@ from attnbench.attention.problem import Problem
 FLASH_ATTN = Kernels("flash-attn", r"\bflash::flash_")
 
 
+_CARDS_WITH_99_KIB = ((8, 6), (8, 9), (12, 0), (12, 1))  # of shared memory
+
+
 class FlashAttn(Flash):
     name = "flash_attn"
     summary = "FlashAttention 2: dense, window and varlen calls"
@@ -23,6 +26,7 @@ class FlashAttn(Flash):
         "flash_attn.flash_attn_interface",
         "pip install flash-attn --no-build-isolation",
         "PyPI has only its source, which can take hours to build. "
+        "It does not build for torch 2.14, which needs the repository's. "
         "A build for another torch fails with an undefined symbol.",
     )
     limits = Limits(
@@ -37,11 +41,16 @@ class FlashAttn(Flash):
 
     def install_command(self) -> str:
         command = super().install_command()
+        if torch.__version__ >= "2.14":  # whose headers need C++20, and PyPI's release is built as C++17
+            command = command.replace("flash-attn", "git+https://github.com/Dao-AILab/flash-attention")
         return f"{command} && {RESTORE_VERSION_4}" if FLASH_ATTN_4_LIBRARY.version() else command
 
     def refuse(self, problem: Problem) -> list[str]:
         if problem.pattern.softcap and problem.pattern.dropout:
             return ["it takes no soft cap together with dropout"]
+        is_small = torch.cuda.get_device_capability(problem.device) in _CARDS_WITH_99_KIB
+        if is_small and problem.qk_dim > 192 and problem.pattern.dropout and problem.backward:
+            return ["on this card it has no backward pass with dropout for heads of over 192 channels"]
         return super().refuse(problem)
 
     def slow_paths(self, problem: Problem) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnbench.attention.backend import Kernels, Library, Limits, padded_heads
+from attnbench.attention.backend import Kernels, Library, Limits, padded_heads, torch_cuda
 from attnbench.attention.backends.flash_common import (
     FLASH_FEATURES,
     FlashWithOurOp,
@@ -69,8 +69,7 @@ class FlashAttn3(FlashWithOurOp):
     op = staticmethod(define_op(name, _forward, _backward))
 
     def install_command(self) -> str:
-        cuda = torch.version.cuda or "13.0"
-        return super().install_command().replace("cu130", f"cu{cuda.replace('.', '')}")
+        return super().install_command().replace("cu130", f"cu{torch_cuda()}")
 
     def slow_paths(self, problem: Problem) -> list[str]:
         return padded_heads(problem, (64, 96, 128, 192, 256))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnbench.attention.backend import Backend, Kernels, Library, Limits, Plan, UnavailableError, repeat_kv
+from attnbench.attention.backend import Backend, Kernels, Library, Limits, Plan, UnavailableError, repeat_kv, torch_cuda
 from attnbench.attention.backends.natten_tiled import TiledAttention, launch_for
 from attnbench.attention.bypass import unredirected
 from attnbench.attention.catalog import Option
@@ -17,11 +17,14 @@ from attnbench.attention.problem import Problem
 _LIBRARY = Library(
     "natten",
     "natten",
-    "pip install natten==0.21.7",
-    "It must come with its compiled kernels, or the rows are `broken`; natten.org lists built wheels. "
+    "pip install natten==0.21.7+torch2130cu130 -f https://whl.natten.org",
+    "The `missing` row names the wheel for your torch, and natten.org lists those that exist. "
+    "It does not build for torch 2.14. "
+    "From source it needs `--no-build-isolation`, and a GPU or `NATTEN_CUDA_ARCH`, or it has no kernels. "
     "`natten_hopper` calls those kernels directly, so it needs a 0.21 release from that one on.",
 )
-_HOPPER_KERNELS = Kernels("NATTEN hopper", r"natten.*(Sm90|[Hh]opper)|cutlass::fna::")
+_BLACKWELL_KERNELS = Kernels("NATTEN blackwell", r"Sm100Fna")
+_HOPPER_KERNELS = Kernels("NATTEN hopper", r"^(?!.*Sm100Fna).*(natten.*(Sm90|[Hh]opper)|cutlass::fna::)")
 _CUTLASS_KERNELS = Kernels("NATTEN cutlass", r"\bfna\dd_")
 _TILES = {
     "q_tile": Option(tuple, "The box of queries that the kernel takes at a time"),
@@ -44,13 +47,22 @@ class Natten(Backend):
         """The shapes for queries and for keys, forward and then backward."""
         return [self.option(name) if self.kernel else None for name in _TILES]
 
+    def install_command(self) -> str:
+        command = super().install_command().replace("cu130", f"cu{torch_cuda()}")
+        if torch.__version__ >= "2.14":  # whose headers need C++20, and NATTEN is built as C++17
+            return f"pip install torch==2.13.0 && {command}"
+        return command.replace("torch2130", "torch" + torch.__version__.partition("+")[0].replace(".", ""))
+
+    def repair_advice(self) -> str:
+        return f"Replace it: pip uninstall -y natten && {self.install_command()}"
+
     def load(self) -> None:
         super().load()
         import natten
 
         # It would quietly use FlexAttention.
         if not natten.HAS_LIBNATTEN:
-            message = f"natten has no kernels for torch {torch.__version__}. natten.org lists built wheels"
+            message = f"natten has no kernels for torch {torch.__version__}. {self.repair_advice()}"
             raise UnavailableError("broken", message)
 
     def refuse(self, problem: Problem) -> list[str]:
@@ -142,7 +154,13 @@ _ANY_CARD = Limits(_FEATURES, only="neighborhood", head_dim_multiple=8)
 _HOPPER = Limits(_FEATURES, only="neighborhood", half_on_cuda=True, equal_head_dims=True, capability=(9, 0))
 
 BACKENDS = [
-    Natten("natten", "the kernel that NATTEN picks by itself", None, _ANY_CARD, [_HOPPER_KERNELS, _CUTLASS_KERNELS]),
+    Natten(
+        "natten",
+        "the kernel that NATTEN picks by itself",
+        None,
+        _ANY_CARD,
+        [_BLACKWELL_KERNELS, _HOPPER_KERNELS, _CUTLASS_KERNELS],
+    ),
     Cutlass("natten_cutlass", "NATTEN's kernel for any card", "cutlass-fna", _ANY_CARD, [_CUTLASS_KERNELS]),
     Hopper("natten_hopper", "NATTEN's kernel for Hopper, with fewer copies", "hopper-fna", _HOPPER, [_HOPPER_KERNELS]),
 ]

@@ -16,7 +16,7 @@ _HAS_GQA = "enable_gqa" in (varlen_attn.__kwdefaults__ or {})
 
 class TorchVarlen(Backend):
     name = "torch_varlen"
-    summary = "torch.nn.attention.varlen: PyTorch's FlashAttention 2 over `cu_seqlens`"
+    summary = "torch.nn.attention.varlen: PyTorch's FlashAttention 2 or cuDNN over `cu_seqlens`"
     limits = Limits(
         {"cuda": {"causal", "window", "padded", "packed", "gqa", "padded_keys", "chunk"}},
         half_on_cuda=True,
@@ -31,7 +31,9 @@ class TorchVarlen(Backend):
         return varlen.unpad(lengths, problem.device)
 
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
-        return varlen.planned(plan, lengths, problem.device)
+        # From 2.14 on such a call can go to cuDNN, which takes empty documents only from its 9.25 on.
+        may_be_cudnn = torch.__version__ >= "2.14" and not problem.pattern.limits_span
+        return varlen.planned(plan, lengths, problem.device, spare=not may_be_cudnn)
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         if not _HAS_GQA:

@@ -1,12 +1,26 @@
 """xformers' memory_efficient_attention, with a structured mask wherever it has one."""
 
+import ctypes
+import platform
+from contextlib import suppress
 from dataclasses import replace
+from importlib import metadata
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnbench.attention.backend import LAYOUT, Backend, Library, Limits, Plan, keywords, repeat_kv
+from attnbench.attention.backend import (
+    LAYOUT,
+    Backend,
+    Library,
+    Limits,
+    Plan,
+    UnavailableError,
+    keywords,
+    repeat_kv,
+    torch_cuda,
+)
 from attnbench.attention.backends import tensor_masked, varlen
 from attnbench.attention.backends.flash_attn import FLASH_ATTN, FlashAttn
 from attnbench.attention.backends.flash_attn_3 import FLASH_ATTN_3
@@ -102,14 +116,38 @@ class Xformers(Backend):
     library = Library(
         "xformers",
         "xformers.ops",
-        "pip install xformers==0.0.35",
-        "0.0.36 has no attention without a package that is empty on PyPI. 0.0.35 needs `libcudart.so.12`, and a "
-        "flash-attn beside it must be 2.7.1 to 2.8.4. With a tensor mask or bias and dropout together, it does not "
-        "compile whole on torch 2.11.",
+        "pip install xformers==0.0.35 nvidia-cuda-runtime-cu12",
+        "0.0.36 has no attention without a package that is empty on PyPI. 0.0.35 is built for x86 and CUDA 12, whose "
+        "runtime is the second package. A flash-attn beside it must be 2.7.1 to 2.8.4. With a tensor mask or bias and "
+        "dropout together, it does not compile whole on torch 2.11.",
     )
     limits = Limits({"cuda": _FEATURES}, head_dim_multiple=8)
     kernels = (FLASH_ATTN, FLASH_ATTN_3, FLASH, EFFICIENT)
     state_holds_shapes = False  # its masks of whole rows hold no size
+
+    def load(self) -> None:
+        with suppress(metadata.PackageNotFoundError):  # it does not look for that package's library by itself
+            runtime = metadata.distribution("nvidia-cuda-runtime-cu12")
+            ctypes.CDLL(str(runtime.locate_file("nvidia/cuda_runtime/lib/libcudart.so.12")))
+        super().load()
+        import xformers
+
+        # It would only warn, and then refuse every call.
+        if not xformers._has_cpp_library:
+            cause = xformers._cpp_lib._cpp_library_load_exception.__cause__ or "they are not built"
+            raise UnavailableError("broken", f"xformers' kernels do not load ({cause}): {self.install_command()}")
+
+    def install_command(self) -> str:
+        if platform.machine() != "x86_64":  # there is no wheel
+            return "pip install --no-build-isolation --no-binary xformers xformers==0.0.35"
+        command = super().install_command()
+        return command.removesuffix(" nvidia-cuda-runtime-cu12") if torch_cuda().startswith("12") else command
+
+    def refuse(self, problem: Problem) -> list[str]:
+        has_flash = problem.half and problem.qk_dim == problem.v_dim <= 256 and _is_structured(problem)
+        if torch.cuda.get_device_capability(problem.device) > (9, 0) and not has_flash:
+            return ["its CUTLASS kernel, which a mask, a bias, fp32 or these heads need, ends with Hopper"]
+        return []
 
     def repair_advice(self) -> str:
         if FLASH_ATTN_4_LIBRARY.version() and not FlashAttn().is_installed():

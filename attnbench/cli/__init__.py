@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from attnbench import __version__
-from attnbench.errors import InputError
+from attnbench.errors import InputError, require_a_platform_with_fork
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -169,6 +169,7 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a finished run must not fail on printing × in an ASCII locale
     try:
+        require_a_platform_with_fork()
         ours, command = _split_off_command(sys.argv[1:] if arguments is None else arguments)
         app(ours, prog_name="attnbench", obj=command)
     except InputError as error:

@@ -19,13 +19,14 @@ from attnbench.attention.catalog import AS_IS
 from attnbench.config.expand import as_is_rows
 from attnbench.config.experiment import Experiment
 from attnbench.errors import InputError
+from attnbench.fit.roll_call import RollCall, is_told_to_train
 from attnbench.fit.run import fit_experiment, follow, require_fit
 from attnbench.report.changes import change_grid, context_lines
 from attnbench.report.flat import as_csv
 from attnbench.report.labels import printable, setting, show, varying_keys
 from attnbench.report.markdown import markdown
 from attnbench.report.progress import TerminalProgress
-from attnbench.report.terminal import aligned, print_results, say
+from attnbench.report.terminal import Output, aligned, print_results, say
 from attnbench.results.compare import changes
 from attnbench.results.ranking import partition
 from attnbench.results.record import Invocation, Results, Shard
@@ -51,7 +52,7 @@ def run_and_print(experiment: Experiment, out: Path | None, strict: bool, shard:
     assert invocation
     name = f"{experiment.name}-shard{shard.index}of{shard.count}" if shard else experiment.name
     folder = RunFolder(out) if out else RunFolder.unused(name)
-    console, errors = Console(), Console(stderr=True)
+    console, errors = Output(), Output(stderr=True)
     try:
         with TerminalProgress(errors) as progress, terminating_as_interrupt():
             results = run_experiment(experiment, folder, progress, shard)
@@ -65,7 +66,7 @@ def run_and_print(experiment: Experiment, out: Path | None, strict: bool, shard:
 def list_cells(experiment: Experiment, strict: bool, shard: Shard | None) -> int:
     found = survey(experiment)
     cells = cells_of_shard(found.plan.cells, shard) if shard else found.plan.cells
-    refused = refusals(found, cells, TerminalProgress(Console(stderr=True)))
+    refused = refusals(found, cells, TerminalProgress(Output(stderr=True)))
     unreachable = [cell for cell in cells if cell.id in refused and refused[cell.id].unreachable]
     for alike in partition(unreachable, lambda cell: source_of(cell.config)).values():
         added = as_is_rows(alike, experiment.folder)
@@ -81,7 +82,7 @@ def list_cells(experiment: Experiment, strict: bool, shard: Shard | None) -> int
         if cell.config.script and not refusal and cell.config.attention != AS_IS:
             outcome += ", if it can take the script's calls"
         rows.append([cell.id, *filter(None, [cell.part]), *(show(setting(cell.config, key)) for key in keys), outcome])
-    console = Console()
+    console = Output()
     for line in aligned(rows):
         say(console, line)
     scaled = ", scaled down by `on_cpu`" if found.plan.scaled_down else ""
@@ -99,14 +100,17 @@ def fit_and_print(config: str, overrides: Sequence[str], out: Path | None) -> in
     if rank and not out:
         raise InputError(f"under {rank.launcher}, give --out: a folder that all nodes share")
     folder = RunFolder(out) if out else RunFolder.unused(f"{experiment.name}-fit")
-    console, errors = Console(), Console(stderr=True)
+    console, errors = Output(), Output(stderr=True)
     try:
         with TerminalProgress(errors) as progress, terminating_as_interrupt():
             if rank and rank.index:
+                if not is_told_to_train(folder.path, rank.index):
+                    return 0  # the first rank says why. A launcher would kill it as soon as another one failed
                 if failure := follow(experiment, folder, rank):
                     say(errors, f"rank {rank.index}: {failure.status}: {failure.reason}")
                 return int(failure is not None)
-            results = fit_experiment(experiment, folder, progress, rank)
+            with RollCall(folder.path, rank.count if rank else 1) as others:
+                results = fit_experiment(experiment, folder, progress, rank, others.start_training)
     except KeyboardInterrupt:
         command = Invocation(config=config, overrides=list(overrides)).command("fit", out=folder.path)
         return interrupted(errors, f"the same command under {rank.launcher}" if rank else command)
@@ -153,7 +157,7 @@ def print_changes(old_path: Path, new_path: Path, fail_slower: str, run_noise: s
         raise InputError(
             f"no cell of {new_path} has the settings of a cell of {old_path}. Run the same config for both"
         )
-    console = Console()
+    console = Output()
     grid = change_grid(found)
     for line in [grid.title, *aligned([grid.headings, *grid.rows])]:  # a line for each cell, for those who search a log
         say(console, line)
@@ -175,13 +179,13 @@ def print_cache(clear: bool) -> None:
 
 
 def print_backends(plugins: tuple[str, ...], check: bool) -> int:
-    environment, reports = backend_reports("auto", plugins, check, TerminalProgress(Console(stderr=True)))
+    environment, reports = backend_reports("auto", plugins, check, TerminalProgress(Output(stderr=True)))
     rows = [["backend", "status", ""]]
     for name, report in reports.items():
         lines = [report.summary, report.features and f"supports: {', '.join(report.features)}", report.detail]
         first, *rest = (line for line in lines if isinstance(line, str) and line)
         rows += [[name, report.status, first], *(["", "", line] for line in rest)]
-    console = Console()
+    console = Output()
     say(console, f"{environment.device.name} · torch {environment.versions['torch']}", "bold")
     for line in aligned(rows):
         say(console, line)

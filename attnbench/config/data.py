@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Discriminator, Field, JsonValue, Tag, model_validator
 
 from attnbench.settings import (
+    Bytes,
     Count,
     Listed,
     Lowered,
@@ -19,6 +20,26 @@ from attnbench.settings import (
 
 DEFAULT_SEQ_LEN = 1024
 _BUILT_IN = ("synthetic", "text", "clips")
+
+
+Format = Literal["text", "json", "csv", "tsv", "raw_tsv", "parquet", "arrow", "tokens", "npy"]
+TOKEN_FORMATS = ("tokens", "npy")
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
+_SUFFIXES: dict[Format, tuple[str, ...]] = {
+    "json": (".json", ".jsonl", ".ndjson", ".jsonlines", ".jl", ".ldjson"),
+    "csv": (".csv",),
+    "tsv": (".tsv", ".tab"),
+    "parquet": (".parquet", ".parq", ".pq"),
+    "arrow": (".arrow", ".feather", ".ipc", ".arrows"),
+    "tokens": (".bin",),
+    "npy": (".npy",),
+}
+
+
+def format_by_suffix(file: Path) -> Format | None:
+    """Under any compression's suffix."""
+    suffix = (file.with_suffix("") if file.suffix.lower() in COMPRESSIONS else file).suffix.lower()
+    return next((name for name, suffixes in _SUFFIXES.items() if suffix in suffixes), None)
 
 
 class Distribution(Settings):
@@ -76,12 +97,18 @@ class DataSettings(Settings):
     lengths: DocumentLengths | None = None
     """Document lengths: a list, used in turn, or a distribution. Default: the text's own, or else uniform."""
     path: str | None = None
-    """A file or folder of text or JSONL, or a flat uint16 `.bin` file. Default: Python's standard library.
+    """A [corpus](corpora.md): a file or a folder. Default: Python's standard library.
     For `clips`, a folder with one sub-folder for each class."""
+    format: Annotated[Format | None, Lowered] = None
+    """What the files hold. Default: what their suffixes say. `raw_tsv` has no quoting."""
+    token_bits: Literal[16, 32, 64] | None = None
+    """The width of a token in a flat file without a header. Default: 16."""
+    read_limit: Bytes = 16 << 20
+    """`run` reads about this much of a corpus, from its start. `fit` trains on all of it."""
     tokenizer: str = "bytes"
     """`bytes`, or a transformers tokenizer's name or folder."""
     text_field: str = "text"
-    """The key of the text in each JSONL record."""
+    """The key or the column that holds a record's text."""
 
     @property
     def rows(self) -> int:

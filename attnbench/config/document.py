@@ -1,6 +1,7 @@
 """Reads YAML into nodes that remember where they were written."""
 
 import codecs
+import io
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import yaml
 
 from attnbench.errors import InputError
-from attnbench.text import decode
+from attnbench.text import as_text
 
 MAX_BYTES = 64 * 1024
 MAX_DEPTH = 16
@@ -68,7 +69,8 @@ def read_file(path: Path) -> Node:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path.name} is larger than {MAX_BYTES // 1024} KiB, the limit for a config")
-    return _Reader(path.name, path.resolve().parent, numbered=True).read(decode(raw, path.name))
+    with as_text(io.BufferedReader(io.BytesIO(raw)), path.name) as text:
+        return _Reader(path.name, path.resolve().parent, numbered=True).read(text.read())
 
 
 def read_argument(argument: str, text: str) -> Node:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from attnbench.config.data import TOKEN_FORMATS, DataSettings, format_by_suffix
 from attnbench.config.entries import Key
 from attnbench.config.schema import CellConfig, TileSettings, TrainSettings, tile_option
 
@@ -58,13 +59,7 @@ def idle_keys(config: CellConfig, options: Mapping[str, Collection[str]] | None)
         idle["compile", "options"] = "aot_eager does not use Inductor"
     if config.data.batching == "fixed":
         idle["data", "lengths"] = "it needs `data.batching: padded` or `packed`"
-    if config.data.name != "text":
-        keys = ["tokenizer", "text_field"] if config.data.name == "clips" else ["tokenizer", "text_field", "path"]
-        idle |= {("data", key): "it needs `data.name: text`" for key in keys}
-    elif (config.data.path or "").endswith(".bin"):
-        idle |= {("data", key): "a .bin file is tokenized already" for key in ("tokenizer", "text_field")}
-    elif config.data.path is None:
-        idle["data", "text_field"] = "it needs a JSONL file in `data.path`"
+    idle |= {("data", key): why for key, why in _idle_corpus_keys(config.data).items()}
     if not config.data.own:
         idle["data", "args"] = "it needs `data.name: FILE.py:FUNCTION`"
     if not config.trains:
@@ -78,6 +73,20 @@ def idle_keys(config: CellConfig, options: Mapping[str, Collection[str]] | None)
         takers = [name for name, taken in (options or {}).items() if tile_option(key) in taken]
         if not config.workload.neighborhood or (options is not None and not set(config.backend_names) & set(takers)):
             idle["tiles", key] = "it needs a neighborhood" + (f", under {' or '.join(takers)}" if takers else "")
+    if config.strategy != "ddp":
+        idle["train", "unused_weights"] = "it is for DDP"
     if config.precision != "32-true":
         idle["train", "tf32"] = "it needs `precision: 32-true`"
     return idle
+
+
+def _idle_corpus_keys(data: DataSettings) -> dict[str, str]:
+    of_files = ["text_field", "format", "token_bits"]
+    if data.name != "text":
+        keys = ["tokenizer", "read_limit", *of_files, *([] if data.name == "clips" else ["path"])]
+        return dict.fromkeys(keys, "it needs `data.name: text`")
+    if data.path is None:
+        return dict.fromkeys(of_files, "it needs a file in `data.path`")
+    form = data.format or format_by_suffix(Path(data.path))
+    idle = dict.fromkeys(["tokenizer", "text_field"] if form in TOKEN_FORMATS else [], "the file is tokenized already")
+    return idle | ({} if form in (None, "tokens") else {"token_bits": "it is for flat files of tokens"})

@@ -47,6 +47,8 @@ class TrainSettings(Settings):
     """The largest gradient norm; 0 or null for no clipping."""
     checkpointing: bool = False
     """Recompute each block in the backward pass."""
+    unused_weights: bool | None = None
+    """Let DDP look for weights without a gradient in every step. Default: if the first batch leaves any."""
     tf32: bool = False
     """Let fp32 matmuls on CUDA use TF32."""
     seed: Annotated[Whole, Field(lt=2**32)] = 0

@@ -14,7 +14,7 @@ from attnbench.attention.lengths import Lengths
 from attnbench.config.data import class_folders
 from attnbench.data.batch import Batch, Split
 from attnbench.data.clips import clip_size
-from attnbench.data.corpus import visible_files
+from attnbench.data.files import visible_files
 from attnbench.errors import InputError
 from attnbench.models.settings import VideoSettings
 

@@ -1,10 +1,10 @@
-"""Token streams: generated, read from text, or mapped from a token file."""
+"""Token streams: generated, tokenized from documents, or mapped from files of tokens."""
 
 import hashlib
-import json
 import sysconfig
+from array import array
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +12,27 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from attnbench.config.data import DataSettings
+from attnbench import numbers
+from attnbench.atomic import replacing
+from attnbench.config.data import TOKEN_FORMATS, DataSettings, Format
 from attnbench.data.batch import Split
+from attnbench.data.documents import documents_in
+from attnbench.data.files import corpus_files
+from attnbench.data.token_files import Shards, shard_in
 from attnbench.errors import InputError
-from attnbench.text import decode
 
 _SYNTHETIC_TOKENS = 1 << 20
 _SYNTHETIC_RUN = 16
 _HELD_OUT = 20
-_JSONL = (".jsonl", ".ndjson")
+
+Files = dict[Path, Format | None]
 
 
 @dataclass(frozen=True)
 class Corpus:
-    tokens: NDArray[Any]
+    tokens: NDArray[Any] | Shards
     bounds: NDArray[np.int64] | None  # where each document starts, and the last one ends
+    notes: tuple[str, ...] = ()  # what of the files is not in it
 
     def part(self, split: Split | None, width: int) -> "Corpus":
         """The end is held out for validation: a twentieth, and at least a row."""
@@ -37,7 +43,8 @@ class Corpus:
             raise InputError(f"the data has {len(self.tokens)} tokens, too few to hold out a row of {width}")
         start, stop = (0, cut) if split == "train" else (cut, len(self.tokens))
         bounds = None if self.bounds is None else np.unique(self.bounds.clip(start, stop)) - start
-        return Corpus(self.tokens[start:stop], bounds)
+        tokens = self.tokens.part(start, stop) if isinstance(self.tokens, Shards) else self.tokens[start:stop]
+        return Corpus(tokens, bounds, self.notes)
 
 
 def synthetic_corpus(vocab: int, seq_len: int) -> Corpus:
@@ -47,30 +54,62 @@ def synthetic_corpus(vocab: int, seq_len: int) -> Corpus:
     return Corpus(((starts + np.arange(_SYNTHETIC_RUN)) % vocab).ravel(), None)
 
 
-def text_corpus(settings: DataSettings, cache: Path) -> Corpus:
+def text_corpus(settings: DataSettings, cache: Path, *, whole: bool) -> Corpus:
+    """Unless the `whole` is needed, only about `read_limit` bytes are read. A mapped file costs nothing either way."""
+    files, beside = corpus_files(settings) if settings.path else ({}, [])
+    limit = None if whole else settings.read_limit
+    if any(form in TOKEN_FORMATS for form in files.values()):
+        corpus, is_cut = _mapped(settings, files, cache, limit)
+    else:
+        corpus, is_cut = _tokenized(settings, files, cache, limit)
+    name, notes = Path(settings.path or "the text").name, []
+    if is_cut:
+        notes.append(
+            f"Only `fit` reads beyond the first {numbers.size(settings.read_limit)} of {name}: see data.read_limit."
+        )
+    if beside:
+        names = ", ".join(file.name for file in beside[:5]) + (" and more" if len(beside) > 5 else "")
+        notes.append(f"Of {name}, only the shards are read, and not {names}.")
+    return replace(corpus, notes=tuple(notes))
+
+
+def _mapped(settings: DataSettings, files: Files, cache: Path, limit: int | None) -> tuple[Corpus, bool]:
+    if settings.tokenizer != "bytes":
+        raise InputError(f"{settings.path} is tokenized already", key="data.tokenizer")
+    shards, unpacked = [], 0
+    for file, form in files.items():
+        if not (limit and unpacked >= limit):
+            shards.append(shard := shard_in(file, form, settings.token_bits, cache, limit and limit // 8 * 8))
+            unpacked += 0 if shard.file == file else shard.file.stat().st_size + 7
+    return Corpus(Shards(shards), None), bool(limit and unpacked >= limit)
+
+
+def _tokenized(settings: DataSettings, files: Files, cache: Path, limit: int | None) -> tuple[Corpus, bool]:
     """Text is tokenized once, into `cache`, and mapped from there."""
-    if settings.path and settings.path.endswith(".bin"):
-        size = Path(settings.path).stat().st_size
-        if size == 0 or size % 2:
-            raise InputError(f"{settings.path} has {size} bytes, so it is no list of uint16 tokens")
-        return Corpus(np.memmap(settings.path, dtype="<u2", mode="r"), None)
-    stem = hashlib.sha256(repr((settings.path, settings.tokenizer, settings.text_field)).encode()).hexdigest()[:12]
-    tokens_file, bounds_file = cache / f"{stem}.tokens", cache / f"{stem}.npy"
+    if settings.token_bits:
+        raise InputError(f"{settings.path} holds no flat file of tokens. Set data.format=tokens", key="data.token_bits")
+    key = (settings.path, settings.format, settings.tokenizer, settings.text_field, limit)
+    stem = hashlib.sha256(repr(key).encode()).hexdigest()[:12]
+    tokens_file, index_file = cache / f"{stem}.tokens", cache / f"{stem}.npz"
     dtype = np.uint8 if settings.tokenizer == "bytes" else np.uint32
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(cache / f"{stem}.lock"):
-        if not bounds_file.exists():
-            encode, bounds = _encoder(settings.tokenizer), [0]
+        if not index_file.exists():
+            encode, bounds, characters = _encoder(settings.tokenizer), array("q", [0]), 0
             with tokens_file.open("wb") as file:
-                for document in filter(str.strip, _documents(settings)):
-                    tokens = encode(document).astype(dtype)
-                    file.write(tokens.tobytes())
+                for document in filter(str.strip, _documents(settings, files, limit)):
+                    tokens = encode(document).astype(dtype, copy=False)
+                    file.write(tokens.data)
                     bounds.append(bounds[-1] + len(tokens))
+                    if limit and (characters := characters + len(document)) >= limit:
+                        break
             if not bounds[-1]:
                 raise InputError(f"{settings.path} holds no text")
-            np.save(partial := cache / f"{stem}.partial.npy", np.array(bounds))
-            partial.replace(bounds_file)
-    return Corpus(np.memmap(tokens_file, dtype=dtype, mode="r"), np.load(bounds_file))
+            with replacing(index_file) as stream:
+                np.savez(stream, bounds=bounds, is_cut=bool(limit and characters >= limit))
+    with np.load(index_file) as index:
+        # As a plain array, since slicing a memmap is slow.
+        return Corpus(np.asarray(np.memmap(tokens_file, dtype, "r")), index["bounds"]), bool(index["is_cut"])
 
 
 def load_tokenizer(name: str) -> Any:
@@ -90,38 +129,11 @@ def _encoder(name: str) -> Callable[[str], NDArray[Any]]:
     return lambda text: np.array(tokenizer.encode(text, add_special_tokens=False, verbose=False) + end)
 
 
-def visible_files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    files = sorted(file for file in path.rglob("*") if file.is_file())
-    return [file for file in files if not any(part.startswith(".") for part in file.relative_to(path).parts)]
-
-
-def _documents(settings: DataSettings) -> Iterator[str]:
+def _documents(settings: DataSettings, files: Files, limit: int | None) -> Iterator[str]:
     if settings.path is None:
         yield from _standard_library()
-        return
-    for file in visible_files(Path(settings.path)):
-        try:
-            text = decode(file.read_bytes(), str(file))
-        except OSError as error:
-            raise InputError(f"cannot read {file}: {error.strerror}") from error
-        yield from _records(text, file, settings.text_field) if file.suffix.lower() in _JSONL else [text]
-
-
-def _records(text: str, file: Path, field: str) -> Iterator[str]:
-    # Not splitlines: it also splits at characters that JSON allows inside a string.
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise InputError(f"{file}, line {number}: not one JSON value a line: {error.msg}") from error
-        if not isinstance(record, dict) or not isinstance(record.get(field), str):
-            keys = f" It has: {', '.join(record)}." if isinstance(record, dict) else ""
-            raise InputError(f'{file}, line {number}: no text under "{field}".{keys} `data.text_field` names the key')
-        yield record[field]
+    for file, form in files.items():
+        yield from documents_in(file, form, settings.text_field, limit)
 
 
 def _standard_library() -> Iterator[str]:

@@ -18,8 +18,15 @@ def token_batches(
     settings: DataSettings, vocab: int, objective: Objective, seed: int, cache: Path, split: Split | None = None
 ) -> TokenBatches:
     assert settings.seq_len
-    corpus = text_corpus(settings, cache) if settings.name == "text" else synthetic_corpus(vocab, settings.seq_len)
+    if settings.name == "text":
+        corpus = text_corpus(settings, cache, whole=split is not None)
+    else:
+        corpus = synthetic_corpus(vocab, settings.seq_len)
     return TokenBatches(corpus.part(split, settings.seq_len), settings, vocab, objective, seed)
+
+
+def data_notes(settings: DataSettings, cache: Path) -> list[str]:
+    return list(text_corpus(settings, cache, whole=False).notes) if settings.name == "text" else []
 
 
 def reference_batches(

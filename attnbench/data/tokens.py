@@ -24,7 +24,7 @@ class TokenBatches:
     def __init__(self, corpus: Corpus, settings: DataSettings, vocab: int, objective: Objective, seed: int) -> None:
         assert settings.seq_len
         self.corpus, self.settings, self.vocab, self.objective, self.seed = corpus, settings, vocab, objective, seed
-        self.width, self.tokens = settings.seq_len, np.asarray(corpus.tokens)  # slicing a memmap itself is slow
+        self.width, self.tokens = settings.seq_len, corpus.tokens
         if settings.batching != "fixed":
             self.documents = Documents(corpus, settings, self.width, seed)
         elif len(corpus.tokens) <= self.width:
@@ -48,6 +48,8 @@ class TokenBatches:
                 positions[number, at : at + length] = np.arange(length)
                 successors[number, at : at + len(tokens[1:])] = tokens[1:]
                 at += length
+        if ids.min() < 0:
+            raise InputError(f"the data holds the token {ids.min()}, and no token is negative")
         if (highest := max(ids.max(), successors.max())) >= self.vocab:
             raise InputError(
                 f"the data holds token {highest}, but the model's vocabulary has {self.vocab}. "

@@ -1,11 +1,14 @@
 """`fit` from the main process: each cell is checked as for a run, and then trained, one at a time."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
+from attnbench.attention.catalog import BEST
 from attnbench.config.experiment import Experiment
 from attnbench.errors import InputError
 from attnbench.report.progress import Progress
+from attnbench.results import store
 from attnbench.results.ranking import partition
 from attnbench.results.record import Cell, Results
 from attnbench.runner.folder import RunFolder
@@ -13,12 +16,18 @@ from attnbench.runner.machine import survey
 from attnbench.runner.preparation import keep_compiled_code, prepare_cells
 from attnbench.runner.run import find_peaks, opened_run
 from attnbench.runner.state import RunState
-from attnbench.workers.child import Child, answers, capacity
+from attnbench.workers.child import Child, answers
 from attnbench.workers.launchers import Rank
 from attnbench.workers.messages import CellJob, Failed, FitJob, Fitted, Task
 
 
-def fit_experiment(experiment: Experiment, folder: RunFolder, progress: Progress, rank: Rank | None = None) -> Results:
+def fit_experiment(
+    experiment: Experiment,
+    folder: RunFolder,
+    progress: Progress,
+    rank: Rank | None = None,
+    before_training: Callable[[], None] = lambda: None,
+) -> Results:
     """`rank` is given where a launcher has started one such process for each device. This is the first of them."""
     with opened_run(experiment, folder, progress, kind="fit") as (run, _):
         _try_starts(run)
@@ -35,6 +44,7 @@ def fit_experiment(experiment: Experiment, folder: RunFolder, progress: Progress
         find_peaks(run)
         for cell in cells:
             if cell.status == "pending":
+                before_training()
                 _fit(run, cell, rank)
         folder.tidy(finished=all(cell.status == "ok" or not cell.fit for cell in cells))
     return run.results
@@ -67,7 +77,7 @@ def _try_starts(run: RunState) -> None:
     )
     by_first = {cells[0].id: cells for cells in alike.values()}
     jobs = [CellJob(Task.WEIGHTS, run.workplace, first, cells[0].config.smallest) for first, cells in by_first.items()]
-    for job, notes in answers(jobs, lambda job: run.start(job, "weights"), capacity()):
+    for job, notes in answers(jobs, lambda job: run.start(job, "weights"), run.capacity):
         for cell in by_first[job.id]:
             cell.add_notes(() if isinstance(notes, Failed) else notes)
     for note in dict.fromkeys(note for cell in due for note in cell.notes):
@@ -128,10 +138,9 @@ def follow(experiment: Experiment, folder: RunFolder, rank: Rank) -> Failed | No
     found = survey(experiment)
     _require_one_cell(len(found.plan.cells), rank)
     (cell,) = found.plan.cells
+    config = store.load(folder.path).cells[0].sized_config if cell.config.attention == BEST else cell.config
     with tempfile.TemporaryDirectory() as scratch:
-        job = FitJob(
-            Task.FIT, found.workplace(Path(scratch)), cell.id, cell.config, rank, cell_folder(folder, cell.id, 1)
-        )
+        job = FitJob(Task.FIT, found.workplace(Path(scratch)), cell.id, config, rank, cell_folder(folder, cell.id, 1))
         with Child(job, Path(scratch) / "log", None) as child:
             while True:
                 try:

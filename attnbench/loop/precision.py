@@ -1,8 +1,11 @@
 """What Lightning's precision names mean, for the passes that run outside a Trainer."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
 
 @dataclass(frozen=True)
@@ -22,3 +25,13 @@ PRECISIONS = {
     "16-mixed": Precision(torch.float32, torch.float16),
     "bf16-true": Precision(torch.bfloat16, torch.bfloat16),
 }
+
+
+@contextmanager
+def exact_frequencies(module: nn.Module) -> Iterator[None]:
+    """Undo a cast of RoPE's frequencies. In bf16, the phases at position 8,000 would be off by whole radians."""
+    owners = ((owner, name, x) for owner in module.modules() for name, x in owner.named_buffers(recurse=False))
+    kept = [(owner, name, x) for owner, name, x in owners if "inv_freq" in name]
+    yield
+    for owner, name, x in kept:
+        setattr(owner, name, x)

@@ -8,13 +8,19 @@ import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
 from torch import nn
+from torch.distributed.fsdp import MixedPrecision
 
 from attnbench.config.schema import CellConfig
+from attnbench.loop.precision import PRECISIONS
 from attnbench.workers.launchers import Rank
 
 
 def trainer_options(
-    rank: Rank, config: CellConfig, device: torch.device, blocks: Callable[[], Sequence[nn.Module]]
+    rank: Rank,
+    config: CellConfig,
+    device: torch.device,
+    blocks: Callable[[], Sequence[nn.Module]],
+    has_unused_weights: Callable[[], bool],
 ) -> dict[str, Any]:
     first = (device.index or 0) - rank.local
     options: dict[str, Any] = {
@@ -25,10 +31,19 @@ def trainer_options(
     }
     if config.strategy == "fsdp":
         kinds: Any = {type(block) for block in blocks()}
-        options["strategy"] = FSDPStrategy(auto_wrap_policy=kinds)
+        options["strategy"] = FSDPStrategy(auto_wrap_policy=kinds, mixed_precision=fsdp_precision(config.precision))
     elif rank.count > 1:
-        options["strategy"] = DDPStrategy(gradient_as_bucket_view=True, broadcast_buffers=False)
+        unused = has_unused_weights() if config.train.unused_weights is None else config.train.unused_weights
+        options["strategy"] = DDPStrategy(
+            gradient_as_bucket_view=True, broadcast_buffers=False, find_unused_parameters=unused
+        )
     return options
+
+
+def fsdp_precision(precision: str) -> MixedPrecision:
+    """Lightning's own, but for the buffers: it would round those too, and RoPE's frequencies with them."""
+    dtype = PRECISIONS[precision].compute
+    return MixedPrecision(param_dtype=dtype, reduce_dtype=dtype, buffer_dtype=None)
 
 
 def _environment(rank: Rank) -> Any:

@@ -4,7 +4,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -31,6 +31,8 @@ class Trainable(Protocol):
     def entry(self) -> Callable[..., Any]: ...
     def blocks(self) -> Sequence[nn.Module]: ...
     def own_optimizers(self) -> Any: ...
+
+    def has_unused_weights(self) -> bool: ...
     def arguments(self, batch: Batch) -> dict[str, Any]: ...
     def before_step(self, step: int) -> None: ...
     def loss(self, arguments: dict[str, Any]) -> Tensor: ...
@@ -62,6 +64,10 @@ class TrainingModule(LightningModule):
         # A CUDA graph overwrites its gradients in the next micro-batch, so they need a home outside of it.
         self._keeps_gradients = workload.config.compile.cuda_graphs and self.settings.accumulate > 1
 
+    def to(self, *arguments: Any, **named: Any) -> Self:
+        """Lightning casts with this, under `bf16-true`. The workload has cast all that should be."""
+        return self if "dtype" in named else super().to(*arguments, **named)
+
     def on_train_start(self) -> None:
         if self._keeps_gradients:
             for parameter in self._trained:
@@ -89,12 +95,14 @@ class TrainingModule(LightningModule):
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         phases.begin("optimizer")
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        # Lightning unscales for any other optimizer. Under FSDP it is also what tells all ranks of an overflow.
+        is_needed = self.settings.clip or self.workload.config.strategy == "fsdp"
+        if scaler and is_needed and getattr(optimizer, "_step_supports_amp_scaling", False):
+            scaler.unscale_(optimizer)
         # Lightning's own clipping refuses a fused optimizer under mixed precision.
         if not self.settings.clip:
             return
-        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
-        if scaler and getattr(optimizer, "_step_supports_amp_scaling", False):  # it has unscaled for any other
-            scaler.unscale_(optimizer)
         if isinstance(wrapped := self.trainer.model, FullyShardedDataParallel):
             wrapped.clip_grad_norm_(self.settings.clip)
         else:
@@ -129,7 +137,13 @@ class TrainingLoop(Callback):
         warnings.filterwarnings("ignore", module="lightning")
         self._steps = steps
         self.trainer = Trainer(
-            **trainer_options(self.feed.ranks.rank, config, self.workload.device, self.workload.blocks),
+            **trainer_options(
+                self.feed.ranks.rank,
+                config,
+                self.workload.device,
+                self.workload.blocks,
+                self.workload.has_unused_weights,
+            ),
             precision=config.precision,
             accumulate_grad_batches=config.train.accumulate,
             max_epochs=1,

@@ -54,7 +54,7 @@ class AttentionTimer:
                 yield
         except Exception as error:
             traceback.print_exc()
-            self.failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+            self.failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]!a}"
 
     def _compile(self, calls: list[Call]) -> None:
         workload = self.workload

@@ -1,5 +1,6 @@
 """A process's own peak memory, and what it is made of."""
 
+import gc
 import resource
 import sys
 from collections.abc import Iterable
@@ -55,12 +56,27 @@ def lasting_parts(workload: Workload) -> Memory:
     states = [value for optimizer in optimizers for state in optimizer.state.values() for value in state.values()]
     optimizer = tensor_bytes(value for value in states if isinstance(value, Tensor))
     gradients = tensor_bytes(parameter for parameter in workload.weights() if parameter.requires_grad)
+    on_cpu = _live_bytes() - workload.held_bytes()[1] if workload.device.type == "cpu" else 0
     return Memory(
-        peak_bytes=weights + optimizer + workload.held_bytes()[0],
+        peak_bytes=max(weights + optimizer + workload.held_bytes()[0], on_cpu),
         weights_bytes=weights,
         gradients_bytes=gradients if workload.config.trains else 0,
         optimizer_bytes=optimizer,
     )
+
+
+def _live_bytes() -> int:
+    """All tensors that Python holds, such as a backend's workspace. No allocator keeps count of them on CPU."""
+    gc.unfreeze()
+    kinds = (Tensor, torch.nn.Parameter)  # subclasses need have no storage
+    tensors = [x for x in gc.get_objects() if type(x) in kinds]
+    gc.freeze()
+    storages = (
+        x.untyped_storage()
+        for x in tensors
+        if x.is_cpu and torch._C._has_storage(x) and not torch._is_functional_tensor(x)
+    )
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def cuda_peak(device: torch.device) -> int:

@@ -74,6 +74,8 @@ def _add_gpu_work(trace: Trace, events: list[Any], steps: int) -> None:
     for event in events:
         if event.device_type() != DeviceType.CUDA or event.is_user_annotation():
             continue
+        if event.name().startswith("nccl"):  # they run beside the others, and spin while they wait for a rank
+            continue
         at = launched.get(event.correlation_id(), event.start_ns())
         totals[marks[max(0, bisect_right(times, at) - 1)][1] if marks else "forward"] += (
             event.duration_ns() / 1e6 / steps

@@ -1,5 +1,6 @@
 """What a run ends with in the terminal."""
 
+import os
 import re
 import textwrap
 from collections.abc import Sequence
@@ -28,6 +29,13 @@ _WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|[^\s'"])+""")  # of a command, as shle
 _SPARE_IN_A_RANKING = ("compiling", "watts", "launch ms", "J/token", "MFU", "GPU ms", "tok/s", "TFLOP/s")
 _SPARE_IN_A_PROFILE = ("model gain", "loader", "optimizer", "attn gain", "forward", "backward")
 _CELLS_WITH_PROFILES = 24  # beyond this, they are left to the report
+
+
+class Output(Console):
+    def on_broken_pipe(self) -> None:
+        """A reader that has gone, such as `head`, is no reason to give up a run."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
 def say(console: Console, text: str, style: str = "") -> None:

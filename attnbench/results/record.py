@@ -63,6 +63,7 @@ class Device(Record):
     capability: tuple[int, int] | None = None
     power_limit_w: float | None = None
     threads: int | None = None  # on CPU
+    exclusive: bool = False  # its compute mode allows one process at a time
 
 
 class Environment(Record):

@@ -7,7 +7,7 @@ from attnbench.attention.catalog import BEST, DEFAULT
 from attnbench.numbers import significant
 from attnbench.results.record import Cell
 from attnbench.runner.state import RunState
-from attnbench.workers.child import answers, capacity
+from attnbench.workers.child import answers
 from attnbench.workers.messages import CandidateJob, Failed, Task
 
 _AT_ONCE = 4  # each holds the model
@@ -35,7 +35,7 @@ def _choose(run: RunState, cell: Cell, recording: Path | None) -> None:
         if name not in faulty
     ]
     times: dict[str, dict[str, float]] = defaultdict(dict)
-    for job, answer in answers(jobs, lambda job: run.start(job, cell.id), min(_AT_ONCE, capacity())):
+    for job, answer in answers(jobs, lambda job: run.start(job, cell.id), min(_AT_ONCE, run.capacity)):
         for kind, ms in ({} if isinstance(answer, Failed) else answer).items():
             times[kind] |= {job.candidate: ms} if ms else {}
     if not times or not all(times.values()):

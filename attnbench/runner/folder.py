@@ -1,5 +1,6 @@
 """A run's folder: a new one, or one to resume."""
 
+import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -15,16 +16,17 @@ from attnbench.errors import InputError
 from attnbench.results import store
 from attnbench.results.record import Cell, Environment, Invocation, Kind, Results, Shard
 from attnbench.results.shards import cells_of_shard
-from attnbench.runner.resume import setup_changes, source_digests
+from attnbench.runner.resume import imported_versions, setup_changes, source_digests
 from attnbench.script.start import MadeFiles
 
+RANKS = ".ranks"  # where the ranks of a `fit` meet, perhaps before the first has made the rest
 _OURS = {store.FILE_NAME, partial_name(store.FILE_NAME), ".lock", "cache", "logs", "traces", *MadeFiles.NAMES}
 _MIN_FREE_BYTES = 64 << 20
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, *, is_ours: bool = False) -> None:
+        self.path, self._is_ours = path, is_ours  # if not, and it is there already, the user has made it
         self.cache, self.logs = path.resolve() / "cache", path.resolve() / "logs"
 
     @classmethod
@@ -39,16 +41,17 @@ class RunFolder:
                         f"cannot create {path}: {error.strerror}. Name another folder with --out"
                     ) from None
             else:
-                return cls(path)
+                return cls(path, is_ours=True)
         raise AssertionError
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Create it, and keep other runs out. If the run ends without results, the folder is not left behind."""
+        """Create it, and keep other runs out. A run that ends without results leaves nothing behind."""
         lock = FileLock(self.path / ".lock", timeout=0)
+        self._is_ours |= not os.path.lexists(self.path)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            names = {entry.name for entry in self.path.iterdir()}
+            names = {entry.name for entry in self.path.iterdir()} - {RANKS}
             if names and store.FILE_NAME not in names and (names - _OURS or ".lock" not in names):
                 raise InputError(f"{self.path} holds other files, and no run to resume. Name a new or empty folder")
             if (free := shutil.disk_usage(self.path).free) < _MIN_FREE_BYTES:
@@ -63,9 +66,20 @@ class RunFolder:
         try:
             yield
         finally:
-            lock.release()
             if not (self.path / store.FILE_NAME).exists():
-                shutil.rmtree(self.path, ignore_errors=True)
+                self._remove_what_is_ours()
+            lock.release()
+
+    def _remove_what_is_ours(self) -> None:
+        """By name, since the user or their script may have put something here meanwhile."""
+        for entry in (self.path / name for name in sorted(_OURS, reverse=True)):
+            if entry.is_dir():
+                shutil.rmtree(entry, ignore_errors=True)
+            else:
+                entry.unlink(missing_ok=True)
+        if self._is_ours:
+            with suppress(OSError):
+                self.path.rmdir()
 
     def resumed(self, fresh: Results) -> Results:
         if not (self.path / store.FILE_NAME).exists():
@@ -102,7 +116,9 @@ def new_results(
         command=invocation.command(kind, shard) if invocation else _call_of(experiment),
         invocation=invocation,
         started=datetime.now().astimezone().isoformat(timespec="seconds"),
-        environment=environment.model_copy(update={"sources": source_digests(plan)}),
+        environment=environment.model_copy(
+            update={"sources": source_digests(plan), "versions": imported_versions(plan) | environment.versions}
+        ),
         config=plan.config,
         measure=plan.settings.measure.model_copy(update={"trials": 1} if kind == "fit" else {}),
         scaled_down=plan.scaled_down,

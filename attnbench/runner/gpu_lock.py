@@ -2,9 +2,10 @@
 
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil
 from filelock import FileLock, Timeout
 
 from attnbench.report.progress import Progress
@@ -22,5 +23,21 @@ def locked(uuids: Iterable[str], progress: Progress) -> Iterator[None]:
                 held.enter_context(lock.acquire(timeout=0))
             except Timeout:
                 progress.note("Waiting for another run to finish with this GPU.")
+                for holder in _holders(lock.lock_file):
+                    progress.note(holder)
                 held.enter_context(lock.acquire())
         yield
+
+
+def _holders(file: str) -> list[str]:
+    """Linux lists each lock with its process, and with its file as device:inode."""
+    locks = Path("/proc/locks")
+    rows = [line.split() for line in locks.read_text().splitlines()] if locks.exists() else []
+    holders = []
+    with suppress(psutil.Error, OSError):
+        inode = Path(file).stat().st_ino
+        for process in (
+            psutil.Process(int(row[4])) for row in rows if row[1] == "FLOCK" and row[5].endswith(f":{inode}")
+        ):
+            holders.append(f"It is held by process {process.pid} of {process.username()}.")
+    return holders

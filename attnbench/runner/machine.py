@@ -70,7 +70,7 @@ def refusals(found: Survey, cells: list[PlannedCell], progress: Progress) -> dic
         def start(job: Job) -> Child:
             return Child(job, Path(scratch) / "log", found.plan.settings.measure.timeout, forgiving=True)
 
-        outcomes = {job.id: answer for job, answer in answers(jobs, start, capacity())}
+        outcomes = {job.id: answer for job, answer in answers(jobs, start, capacity(found.environment.device))}
     require_a_usable_source(list(outcomes.values()))
     return {own: answer for own, answer in outcomes.items() if isinstance(answer, Failed)}
 
@@ -83,7 +83,9 @@ def backend_reports(
     reports = {}
     with locked(found.gpus[:1] if check else [], progress), tempfile.TemporaryDirectory() as scratch:
         jobs = [BackendsJob(Task.REPORT_BACKEND, workplace, (name,), check) for name in found.backends]
-        for job, answer in answers(jobs, lambda job: Child(job, Path(scratch) / "log", 3 * _TIMEOUT), capacity()):
+        for job, answer in answers(
+            jobs, lambda job: Child(job, Path(scratch) / "log", 3 * _TIMEOUT), capacity(found.environment.device)
+        ):
             failed = isinstance(answer, Failed)
             reports[job.names[0]] = BackendReport("", [], answer.status, answer.reason) if failed else answer
     return found.environment, {name: reports[name] for name in found.backends}

@@ -8,7 +8,7 @@ from attnbench.runner import compile_cache
 from attnbench.runner.batch_size import size_cells
 from attnbench.runner.best import choose_mixes, is_best
 from attnbench.runner.state import RunState, may_be_crowding
-from attnbench.workers.child import answers, capacity
+from attnbench.workers.child import answers
 from attnbench.workers.messages import CellJob, Failed, Prepared, Task
 
 # Inductor's options that make it time kernels, beyond what it does by default.
@@ -76,7 +76,7 @@ def _note_the_cache(run: RunState, cell: Cell, answer: Prepared) -> None:
 
 def prepare_side_by_side(run: RunState, waiting: list[Cell], job: Callable[[Cell], CellJob]) -> list[Cell]:
     """Return the cells that chose kernels by timing them while others were running."""
-    width, tuned_in_company = capacity(), []
+    width, tuned_in_company = run.capacity, []
     while waiting:
         width = min(width, len(waiting))
         waiting, tuned = _prepare(run, waiting, job, width)
@@ -88,7 +88,7 @@ def prepare_side_by_side(run: RunState, waiting: list[Cell], job: Callable[[Cell
 
 def _tune_again(run: RunState, cells: list[Cell]) -> None:
     run.stage("Tuning, one cell at a time", len(cells))
-    width = capacity()
+    width = run.capacity
     while cells:
         by_id, width = {cell.id: cell for cell in cells}, min(width, len(cells))
         jobs = [CellJob(Task.TUNE_AGAIN, run.workplace, cell.id, cell.sized_config) for cell in cells]

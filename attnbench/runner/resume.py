@@ -2,7 +2,9 @@
 
 import ast
 import hashlib
+import sys
 from contextlib import suppress
+from importlib import metadata
 from itertools import pairwise
 from pathlib import Path
 
@@ -31,6 +33,14 @@ def source_digests(plan: RunPlan) -> dict[str, str]:
     return {name: hashlib.sha256(b"\0".join(parts)).hexdigest()[:12] for name, parts in contents.items()}
 
 
+def imported_versions(plan: RunPlan) -> dict[str, str]:
+    """Those of the packages that the plugins import, which need not name a `library`."""
+    imported = {name for names in _with_local_imports(list(plan.settings.plugins)).values() for name in names}
+    imported -= {"attnbench", "torch", *sys.stdlib_module_names}
+    owners = metadata.packages_distributions() if imported else {}
+    return {package: metadata.version(package) for name in sorted(imported) for package in owners.get(name, ())}
+
+
 def _files_in_command(config: CellConfig) -> list[str]:
     """A script's code and its settings, as far as its command names them."""
     words = config.script.filled(config.vars) if config.script else []
@@ -40,21 +50,22 @@ def _files_in_command(config: CellConfig) -> list[str]:
     return [str(Path(config.script.directory, name)) for name in names if config.script]
 
 
-def _with_local_imports(files: list[str]) -> set[Path]:
-    """These files, and those beside them that they import."""
-    found: set[Path] = set()
+def _with_local_imports(files: list[str]) -> dict[Path, set[str]]:
+    """These files, and those beside them that they import. Each comes with the top-level names that it imports."""
+    found: dict[Path, set[str]] = {}
     waiting = [(Path(file), Path(file).parent) for file in files]
     while waiting:
         file, root = waiting.pop()
         if file in found or not file.is_file():
             continue
-        found.add(file)
+        found[file] = set()
         with suppress(SyntaxError, ValueError):  # running it says where
             for node in ast.walk(ast.parse(file.read_bytes())):
                 if isinstance(node, ast.Import | ast.ImportFrom):
                     start = file.parents[node.level - 1] if isinstance(node, ast.ImportFrom) and node.level else root
                     for alias in node.names:
                         parts = f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".").split(".")
+                        found[file].add(parts[0])
                         stems = [start.joinpath(*parts[: n + 1]) for n in range(len(parts))]
                         waiting += [(p, root) for stem in stems for p in (Path(f"{stem}.py"), stem / "__init__.py")]
     return found

@@ -11,13 +11,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-import psutil
-
+from attnbench import host
 from attnbench.nvml import Gpus
 from attnbench.results.record import Cell, Footprint, Trial
 from attnbench.runner.power import PowerWatch
 from attnbench.runner.state import RunState, may_be_crowding
-from attnbench.workers.child import Child, Team, capacity, first_with_news, room_in_memory
+from attnbench.workers.child import Child, Team, first_with_news, room_in_memory
 from attnbench.workers.messages import AtGate, Built, Failed, Profiled, Task, TrialJob
 
 _SHARE_OF_FREE_MEMORY = 0.92
@@ -35,9 +34,11 @@ class Rounds:
         self.run.stage(title, rounds * len(cells))
         waiting = [cell for _ in range(rounds) for cell in random.sample(cells, len(cells))]
         while waiting and not self.run.out_of_time:
-            free = (self.gpu.free_bytes() or 0) if self.gpu else psutil.virtual_memory().available // 2
+            device = self.run.results.environment.device
+            # Under MIG and WSL, NVML gives no free memory. The size is then the best guess, and an `oom` is repeated.
+            free = (self.gpu.free_bytes() or device.memory_bytes) if self.gpu else host.available_bytes() // 2
             room = _SHARE_OF_FREE_MEMORY * free
-            wave = next_wave(waiting, room)
+            wave = waiting[:1] if device.exclusive else next_wave(waiting, room)
             waiting = [cell for cell in (*self._time_wave(wave, room), *waiting[len(wave) :]) if _is_alive(cell)]
 
     def _time_wave(self, wave: list[Cell], room: float) -> Iterator[Cell]:
@@ -124,7 +125,7 @@ def next_wave(waiting: list[Cell], room: float) -> list[Cell]:
 def _most_at_once(footprints: list[Footprint], room: float) -> int:
     """Up to a third of the room is kept for their first steps, so that those overlap too."""
     size, held, extras = 0, 0, []
-    for footprint in footprints[: min(_TRIALS_FOR_A_CORE * capacity(), room_in_memory())]:
+    for footprint in footprints[: min(_TRIALS_FOR_A_CORE * host.cores(), room_in_memory())]:
         held += footprint.waiting_bytes
         extras.append(footprint.working_bytes - footprint.waiting_bytes)
         if held + max(*extras, min(sum(extras), room / 3)) > room:
@@ -150,7 +151,7 @@ def start_wave(wave: list[Cell], room: float, start: Callable[[Cell], Child | Te
     waiting = sorted(range(len(wave)), key=lambda place: not wave[place].config.compile.enabled)
     starting: dict[Child | Team, _Starter] = {}
     started: dict[int, Started] = {}
-    width = capacity()
+    width = host.cores()
     while waiting or starting:
         while waiting and len(starting) < width:
             footprint = wave[waiting[0]].footprint or _ALONE

@@ -22,7 +22,7 @@ from attnbench.runner.preparation import keep_compiled_code, prepare_cells
 from attnbench.runner.rounds import Rounds
 from attnbench.runner.scripts import measure_scripts
 from attnbench.runner.state import RunState, require_a_usable_source, source_of
-from attnbench.workers.child import answers, ask, capacity
+from attnbench.workers.child import answers, ask
 from attnbench.workers.messages import CellJob, Failed, Task
 
 
@@ -89,7 +89,7 @@ def _read_data(run: RunState, experiment: Experiment) -> None:
     if not jobs:
         return
     run.stage("Reading the data")
-    found = list(answers(jobs.values(), lambda job: run.start(job, "data"), capacity()))
+    found = list(answers(jobs.values(), lambda job: run.start(job, "data"), run.capacity))
     if len(found) == len(by_source):
         require_a_usable_source([answer for _, answer in found])
     for job, answer in found:
@@ -119,7 +119,7 @@ def _measure(run: RunState, gpu: Gpus | None) -> None:
     rounds = Rounds(run, gpu)
     unprepared = [cell for cell in cells if cell.status == "pending" and not cell.check]
     # On a budget, a few at a time get their first trial, so that preparing cannot use it all up.
-    step = capacity() if settings.budget else len(cells)
+    step = run.capacity if settings.budget else len(cells)
     while unprepared and not run.out_of_time:
         prepare_cells(run, unprepared[:step])
         unprepared = unprepared[step:]

@@ -11,7 +11,7 @@ from attnbench.results import store
 from attnbench.results.record import Cell, Results, Trial
 from attnbench.results.summary import summarise
 from attnbench.runner.folder import RunFolder
-from attnbench.workers.child import Child, Team
+from attnbench.workers.child import Child, Team, capacity
 from attnbench.workers.messages import CellJob, Failed, Job, Profiled, TrainingJob, Workplace
 
 
@@ -29,6 +29,10 @@ class RunState:
     def out_of_time(self) -> bool:
         budget = self.results.measure.budget
         return budget is not None and time.monotonic() - self.started > budget
+
+    @property
+    def capacity(self) -> int:
+        return capacity(self.results.environment.device)
 
     def stage(self, title: str, total: int | None = None) -> None:
         self._count_time()

@@ -18,6 +18,7 @@ from attnbench.config.schema import CellConfig
 from attnbench.errors import InputError
 from attnbench.script.guard import append_line, lines_in
 from attnbench.script.messages import EVENT, Event, RoundOrders, Stopped, environment_for
+from attnbench.workers.logs import trim
 
 _LAST_LINES = 12
 _CACHE_VARIABLES = (
@@ -98,6 +99,7 @@ class Start:
         """Yield what the script's processes say, until they have ended or are silent for `timeout` seconds."""
         seen, deadline = 0, time.monotonic() + timeout
         while not self.timed_out:
+            trim(self.log)
             ended, lines = self._keeper.poll() is not None, lines_in(self.folder / "events")
             for event in map(EVENT.validate_python, lines[seen:]):
                 if isinstance(event, Stopped):
@@ -125,7 +127,8 @@ class Start:
 
     def last_lines(self) -> list[str]:
         with self.log.open("rb") as output:
-            output.seek(max(self._log_start, self.log.stat().st_size - 16384))
+            size = self.log.stat().st_size  # less than at the start, if it has been trimmed
+            output.seek(max(self._log_start if self._log_start <= size else 0, size - 16384))
             lines = output.read().decode(errors="replace").splitlines()
         return [line[:300] for line in lines if line.strip()][-_LAST_LINES:]
 

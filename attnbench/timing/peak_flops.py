@@ -10,6 +10,9 @@ from attnbench.results.record import Peak
 # Dense bf16 and fp16 TFLOP/s from the data sheets; TF32 has half. Any other name is measured.
 _DATA_SHEETS = {
     "NVIDIA H200": 989,
+    "NVIDIA H200 NVL": 835,
+    "NVIDIA GH200 480GB": 989,
+    "NVIDIA B200": 2250,
     "NVIDIA H100 80GB HBM3": 989,
     "NVIDIA H100 NVL": 835,
     "NVIDIA H100 PCIe": 756,

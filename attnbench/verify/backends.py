@@ -1,18 +1,20 @@
 """Finds out what this machine has."""
 
 import platform
+import re
 import subprocess
 from contextlib import suppress
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import PackageNotFoundError, entry_points, version
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
 import attnbench
 from attnbench.attention.backend import Backend, UnavailableError
-from attnbench.attention.catalog import FEATURES
+from attnbench.attention.catalog import ENTRY_POINT_GROUP, FEATURES
 from attnbench.attention.check import check_operator
 from attnbench.attention.check.case import WrongError
 from attnbench.attention.check.examples import EXAMPLES, example
@@ -46,12 +48,15 @@ def probe(job: BackendsJob, connection: Connection) -> Probed:
     for library in (backend.library for backend in backends if backend.library):
         if found := library.version():
             versions[library.name] = found
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        if entry.dist:
+            versions[entry.dist.name] = entry.dist.version
     driver, gpus = None, []
     if wanted == "cpu" or not torch.cuda.is_available():
         device, precision = _cpu(), "32-true"
     else:
         index = 0 if wanted == "auto" else torch.device(wanted).index or 0
-        card = torch.cuda.get_device_properties(index)
+        card = usable_card(index)
         gpus = [f"GPU-{torch.cuda.get_device_properties(n).uuid}" for n in range(index, torch.cuda.device_count())]
         gpu = Gpu(gpus[0])
         device = Device(
@@ -62,6 +67,7 @@ def probe(job: BackendsJob, connection: Connection) -> Probed:
             memory_bytes=card.total_memory,
             capability=(card.major, card.minor),
             power_limit_w=gpu.power_limit(),
+            exclusive=gpu.is_exclusive(),
         )
         driver, precision = gpu.driver(), "bf16-mixed" if card.major >= 8 else "16-mixed"
         versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
@@ -70,6 +76,26 @@ def probe(job: BackendsJob, connection: Connection) -> Probed:
     )
     options = {backend.name: dict(backend.options) for backend in backends}
     return Probed(environment, precision, backend_names(), options, gpus)
+
+
+def usable_card(index: int) -> Any:
+    """Its properties. Raises InputError where every row would crash."""
+    if torch.version.hip:
+        raise InputError("this torch is built for ROCm, and attnbench runs on NVIDIA's GPUs. Use device=cpu")
+    older = "Install a build for an older CUDA, such as cu126 from pytorch.org, or use device=cpu"
+    try:
+        card = torch.cuda.get_device_properties(index)
+    except RuntimeError as error:
+        cause = str(error).partition(". ")[0]
+        raise InputError(
+            f"torch {torch.__version__} cannot start CUDA: {cause}. Update the driver. Or: {older}"
+        ) from error
+    built = [(name[:2], divmod(int(re.sub(r"\D", "", name)), 10)) for name in torch.cuda.get_arch_list()]
+    # Machine code runs on later cards of its own generation, and PTX on all later ones.
+    if not any(since <= (card.major, card.minor) and (kind != "sm" or since[0] == card.major) for kind, since in built):
+        advice = older if all(since > (card.major, card.minor) for _, since in built) else "Install a newer torch"
+        raise InputError(f"torch {torch.__version__} has no kernels for the {card.name}. {advice}")
+    return card
 
 
 def _cpu() -> Device:

@@ -18,7 +18,7 @@ from attnbench.attention.check.oracle import Oracle
 from attnbench.attention.check.tolerance import epsilon, times
 from attnbench.data.batch import Batch
 from attnbench.errors import InputError
-from attnbench.loop.precision import PRECISIONS
+from attnbench.loop.precision import PRECISIONS, exact_frequencies
 from attnbench.loop.random_state import random_state
 from attnbench.models.fast.loss import plain_loss
 from attnbench.verify.live_calls import Compared, Watching
@@ -215,7 +215,8 @@ def in_fp32(workload: ModelWorkload) -> Iterator[None]:
         yield
     finally:
         workload.precision = precision
-        workload.module.to(precision.weights)
+        with exact_frequencies(workload.module):
+            workload.module.to(precision.weights)
         torch.set_float32_matmul_precision(matmuls)
 
 

@@ -17,6 +17,7 @@ from attnbench.attention.problem import Call
 from attnbench.attention.registry import is_taken_by_a_plugin
 from attnbench.config.schema import CompileSettings
 from attnbench.data.batch import Batch
+from attnbench.data.sources import data_notes
 from attnbench.loop.compile_log import CompileLog
 from attnbench.profiling.hazards import layout_copies
 from attnbench.profiling.memory import forget_peak, projected_footprint
@@ -115,7 +116,9 @@ def prepare_workload(workload: BuiltWorkload) -> Prepared:
             model_share = check_model(model, candidate) if candidate else check_forward(model, model.cut(batch))
             leak = _leak(model, batch)
     workload.use(backend)
-    notes = workload.notes() + idle_keys_of(backend, calls)
+    notes = workload.notes() + data_notes(config.data, workload.data_cache) + idle_keys_of(backend, calls)
+    if config.devices > 1 and config.compile.enabled:
+        notes.append("Compile seconds and graph breaks are those of one device. DDP splits the graph by its buckets.")
     if is_taken_by_a_plugin(config.attention_name):
         notes.append(f"{config.attention_name} is a plugin's backend here, and not what attnbench means by that name.")
     return Prepared(

@@ -14,11 +14,12 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
-import psutil
-
+from attnbench import host
 from attnbench.errors import InputError
+from attnbench.results.record import Device
 from attnbench.workers import server
 from attnbench.workers.launchers import Rank
+from attnbench.workers.logs import trim
 from attnbench.workers.messages import BadInput, CellJob, Envelope, Failed, Job, TrainingJob
 
 Answer = TypeVar("Answer")
@@ -95,6 +96,7 @@ class Child:
         return [self._data, self._life]
 
     def has_news(self) -> bool:
+        trim(self.log)
         if not self._running and self._life.poll():
             try:
                 self._life.recv()
@@ -144,6 +146,7 @@ class Child:
                 self._life.send(None)
             with contextlib.suppress(EOFError, OSError):
                 code = self._life.recv() if self._life.poll(60) else None
+        trim(self.log)
         self._life.close()
         self._data.close()
         return code
@@ -241,13 +244,12 @@ _HOST_BYTES_OF_A_JOB = 3 << 30
 
 def room_in_memory() -> int:
     """How many jobs the host's memory holds."""
-    return max(1, psutil.virtual_memory().available // _HOST_BYTES_OF_A_JOB)
+    return max(1, host.available_bytes() // _HOST_BYTES_OF_A_JOB)
 
 
-def capacity() -> int:
-    """How many jobs the cores and the host's memory allow at once."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, room_in_memory())
+def capacity(device: Device) -> int:
+    """How many jobs the cores, the host's memory and the card allow at once."""
+    return 1 if device.exclusive else min(host.cores(), room_in_memory())
 
 
 def answers(jobs: Iterable[Job], start: Callable[[Job], Child | Team], width: int) -> Iterator[tuple[Any, Any]]:

@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass
 from typing import Literal
 
+from attnbench.errors import InputError
+
 
 @dataclass(frozen=True)
 class Rank:
@@ -25,6 +27,8 @@ def launched_rank() -> Rank | None:
     # A batch script has SLURM_NTASKS too, but only srun's tasks have a step.
     if int(env.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
         count = int(env["SLURM_STEP_NUM_TASKS"])
+        if "SLURM_NTASKS_PER_NODE" not in env:
+            raise InputError("Lightning needs Slurm's --ntasks-per-node, with one task for each GPU, and not --ntasks")
         per_node = count // int(env["SLURM_STEP_NUM_NODES"])
         return Rank(int(env["SLURM_PROCID"]), count, int(env["SLURM_LOCALID"]), per_node, launcher="slurm")
     return None

@@ -181,6 +181,10 @@ class Failed:
     unreachable: bool = False  # no backend can get this model's attention, so it can only run as it is
     bad_input: "BadInput | None" = None
 
+    def __post_init__(self) -> None:
+        # An error can hold a file's name that is not UTF-8, which no JSON can store.
+        object.__setattr__(self, "reason", self.reason.encode(errors="backslashreplace").decode())
+
 
 @dataclass(frozen=True)
 class BadInput:

@@ -48,9 +48,11 @@ def work(connection: Connection) -> None:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     faulthandler.enable()
+    if envelope.job.workplace.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or Lightning would start CUDA, to save its random state
     try:
         connection.send(_answer(envelope.job, connection))
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit, KeyboardInterrupt) as error:  # Ctrl-C never reaches a child
         traceback.print_exc()
         connection.send(failure_of(error))
 
@@ -79,6 +81,9 @@ def failure_of(error: BaseException) -> jobs.Failed | jobs.BadInput:
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(words in text for words in _OUT_OF_MEMORY):
         cause = ". ".join(text.partition("\n")[0].split(". ")[:2]) or "out of memory"
         return jobs.Failed("oom", f"{cause}. Lower data.batch_size, or set train.checkpointing")
+    if "connectFullMesh" in text:
+        hint = "The ranks also talk over Gloo: set GLOO_SOCKET_IFNAME to the interface that joins the nodes"
+        return jobs.Failed("crashed", f"{_first_lines(error)}. {hint}")
     if isinstance(error, torch._dynamo.exc.TorchDynamoException | torch._dynamo.exc.FailOnRecompileLimitHit):
         # What wraps the compiler's error only says that there was one.
         first = getattr(error, "inner_exception", error)

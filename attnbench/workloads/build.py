@@ -5,8 +5,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
+from torch.nn.attention import current_flash_attention_impl, restore_flash_attention_impl
 
 from attnbench.attention.backend import Backend, UnavailableError
+from attnbench.attention.catalog import BUILT_IN
+from attnbench.attention.registry import is_taken_by_a_plugin
 from attnbench.config.schema import CellConfig
 from attnbench.config.workloads import HfSettings, OwnSettings
 from attnbench.loop.compile import allow_warm_starts, key_the_cache_by_sdpa_kernels
@@ -44,6 +47,10 @@ def set_up(job: CellJob) -> BuiltWorkload:
     # The cache's key leaves out things that cells differ in, such as the autocast dtype.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / job.id)
     os.environ["TRITON_CACHE_DIR"] = str(cache / job.id / "triton")
+    if current_flash_attention_impl() and all(
+        name in BUILT_IN and not is_taken_by_a_plugin(name) for name in config.backend_names
+    ):
+        restore_flash_attention_impl()  # a plugin has switched PyTorch's own kernels, for the sake of its own row
     allow_warm_starts()
     key_the_cache_by_sdpa_kernels()
     torch.set_float32_matmul_precision("high" if config.train.tf32 else "highest")
@@ -81,7 +88,8 @@ def accepted_backend(workload: BuiltWorkload) -> Backend:
     if workload.device.type == "cpu" and config.strategy == "fsdp":
         raise UnavailableError("unsupported", "Lightning has no FSDP on CPU. Use ddp")
     if workload.device.type == "cuda" and config.devices > (there := torch.cuda.device_count() - workload.device.index):
-        raise UnavailableError("unsupported", f"it needs {config.devices} GPUs, and this machine has {there}")
+        slurm = ". Under Slurm each task must see them all: use --gpus-per-node" if "SLURM_JOB_ID" in os.environ else ""
+        raise UnavailableError("unsupported", f"it needs {config.devices} GPUs, and this process sees {there}{slurm}")
     if config.pass_ == "backward" and config.compile.cuda_graphs:
         raise UnavailableError("unsupported", "a CUDA graph replays no backward pass without its forward pass")
     return backend

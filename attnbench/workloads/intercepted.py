@@ -154,6 +154,16 @@ class InterceptedWorkload(ModelWorkload):
             "attention=as_is times the model as written."
         ]
 
+    def has_unused_weights(self) -> bool:
+        buffers = [(buffer, buffer.clone()) for buffer in self.module.buffers()]
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []), self.uncompiled():
+            self.forward_pass(self.arguments(self._first.batch)).backward()
+        unused = any(x.requires_grad and x.grad is None for x in self.module.parameters())
+        self.module.zero_grad()
+        for buffer, before in buffers:
+            buffer.data.copy_(before)
+        return unused
+
     def why_no_gradient(self) -> str:
         if not self._other_scalars:
             return super().why_no_gradient()

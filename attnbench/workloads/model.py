@@ -14,6 +14,7 @@ from attnbench.attention.lengths import Lengths
 from attnbench.data.batch import Batch
 from attnbench.loop import phases
 from attnbench.loop.compile import compile_arguments, compiled, key_the_cache_by_sdpa_kernels
+from attnbench.loop.precision import exact_frequencies
 from attnbench.loop.trainer import TrainingLoop
 from attnbench.models.fast.loss import IGNORE
 from attnbench.workloads.built import BuiltWorkload
@@ -31,7 +32,8 @@ class ModelWorkload(BuiltWorkload):
         torch.manual_seed(self.config.train.seed)
         module = self.build().to(self.device).train(self.backward)
         key_the_cache_by_sdpa_kernels()
-        return module if self.precision.weights == torch.float32 else module.to(self.precision.weights)
+        with exact_frequencies(module):
+            return module if self.precision.weights == torch.float32 else module.to(self.precision.weights)
 
     @property
     def entry(self) -> Callable[..., Any]:
@@ -103,6 +105,10 @@ class ModelWorkload(BuiltWorkload):
     def cut(self, batch: Batch) -> Batch:
         """Take as few rows as the check can afford, since it holds the model in fp32."""
         return batch.take(slice(_CHECKED_ROWS))
+
+    def has_unused_weights(self) -> bool:
+        """Whether a step leaves a trained weight without a gradient."""
+        return False
 
     def own_optimizers(self) -> Any:
         """What `configure_optimizers` returns, if the model brings its own."""

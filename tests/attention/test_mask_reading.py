@@ -16,7 +16,6 @@ from attnbench.attention.intercept import mask_reading
 from attnbench.attention.intercept.mask_reading import MaskReader, read_mask
 from attnbench.attention.intercept.router import Router
 from attnbench.attention.intercept.tensor_masks import attend_with_tensor
-from attnbench.attention.pattern import Pattern
 from attnbench.attention.registry import get_backend
 from tests.helpers import CPU
 

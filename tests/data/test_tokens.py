@@ -116,7 +116,7 @@ def test_a_folder_is_its_visible_files(batches, tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2: not one JSON value a line"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2: not valid JSON"),
         ("a.jsonl", b'{"content": "a"}', 'line 1: no text under "text". It has: content'),
         ("a.txt", b"", "holds no text"),
         ("a.txt", b"short", "5 tokens, and one row needs 65"),

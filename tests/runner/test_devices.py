@@ -57,6 +57,7 @@ def test_fsdp_in_a_run_and_more_devices_than_there_are(tmp_path):
 
 def test_only_the_tasks_of_srun_are_ranks(monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "8")
+    monkeypatch.setenv("SLURM_NTASKS_PER_NODE", "4")
     assert launched_rank() is None
     for name, value in {"STEP_NUM_TASKS": 8, "STEP_NUM_NODES": 2, "PROCID": 5, "LOCALID": 1}.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))

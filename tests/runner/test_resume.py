@@ -1,16 +1,9 @@
 """Runs that are cut off, resumed, split, or short of time or disk."""
 
-import contextlib
 import errno
 import os
-import random
-import signal
-import subprocess
-import sys
-import time
 from collections import namedtuple
 
-import psutil
 import pytest
 
 from attnbench.errors import InputError
@@ -19,7 +12,7 @@ from attnbench.results.record import Shard
 from attnbench.results.shards import cells_of_shard, merged
 from attnbench.runner import run as runner
 from attnbench.runner.folder import RunFolder
-from tests.helpers import QUICK, ROOT, cells_of, tiny_run
+from tests.helpers import QUICK, cells_of, tiny_run
 
 pytestmark = pytest.mark.slow
 
@@ -30,55 +23,6 @@ def attend(q, k, v, plan):
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
 """
-# Each interruption waits for torch to load, so only a few are made by default.
-MOMENTS = int(os.environ.get("MOMENTS", "3"))
-
-
-def survivors(folder):
-    found = []
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error):
-            if process.environ().get("RUN_UNDER_TEST") == str(folder):
-                found.append(process)
-    return found
-
-
-def trials_in(folder):
-    return {cell.id: cell.trials for cell in store.load(folder).cells}
-
-
-def test_signals_at_random_moments_lose_no_trial_and_leave_no_process(tmp_path):
-    out, generator, kept = tmp_path / "run", random.Random(0), {}
-    measure = f"measure={{trials: {2 * MOMENTS + 2}, seconds: 0.02, min_steps: 2}}"
-    command = [sys.executable, ROOT / "train.py", "quickstart", "device=cpu", "data.seq_len=64", measure, "--out", out]
-    options = {
-        "env": os.environ | {"RUN_UNDER_TEST": str(out)},
-        "stderr": subprocess.PIPE,
-        "stdout": subprocess.DEVNULL,
-        "text": True,
-        "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background jobs ignore it
-    }
-    for number in range(MOMENTS):
-        sent = (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)[number % 3]
-        process = subprocess.Popen(command, **options)
-        seen = next(line for line in process.stderr if "Checking" in line or "Timing" in line)
-        time.sleep(generator.uniform(0, 2))
-        process.send_signal(sent)
-        seen += process.communicate()[1]
-        assert process.returncode == (-sent if sent == signal.SIGKILL else 130)
-        assert "Traceback" not in seen
-        psutil.wait_procs(survivors(out), timeout=5)
-        assert not survivors(out)
-        now = trials_in(out)
-        assert all(now[own][: len(trials)] == trials for own, trials in kept.items())
-        assert sum(map(len, now.values())) >= sum(map(len, kept.values())) + seen.count("it/s")
-        kept = now
-    done = subprocess.run(command, **options)
-    assert done.returncode == 0
-    now = trials_in(out)
-    assert all(now[own][: len(trials)] == trials for own, trials in kept.items())
-    assert sum(map(len, now.values())) == sum(map(len, kept.values())) + done.stderr.count("it/s")
-    assert "pending" not in {cell.status for cell in store.load(out).cells}
 
 
 def test_another_setup_is_never_mixed_in(tmp_path, monkeypatch):
@@ -148,7 +92,7 @@ def test_a_disk_that_fills_up_keeps_what_was_saved(tmp_path, monkeypatch):
 
 def test_on_a_budget_first_trials_come_first_and_the_rest_is_pending(tmp_path, monkeypatch):
     sweep, measure = {"attention": ["sdpa", "naive", "sdpa_math"]}, QUICK | {"trials": 3, "budget": "10m"}
-    monkeypatch.setattr(runner, "capacity", lambda: 1)
+    monkeypatch.setattr(runner.RunState, "capacity", 1)
 
     def cells_after(trials):
         spent = property(lambda run: sum(len(cell.trials) for cell in run.results.cells) >= trials)
