@@ -80,7 +80,8 @@ class Guard:
             file, _, flags = arguments
             if flags & _WRITES and not isinstance(file, int):
                 path = _located(file).resolve()
-                if not (flags & os.O_EXCL and path.exists()):  # or it fails by itself
+                # tempfile opens the folder, to make a new file in it. With O_EXCL, the call fails by itself.
+                if not path.is_dir() and not (flags & os.O_EXCL and path.exists()):
                     verb = "overwrite" if flags & os.O_TRUNC else "append to" if flags & os.O_APPEND else "write to"
                     self._write(path, verb)
         elif event == "os.rename":

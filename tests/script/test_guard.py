@@ -67,6 +67,14 @@ def test_its_own_files_may_change_in_later_starts_and_are_listed(checkpoint):
     assert made.files() == [Path("logs/native").resolve(), Path("out/newer.pt").resolve()]
 
 
+@pytest.mark.parametrize(
+    "call", ["NamedTemporaryFile('w', dir='out')", "TemporaryFile(dir='out')", "TemporaryDirectory(dir='out')"]
+)
+def test_a_temporary_file_may_lie_beside_files_that_were_there(checkpoint, call):
+    """Triton makes one for each kernel that it compiles."""
+    assert not start(f"import tempfile\nwith tempfile.{call}: pass").files()
+
+
 def test_a_resumed_run_does_not_own_what_was_written_in_between():
     made = start("open('kept', 'w'); open('trained', 'w')")
     time.sleep(0.02)
