@@ -47,6 +47,7 @@ class Guard:
         self.events, self.made = Path(orders["folder"], "events"), Path(orders["made"])
         self.allowed = [Path(path) for path in (*orders["may_write"], "/dev", "/proc", "/sys")]
         self.keeper = int(os.environ["ATTNBENCH_KEEPER"])
+        self.began = orders["began"]
         self._ours: set[Path] = set()
 
     def install(self, after_import: Callable[[str, Callable[[Any], None]], None]) -> None:
@@ -119,6 +120,9 @@ class Guard:
         if stat.S_ISDIR(status.st_mode):
             for entry in path.iterdir():
                 self._require_ours(entry, verb)
+            return
+        # Another program's scratch file: ptxas writes one for each of Triton's kernels, and Triton removes it.
+        if path.parent == Path(os.environ.get("TMPDIR") or "/tmp").resolve() and status.st_ctime > self.began:
             return
         holds_data = stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)
         if holds_data and not self._is_free(path) and not (path.suffix == ".lock" and not status.st_size):

@@ -72,6 +72,7 @@ class Start:
             "task": "round" if orders else "record",
             "folder": str(self.folder),
             "made": str(made.log),
+            "began": time.time(),
             "may_write": [*script.may_write, *map(str, [made.log.parent, *caches])],
         }
         (environment := self.folder / "environment.json").write_text(json.dumps(environment_for(task, inherited)))

@@ -75,6 +75,13 @@ def test_a_temporary_file_may_lie_beside_files_that_were_there(checkpoint, call)
     assert not start(f"import tempfile\nwith tempfile.{call}: pass").files()
 
 
+def test_only_new_files_in_the_temporary_folder_are_scratch(checkpoint, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(checkpoint.parent.resolve()))
+    start("os.system('echo > out/kernel.o'); os.remove('out/kernel.o')")
+    with pytest.raises(InputError, match=r"remove .*last.pt"):
+        start("os.remove('out/last.pt')")
+
+
 def test_a_resumed_run_does_not_own_what_was_written_in_between():
     made = start("open('kept', 'w'); open('trained', 'w')")
     time.sleep(0.02)
