@@ -26,6 +26,7 @@ BUILT_IN = {
     "natten": "natten",
     "natten_cutlass": "natten",
     "natten_hopper": "natten",
+    "natten_blackwell": "natten",
     "linear_chunked": "linear_chunked",
     "fast_transformers": "fast_transformers",
     "fla": "fla",
@@ -58,7 +59,7 @@ DEFAULT = "default"  # in a mix: the calls that no other key takes
 BEST = "best"  # in place of a backend: the mix of those that are fastest for each kind of call
 AS_IS = "as_is"  # in place of a backend: the user's model with nothing swapped
 # Names that the first release left free. A plugin that has one of them keeps it.
-YIELDS_TO_PLUGINS = frozenset({"flash_attn_3", "flash_attn_4", "flex_flash", AS_IS, BEST})
+YIELDS_TO_PLUGINS = frozenset({"flash_attn_3", "flash_attn_4", "flex_flash", "natten_blackwell", AS_IS, BEST})
 
 _KINDS = {
     bool: "true or false",

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 from pathlib import Path
 
@@ -6,6 +7,9 @@ from attnbench.attention.intercept.dispatch import redirect_to
 
 # Tests run side by side, and threads that wait for a busy core spin. Set before torch reads it, for children too.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# Or each process that compiles for the CPU would start five more, to try its vector instructions.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 # No test may find, or leave, compiled code in the user's own cache. Models from the hub stay where they are.
 os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "huggingface")))
@@ -18,6 +22,7 @@ if not torch.cuda.is_available():
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # all is imported now, and later collections need not look through it
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

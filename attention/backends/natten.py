@@ -65,7 +65,15 @@ class Natten(Backend):
             message = f"natten has no kernels for torch {torch.__version__}. {self.repair_advice()}"
             raise UnavailableError("broken", message)
 
+    def check_tiles(self, problem: Problem) -> None:
+        """Raise NATTEN's own ValueError if the kernel has no such tile shapes. A kernel that it picks has its own."""
+        assert not self.kernel
+
     def refuse(self, problem: Problem) -> list[str]:
+        try:
+            self.check_tiles(problem)
+        except ValueError as error:
+            return [" ".join(str(error).split())]
         neighborhood = problem.pattern.neighborhood
         assert neighborhood
         reasons = []
@@ -98,17 +106,20 @@ class Natten(Backend):
 
 
 class Cutlass(Natten):
-    def refuse(self, problem: Problem) -> list[str]:
+    def check_tiles(self, problem: Problem) -> None:
         from natten.backends.configs.cutlass import check_cutlass_fna_backward_config, check_cutlass_fna_forward_config
 
         assert problem.pattern.neighborhood
-        tiles, sample = self.tiles, _sample(problem)
-        try:
-            check_cutlass_fna_forward_config(sample, problem.pattern.neighborhood.dilation, *tiles[:2])
-            check_cutlass_fna_backward_config(sample, *tiles[2:])
-        except ValueError as error:
-            return [" ".join(str(error).split())]
-        return super().refuse(problem)
+        check_cutlass_fna_forward_config(_sample(problem), problem.pattern.neighborhood.dilation, *self.tiles[:2])
+        check_cutlass_fna_backward_config(_sample(problem), *self.tiles[2:])
+
+
+class Blackwell(Natten):
+    def check_tiles(self, problem: Problem) -> None:
+        from natten.backends.configs import cutlass_blackwell
+
+        cutlass_blackwell.check_cutlass_blackwell_fna_forward_config(_sample(problem), *self.tiles[:2])
+        cutlass_blackwell.check_cutlass_blackwell_fna_backward_config(_sample(problem), *self.tiles[2:])
 
 
 class Hopper(Natten):
@@ -117,11 +128,10 @@ class Hopper(Natten):
             return ["it needs a Hopper card (H100, H200)"]
         if problem.qk_dim not in (32, 64, 128):
             return ["its head size must be 32, 64 or 128"]
-        try:
-            self._configuration(problem)
-        except ValueError as error:
-            return [" ".join(str(error).split())]
         return super().refuse(problem)
+
+    def check_tiles(self, problem: Problem) -> None:
+        self._configuration(problem)
 
     def _configuration(self, problem: Problem) -> tuple[int, list[Any]]:
         """The kernel's schedule, and its four tile shapes."""
@@ -152,6 +162,7 @@ def _sample(problem: Problem) -> Tensor:
 
 _ANY_CARD = Limits(_FEATURES, only="neighborhood", head_dim_multiple=8)
 _HOPPER = Limits(_FEATURES, only="neighborhood", half_on_cuda=True, equal_head_dims=True, capability=(9, 0))
+_BLACKWELL = replace(_HOPPER, max_head_dim=128, head_dim_multiple=8, capability=(10, 0), newest_capability=(10, 3))
 
 BACKENDS = [
     Natten(
@@ -163,4 +174,7 @@ BACKENDS = [
     ),
     Cutlass("natten_cutlass", "NATTEN's kernel for any card", "cutlass-fna", _ANY_CARD, [_CUTLASS_KERNELS]),
     Hopper("natten_hopper", "NATTEN's kernel for Hopper, with fewer copies", "hopper-fna", _HOPPER, [_HOPPER_KERNELS]),
+    Blackwell(
+        "natten_blackwell", "NATTEN's kernel for the B200 and B300", "blackwell-fna", _BLACKWELL, [_BLACKWELL_KERNELS]
+    ),
 ]

@@ -4,13 +4,14 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from attnbench import numbers
+from attnbench.attention.catalog import AS_IS
 from attnbench.report.commands import exec_command, fit_command
 from attnbench.report.labels import cell_label, varying_by_part
 from attnbench.report.sheets import Sheet
 from attnbench.report.table import Table
 from attnbench.results.ranking import Standing, partition, standings_of
 from attnbench.results.record import Cell, Results
-from attnbench.results.statistics import next_look
+from attnbench.results.statistics import TIE, next_look
 
 TO_TRAIN = "To train with it"
 _UNMEASURED = ("missing", "broken", "pending", "timeout")
@@ -88,6 +89,8 @@ def _recommend(standing: Standing | None, table: Table) -> str:
             sentences = [f"Use {best}. Not shown to be slower: {'; '.join(rivals)}."]
         else:
             sentences = [f"Use {best}."]
+        if chosen.vs_baseline and chosen.vs_baseline.verdict == "tied" and _is_as_is(chosen.vs_baseline.cell, cells):
+            sentences.append(f"It ties with {AS_IS}, so switching gains under {TIE:.0%}.")
         if standing.best.is_fragile:
             sentences.append(f"{standing.best.config.attention_name} is fragile: see the findings.")
         if "mask as pattern" in chosen.remarks and chosen.vs_baseline and chosen.vs_baseline.verdict == "faster":
@@ -105,6 +108,10 @@ def _recommend(standing: Standing | None, table: Table) -> str:
     if unmeasured := unmeasured + [f"{name} (not in this run)" for name in _absent_rivals(cells)]:
         sentences.append(f"Not measured: {', '.join(unmeasured)}.")
     return " ".join(sentences)
+
+
+def _is_as_is(cell_id: str, cells: list[Cell]) -> bool:
+    return any(cell.id == cell_id and cell.config.attention == AS_IS for cell in cells)
 
 
 def _absent_rivals(cells: list[Cell]) -> list[str]:

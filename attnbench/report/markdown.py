@@ -50,8 +50,7 @@ def _run_lines(results: Results) -> list[str]:
     shown, lines = sheets(results), []
     ranked = [sheet.table for sheet in shown]
     for table in ranked:
-        rows = [row.labels + (row.figures or [row.cell.status]) for row in table.rows]
-        lines += grid_lines(Grid(table.title, table.label_headings + table.figure_headings, rows))
+        lines += grid_lines(table.grid)
         lines += _bullets([f"{', '.join(row.labels)}: {row.failure}" for row in table.rows if not row.figures])
     for answer in answers(results, shown):
         lines += [escape(answer.text), ""]

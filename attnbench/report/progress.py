@@ -11,6 +11,8 @@ from attnbench.report.labels import CellNames, printable
 from attnbench.report.terminal import say
 from attnbench.results.record import Cell
 
+_SECONDS_FOR_A_PACE = 2  # results that come in one burst say nothing about it
+
 
 class Progress:
     """The events of a run. This class ignores them all."""
@@ -35,7 +37,8 @@ class TerminalProgress(Progress):
     def __init__(self, console: Console) -> None:
         self.console, self.started = console, time.monotonic()
         self.name = CellNames([])
-        self._stage_began, self._done = self.started, 0
+        self._done = 0
+        self._first: tuple[float, int] | None = None  # when the stage's first result came, and what was done by then
         self._total: int | None = None
         title, latest = TextColumn("{task.description}"), TextColumn("{task.fields[latest]}", "dim", markup=False)
         left = TextColumn("{task.fields[left]}")
@@ -60,7 +63,7 @@ class TerminalProgress(Progress):
     def stage(self, title: str, total: int | None = None) -> None:
         self.bars.remove_task(self.task)
         self.task = self.bars.add_task(title, total=total, latest="", left="")
-        self._stage_began, self._total, self._done = time.monotonic(), total, 0
+        self._first, self._total, self._done = None, total, 0
         self._log(title)
 
     def finished(self, cell: Cell, outcome: str) -> None:
@@ -72,12 +75,18 @@ class TerminalProgress(Progress):
         self._advance(step, text)
 
     def _advance(self, done: int, text: str) -> None:
-        self._done, left = done, ""
-        if self._total and 0 < done < self._total:
-            seconds = (time.monotonic() - self._stage_began) / done * (self._total - done)
-            left = f"about {seconds:.0f} s left" if seconds < 100 else f"about {seconds / 60:.0f} min left"
+        self._done, left = done, self._time_left(done)
         self.bars.update(self.task, completed=done, latest=printable(text), left=left)
         self._log(f"  {text}" + (f" ({left})" if left else ""))
+
+    def _time_left(self, done: int) -> str:
+        """By the pace since the first result, which alone has to wait for processes to start and for compiling."""
+        self._first = self._first or (time.monotonic(), done)
+        passed, since = time.monotonic() - self._first[0], done - self._first[1]
+        if not self._total or done >= self._total or not since or passed < _SECONDS_FOR_A_PACE:
+            return ""
+        seconds = passed / since * (self._total - done)
+        return f"about {seconds:.0f} s left" if seconds < 100 else f"about {seconds / 60:.0f} min left"
 
     def note(self, text: str) -> None:
         say(self.console, text, "yellow")

@@ -49,6 +49,11 @@ class Table:
     figure_headings: list[str]
     rows: list[Row]
 
+    @property
+    def grid(self) -> Grid:
+        rows = [row.labels + (row.figures or [row.cell.status]) for row in self.rows]
+        return Grid(self.title, self.label_headings + self.figure_headings, rows)
+
     @cached_property
     def fastest(self) -> float:
         return max((row.cell.metrics.speed for row in self.rows if row.cell.metrics), default=0)

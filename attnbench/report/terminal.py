@@ -125,8 +125,7 @@ def print_results(console: Console, results: Results, files: Sequence[str] = ())
 
 
 def _print_ranking(console: Console, table: Table) -> None:
-    rows = [row.labels + (row.figures or [row.cell.status]) for row in table.rows]
-    print_grid(console, Grid(table.title, table.label_headings + table.figure_headings, rows), _SPARE_IN_A_RANKING)
+    print_grid(console, table.grid, _SPARE_IN_A_RANKING)
     failed = partition((row for row in table.rows if not row.figures), lambda row: row.failure)
     for failure, (first, *rest) in failed.items():
         who = ", ".join(filter(None, first.labels)) + (f" and {len(rest)} more" if rest else "")

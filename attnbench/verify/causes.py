@@ -10,6 +10,7 @@ from attnbench.attention.registry import known_backends
 from attnbench.results.record import Causes
 
 _GRID_LIMIT = 65_535  # of CUDA's second and third axes, on which kernels put the batch
+_FAILED_LAUNCH = ("invalid configuration", "invalid argument", "65535", "mha_graph.execute")  # the last is cuDNN's
 
 
 def causes_of(backend: Backend, calls: list[Call]) -> Causes:
@@ -64,8 +65,7 @@ def size_limits_as_refusals(backend: Backend, calls: list[Call]) -> Iterator[Non
         yield
     except RuntimeError as error:
         rows = max((max(len(call.lengths.rows), len(call.lengths.documents)) for call in calls), default=0)
-        is_a_launch = any(words in str(error) for words in ("invalid configuration", "invalid argument", "65535"))
-        if rows <= _GRID_LIMIT or not is_a_launch:
+        if rows <= _GRID_LIMIT or not any(words in str(error) for words in _FAILED_LAUNCH):
             raise
         reason = (
             f"its kernel takes at most {_GRID_LIMIT:,} rows or documents a call, and this has {rows:,}. Split the batch"

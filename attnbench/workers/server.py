@@ -4,6 +4,7 @@ multiprocessing has one too, but only one for all environments, and its children
 """
 
 import contextlib
+import gc
 import os
 import signal
 import socket
@@ -41,7 +42,10 @@ def _import_unless_orphaned() -> None:
     parent = os.getppid()
     signal.signal(signal.SIGALRM, lambda *_: None if os.getppid() == parent else os._exit(0))
     signal.setitimer(signal.ITIMER_REAL, 0.2, 0.2)
+    gc.disable()  # collecting would take a quarter of the imports' time, and find little
     import_module("attnbench.workers.worker").preload()
+    gc.freeze()  # no child then has to look through all that was imported
+    gc.enable()
     signal.setitimer(signal.ITIMER_REAL, 0)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
 

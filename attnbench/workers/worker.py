@@ -1,7 +1,6 @@
 """Runs one job in a child process. Here, and nowhere else, an exception becomes a status."""
 
 import faulthandler
-import gc
 import os
 import traceback
 from importlib import import_module
@@ -37,8 +36,6 @@ def preload() -> None:
     has_driver = Path("/dev/nvidiactl").exists()  # asking torch could start CUDA, which no fork survives
     if has_driver and (triton := import_module("torch._inductor.runtime.triton_compat")).HAS_TRITON:
         triton.triton_key()  # a hash of its whole library
-    gc.collect()
-    gc.freeze()  # no child then has to look through all that was imported
 
 
 def work(connection: Connection) -> None:

@@ -3,7 +3,7 @@ data: {batch_size: 64, seq_len: 512, batching: padded}
 precision: 16-mixed
 measure: {seconds: 0.5, min_steps: 5}
 sweep:
-  attention: [sdpa, nested, flash_attn]
+  attention: [sdpa, nested, flash_attn, flash_attn_3, flash_attn_4]
 on_cpu:
   data: {batch_size: 4, seq_len: 64}
   precision: 32-true

@@ -24,7 +24,11 @@ parts:
       model.feature_map: [elu, favor]
       attention: [fused_linear]
       data.seq_len: [256, 1k, 4k, 16k]
-      add: [{model.feature_map: softmax, attention: sdpa}]
+      add: [{model.feature_map: softmax, attention: sdpa}, {model.feature_map: softmax, attention: flash_attn_4}]
     on_cpu:
       compile: eager
-      sweep: {model.feature_map: [elu], attention: [linear_chunked], data.seq_len: [32, 512]}
+      sweep:
+        model.feature_map: [elu]
+        attention: [linear_chunked]
+        data.seq_len: [32, 512]
+        add: [{model.feature_map: softmax, attention: sdpa}]

@@ -5,7 +5,7 @@ precision: 16-mixed
 plugins: [max_seqlen.py]
 measure: {seconds: 0.5}
 sweep:
-  attention: [flash_attn, xformers, sdpa]
+  attention: [flash_attn, flash_attn_3, flash_attn_4, xformers, sdpa]
   data.batching: [fixed, packed]
   add:
     - {attention: max_seqlen_on_host, data.batching: packed}

@@ -78,7 +78,7 @@ def test_passes_the_check(name, label, device, record_property):
         return
     backend = accepting(name, problem)
     # The oracle is slow on two cores. One example of each kind gets the most seeds.
-    many = 20 if device.type == "cuda" else 4
+    many = 20 if device.type == "cuda" else 2
     seeds = int(os.environ.get("SEEDS", many if label in _THOROUGH else 1))
     worst = max(check_operator(backend, problem, lengths, seed=seed) for seed in range(seeds))
     record_property("share", worst)

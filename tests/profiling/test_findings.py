@@ -237,11 +237,15 @@ def test_what_the_calls_say(config, kind, evidence, tmp_path):
     assert not results.cells[1].findings
 
 
+@pytest.mark.parametrize(
+    "message",
+    ["CUDA error: invalid configuration argument", "Expected mha_graph.execute(handle, pack).is_good() to be true"],
+)
 @pytest.mark.parametrize(("rows", "error"), [(65_536, UnavailableError), (65_535, RuntimeError)])
-def test_a_launch_with_too_many_rows_is_a_refusal(rows, error):
+def test_a_launch_with_too_many_rows_is_a_refusal(rows, error, message):
     call = Call(Problem(Pattern(), 1, 1, 8, 8), Lengths.fixed(rows, 1))
     with pytest.raises(error) as raised, size_limits_as_refusals(get_backend("sdpa"), [call]):
-        raise RuntimeError("CUDA error: invalid configuration argument")
+        raise RuntimeError(message)
     assert ("at most 65,535 rows" in str(raised.value)) == (error is UnavailableError)
 
 

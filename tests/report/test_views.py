@@ -7,6 +7,7 @@ import re
 import shlex
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from markdown_it import MarkdownIt
@@ -19,6 +20,7 @@ from attnbench.report.html import charts
 from attnbench.report.html.page import render
 from attnbench.report.html.palette import looks
 from attnbench.report.markdown import markdown
+from attnbench.report.progress import TerminalProgress
 from attnbench.report.table import tables, versus
 from attnbench.report.terminal import print_results
 from attnbench.results import store
@@ -226,3 +228,21 @@ def test_a_sweep_is_one_table_without_columns_that_say_nothing(config, heading):
 )
 def test_without_a_verdict_it_says_what_is_known(interval, words):
     assert versus(Comparison(ratio=1, ci=interval, verdict="undecided", cell="")) == words
+
+
+@pytest.mark.parametrize(("speed", "is_said"), [(10.1, True), (11, False)])
+def test_a_winner_that_ties_with_the_script_as_it_is_says_so(speed, is_said):
+    text = markdown([timed({"as_is": 10, "flex": speed}, {"script": {"command": ["python", "train.py"]}})])
+    assert "Use flex." in text
+    assert ("ties with as_is, so switching gains under 2%" in text) == is_said
+
+
+def test_the_time_left_leaves_out_the_wait_for_the_first_result(monkeypatch):
+    now, console = [0], Console(file=io.StringIO(), width=200)
+    monkeypatch.setattr("attnbench.report.progress.time", SimpleNamespace(monotonic=lambda: now[0]))
+    progress, cells = TerminalProgress(console), timed({"a": 10}).cells
+    progress.planned(cells)
+    progress.stage("Timing", 12)
+    for now[0] in (40, 41, 42, 43):
+        progress.finished(cells[0], "10 it/s")
+    assert re.findall(r"about (\d+) s left", console.file.getvalue()) == ["9", "8"]

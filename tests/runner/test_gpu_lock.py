@@ -1,8 +1,10 @@
 """The lock, with a made-up GPU beside cells that run on CPU."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
+from queue import Queue
 from threading import Event
 
 import pytest
@@ -85,3 +87,17 @@ def test_the_second_holder_enters_only_when_the_first_has_left():
             with pytest.raises(TimeoutError):
                 both.result(0.5)
         assert both.result(60)
+
+
+def test_a_run_that_waits_is_told_who_holds_the_gpu():
+    notes, progress = Queue(), Progress()
+    progress.note = notes.put
+
+    def enter():
+        with gpu_lock.locked([GPU], progress):
+            pass
+
+    with ThreadPoolExecutor(1) as pool, gpu_lock.locked([GPU], Progress()):
+        pool.submit(enter)
+        assert notes.get(timeout=60).startswith("Waiting")
+        assert f"process {os.getpid()} of" in notes.get(timeout=10)

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from attnbench import host
 from attnbench.report.progress import Progress
 from attnbench.results.record import Footprint, Trial
 from attnbench.runner import preparation, rounds
@@ -51,8 +52,8 @@ class Child:
 
 @pytest.fixture
 def make_run(tmp_path, monkeypatch):
-    for module in (rounds, preparation):
-        monkeypatch.setattr(module, "capacity", lambda: 4)
+    monkeypatch.setattr(host, "cores", lambda: 4)
+    monkeypatch.setattr(RunState, "capacity", 4)
     monkeypatch.setattr(rounds, "room_in_memory", lambda: 100)
 
     def make(backends, outcome, real=None):
@@ -87,7 +88,7 @@ def test_three_rounds_start_together_and_are_timed_in_turn(make_run):
 
 def card(free):
     share = rounds._SHARE_OF_FREE_MEMORY
-    return SimpleNamespace(free_bytes=lambda: free / share, too_hot=lambda: False, foreign_load=lambda: 0)
+    return SimpleNamespace(free_bytes=lambda: free / share, all=[], foreign_load=lambda: 0)
 
 
 def test_first_steps_overlap_as_far_as_memory_allows(make_run, monkeypatch):
@@ -114,6 +115,13 @@ def test_waves_are_few_and_of_even_size(make_run):
     assert [len(list(group)) for kind, group in groupby(kinds) if kind == "start"] == [6, 6, 6]
 
 
+def test_trials_start_together_where_nvml_gives_no_free_memory(make_run):
+    run, events = make_run(["a", "b"], trial)
+    run.results.environment.device.memory_bytes = 100
+    rounds.Rounds(run, SimpleNamespace(free_bytes=lambda: None, all=[], foreign_load=lambda: 0)).time(run.results.cells)
+    assert [kind for kind, *_ in events if kind in ("start", "release")] == ["start", "start", "release", "release"]
+
+
 def test_a_cell_that_must_run_alone_does_not_split_those_before_it(make_run):
     cells = make_run(list("abcdefghij"), trial)[0].results.cells
     cells[8].footprint = None
@@ -129,7 +137,7 @@ def test_a_wave_whose_footprints_were_too_low_still_starts(make_run):
 
 def test_a_disturbed_trial_is_repeated_before_the_cells_later_ones(make_run):
     loads = iter([90])
-    gpu = SimpleNamespace(free_bytes=lambda: 1000, too_hot=lambda: False, foreign_load=lambda: next(loads, 0))
+    gpu = SimpleNamespace(free_bytes=lambda: 1000, all=[], foreign_load=lambda: next(loads, 0))
     run, events = make_run(["a", "b"], trial)
     rounds.Rounds(run, gpu).time(run.results.cells, 3)
     disturbed = timed(events)[0][0]

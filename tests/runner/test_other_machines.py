@@ -2,19 +2,23 @@
 
 import os
 import sys
+from dataclasses import replace
 from types import ModuleType, SimpleNamespace
 
+import pynvml
 import pytest
 import torch
 from torch.torch_version import TorchVersion
 
 from attnbench import host
-from attnbench.attention import Lengths, Pattern
+from attnbench.attention import Lengths, Neighborhood, Pattern
 from attnbench.attention.backend import Backend, UnavailableError
 from attnbench.attention.problem import Problem
 from attnbench.attention.registry import get_backend
 from attnbench.cli import main
 from attnbench.errors import InputError
+from attnbench.loop.trainer import TrainingModule
+from attnbench.nvml import Gpu
 from attnbench.profiling.kernels import families
 from attnbench.profiling.trace import DeviceType, Trace, _add_gpu_work
 from attnbench.runner import run as runner
@@ -23,10 +27,38 @@ from attnbench.verify.backends import usable_card
 from attnbench.workers import child
 from attnbench.workers.launchers import launched_rank
 from attnbench.workers.worker import failure_of
-from tests.helpers import QUICK, tiny_run
+from tests.helpers import CPU, QUICK, TINY, tiny_run, workload_of
 
 CUDA = torch.device("cuda", 0)
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
+# In place of FlashAttention 4's kernels, the switch spoils SDPA. So only a row that has it switched back can pass.
+SWITCHING = """
+import types
+
+import torch
+from torch.nn import attention, functional
+
+from attnbench.attention import register
+
+sdpa = functional.scaled_dot_product_attention
+
+
+def switch():
+    spoiled = torch.library.Library("aten", "IMPL")
+    spoiled.impl("_scaled_dot_product_flash_attention_for_cpu", lambda *arguments, **named: 1 / 0, "CPU")
+    return types.SimpleNamespace(remove=spoiled._destroy)
+
+
+attention.register_flash_attention_impl("spoiled", register_fn=switch)
+attention.activate_flash_attention_impl("spoiled")
+
+
+@register("switched", supports={"causal"})
+def switched(q, k, v, plan):
+    assert attention.current_flash_attention_impl() == "spoiled"
+    with attention.sdpa_kernel(attention.SDPBackend.MATH):
+        return sdpa(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=True, scale=plan.scale).transpose(1, 2)
+"""
 
 
 @pytest.fixture
@@ -146,6 +178,48 @@ def test_nattens_kernel_for_blackwell_and_that_cards_peak(monkeypatch):
     assert [kernels.family for kernels in families([name])] == ["NATTEN blackwell"]
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "NVIDIA B200")
     assert not peak_flops(torch.bfloat16, CUDA).measured
+
+
+@pytest.mark.parametrize(("capability", "accepted"), [((10, 0), True), ((9, 0), False), ((12, 0), False)])
+def test_the_tiles_of_nattens_kernel_for_blackwell_can_be_set(capability, accepted, card, monkeypatch):
+    card(*capability)
+    calls, library = [], ModuleType("natten")
+    library.na1d = library.na2d = library.na3d = lambda q, k, v, **named: calls.append(named) or v
+    monkeypatch.setitem(sys.modules, "natten", library)
+    backend = get_backend("natten_blackwell").with_options(q_tile=(16, 16), kv_tile=(8, 16))
+    problem = Problem(Pattern(neighborhood=Neighborhood((8, 8), (3, 3))), 1, 1, 64, 64, torch.bfloat16, CUDA)
+    assert (not backend.limits.refuse_here(problem)) == accepted
+    backend.call(*torch.zeros(3, 1, 64, 1, 64), backend.plan(replace(problem, device=CPU), Lengths.fixed(1, 64)))
+    assert [(x["backend"], x["q_tile_shape"], x["kv_tile_shape"]) for x in calls] == [
+        ("blackwell-fna", (16, 16), (8, 16))
+    ]
+
+
+@pytest.mark.slow
+def test_a_plugin_that_switches_torchs_flash_kernels_changes_no_other_row(tmp_path):
+    (tmp_path / "switching.py").write_text(SWITCHING)
+    config = {"plugins": [str(tmp_path / "switching.py")], "sweep": {"attention": ["sdpa", "switched"]}}
+    assert [(cell.status, cell.reason) for cell in tiny_run(tmp_path / "run", **config).cells] == [("ok", None)] * 2
+
+
+@pytest.mark.parametrize(("strategy", "unscales"), [("fsdp", True), ("ddp", False)])
+def test_under_fsdp_all_ranks_hear_of_an_overflow_without_clipping_too(strategy, unscales, tmp_path):
+    workload = workload_of(tmp_path, **TINY | {"train": {"clip": 0}})
+    workload.config = workload.config.model_copy(update={"strategy": strategy})
+    module, unscaled = TrainingModule(workload), []
+    module.trainer = SimpleNamespace(precision_plugin=SimpleNamespace(scaler=SimpleNamespace(unscale_=unscaled.append)))
+    module.on_before_optimizer_step(module.configure_optimizers())
+    assert bool(unscaled) == unscales
+
+
+def test_what_nvml_says_of_the_clock_and_of_the_compute_mode(monkeypatch):
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", lambda uuid: "card")
+    monkeypatch.delattr(pynvml, "nvmlDeviceGetCurrentClocksThrottleReasons")  # as in CUDA 14
+    reasons = pynvml.nvmlClocksEventReasonSwPowerCap | pynvml.nvmlClocksEventReasonHwPowerBrakeSlowdown
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrentClocksEventReasons", lambda card: reasons)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeMode", lambda card: pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
+    assert (Gpu("GPU-1").limits(), Gpu("GPU-1").is_exclusive()) == ({"power cap", "power brake"}, True)
 
 
 def test_nccl_kernels_are_no_part_of_a_phase():
