@@ -1,13 +1,18 @@
 import re
 import runpy
 import shlex
+from types import SimpleNamespace
 
 import pytest
 
 from attnbench.config.experiment import Experiment
+from attnbench.results import store
+from attnbench.results.record import Finding, Results
 from tests.helpers import ROOT
+from tests.results.made_up import timed
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+FIGURES = SimpleNamespace(**runpy.run_path(str(ROOT / "docs/figures.py")))
+each_page = pytest.mark.parametrize("page", FIGURES.PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def test_the_table_of_backends_is_current():
@@ -15,12 +20,46 @@ def test_the_table_of_backends_is_current():
     assert page == (ROOT / "docs/backends.md").read_text(encoding="utf-8"), "run: python docs/backends_table.py"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+@each_page
+def test_tables_are_those_of_the_stored_results(page):
+    assert FIGURES.current(page) == page.read_text(encoding="utf-8"), "run: python docs/figures.py"
+
+
+def test_a_table_that_was_edited_is_noticed(tmp_path):
+    text = (ROOT / "docs/reports.md").read_text(encoding="utf-8")
+    (tmp_path / "page.md").write_text(edited := text.replace("× slower |", "× faster |"), encoding="utf-8")
+    assert FIGURES.current(tmp_path / "page.md") == text != edited
+
+
+@pytest.mark.parametrize("file", sorted(FIGURES.STORED.glob("*.json")), ids=lambda file: file.name)
+def test_stored_results_are_whole_and_name_no_machine(file):
+    results = store.load(file)
+    assert not FIGURES.objections(results)
+    assert FIGURES.without_the_machine(results) == file.read_text(encoding="utf-8")
+
+
+def test_what_is_not_published():
+    results = timed({"a": 10, "b": 20, "c": ("pending", "")}, {"script": {"command": ["/bin/sh", "x/t.sh"]}})
+    results.cells[0].trials.pop()
+    results.cells[1].findings.append(Finding(kind="launch_bound", message="at /home/me/model.py:3, 5 it/s"))
+    assert len(FIGURES.objections(results)) == 3
+    cell = Results.model_validate_json(FIGURES.without_the_machine(results)).cells[1]
+    assert (cell.config.script.command, cell.findings[-1].message) == (("sh", "x/t.sh"), "at model.py:3, 5 it/s")
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)$", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@each_page
 def test_links_lead_somewhere_and_commands_are_accepted(page, monkeypatch):
     text = page.read_text(encoding="utf-8")
     assert text.startswith("# ")
-    for target in re.findall(r"\]\(([^)#:]+)[)#]", text):
-        assert (page.parent / target).exists(), target
+    for name, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", text):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
     monkeypatch.chdir(ROOT)
     for command in re.findall(r"^attnbench (?:run|fit) (.+)$", text.replace("\\\n", ""), re.MULTILINE):
         ours, _, script = command.removeprefix("-- ").rpartition(" -- ") if "-- " in command else (command, "", "")
