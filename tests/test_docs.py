@@ -39,7 +39,7 @@ def test_stored_results_are_whole_and_name_no_machine(file):
 
 
 def test_what_is_not_published():
-    results = timed({"a": 10, "b": 20, "c": ("pending", "")}, {"script": {"command": ["/bin/sh", "x/t.sh"]}})
+    results = timed({"as_is": 10, "b": 20, "c": ("pending", "")}, {"script": {"command": ["/bin/sh", "x/t.sh"]}})
     results.cells[0].trials.pop()
     results.cells[1].findings.append(Finding(kind="launch_bound", message="at /home/me/model.py:3, 5 it/s"))
     assert len(FIGURES.objections(results)) == 3
