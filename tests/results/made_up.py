@@ -22,6 +22,7 @@ def planned(config, *overrides):
         started="2026-01-01T00:00:00+00:00",
         environment=Environment(versions={"torch": "2.11.0"}, device=CARD, platform="Linux"),
         config=plan.config,
+        folder="runs/made-up" if "script" in config else None,
         method="rounds",
         measure=plan.settings.measure,
         cells=[Cell(**vars(cell), check=check) for cell in plan.cells],

@@ -7,7 +7,7 @@ import pytest
 
 from attnbench import host
 from attnbench.report.progress import Progress
-from attnbench.results.record import Footprint, Trial
+from attnbench.results.record import Causes, Footprint, Trial
 from attnbench.runner import preparation, rounds
 from attnbench.runner.folder import RunFolder
 from attnbench.runner.state import RunState
@@ -160,7 +160,7 @@ def test_a_library_that_tunes_itself_does_so_again_alone(make_run):
 
     def prepared(job):
         tasks.append(job.task)
-        return Prepared(check, None, [], [], [], None, SMALL, tuned=job.config.attention == "fla", rivals={})
+        return Prepared(check, None, [], [], [], None, SMALL, job.config.attention == "fla", {}, Causes())
 
     run, events = make_run(["fla", "naive"], prepared)
     check = run.results.cells[0].check

@@ -204,7 +204,7 @@ def test_a_plugin_that_switches_torchs_flash_kernels_changes_no_other_row(tmp_pa
 
 @pytest.mark.parametrize(("strategy", "unscales"), [("fsdp", True), ("ddp", False)])
 def test_under_fsdp_all_ranks_hear_of_an_overflow_without_clipping_too(strategy, unscales, tmp_path):
-    workload = workload_of(tmp_path, **TINY | {"train": {"clip": 0}})
+    workload = workload_of(tmp_path, model=TINY["model"], data=TINY["data"], train={"clip": 0})
     workload.config = workload.config.model_copy(update={"strategy": strategy})
     module, unscaled = TrainingModule(workload), []
     module.trainer = SimpleNamespace(precision_plugin=SimpleNamespace(scaler=SimpleNamespace(unscale_=unscaled.append)))

@@ -116,6 +116,8 @@ def test_no_process_outlives_attnbench(number, tmp_path):
     code = f"subprocess.run({sleeper}, start_new_session=True); open('ready', 'w'); __import__('time').sleep(600)"
     ranking = "\n".join(
         [
+            "import signal",
+            "signal.signal(signal.SIGINT, signal.default_int_handler)",  # a shell's background jobs ignore it
             "from pathlib import Path",
             "from attnbench.config.schema import CellConfig",
             "from attnbench.script.start import MadeFiles, Start",
