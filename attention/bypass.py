@@ -7,8 +7,9 @@ from torch import Tensor
 
 
 class Redirection:
-    active = False
-    inside_plugin = False
+    def __init__(self) -> None:
+        # As a class's attributes, the first assignment would make compiled code start again.
+        self.active = self.inside_plugin = False
 
 
 REDIRECTION = Redirection()

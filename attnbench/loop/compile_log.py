@@ -129,9 +129,10 @@ def _where(file: str, line: str) -> str:
 
 
 def _users_line(text: str) -> str | None:
-    """The last line outside torch, for a break that lies inside it."""
-    inside = str(Path(torch.__file__).parent)
-    frames = [frame for frame in _FRAME.findall(text.rpartition("User code traceback")[2]) if inside not in frame[0]]
+    """The last line outside torch and our stand-ins, for a break that lies inside those."""
+    inside = (str(Path(torch.__file__).parent), "/attention/intercept/")
+    frames = _FRAME.findall(text.rpartition("User code traceback")[2])
+    frames = [frame for frame in frames if not any(folder in frame[0] for folder in inside)]
     return _where(*frames[-1]) if frames else None
 
 

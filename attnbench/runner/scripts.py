@@ -209,7 +209,7 @@ class _Script:
                     event.trial.noise = f"another job kept the GPU {load}% busy" if load else None
                     power.add_to(event.trial)
                     self._keep(by_id[event.id], event)
-                    if event.id == cells[-1].id:
+                    if event.is_last:
                         return None
         if not (raised or start.timed_out or start.failed):
             if len(cells) == 1:

@@ -61,6 +61,7 @@ class Timed(Record):
     trial: Trial
     compile: Compile | None
     profiled: Profiled | None
+    is_last: bool  # of this start; any backends that were to follow need a new one
 
 
 class Raised(Record):

@@ -32,6 +32,7 @@ from attnbench.timing.window import timed_trial
 from attnbench.user_code import run_file
 from attnbench.verify.calls import CallCheck
 from attnbench.verify.script import apart_from_the_script
+from attnbench.workers.messages import Profiled
 from attnbench.workloads.base import AsIs, Work
 from attnbench.workloads.script import RecordedScript, Recording
 
@@ -124,11 +125,18 @@ class Round(Follower):
                 trial.memory.reserved_bytes = None if held else trial.memory.reserved_bytes
             held += max(0, self._allocated() - before)
             windows.append((trial, compiled))
+            # Dynamo gives up for good on a function that breaks in a loop or meets its limit, and does not trace
+            # again what lies between two breaks. The next backend would get this one's graphs.
+            if any(self.ranks.gather(bool(compiled and (compiled.breaks or compiled.back_to_eager)))):
+                break
+        del scripts[len(windows) :]
         # Only now, since the profiler leaves launches slower once it has been attached.
         for script, (trial, compiled) in zip(scripts, windows, strict=True):
             self._switch_to(script)
             yield
-            yield from self._vouch_for(script, trial, compiled, first=script is scripts[0])
+            profiled = yield from self._vouch_for(script, trial, compiled, first=script is scripts[0])
+            is_last = script is scripts[-1]
+            self.say(Timed(id=script.turn.id, trial=trial, compile=compiled, profiled=profiled, is_last=is_last))
 
     def _set_up(self) -> None:
         kind = self.recording.kinds[0].device.type
@@ -177,7 +185,7 @@ class Round(Follower):
 
     def _vouch_for(
         self, script: _RunningScript, trial: Trial, compiled: Compile | None, *, first: bool
-    ) -> Iterator[None]:
+    ) -> Generator[None, None, Profiled | None]:
         turn, profiled, self._eager_calls = script.turn, None, 0
         if turn.profile:
             profiled, trace = yield from profile_steps(script, None, None if self.ranks.index else turn.trace)
@@ -192,7 +200,7 @@ class Round(Follower):
             times = apart_from_the_script(self.device, lambda: AttentionTimer(script).measure())
             profiled = replace(profiled, profile=profiled.profile.model_copy(update=times))
         self.ranks.gather(None)  # no rank's check has failed
-        self.say(Timed(id=turn.id, trial=trial, compile=compiled, profiled=profiled))
+        return profiled
 
     def _require_proof(self, script: _RunningScript, trace: Trace) -> None:
         """Switching compiled code can fail without a sign, and then every row would time the first one's graph."""

@@ -81,6 +81,18 @@ def test_a_graph_that_does_not_follow_the_switch_gets_no_speed(monkeypatch):
     assert "compiled for another backend" in Path("run/logs/script-1.log").read_text()
 
 
+def test_a_graph_break_is_not_passed_on_to_the_next_row(monkeypatch):
+    monkeypatch.setattr("random.sample", lambda cells, count: cells[::-1])  # as_is comes last
+    flags = ["--compile", "--may_break", "--padded"]
+    cells = by_backend(rank([*PLAIN, *flags], "attention=takes_no_mask", f"plugins={BACKENDS}"))
+    broken, whole = cells["takes_no_mask"].compile, cells["as_is"].compile
+    assert [event.where.partition(":")[0] for event in broken.breaks] == ["plain.py"]
+    assert all(event.where.startswith("plain.py") for event in broken.failed_guards)
+    assert (whole.fullgraph, whole.recompiles) == (True, 0)
+    log = Path("run/logs/script-1.log").read_text()
+    assert (log.count("the script has started"), "Traceback" in log) == (3, False)
+
+
 def test_vars_sweep_the_arguments_and_a_padding_mask_reaches_a_backend_without_masks():
     results = rank(
         [*PLAIN, "--padded", "--ctx={ctx}"], "vars.ctx=16,oops", "attention=takes_no_mask", f"plugins={BACKENDS}"

@@ -17,6 +17,7 @@ for flag in ("compile", "checkpoint", "two_optimizers", "padded", "written_out",
     parser.add_argument(f"--{flag}", action="store_true")
 for flag, default in (("steps", 100_000), ("ctx", 32), ("accumulate", 1), ("fail_at", -1), ("status", 0)):
     parser.add_argument(f"--{flag}", type=int, default=default)
+parser.add_argument("--may_break", action="store_true", help="compile without fullgraph")
 parser.add_argument("--dropout", type=float, default=0.0)
 parser.add_argument("--by_hand", action="store_true", help="call SDPA's math kernel")
 parser.add_argument("--log")
@@ -72,7 +73,7 @@ optimizers = [torch.optim.AdamW(part.parameters(), lr=1e-4) for part in parts]
 if "RANK" in os.environ:
     torch.distributed.init_process_group("gloo")
     model = nn.parallel.DistributedDataParallel(model)
-loss_of = torch.compile(model, backend="aot_eager", fullgraph=True) if args.compile else model
+loss_of = torch.compile(model, backend="aot_eager", fullgraph=not args.may_break) if args.compile else model
 
 for step in range(args.steps):
     assert step != args.fail_at, "the data has run out"
