@@ -1,6 +1,7 @@
 """A stand-in for torch.nn.functional.scaled_dot_product_attention."""
 
 import traceback
+from dataclasses import replace
 from types import FunctionType
 
 import torch
@@ -68,15 +69,28 @@ def _route(
     q, k, v = (_as_4d(x, leading).transpose(1, 2) for x in (query, key, value))
     k, v = k.expand(q.shape[0], -1, -1, -1), v.expand(q.shape[0], -1, -1, -1)
     mask = None if attn_mask is None else _as_4d(attn_mask, leading)
-    if router.recorded is not None:
-        redirected = [repeat_kv(x, q.shape[2]).transpose(1, 2) for x in (q, k, v)]
-        as_written = _is_fused([query, key, value], attn_mask, dropout_p, is_causal, enable_gqa)
-        if not as_written and _is_fused(redirected, None if mask is None else mask.contiguous(), dropout_p, is_causal):
-            router.unfused_as_written.append(traceback.extract_stack())
+    before = len(router.recorded or ())
     output = attend_with_tensor(
         router, q, k, v, mask, Pattern(causal=is_causal, scale=scale, dropout=dropout_p)
     ).transpose(1, 2)
+    if router.recorded is not None and not _is_fused([query, key, value], attn_mask, dropout_p, is_causal, enable_gqa):
+        redirected = [repeat_kv(x, q.shape[2]).transpose(1, 2) for x in (q, k, v)]
+        if _is_fused(redirected, None if mask is None else mask.contiguous(), dropout_p, is_causal):
+            router.unfused_as_written.append(traceback.extract_stack())
+            causes = _what_redirection_changes(query, key, attn_mask)
+            router.recorded[before:] = [replace(call, unfused_because=causes) for call in router.recorded[before:]]
     return output if query.ndim == 4 else output.reshape(*query.shape[:-1], value.shape[-1])
+
+
+def _what_redirection_changes(query: Tensor, key: Tensor, mask: Tensor | None) -> tuple[str, ...]:
+    if query.ndim != 4:
+        return (f"q has {query.ndim} dimensions and not 4",)
+    causes = {
+        "k and v have fewer rows or heads than q": key.shape[:-2] != query.shape[:-2],
+        "the mask has 3 dimensions and not 4": mask is not None and mask.ndim == 3,
+        "the mask's last dimension is not contiguous": mask is not None and mask.stride(-1) != 1,
+    }
+    return tuple(cause for cause, holds in causes.items() if holds)
 
 
 def _is_fused(qkv: list[Tensor], mask: Tensor | None, dropout: float, causal: bool, grouped: bool = False) -> bool:

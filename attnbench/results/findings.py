@@ -157,6 +157,8 @@ def _noisy(cell: Cell) -> Iterator[str]:
 def _fallback(cell: Cell) -> Iterator[str]:
     if cell.profile and cell.profile.fallback:
         advice = _try(cell.causes.fused) if cell.causes and cell.causes.fused else "This row times what ran"
+        if cell.causes and cell.causes.unfused_because and "math kernel" in cell.profile.fallback:
+            advice = f"Its fused kernels are ruled out since {', and '.join(cell.causes.unfused_because)}. Change that"
         yield f"{cell.profile.fallback}. {cell.profile.fallback_hint or advice}"
     if (record := cell.compile) and record.back_to_eager:
         yield f"this row is compiled in name only: {record.back_to_eager}. Remove what it breaks or recompiles on"

@@ -254,6 +254,7 @@ class Causes(Record):
     """What a cell's calls say about its speed, before any is timed."""
 
     slow_paths: list[str] = []
+    unfused_because: list[str] = []  # what about the tensors would make SDPA run its math kernel
     visible_share: float | None = None  # of the pairs, where the backend computes all and a dense mask hides the rest
     fused: list[str] = []  # other backends with fused kernels that can take the calls here
     without_mask: list[str] = []  # those of them that skip what the mask hides

@@ -18,6 +18,7 @@ def causes_of(backend: Backend, calls: list[Call]) -> Causes:
     masked = [call for call in calls if _computes_hidden_pairs(backend, call)]
     return Causes(
         slow_paths=list(dict.fromkeys(path for call in calls for path in backend.slow_paths(call.problem))),
+        unfused_because=_strided(calls),
         visible_share=_visible_share(masked) if masked else None,
         fused=[other.name for other in fused],
         without_mask=[other.name for other in fused if not any(_computes_hidden_pairs(other, x) for x in masked)],
@@ -27,7 +28,15 @@ def causes_of(backend: Backend, calls: list[Call]) -> Causes:
 def causes_of_own_calls(calls: list[Call]) -> Causes:
     """For `as_is`, whose kernel is not known. One that is handed a mask tensor computes every pair."""
     masked = [call for call in calls if call.visible_share is not None]
-    return Causes(visible_share=_visible_share(masked) if masked else None)
+    as_written = dict.fromkeys(cause for call in calls for cause in call.unfused_because)
+    return Causes(
+        unfused_because=[*as_written, *_strided(calls)], visible_share=_visible_share(masked) if masked else None
+    )
+
+
+def _strided(calls: list[Call]) -> list[str]:
+    is_strided = any(strides[-1] != 1 for call in calls for strides in call.strides)
+    return ["the last dimension of q, k or v is not contiguous"] if is_strided else []
 
 
 def _is_fused_for(backend: Backend, calls: list[Call]) -> bool:

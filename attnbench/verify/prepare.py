@@ -24,7 +24,7 @@ from attnbench.profiling.memory import forget_peak, projected_footprint
 from attnbench.profiling.trace import synchronize
 from attnbench.results.record import Check, Compile, Footprint
 from attnbench.verify.calls import CallCheck, idle_keys_of, remarks_on, rivals_for
-from attnbench.verify.causes import causes_of, size_limits_as_refusals
+from attnbench.verify.causes import causes_of, causes_of_own_calls, size_limits_as_refusals
 from attnbench.verify.documents import leak_between_documents
 from attnbench.verify.model_check import Candidate, candidate_of, check_forward, check_model, gradients, nudge_zeros
 from attnbench.workers.messages import CellJob, Prepared
@@ -133,7 +133,7 @@ def prepare_workload(workload: BuiltWorkload) -> Prepared:
         not_swapped=[each.event for each in workload.unswapped()],
         left_out=workload.left_out(),
         rivals=rivals_for(workload.problems()),
-        causes=causes_of(backend, calls),
+        causes=causes_of(backend, calls) if calls else causes_of_own_calls(workload.calls_as_written()),
         generated_code=torch._dynamo.utils.counters["inductor"]["fxgraph_cache_miss"] > 0,
     )
 

@@ -100,6 +100,10 @@ class BuiltWorkload(Workload):
         batches[self.ranks.index]  # a user's loader opens here, and keeps this batch for its first step
         return partial(self.feed.switch_to, batches)
 
+    def calls_as_written(self) -> list[Call]:
+        """The calls of an `as_is` row, which no backend gets."""
+        return []
+
     def calls_just_served(self) -> dict[Served, list[Call]]:
         notable = self.feed.notable()
         calls = {batch: self.calls(batch) for batch in dict.fromkeys(notable.values())}

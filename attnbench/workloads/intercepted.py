@@ -116,6 +116,9 @@ class InterceptedWorkload(ModelWorkload):
             calls.append(replace(call, strides=() if gathers else call.strides, count=count))
         return calls
 
+    def calls_as_written(self) -> list[Call]:
+        return self._first.calls
+
     def calls_just_served(self) -> dict[Served, list[Call]]:
         if self.config.strategy != "fsdp" or self._as_is:
             return super().calls_just_served()

@@ -237,6 +237,19 @@ def test_what_the_calls_say(config, kind, evidence, tmp_path):
     assert not results.cells[1].findings
 
 
+@pytest.mark.slow
+def test_what_a_models_own_calls_say(tmp_path):
+    expected = {
+        "five dimensions": ("fallback", "since q has 5 dimensions and not 4. Change"),
+        "channels first": ("fallback", "since the last dimension of q, k or v is not contiguous. Change"),
+        "mask": ("mask_cost", "a dense mask hides 99%"),
+    }
+    model, data = {"name": f"{ROOT}/tests/workloads/own_models.py:Awkward"}, {"batch_size": 1, "seq_len": 512}
+    results = tiny_run(tmp_path, model=model, data=data, attention="as_is", sweep={"model.args.how": list(expected)})
+    for cell, (kind, evidence) in zip(results.cells, expected.values(), strict=True):
+        assert evidence in said(cell, kind)
+
+
 @pytest.mark.parametrize(
     "message",
     ["CUDA error: invalid configuration argument", "Expected mha_graph.execute(handle, pack).is_good() to be true"],

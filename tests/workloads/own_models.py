@@ -59,6 +59,22 @@ class Decoder(nn.Module):
         return logits if self.how == "logits" else cross_entropy(logits.flatten(0, 1), labels.flatten())
 
 
+class Awkward(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.embed, self.how = nn.Embedding(100, 128), how
+
+    def forward(self, input_ids, labels):
+        x, mask = self.embed(input_ids)[:, None], None
+        if self.how == "five dimensions":
+            x = x[None]
+        elif self.how == "channels first":
+            x = x.mT.contiguous().mT
+        elif self.how == "mask":
+            mask = torch.eye(x.shape[2], dtype=torch.bool)
+        return scaled_dot_product_attention(x, x, x, mask).square().mean()
+
+
 class Lit(lightning.LightningModule):
     def __init__(self):
         super().__init__()
