@@ -59,12 +59,16 @@ class FastTransformers(Backend):
         "pytorch-fast-transformers",
         "fast_transformers.causal_product",
         "pip install pytorch-fast-transformers --no-build-isolation",
-        "Its setup passes `-arch=compute_50`, which CUDA 13 rejects. Without `nvcc` on the PATH it builds only its "
-        "CPU kernels.",
+        "Its setup passes `-arch=compute_50`, which CUDA 13 rejects: there, put `NVCC_APPEND_FLAGS=-arch=compute_75` "
+        "first. Without `nvcc` on the PATH it builds only its CPU kernels.",
     )
     limits = Limits(dict.fromkeys(("cpu", "cuda"), frozenset({"linear", "causal", "padded"})), only="linear")
     kernels = (Kernels("fast-transformers", r"nvidia::lmha|causal_dot_(product|backward)"),)
     computes_in_fp32 = True
+
+    def install_command(self) -> str:
+        has_old_cards = (torch.version.cuda or "13").startswith("12.")
+        return ("" if has_old_cards else "NVCC_APPEND_FLAGS=-arch=compute_75 ") + super().install_command()
 
     def refuse(self, problem: Problem) -> list[str]:
         from fast_transformers.causal_product import CausalDotProduct
