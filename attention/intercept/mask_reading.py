@@ -7,6 +7,7 @@ keys that the tensor does, padding's queries too.
 import weakref
 from collections import deque
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from attnbench.attention.backend import PLANNING
 from attnbench.attention.layout.masks import sequence_span
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Pattern
@@ -34,6 +36,23 @@ class Reading:
 
 def read_mask(mask: Tensor, rows: int, queries: int, keys: int) -> Reading | None:
     """`mask` is boolean or additive, and broadcasts to [rows, heads, queries, keys]. This waits for the device once."""
+    # The wait for a GPU is for all that it has queued, and is no cost of planning.
+    with PLANNING.running() if mask.is_cpu else nullcontext():
+        first, count, usable = _spans(mask, keys)
+    with PLANNING.running():
+        if not usable.all() or (first != first[:, :1]).any() or (count != count[:, :1]).any():
+            return None
+        first, count = (x[:, 0].expand(rows, queries) for x in (first, count))
+        blind = count == 0
+        for causal, window, lengths in _guesses(first, first + count, blind, keys):
+            span = sequence_span(Pattern(causal=causal, window=window), lengths)
+            if (((span.first == first) & (span.stop == first + count)) | blind).all():
+                return Reading(causal, window, lengths, blind if blind.any() else None)
+    return None
+
+
+def _spans(mask: Tensor, keys: int) -> Tensor:
+    """On the host, for each query: its first key, how many it sees, and whether those two say all."""
     if mask.shape[1] > 1 and mask.stride(1) == 0:
         mask = mask[:, :1]
     seen = (mask if mask.dtype == torch.bool else mask == 0).expand(-1, -1, -1, keys)
@@ -44,16 +63,7 @@ def read_mask(mask: Tensor, rows: int, queries: int, keys: int) -> Reading | Non
     if mask.dtype != torch.bool:
         # A finite number hides nothing where it is added to all keys.
         usable &= (seen | (mask <= HIDDEN)).all(-1) & ((count > 0) | mask.isneginf().all(-1))
-    first, count, usable = torch.stack([first, count, usable]).cpu()
-    if not usable.all() or (first != first[:, :1]).any() or (count != count[:, :1]).any():
-        return None
-    first, count = (x[:, 0].expand(rows, queries) for x in (first, count))
-    blind = count == 0
-    for causal, window, lengths in _guesses(first, first + count, blind, keys):
-        span = sequence_span(Pattern(causal=causal, window=window), lengths)
-        if (((span.first == first) & (span.stop == first + count)) | blind).all():
-            return Reading(causal, window, lengths, blind if blind.any() else None)
-    return None
+    return torch.stack([first, count, usable]).cpu()
 
 
 def _guesses(first: Tensor, stop: Tensor, blind: Tensor, keys: int) -> Iterator[tuple[bool, int | None, Lengths]]:
@@ -83,6 +93,7 @@ class MaskReader:
 
     def __init__(self) -> None:
         self._latest: deque[tuple[Any, Any, Tensor | None, Reading | None]] = deque(maxlen=_REMEMBERED)
+        self.readings = 0
 
     def __call__(self, mask: Tensor, rows: int, queries: int, keys: int) -> Reading | None:
         with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
@@ -103,5 +114,6 @@ class MaskReader:
                 if known() is owner and known_view == view and (values is None or torch.equal(values, mask)):
                     return reading
             reading = read_mask(mask, rows, queries, keys)
+            self.readings += 1
             self._latest.append((weakref.ref(owner), view, None if counted else mask.clone(), reading))
             return reading

@@ -25,6 +25,7 @@ from attnbench.attention.problem import Bounds, Call, Problem
 from attnbench.attention.registry import get_backend
 
 _PATTERN_FIELDS = tuple(field.name for field in dataclasses.fields(Pattern))
+_READINGS_IN_VAIN = 8
 Shape = tuple[int, int, int]  # rows, queries, keys
 
 
@@ -58,7 +59,6 @@ class Router:
         self.compiled, self.backward = compiled, backward
         self.recorded: list[Call] | None = None
         self.unfused_as_written: list[StackSummary] = []  # recorded SDPA calls that only redirection makes fused
-        self.read_mask = MaskReader()
         self.number: int | None = None  # set by `plan_while_tracing`
         self.switch(backend)
 
@@ -68,6 +68,7 @@ class Router:
 
     def switch(self, backend: Backend) -> None:
         self.backend = backend
+        self.read_mask, self._has_used_a_reading = MaskReader(), False
         self.documents: BatchPlans | None = None
         self._for_rows: list[tuple[Signature, Shape | None, Plan]] = []
         self._for_cu_seqlens: list[tuple[Signature, Plan]] = []
@@ -157,10 +158,14 @@ class Router:
         return attend_in_order(q, k, v, plan, **operands)
 
     def reads_masks(self, device: torch.device) -> bool:
-        """Reading a mask breaks a graph, so in compiled code it is only for a backend that could not run otherwise."""
+        """Reading a mask takes time and breaks a graph. A backend that can do without is spared where it can be."""
         if not self.backend.may_get_patterns:
             return False
-        return not (self.compiled or torch.compiler.is_compiling()) or not self._takes_masks(device)
+        if not self._takes_masks(device):
+            return True
+        if self.compiled or torch.compiler.is_compiling():
+            return False
+        return self._has_used_a_reading or self.read_mask.readings < _READINGS_IN_VAIN
 
     def _takes_masks(self, device: torch.device) -> bool:
         return "mask" in self.backend.limits.supports.get(device.type, ())
@@ -182,7 +187,7 @@ class Router:
         self, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, lengths: Lengths, **operands: Any
     ) -> Tensor:
         """Outside a graph, for the pattern and lengths that were read off a mask."""
-        signature = _signature(q, k, v, pattern)
+        signature, self._has_used_a_reading = _signature(q, k, v, pattern), True
         if self.recorded is not None:
             return self._note(q, k, v, signature, lengths, "mask")
         return attend_in_order(q, k, v, self._plan(signature, lengths), **operands)

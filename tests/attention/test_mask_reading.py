@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from attnbench.attention import Pattern, register, registry
-from attnbench.attention.backend import attend
+from attnbench.attention.backend import PLANNING, attend
 from attnbench.attention.backends.flash_common import FLASH_FEATURES
 from attnbench.attention.backends.naive import Naive
 from attnbench.attention.check.oracle import Visibility
@@ -125,3 +125,14 @@ def test_layers_share_one_reading_until_the_mask_changes(device, monkeypatch):
     assert [reader(mask[:, :, :, :4], 1, 4, 4).causal for _ in range(3)] == [False] * 3
     mask.tril_()
     assert (reader(mask, 1, 4, 4).causal, len(readings)) == (True, 2)
+
+
+@pytest.mark.parametrize(("useful", "readings"), [(False, 8), (True, 20)])
+def test_masks_that_stay_tensors_are_not_read_for_ever_and_reading_counts_as_planning(useful, readings):
+    router, q = Router(get_backend("sdpa")), torch.randn(2, 4, 1, 8)
+    for step in range(20):
+        mask = (torch.arange(4) < torch.tensor([4, 4 if useful and not step else 2])[:, None])[:, None, None]
+        before = PLANNING.seconds
+        output = attend_with_tensor(router, q, q, q, mask, Pattern())
+        torch.testing.assert_close(output, real_sdpa(*[q.transpose(1, 2)] * 3, mask).transpose(1, 2))
+    assert (router.read_mask.readings, PLANNING.seconds > before) == (readings, useful)
