@@ -3,8 +3,9 @@
 Inside a compiled model it cannot be told apart, since the compiler fuses across its edges.
 """
 
+import math
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -20,9 +21,12 @@ from attnbench.loop import phases
 from attnbench.loop.compile import compiled, many_graphs, without_cuda_graphs
 from attnbench.profiling.trace import clocked, traced
 from attnbench.results.ranking import partition
+from attnbench.results.record import Phase
 from attnbench.workloads.base import Workload
 
 _REPEATS = 3
+_PASSES: tuple[Phase, ...] = ("forward", "backward")
+_SCATTER = 1.25
 
 
 Step = Callable[[], None]
@@ -96,6 +100,17 @@ class AttentionTimer:
                 "attention_by_kind_ms": {kind: sum(both) for kind, both in by_kind.items() if kind},
                 "not_swapped_ms": sum(self._sum(self._unswapped)) if known else None,
             }
+        return {}
+
+    def measure_within(self, phases_ms: Mapping[Phase, float]) -> dict[str, Any]:
+        """On CPU the clock also counts other jobs' turns. A part that takes longer than its whole was disturbed."""
+        if self.workload.device.type == "cuda" or self.workload.config.op:
+            return self.measure()
+        for _ in range(_REPEATS):
+            times = self.measure()
+            if all(times.get(f"attention_{x}_ms", 0) <= _SCATTER * phases_ms.get(x, math.inf) for x in _PASSES):
+                return times
+        self.failure = "alone, it took longer than the whole model"
         return {}
 
     def _sum(self, terms: list[_Term]) -> tuple[float, float]:

@@ -37,7 +37,7 @@ def profile_steps(
         fallback=_fallback(backend, trace, list(fused)),
         fallback_hint=backend.fallback_hint,
         generated_kernels=any(family.generated for family in (*fused, *(backend.kernels or ()))),
-        **(attention.measure() if attention and trace.kernels else {}),
+        **(attention.measure_within(trace.phases_ms) if attention and trace.kernels else {}),
     )
     kernels = sorted({short_name(name) for names in fused.values() for name in names})
     family = " + ".join(sorted(family.family for family in fused)) or None

@@ -197,7 +197,8 @@ class Round(Follower):
             trial.memory = trial.memory if first else None  # all backends' CUDA graphs share one pool
         apart_from_the_script(self.device, lambda: self._check_again(script))
         if profiled:
-            times = apart_from_the_script(self.device, lambda: AttentionTimer(script).measure())
+            phases_ms = profiled.profile.phases_ms
+            times = apart_from_the_script(self.device, lambda: AttentionTimer(script).measure_within(phases_ms))
             profiled = replace(profiled, profile=profiled.profile.model_copy(update=times))
         self.ranks.gather(None)  # no rank's check has failed
         return profiled

@@ -67,3 +67,10 @@ def test_many_kinds_of_call_do_not_reach_the_recompile_limit(tmp_path, monkeypat
     with torch._dynamo.config.patch(recompile_limit=1):
         timer = AttentionTimer(workload)
         assert ("attention_forward_ms" in timer.measure(), timer.failure) == (True, None)
+
+
+@pytest.mark.parametrize(("measured", "kept"), [([30, 5], 5), ([30, 30, 30], None)])
+def test_a_time_that_exceeds_its_whole_pass_is_taken_again_or_left_out(measured, kept, tmp_path):
+    timer = AttentionTimer(workload_of(tmp_path, model={"name": "gpt2", "preset": "tiny"}), calls=[])
+    timer.measure = iter({"attention_forward_ms": ms} for ms in measured).__next__
+    assert timer.measure_within({"forward": 16}).get("attention_forward_ms") == kept
