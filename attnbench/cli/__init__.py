@@ -57,11 +57,15 @@ def run(
     config: Annotated[str | None, typer.Argument(help=f"{_CONFIG} A script needs none.")] = None,
     overrides: Overrides = None,
     out: Out = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cells and the refusals.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cells, and those that could not run.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 unless every cell is ok.")] = False,
     shard: Annotated[str | None, typer.Option(metavar="I/N", help="Only the I-th of N parts, from 1.")] = None,
 ) -> None:
-    """Check, time and rank the cells of a config, or the backends for a script: run -- python train.py"""
+    """Check, time and rank the cells of a config, or the backends for a script: run -- python train.py
+
+    A cell is one row of the ranking. For a quick look, name the rows and take one trial, as in
+    attention=sdpa,flash_attn measure.trials=1. `attnbench schema --format md` lists all keys.
+    """
     from attnbench.cli.commands import list_cells, run_and_print
     from attnbench.config.experiment import Experiment
     from attnbench.results.shards import parse_shard

@@ -5,6 +5,7 @@ import shlex
 import signal
 import sys
 from importlib.metadata import entry_points
+from itertools import count, takewhile
 from pathlib import Path
 from typing import NoReturn
 
@@ -29,6 +30,11 @@ def execute(choice: str, plugins: list[str], command: list[str]) -> NoReturn:
     known = [AS_IS, *BUILT_IN, *entry_points(group=ENTRY_POINT_GROUP).names]
     if config.attention_name not in known and (Path(choice).exists() or os.sep in choice):
         results = store.load(choice)
+        if latest := _latest_namesake(Path(choice)):
+            print(
+                printable(f"attnbench exec: {latest} is another run, made after {choice}."),
+                file=sys.stderr,
+            )
         config = _winner(results, command, choice).sized_config
         # Plugins are code, so they are only run where the winner may be theirs.
         if set(config.backend_names) - (set(known) - YIELDS_TO_PLUGINS) - {AS_IS}:
@@ -50,6 +56,12 @@ def execute(choice: str, plugins: list[str], command: list[str]) -> NoReturn:
         signal.signal(number, signal.SIG_DFL)
     sys.stderr.flush()
     os.execvpe(command[0], command, os.environ | env)
+
+
+def _latest_namesake(folder: Path) -> Path | None:
+    """A run whose folder is taken gets NAME-2, NAME-3 and so on."""
+    later = (folder.parent / f"{folder.name}-{number}" for number in count(2))
+    return max(takewhile(lambda path: (path / store.FILE_NAME).exists(), later), key=os.path.getmtime, default=None)
 
 
 def _choice_in(text: str) -> str | dict[str, str]:

@@ -142,7 +142,7 @@ def argument_layers(arguments: Sequence[str]) -> list[Layer]:
         key = split(name)
         if key in seen:
             raise InputError(
-                f'argument "{argument}": {name} is already set by "{seen[key]}". To sweep, write {name}=a,b'
+                f'argument "{argument}": {name} is already set by "{seen[key]}". For several, write {name}=a,b'
             )
         seen[key] = argument
         values = read_argument(argument, f"[{text}]")

@@ -192,6 +192,10 @@ def _script_notes(results: Results) -> list[str]:
     notes = ["Trackers such as wandb were switched off while the script was ranked."]
     for reason, names in partition(results.left_out, results.left_out.__getitem__).items():
         notes.append(f"No row for {', '.join(names)}: {reason}.")
+    if allowed := dict.fromkeys(
+        x for cell in results.cells if cell.config.script for x in cell.config.script.may_write
+    ):
+        notes.append(f"What the script wrote to {', '.join(allowed)} is from a training that was cut short.")
     if made := results.files_made:
         notes.append(made_files_note(made))
     return notes

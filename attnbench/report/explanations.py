@@ -120,7 +120,7 @@ def chief_findings(results: Results, count: int = 5) -> list[str]:
         by_kind.setdefault(each.finding.kind, []).append(each)
     lines = []
     for first, *rest in list(by_kind.values())[:count]:
-        more = f" (and {numbers.counted(len(rest), 'more such finding')})" if rest else ""
+        more = f" (The report has {len(rest)} more of this kind.)" if rest else ""
         lines.append(f"{first.label}: {first.finding.message}.{more}")
     return lines
 

@@ -86,7 +86,8 @@ class TerminalProgress(Progress):
         if not self._total or done >= self._total or not since or passed < _SECONDS_FOR_A_PACE:
             return ""
         seconds = passed / since * (self._total - done)
-        return f"about {seconds:.0f} s left" if seconds < 100 else f"about {seconds / 60:.0f} min left"
+        left = f"{max(1, seconds):.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"
+        return f"about {left} left of this stage"
 
     def note(self, text: str) -> None:
         say(self.console, text, "yellow")

@@ -73,10 +73,11 @@ def _planning_share(cell: Cell) -> float:
 
 def _planning(cell: Cell) -> Iterator[str]:
     if cell.metrics and (share := _planning_share(cell)) > _PLANNING:
-        yield (
-            f"planning attention for each batch takes {significant(share * cell.metrics.step_ms)} ms, {share:.0%} of "
-            "the step. More layers would share that cost, and a backend that takes `cu_seqlens` has almost none"
-        )
+        what = "planning attention for each batch"
+        remedy = "More layers would share that cost, and a backend that takes `cu_seqlens` has almost none"
+        if "mask as pattern" in cell.remarks:
+            what, remedy = "reading the mask tensors and planning for them", "Give all layers one tensor, or no mask"
+        yield f"{what} takes {significant(share * cell.metrics.step_ms)} ms, {share:.0%} of the step. {remedy}"
 
 
 def _mask_cost(cell: Cell) -> Iterator[str]:
@@ -156,7 +157,7 @@ def _noisy(cell: Cell) -> Iterator[str]:
 
 def _fallback(cell: Cell) -> Iterator[str]:
     if cell.profile and cell.profile.fallback:
-        advice = _try(cell.causes.fused) if cell.causes and cell.causes.fused else "This row times what ran"
+        advice = _try(cell.causes.fused) if cell.causes and cell.causes.fused else "The row's speed is that of what ran"
         if cell.causes and cell.causes.unfused_because and "math kernel" in cell.profile.fallback:
             advice = f"Its fused kernels are ruled out since {', and '.join(cell.causes.unfused_because)}. Change that"
         yield f"{cell.profile.fallback}. {cell.profile.fallback_hint or advice}"
@@ -244,7 +245,7 @@ def _padding_waste(cell: Cell) -> Iterator[str]:
     real = sum(trial.tokens or 0 for trial in cell.trials) / sum(trial.slots or 0 for trial in cell.trials)
     if real < _REAL_TOKENS:
         remedy = "Use longer rows" if cell.config.data.batching == "packed" else "Pack the documents, or unpad them"
-        yield f"{1 - real:.0%} of the slots are padding. {remedy}"
+        yield f"{1 - real:.0%} of a batch's places are padding. {remedy}"
 
 
 def _layout_copy(cell: Cell) -> Iterator[str]:

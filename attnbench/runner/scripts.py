@@ -169,8 +169,8 @@ class _Script:
         unusable = [cell for cell in self.cells if cell.by_default and cell.status in ("missing", "unsupported")]
         if len(unusable) < sum(cell.by_default for cell in self.cells):  # or else their reasons are the answer
             for cell in unusable:
-                why = "not installed" if cell.status == "missing" else "cannot take the script's calls here"
-                results.left_out[cell.config.attention_name] = f"{why} (attention=all says more)"
+                why = (cell.reason or "").rpartition("cannot run this: ")[2]
+                results.left_out[cell.config.attention_name] = "not installed" if cell.status == "missing" else why
                 results.cells.remove(cell)
                 self.cells.remove(cell)
         run.save()

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import json
 import os
+import re
+import shlex
 import stat
 import sys
 import time
@@ -45,7 +47,8 @@ def wait_to_be_killed(keeper: int) -> NoReturn:
 class Guard:
     def __init__(self, orders: dict[str, Any]) -> None:
         self.events, self.made = Path(orders["folder"], "events"), Path(orders["made"])
-        self.allowed = [Path(path) for path in (*orders["may_write"], "/dev", "/proc", "/sys")]
+        self.may_write = orders["may_write"]
+        self.allowed = [Path(path) for path in (*self.may_write, *orders["caches"], "/dev", "/proc", "/sys")]
         self.keeper = int(os.environ["ATTNBENCH_KEEPER"])
         self.began = orders["began"]
         self._ours: set[Path] = set()
@@ -126,10 +129,17 @@ class Guard:
             return
         holds_data = stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)
         if holds_data and not self._is_free(path) and not (path.suffix == ".lock" and not status.st_size):
+            argument = shlex.quote("script.may_write=" + ",".join(map(_as_a_value, [*self.may_write, str(path)])))
             self.stop(
                 f"the script was about to {verb} {path}{_line()}, so it was stopped, and the file is as it was. "
-                f"Give the script another place to write to, or allow it with script.may_write={path}"
+                "A ranking starts the script several times and cuts it short, so move the script's earlier output "
+                f"away, or give it another place to write to. If the file may be lost, add before `--`: {argument}"
             )
+
+
+def _as_a_value(path: str) -> str:
+    """Quoted where YAML would read a comma or a bracket in it."""
+    return path if re.fullmatch(r"[\w./+-]+", path) else json.dumps(path, ensure_ascii=False)
 
 
 def _located(file: Any, folder: int | None = None) -> Path:

@@ -73,7 +73,8 @@ class Start:
             "folder": str(self.folder),
             "made": str(made.log),
             "began": time.time(),
-            "may_write": [*script.may_write, *map(str, [made.log.parent, *caches])],
+            "may_write": script.may_write,
+            "caches": list(map(str, [made.log.parent, *caches])),
         }
         (environment := self.folder / "environment.json").write_text(json.dumps(environment_for(task, inherited)))
         keeper = [sys.executable, "-P", str(Path(__file__).with_name("keeper.py")), environment, made.last_seen]

@@ -76,7 +76,7 @@ def test_a_bad_model(text, message, tmp_path):
     [
         (["attention"], 'argument "attention": expected key=value'),
         (["data.seq_len=long"], 'argument "data.seq_len=long": data.seq_len: should be a valid integer'),
-        (["attention=sdpa", "attention=flex"], "To sweep, write attention=a,b"),
+        (["attention=sdpa", "attention=flex"], "For several, write attention=a,b"),
     ],
 )
 def test_a_bad_argument(overrides, message, tmp_path):

@@ -63,5 +63,8 @@ def test_a_folder_gives_the_winner_of_the_same_command(tmp_path):
     code = "import json, os; print(json.loads(os.environ['ATTNBENCH_ORDERS'])['attention'])"
     (tmp_path / "train.py").write_text(code)
     assert ran(*EXEC, str(tmp_path), "--", *command[:2], "--ctx=4096").stdout == "sdpa_math\n"
+    (later := tmp_path.with_name(f"{tmp_path.name}-2")).mkdir()
+    store.save(results, later)
+    assert f"{later} is another run" in ran(*EXEC, str(tmp_path), "--", *command[:2], "--ctx=4096").stderr
     with pytest.raises(InputError, match="several rankings"):
         _winner(results, [*command[:2], "--ctx=7"], "runs/train")

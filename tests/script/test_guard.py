@@ -1,6 +1,7 @@
 """A ranking does no harm: it changes no file that was there, and leaves no process."""
 
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -59,6 +60,15 @@ def test_a_file_that_was_there_ends_the_run_first(checkpoint, code):
     with pytest.raises(InputError, match=r"out/last.pt.*script.may_write"):
         start(code)
     assert checkpoint.read_text() == "a week of training"
+
+
+def test_the_argument_that_it_names_allows_this_file_and_the_earlier_ones(checkpoint):
+    (log := Path("a, b's log.csv").resolve()).touch()
+    with pytest.raises(InputError, match="If the file may be lost") as raised:
+        start(f"open({log.name!r}, 'w')", may_write=["out"])
+    (argument,) = shlex.split(raised.value.message.rpartition("`--`: ")[2])
+    (cell, *_) = cells_of({"script": {"command": [sys.executable]}}, argument)
+    assert cell.config.script.may_write == (str(Path("out").resolve()), str(log))
 
 
 def test_its_own_files_may_change_in_later_starts_and_are_listed(checkpoint):

@@ -34,7 +34,7 @@ def test_by_default_all_backends_that_can_run_are_ranked_and_a_fault_costs_its_r
     assert "the gradient of k" in cells["wrong_gradient"].reason
     assert "own activations at plain.py" in cells["wrong_on_real_activations"].reason
     assert "SIGSEGV" in cells["dies_in_the_script"].reason
-    assert "flash_attn" in results.left_out
+    assert (results.left_out["flash_attn_3"], results.left_out["flex"]) == ("not installed", "it needs CUDA")
     assert cells["as_is"].vs_baseline.verdict == "baseline"
     for name, family in {"as_is": "CPU flash", "sdpa_flash": "CPU flash", "naive": None}.items():
         assert cells[name].kernel_family == family
