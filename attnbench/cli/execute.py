@@ -60,8 +60,9 @@ def execute(choice: str, plugins: list[str], command: list[str]) -> NoReturn:
 
 def _latest_namesake(folder: Path) -> Path | None:
     """A run whose folder is taken gets NAME-2, NAME-3 and so on."""
-    later = (folder.parent / f"{folder.name}-{number}" for number in count(2))
-    return max(takewhile(lambda path: (path / store.FILE_NAME).exists(), later), key=os.path.getmtime, default=None)
+    numbered = (folder.parent / f"{folder.name}-{number}" for number in count(2))
+    latest = max([folder, *takewhile(Path.is_dir, numbered)], key=os.path.getmtime)
+    return None if latest == folder else latest
 
 
 def _choice_in(text: str) -> str | dict[str, str]:

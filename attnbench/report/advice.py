@@ -187,14 +187,12 @@ def _clock_notes(results: Results) -> list[str]:
 
 
 def _script_notes(results: Results) -> list[str]:
-    if not any(cell.config.script for cell in results.cells):
+    if not (scripts := [cell.config.script for cell in results.cells if cell.config.script]):
         return []
     notes = ["Trackers such as wandb were switched off while the script was ranked."]
     for reason, names in partition(results.left_out, results.left_out.__getitem__).items():
         notes.append(f"No row for {', '.join(names)}: {reason}.")
-    if allowed := dict.fromkeys(
-        x for cell in results.cells if cell.config.script for x in cell.config.script.may_write
-    ):
+    if allowed := dict.fromkeys(path for script in scripts for path in script.may_write):
         notes.append(f"What the script wrote to {', '.join(allowed)} is from a training that was cut short.")
     if made := results.files_made:
         notes.append(made_files_note(made))
