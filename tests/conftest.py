@@ -3,8 +3,6 @@ import gc
 import os
 from pathlib import Path
 
-from attnbench.attention.intercept.dispatch import redirect_to
-
 # Tests run side by side, and threads that wait for a busy core spin. Set before torch reads it, for children too.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -19,6 +17,8 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
+from attnbench.attention.intercept.dispatch import redirect_to
 
 
 def pytest_collection_modifyitems(items):

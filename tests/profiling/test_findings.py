@@ -86,7 +86,7 @@ def test_a_small_share_of_attention_bounds_the_gain(attention_ms, words):
 def test_padding(tmp_path):
     data = {"batch_size": 2, "seq_len": 64, "batching": "padded"}
     wasteful, full = tiny_run(tmp_path, data=data, sweep={"data.lengths": [[16], [64]]}).cells
-    assert said(wasteful, "padding_waste").startswith("75% of the slots")
+    assert said(wasteful, "padding_waste").startswith("75% of a batch's places")
     assert not said(full, "padding_waste")
 
 
