@@ -35,7 +35,7 @@ def test_a_table_that_was_edited_is_noticed(tmp_path):
 def test_stored_results_are_whole_and_name_no_machine(file):
     results = store.load(file)
     assert not FIGURES.objections(results)
-    assert FIGURES.without_the_machine(results) == file.read_text(encoding="utf-8")
+    assert Results.model_validate_json(FIGURES.without_the_machine(results)) == results
 
 
 def test_what_is_not_published():
