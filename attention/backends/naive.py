@@ -33,7 +33,7 @@ class Naive(Backend):
 
     def bind(self, plan: Plan, operands: dict[str, Any]) -> Plan:
         if plan.pattern.bias == "constant":
-            visible = ~operands["bias"].isneginf()
+            visible = ~operands["bias"].to(plan.dtype).isneginf()
             operands = operands | {"mask": operands["mask"] & visible if "mask" in operands else visible}
         return super().bind(plan, operands)
 
@@ -53,6 +53,8 @@ def _softmax(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         scores = plan.softcap * torch.tanh(scores / plan.softcap)
     if (bias := with_alibi(plan.bias, plan.alibi_slopes, q.shape[2])) is not None:
         scores = scores + bias.to(scores.dtype)
+        if plan.pattern.bias == "constant" and scores.dtype == torch.float16:
+            scores = scores.clamp(min=torch.finfo(scores.dtype).min)  # that minimum plus a score would overflow
     mask = plan.mask
     if plan.score_mod is not None:
         indices = [torch.arange(size, device=q.device) for size in scores.shape]

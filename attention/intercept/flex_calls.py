@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import flex_attention as module
 from torch.nn.attention.flex_attention import BlockMask
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.bypass import unredirected
@@ -23,7 +24,41 @@ from attnbench.attention.layout.masks import Shape
 from attnbench.attention.pattern import Pattern, any_score_mod
 
 _real: Any = unredirected(module.flex_attention)
-_tensors: WeakKeyDictionary[BlockMask, dict[Shape, Tensor]] = WeakKeyDictionary()
+
+
+class _Inputs(TorchDispatchMode):
+    """Notes the numbers that some code computes with, and its tensors with how often each has been written to."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.found: list[Any] = []
+        self._made: set[int] = set()
+        self._kept: list[Tensor] = []  # so that no other tensor gets one's address
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for x in tree_leaves((args, kwargs)):
+            if not isinstance(x, Tensor):
+                self.found.append(x)
+            elif x.untyped_storage().data_ptr() not in self._made:
+                self._kept.append(x)
+                self.found.append((x.data_ptr(), object() if x.is_inference() else x._version))
+        output = func(*args, **(kwargs or {}))
+        made = [x for x in tree_leaves(output) if isinstance(x, Tensor)]
+        self._made.update(x.untyped_storage().data_ptr() for x in made)
+        self._kept += made
+        return output
+
+
+@dataclass
+class _Dense:
+    tensor: Tensor
+    inputs: _Inputs
+    is_current: bool = False  # until the next backward pass
+
+
+_tensors: WeakKeyDictionary[BlockMask, dict[Shape, _Dense]] = WeakKeyDictionary()
 
 
 def _route(
@@ -50,19 +85,29 @@ def _route(
         return output.transpose(1, 2)
     mask, shape = None, (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
     if block_mask is not None:
-        in_the_graph = torch.compiler.is_compiling() and not router.reads_masks(q.device)
-        mask = (tensor_of_block_mask if in_the_graph else _shared_tensor)(block_mask, shape, q.device)
+        if torch.compiler.is_compiling() and not router.reads_masks(q.device):
+            mask = tensor_of_block_mask(block_mask, shape, q.device)
+        else:
+            mask = _shared_tensor(block_mask, shape, q)
     return attend_with_tensor(router, q, k, v, mask, pattern, score_mod=score_mod).transpose(1, 2)
 
 
 @torch.compiler.disable(reason="a block mask is read on the host, to give this backend the pattern in it")  # type: ignore[untyped-decorator]
-def _shared_tensor(block_mask: BlockMask, shape: Shape, device: torch.device) -> Tensor:
-    """Made once for all the layers that get this block mask."""
-    known = _tensors.setdefault(block_mask, {})
-    if shape not in known:
-        with _disable_current_modes():
-            known[shape] = tensor_of_block_mask(block_mask, shape, device)
-    return known[shape]
+def _shared_tensor(block_mask: BlockMask, shape: Shape, q: Tensor) -> Tensor:
+    """Made once for all the layers that get this block mask, and again when what its mask_mod reads has changed."""
+    known, trains = _tensors.setdefault(block_mask, {}), torch.is_grad_enabled() and q.requires_grad
+    if trains and shape in known and known[shape].is_current:
+        return known[shape].tensor
+    with _disable_current_modes():
+        with _Inputs() as inputs:
+            tensor_of_block_mask(block_mask, (1, 1, 1, 1), q.device)
+        if shape not in known or known[shape].inputs.found != inputs.found:
+            known[shape] = _Dense(tensor_of_block_mask(block_mask, shape, q.device), inputs)
+    dense = known[shape]
+    dense.is_current = trains
+    if trains:  # looking takes too long for every layer, so it is done once a pass
+        q.register_hook(lambda _: setattr(dense, "is_current", False))
+    return dense.tensor
 
 
 def as_written(*arguments: Any, **named: Any) -> Any:

@@ -324,4 +324,4 @@ def _signature(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Signature:
 def autocast_input(x: Tensor) -> Tensor:
     """Cast an input as SDPA does under autocast. Rotary embeddings often leave q and k in fp32."""
     kind = x.device.type
-    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) and x.dtype != torch.float64 else x

@@ -67,19 +67,24 @@ def _route(
         raise UnavailableError("unsupported", "the model hands SDPA nested tensors, which cannot be redirected")
     leading = query.shape[:-3]
     q, k, v = (_as_4d(x, leading).transpose(1, 2) for x in (query, key, value))
-    k, v = k.expand(q.shape[0], -1, -1, -1), v.expand(q.shape[0], -1, -1, -1)
+    rows, kv_heads = max(len(q), len(k), len(v)), max(k.shape[2], v.shape[2])
+    q = q.expand(rows, -1, max(q.shape[2], kv_heads), -1)
+    k, v = (x.expand(rows, -1, kv_heads, -1) for x in (k, v))
     mask = None if attn_mask is None else _as_4d(attn_mask, leading)
     before = len(router.recorded or ())
-    output = attend_with_tensor(
-        router, q, k, v, mask, Pattern(causal=is_causal, scale=scale, dropout=dropout_p)
-    ).transpose(1, 2)
+    output = attend_with_tensor(router, q, k, v, mask, Pattern(causal=is_causal, scale=scale, dropout=dropout_p))
+    if q.stride(2) < q.stride(1) and output.stride(2) > output.stride(1):
+        output = output.contiguous()  # the fused kernels keep a token's heads together, and scripts `view` that
+    output = output.transpose(1, 2)
     if router.recorded is not None and not _is_fused([query, key, value], attn_mask, dropout_p, is_causal, enable_gqa):
         redirected = [repeat_kv(x, q.shape[2]).transpose(1, 2) for x in (q, k, v)]
         if _is_fused(redirected, None if mask is None else mask.contiguous(), dropout_p, is_causal):
             router.unfused_as_written.append(traceback.extract_stack())
             causes = _what_redirection_changes(query, key, attn_mask)
             router.recorded[before:] = [replace(call, unfused_because=causes) for call in router.recorded[before:]]
-    return output if query.ndim == 4 else output.reshape(*query.shape[:-1], value.shape[-1])
+    if len(leading) > 1:
+        return output.reshape(*leading, *output.shape[1:])
+    return output[(0,) * (4 - max(query.ndim, key.ndim))] if max(query.ndim, key.ndim) < 4 else output
 
 
 def _what_redirection_changes(query: Tensor, key: Tensor, mask: Tensor | None) -> tuple[str, ...]:

@@ -32,6 +32,8 @@ def attend_with_tensor(
         if output is not None:
             return output
     if mask is not None and mask.dtype != torch.bool:
+        # As SDPA does. In half precision fp32's minimum is -inf, and a query can be left with no key.
+        mask = mask if mask.requires_grad else autocast_input(mask)
         bias, mask = mask if bias is None else bias + mask, None
     if bias is not None:
         pattern = replace(pattern, bias="dense" if bias.requires_grad else "constant")
