@@ -33,7 +33,8 @@ class Traced(NamedTuple):
 
     label: str
     compile_id: str  # as the profiler names the graph
-    dynamic: bool
+    shape: tuple[int, ...] | None  # of the call's first argument, unless it can change
+    trains: bool
 
 
 traced_graphs: set[Traced] = set()
@@ -56,7 +57,8 @@ def _note_graph(context: Any) -> None:
     tensors = [x for x in context.get_local("first").as_proxy() if isinstance(x, torch.fx.Proxy)]
     sizes = [size for x in tensors for size in getattr(x.node.meta["example_value"], "shape", ())]
     compile_id = str(torch._guards.CompileContext.current_compile_id())
-    traced_graphs.add(Traced(_TARGET.label, compile_id, any(isinstance(size, torch.SymInt) for size in sizes)))
+    shape = None if any(isinstance(size, torch.SymInt) for size in sizes) else tuple(sizes)
+    traced_graphs.add(Traced(_TARGET.label, compile_id, shape, torch.is_grad_enabled()))
 
 
 def _while_tracing(first: tuple[Any, ...]) -> None:

@@ -176,11 +176,16 @@ class _Script:
         run.save()
 
     def time(self, cells: list[Cell]) -> None:
-        """Give each cell one more trial. The order turns each round, since a place always gets the same batches."""
+        """Give each cell one more trial.
+
+        A place always gets the same batches, so the order turns. Every other round is reversed, or a script that slows
+        down as it goes would put the same gap between two neighbours in each.
+        """
         number = len(cells[0].trials)
         self.run.stage(f"Timing, round {number + 1}", len(cells))
         ordered = sorted(cells, key=lambda cell: self._order.index(cell.id))
-        waiting = ordered[number % len(cells) :] + ordered[: number % len(cells)]
+        first = number // 2 % len(cells)
+        waiting = (ordered[first:] + ordered[:first])[:: -1 if number % 2 else 1]
         suspect = None
         while waiting and not self.run.out_of_time:
             suspect = self._start([suspect] if suspect else waiting[: self._width])

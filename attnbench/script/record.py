@@ -20,7 +20,7 @@ from attnbench.source_lines import calling_line
 from attnbench.workloads.script import Kind, Recording, Sample, first_tensor
 from attnbench.workloads.unswapped import UnswappedSearch
 
-_OPTIMIZER_STEPS = 16  # after which one that has not stepped is taken to be unused
+_OPTIMIZER_STEPS = 15  # repeated ones, after which an optimizer that has not stepped is taken to be unused
 _STEPS_FOR_TOKENS = 3
 _MAX_KINDS = 32
 
@@ -48,12 +48,12 @@ class Recorder(Follower):
 
     def ends_a_step(self) -> bool:
         stepped = len(set(self.stepped))
-        if not self._needed and (stepped >= len(self.optimizers) or len(self.stepped) >= _OPTIMIZER_STEPS):
+        if not self._needed and (stepped >= len(self.optimizers) or len(self.stepped) - stepped >= _OPTIMIZER_STEPS):
             self._needed = stepped
         return bool(self._needed) and stepped >= self._needed
 
     def after_backward(self) -> None:
-        self._tokens.due = True
+        self._tokens.end_pass()
 
     def steps(self) -> Iterator[None]:
         # A step that also evaluates has calls that training has not. One of the next few will do without.
@@ -61,7 +61,7 @@ class Recorder(Follower):
             self._kinds, self._search, before = {}, UnswappedSearch(), self.backward_passes
             with self._search:
                 yield
-            if not self.did_more_than_train:
+            if not self.chores:
                 break
         kinds, self._kinds, passes = list((self._kinds or {}).values()), None, self.backward_passes - before
         if not kinds:
@@ -116,7 +116,7 @@ class Recorder(Follower):
         if key not in self._kinds and len(self._kinds) == _MAX_KINDS:
             self.halt(Stopped(reason=f"a step has more than {_MAX_KINDS} kinds of attention call, the limit"))
         kind = self._kinds.setdefault(
-            key, Kind(len(self._kinds), where, q.device, [x.name for x in _cur_sdpa_kernel_backends()])
+            key, Kind(len(self._kinds), where, tuple(q.shape), q.device, [x.name for x in _cur_sdpa_kernel_backends()])
         )
         kind.trains |= torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in sample.given)
         if in_a_backward_pass():
@@ -126,9 +126,9 @@ class Recorder(Follower):
         self._compiled |= any(frame.f_code.co_name == "compile_wrapper" for frame in _frames())
         # The first layer's, and a late one's: scores grow with depth.
         if not self.ranks.index and kind.count.bit_count() == 1:
-            before = self.did_more_than_train
+            before = self.chores
             sample.save(kind.files(self.folder)[kind.count > 1])
-            self.did_more_than_train = before
+            self.chores = before
 
     def _compile(self, compile: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         self._compilers.add(str(named.get("backend", "inductor")))

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median_low
 from typing import Any
 
 import torch
@@ -37,13 +38,15 @@ from attnbench.workloads.base import AsIs, Work
 from attnbench.workloads.script import RecordedScript, Recording
 
 _REMEMBERED = 100_000  # steps
+_ALIKE = 1.2
 
 
 @dataclass(frozen=True)
 class _Step:
     tokens: TokenCount
     loader_seconds: float
-    apart: bool
+    chores: int
+    backward_passes: int
 
 
 class _RunningScript(RecordedScript):
@@ -58,8 +61,9 @@ class _RunningScript(RecordedScript):
 
     def steps_apart(self, steps: int) -> set[int]:
         self._window = list(self.follower.latest)[-steps:]
-        apart = {place for ours in self.ranks.gather([x.apart for x in self._window]) for place in _places(ours)}
-        if len(apart) > steps // 2:  # then it is part of how this script trains
+        chores = self.ranks.gather([step.chores for step in self._window])
+        apart = {place for ours in chores for place in _above_the_usual(ours)}
+        if len(apart) == steps:  # the ranks take turns
             return set()
         self._window = [step for place, step in enumerate(self._window) if place not in apart]
         return apart
@@ -67,8 +71,10 @@ class _RunningScript(RecordedScript):
     def work(self, steps: int) -> Work:
         counts, seconds = [step.tokens for step in self._window], sum(step.loader_seconds for step in self._window)
         if self.config.compile.enabled:  # no call is seen, so only a number that never changes is known
-            changing = any(graph.dynamic for graph in traced_graphs)
-            tokens = None if changing or not self.recording.tokens else steps * self.recording.tokens
+            shapes = {(), *(kind.shape for kind in self.recording.kinds)}
+            changing = any(graph.shape not in shapes for graph in traced_graphs if graph.trains)
+            passes = sum(step.backward_passes for step in self._window) / max(1, self.recording.backward_passes)
+            tokens = None if changing or not self.recording.tokens else round(passes * self.recording.tokens) or None
             return Work(tokens, tokens, data_seconds=seconds)
         if not all(count.known and count.slots for count in counts):
             return Work(None, None, data_seconds=seconds)
@@ -98,15 +104,16 @@ class Round(Follower):
     def ends_a_step(self) -> bool:
         if len(set(self.stepped)) < self.recording.optimizers:
             return False
-        self.latest.append(_Step(self._tokens, self.loader_seconds, self.did_more_than_train))
+        self.latest.append(_Step(self._tokens, self.loader_seconds, self.chores, self.passes_in_this_step))
         self._tokens, self.loader_seconds = TokenCount(), 0.0
         return True
 
     def after_backward(self) -> None:
-        self._tokens.due = True
+        self._tokens.end_pass()
 
     def on_call(self, route: Route, original: Callable[..., Any], arguments: Any, named: Any) -> Any:
         self._eager_calls += 1
+        self.chores += not torch.is_grad_enabled()
         self._tokens.add(route, arguments, named)
         try:
             return forward(route, original, arguments, named)
@@ -116,10 +123,13 @@ class Round(Follower):
     def steps(self) -> Iterator[None]:
         self._set_up()
         scripts = [_RunningScript(turn, self.recording, self) for turn in self.orders.turns]
-        windows, held = [], 0
+        windows: list[tuple[Trial, Compile | None]] = []
+        held = 0
         for script in scripts:
             before = self._allocated()
             trial, compiled = yield from self._window(script)
+            if windows and not _alike(trial, windows[0][0]):
+                break  # as under a curriculum. In a new start, this backend gets the steps that the first one had
             if trial.memory:  # less what the backends before it have planned, which is kept for their proofs
                 trial.memory.peak_bytes -= held
                 trial.memory.reserved_bytes = None if held else trial.memory.reserved_bytes
@@ -224,5 +234,13 @@ class Round(Follower):
                 CallCheck(script, CompileSettings()).check(calls, sharp=script.turn.profile)
 
 
-def _places(flags: list[bool]) -> list[int]:
-    return [place for place, flag in enumerate(flags) if flag]
+def _alike(first: Trial, second: Trial) -> bool:
+    """Whether two windows had batches of about one size, as far as that is known."""
+    sizes = [trial.slots / len(trial.step_ms) for trial in (first, second) if trial.slots]
+    return not sizes or max(sizes) <= _ALIKE * min(sizes)
+
+
+def _above_the_usual(counts: list[int]) -> list[int]:
+    """What most steps do is part of how this script trains."""
+    usual = median_low(counts)
+    return [place for place, count in enumerate(counts) if count > usual]

@@ -55,7 +55,7 @@ class Follower(ABC):
         self.passes_a_step = 1
         self.loader_seconds = 0.0
         self.last_loss: Tensor | None = None
-        self.did_more_than_train = False  # in this step, it has evaluated or saved
+        self.chores = 0  # signs that it has evaluated or saved in this step
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # all that it has made
         self.stepped: list[Optimizer] = []  # in this step, as often as each did
         self.ranks = Ranks()
@@ -75,6 +75,10 @@ class Follower(ABC):
     @abstractmethod
     def on_call(self, route: Route, original: Callable[..., Any], arguments: Any, named: Any) -> Any:
         """Make an attention call that is not compiled."""
+
+    @property
+    def passes_in_this_step(self) -> int:
+        return self.backward_passes - self._passes_before
 
     def after_backward(self) -> None:  # noqa: B027 (optional)
         """Called when a backward pass has ended."""
@@ -109,14 +113,17 @@ class Follower(ABC):
             backward(tensors, *arguments, **named)
             return
         phases.begin("backward")
+        stepped = len(self.stepped)
         backward(tensors, *arguments, **named)
         if type(tensors) is Tensor and tensors.numel() == 1:
             self.last_loss = tensors.detach()
         self.backward_passes += 1
-        phases.begin("optimizer" if self.backward_passes - self._passes_before >= self.passes_a_step else "forward")
+        phases.begin("optimizer" if self.passes_in_this_step >= self.passes_a_step else "forward")
         self.after_backward()
         if not self.step and not self.optimizers and self.backward_passes >= _PASSES_WITHOUT_AN_OPTIMIZER:
             self.halt(Stopped(reason=f"in {self.backward_passes} backward passes, {NO_OPTIMIZER}"))
+        if len(self.stepped) > stepped and self.ends_a_step():  # its optimizers step in the gradients' hooks
+            self._end_step()
 
     def _load(self, load: Callable[[Any], Any], loader: Any) -> Any:
         self._open_loaders += 1  # one loader can read another
@@ -131,11 +138,11 @@ class Follower(ABC):
                 phases.begin("forward")
 
     def _set_mode(self, train: Callable[..., nn.Module], module: nn.Module, mode: bool = True) -> nn.Module:
-        self.did_more_than_train |= module.training and not mode
+        self.chores += module.training and not mode
         return train(module, mode)
 
     def _save(self, save: Callable[..., None], *arguments: Any, **named: Any) -> None:
-        self.did_more_than_train = True
+        self.chores += 1
         save(*arguments, **named)
 
     def _before_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
@@ -148,7 +155,7 @@ class Follower(ABC):
             return
         self.optimizers.add(optimizer)
         self.stepped.append(optimizer)
-        if self.ends_a_step():
+        if not in_a_backward_pass() and self.ends_a_step():
             self._end_step()
 
     def _end_step(self) -> None:
@@ -163,7 +170,7 @@ class Follower(ABC):
         except Exception as error:  # the script must not get to catch it
             traceback.print_exc()
             self.halt(self._raised(error))
-        self.stepped, self.did_more_than_train, self._passes_before = [], False, self.backward_passes
+        self.stepped, self.chores, self._passes_before = [], 0, self.backward_passes
         phases.begin("forward")
 
     def _take_a_rank(self) -> None:

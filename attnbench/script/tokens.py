@@ -1,5 +1,6 @@
 """Counts a script's tokens: the queries of the first attention call that each backward pass goes through."""
 
+from enum import IntEnum
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from attnbench.attention.intercept.dispatch import Route
 from attnbench.attention.intercept.mask_reading import HIDDEN
 from attnbench.attention.intercept.router import Router
 from attnbench.attention.pattern import Pattern
+from attnbench.script.steps import in_a_backward_pass
 from attnbench.workloads.base import AsIs
 
 
@@ -30,6 +32,15 @@ class _Counting(Router):
         raise _CountedError(q, k, None, True)
 
 
+class _Standing(IntEnum):
+    """How well a call stands for its pass."""
+
+    NONE = 0
+    FROZEN = 1  # perhaps a teacher's, or a text encoder's
+    RECOMPUTED = 2  # under reentrant checkpointing, where the first layer comes last
+    TRAINED = 3
+
+
 class TokenCount:
     """One step's. Padding is what a mask hides even from itself, and is counted on the device, without waiting."""
 
@@ -39,24 +50,38 @@ class TokenCount:
         self.slots = 0
         self.real: Any = 0
         self.known = True
-        self.due = True  # this pass has not been counted
+        self._pass: tuple[int, Any, bool] | None = None  # the same three, for the pass that is under way
+        self._standing = _Standing.NONE
 
     def add(self, route: Route, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
-        if not (self.due and torch.is_grad_enabled()):
+        if self._standing == _Standing.TRAINED or not torch.is_grad_enabled():
             return
-        self.due = False
+        standing = _Standing.FROZEN
+        if in_a_backward_pass():
+            standing = _Standing.RECOMPUTED
+        elif any(isinstance(x, Tensor) and x.requires_grad for x in (*arguments, *named.values())):
+            standing = _Standing.TRAINED
+        if standing > self._standing or standing == _Standing.RECOMPUTED:
+            self._standing, self._pass = standing, self._count(route, arguments, named)
+
+    def end_pass(self) -> None:
+        if self._pass:
+            slots, real, known = self._pass
+            self.slots, self.real, self.known = self.slots + slots, self.real + real, self.known and known
+        self._standing, self._pass = _Standing.NONE, None
+
+    def _count(self, route: Route, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[int, Any, bool]:
         try:
             route(self._router, *arguments, **named)
         except UnavailableError:
-            self.known = False
+            pass
         except _CountedError as counted:
             q, k, mask, packed = counted.args
             rows, width = q.shape[:2]
             # Three dimensions may be rows or heads, or both in one.
-            self.known &= packed or (*arguments, *named.values())[0].ndim > 3
-            self.slots += rows * width
+            known = packed or (*arguments, *named.values())[0].ndim > 3
             if mask is None or width != k.shape[1]:
-                self.real = self.real + rows * width
-            else:
-                own = mask.detach()[:, 0].expand(rows, width, width).diagonal(dim1=1, dim2=2)
-                self.real = self.real + (own if own.dtype == torch.bool else own > HIDDEN).sum()
+                return rows * width, rows * width, known
+            own = mask.detach()[:, 0].expand(rows, width, width).diagonal(dim1=1, dim2=2)
+            return rows * width, (own if own.dtype == torch.bool else own > HIDDEN).sum(), known
+        return 0, 0, False

@@ -95,6 +95,7 @@ class Kind:
 
     number: int
     where: str
+    shape: tuple[int, ...]  # of its first tensor
     device: torch.device
     sdpa_kernels: list[str]  # those that the script allows there
     count: int = 0  # in a step, without those that checkpointing repeats

@@ -93,6 +93,19 @@ def test_a_graph_break_is_not_passed_on_to_the_next_row(monkeypatch):
     assert (log.count("the script has started"), "Traceback" in log) == (3, False)
 
 
+def test_steps_and_tokens_are_counted_whatever_the_scripts_habits():
+    results = rank([sys.executable, str(SCRIPTS / "habits.py")], "attention=naive", min_steps=20, seconds=0.001)
+    for cell in results.cells:
+        # The second window of a start would have longer rows, so each row gets a start of its own.
+        assert (cell.status, tokens_a_step(cell)) == ("ok", {2 * 32})
+        assert len(cell.trials[0].step_ms) == 18  # two of twenty evaluate
+
+
+def test_a_compiled_script_whose_shapes_change_gets_no_tokens():
+    results = rank([sys.executable, str(SCRIPTS / "habits.py"), "--compile"], "attention=as_is", min_steps=20)
+    assert [(cell.status, cell.trials[0].tokens) for cell in results.cells] == [("ok", None)]
+
+
 def test_vars_sweep_the_arguments_and_a_padding_mask_reaches_a_backend_without_masks():
     results = rank(
         [*PLAIN, "--padded", "--ctx={ctx}"], "vars.ctx=16,oops", "attention=takes_no_mask", f"plugins={BACKENDS}"
