@@ -5,6 +5,7 @@ import json
 import psutil
 import pytest
 
+from attnbench.attention.registry import get_backend
 from attnbench.results.store import load
 from attnbench.workers import child as processes
 from attnbench.workers import server
@@ -59,7 +60,7 @@ def test_a_missing_library_gives_its_install_command(folder):
         pytest.skip("flash-attn is installed")
     cell = by_backend(results)["flash_attn"]
     assert cell.status == "missing"
-    assert "pip install flash-attn" in cell.reason
+    assert get_backend("flash_attn").install_command() in cell.reason
 
 
 def test_results_json_has_its_fixed_names(folder):
@@ -126,6 +127,7 @@ def test_fp16_on_cpu_is_refused_and_not_turned_into_bf16(tmp_path):
 
 TELLS = """
 import os, sys
+from attnbench.attention.registry import get_backend
 from attnbench.attention import register
 
 @register("tells", supports="causal")
