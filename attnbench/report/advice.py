@@ -19,6 +19,7 @@ _WAITING = ("launch_bound", "input_bound")
 _CLEARLY_LESS = 0.85
 _FILES_NAMED = 8
 _GROUPS_WITH_COMMANDS = 6
+_GROUPS_NAMED = 4  # the table shows the rest
 
 
 def recommendations(results: Results, tables: list[Table]) -> dict[str, str]:
@@ -66,7 +67,11 @@ def answers(results: Results, shown: list[Sheet]) -> list[Answer]:
     if len(groups) <= _GROUPS_WITH_COMMANDS:
         return [Answer([name] if name else [], advice[table.group], steps[table.group]) for name, table in groups]
     alike = partition(groups, lambda group: advice[group[1].group])
-    return [Answer([name for name, _ in own], text, []) for text, own in alike.items()]
+    named = {text: [name for name, _ in own] for text, own in alike.items()}
+    return [
+        Answer(names if len(names) <= _GROUPS_NAMED else [f"In {len(names)} of {len(groups)} groups"], text, [])
+        for text, names in named.items()
+    ]
 
 
 def _sheet_name(sheet: Sheet) -> str:

@@ -11,6 +11,7 @@ from attnbench.results.findings import KINDS_BY_WEIGHT
 from attnbench.results.ranking import partition
 from attnbench.results.record import Cell, Finding, Phase, Results
 
+FEW_CROSSOVERS = 6  # more would bury the answer
 _LENGTH_KEYS = ("data.seq_len", "data.batch_size", "model.grid", "op.grid")
 
 

@@ -92,11 +92,13 @@ def show(value: Any) -> str:
     return "default" if value is None else str(value).lower() if isinstance(value, bool) else short_name(str(value))
 
 
-def _shown(flat: dict[str, Any], key: str) -> str:
+def shown_setting(flat: dict[str, Any], key: str) -> str:
     value = flat.get(key)
-    if key == "op.causal" and value and len(value) == 1:
-        value = value[0]
-    return f"{key}={show(value)}"
+    return show(value[0] if key == "op.causal" and value and len(value) == 1 else value)
+
+
+def _shown(flat: dict[str, Any], key: str) -> str:
+    return f"{key}={shown_setting(flat, key)}"
 
 
 def cell_label(config: CellConfig, keys: Iterable[str]) -> str:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from attnbench.report.labels import settings_by_key, show, varying_keys
+from attnbench.report.labels import settings_by_key, shown_setting, varying_keys
 from attnbench.report.table import Row, Table, tables
 from attnbench.results.ranking import partition
 from attnbench.results.record import Results
@@ -69,7 +69,7 @@ def _what_sets_apart(members: list[Table]) -> dict[str, dict[str, str]]:
         for table in own:
             settings = settings_by_key(table.rows[0].cell.config)
             found[table.group] = ({"part": part} if len(parts) > 1 else {}) | {
-                key.partition(".")[2] or key: show(settings.get(key)) for key in keys
+                key.partition(".")[2] or key: shown_setting(settings, key) for key in keys
             }
             if len(members) > 1 and (left_out := next(filter(None, (row.cell.left_out for row in table.rows)), None)):
                 found[table.group]["without"] = left_out

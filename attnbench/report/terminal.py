@@ -4,14 +4,17 @@ import os
 import re
 import textwrap
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import rich.table
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
 from attnbench.report.advice import TO_TRAIN, answers, run_notes
 from attnbench.report.commands import training_grid
 from attnbench.report.explanations import (
+    FEW_CROSSOVERS,
     chief_findings,
     compile_matrix,
     crossover_sentences,
@@ -77,8 +80,8 @@ def print_grid(console: Console, grid: Grid, spare: Sequence[str] = ()) -> None:
         if max(map(len, aligned([grid.headings, *grid.rows]))) > console.width:
             grid = grid.without([heading])
     table = rich.table.Table(box=None, pad_edge=False, header_style="underline")
-    for heading in grid.headings:
-        table.add_column(Text(printable(heading)), overflow="fold")
+    for heading, width in zip(grid.headings, _widths(grid, console.width), strict=True):
+        table.add_column(Text(printable(heading)), overflow="fold", width=width)
     for row in grid.rows:
         table.add_row(*map(Text, row))
     paragraph(console, grid.title, "bold")
@@ -86,6 +89,19 @@ def print_grid(console: Console, grid: Grid, spare: Sequence[str] = ()) -> None:
         line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
         line.rstrip()
         console.print(line, soft_wrap=True)
+
+
+def _widths(grid: Grid, room: int) -> list[int | None]:
+    """Narrow the widest columns, but break no word. Where that is not enough, rich decides."""
+    columns = list(zip_longest(grid.headings, *grid.rows, fillvalue=""))
+    widths = [max(map(cell_len, column)) for column in columns]
+    least = [max(map(cell_len, " ".join(column).split()), default=0) for column in columns]
+    room -= len(_GAP) * (len(columns) - 1)
+    if sum(least) > room:
+        return [None] * len(columns)
+    while sum(widths) > room:
+        widths[max(range(len(widths)), key=lambda n: widths[n] - least[n])] -= 1
+    return list(widths)
 
 
 def print_results(console: Console, results: Results, files: Sequence[str] = ()) -> None:
@@ -107,12 +123,15 @@ def print_results(console: Console, results: Results, files: Sequence[str] = ())
         say(console, line)
     for sheet in shown:
         say(console, "")
-        _print_ranking(console, sheet.table)
+        _print_ranking(console, sheet.table, [*_SPARE_IN_A_RANKING, *(["memory"] if brief else [])])
     if training := training_grid(results):
         say(console, "")
         print_grid(console, training)
     say(console, "")
-    for sentence in crossover_sentences(results):
+    crossovers = crossover_sentences(results)
+    if len(crossovers) > FEW_CROSSOVERS:
+        crossovers = [f"One row overtakes another at {len(crossovers)} lengths, which the report lists."]
+    for sentence in crossovers:
         paragraph(console, sentence, "bold", "  ")
     for answer in answers(results, shown):
         paragraph(console, answer.text, "bold green", "  ")
@@ -124,8 +143,8 @@ def print_results(console: Console, results: Results, files: Sequence[str] = ())
                 paragraph(console, f"  {code}", indent="      ")
 
 
-def _print_ranking(console: Console, table: Table) -> None:
-    print_grid(console, table.grid, _SPARE_IN_A_RANKING)
+def _print_ranking(console: Console, table: Table, spare: Sequence[str]) -> None:
+    print_grid(console, table.grid, spare)
     failed = partition((row for row in table.rows if not row.figures), lambda row: row.failure)
     for failure, (first, *rest) in failed.items():
         who = ", ".join(filter(None, first.labels)) + (f" and {len(rest)} more" if rest else "")

@@ -246,3 +246,20 @@ def test_the_time_left_leaves_out_the_wait_for_the_first_result(monkeypatch):
     for now[0] in (40, 41, 42, 43):
         progress.finished(cells[0], "10 it/s")
     assert re.findall(r"about (\d+) s left", console.file.getvalue()) == ["9", "8"]
+
+
+def test_a_large_sweep_ends_with_a_short_answer_and_breaks_no_word():
+    def speed(config):
+        return 10 + (config.attention == "sdpa_efficient") * (1 if config.data.seq_len > 100 else -1)
+
+    sweep = {"op.heads": list(range(1, 11)), "op.head_dim": [16, 32], "op.dropout": [0, 0.1]}
+    sweep |= {"data.seq_len": [64, 128], "attention": ["sdpa", "sdpa_efficient"]}
+    results = timed(speed, {"model": None, "op": {}, "data": {"tokens_per_batch": 1024}, "sweep": sweep})
+    lines = printed(results).splitlines()
+    assert lines[-3:] == [
+        "One row overtakes another at 40 lengths, which the report lists.",
+        "In 40 of 80 groups: Use sdpa, eager.",
+        "In 40 of 80 groups: Use sdpa_efficient, eager.",
+    ]
+    assert (max(map(len, lines)) <= 80, sum("sdpa_efficient " in line for line in lines)) == (True, 80)
+    assert render([results]).count("] overtakes [") == 40
