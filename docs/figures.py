@@ -12,7 +12,7 @@ import tempfile
 import textwrap
 from pathlib import Path
 
-from attnbench.report.advice import answers
+from attnbench.report.advice import WAITING, answers
 from attnbench.report.html.page import render
 from attnbench.report.markdown import escape, grid_lines
 from attnbench.report.sheets import sheets
@@ -30,15 +30,15 @@ _FOLDERS = re.compile(r"(?<![\w./:~)-])/(?:[\w.+@-]+/)+")  # those of an absolut
 _LEAST_TRIALS = 3
 
 
-def objections(results: Results) -> list[str]:
-    """Why a run should not be published."""
+def objections(results: Results, *, host_bound: bool = False) -> list[str]:
+    """Why a run should not be published. With `host_bound`, it is meant to show rows that wait."""
     found = []
     if any(cell.status in ("pending", "timeout") for cell in results.cells):
         found.append("it was cut short")
     if any(cell.metrics and len(cell.trials) < _LEAST_TRIALS for cell in results.cells):
         found.append(f"a row has fewer than {_LEAST_TRIALS} trials")
     for standing in standings_of(results).values():
-        if any(finding.kind in ("launch_bound", "input_bound") for finding in standing.recommended.findings):
+        if not host_bound and any(finding.kind in WAITING for finding in standing.recommended.findings):
             found.append(f"the recommended {standing.recommended.config.attention_name} waits for the host")
     return found
 
@@ -88,7 +88,7 @@ def main() -> None:
         parser.error("the picture needs chromium on the PATH")
     for run in arguments.runs:
         results = store.load(run)
-        if against := [x for x in objections(results) if not (arguments.host_bound and x.endswith("the host"))]:
+        if against := objections(results, host_bound=arguments.host_bound):
             parser.error(f"{run} is not stored: {'; '.join(against)}")
         (STORED / f"{run.name}.json").write_text(without_the_machine(results), encoding="utf-8")
     for page in PAGES:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attnbench.attention.backend import Backend, Kernels, Library, Limits, Plan
+from attnbench.attention.backend import Backend, Kernels, Library, Limits, Plan, torch_cuda
 from attnbench.attention.backends import custom_ops
 from attnbench.attention.problem import Problem
 
@@ -67,7 +67,7 @@ class FastTransformers(Backend):
     computes_in_fp32 = True
 
     def install_command(self) -> str:
-        has_old_cards = (torch.version.cuda or "13").startswith("12.")
+        has_old_cards = torch_cuda().startswith("12")
         return ("" if has_old_cards else "NVCC_APPEND_FLAGS=-arch=compute_75 ") + super().install_command()
 
     def refuse(self, problem: Problem) -> list[str]:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnbench.attention.backend import Backend, Kernels, Library, Limits, UnavailableError
+from attnbench.attention.backend import Backend, Kernels, Library, Limits, UnavailableError, torch_cuda
 from attnbench.attention.backends.flash_common import (
     FLASH_FEATURES,
     RESTORE_VERSION_4,
@@ -46,7 +46,7 @@ class OnVersion4(Backend):
 
     def install_command(self) -> str:
         command = super().install_command()
-        return command.replace("[cu13]", "") if (torch.version.cuda or "").startswith("12.") else command
+        return command.replace("[cu13]", "") if torch_cuda().startswith("12") else command
 
     def load(self) -> None:
         # It reads this at import. Without the cache, every trial would compile the kernels again.

@@ -15,7 +15,7 @@ from attnbench.results.statistics import TIE, next_look
 
 TO_TRAIN = "To train with it"
 _UNMEASURED = ("missing", "broken", "pending", "timeout")
-_WAITING = ("launch_bound", "input_bound")
+WAITING = ("launch_bound", "input_bound")
 _CLEARLY_LESS = 0.85
 _FILES_NAMED = 8
 _GROUPS_WITH_COMMANDS = 6
@@ -129,7 +129,7 @@ def _absent_rivals(cells: list[Cell]) -> list[str]:
 
 def _held_back(standing: Standing, table: Table) -> list[str]:
     """Warn where the host sets the pace, since the ranking can then hide the best kernel."""
-    waiting = [cell for cell, _ in standing.others if any(finding.kind in _WAITING for finding in cell.findings)]
+    waiting = [cell for cell, _ in standing.others if any(finding.kind in WAITING for finding in cell.findings)]
     measured = [cell for cell in waiting if _gpu_ms_a_token(cell)]
     if not measured or not (leader := _gpu_ms_a_token(standing.best)):
         return []

@@ -4,8 +4,8 @@ import json
 
 import psutil
 import pytest
+import torch
 
-from attnbench.attention.registry import get_backend
 from attnbench.results.store import load
 from attnbench.workers import child as processes
 from attnbench.workers import server
@@ -60,7 +60,8 @@ def test_a_missing_library_gives_its_install_command(folder):
         pytest.skip("flash-attn is installed")
     cell = by_backend(results)["flash_attn"]
     assert cell.status == "missing"
-    assert get_backend("flash_attn").install_command() in cell.reason
+    source = "git+https://github.com/Dao-AILab/flash-attention" if torch.__version__ >= "2.14" else "flash-attn"
+    assert f"pip install {source}" in cell.reason
 
 
 def test_results_json_has_its_fixed_names(folder):
@@ -127,7 +128,6 @@ def test_fp16_on_cpu_is_refused_and_not_turned_into_bf16(tmp_path):
 
 TELLS = """
 import os, sys
-from attnbench.attention.registry import get_backend
 from attnbench.attention import register
 
 @register("tells", supports="causal")
