@@ -60,7 +60,12 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _with_sinks(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, **arguments: Any) -> Tensor:
     output, found = _flex_attention(q, k, v, return_aux=AuxRequest(lse=True), **arguments)
-    return (output * torch.sigmoid(found.lse - sinks[:, None])[..., None]).to(output.dtype)  # type: ignore[no-any-return]
+    kept = torch.sigmoid(found.lse - sinks[:, None])
+    # Scaled as a matrix of rows. With four axes, torch 2.11's Inductor writes the gradient of `kept` densely and reads
+    # it with padded strides, and dq and dk come out wrong.
+    by_token = output.transpose(1, 2)
+    scaled: Tensor = by_token.flatten(0, 2) * kept.transpose(1, 2).reshape(-1, 1)
+    return scaled.to(output.dtype).view(by_token.shape).transpose(1, 2)
 
 
 class Flex(Backend):

@@ -9,6 +9,7 @@ import torch
 
 from attnbench.attention import Lengths, Neighborhood, Pattern
 from attnbench.attention.backend import UnavailableError, attend
+from attnbench.attention.backends.flex import _with_sinks
 from attnbench.attention.catalog import BUILT_IN
 from attnbench.attention.check import check_operator
 from attnbench.attention.check.examples import EXAMPLES, example
@@ -243,3 +244,12 @@ def test_our_kernels_on_long_documents(name, qk_dim, v_dim, dtype):
     problem = Problem(pattern, 3, 3, qk_dim, v_dim, dtype, torch.device("cuda", 0), "packed")
     lengths = Lengths.packed([[1500, 1, 3000], [257, 4096]], 4600)
     check_operator(accepting(name, problem), problem, lengths)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_flex_gives_each_sink_its_share_of_the_softmax():
+    """The forward pass alone, which is all that FlexAttention has without a GPU."""
+    q, k, v = torch.randn(3, 2, 7, 4, 16).transpose(2, 3)
+    sinks = torch.randn(4)
+    scores = torch.cat([q @ k.mT / 4, sinks[:, None, None].expand(2, 4, 7, 1)], dim=-1)
+    torch.testing.assert_close(_with_sinks(q, k, v, sinks), scores.softmax(-1)[..., :-1] @ v)
