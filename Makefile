@@ -3,12 +3,15 @@ PYTHON ?= python3
 TORCH ?= torch>=2.11
 BIN := .venv/bin
 
-.PHONY: bench test quick lint
+.PHONY: bench test test-all quick lint
 
 bench: .venv/.installed
 	$(BIN)/attnbench run configs/quickstart.yaml
 
 test: .venv/.installed-dev
+	$(BIN)/pytest -n 2 --dist loadfile -m "not extended"
+
+test-all: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile
 
 quick: .venv/.installed-dev

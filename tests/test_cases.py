@@ -9,6 +9,7 @@ pytestmark = pytest.mark.slow
 CASES = [f"cases/{path.stem}" for path in sorted(SHIPPED.glob("cases/*.yaml"))]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("case", CASES)
 def test_a_case_runs_at_cpu_size(case, tmp_path):
     run = attnbench.run(case, "device=cpu", "measure={trials: 1, seconds: 0.01, min_steps: 2}", out=tmp_path)

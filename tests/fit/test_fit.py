@@ -348,6 +348,7 @@ def test_the_video_model_learns_a_folder_of_clips(tmp_path):
         tiny_fit(tmp_path / "again", **config)
 
 
+@pytest.mark.extended
 def test_two_torchrun_agents_on_loopback(tmp_path):
     from lightning.fabric.plugins.environments.lightning import find_free_network_port
 

@@ -81,6 +81,7 @@ def test_a_graph_that_does_not_follow_the_switch_gets_no_speed(monkeypatch):
     assert "compiled for another backend" in Path("run/logs/script-1.log").read_text()
 
 
+@pytest.mark.extended
 def test_a_graph_break_is_not_passed_on_to_the_next_row(monkeypatch):
     monkeypatch.setattr("random.sample", lambda cells, count: cells[::-1])  # as_is comes last
     flags = ["--compile", "--may_break", "--padded"]
@@ -101,6 +102,7 @@ def test_steps_and_tokens_are_counted_whatever_the_scripts_habits():
         assert len(cell.trials[0].step_ms) == 18  # two of twenty evaluate
 
 
+@pytest.mark.extended
 def test_a_compiled_script_whose_shapes_change_gets_no_tokens():
     results = rank([sys.executable, str(SCRIPTS / "habits.py"), "--compile"], "attention=as_is", min_steps=20)
     assert [(cell.status, cell.trials[0].tokens) for cell in results.cells] == [("ok", None)]
@@ -121,11 +123,17 @@ def test_vars_sweep_the_arguments_and_a_padding_mask_reaches_a_backend_without_m
     ("command", "tokens"),
     [
         pytest.param([sys.executable, str(SCRIPTS / "with_lightning.py")], 2 * 4 * 24, id="lightning"),
-        pytest.param([sys.executable, str(SCRIPTS / "with_transformers.py")], 4 * 18, id="transformers"),
+        pytest.param(
+            [sys.executable, str(SCRIPTS / "with_transformers.py")],
+            4 * 18,
+            id="transformers",
+            marks=pytest.mark.extended,
+        ),
         pytest.param(
             [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", PLAIN[1]],
             2 * 4 * 32,
             id="torchrun",
+            marks=pytest.mark.extended,
         ),
     ],
 )

@@ -197,7 +197,7 @@ def hf(kind, **changes):
         ("bert", "padded"),
         ("bert", "packed"),
         ("vit", "fixed"),
-        ("t5", "padded"),
+        pytest.param("t5", "padded", marks=pytest.mark.extended),
         ("mistral", "packed"),
         ("gemma3_text", "packed"),
     ],
