@@ -21,7 +21,9 @@ from attnbench.attention.registry import get_backend
 BIAS = dict.fromkeys(("fused_bias", "flex", "sdpa", "xformers"), Pattern(bias=Buckets(), scale=1.0))
 LINEAR = dict.fromkeys(("fused_linear", "fla", "fast_transformers"), Pattern(score="linear", causal=True))
 SOFTMAX = {"sdpa_cudnn": Pattern(causal=True)}
-NEAR = dict.fromkeys(("natten_hopper", "natten", "flex"), Pattern(neighborhood=Neighborhood((12, 20, 30), (7, 7, 11))))
+NEAR = dict.fromkeys(
+    ("natten_hopper", "natten", "flex", "flex_flash"), Pattern(neighborhood=Neighborhood((12, 20, 30), (7, 7, 11)))
+)
 
 # Rows, tokens, heads and the channels of q and k; v has 64. Then each backend's pattern.
 COMPARISONS = {

@@ -14,7 +14,7 @@ from attnbench.attention.catalog import BUILT_IN
 from attnbench.attention.check import check_operator
 from attnbench.attention.check.examples import EXAMPLES, example
 from attnbench.attention.layout.bias import bucket_of_distance
-from attnbench.attention.pattern import Buckets
+from attnbench.attention.pattern import Buckets, any_score_mod
 from attnbench.attention.problem import Problem
 from attnbench.attention.registry import get_backend
 from tests.helpers import CPU, accepting, installed, usual_dtype
@@ -144,7 +144,24 @@ def test_linear_attention_is_finite_at_16k_tokens_in_fp16(name, causal, device):
     assert output[0, -1].float().mean().item() == pytest.approx(4, rel=0.01)
 
 
+def _every_other_stretch(b, h, q_idx, kv_idx):
+    return (q_idx // 300 - kv_idx // 300) % 2 == 0
+
+
+_LONG_PATTERNS = {
+    "softcap": Pattern(causal=True, softcap=50.0),
+    "sinks": Pattern(causal=True, sinks=True),
+    "alibi": Pattern(causal=True, alibi=True),
+    "prefix": Pattern(prefix=500),
+    "chunk": Pattern(causal=True, chunk=1000),
+    "mask_mod": Pattern(mask_mod=_every_other_stretch),
+    "score_mod": Pattern(causal=True, score_mod=any_score_mod),
+}
+
+
 def _long_problem(kind, tokens):
+    if kind in _LONG_PATTERNS:
+        return _LONG_PATTERNS[kind], Lengths.fixed(1, tokens)
     if kind == "neighborhood":
         return Pattern(neighborhood=Neighborhood((tokens // 512, 16, 32), (3, 7, 7))), Lengths.fixed(1, tokens)
     if kind == "bias":
@@ -164,11 +181,13 @@ def _long_problem(kind, tokens):
         *((name, "linear") for name in ("linear_chunked", "fast_transformers", "fla", "fused_linear")),
         *((name, "linear packed") for name in ("linear_chunked", "fused_linear")),
         *((name, "bias") for name in ("flex", "fused_bias")),
+        *(("flex", kind) for kind in _LONG_PATTERNS),
+        *((name, kind) for name in ("flash_attn_3", "flash_attn_4") for kind in ("softcap", "sinks", "chunk")),
     ],
 )
 def test_memory_grows_linearly_with_the_plan_included(name, kind, record_property):
     device, peaks = torch.device("cuda", 0), []
-    for tokens in (4096, 40960):
+    for tokens in (6144, 65536):
         pattern, lengths = _long_problem(kind, tokens)
         problem = Problem(pattern, 4, 4, 64, 64, torch.bfloat16, device, lengths.batching)
         backend = accepting(name, problem)
@@ -180,7 +199,7 @@ def test_memory_grows_linearly_with_the_plan_included(name, kind, record_propert
             _forward_and_backward(backend, problem, lengths)
         peaks.append(torch.cuda.max_memory_allocated() - before)
     record_property("growth", peaks[1] / peaks[0])
-    assert peaks[1] <= 11 * peaks[0]
+    assert peaks[1] / 65536 <= 1.1 * peaks[0] / 6144
 
 
 def _forward_and_backward(backend, problem, lengths):
@@ -188,7 +207,8 @@ def _forward_and_backward(backend, problem, lengths):
     shape, options = (1, lengths.width, 4, 64), {"device": problem.device, "requires_grad": True}
     q, k, v = (plan.order.enter(torch.rand(shape, dtype=problem.dtype, **options)) for _ in range(3))
     table = torch.randn(32, 4, **options) if problem.pattern.bias else None
-    output = attend(q, k, v, plan, bias=table)
+    sinks = torch.randn(4, **options) if problem.pattern.sinks else None
+    output = attend(q, k, v, plan, bias=table, sinks=sinks)
     output.backward(torch.ones_like(output))
 
 
