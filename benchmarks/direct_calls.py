@@ -162,7 +162,9 @@ def xformers(name: str, shape: Shape) -> Attend:
 
 
 def flex(name: str, shape: Shape) -> Attend:
-    attend, make = torch.compile(flex_attention, dynamic=False), torch.compile(create_block_mask, dynamic=False)
+    attend = torch.compile(flex_attention, dynamic=False)
+    # This leaves the sorting to torch's own kernel. Triton would compile one for minutes at 16k tokens.
+    make = torch.compile(create_block_mask, dynamic=False, options={"triton.persistent_reductions": False})
     options = {"BACKEND": "FLASH"} if name == "flex_flash" else {}
 
     def blocks() -> Any:

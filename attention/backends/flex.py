@@ -58,14 +58,21 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, fullgraph=True)
 
 
+def _attend(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Tensor:
+    # Transposed inside the graph. Outside it, torch 2.11 would copy the output's gradient to put the heads first.
+    output: Tensor = _flex_attention(*(x.transpose(1, 2) for x in (q, k, v)), **arguments)
+    return output.transpose(1, 2)
+
+
 def _with_sinks(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, **arguments: Any) -> Tensor:
-    output, found = _flex_attention(q, k, v, return_aux=AuxRequest(lse=True), **arguments)
+    heads_first = (x.transpose(1, 2) for x in (q, k, v))
+    output, found = _flex_attention(*heads_first, return_aux=AuxRequest(lse=True), **arguments)
     kept = torch.sigmoid(found.lse - sinks[:, None])
     # Scaled as a matrix of rows. With four axes, torch 2.11's Inductor writes the gradient of `kept` densely and reads
     # it with padded strides, and dq and dk come out wrong.
     by_token = output.transpose(1, 2)
     scaled: Tensor = by_token.flatten(0, 2) * kept.transpose(1, 2).reshape(-1, 1)
-    return scaled.to(output.dtype).view(by_token.shape).transpose(1, 2)
+    return scaled.to(output.dtype).view(by_token.shape)
 
 
 class Flex(Backend):
@@ -136,10 +143,10 @@ class Flex(Backend):
         }
         if plan.sinks is not None:
             arguments["sinks"] = plan.sinks
-        function = _flex_attention if plan.sinks is None else _with_sinks
+        function = _attend if plan.sinks is None else _with_sinks
         attend = function if torch.compiler.is_compiling() else _compiled(function)
-        output: Tensor = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **arguments)
-        return output.transpose(1, 2)
+        output: Tensor = attend(q, k, v, **arguments)
+        return output
 
 
 class FlexFlash(OnVersion4, Flex):

@@ -272,4 +272,5 @@ def test_flex_gives_each_sink_its_share_of_the_softmax():
     q, k, v = torch.randn(3, 2, 7, 4, 16).transpose(2, 3)
     sinks = torch.randn(4)
     scores = torch.cat([q @ k.mT / 4, sinks[:, None, None].expand(2, 4, 7, 1)], dim=-1)
-    torch.testing.assert_close(_with_sinks(q, k, v, sinks), scores.softmax(-1)[..., :-1] @ v)
+    output = _with_sinks(*(x.transpose(1, 2) for x in (q, k, v)), sinks)
+    torch.testing.assert_close(output.transpose(1, 2), scores.softmax(-1)[..., :-1] @ v)
