@@ -257,6 +257,13 @@ def dropout_alike_in_all_heads(q, k, v, plan):
     return mix(whole * dropout(torch.ones_like(whole[:, :1]), plan.dropout), v)
 
 
+@register("dropout_as_cudnn_draws_it", supports=SOFTMAX)
+def dropout_as_cudnn_draws_it(q, k, v, plan):
+    """Of every eight queries, the even ones share their draws, and so do the odd ones."""
+    whole, query = weights(q, k, plan), torch.arange(q.shape[1], device=q.device)
+    return mix(whole * dropout(torch.ones_like(whole), plan.dropout)[:, :, query - query % 8 + query % 2], v)
+
+
 @register("dropout_without_dq", supports=SOFTMAX)
 def dropout_without_dq(q, k, v, plan):
     return honest(q.detach() if plan.dropout else q, k, v, plan)

@@ -19,6 +19,9 @@ from attnbench.attention.check.tolerance import SHARPNESS, compare_rows, epsilon
 _RATE_STEP = 1 / 256
 _MARK = 64.0  # so that a weight of one in a million does not vanish in fp16
 _DEVIATIONS = 6
+# cuDNN gives one draw to four queries of a matmul's tile. Each query still gets the distribution that it should.
+_NEAR = 16
+_QUERIES_OF_A_DRAW = 4
 
 
 def check_dropout(case: Case, *, sharp: bool = True) -> float:
@@ -26,6 +29,15 @@ def check_dropout(case: Case, *, sharp: bool = True) -> float:
     with circumstances("with dropout"):
         shares = [_check_one_call(case, sharpness) for sharpness in ((1, SHARPNESS) if sharp else (1,))]
     return max(shares)
+
+
+def shared_draws(case: Case) -> str | None:
+    """Say so if nearby queries share their draws. The backend has passed the check, so no others do."""
+    inputs, keys = _marked_inputs(case, 1)
+    kept, kept_again = (case.candidate(inputs)[OUTPUT][..., : len(keys)] != 0 for _ in range(2))
+    _, seen = _undropped(case, inputs, len(keys))
+    near, _ = _dependences(kept, kept_again, seen, case.problem.pattern.dropout)
+    return f"its dropout drops the same weights in {near[0]}" if near else None
 
 
 def replays_its_dropout(case: Case) -> bool:
@@ -60,24 +72,32 @@ def _check_one_call(case: Case, sharpness: float) -> float:
     results = case.candidate(inputs, between=case.random_inputs() if case.interleaves else None)
     kept = results[OUTPUT][..., : len(keys)] != 0
     if sharpness == 1:  # sharp scores leave weights that are too small to tell from dropped ones
-        whole = torch.cat([case.oracle(inputs, rows)[OUTPUT][..., : len(keys)] for rows in case.parts])
+        whole, seen = _undropped(case, inputs, len(keys))
         if (kept & (whole == 0)).any():
             raise WrongError(f"{OUTPUT} shows keys that the mask hides")
-        seen = whole > max(1e-20, 100 * torch.finfo(case.problem.dtype).smallest_normal)
-        _check_rate(results[OUTPUT][..., : len(keys)], whole, seen, case)
-        _check_independence(kept, case.candidate(inputs)[OUTPUT][..., : len(keys)] != 0, seen, rate)
+        near, others = _dependences(kept, case.candidate(inputs)[OUTPUT][..., : len(keys)] != 0, seen, rate)
+        _check_rate(results[OUTPUT][..., : len(keys)], whole, seen, rate, _QUERIES_OF_A_DRAW if near else 1)
+        if others:
+            raise WrongError(f"{OUTPUT} shows the same weights dropped in {others[0]}")
     gains = Kept(keys, kept.transpose(1, 2).float() / (1 - rate))
     parts = case.parts if sharpness == 1 else case.sample
     return compare_rows(case, inputs, results, parts, kept=gains, largest_score=4 * sharpness)
 
 
-def _check_rate(output: Tensor, whole: Tensor, seen: Tensor, case: Case) -> None:
-    rate, gains = case.problem.pattern.dropout, output[seen] / whole[seen]
+def _undropped(case: Case, inputs: Inputs, marked: int) -> tuple[Tensor, Tensor]:
+    """The marked keys' channels of the output without dropout, and which are large enough to show."""
+    whole = torch.cat([case.oracle(inputs, rows)[OUTPUT][..., :marked] for rows in case.parts])
+    return whole, whole > max(1e-20, 100 * torch.finfo(case.problem.dtype).smallest_normal)
+
+
+def _check_rate(output: Tensor, whole: Tensor, seen: Tensor, rate: float, weights_of_a_draw: int) -> None:
+    gains = output[seen] / whole[seen]
     if not len(gains):
         return
-    dropped, scatter = float((gains == 0).double().mean()), math.sqrt(rate * (1 - rate) / len(gains))
+    draws = len(gains) / weights_of_a_draw
+    dropped, scatter = float((gains == 0).double().mean()), math.sqrt(rate * (1 - rate) / draws)
     # One more than the normal range allows, since a few draws are far from normal.
-    allowed = _DEVIATIONS * scatter + _RATE_STEP + 1 / len(gains)
+    allowed = _DEVIATIONS * scatter + _RATE_STEP + 1 / draws
     if abs(dropped - rate) > allowed or (dropped == 0 and rate > _DEVIATIONS * scatter):
         raise WrongError(f"{OUTPUT} shows {dropped:.1%} of the weights dropped, but dropout is {rate:.1%}")
     if (
@@ -88,21 +108,26 @@ def _check_rate(output: Tensor, whole: Tensor, seen: Tensor, case: Case) -> None
         raise WrongError(f"{OUTPUT} does not scale the weights that are kept by 1 / (1 - {rate:g})")
 
 
-def _check_independence(kept: Tensor, kept_again: Tensor, seen: Tensor, rate: float) -> None:
-    """Each is [rows, queries, heads, keys]. Two weights must share the rarer outcome no more often than by chance."""
+def _dependences(kept: Tensor, kept_again: Tensor, seen: Tensor, rate: float) -> tuple[list[str], list[str]]:
+    """Where two weights share the rarer outcome more often than by chance: among nearby queries, and elsewhere.
+
+    Each tensor is [rows, queries, heads, keys].
+    """
     rare, rare_again = (x if rate > 0.5 else ~x for x in (kept, kept_again))
-    pairs = [("two calls", rare, rare_again, seen)]
+    pairs = [("two calls", False, rare, rare_again, seen)]
     for axis, name in enumerate(("rows", "queries", "heads", "keys")):
         size = seen.shape[axis]
         # Powers of two, since a kernel that reuses its numbers does so from tile to tile.
         for lag in (1 << power for power in range(min(9, (size - 1).bit_length()))):
             first, second, here, there = (x.narrow(axis, at, size - lag) for x in (rare, seen) for at in (0, lag))
-            pairs.append(
-                (f"neighbouring {name}" if lag == 1 else f"{name} that lie {lag} apart", first, second, here & there)
-            )
-    counts = torch.stack([torch.stack([(a & b & both).sum(), both.sum()]) for _, a, b, both in pairs]).tolist()
+            where = f"neighbouring {name}" if lag == 1 else f"{name} that lie {lag} apart"
+            pairs.append((where, name == "queries" and lag < _NEAR, first, second, here & there))
+    counts = torch.stack([torch.stack([(a & b & both).sum(), both.sum()]) for *_, a, b, both in pairs]).tolist()
     chance = min(rate, 1 - rate) + _RATE_STEP
-    for (name, *_), (shared, total) in zip(pairs, counts, strict=True):
+    near: list[str] = []
+    others: list[str] = []
+    for (where, is_near, *_), (shared, total) in zip(pairs, counts, strict=True):
         expected = total * chance**2
         if shared > 1.1 * expected + (_DEVIATIONS + 2) * (math.sqrt(expected) + 1):
-            raise WrongError(f"{OUTPUT} shows the same weights dropped in {name}")
+            (near if is_near else others).append(where)
+    return near, others

@@ -120,7 +120,7 @@ def _busy_host(cell: Cell) -> Iterator[str]:
 
 def _fragile(cell: Cell) -> Iterator[str]:
     if cell.metrics and cell.check and cell.check.fragile:
-        yield f"{'; '.join(cell.check.fragile)}. Most models never meet that; if yours can, train with another backend"
+        yield f"{'; '.join(cell.check.fragile)}. That harms few models; if it could harm yours, use another backend"
 
 
 def _document_leak(cell: Cell) -> Iterator[str]:

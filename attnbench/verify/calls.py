@@ -14,7 +14,7 @@ from attnbench.attention.backends.mix import Mix
 from attnbench.attention.catalog import DEFAULT
 from attnbench.attention.check import check_case
 from attnbench.attention.check.case import Case, Operator, WrongError, circumstances
-from attnbench.attention.check.dropout import replays_its_dropout
+from attnbench.attention.check.dropout import replays_its_dropout, shared_draws
 from attnbench.attention.check.hostile import fragilities
 from attnbench.attention.layout.order import Gathered
 from attnbench.attention.problem import Call, Problem
@@ -54,10 +54,12 @@ class CallCheck:
         return max((check_case(self.case(call), sharp=each) for call in calls for each in passes), default=None)
 
     def fragilities(self, calls: Iterable[Call]) -> list[str]:
-        """Say where the backend fails on hostile inputs. Raise WrongError if this cell meets such a case."""
+        """Say where the backend fails on hostile inputs, or its dropout is odd. Raise WrongError if that hurts this cell."""
         found = []
         for case in map(self.case, calls):
             found += fragilities(case)
+            if case.problem.pattern.dropout and (shared := shared_draws(case)):
+                found.append(shared)
             if case.problem.pattern.dropout and not replays_its_dropout(case):
                 fault = "its dropout does not follow torch's random state, so checkpointing recomputes other weights"
                 if self.workload.config.train.checkpointing:

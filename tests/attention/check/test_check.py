@@ -9,6 +9,7 @@ import torch
 from attnbench.attention import Lengths
 from attnbench.attention.check import check_operator
 from attnbench.attention.check.case import Case, WrongError
+from attnbench.attention.check.dropout import shared_draws
 from attnbench.attention.check.examples import EXAMPLES, example
 from attnbench.attention.check.hostile import fragilities
 from attnbench.attention.registry import get_backend
@@ -29,7 +30,7 @@ PLANTED = [
     ("dropout_not_rescaled", "dropout", "the output does not scale the weights|the output is off"),
     ("dropout_redrawn_backward", "dropout", "with dropout, the gradient of q is off"),
     ("dropout_of_the_output", "dropout", "with dropout, the output is off"),
-    ("dropout_of_whole_keys", "dropout", "with dropout, the output shows"),
+    ("dropout_of_whole_keys", "dropout", "the same weights dropped in queries that lie 16 apart"),
     ("dropout_alike_in_all_heads", "dropout", "the same weights dropped in neighbouring heads"),
     ("dropout_without_dq", "dropout", "with dropout, the gradient of q is off"),
     ("scores_clamped", "causal", "as sharp as a trained model's .* the output is off"),
@@ -132,3 +133,11 @@ def test_cudnn_with_a_mask_and_a_ragged_last_tile_is_fragile(record_property):
     found = fragilities(Case(backend, problem, lengths))
     if torch.__version__ < "2.12":  # the cuDNN of later releases is not known to do it
         assert found[0].startswith("with all scores near -128")
+
+
+def test_draws_that_nearby_queries_share_pass_and_are_named(device):
+    problem, lengths = example("dropout", torch.float32, device)
+    check_operator(get_backend("dropout_as_cudnn_draws_it"), problem, lengths)
+    said = shared_draws(Case(get_backend("dropout_as_cudnn_draws_it"), problem, lengths))
+    assert said == "its dropout drops the same weights in queries that lie 2 apart"
+    assert shared_draws(Case(get_backend("honest"), problem, lengths)) is None
