@@ -54,7 +54,7 @@ class CallCheck:
         return max((check_case(self.case(call), sharp=each) for call in calls for each in passes), default=None)
 
     def fragilities(self, calls: Iterable[Call]) -> list[str]:
-        """Say where the backend fails on hostile inputs, or its dropout is odd. Raise WrongError if that hurts this cell."""
+        """Name the hostile inputs that it fails on, and an odd dropout. Raise WrongError if that hurts this cell."""
         found = []
         for case in map(self.case, calls):
             found += fragilities(case)
