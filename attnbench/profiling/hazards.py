@@ -24,7 +24,14 @@ _READ_BACK = frozenset(
 
 
 def syncs_in_a_step() -> Generator[None, None, list[CodeEvent]]:
-    """Find one step's syncs on a GPU, as CUDA's own debug mode reports them."""
+    """Find the syncs that two steps in a row have on a GPU. A loss that is logged now and then is not among them."""
+    first = yield from _syncs_of_one_step()
+    second = yield from _syncs_of_one_step()
+    return _events(first & second)
+
+
+def _syncs_of_one_step() -> Generator[None, None, Counter[tuple[str, str]]]:
+    """As CUDA's own debug mode reports them."""
     found: Counter[tuple[str, str]] = Counter()
     real_synchronize = torch.cuda.synchronize
 
@@ -46,7 +53,7 @@ def syncs_in_a_step() -> Generator[None, None, list[CodeEvent]]:
         finally:
             torch.cuda.set_sync_debug_mode("default")
             torch.cuda.synchronize = real_synchronize
-    return _events(found)
+    return found
 
 
 class _ReadBacks(TorchFunctionMode):
