@@ -95,7 +95,21 @@ class CompileLog(logging.Handler):
         elif "skipping cudagraph" in text:
             self.cuda_graphs_skipped = text.partition("due to ")[2].partition("\n")[0][:200] or text[:200]
 
-    def summary(self) -> Compile:
+    def summary(self, earlier: Compile | None = None) -> Compile:
+        """`earlier` is what the same code compiled before this log began."""
+        if earlier:
+            breaks = list({event.where: event for event in (*earlier.breaks, *self.breaks.values())}.values())
+            recompiles = earlier.failed_guards + self.recompiles
+            return Compile(
+                seconds=earlier.seconds + self.timer.seconds,
+                graph_breaks=len(breaks),
+                recompiles=len(recompiles),
+                fullgraph=earlier.fullgraph and not breaks,
+                breaks=breaks,
+                failed_guards=recompiles,
+                back_to_eager=earlier.back_to_eager or self.gave_up,
+                cuda_graphs_skipped=earlier.cuda_graphs_skipped or self.cuda_graphs_skipped,
+            )
         nothing = (
             "no graph was captured, so everything runs in eager mode" if _graphs() == self._graphs_before else None
         )

@@ -10,10 +10,12 @@ from attnbench.nvml import Gpu, Gpus
 from attnbench.report.advice import made_files_note
 from attnbench.results.ranking import next_round, partition
 from attnbench.results.record import Cell
+from attnbench.results.statistics import next_look
 from attnbench.runner.best import choose_mixes, is_best
 from attnbench.runner.gpu_lock import locked
 from attnbench.runner.power import PowerWatch
 from attnbench.runner.preparation import prepare_side_by_side
+from attnbench.runner.script_wave import Wave, starts_that_fit
 from attnbench.runner.state import RunState
 from attnbench.script.messages import NO_OPTIMIZER, Began, Ended, Raised, Recorded, RoundOrders, Timed, Turn
 from attnbench.script.start import MadeFiles, Start
@@ -36,8 +38,10 @@ def measure_scripts(run: RunState, gpus: Gpus | None) -> None:
         key: _Script(run, number, cells, made, gpus) for number, (key, cells) in enumerate(by_command.items(), 1)
     }
     try:
-        with ExitStack() as more_gpus:
-            _prepare(run, [script for script in scripts.values() if script.has_work()], more_gpus)
+        with ExitStack() as held:
+            for script in scripts.values():
+                held.callback(script.wave.close)
+            _prepare(run, [script for script in scripts.values() if script.has_work()], held)
             while not run.out_of_time and (due := _due(run)):
                 for key, cells in partition(due, _command_of).items():
                     scripts[key].time(cells)
@@ -92,6 +96,8 @@ class _Script:
         self._order = random.sample([cell.id for cell in cells], len(cells))
         self._cards: list[Gpu] = []  # those that it trains on
         self._width = len(cells)  # how many windows one start has room for
+        self._at_once = 1  # how many starts a wave may have
+        self.wave = Wave()
 
     def has_work(self) -> bool:
         alive = [cell for cell in self.cells if cell.status in ("ok", "pending")]
@@ -109,6 +115,7 @@ class _Script:
                 if isinstance(event, Recorded):
                     self._require_this_machine(event)
                     self._cards = [Gpu(uuid) for uuid in dict.fromkeys(event.gpus)]
+                    self._at_once = starts_that_fit(event, start, self._cards) if self._may_overlap() else 1
                     return event
                 if isinstance(event, Raised):
                     raised = event
@@ -116,6 +123,12 @@ class _Script:
                 if isinstance(event, Ended):
                     ends.append(event)
         raise _ScriptFailedError(self._why_not_recorded(start, raised, ends), start.last_lines())
+
+    def _may_overlap(self) -> bool:
+        """Two starts must not write the same file. A sleeping one would also hold memory that another command needs."""
+        assert self.config.script
+        is_alone = len(self.cells) == len(self.run.results.cells)
+        return is_alone and not self.config.script.may_write and not self.measure.budget
 
     def _why_not_recorded(self, start: Start, raised: Raised | None, ends: list[Ended]) -> Failed:
         if start.timed_out:
@@ -176,32 +189,60 @@ class _Script:
         run.save()
 
     def time(self, cells: list[Cell]) -> None:
-        """Give each cell one more trial.
-
-        A place always gets the same batches, so the order turns. Every other round is reversed, or a script that slows
-        down as it goes would put the same gap between two neighbours in each.
-        """
+        """Give each cell one more trial."""
         number = len(cells[0].trials)
+        if not self.wave.starts:
+            self._start_a_wave(cells, number)
         self.run.stage(f"Timing, round {number + 1}", len(cells))
-        ordered = sorted(cells, key=lambda cell: self._order.index(cell.id))
-        first = number // 2 % len(cells)
-        waiting = (ordered[first:] + ordered[:first])[:: -1 if number % 2 else 1]
-        suspect = None
+        waiting, suspect = self._in_order(cells, number), None
         while waiting and not self.run.out_of_time:
             suspect = self._start([suspect] if suspect else waiting[: self._width])
             waiting = [cell for cell in waiting if len(cell.trials) == number and cell.status in ("ok", "pending")]
+
+    def _in_order(self, cells: list[Cell], number: int) -> list[Cell]:
+        """A place always gets the same batches, so the order turns from round to round.
+
+        Every other round is reversed, or a script that slows down as it goes would put the same gap between two
+        neighbours in each.
+        """
+        ordered = sorted(cells, key=lambda cell: self._order.index(cell.id))
+        first = number // 2 % len(cells)
+        return (ordered[first:] + ordered[:first])[:: -1 if number % 2 else 1]
+
+    def _start_a_wave(self, cells: list[Cell], number: int) -> None:
+        """Nothing is decided between two looks, so the rounds until the next are known."""
+        count = min(self._at_once, next_look(self.measure.trials, number) - number)
+        if count < 2 or len(cells) > self._width or self.made.could_collide():
+            return
+        self.run.stage(f"Starting rounds {number + 1} to {number + count}")
+        ids = [cell.id for cell in cells]
+        for place in range(count):
+            first = place * len(ids) // count  # so that each start compiles other backends first
+            orders = self._orders(self._in_order(cells, number + place), number + place)
+            orders.ahead = ids[first:] + ids[:first]
+            self.wave.starts.append(Start(self.config, self.cache, self.log, self.made, orders))
+        if reason := self.wave.wait_at_the_gates(self.measure.timeout):
+            self.run.progress.note(f"The script's rounds start one by one, since side by side {reason}.")
+            self._at_once = 1
+
+    def _orders(self, cells: list[Cell], number: int) -> RoundOrders:
+        return RoundOrders(
+            turns=[self._turn(cell, number) for cell in cells],
+            measure=self.measure,
+            plugins=self.run.workplace.plugins,
+            recording=self.cache / "recording",
+        )
 
     def _start(self, cells: list[Cell]) -> Cell | None:
         """Return a cell in whose turn the script failed, perhaps for another's fault or its own. It is tried alone."""
         by_id, began, raised, ends = {cell.id: cell for cell in cells}, [], None, []
         load = self.gpus.foreign_load() if self.gpus else 0
-        orders = RoundOrders(
-            turns=list(map(self._turn, cells)),
-            measure=self.measure,
-            plugins=self.run.workplace.plugins,
-            recording=self.cache / "recording",
-        )
-        with Start(self.config, self.cache, self.log, self.made, orders) as start, PowerWatch(self._cards) as power:
+        orders = self._orders(cells, len(cells[0].trials))
+        if self.wave.starts and not self.wave.is_next(orders):  # a round went otherwise than planned, and may again
+            self.wave.close()
+            self._at_once = 1
+        start = self.wave.release() or Start(self.config, self.cache, self.log, self.made, orders)
+        with start, PowerWatch(self._cards) as power:
             for event in start.events(self.measure.timeout):
                 if isinstance(event, Began):
                     began.append(by_id[event.id])
@@ -216,6 +257,10 @@ class _Script:
                     self._keep(by_id[event.id], event)
                     if event.is_last:
                         return None
+        if start.orders and start.orders.ahead is not None and not (raised and raised.in_attention):
+            self.wave.close()  # the wave may be to blame, so a start that runs alone will tell
+            self._at_once = 1
+            return None
         if not (raised or start.timed_out or start.failed):
             if len(cells) == 1:
                 raise InputError(_too_few(max(ends, default=0)), details=start.last_lines())
@@ -239,12 +284,14 @@ class _Script:
         said = f", after printing: {lines[-1]}" if (lines := start.last_lines()) else ""
         return Failed("crashed", f"the script {start.how_it_ended()}{said}")
 
-    def _turn(self, cell: Cell) -> Turn:
+    def _turn(self, cell: Cell, number: int) -> Turn:
         trace = self.run.folder.path.resolve() / "traces" / f"{cell.id}.json" if self.measure.trace else None
-        return Turn(id=cell.id, config=cell.sized_config, round=len(cell.trials), profile=not cell.trials, trace=trace)
+        return Turn(id=cell.id, config=cell.sized_config, round=number, profile=not number, trace=trace)
 
     def _keep(self, cell: Cell, timed: Timed) -> None:
-        cell.compile = cell.compile or timed.compile  # the first was the cold one
+        cell.compile = cell.compile or timed.compile
+        if cell.compile and timed.compile:  # any start of a wave may have been the cold one
+            cell.compile.seconds = max(cell.compile.seconds, timed.compile.seconds)
         trials = [timed.trial, *(trial for each in self.cells for trial in each.trials)]
         if not all(trial.tokens for trial in trials):  # rows can only be compared in one unit
             for trial in trials:

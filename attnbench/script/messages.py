@@ -11,6 +11,7 @@ from attnbench.config.schema import CellConfig, MeasureSettings
 from attnbench.results.record import Compile, Record, Status, Trial
 from attnbench.workers.messages import Profiled
 
+GATE = "gate"
 NO_OPTIMIZER = (
     "no torch.optim.Optimizer made a step, and that is how attnbench tells where a step ends. "
     "Update the weights in the `step` of a subclass of it"
@@ -38,12 +39,21 @@ class RoundOrders(Record):
     measure: MeasureSettings
     plugins: tuple[str, ...]
     recording: Path
+    # In a wave, it first compiles its turns in this order, says AtGate, and sleeps until the file GATE is made.
+    ahead: list[str] | None = None
 
 
 class Recorded(Record):
     kind: Literal["recorded"] = "recorded"
     torch: str
     gpus: list[str]  # the UUID of each rank's, or none on CPU
+    ranks: int
+    gpu_bytes: int  # the most that its allocator has held
+    tuned_compile: bool  # with autotuning or CUDA graphs
+
+
+class AtGate(Record):
+    kind: Literal["at gate"] = "at gate"
 
 
 class Began(Record):
@@ -86,5 +96,5 @@ class Stopped(Record):
     reason: str
 
 
-Event = Recorded | Began | Timed | Raised | Ended | Stopped
+Event = Recorded | AtGate | Began | Timed | Raised | Ended | Stopped
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._inductor import config as inductor
 from torch.nn.attention import _cur_sdpa_kernel_backends
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -23,6 +24,7 @@ from attnbench.workloads.unswapped import UnswappedSearch
 _OPTIMIZER_STEPS = 15  # repeated ones, after which an optimizer that has not stepped is taken to be unused
 _STEPS_FOR_TOKENS = 3
 _MAX_KINDS = 32
+_TUNINGS = ("max_autotune", "max_autotune_gemm", "coordinate_descent_tuning", "triton.cudagraphs")
 
 
 class _TakesNoMask(Backend):
@@ -42,7 +44,7 @@ class Recorder(Follower):
         self._router = Router(_TakesNoMask())
         self._tokens = TokenCount()
         self._compilers: set[str] = set()
-        self._compiled = self._recomputed = False
+        self._compiled = self._recomputed = self._tuned = False
         super().__init__(folder)
         wrap(torch, "compile", self._compile)
 
@@ -89,7 +91,15 @@ class Recorder(Follower):
         )
         if not self.ranks.index:
             recording.save(self.folder)
-        self.say(Recorded(torch=str(torch.__version__), gpus=list(filter(None, gpus))))
+        self.say(
+            Recorded(
+                torch=str(torch.__version__),
+                gpus=list(filter(None, gpus)),
+                ranks=self.ranks.count,
+                gpu_bytes=torch.cuda.max_memory_reserved(device) if device.type == "cuda" else 0,
+                tuned_compile=self._tuned or any(map(inductor.get_config_copy().get, _TUNINGS)),
+            )
+        )
 
     def on_call(self, route: Route, original: Callable[..., Any], arguments: Any, named: Any) -> Any:
         self._search.paused = True
@@ -132,6 +142,9 @@ class Recorder(Follower):
 
     def _compile(self, compile: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         self._compilers.add(str(named.get("backend", "inductor")))
+        self._tuned |= named.get("mode") not in (None, "default") or any(
+            map((named.get("options") or {}).get, _TUNINGS)
+        )
         return compile(*arguments, **named)
 
     def _compile_mode(self) -> str:

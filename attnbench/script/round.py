@@ -1,6 +1,8 @@
 """A later start of a script: the backends take turns in it, and each gets a window."""
 
 import gc
+import os
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
@@ -9,7 +11,9 @@ from statistics import median_low
 from typing import Any
 
 import torch
+from filelock import FileLock
 from torch import Tensor, nn
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.optim import Optimizer
 
 from attnbench.attention.backend import UnavailableError
@@ -24,8 +28,8 @@ from attnbench.profiling.kernels import families
 from attnbench.profiling.profile import profile_steps
 from attnbench.profiling.trace import Trace, traced
 from attnbench.results.record import Compile, Trial
-from attnbench.script.messages import Began, RoundOrders, Timed, Turn
-from attnbench.script.steps import Follower
+from attnbench.script.messages import GATE, AtGate, Began, RoundOrders, Timed, Turn
+from attnbench.script.steps import Follower, wrap
 from attnbench.script.tokens import TokenCount
 from attnbench.source_lines import calling_line
 from attnbench.timing.timer import Clock, SharedClock
@@ -55,6 +59,8 @@ class _RunningScript(RecordedScript):
     def __init__(self, turn: Turn, recording: Recording, follower: "Round") -> None:
         super().__init__(turn.config, recording, follower.orders.recording, follower.device, follower.ranks)
         self.turn, self.follower = turn, follower
+        self.compiled_ahead: Compile | None = None
+        self.planned_bytes = 0
         self.router = None if isinstance(self.backend, AsIs) else Router(self.backend)
         if self.router:
             self.router.plan_while_tracing()
@@ -124,24 +130,26 @@ class Round(Follower):
         self._set_up()
         scripts = [_RunningScript(turn, self.recording, self) for turn in self.orders.turns]
         windows: list[tuple[Trial, Compile | None]] = []
-        held = 0
+        if self.orders.ahead is not None:
+            by_id = {script.turn.id: script for script in scripts}
+            yield from self._compile_ahead([by_id[name] for name in self.orders.ahead])
+            self._sleep_at_the_gate()
         for script in scripts:
-            before = self._allocated()
+            before, held = self._allocated(), sum(other.planned_bytes for other in scripts if other is not script)
             trial, compiled = yield from self._window(script)
             if windows and not _alike(trial, windows[0][0]):
                 break  # as under a curriculum. In a new start, this backend gets the steps that the first one had
-            if trial.memory:  # less what the backends before it have planned, which is kept for their proofs
+            if trial.memory:  # less what the other backends have planned, which is kept for their proofs
                 trial.memory.peak_bytes -= held
                 trial.memory.reserved_bytes = None if held else trial.memory.reserved_bytes
-            held += max(0, self._allocated() - before)
+            script.planned_bytes += max(0, self._allocated() - before)
             windows.append((trial, compiled))
-            # Dynamo gives up for good on a function that breaks in a loop or meets its limit, and does not trace
-            # again what lies between two breaks. The next backend would get this one's graphs.
-            if any(self.ranks.gather(bool(compiled and (compiled.breaks or compiled.back_to_eager)))):
+            if any(self.ranks.gather(_spoils_the_compiler(compiled))):
                 break
         del scripts[len(windows) :]
         # Only now, since the profiler leaves launches slower once it has been attached.
         for script, (trial, compiled) in zip(scripts, windows, strict=True):
+            self.say(Began(id=script.turn.id))
             self._switch_to(script)
             yield
             profiled = yield from self._vouch_for(script, trial, compiled, first=script is scripts[0])
@@ -161,25 +169,54 @@ class Round(Follower):
         self._limits = torch._dynamo.config.recompile_limit, torch._dynamo.config.accumulated_recompile_limit
         torch.compiler.set_stance("default")
 
+    def _compile_ahead(self, scripts: list[_RunningScript]) -> Iterator[None]:
+        """Other starts do this at the same time. Each finds in the cache what the others have compiled."""
+        turn = FileLock(self.folder.with_name("tuning.lock"))
+
+        def choose_in_turn(choose: Callable[..., None], *arguments: Any, **named: Any) -> None:
+            with turn:
+                choose(*arguments, **named)
+
+        wrap(CachingAutotuner, "autotune_to_one_config", choose_in_turn)
+        for script in scripts if self.recording.compile_mode != "eager" else ():
+            before = self._allocated()
+            with self._compiling(script) as log:
+                for _ in range(script.starting_steps):
+                    yield
+            script.compiled_ahead, script.planned_bytes = log.summary(), max(0, self._allocated() - before)
+            if _spoils_the_compiler(script.compiled_ahead):
+                raise RuntimeError("it breaks a graph, or meets the recompile limit")
+
+    def _sleep_at_the_gate(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        self.say(AtGate())
+        while not (self.folder / GATE).exists():
+            os.kill(int(os.environ["ATTNBENCH_KEEPER"]), 0)  # raises if nobody is left to open it
+            time.sleep(0.05)
+
     def _allocated(self) -> int:
         return torch.cuda.memory_allocated(self.device) if self.device.type == "cuda" else 0
 
     def _switch_to(self, script: _RunningScript) -> None:
-        self.say(Began(id=script.turn.id))
         redirect_to(script.router, script.turn.id)
         torch.compiler.config.cache_key_tag = script.turn.id
 
-    def _window(self, script: _RunningScript) -> Generator[None, None, tuple[Trial, Compile | None]]:
+    def _compiling(self, script: _RunningScript) -> CompileLog:
         self._switch_to(script)
         # Each backend gets the room for graphs that the script has, on top of those that the others have taken.
         config, taken = torch._dynamo.config, max(self._graphs_of_each_function(), default=0)
         config.recompile_limit, config.accumulated_recompile_limit = (limit + taken for limit in self._limits)
+        return CompileLog(after_a_switch=bool(traced_graphs) and not script.compiled_ahead)
+
+    def _window(self, script: _RunningScript) -> Generator[None, None, tuple[Trial, Compile | None]]:
+        self.say(Began(id=script.turn.id))
         gc.collect()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
         ranks = self.ranks
         clock = Clock(self.device) if ranks.count == 1 else SharedClock(self.device, ranks.highest)
-        with CompileLog(after_a_switch=bool(traced_graphs)) as log:
+        with self._compiling(script) as log:
             for _ in range(script.starting_steps):
                 yield
             gc.collect()
@@ -187,7 +224,8 @@ class Round(Follower):
                 script, clock, self.orders.measure, log.timer, lambda: None, script.turn.round
             )
         trial.loss = None  # what is differentiated may be scaled, and the steps before it were other backends'
-        return trial, log.summary() if script.config.compile.enabled else None
+        trial.compile_seconds += script.compiled_ahead.seconds if script.compiled_ahead else 0
+        return trial, log.summary(script.compiled_ahead) if script.config.compile.enabled else None
 
     def _graphs_of_each_function(self) -> Iterator[int]:
         for graph in traced_graphs:
@@ -232,6 +270,15 @@ class Round(Follower):
             calls = script.router.calls_planned()
             with circumstances("on a batch that it has just trained on"), many_graphs():
                 CallCheck(script, CompileSettings()).check(calls, sharp=script.turn.profile)
+
+
+def _spoils_the_compiler(compiled: Compile | None) -> bool:
+    """Whether the next backend would get this one's graphs.
+
+    Dynamo gives up for good on a function that breaks in a loop or meets its limit, and does not trace again what lies
+    between two breaks.
+    """
+    return bool(compiled and (compiled.breaks or compiled.back_to_eager))
 
 
 def _alike(first: Trial, second: Trial) -> bool:

@@ -14,10 +14,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+import psutil
+
 from attnbench.config.schema import CellConfig
 from attnbench.errors import InputError
 from attnbench.script.guard import append_line, lines_in
-from attnbench.script.messages import EVENT, Event, RoundOrders, Stopped, environment_for
+from attnbench.script.messages import EVENT, GATE, Event, RoundOrders, Stopped, environment_for
 from attnbench.workers.logs import trim
 
 _LAST_LINES = 12
@@ -40,6 +42,12 @@ class MadeFiles:
         found = (file for path in made for file in (path, *sorted(path.rglob("*"))) if file.is_file())
         return list(dict.fromkeys(found))
 
+    def could_collide(self) -> bool:
+        """Whether two starts might write the same file. `tempfile` gives each a name of its own."""
+        pattern = str(Path(tempfile.gettempdir()).resolve() / f"{tempfile.gettempprefix()}*")
+        unique = {path for path in map(Path, lines_in(self.log)) if path.match(pattern)}
+        return any(unique.isdisjoint((file, *file.parents)) for file in self.files())
+
     def forget_what_changed_since(self) -> None:
         """Before a resume. A real training may have written to the same places in between."""
         if not self.log.exists():
@@ -60,7 +68,8 @@ class Start:
         """`cache` is kept from one start of this command to the next."""
         script = config.script
         assert script
-        self.log, self.folder = log, cache / ("round" if orders else "recording")
+        self.log, self.orders = log, orders
+        self.folder = cache / (f"round-{orders.turns[0].round}" if orders else "recording")
         self.timed_out = False
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir(parents=True)
@@ -93,9 +102,23 @@ class Start:
         return self
 
     def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         assert self._keeper.stdin
         self._keeper.stdin.close()
         self._keeper.wait()
+
+    def open_gate(self) -> None:
+        (self.folder / GATE).touch()
+
+    def host_bytes(self) -> int:
+        """What its processes hold now. Pages that they share count several times."""
+        total = 0
+        for process in psutil.Process(self._keeper.pid).children(recursive=True):
+            with suppress(psutil.Error):
+                total += process.memory_info().rss
+        return total
 
     def events(self, timeout: float) -> Iterator[Event]:
         """Yield what the script's processes say, until they have ended or are silent for `timeout` seconds."""

@@ -28,6 +28,15 @@ def start(code, **script):
     return made
 
 
+def test_only_files_with_a_fixed_name_could_collide_between_two_starts(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr("tempfile.tempdir", None)
+    made = start("import tempfile; tempfile.mkstemp(); pathlib.Path(tempfile.mkdtemp(), 'module.py').touch()")
+    assert len(made.files()) == 2
+    assert not made.could_collide()
+    assert start("pathlib.Path('loss.csv').touch()").could_collide()
+
+
 @pytest.fixture
 def checkpoint():
     Path("out").mkdir()

@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -55,8 +56,21 @@ def test_by_default_all_backends_that_can_run_are_ranked_and_a_fault_costs_its_r
     assert [cell.trials for cell in resumed.cells] == [cell.trials for cell in results.cells]
 
 
-def test_a_compiled_script_gets_one_whole_graph_for_each_backend():
-    cells = by_backend(rank([*PLAIN, "--compile", "--evaluate"], "attention=sdpa_flash,naive", min_steps=6))
+@pytest.fixture
+def many_cores(monkeypatch):
+    monkeypatch.setattr("attnbench.runner.script_wave._CORES_OF_A_START", 0.5)
+    monkeypatch.setattr("attnbench.script.start.Start.host_bytes", lambda start: 1)
+
+
+def test_rounds_start_together_and_are_timed_in_turn_with_one_whole_graph_for_each_backend(many_cores):
+    results = rank([*PLAIN, "--compile", "--evaluate"], "attention=sdpa_flash,naive", min_steps=6, trials=2)
+    cells = by_backend(results)
+    assert "Starting rounds 1 to 2" in results.timeline
+    assert Path("run/logs/script-1.log").read_text().count("the script has started") == 3
+    windows = sorted((t.began, t.seconds, t.round, name) for name, cell in cells.items() for t in cell.trials)
+    assert [number for _, _, number, _ in windows] == [0, 0, 0, 1, 1, 1]
+    assert all(began + seconds <= following[0] for (began, seconds, *_), following in pairwise(windows))
+    assert [name for *_, name in windows[:3]] == [name for *_, name in windows[:2:-1]]
     assert {name: cell.kernel_family for name, cell in cells.items()} == {
         "as_is": "CPU flash",
         "sdpa_flash": "CPU flash",
@@ -65,6 +79,25 @@ def test_a_compiled_script_gets_one_whole_graph_for_each_backend():
     for cell in cells.values():
         assert (cell.status, cell.compile.graph_breaks, tokens_a_step(cell)) == ("ok", 0, {4 * 32})
         assert max(cell.trials[0].step_ms) < 500  # steps that evaluate are left out
+        assert [event.reason for event in cell.compile.failed_guards] == ["GLOBAL_STATE changed: grad_mode"]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("flags", "backend", "status", "wave"),
+    [
+        ([], "dies_in_the_script", "crashed", True),
+        (["--compile", "--may_break", "--padded"], "takes_no_mask", "ok", True),
+        (["--log=log.txt"], "naive", "ok", False),
+    ],
+)
+def test_rounds_that_cannot_start_together_start_one_by_one(flags, backend, status, wave, many_cores):
+    results = rank([*PLAIN, *flags], f"attention={backend}", f"plugins={BACKENDS}", trials=2)
+    cells = by_backend(results)
+    assert ("Starting rounds 1 to 2" in results.timeline) == wave
+    assert (cells[backend].status, cells["as_is"].status, len(cells["as_is"].trials)) == (status, "ok", 2)
+    assert not cells["as_is"].compile or cells["as_is"].compile.fullgraph
+    assert not processes_with(PLAIN[1])
 
 
 def test_a_graph_that_does_not_follow_the_switch_gets_no_speed(monkeypatch):

@@ -1,0 +1,52 @@
+"""Starts of a script that load and compile side by side. Each then sleeps at its gate until its round has come."""
+
+from collections import deque
+
+from attnbench import host
+from attnbench.nvml import Gpu
+from attnbench.script.messages import AtGate, Raised, Recorded, RoundOrders
+from attnbench.script.start import Start
+
+_CORES_OF_A_START = 4  # with its loader's and its compiler's workers
+_SHARE_OF_FREE_MEMORY = 0.9
+_BESIDE_THE_ALLOCATOR = 1 << 30  # CUDA's context and kernels
+
+
+def starts_that_fit(recorded: Recorded, running: Start, cards: list[Gpu]) -> int:
+    """Ask while the start that has recorded is still running."""
+    # Ranks would meet on one port. Autotuning needs a quiet card, and CUDA graphs would hide every row's memory.
+    if recorded.ranks > 1 or recorded.tuned_compile or any(card.is_exclusive() for card in cards):
+        return 1
+    rooms = [(host.available_bytes() // 2, running.host_bytes())]
+    rooms += [(card.free_bytes() or 0, recorded.gpu_bytes + _BESIDE_THE_ALLOCATOR) for card in cards]
+    further = min(int(_SHARE_OF_FREE_MEMORY * free / max(1, needed)) for free, needed in rooms)
+    return max(1, min(1 + further, host.cores() // _CORES_OF_A_START))
+
+
+class Wave:
+    def __init__(self) -> None:
+        self.starts: deque[Start] = deque()
+
+    def wait_at_the_gates(self, timeout: float) -> str | None:
+        """If one does not get there, end them all and say why."""
+        for start in self.starts:
+            turns = len(start.orders.turns) if start.orders else 1
+            news = next((x for x in start.events(timeout * turns) if isinstance(x, AtGate | Raised)), None)
+            if not isinstance(news, AtGate):
+                self.close()
+                return f"one failed ({news.reason})" if news else "one did not get through its first steps"
+        return None
+
+    def is_next(self, orders: RoundOrders) -> bool:
+        planned = self.starts[0].orders
+        return planned is not None and planned.turns == orders.turns
+
+    def release(self) -> Start | None:
+        if not self.starts:
+            return None
+        self.starts[0].open_gate()
+        return self.starts.popleft()
+
+    def close(self) -> None:
+        while self.starts:
+            self.starts.pop().close()
