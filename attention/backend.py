@@ -124,6 +124,13 @@ class UnavailableError(RuntimeError):
         self.status, self.reason = status, reason
 
 
+def require_one_launch(backend: str, lengths: Lengths) -> None:
+    """For kernels that put the batch on the second or third axis of CUDA's grid."""
+    if (rows := max(len(lengths.rows), len(lengths.documents))) > 65_535:
+        reason = f"its kernel takes at most 65,535 rows or documents a call, and this has {rows:,}. Split the batch"
+        raise UnavailableError("unsupported", reason, backend=backend)
+
+
 class UnreachableError(UnavailableError):
     """A model computes its attention where no backend can get it."""
 

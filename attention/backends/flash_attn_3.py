@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnbench.attention.backend import Kernels, Library, Limits, padded_heads, torch_cuda
+from attnbench.attention.backend import Kernels, Library, Limits, Plan, padded_heads, require_one_launch, torch_cuda
 from attnbench.attention.backends.flash_common import (
     FLASH_FEATURES,
     FlashWithOurOp,
@@ -15,6 +15,7 @@ from attnbench.attention.backends.flash_common import (
     gradient_of_sinks,
     with_sinks,
 )
+from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Problem
 
 FLASH_ATTN_3 = Kernels("flash-attn 3", r"flash::.*(FlashAttn|enable_sm90)")
@@ -80,6 +81,11 @@ class FlashAttn3(FlashWithOurOp):
         if self.option("deterministic") and problem.backward and problem.qk_dim > 192:
             return ["its deterministic backward pass takes heads of at most 192 channels"]
         return super().refuse(problem)
+
+    def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
+        if problem.backward:  # some builds drop the launch's error, and return gradients that were never written
+            require_one_launch(self.name, lengths)
+        return super().prepare(plan, problem, lengths)
 
 
 BACKENDS = [FlashAttn3()]

@@ -19,6 +19,7 @@ from attnbench.attention.backend import (
     UnavailableError,
     keywords,
     repeat_kv,
+    require_one_launch,
     torch_cuda,
 )
 from attnbench.attention.backends import tensor_masked, varlen
@@ -104,6 +105,10 @@ def _is_structured(problem: Problem) -> bool:
     return has_flash and not problem.cross and problem.qk_dim == problem.v_dim and problem.qk_dim <= 256
 
 
+def _suits_flash(problem: Problem) -> bool:
+    return problem.half and problem.qk_dim == problem.v_dim <= 256 and _is_structured(problem)
+
+
 _FEATURES = frozenset(
     {"causal", "window", "padded", "packed", "bias", "mask", "neighborhood", "dropout", "gqa", "cross", "padded_keys"}
     | {"alibi"}
@@ -144,8 +149,7 @@ class Xformers(Backend):
         return command.removesuffix(" nvidia-cuda-runtime-cu12") if torch_cuda().startswith("12") else command
 
     def refuse(self, problem: Problem) -> list[str]:
-        has_flash = problem.half and problem.qk_dim == problem.v_dim <= 256 and _is_structured(problem)
-        if torch.cuda.get_device_capability(problem.device) > (9, 0) and not has_flash:
+        if torch.cuda.get_device_capability(problem.device) > (9, 0) and not _suits_flash(problem):
             return ["its CUTLASS kernel, which a mask, a bias, fp32 or these heads need, ends with Hopper"]
         return []
 
@@ -173,6 +177,8 @@ class Xformers(Backend):
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
         if not _is_structured(problem):
             return tensor_masked.prepared(plan, problem, lengths)
+        if problem.backward and _suits_flash(problem):  # FlashAttention 3 may fail without an error
+            require_one_launch(self.name, lengths)
         if lengths.of_keys.batching == "fixed" and not problem.pattern.chunk:
             return replace(plan, state=_row_mask(plan))
         return _with_document_mask(varlen.planned(plan, lengths, problem.device))

@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from attnbench.attention.backend import Backend, UnavailableError
+from attnbench.attention.backend import Backend, require_one_launch
 from attnbench.attention.flops import score_pairs
 from attnbench.attention.problem import Call
 from attnbench.attention.registry import known_backends
 from attnbench.results.record import Causes
 
-_GRID_LIMIT = 65_535  # of CUDA's second and third axes, on which kernels put the batch
 _FAILED_LAUNCH = ("invalid configuration", "invalid argument", "65535", "mha_graph.execute")  # the last is cuDNN's
 
 
@@ -73,10 +72,7 @@ def size_limits_as_refusals(backend: Backend, calls: list[Call]) -> Iterator[Non
     try:
         yield
     except RuntimeError as error:
-        rows = max((max(len(call.lengths.rows), len(call.lengths.documents)) for call in calls), default=0)
-        if rows <= _GRID_LIMIT or not any(words in str(error) for words in _FAILED_LAUNCH):
-            raise
-        reason = (
-            f"its kernel takes at most {_GRID_LIMIT:,} rows or documents a call, and this has {rows:,}. Split the batch"
-        )
-        raise UnavailableError("unsupported", reason, backend=backend.name) from error
+        if any(words in str(error) for words in _FAILED_LAUNCH):
+            for call in calls:
+                require_one_launch(backend.name, call.lengths)
+        raise

@@ -4,9 +4,11 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 from attnbench.attention import Lengths, Pattern
 from attnbench.attention.backend import UnavailableError
@@ -260,6 +262,16 @@ def test_a_launch_with_too_many_rows_is_a_refusal(rows, error, message):
     with pytest.raises(error) as raised, size_limits_as_refusals(get_backend("sdpa"), [call]):
         raise RuntimeError(message)
     assert ("at most 65,535 rows" in str(raised.value)) == (error is UnavailableError)
+
+
+@pytest.mark.parametrize("name", ["flash_attn_3", "xformers"])
+def test_kernels_that_would_fail_silently_on_too_many_rows_refuse_them_in_the_plan(name, monkeypatch):
+    monkeypatch.setattr("attnbench.attention.backends.xformers._row_mask", lambda plan: None)
+    backend, problem = get_backend(name), Problem(Pattern(), 1, 1, 64, 64, torch.bfloat16)
+    assert backend.plan(problem, Lengths.fixed(65_535, 8)).width == 8
+    for lengths in (Lengths.fixed(65_536, 8), Lengths.packed([[2] * 65_536], 131_072)):
+        with pytest.raises(UnavailableError, match="at most 65,535 rows"):
+            backend.plan(replace(problem, batching=lengths.batching), lengths)
 
 
 def test_a_busy_host_and_a_warm_up_that_never_settled():
