@@ -25,7 +25,7 @@ STORED = DOCS / "stored"
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.rglob("*.md"))]
 PICTURED = "train"
 
-_REGION = re.compile(r"^(<!-- stored: ([\w-]+) -->\n).*?^(<!-- end -->)$", re.DOTALL | re.MULTILINE)
+_REGION = re.compile(r"^(<!-- (stored|headline): ([\w-]+) -->\n).*?^(<!-- end -->)$", re.DOTALL | re.MULTILINE)
 _FOLDERS = re.compile(r"(?<![\w./:~)-])/(?:[\w.+@-]+/)+")  # those of an absolute path
 _LEAST_TRIALS = 3
 
@@ -52,7 +52,8 @@ def without_the_machine(results: Results) -> str:
 
 def ranking(results: Results) -> str:
     shown, environment = sheets(results), results.environment
-    lines = ["```sh", results.command, "```", ""]
+    command = textwrap.wrap(results.command, 116, subsequent_indent="    ", break_on_hyphens=False)
+    lines = ["```sh", " \\\n".join(command), "```", ""]
     for sheet in shown:
         lines += grid_lines(sheet.table.grid)
     versions = ", ".join(f"{name} {version}" for name, version in environment.versions.items())
@@ -62,11 +63,19 @@ def ranking(results: Results) -> str:
     return "\n".join(lines)
 
 
+def headline(results: Results) -> str:
+    """Only the speeds, for a page that links to the whole ranking."""
+    (sheet,) = sheets(results)
+    grid = sheet.table.grid
+    return "\n".join(grid_lines(grid.without(set(grid.headings) - {"attention", "it/s", "vs baseline"}))[2:])
+
+
 def current(page: Path) -> str:
     """The page, with the named run's ranking between each `<!-- stored: NAME -->` and its `<!-- end -->`."""
 
     def region(found: re.Match[str]) -> str:
-        return f"{found[1]}\n{ranking(store.load(STORED / f'{found[2]}.json'))}\n{found[3]}"
+        write = ranking if found[2] == "stored" else headline
+        return f"{found[1]}\n{write(store.load(STORED / f'{found[3]}.json'))}\n{found[4]}"
 
     return _REGION.sub(region, page.read_text(encoding="utf-8"))
 

@@ -91,7 +91,7 @@ def _recommend(standing: Standing | None, table: Table) -> str:
         elif len(standing.best.trials) < 2:
             sentences = [f"Fastest in one trial: {best}. That is no verdict; run more trials for one."]
         elif rivals:
-            sentences = [f"Use {best}. Not shown to be slower: {'; '.join(rivals)}."]
+            sentences = [f"Use {best}. Not shown to be over {TIE:.0%} slower: {'; '.join(rivals)}."]
         else:
             sentences = [f"Use {best}."]
         if chosen.vs_baseline and chosen.vs_baseline.verdict == "tied" and _is_as_is(chosen.vs_baseline.cell, cells):

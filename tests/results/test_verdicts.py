@@ -80,7 +80,7 @@ def test_each_verdict_and_the_recommendation():
     assert results.cells[2].vs_baseline.ratio == pytest.approx(1.2)
     assert not next_round(results.cells, 5)
     (advice,) = recommendations(results, tables(results)).values()
-    assert advice == "Use quick, eager. Not shown to be slower: close, eager. Not measured: absent (missing)."
+    assert advice == "Use quick, eager. Not shown to be over 2% slower: close, eager. Not measured: absent (missing)."
 
 
 def test_a_stand_in_serves_for_a_baseline_that_failed():
@@ -137,7 +137,7 @@ def test_a_steady_runner_up_rules_out_what_a_scattered_leader_cannot(leader, ste
     summarise(results)
     assert results.cells[2].vs_baseline.verdict == "undecided"
     (advice,) = recommendations(results, tables(results)).values()
-    assert advice == "Use scattered, eager. Not shown to be slower: steady, eager."
+    assert advice == "Use scattered, eager. Not shown to be over 2% slower: steady, eager."
 
 
 @pytest.mark.slow
