@@ -14,8 +14,8 @@ _BESIDE_THE_ALLOCATOR = 1 << 30  # CUDA's context and kernels
 
 def starts_that_fit(recorded: Recorded, running: Start, cards: list[Gpu]) -> int:
     """Ask while the start that has recorded is still running."""
-    # Ranks would meet on one port. Autotuning needs a quiet card, and CUDA graphs would hide every row's memory.
-    if recorded.ranks > 1 or recorded.tuned_compile or any(card.is_exclusive() for card in cards):
+    # Process groups would meet on one port. Autotuning needs a quiet card, and CUDA graphs hide a row's memory.
+    if recorded.distributed or recorded.tuned_compile or any(card.is_exclusive() for card in cards):
         return 1
     rooms = [(host.available_bytes() // 2, running.host_bytes())]
     rooms += [(card.free_bytes() or 0, recorded.gpu_bytes + _BESIDE_THE_ALLOCATOR) for card in cards]
@@ -30,8 +30,7 @@ class Wave:
     def wait_at_the_gates(self, timeout: float) -> str | None:
         """If one does not get there, end them all and say why."""
         for start in self.starts:
-            turns = len(start.orders.turns) if start.orders else 1
-            news = next((x for x in start.events(timeout * turns) if isinstance(x, AtGate | Raised)), None)
+            news = next((x for x in start.events(timeout) if isinstance(x, AtGate | Raised)), None)
             if not isinstance(news, AtGate):
                 self.close()
                 return f"one failed ({news.reason})" if news else "one did not get through its first steps"

@@ -222,7 +222,7 @@ class _Script:
             orders.ahead = ids[first:] + ids[:first]
             self.wave.starts.append(Start(self.config, self.cache, self.log, self.made, orders))
         if reason := self.wave.wait_at_the_gates(self.measure.timeout):
-            self.run.progress.note(f"The script's rounds start one by one, since side by side {reason}.")
+            self.run.progress.note(f"The script's rounds now start one by one. Of those started together, {reason}.")
             self._at_once = 1
 
     def _orders(self, cells: list[Cell], number: int) -> RoundOrders:
@@ -257,7 +257,8 @@ class _Script:
                     self._keep(by_id[event.id], event)
                     if event.is_last:
                         return None
-        if start.orders and start.orders.ahead is not None and not (raised and raised.in_attention):
+        is_the_backends = raised and raised.in_attention and raised.status in ("wrong", "unsupported")
+        if start.orders and start.orders.ahead is not None and not is_the_backends:
             self.wave.close()  # the wave may be to blame, so a start that runs alone will tell
             self._at_once = 1
             return None

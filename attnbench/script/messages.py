@@ -47,7 +47,7 @@ class Recorded(Record):
     kind: Literal["recorded"] = "recorded"
     torch: str
     gpus: list[str]  # the UUID of each rank's, or none on CPU
-    ranks: int
+    distributed: bool  # even with one rank
     gpu_bytes: int  # the most that its allocator has held
     tuned_compile: bool  # with autotuning or CUDA graphs
 

@@ -95,7 +95,7 @@ class Recorder(Follower):
             Recorded(
                 torch=str(torch.__version__),
                 gpus=list(filter(None, gpus)),
-                ranks=self.ranks.count,
+                distributed=torch.distributed.is_available() and torch.distributed.is_initialized(),
                 gpu_bytes=torch.cuda.max_memory_reserved(device) if device.type == "cuda" else 0,
                 tuned_compile=self._tuned or any(map(inductor.get_config_copy().get, _TUNINGS)),
             )

@@ -137,6 +137,8 @@ class Round(Follower):
         for script in scripts:
             before, held = self._allocated(), sum(other.planned_bytes for other in scripts if other is not script)
             trial, compiled = yield from self._window(script)
+            if self.orders.ahead is not None and self._ran_short_of_memory():
+                raise RuntimeError("the other starts leave it too little memory to run at full speed")
             if windows and not _alike(trial, windows[0][0]):
                 break  # as under a curriculum. In a new start, this backend gets the steps that the first one had
             if trial.memory:  # less what the other backends have planned, which is kept for their proofs
@@ -179,6 +181,7 @@ class Round(Follower):
 
         wrap(CachingAutotuner, "autotune_to_one_config", choose_in_turn)
         for script in scripts if self.recording.compile_mode != "eager" else ():
+            self.say(Began(id=script.turn.id))
             before = self._allocated()
             with self._compiling(script) as log:
                 for _ in range(script.starting_steps):
@@ -190,6 +193,7 @@ class Round(Follower):
     def _sleep_at_the_gate(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+            torch.cuda.empty_cache()
         self.say(AtGate())
         while not (self.folder / GATE).exists():
             os.kill(int(os.environ["ATTNBENCH_KEEPER"]), 0)  # raises if nobody is left to open it
@@ -197,6 +201,9 @@ class Round(Follower):
 
     def _allocated(self) -> int:
         return torch.cuda.memory_allocated(self.device) if self.device.type == "cuda" else 0
+
+    def _ran_short_of_memory(self) -> bool:
+        return self.device.type == "cuda" and bool(torch.cuda.memory_stats(self.device)["num_alloc_retries"])
 
     def _switch_to(self, script: _RunningScript) -> None:
         redirect_to(script.router, script.turn.id)

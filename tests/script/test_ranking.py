@@ -91,13 +91,32 @@ def test_rounds_start_together_and_are_timed_in_turn_with_one_whole_graph_for_ea
         (["--log=log.txt"], "naive", "ok", False),
     ],
 )
-def test_rounds_that_cannot_start_together_start_one_by_one(flags, backend, status, wave, many_cores):
-    results = rank([*PLAIN, *flags], f"attention={backend}", f"plugins={BACKENDS}", trials=2)
+def test_rounds_that_cannot_start_together_start_one_by_one(flags, backend, status, wave, many_cores, tmp_path):
+    results = rank([*PLAIN, *flags, f"--daemon={tmp_path}"], f"attention={backend}", f"plugins={BACKENDS}", trials=2)
     cells = by_backend(results)
     assert ("Starting rounds 1 to 2" in results.timeline) == wave
     assert (cells[backend].status, cells["as_is"].status, len(cells["as_is"].trials)) == (status, "ok", 2)
     assert not cells["as_is"].compile or cells["as_is"].compile.fullgraph
-    assert not processes_with(PLAIN[1])
+    assert not processes_with(str(tmp_path))
+
+
+@pytest.mark.extended
+def test_a_backend_that_fails_only_beside_a_sleeping_start_keeps_its_row(many_cores):
+    Path("crowded.py").write_text(
+        "import os, psutil, torch\n"
+        "from attnbench.attention import register\n"
+        "@register('needs_room', supports={'causal'})\n"
+        "def needs_room(q, k, v, plan):\n"
+        "    if keeper := os.environ.get('ATTNBENCH_KEEPER'):\n"
+        "        starts = psutil.Process(int(keeper)).parent().children()\n"
+        "        if sum('keeper.py' in str(x.cmdline()) for x in starts) > 1:\n"
+        "            raise RuntimeError('CUDNN_STATUS_ALLOC_FAILED')\n"
+        "    q, k, v = (x.transpose(1, 2) for x in (q, k, v))\n"
+        "    return torch._C._nn.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)\n"
+    )
+    results = rank(PLAIN, "attention=needs_room", "plugins=crowded.py", trials=2)
+    assert "CUDNN_STATUS_ALLOC_FAILED" in Path("run/logs/script-1.log").read_text()
+    assert [(cell.status, len(cell.trials)) for cell in results.cells] == [("ok", 2)] * 2
 
 
 def test_a_graph_that_does_not_follow_the_switch_gets_no_speed(monkeypatch):
