@@ -100,6 +100,8 @@ def _recommend(standing: Standing | None, table: Table) -> str:
             sentences.append(f"{standing.best.config.attention_name} is fragile: see the findings.")
         if "mask as pattern" in chosen.remarks and chosen.vs_baseline and chosen.vs_baseline.verdict == "faster":
             sentences.append("It does without the mask tensor, which only says what a kernel can be told directly.")
+        if any(finding.kind == "swapped_axes" for finding in chosen.findings):
+            sentences.append("But first see the findings: the model seems to mix up its heads and its tokens.")
         if chosen.not_swapped:
             sentences.append("Part of the model's attention is not swapped, so swapping that too may gain more.")
         if chosen.compile and (steps := chosen.compile.break_even_steps):

@@ -128,6 +128,16 @@ def _document_leak(cell: Cell) -> Iterator[str]:
         yield cell.check.document_leak
 
 
+def _swapped_axes(cell: Cell) -> Iterator[str]:
+    if cell.metrics and not cell.config.op and cell.causes and cell.causes.swapped_axes:
+        heads, tokens = cell.causes.swapped_axes
+        yield (
+            f"a call has {heads:,} heads of {counted(tokens, 'token')}. If those two axes are swapped, every row "
+            "attends over the heads, which is fast and wrong. SDPA and flex take [batch, heads, tokens, head_dim]; "
+            "flash-attn and xformers take [batch, tokens, heads, head_dim]"
+        )
+
+
 def _left_out(cell: Cell) -> Iterator[str]:
     if cell.metrics and cell.left_out:
         yield (
@@ -283,6 +293,7 @@ def _same_kernels(cells: list[Cell]) -> dict[str, str]:
 
 
 _FINDERS: dict[FindingKind, Callable[[Cell], Iterator[str]]] = {
+    "swapped_axes": _swapped_axes,
     "document_leak": _document_leak,
     "fragile": _fragile,
     "left_out": _left_out,

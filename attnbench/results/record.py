@@ -39,6 +39,7 @@ FindingKind = Literal[
     "gap",
     "unsettled",
     "busy_host",
+    "swapped_axes",
 ]
 # unpadded: padding was taken out for the whole model. in fp32: attention casts its inputs up.
 # mask as pattern: the model's mask tensor was recognised, and the backend got what it says.
@@ -258,6 +259,7 @@ class Causes(Record):
     visible_share: float | None = None  # of the pairs, where the backend computes all and a dense mask hides the rest
     fused: list[str] = []  # other backends with fused kernels that can take the calls here
     without_mask: list[str] = []  # those of them that skip what the mask hides
+    swapped_axes: tuple[int, int] | None = None  # the heads and tokens of a call that seems to mix them up
 
 
 class Finding(Record):

@@ -18,7 +18,7 @@ from attnbench.script.messages import Recorded, Stopped
 from attnbench.script.steps import Follower, in_a_backward_pass, wrap
 from attnbench.script.tokens import TokenCount
 from attnbench.source_lines import calling_line
-from attnbench.workloads.script import Kind, Recording, Sample, first_tensor
+from attnbench.workloads.script import Kind, Recording, Sample, first_tensor, library_folders
 from attnbench.workloads.unswapped import UnswappedSearch
 
 _OPTIMIZER_STEPS = 15  # repeated ones, after which an optimizer that has not stepped is taken to be unused
@@ -84,6 +84,7 @@ class Recorder(Follower):
             tokens=counts[0].slots if counts and steady else None,
             unswapped=self._search.found(),
             ranks=self.ranks.count,
+            library_folders=library_folders(),
         )
         device = kinds[0].device
         gpus = self.ranks.gather(

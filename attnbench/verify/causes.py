@@ -9,6 +9,7 @@ from attnbench.attention.problem import Call
 from attnbench.attention.registry import known_backends
 from attnbench.results.record import Causes
 
+_MOST_HEADS = 128  # DeepSeek-V3 has that many
 _FAILED_LAUNCH = ("invalid configuration", "invalid argument", "65535", "mha_graph.execute")  # the last is cuDNN's
 
 
@@ -21,6 +22,7 @@ def causes_of(backend: Backend, calls: list[Call]) -> Causes:
         visible_share=_visible_share(masked) if masked else None,
         fused=[other.name for other in fused],
         without_mask=[other.name for other in fused if not any(_computes_hidden_pairs(other, x) for x in masked)],
+        swapped_axes=_swapped_axes(calls),
     )
 
 
@@ -29,8 +31,15 @@ def causes_of_own_calls(calls: list[Call]) -> Causes:
     masked = [call for call in calls if call.visible_share is not None]
     as_written = dict.fromkeys(cause for call in calls for cause in call.unfused_because)
     return Causes(
-        unfused_because=[*as_written, *_strided(calls)], visible_share=_visible_share(masked) if masked else None
+        unfused_because=[*as_written, *_strided(calls)],
+        visible_share=_visible_share(masked) if masked else None,
+        swapped_axes=_swapped_axes(calls),
     )
+
+
+def _swapped_axes(calls: list[Call]) -> tuple[int, int] | None:
+    sizes = ((call.problem.heads, call.lengths.width) for call in calls)
+    return next(((heads, tokens) for heads, tokens in sizes if tokens <= _MOST_HEADS < heads), None)
 
 
 def _strided(calls: list[Call]) -> list[str]:

@@ -1,6 +1,7 @@
 """The check of a script's cell, on the calls and the real activations that its first start recorded."""
 
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
@@ -50,6 +51,7 @@ def recorded_script(job: CellJob, folder: Path) -> RecordedScript:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(job.workplace.cache / job.id)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    sys.path += [folder for folder in recording.library_folders if folder not in sys.path]
     torch.set_float32_matmul_precision(recording.matmul_precision)
     return RecordedScript(job.config, recording, folder, device)
 

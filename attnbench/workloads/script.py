@@ -30,7 +30,15 @@ from attnbench.loop.precision import Precision
 from attnbench.loop.ranks import Ranks
 from attnbench.workloads.base import AsIs, Unswapped, Work, Workload
 
-_OURS = ("attnbench", "torch", "flash_attn", "xformers", "natten")  # wherever they are installed
+_LIBRARIES = ("flash_attn", "xformers", "natten")
+_OURS = ("attnbench", "torch", *_LIBRARIES)  # wherever they are installed
+
+
+def library_folders() -> list[str]:
+    """The entries of this process's import path that its attention libraries came from."""
+    tops = (module for name, module in list(sys.modules.items()) if name.startswith(_LIBRARIES) and "." not in name)
+    places = (place for module in tops for place in getattr(module, "__path__", None) or [vars(module).get("__file__")])
+    return list(dict.fromkeys(str(Path(place).absolute().parent) for place in places if place))
 
 
 def first_tensor(*values: Any) -> Tensor:
@@ -116,6 +124,7 @@ class Recording:
     tokens: int | None  # in each step of a compiled script, if that is one number
     unswapped: list[Unswapped]
     ranks: int
+    library_folders: list[str]  # where it found its attention libraries, which may be a checkout on its own path
 
     def save(self, folder: Path) -> None:
         torch.save(self, folder / "recording.pt")

@@ -274,6 +274,12 @@ def test_kernels_that_would_fail_silently_on_too_many_rows_refuse_them_in_the_pl
             backend.plan(replace(problem, batching=lengths.batching), lengths)
 
 
+@pytest.mark.parametrize(("heads", "tokens", "found"), [(1024, 12, (1024, 12)), (128, 49, None), (256, 4096, None)])
+def test_heads_and_tokens_that_seem_swapped(heads, tokens, found):
+    call = Call(Problem(Pattern(), heads, heads, 8, 8), Lengths.fixed(2, tokens))
+    assert causes_of(get_backend("sdpa"), [call]).swapped_axes == found
+
+
 def test_a_busy_host_and_a_warm_up_that_never_settled():
     results = timed({"crowded": 100, "drifting": 100})
     for crowded, drifting in zip(*(cell.trials for cell in results.cells), strict=True):
