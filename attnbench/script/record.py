@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -98,7 +99,7 @@ class Recorder(Follower):
                 gpus=list(filter(None, gpus)),
                 distributed=torch.distributed.is_available() and torch.distributed.is_initialized(),
                 gpu_bytes=torch.cuda.max_memory_reserved(device) if device.type == "cuda" else 0,
-                tuned_compile=self._tuned or any(map(inductor.get_config_copy().get, _TUNINGS)),
+                tuned_compile=self._tuned or any(attrgetter(*_TUNINGS)(inductor)),
             )
         )
 
