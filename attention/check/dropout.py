@@ -7,6 +7,7 @@ the same output and gradients, whatever the length and wherever the backend draw
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +25,12 @@ _NEAR = 16
 _QUERIES_OF_A_DRAW = 4
 
 
+class _Dependence(NamedTuple):
+    where: str
+    is_near: bool  # between nearby queries
+    is_copy: bool  # the outcomes are the same throughout
+
+
 def check_dropout(case: Case, *, sharp: bool = True) -> float:
     """Return the largest error as a share of its tolerance, or raise WrongError."""
     with circumstances("with dropout"):
@@ -36,7 +43,7 @@ def shared_draws(case: Case) -> str | None:
     inputs, keys = _marked_inputs(case, 1)
     kept, kept_again = (case.candidate(inputs)[OUTPUT][..., : len(keys)] != 0 for _ in range(2))
     _, seen = _undropped(case, inputs, len(keys))
-    near, _ = _dependences(kept, kept_again, seen, case.problem.pattern.dropout)
+    near = [x.where for x in _dependences(kept, kept_again, seen, case.problem.pattern.dropout) if x.is_near]
     return f"its dropout drops the same weights in {near[0]}" if near else None
 
 
@@ -75,10 +82,13 @@ def _check_one_call(case: Case, sharpness: float) -> float:
         whole, seen = _undropped(case, inputs, len(keys))
         if (kept & (whole == 0)).any():
             raise WrongError(f"{OUTPUT} shows keys that the mask hides")
-        near, others = _dependences(kept, case.candidate(inputs)[OUTPUT][..., : len(keys)] != 0, seen, rate)
-        _check_rate(results[OUTPUT][..., : len(keys)], whole, seen, rate, _QUERIES_OF_A_DRAW if near else 1)
-        if others:
-            raise WrongError(f"{OUTPUT} shows the same weights dropped in {others[0]}")
+        found = _dependences(kept, case.candidate(inputs)[OUTPUT][..., : len(keys)] != 0, seen, rate)
+        faults, near = [x for x in found if not x.is_near], any(x.is_near for x in found)
+        # Copies leave few draws, whose rate can look wrong. A wrong rate, in turn, looks like any other dependence.
+        if not (copies := [x for x in faults if x.is_copy]):
+            _check_rate(results[OUTPUT][..., : len(keys)], whole, seen, rate, _QUERIES_OF_A_DRAW if near else 1)
+        if faults:
+            raise WrongError(f"{OUTPUT} shows the same weights dropped in {(copies or faults)[0].where}")
     gains = Kept(keys, kept.transpose(1, 2).float() / (1 - rate))
     parts = case.parts if sharpness == 1 else case.sample
     return compare_rows(case, inputs, results, parts, kept=gains, largest_score=4 * sharpness)
@@ -108,8 +118,8 @@ def _check_rate(output: Tensor, whole: Tensor, seen: Tensor, rate: float, weight
         raise WrongError(f"{OUTPUT} does not scale the weights that are kept by 1 / (1 - {rate:g})")
 
 
-def _dependences(kept: Tensor, kept_again: Tensor, seen: Tensor, rate: float) -> tuple[list[str], list[str]]:
-    """Where two weights share the rarer outcome more often than by chance: among nearby queries, and elsewhere.
+def _dependences(kept: Tensor, kept_again: Tensor, seen: Tensor, rate: float) -> list[_Dependence]:
+    """Where two weights share the rarer outcome more often than by chance.
 
     Each tensor is [rows, queries, heads, keys].
     """
@@ -122,12 +132,11 @@ def _dependences(kept: Tensor, kept_again: Tensor, seen: Tensor, rate: float) ->
             first, second, here, there = (x.narrow(axis, at, size - lag) for x in (rare, seen) for at in (0, lag))
             where = f"neighbouring {name}" if lag == 1 else f"{name} that lie {lag} apart"
             pairs.append((where, name == "queries" and lag < _NEAR, first, second, here & there))
-    counts = torch.stack([torch.stack([(a & b & both).sum(), both.sum()]) for *_, a, b, both in pairs]).tolist()
+    sums = [torch.stack([x.sum() for x in (a & b & both, (a != b) & both, both)]) for *_, a, b, both in pairs]
     chance = min(rate, 1 - rate) + _RATE_STEP
-    near: list[str] = []
-    others: list[str] = []
-    for (where, is_near, *_), (shared, total) in zip(pairs, counts, strict=True):
+    found = []
+    for (where, is_near, *_), (shared, unlike, total) in zip(pairs, torch.stack(sums).tolist(), strict=True):
         expected = total * chance**2
         if shared > 1.1 * expected + (_DEVIATIONS + 2) * (math.sqrt(expected) + 1):
-            (near if is_near else others).append(where)
-    return near, others
+            found.append(_Dependence(where, is_near, is_copy=not unlike))
+    return found
