@@ -16,6 +16,7 @@ from attnbench.report.advice import WAITING, answers
 from attnbench.report.html.page import render
 from attnbench.report.markdown import escape, grid_lines
 from attnbench.report.sheets import sheets
+from attnbench.report.terminal import command_lines
 from attnbench.results import store
 from attnbench.results.ranking import standings_of
 from attnbench.results.record import Results
@@ -52,8 +53,7 @@ def without_the_machine(results: Results) -> str:
 
 def ranking(results: Results) -> str:
     shown, environment = sheets(results), results.environment
-    command = textwrap.wrap(results.command, 116, subsequent_indent="    ", break_on_hyphens=False)
-    lines = ["```sh", " \\\n".join(command), "```", ""]
+    lines = ["```sh", "\n".join(command_lines(results.command, 120)).lstrip(), "```", ""]
     for sheet in shown:
         lines += grid_lines(sheet.table.grid)
     versions = ", ".join(f"{name} {version}" for name, version in environment.versions.items())

@@ -96,32 +96,19 @@ class CompileLog(logging.Handler):
             self.cuda_graphs_skipped = text.partition("due to ")[2].partition("\n")[0][:200] or text[:200]
 
     def summary(self, earlier: Compile | None = None) -> Compile:
-        """`earlier` is what the same code compiled before this log began."""
-        if earlier:
-            breaks = list({event.where: event for event in (*earlier.breaks, *self.breaks.values())}.values())
-            recompiles = earlier.failed_guards + self.recompiles
-            return Compile(
-                seconds=earlier.seconds + self.timer.seconds,
-                graph_breaks=len(breaks),
-                recompiles=len(recompiles),
-                fullgraph=earlier.fullgraph and not breaks,
-                breaks=breaks,
-                failed_guards=recompiles,
-                back_to_eager=earlier.back_to_eager or self.gave_up,
-                cuda_graphs_skipped=earlier.cuda_graphs_skipped or self.cuda_graphs_skipped,
-            )
-        nothing = (
-            "no graph was captured, so everything runs in eager mode" if _graphs() == self._graphs_before else None
-        )
+        """`earlier` is what the same code compiled, whole, before this log began."""
+        captured = earlier is not None or _graphs() != self._graphs_before
+        nothing = None if captured else "no graph was captured, so everything runs in eager mode"
+        recompiles = (earlier.failed_guards if earlier else []) + self.recompiles
         return Compile(
-            seconds=self.timer.seconds,
+            seconds=(earlier.seconds if earlier else 0) + self.timer.seconds,
             graph_breaks=len(self.breaks),
-            recompiles=len(self.recompiles),
-            fullgraph=not self.breaks and not nothing,
+            recompiles=len(recompiles),
+            fullgraph=not self.breaks and captured,
             breaks=list(self.breaks.values()),
-            failed_guards=self.recompiles,
+            failed_guards=recompiles,
             back_to_eager=self.gave_up or nothing,
-            cuda_graphs_skipped=self.cuda_graphs_skipped,
+            cuda_graphs_skipped=(earlier.cuda_graphs_skipped if earlier else None) or self.cuda_graphs_skipped,
         )
 
 

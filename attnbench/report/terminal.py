@@ -61,15 +61,19 @@ def paragraph(console: Console, text: str, style: str = "", indent: str = "") ->
         say(console, line, style)
 
 
-def print_command(console: Console, command: str) -> None:
+def command_lines(command: str, width: int) -> list[str]:
     """Break it between words as a shell allows, so that it can still be copied."""
     lines = [" "]
     for word in _WORD.findall(command):
-        if len(lines[-1]) + len(word) + 3 > console.width and lines[-1].strip():
+        if len(lines[-1]) + len(word) + 3 > width and lines[-1].strip():
             lines[-1] += " \\"
             lines.append("   ")
         lines[-1] += f" {word}"
-    for line in lines:
+    return lines
+
+
+def print_command(console: Console, command: str) -> None:
+    for line in command_lines(command, console.width):
         say(console, line)
 
 

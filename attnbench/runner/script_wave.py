@@ -9,7 +9,6 @@ from attnbench.script.start import Start
 
 _CORES_OF_A_START = 4  # with its loader's and its compiler's workers
 _SHARE_OF_FREE_MEMORY = 0.9
-_BESIDE_THE_ALLOCATOR = 1 << 30  # CUDA's context and kernels
 
 
 def starts_that_fit(recorded: Recorded, running: Start, cards: list[Gpu]) -> int:
@@ -18,7 +17,7 @@ def starts_that_fit(recorded: Recorded, running: Start, cards: list[Gpu]) -> int
     if recorded.distributed or recorded.tuned_compile or any(card.is_exclusive() for card in cards):
         return 1
     rooms = [(host.available_bytes() // 2, running.host_bytes())]
-    rooms += [(card.free_bytes() or 0, recorded.gpu_bytes + _BESIDE_THE_ALLOCATOR) for card in cards]
+    rooms += [(card.free_bytes() or 0, recorded.gpu_bytes) for card in cards]
     further = min(int(_SHARE_OF_FREE_MEMORY * free / max(1, needed)) for free, needed in rooms)
     return max(1, min(1 + further, host.cores() // _CORES_OF_A_START))
 
@@ -26,13 +25,14 @@ def starts_that_fit(recorded: Recorded, running: Start, cards: list[Gpu]) -> int
 class Wave:
     def __init__(self) -> None:
         self.starts: deque[Start] = deque()
+        self.most_starts = 1
 
     def wait_at_the_gates(self, timeout: float) -> str | None:
-        """If one does not get there, end them all and say why."""
+        """If one does not get there, give up and say why."""
         for start in self.starts:
             news = next((x for x in start.events(timeout) if isinstance(x, AtGate | Raised)), None)
             if not isinstance(news, AtGate):
-                self.close()
+                self.give_up()
                 return f"one failed ({news.reason})" if news else "one did not get through its first steps"
         return None
 
@@ -45,6 +45,11 @@ class Wave:
             return None
         self.starts[0].open_gate()
         return self.starts.popleft()
+
+    def give_up(self) -> None:
+        """Every later round starts alone."""
+        self.close()
+        self.most_starts = 1
 
     def close(self) -> None:
         while self.starts:

@@ -96,7 +96,6 @@ class _Script:
         self._order = random.sample([cell.id for cell in cells], len(cells))
         self._cards: list[Gpu] = []  # those that it trains on
         self._width = len(cells)  # how many windows one start has room for
-        self._at_once = 1  # how many starts a wave may have
         self.wave = Wave()
 
     def has_work(self) -> bool:
@@ -115,7 +114,7 @@ class _Script:
                 if isinstance(event, Recorded):
                     self._require_this_machine(event)
                     self._cards = [Gpu(uuid) for uuid in dict.fromkeys(event.gpus)]
-                    self._at_once = starts_that_fit(event, start, self._cards) if self._may_overlap() else 1
+                    self.wave.most_starts = starts_that_fit(event, start, self._cards) if self._may_overlap() else 1
                     return event
                 if isinstance(event, Raised):
                     raised = event
@@ -211,7 +210,7 @@ class _Script:
 
     def _start_a_wave(self, cells: list[Cell], number: int) -> None:
         """Nothing is decided between two looks, so the rounds until the next are known."""
-        count = min(self._at_once, next_look(self.measure.trials, number) - number)
+        count = min(self.wave.most_starts, next_look(self.measure.trials, number) - number)
         if count < 2 or len(cells) > self._width or self.made.could_collide():
             return
         self.run.stage(f"Starting rounds {number + 1} to {number + count}")
@@ -223,7 +222,6 @@ class _Script:
             self.wave.starts.append(Start(self.config, self.cache, self.log, self.made, orders))
         if reason := self.wave.wait_at_the_gates(self.measure.timeout):
             self.run.progress.note(f"The script's rounds now start one by one. Of those started together, {reason}.")
-            self._at_once = 1
 
     def _orders(self, cells: list[Cell], number: int) -> RoundOrders:
         return RoundOrders(
@@ -239,8 +237,7 @@ class _Script:
         load = self.gpus.foreign_load() if self.gpus else 0
         orders = self._orders(cells, len(cells[0].trials))
         if self.wave.starts and not self.wave.is_next(orders):  # a round went otherwise than planned, and may again
-            self.wave.close()
-            self._at_once = 1
+            self.wave.give_up()
         start = self.wave.release() or Start(self.config, self.cache, self.log, self.made, orders)
         with start, PowerWatch(self._cards) as power:
             for event in start.events(self.measure.timeout):
@@ -259,8 +256,7 @@ class _Script:
                         return None
         is_the_backends = raised and raised.in_attention and raised.status in ("wrong", "unsupported")
         if start.orders and start.orders.ahead is not None and not is_the_backends:
-            self.wave.close()  # the wave may be to blame, so a start that runs alone will tell
-            self._at_once = 1
+            self.wave.give_up()  # the wave may be to blame, so a start that runs alone will tell
             return None
         if not (raised or start.timed_out or start.failed):
             if len(cells) == 1:

@@ -48,7 +48,7 @@ class Recorded(Record):
     torch: str
     gpus: list[str]  # the UUID of each rank's, or none on CPU
     distributed: bool  # even with one rank
-    gpu_bytes: int  # the most that its allocator has held
+    gpu_bytes: int  # the most that it has held, with CUDA's context
     tuned_compile: bool  # with autotuning or CUDA graphs
 
 

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from attnbench.attention.backend import Backend, Limits, Plan, UnavailableError
 from attnbench.attention.intercept.dispatch import Route
 from attnbench.attention.intercept.router import Router
+from attnbench.profiling.memory import most_taken
 from attnbench.script.messages import Recorded, Stopped
 from attnbench.script.steps import Follower, in_a_backward_pass, wrap
 from attnbench.script.tokens import TokenCount
@@ -98,7 +99,7 @@ class Recorder(Follower):
                 torch=str(torch.__version__),
                 gpus=list(filter(None, gpus)),
                 distributed=torch.distributed.is_available() and torch.distributed.is_initialized(),
-                gpu_bytes=torch.cuda.max_memory_reserved(device) if device.type == "cuda" else 0,
+                gpu_bytes=most_taken(device) if device.type == "cuda" else 0,
                 tuned_compile=self._tuned or any(attrgetter(*_TUNINGS)(inductor)),
             )
         )

@@ -151,7 +151,6 @@ class Round(Follower):
         del scripts[len(windows) :]
         # Only now, since the profiler leaves launches slower once it has been attached.
         for script, (trial, compiled) in zip(scripts, windows, strict=True):
-            self.say(Began(id=script.turn.id))
             self._switch_to(script)
             yield
             profiled = yield from self._vouch_for(script, trial, compiled, first=script is scripts[0])
@@ -181,7 +180,6 @@ class Round(Follower):
 
         wrap(CachingAutotuner, "autotune_to_one_config", choose_in_turn)
         for script in scripts if self.recording.compile_mode != "eager" else ():
-            self.say(Began(id=script.turn.id))
             before = self._allocated()
             with self._compiling(script) as log:
                 for _ in range(script.starting_steps):
@@ -206,6 +204,7 @@ class Round(Follower):
         return self.device.type == "cuda" and bool(torch.cuda.memory_stats(self.device)["num_alloc_retries"])
 
     def _switch_to(self, script: _RunningScript) -> None:
+        self.say(Began(id=script.turn.id))
         redirect_to(script.router, script.turn.id)
         torch.compiler.config.cache_key_tag = script.turn.id
 
@@ -217,13 +216,13 @@ class Round(Follower):
         return CompileLog(after_a_switch=bool(traced_graphs) and not script.compiled_ahead)
 
     def _window(self, script: _RunningScript) -> Generator[None, None, tuple[Trial, Compile | None]]:
-        self.say(Began(id=script.turn.id))
+        log = self._compiling(script)
         gc.collect()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
         ranks = self.ranks
         clock = Clock(self.device) if ranks.count == 1 else SharedClock(self.device, ranks.highest)
-        with self._compiling(script) as log:
+        with log:
             for _ in range(script.starting_steps):
                 yield
             gc.collect()
