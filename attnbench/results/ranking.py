@@ -34,6 +34,7 @@ class Judge:
     def __init__(self, cells: list[Cell], max_trials: int, method: Method) -> None:
         self.max_trials, self.method = max_trials, method
         self.groups = partition((cell for cell in cells if cell.status == "ok"), lambda cell: cell.group)
+        self.runners_up = max(1, sum(len(group) - 1 for group in self.groups.values()))
         self._rounds: dict[frozenset[str], SharedRounds] = {}
 
     def __call__(self, ours: Cell, theirs: Cell, comparisons: int) -> Estimate:
@@ -97,8 +98,7 @@ class Standing:
 
 def standings(cells: list[Cell], max_trials: int, method: Method = "rounds") -> dict[str, Standing]:
     judge = Judge(cells, max_trials, method)
-    count = max(1, sum(len(group) - 1 for group in judge.groups.values()))
-    return {name: _standing(group, judge, count) for name, group in judge.groups.items()}
+    return {name: _standing(group, judge, judge.runners_up) for name, group in judge.groups.items()}
 
 
 def store_standings(results: Results) -> None:
@@ -142,17 +142,22 @@ def _lowest_plausible_speed(cell: Cell, comparisons: int) -> float:
     return interval[0] if interval else 0.0
 
 
+def _is_open(estimate: Estimate | Comparison) -> bool:
+    """A difference that is shown, and seems under 2%, is known well enough. Near 2%, it might never get a verdict."""
+    return estimate.verdict == "undecided" and (not estimate.ci or estimate.ci[0] <= 1 <= estimate.ci[1])
+
+
 def next_round(cells: list[Cell], max_trials: int) -> list[Cell]:
     """The cells to time next: all up to the first look, then those in a comparison that is still open."""
     alive = [cell for cell in cells if cell.status == "ok" or (cell.status == "pending" and cell.check)]
     first_look = next_look(max_trials, done=0)
     due = [cell for cell in alive if len(cell.trials) < first_look]
     if not due:
-        comparisons = against_baselines(cells, max_trials)
-        undecided = {own for own, comparison in comparisons.items() if comparison.verdict == "undecided"}
+        comparisons, judge = against_baselines(cells, max_trials), Judge(cells, max_trials, "rounds")
+        undecided = {own for own, comparison in comparisons.items() if _is_open(comparison)}
         for standing in standings(cells, max_trials).values():
             for cell, verdict in standing.others:
-                if verdict == "undecided":
+                if verdict == "undecided" and _is_open(judge(cell, standing.best, judge.runners_up)):
                     undecided |= {cell.id, standing.best.id}
         undecided |= {comparisons[own].cell for own in undecided}
         due = [cell for cell in alive if cell.id in undecided and len(cell.trials) < max_trials]

@@ -83,6 +83,17 @@ def test_each_verdict_and_the_recommendation():
     assert advice == "Use quick, eager. Not shown to be over 2% slower: close, eager. Not measured: absent (missing)."
 
 
+@pytest.mark.parametrize(("rival", "due"), [((10.19, 10.2, 10.18), 0), ((10.0, 10.4, 10.17), 2)])
+def test_a_small_difference_that_is_shown_needs_no_more_trials(rival, due):
+    results = planned({"sweep": {"attention": ["a", "b"]}})
+    for cell, speeds in zip(results.cells, ((10, 10, 10), rival), strict=True):
+        for speed in speeds:
+            add_trial(cell, speed)
+    summarise(results)
+    assert results.cells[1].vs_baseline.verdict == "undecided"
+    assert len(next_round(results.cells, 5)) == due
+
+
 def test_a_stand_in_serves_for_a_baseline_that_failed():
     results = timed({"base": ("oom", "full"), "first": 10, "second": 20})
     assert [(c.vs_baseline.verdict, c.vs_baseline.stand_in) for c in results.cells[1:]] == [
