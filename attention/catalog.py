@@ -33,6 +33,7 @@ BUILT_IN = {
     "fused_bias": "fused",
     "fused_linear": "fused",
 }
+UNFUSED = ("sdpa_math", "naive")  # they hold the whole score matrix
 
 # What a problem can ask for beyond plain, full softmax attention.
 FEATURES = {

@@ -47,6 +47,7 @@ class AttentionTimer:
         self._terms: list[_Term] = []
         self._unswapped: list[_Term] = []
         self.failure: str | None = None
+        self.out_of_memory = False
         with self._at_its_own_cost():
             self._compile(workload.attention_calls() if calls is None else calls)
 
@@ -58,6 +59,7 @@ class AttentionTimer:
                 yield
         except Exception as error:
             traceback.print_exc()
+            self.out_of_memory = isinstance(error, torch.OutOfMemoryError)
             self.failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]!a}"
 
     def _compile(self, calls: list[Call]) -> None:

@@ -3,14 +3,16 @@
 from collections import defaultdict
 from pathlib import Path
 
-from attnbench.attention.catalog import BEST, DEFAULT
+from attnbench.attention.catalog import BEST, DEFAULT, UNFUSED
 from attnbench.numbers import significant
 from attnbench.results.record import Cell
-from attnbench.runner.state import RunState
+from attnbench.runner.state import RunState, may_be_crowding
 from attnbench.workers.child import answers
 from attnbench.workers.messages import CandidateJob, Failed, Task
 
-_AT_ONCE = 4  # each holds the model
+_AT_ONCE = 4  # where it is not known how much memory the model takes
+
+Times = dict[str, dict[str, float]]  # milliseconds, by kind of call and by backend
 
 
 def is_best(run: RunState, cell: Cell) -> bool:
@@ -26,18 +28,16 @@ def choose_mixes(run: RunState, cells: list[Cell], recording: Path | None = None
 
 
 def _choose(run: RunState, cell: Cell, recording: Path | None) -> None:
-    rivals = (other for other in run.results.cells if other.group == cell.group)
+    rivals = [other for other in run.results.cells if other.group == cell.group]
     faulty = {other.config.attention_name for other in rivals if other.status in ("wrong", "crashed", "timeout")}
-    config = cell.config.smallest.model_copy(update={"devices": 1, "strategy": "ddp"})
-    jobs = [
-        CandidateJob(Task.TIME_KINDS, run.workplace, f"{cell.id}-{name}", config, name, recording)
-        for name in run.workplace.backends
-        if name not in faulty
-    ]
-    times: dict[str, dict[str, float]] = defaultdict(dict)
-    for job, answer in answers(jobs, lambda job: run.start(job, cell.id), min(_AT_ONCE, run.capacity)):
-        for kind, ms in ({} if isinstance(answer, Failed) else answer).items():
-            times[kind] |= {job.candidate: ms} if ms else {}
+    names = [name for name in run.workplace.backends if name not in faulty]
+    # On a GPU an unfused backend hardly ever wins, and takes the memory that the others need.
+    rows = {other.config.attention_name for other in rivals}
+    last_resort = [name for name in names if name in UNFUSED and name not in rows and run.workplace.device != "cpu"]
+    times: Times = defaultdict(dict)
+    _time(run, cell, recording, [name for name in names if name not in last_resort], _at_once(run, rivals), times)
+    if not times or not all(times.values()):
+        _time(run, cell, recording, last_resort, 1, times)
     if not times or not all(times.values()):
         kinds = ", ".join(kind for kind, found in times.items() if not found)
         run.fail(cell, Failed("unsupported", f"no backend here computes {kinds or 'its calls'} rightly"))
@@ -50,3 +50,28 @@ def _choose(run: RunState, cell: Cell, recording: Path | None) -> None:
     chosen = (f"{name} for {kind} ({significant(times[kind][name])} ms)" for kind, name in fastest.items())
     cell.add_notes([f"best is {'; '.join(chosen)}."])
     run.save()
+
+
+def _at_once(run: RunState, rivals: list[Cell]) -> int:
+    """Each candidate holds the model, and runs it once without keeping its activations."""
+    needed = max((cell.footprint.waiting_bytes for cell in rivals if cell.footprint), default=0)
+    memory = run.results.environment.device.memory_bytes
+    return min(run.capacity, max(1, memory // needed) if needed and memory else _AT_ONCE)
+
+
+def _time(run: RunState, cell: Cell, recording: Path | None, names: list[str], width: int, times: Times) -> None:
+    """One that runs out of memory in company is tried again alone, since it could be the winner."""
+    config = cell.config.smallest.model_copy(update={"devices": 1, "strategy": "ddp"})
+    jobs = [
+        CandidateJob(Task.TIME_KINDS, run.workplace, f"{cell.id}-{name}", config, name, recording, width > 1)
+        for name in names
+    ]
+    crowded = []
+    for job, answer in answers(jobs, lambda job: run.start(job, cell.id), width):
+        if not isinstance(answer, Failed):
+            for kind, ms in answer.items():
+                times[kind] |= {job.candidate: ms} if ms else {}
+        elif width > 1 and may_be_crowding(answer):
+            crowded.append(job.candidate)
+    if crowded:
+        _time(run, cell, recording, crowded, 1, times)

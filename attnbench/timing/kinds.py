@@ -50,4 +50,8 @@ def time_kinds(job: CandidateJob, connection: Connection) -> dict[str, float | N
                 if times := timer.measure():
                     CallCheck(workload, CompileSettings()).check(kinds[kind])
                     found[kind] = times["attention_by_kind_ms"][kind]
+        if workload.device.type == "cuda":
+            torch.cuda.empty_cache()
+    if job.in_company and any(timer.out_of_memory for timer in timers.values()):
+        raise torch.OutOfMemoryError("out of memory beside other candidates")
     return found

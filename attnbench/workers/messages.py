@@ -78,6 +78,7 @@ class ScriptJob(CellJob):
 class CandidateJob(CellJob):
     candidate: str  # a backend that `best` might choose
     recording: Path | None
+    in_company: bool
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,17 @@
 """A backend for each kind of call, as written and as `best` finds it."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from attnbench.errors import InputError
 from attnbench.report.html import render
+from attnbench.runner import best
 from attnbench.runner.machine import Survey
+from attnbench.workers.messages import Failed, Workplace
 from tests.helpers import cells_of, tiny_run
+from tests.results.made_up import planned
 
 BACKENDS = """
 import time
@@ -54,12 +58,30 @@ def test_best_gives_each_kind_its_fastest_right_backend(tmp_path, monkeypatch):
         plugins=[tmp_path / "backends.py"],
         sweep={"attention": [backwards, "best", {"default": "quick_and_wrong"}]},
     )
-    written, best, wrong = results.cells
-    assert (written.status, best.status, wrong.status) == ("ok", "ok", "wrong")
-    assert (best.mix["causal+window"], best.mix["causal"]) == ("good_at_windows", "good_at_the_rest")
+    written, found, wrong = results.cells
+    assert (written.status, found.status, wrong.status) == ("ok", "ok", "wrong")
+    assert (found.mix["causal+window"], found.mix["causal"]) == ("good_at_windows", "good_at_the_rest")
     assert written.profile.attention_by_kind_ms.keys() == {"causal", "causal+window"}
     assert min(written.profile.attention_by_kind_ms.values()) >= 20
     assert "by kind of call" in render([results])
+
+
+@pytest.mark.parametrize(("fused_ms", "chosen"), [(1.0, "large"), (None, "naive")])
+def test_best_on_a_gpu_tries_the_crowded_alone_and_the_unfused_last(monkeypatch, fused_ms, chosen):
+    asked = []
+
+    def answer(job):
+        asked.append(job.candidate)
+        if job.candidate == "large":
+            return Failed("oom", "") if job.in_company else {"causal": fused_ms}
+        return {"causal": 9.0 if job.candidate == "naive" else fused_ms and 2 * fused_ms}
+
+    monkeypatch.setattr(best, "answers", lambda jobs, start, width: [(job, answer(job)) for job in jobs])
+    results, workplace = planned({"attention": "best"}), Workplace("cuda:0", backends=("naive", "large", "small"))
+    run = SimpleNamespace(results=results, workplace=workplace, capacity=8, stage=print, save=print)
+    best.choose_mixes(run, results.cells)
+    assert results.cells[0].mix["causal"] == chosen
+    assert ("naive" in asked) == (chosen == "naive")
 
 
 @pytest.mark.parametrize(
