@@ -5,7 +5,8 @@ model:
   args: {num_hidden_layers: 12, vocab_size: 32000}
 data: {name: text, batch_size: 1, seq_len: 8192}
 sweep:
-  attention: [as_is, flex, flash_attn, flash_attn_3, flash_attn_4, best]
+  attention: [as_is, flex, flex_flash, flash_attn, flash_attn_3, flash_attn_4, best]
+  add: [{attention: as_is, model.args.attn_implementation: flex_attention}]
 
 on_cpu:
   model.args:
@@ -20,3 +21,4 @@ on_cpu:
   data: {seq_len: 512}
   sweep:
     attention: [as_is, naive]
+    add: [{attention: as_is, model.args.attn_implementation: eager}]

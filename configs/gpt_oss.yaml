@@ -8,6 +8,7 @@ data: {name: text, batch_size: 1, seq_len: 8192}
 train: {checkpointing: true}
 sweep:
   attention: [as_is, flex, flash_attn_3, flash_attn_4, best]
+  add: [{attention: as_is, model.args.attn_implementation: flex_attention}]
 
 on_cpu:
   model.args:
@@ -22,3 +23,4 @@ on_cpu:
   data: {seq_len: 512}
   sweep:
     attention: [as_is, naive]
+    add: []

@@ -16,6 +16,7 @@ from attnbench.config.errors import place_of, validate
 from attnbench.config.identity import cell_id, group_id, idle_keys
 from attnbench.config.overrides import Layer
 from attnbench.config.schema import CellConfig, RunSettings
+from attnbench.config.workloads import OWN_ATTENTION
 from attnbench.errors import InputError
 from attnbench.settings import did_you_mean
 
@@ -192,9 +193,11 @@ class Expansion:
         return baseline
 
     def _baseline_config(self, point: Point, baseline: Entries) -> CellConfig:
-        compared = ("attention", "options", "tiles", "compile")
-        reference = {key: node for key, node in point.items() if key[0] not in compared}
-        reference |= {key: values[0] for key, values in self.axes.items() if key[0] in compared}
+        def is_compared(key: Key) -> bool:
+            return key[0] in ("attention", "options", "tiles", "compile") or key == ("model", "args", OWN_ATTENTION)
+
+        reference = {key: node for key, node in point.items() if not is_compared(key)}
+        reference |= {key: values[0] for key, values in self.axes.items() if is_compared(key)}
         reference = {key: node for key, node in reference.items() if not any(overlap(key, k) for k in baseline)}
         return self._effective(reference | baseline)
 
@@ -290,10 +293,10 @@ def _refuse_idle_keys(settings: list[tuple[Entries, CellConfig]], machine: Machi
     for entries, config in settings:
         idle, changed = idle_keys(config, machine.options), config.model_dump(exclude_defaults=True)
         for key, node in entries.items():
-            if key[:2] not in idle:
+            if not (why := next((why for each, why in idle.items() if within(key, each)), None)):
                 used.add(key)
             elif key[1] in changed.get(key[0], {}):
-                unused[key] = (node, idle[key[:2]])
+                unused[key] = (node, why)
     for key, (node, why) in unused.items():
         if key not in used:
             raise node.place.error(f"{dotted(key)} would have no effect: {why}. Remove it, or set it to its default")

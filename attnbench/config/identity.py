@@ -7,9 +7,11 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from attnbench.attention.catalog import AS_IS
 from attnbench.config.data import TOKEN_FORMATS, DataSettings, format_by_suffix
 from attnbench.config.entries import Key
 from attnbench.config.schema import CellConfig, TileSettings, TrainSettings, tile_option
+from attnbench.config.workloads import OWN_ATTENTION, HfSettings
 
 
 def cell_id(config: CellConfig, folder: Path) -> str:
@@ -23,6 +25,9 @@ def group_id(config: CellConfig, folder: Path) -> str:
         settings.pop(key, None)
     for section, key in (("train", "checkpointing"), ("train", "accumulate"), ("data", "batch_size")):
         settings.setdefault(section, {}).pop(key, None)
+    if isinstance(config.model, HfSettings):
+        args = {key: value for key, value in settings["model"].pop("args", {}).items() if key != OWN_ATTENTION}
+        settings["model"] |= {"args": args} if args else {}
     if config.data.batching != "fixed":
         settings["data"]["batching"] = "documents"
     return _digest(settings)
@@ -69,6 +74,8 @@ def idle_keys(config: CellConfig, options: Mapping[str, Collection[str]] | None)
         idle["compile", "scope"] = "the operator has no blocks"
     section = "op" if config.op else "model"
     idle |= {(section, key): why for key, why in config.workload.idle_keys().items()}
+    if isinstance(config.model, HfSettings) and config.attention != AS_IS:
+        idle["model", "args", OWN_ATTENTION] = f"it is for attention={AS_IS}"
     for key in TileSettings.model_fields:
         takers = [name for name, taken in (options or {}).items() if tile_option(key) in taken]
         if not config.workload.neighborhood or (options is not None and not set(config.backend_names) & set(takers)):

@@ -51,6 +51,9 @@ def _lora(value: Any) -> Any:
     return {"r": value} if isinstance(value, int) else value
 
 
+OWN_ATTENTION = "attn_implementation"  # in a transformers model's `args`: what `as_is` runs
+
+
 class HfSettings(WorkloadSettings):
     name: Annotated[Literal["hf"], Lowered]
     id: str

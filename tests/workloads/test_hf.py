@@ -14,7 +14,8 @@ from attnbench.attention.check.tolerance import epsilon
 from attnbench.attention.registry import get_backend
 from attnbench.errors import InputError
 from attnbench.verify.prepare import prepare_workload
-from tests.helpers import FAULTS, by_backend, installed, tiny_run, usual_dtype, workload_of
+from attnbench.workloads.build import make_workload
+from tests.helpers import FAULTS, by_backend, cells_of, installed, tiny_run, usual_dtype, workload_of
 
 SIZES = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
 DECODER = SIZES | {"vocab_size": 99, "num_key_value_heads": 1, "head_dim": 64}
@@ -315,3 +316,22 @@ def test_a_model_that_no_backend_reaches_runs_as_it_is_and_a_refused_part_costs_
     }
     assert "not_swapped" in [finding.kind for finding in cells["bloom", "as_is"].findings]
     assert "num_hidden_layers" in cells["typo", "sdpa"].reason
+
+
+def test_as_is_runs_the_attention_that_args_name_and_is_ranked_with_the_others(tmp_path):
+    args = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = {"model": {"name": "hf", "id": "llama", "args": args | {"vocab_size": 256}}, "data": {"seq_len": 16}}
+    add = [{"attention": "as_is", "model.args.attn_implementation": name} for name in ("eager", "nonsense")]
+    cells = cells_of(config | {"sweep": {"attention": ["as_is", "naive"], "add": add}})
+    assert {(cell.group, cell.baseline) for cell in cells} == {(cells[0].group, cells[0].id)}
+
+    def implementation(cell):
+        workload = make_workload(cell.config, torch.device("cpu"), tmp_path)
+        workload.use(workload.backend)
+        return workload.module.config._attn_implementation
+
+    assert [implementation(cells[0]), implementation(cells[2])] == ["sdpa", "eager"]
+    with pytest.raises(InputError, match="nonsense"):
+        implementation(cells[3])
+    with pytest.raises(InputError, match="no effect: it is for attention=as_is"):
+        cells_of(config, "attention=naive", "model.args.attn_implementation=eager")

@@ -9,7 +9,7 @@ import transformers
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from attnbench.attention.backend import UnavailableError
-from attnbench.config.workloads import HfSettings
+from attnbench.config.workloads import OWN_ATTENTION, HfSettings
 from attnbench.errors import InputError
 from attnbench.settings import did_you_mean
 
@@ -37,7 +37,7 @@ def config_of(settings: HfSettings) -> Any:
         )
     kind = CONFIG_MAPPING[saved["model_type"]]
     before = kind.from_dict(dict(saved))
-    _require_known(before, settings.args, "model.args")
+    _require_known(before, {key: x for key, x in settings.args.items() if key != OWN_ATTENTION}, "model.args")
     # Given to the constructor and not set afterwards, so that sizes that follow from others follow.
     changed = {kind.attribute_map.get(key, key): value for key, value in settings.args.items()}
     layers_key = kind.attribute_map.get("num_hidden_layers", "num_hidden_layers")
@@ -117,18 +117,28 @@ def model_of(settings: HfSettings, config: Any, task: str) -> Any:
         config.decoder_start_token_id = config.pad_token_id
     if task == "image_text_to_text":
         _keep_special_tokens_in_the_vocabulary(config)
-    # With transformers' default attention, which a model that cannot be switched later must get now.
-    if not settings.weights:
-        model = _ALL_HEADS[task].from_config(config, dtype="float32")
-    else:
-        try:
-            model = _ALL_HEADS[task].from_pretrained(settings.id, config=config, dtype="float32")
-        except (OSError, RuntimeError) as error:
-            message = f'cannot load those of "{settings.id}": {str(error).splitlines()[0]}'
-            raise InputError(message, key="model.weights") from error
+    try:
+        model = _built(settings, config, task)
+    except (ImportError, ValueError) as error:
+        if OWN_ATTENTION not in settings.args or not re.search("attn_implementation|attention", str(error), re.I):
+            raise
+        if isinstance(error, ImportError):
+            raise UnavailableError("missing", str(error)) from error
+        raise InputError(str(error), key=f"model.args.{OWN_ATTENTION}") from error
     if settings.lora is not None:
         _add_adapters(model, settings.lora)
     return model
+
+
+def _built(settings: HfSettings, config: Any, task: str) -> Any:
+    """With transformers' own attention, which a model that cannot be switched later must get now."""
+    if not settings.weights:
+        return _ALL_HEADS[task].from_config(config, dtype="float32")
+    try:
+        return _ALL_HEADS[task].from_pretrained(settings.id, config=config, dtype="float32")
+    except (OSError, RuntimeError) as error:
+        message = f'cannot load those of "{settings.id}": {str(error).splitlines()[0]}'
+        raise InputError(message, key="model.weights") from error
 
 
 def _keep_special_tokens_in_the_vocabulary(config: Any) -> None:
