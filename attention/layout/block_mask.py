@@ -60,7 +60,7 @@ def tensor_of_block_mask(mask: BlockMask, shape: Shape, device: torch.device) ->
     """What FlexAttention's kernel sees: the full blocks, and of the partial ones what the mask_mod lets through."""
 
     def pairs_in(counts: Tensor, indices: Tensor) -> Tensor:
-        columns = -(-shape[3] // mask.BLOCK_SIZE[1])
+        columns = -(-mask.seq_lengths[1] // mask.BLOCK_SIZE[1])  # `shape` can be a corner of the mask
         listed = torch.arange(indices.shape[-1], device=device) < counts[..., None]
         # Entries beyond a row's count go to a spare column.
         table = listed.new_zeros(*counts.shape, columns + 1).scatter_(-1, indices.long().where(listed, columns), True)

@@ -42,6 +42,13 @@ def test_an_sdpa_call(name, backend):
     torch.testing.assert_close(ours, theirs, **rounding)
 
 
+def test_a_block_mask_of_many_blocks_reaches_a_backend_that_takes_none():
+    q, k, v = torch.randn(3, 1, 2, 600, 16)
+    mask = create_block_mask(lambda b, h, q_idx, kv_idx: q_idx >= kv_idx, None, None, 600, 600, "cpu")
+    output = flex_calls._route(Router(get_backend("naive")), q, k, v, block_mask=mask)
+    torch.testing.assert_close(output, torch_sdpa(q, k, v, is_causal=True))
+
+
 @pytest.mark.parametrize("change", ["nothing", "a buffer is filled anew", "a buffer is replaced", "a number"])
 def test_a_block_mask_that_is_used_again_follows_what_its_mask_mod_reads(change, monkeypatch):
     state = {"documents": torch.arange(8) // 4, "window": 6}
