@@ -53,8 +53,6 @@ def read_mask(mask: Tensor, rows: int, queries: int, keys: int) -> Reading | Non
 
 def _spans(mask: Tensor, keys: int) -> Tensor:
     """On the host, for each query: its first key, how many it sees, and whether those two say all."""
-    if mask.shape[1] > 1 and mask.stride(1) == 0:
-        mask = mask[:, :1]
     seen = (mask if mask.dtype == torch.bool else mask == 0).expand(-1, -1, -1, keys)
     count = seen.sum(-1)
     first = seen.view(torch.uint8).argmax(-1)
@@ -110,10 +108,15 @@ class MaskReader:
                 queries,
                 keys,
             )
-            for known, known_view, values, reading in self._latest:
+            mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]  # without what was expanded
+            for known, known_view, values, reading in self._latest.copy():
                 if known() is owner and known_view == view and (values is None or torch.equal(values, mask)):
                     return reading
             reading = read_mask(mask, rows, queries, keys)
             self.readings += 1
-            self._latest.append((weakref.ref(owner), view, None if counted else mask.clone(), reading))
+            self._latest.append((weakref.ref(owner, self._forget), view, None if counted else mask.clone(), reading))
             return reading
+
+    def _forget(self, _: Any) -> None:
+        """A copy that outlived its mask would count as the model's memory, even in another backend's turn."""
+        self._latest = deque((entry for entry in self._latest.copy() if entry[0]() is not None), maxlen=_REMEMBERED)

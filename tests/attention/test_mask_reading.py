@@ -136,3 +136,11 @@ def test_masks_that_stay_tensors_are_not_read_for_ever_and_reading_counts_as_pla
         output = attend_with_tensor(router, q, q, q, mask, Pattern())
         torch.testing.assert_close(output, real_sdpa(*[q.transpose(1, 2)] * 3, mask).transpose(1, 2))
     assert (router.read_mask.readings, PLANNING.seconds > before) == (readings, useful)
+
+
+def test_the_reader_copies_no_more_than_a_mask_holds_and_keeps_that_no_longer():
+    reader, real = MaskReader(), torch.arange(64)[None, None, None] < 40
+    assert reader(real.expand(1, 8, 64, 64), 1, 64, 64).lengths.key_lengths == (40,)
+    assert [values.numel() for _, _, values, _ in reader._latest] == [64]
+    del real
+    assert not reader._latest
