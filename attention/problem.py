@@ -113,6 +113,7 @@ class Call:
     packed: bool = False  # q, k and v come as one tensor
     visible_share: float | None = field(default=None, compare=False)  # of the pairs in its mask tensor
     unfused_because: tuple[str, ...] = field(default=(), compare=False)  # as a model wrote it, and no longer here
+    slow_as_written: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def shares_plan(self) -> bool:

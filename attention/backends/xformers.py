@@ -142,6 +142,9 @@ class Xformers(Backend):
             cause = xformers._cpp_lib._cpp_library_load_exception.__cause__ or "they are not built"
             raise UnavailableError("broken", f"xformers' kernels do not load ({cause}): {self.install_command()}")
 
+    def slow_paths(self, problem: Problem) -> list[str]:
+        return [] if problem.half else ["fp32 rules out its flash kernels, which take bf16 or fp16"]
+
     def install_command(self) -> str:
         if platform.machine() != "x86_64":  # there is no wheel
             return "pip install --no-build-isolation --no-binary xformers xformers==0.0.35"

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -24,6 +25,7 @@ from attnbench.attention.layout.masks import Shape
 from attnbench.attention.pattern import Pattern, any_score_mod
 
 _real: Any = unredirected(module.flex_attention)
+UNCOMPILED = SimpleNamespace(calls=0)  # of the real function, which then holds all scores
 
 
 class _Inputs(TorchDispatchMode):
@@ -111,10 +113,13 @@ def _shared_tensor(block_mask: BlockMask, shape: Shape, q: Tensor) -> Tensor:
 
 
 def as_written(*arguments: Any, **named: Any) -> Any:
-    """Where attnbench keeps a compiled model eager, this alone is still compiled: or it would hold all scores."""
-    if not torch.compiler.is_compiling() and torch._dynamo.eval_frame._stance.stance == "force_eager":
-        with torch.compiler.set_stance("default"), _disable_current_modes():
-            return compiled_flex_attention()(*arguments, **named)
+    """Where attnbench keeps a compiled model eager, this is still compiled on a GPU: or it would hold all scores."""
+    if not torch.compiler.is_compiling():
+        if torch._dynamo.eval_frame._stance.stance == "force_eager":
+            with torch.compiler.set_stance("default"), _disable_current_modes():
+                on_gpu = any(x.is_cuda for x in tree_leaves((arguments, named)) if isinstance(x, Tensor))
+                return (compiled_flex_attention() if on_gpu else _real)(*arguments, **named)
+        UNCOMPILED.calls += 1
     return _real(*arguments, **named)
 
 

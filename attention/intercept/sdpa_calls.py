@@ -82,9 +82,21 @@ def _route(
             router.unfused_as_written.append(traceback.extract_stack())
             causes = _what_redirection_changes(query, key, attn_mask)
             router.recorded[before:] = [replace(call, unfused_because=causes) for call in router.recorded[before:]]
+    if router.recorded is not None and (slow := _slow_paths(mask)):
+        router.recorded[before:] = [replace(call, slow_as_written=slow) for call in router.recorded[before:]]
     if len(leading) > 1:
         return output.reshape(*leading, *output.shape[1:])
     return output[(0,) * (4 - max(query.ndim, key.ndim))] if max(query.ndim, key.ndim) < 4 else output
+
+
+def _slow_paths(mask: Tensor | None) -> tuple[str, ...]:
+    """A mask for each head and query is as large as the scores, which a fused kernel is there to avoid."""
+    if mask is None or mask.dtype != torch.bool or 1 in mask.shape[1:3]:
+        return ()
+    return (
+        f"in every call SDPA turns the boolean mask into {' × '.join(map(str, mask.shape))} floats, "
+        "which it would not do for a float mask, or one that is not expanded over the heads",
+    )
 
 
 def _what_redirection_changes(query: Tensor, key: Tensor, mask: Tensor | None) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Finds two things that slow a step down: places where the host waits for the device, and copies of q, k or v."""
 
+import traceback
 import warnings
 from collections import Counter
 from collections.abc import Callable, Generator
@@ -12,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from attnbench.attention.backend import Backend, attend
 from attnbench.attention.check.case import Case, step_arguments
+from attnbench.attention.intercept.mask_reading import read_mask
+from attnbench.attention.intercept.router import Router
 from attnbench.attention.problem import Call
 from attnbench.results.record import CodeEvent, Copy
 from attnbench.source_lines import calling_line
@@ -21,6 +24,10 @@ _READ_BACK = frozenset(
     {"item", "tolist", "numpy", "cpu", "nonzero", "masked_select", "unique", "equal", "allclose"}
     | {"__bool__", "__int__", "__float__", "__index__"}
 )
+_OUR_READERS = {
+    Router._read_back.__code__: "this backend gets cu_seqlens through the host",
+    read_mask.__code__: "the mask is read, to give this backend its pattern",
+}
 
 
 def syncs_in_a_step() -> Generator[None, None, list[CodeEvent]]:
@@ -37,7 +44,7 @@ def _syncs_of_one_step() -> Generator[None, None, Counter[tuple[str, str]]]:
 
     def show(message: Warning | str, *_: Any) -> None:
         if "called a synchronizing CUDA operation" in str(message):
-            found[calling_line(), "a copy that blocks"] += 1
+            found[calling_line(), _for_the_backend() or "a copy that blocks"] += 1
 
     def synchronize(device: Any = None) -> None:
         found[calling_line(), "torch.cuda.synchronize"] += 1
@@ -56,16 +63,28 @@ def _syncs_of_one_step() -> Generator[None, None, Counter[tuple[str, str]]]:
     return found
 
 
+def _for_the_backend() -> str | None:
+    """Say so if it is we who read a tensor just now, since the user's line has no such call."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return next(filter(None, (_OUR_READERS.get(frame.f_code) for frame in frames)), None)
+
+
 class _ReadBacks(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
+        self._read_by_us: list[Tensor] = []
         self.found: Counter[tuple[str, str]] = Counter()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         indices = args[1] if name == "__getitem__" and isinstance(args[1], tuple) else args[1:2]
         by_mask = name == "__getitem__" and any(isinstance(x, Tensor) and x.dtype == torch.bool for x in indices)
-        if name in _READ_BACK or by_mask:
+        if name in _READ_BACK and (reason := _for_the_backend()):
+            # On a GPU we copy each tensor once, and all else happens on the host.
+            if name == "cpu" and not any(args[0] is known for known in self._read_by_us):
+                self._read_by_us.append(args[0])
+                self.found[calling_line(), reason] += 1
+        elif name in _READ_BACK or by_mask:
             self.found[calling_line(), "indexing by a mask" if by_mask else name.strip("_") + "()"] += 1
         return func(*args, **(kwargs or {}))
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from attnbench.attention.backend import Backend, Kernels
+from attnbench.attention.intercept.flex_calls import UNCOMPILED
 from attnbench.loop import phases
 from attnbench.profiling.attention_time import AttentionTimer
 from attnbench.profiling.hazards import syncs_in_a_step, syncs_that_a_gpu_would_have
@@ -17,6 +18,10 @@ from attnbench.workers.messages import Profiled
 from attnbench.workloads.base import Workload
 
 _STEPS = 2
+_UNCOMPILED_FLEX = (
+    "flex_attention was called outside of torch.compile, so it ran unfused and held the whole score matrix",
+    "Call torch.compile(flex_attention) in its place",
+)
 
 
 def profile_steps(
@@ -27,15 +32,19 @@ def profile_steps(
     # Before the profiler, which leaves launches slower once it has been attached.
     launch_ms = (yield from _launch_ms(device)) if on_gpu else None
     syncs = (yield from syncs_in_a_step()) if on_gpu else syncs_that_a_gpu_would_have(workload)
+    uncompiled = UNCOMPILED.calls
     trace = yield from traced(device, _STEPS, file)
     fused = {family: names for family, names in families(trace.kernels).items() if not family.fallback}
+    fallback, hint = _fallback(backend, trace, list(fused)), backend.fallback_hint
+    if UNCOMPILED.calls > uncompiled:
+        fallback, hint = _UNCOMPILED_FLEX
     profile = Profile(
         phases_ms=trace.phases_ms,
         launch_ms=launch_ms,
         launches=round(trace.launches) if on_gpu else None,
         host_syncs=syncs,
-        fallback=_fallback(backend, trace, list(fused)),
-        fallback_hint=backend.fallback_hint,
+        fallback=fallback,
+        fallback_hint=hint,
         generated_kernels=any(family.generated for family in (*fused, *(backend.kernels or ()))),
         **(attention.measure_within(trace.phases_ms) if attention and trace.kernels else {}),
     )

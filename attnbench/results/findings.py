@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from statistics import median
 
-from attnbench.attention.catalog import AS_IS
+from attnbench.attention.catalog import AS_IS, BUILT_IN
 from attnbench.numbers import counted, significant
-from attnbench.results.gaps import gaps_to_the_leaders
+from attnbench.results.gaps import gaps_to_softmax, gaps_to_the_leaders
 from attnbench.results.ranking import partition
 from attnbench.results.record import Cell, CodeEvent, Finding, FindingKind, Results
 
@@ -24,7 +24,7 @@ _NAMED = 3  # backends in a piece of advice
 
 
 def add_findings(results: Results) -> None:
-    twins, gaps = _same_kernels(results.cells), gaps_to_the_leaders(results)
+    twins, gaps = _same_kernels(results.cells), gaps_to_the_leaders(results) | gaps_to_softmax(results)
     for cell in results.cells:
         cell.findings = [Finding(kind=kind, message=text) for kind, find in _FINDERS.items() for text in find(cell)]
         if gap := gaps.get(cell.id):
@@ -85,7 +85,7 @@ def _mask_cost(cell: Cell) -> Iterator[str]:
     if causes and causes.visible_share is not None and causes.visible_share < _VISIBLE and _attention_matters(cell):
         advice = "Use a backend that skips them" if cell.config.attention == AS_IS else "No backend here skips them"
         if causes.without_mask:
-            advice = f"{_try(causes.without_mask)}, which skip them"
+            advice = f"{_try(causes.without_mask)} to skip them"
         elif cell.config.data.batching == "packed":
             advice += ", so use shorter rows"
         hidden = min(0.99, 1 - causes.visible_share)
@@ -156,7 +156,7 @@ def _not_swapped(cell: Cell) -> Iterator[str]:
         share = f", about {part * profile.attention_share:.0%} of the step"
     yield (
         f"no backend gets {count} a forward pass{share}, at {_places(cell.not_swapped)}. "
-        "That part is the same in every row. Call scaled_dot_product_attention there, or pass need_weights=False"
+        "That part is the same in every row. It is swapped once it calls scaled_dot_product_attention"
     )
 
 
@@ -255,6 +255,8 @@ def _padding_waste(cell: Cell) -> Iterator[str]:
     real = sum(trial.tokens or 0 for trial in cell.trials) / sum(trial.slots or 0 for trial in cell.trials)
     if real < _REAL_TOKENS:
         remedy = "Use longer rows" if cell.config.data.batching == "packed" else "Pack the documents, or unpad them"
+        if cell.causes and cell.causes.own_cu_seqlens:
+            remedy = "The model takes it out for attention. That should happen once around all layers, and not in each"
         yield f"{1 - real:.0%} of a batch's places are padding. {remedy}"
 
 
@@ -262,9 +264,10 @@ def _layout_copy(cell: Cell) -> Iterator[str]:
     if cell.metrics and cell.copies:
         count, size = sum(copy.count for copy in cell.copies), sum(copy.bytes for copy in cell.copies)
         places = ", ".join(copy.where for copy in cell.copies)
+        advice = "" if cell.config.attention_name in BUILT_IN else ". Pass a view, if the kernel takes strides"
         yield (
             f"q, k or v is copied {counted(count, 'time')} a forward pass ({significant(size / 2**20)} MiB), "
-            f"at {places}. Pass a view, if the kernel takes strides"
+            f"at {places}{advice}"
         )
 
 

@@ -3,6 +3,7 @@
 from attnbench.numbers import significant
 from attnbench.results.ranking import standings_of
 from attnbench.results.record import Cell, Results
+from attnbench.results.statistics import TIE
 
 _FAR_BEHIND = 1.5
 _WORTH_NAMING = 0.15  # of the difference
@@ -14,6 +15,22 @@ def gaps_to_the_leaders(results: Results) -> dict[str, str]:
         for cell, _ in standing.others:
             if gap := _gap(cell, standing.best):
                 gaps[cell.id] = gap
+    return gaps
+
+
+def gaps_to_softmax(results: Results) -> dict[str, str]:
+    """For the fastest linear attention of a group, where even that loses to a baseline with softmax."""
+    cells, gaps = {cell.id: cell for cell in results.cells}, {}
+    for cell in (standing.best for standing in standings_of(results).values()):
+        if not ((versus := cell.vs_baseline) and cell.causes and cell.causes.linear):
+            continue
+        theirs = cells[versus.cell].causes if versus.cell in cells else None
+        is_behind = versus.verdict == "slower" or (versus.verdict is None and versus.ratio < 1 - TIE)
+        if is_behind and theirs and not theirs.linear:
+            gaps[cell.id] = (
+                f"softmax is {1 / versus.ratio:.2f}× as fast on rows this short. Linear attention gains only on longer "
+                "ones, where a token costs it no more and softmax ever more. A sweep of data.seq_len shows from where"
+            )
     return gaps
 
 

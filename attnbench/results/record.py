@@ -260,6 +260,8 @@ class Causes(Record):
     fused: list[str] = []  # other backends with fused kernels that can take the calls here
     without_mask: list[str] = []  # those of them that skip what the mask hides
     swapped_axes: tuple[int, int] | None = None  # the heads and tokens of a call that seems to mix them up
+    linear: bool = False
+    own_cu_seqlens: bool = False  # the model itself calls a varlen kernel
 
 
 class Finding(Record):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from attnbench.attention.backend import Backend, require_one_launch
 from attnbench.attention.flops import score_pairs
@@ -22,7 +23,7 @@ def causes_of(backend: Backend, calls: list[Call]) -> Causes:
         visible_share=_visible_share(masked) if masked else None,
         fused=[other.name for other in fused],
         without_mask=[other.name for other in fused if not any(_computes_hidden_pairs(other, x) for x in masked)],
-        swapped_axes=_swapped_axes(calls),
+        **_of_the_model(calls),
     )
 
 
@@ -31,10 +32,20 @@ def causes_of_own_calls(calls: list[Call]) -> Causes:
     masked = [call for call in calls if call.visible_share is not None]
     as_written = dict.fromkeys(cause for call in calls for cause in call.unfused_because)
     return Causes(
+        slow_paths=list(dict.fromkeys(path for call in calls for path in call.slow_as_written)),
         unfused_because=[*as_written, *_strided(calls)],
         visible_share=_visible_share(masked) if masked else None,
-        swapped_axes=_swapped_axes(calls),
+        **_of_the_model(calls),
     )
+
+
+def _of_the_model(calls: list[Call]) -> dict[str, Any]:
+    """The fields of `Causes` that no backend changes."""
+    return {
+        "swapped_axes": _swapped_axes(calls),
+        "linear": any("linear" in call.problem.features for call in calls),
+        "own_cu_seqlens": any(call.bounds == "cu_seqlens" for call in calls),
+    }
 
 
 def _swapped_axes(calls: list[Call]) -> tuple[int, int] | None:

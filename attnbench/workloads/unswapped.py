@@ -85,5 +85,6 @@ class UnswappedSearch(TorchDispatchMode):
 def _place() -> tuple[str, str]:
     stack = traceback.extract_stack()
     if any(frame.name == "multi_head_attention_forward" for frame in stack):
-        return calling_line(stack), "nn.MultiheadAttention with need_weights=True"
+        why = "its default need_weights=True forces the unfused formula: pass need_weights=False"
+        return calling_line(stack), f"nn.MultiheadAttention, where {why}"
     return calling_line(stack), "written out with matmuls and a softmax"

@@ -14,9 +14,9 @@ from attnbench.attention import Lengths, Pattern
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.problem import Call, Problem
 from attnbench.attention.registry import get_backend
-from attnbench.results.record import CodeEvent, Profile
+from attnbench.results.record import Causes, CodeEvent, Profile
 from attnbench.results.summary import summarise
-from attnbench.verify.causes import causes_of, size_limits_as_refusals
+from attnbench.verify.causes import causes_of, causes_of_own_calls, size_limits_as_refusals
 from tests.helpers import QUICK, ROOT, by_backend, tiny_run, workload_of
 from tests.results.made_up import timed
 
@@ -224,7 +224,7 @@ def test_a_recompile_limit_inside_a_library(tmp_path):
         (
             {"data": {"seq_len": 128, "batching": "packed", "lengths": [16]}},
             "mask_cost",
-            "hides 88% .* attention=nested",
+            "hides 88% .* attention=nested to skip",
         ),
         ({"op": {"heads": 1, "dropout": 0.1}}, "slow_path", "dropout rules out its fused kernel. Change that if"),
     ],
@@ -245,11 +245,40 @@ def test_what_a_models_own_calls_say(tmp_path):
         "five dimensions": ("fallback", "since q has 5 dimensions and not 4. Change"),
         "channels first": ("fallback", "since the last dimension of q, k or v is not contiguous. Change"),
         "mask": ("mask_cost", "a dense mask hides 99%"),
+        "expanded mask": ("slow_path", "turns the boolean mask into 1 × 2 × 512 × 512 floats"),
     }
     model, data = {"name": f"{ROOT}/tests/workloads/own_models.py:Awkward"}, {"batch_size": 1, "seq_len": 512}
     results = tiny_run(tmp_path, model=model, data=data, attention="as_is", sweep={"model.args.how": list(expected)})
     for cell, (kind, evidence) in zip(results.cells, expected.values(), strict=True):
         assert evidence in said(cell, kind)
+
+
+@pytest.mark.slow
+def test_flex_outside_the_compiler_and_a_sync_that_is_ours(tmp_path):
+    model, sweep = {"name": f"{ROOT}/tests/workloads/own_models.py:Awkward"}, {"attention": ["sdpa"]}
+    sweep |= {"model.args.how": ["flex", "varlen"], "add": [{"attention": "as_is", "model.args.how": "flex"}]}
+    swapped, varlen, as_is = tiny_run(tmp_path, model=model, sweep=sweep, **{"pass": "forward"}).cells
+    assert "flex_attention was called outside of torch.compile" in said(as_is, "fallback")
+    assert not said(swapped, "fallback")
+    assert re.match(r"1 host sync .*\(this backend gets cu_seqlens through the host\)", said(varlen, "host_sync"))
+
+
+def test_transformers_own_window_is_a_dense_mask(tmp_path):
+    args = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 256, "sliding_window": 8}
+    model = {"name": "hf", "id": "mistral", "args": args | {"num_attention_heads": 2, "num_key_value_heads": 2}}
+    workload = workload_of(tmp_path, model=model, data={"seq_len": 128})
+    assert causes_of_own_calls(workload.calls_as_written()).visible_share == pytest.approx((128 * 8 - 28) / 128**2)
+
+
+@pytest.mark.parametrize(("linear_speed", "words"), [(8, "softmax is 1.25× as fast on rows this short"), (12, "")])
+def test_linear_attention_on_short_rows(linear_speed, words):
+    config = {"model": "performer", "sweep": {"model.feature_map": ["softmax", "elu"]}}
+    config["baseline"] = {"model.feature_map": "softmax"}
+    results = timed(lambda cell: linear_speed if cell.model.feature_map == "elu" else 10, config)
+    for cell in results.cells:
+        cell.causes = Causes(linear=cell.config.model.feature_map == "elu")
+    summarise(results)
+    assert [said(cell, "gap").partition(". ")[0] for cell in results.cells] == ["", words]
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,20 @@ class Awkward(nn.Module):
             x = x.mT.contiguous().mT
         elif self.how == "mask":
             mask = torch.eye(x.shape[2], dtype=torch.bool)
+        elif self.how == "expanded mask":
+            x = x.expand(-1, 2, -1, -1)
+            mask = torch.ones(x.shape[2], dtype=torch.bool).expand(1, 2, x.shape[2], -1)
+        elif self.how == "flex":
+            from torch.nn.attention.flex_attention import flex_attention
+
+            return flex_attention(x, x, x).square().mean()
+        elif self.how == "varlen":
+            from flash_attn import flash_attn_varlen_func
+
+            x, bounds = x[0].transpose(0, 1), torch.tensor([0, 8, x.shape[2]], dtype=torch.int32)
+            for _ in range(3):
+                x = flash_attn_varlen_func(x, x, x, bounds, bounds, len(x), len(x))
+            return x.square().mean()
         return scaled_dot_product_attention(x, x, x, mask).square().mean()
 
 

@@ -1,6 +1,7 @@
 """A transformers model as a workload."""
 
 import inspect
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import nn
 from attnbench.attention.backend import Backend
 from attnbench.attention.check.oracle import Oracle
 from attnbench.attention.lengths import Lengths
+from attnbench.attention.problem import Call
 from attnbench.config.data import DEFAULT_SEQ_LEN, DataSettings
 from attnbench.config.workloads import HfSettings
 from attnbench.data.batch import Batch, Batches, Converted, Split
@@ -72,6 +74,13 @@ class HfWorkload(InterceptedWorkload):
     @property
     def may_run_unswapped(self) -> bool:
         return True
+
+    def calls_as_written(self) -> list[Call]:
+        """transformers hands SDPA and its eager attention every pattern but the causal one as a mask tensor."""
+        calls = super().calls_as_written()
+        if not set(self._default_attention.values()) <= {"sdpa", "eager"}:
+            return calls
+        return [replace(x, visible_share=x.visible_share or 1.0) if x.problem.needs_mask else x for x in calls]
 
     def notes(self) -> list[str]:
         if (
