@@ -1,7 +1,7 @@
 """Times the cells, one trial at a time.
 
 Starting a trial takes longer than timing it, so as many as fit in memory start together, as a wave. Each then sleeps
-at its gate until it has the device to itself. On a GPU it sleeps again afterwards, so that many can end together.
+at its gate until it has the device to itself.
 """
 
 import math
@@ -14,10 +14,9 @@ from dataclasses import dataclass
 from attnbench import host
 from attnbench.nvml import Gpus
 from attnbench.results.record import Cell, Footprint, Trial
-from attnbench.results.statistics import TIE
 from attnbench.runner.power import PowerWatch
 from attnbench.runner.state import RunState, may_be_crowding
-from attnbench.workers.child import Child, Team, close_together, first_with_news, room_in_memory
+from attnbench.workers.child import Child, Team, first_with_news, room_in_memory
 from attnbench.workers.messages import AtGate, Built, Failed, Profiled, Task, TrialJob
 
 _SHARE_OF_FREE_MEMORY = 0.92
@@ -27,8 +26,6 @@ class Rounds:
     def __init__(self, run: RunState, gpu: Gpus | None) -> None:
         self.run, self.gpu = run, gpu
         self._repeated: set[tuple[str, int]] = set()
-        self._finished: list[Child | Team] = []
-        self._foreign_load: int | None = None  # at the last look, in this wave
 
     def time(self, cells: list[Cell], rounds: int = 1) -> None:
         """Give each cell so many more trials, every round in a new order."""
@@ -47,17 +44,14 @@ class Rounds:
     def _time_wave(self, wave: list[Cell], room: float) -> Iterator[Cell]:
         """Yields a cell for each trial that it is still owed."""
         run, earlier = self.run, Counter[str]()
-        children: list[Child | Team] = []
-        self._finished, self._foreign_load = [], None
 
         def start(cell: Cell) -> Child | Team:
             child = run.start(self._job(cell, len(cell.trials) + earlier[cell.id]))
-            children.append(child)
+            stack.callback(child.close)
             earlier[cell.id] += 1
             return child
 
         with ExitStack() as stack:
-            stack.callback(close_together, children)
             for cell, (child, gate) in zip(wave, start_wave(wave, room, start), strict=True):
                 assert isinstance(child.job, TrialJob)
                 if not _is_alive(cell) or child.job.round != len(cell.trials):  # an earlier one is to be repeated
@@ -66,8 +60,7 @@ class Rounds:
                     continue
                 if isinstance(gate, AtGate):
                     cell.footprint = gate.footprint
-                    self._make_room(gate.footprint, room)
-                outcome = gate if isinstance(gate, Failed) else self._time_one(cell, child, child.job)
+                outcome = gate if isinstance(gate, Failed) else self._time_one(child, child.job)
                 if isinstance(outcome, Failed) and len(wave) > 1 and may_be_crowding(outcome):
                     cell.footprint = None  # so that it runs alone
                     yield cell
@@ -87,38 +80,21 @@ class Rounds:
             Task.TRIAL, run.workplace, cell.id, cell.sized_config, None, measure, number, number == 0, trace
         )
 
-    def _make_room(self, footprint: Footprint, room: float) -> None:
-        """End the finished trials, unless the card has plenty of memory for this one and the check that follows it."""
-        free = self.gpu and self.gpu.free_bytes()
-        if not free or free < 2 * footprint.working_bytes + room / 4:
-            close_together(self._finished)
-            self._finished = []
-
-    def _look_for_other_jobs(self) -> int:
-        self._foreign_load = self.gpu.foreign_load() if self.gpu else 0
-        return self._foreign_load
-
-    def _time_one(
-        self, cell: Cell, child: Child | Team, job: TrialJob
-    ) -> tuple[Trial, Profiled | Failed | None] | Failed:
+    def _time_one(self, child: Child | Team, job: TrialJob) -> tuple[Trial, Profiled | Failed | None] | Failed:
         gpu = self.gpu
-        load = 0 if self._foreign_load == 0 else self._look_for_other_jobs()
+        load = gpu.foreign_load() if gpu else 0
         with PowerWatch(gpu.all[: job.config.devices] if gpu else []) as power:
             child.release()
             trial = child.receive()
+        # Without a profile, all that is left is Lightning's copy of the model back to the host.
         profiled = child.receive() if job.profile and not isinstance(trial, Failed) else None
-        self._finished.append(child)
-        if isinstance(trial, Failed) or isinstance(profiled, Failed):
-            child.close()  # it may still be running
+        child.close()
         if isinstance(trial, Failed):
             return trial
         if isinstance(profiled, Failed) and trial.memory is None and job.config.memory_limit:
             return profiled  # on CPU it is the profile that holds a cell to that limit
-        # A look must wait until our own work has left NVML's average. Another job would have slowed this trial down.
-        quiet_speeds = [earlier.speed for earlier in cell.trials if not earlier.noise]
-        if not load and not (quiet_speeds and trial.speed >= (1 - TIE) * max(quiet_speeds)):
-            load = self._look_for_other_jobs()
-        if load:
+        # This also rests the card. Without that, its power cap slows some windows down by 5% and spares others.
+        if load := load or (gpu.foreign_load() if gpu else 0):
             trial.noise = f"another job kept the GPU {load}% busy"
         power.add_to(trial)
         return trial, profiled

@@ -61,7 +61,6 @@ def _steps(
     if job.profile:
         profiled, _ = yield from profile_steps(workload, attention, None if ranks.index else job.trace)
         connection.send(profiled)
-    connection.recv()  # it sleeps until it is killed, since Lightning's teardown would disturb the next trial
 
 
 def find_peak_flops(job: CellJob, connection: Connection) -> Peak:

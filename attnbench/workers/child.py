@@ -7,7 +7,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
@@ -73,7 +73,7 @@ class Child:
         with their_data, their_life, contextlib.suppress(ConnectionError):
             socket.send_fds(self.server.control, [b"j"], [their_data.fileno(), their_life.fileno()])
             self._data.send(Envelope(job, Path.cwd(), log))
-        self._running = self._killed = False
+        self._running = False
         self.deadline: float | None = None
 
     def __enter__(self) -> Self:
@@ -138,18 +138,12 @@ class Child:
             how += f", after printing: {said}" if said else ""
         return Failed("crashed", f"the process {how}", killed=code == -signal.SIGKILL)
 
-    def kill(self) -> None:
-        """With all that it started. This does not wait."""
-        if self._running and not self._killed:
-            self._killed = True
+    def close(self) -> int | None:
+        """Kill it and all that it started, wait until it is gone, and return its exit status."""
+        code = None
+        if self._running and not self._life.closed:
             with contextlib.suppress(OSError):
                 self._life.send(None)
-
-    def close(self) -> int | None:
-        """Kill it, wait until it is gone, and return its exit status."""
-        code = None
-        self.kill()
-        if self._running and not self._life.closed:
             with contextlib.suppress(EOFError, OSError):
                 code = self._life.recv() if self._life.poll(60) else None
         trim(self.log)
@@ -240,20 +234,9 @@ class Team:
         rank, failure = min(failures, key=lambda each: any(echo in each[1].reason for echo in _ECHOES))
         return replace(failure, reason=f"on rank {rank}, {failure.reason}")
 
-    def kill(self) -> None:
-        for member in self.members:
-            member.kill()
-
     def close(self) -> None:
-        close_together(self.members)
-
-
-def close_together(children: Sequence[Child | Team]) -> None:
-    """A process takes some tenths of a second to let go of a GPU."""
-    for child in children:
-        child.kill()
-    for child in children:
-        child.close()
+        for member in self.members:
+            member.close()
 
 
 _HOST_BYTES_OF_A_JOB = 3 << 30
@@ -283,4 +266,5 @@ def answers(jobs: Iterable[Job], start: Callable[[Job], Child | Team], width: in
             running.remove(child)
             yield child.job, answer
     finally:
-        close_together(running)
+        for child in running:
+            child.close()

@@ -42,11 +42,7 @@ class Child:
             self.events.append(("rest", *self.name))
             return AtGate(self.footprint)
         answered, self.state = self.state == "answered", "answered"
-        self.events.append(("answer", *self.name))
         return None if answered else self.outcome(self.job)
-
-    def kill(self):
-        self.events.append(("kill", *self.name))
 
     def close(self):
         if self.state != "closed":
@@ -78,7 +74,7 @@ def trial(job):
 def timed(events):
     """In order, having made sure that each had the device to itself."""
     for event, following in pairwise(events):
-        assert event[0] != "release" or following == ("answer", *event[1:])
+        assert event[0] != "release" or following == ("close", *event[1:])
     return [event[1:] for event in events if event[0] == "release"]
 
 
@@ -104,7 +100,7 @@ def test_first_steps_overlap_as_far_as_memory_allows(make_run, monkeypatch):
     monkeypatch.setattr(rounds, "first_with_news", lambda children: min(children, key=lambda c: c.state != "started"))
     rounds.Rounds(run, card(16.5)).time(run.results.cells, 2)
     held, overlaps = {}, []
-    for kind, name, number in (event for event in events if event[0] != "kill"):
+    for kind, name, number in events:
         held[name, number] = {"step": sizes[name].working_bytes, "close": 0}.get(kind, sizes[name].waiting_bytes)
         assert sum(held.values()) <= 16
         overlaps.append(sum(size > 1 for size in held.values()))
@@ -150,47 +146,6 @@ def test_a_disturbed_trial_is_repeated_before_the_cells_later_ones(make_run):
         assert [(each.round, each.noise) for each in cell.trials] == [(0, None), (1, None), (2, None)]
 
 
-@pytest.mark.parametrize(("free", "batches"), [(1000, [6]), (None, [1] * 6)], ids=["plenty", "unknown"])
-def test_finished_trials_end_together_while_the_card_has_room(make_run, free, batches):
-    run, events = make_run(["a", "b"], trial)
-    run.results.environment.device.memory_bytes = 100
-    gpu = SimpleNamespace(free_bytes=lambda: free, all=[], foreign_load=lambda: 0)
-    rounds.Rounds(run, gpu).time(run.results.cells, 3)
-    kinds = [kind for kind, *_ in events if kind in ("release", "close")]
-    assert [len(list(group)) for kind, group in groupby(kinds) if kind == "close"] == batches
-
-
-def test_finished_trials_end_before_they_crowd_the_next(make_run):
-    large = Footprint(working_bytes=20, waiting_bytes=1)
-    run, events = make_run(["a", "b"], trial, dict.fromkeys("ab", large))
-
-    def free_bytes():
-        return 100 - 20 * sum({"release": 1, "close": -1}.get(kind, 0) for kind, *_ in events)
-
-    rounds.Rounds(run, SimpleNamespace(free_bytes=free_bytes, all=[], foreign_load=lambda: 0)).time(
-        run.results.cells, 3
-    )
-    kinds = [kind for kind, *_ in events if kind in ("release", "close")]
-    assert [len(list(group)) for _, group in groupby(kinds)] == [2] * 6
-
-
-def test_a_job_that_comes_in_a_later_round_is_noticed_by_the_time_that_it_costs(make_run):
-    looks = []
-
-    def is_there():
-        return len(timed(events)) == 5
-
-    def foreign_load():
-        looks.append(len(timed(events)))
-        return 90 * is_there()
-
-    run, events = make_run(["a", "b"], lambda job: trial(job).model_copy(update={"seconds": 1 + is_there() / 20}))
-    gpu = SimpleNamespace(free_bytes=lambda: 1000, all=[], foreign_load=foreign_load)
-    rounds.Rounds(run, gpu).time(run.results.cells, 3)
-    assert {3, 4}.isdisjoint(looks)
-    assert [[each.seconds for each in cell.trials] for cell in run.results.cells] == [[1, 1, 1]] * 2
-
-
 def test_the_waiting_trials_of_a_failed_cell_are_not_timed(make_run):
     run, events = make_run(
         ["a", "b"], lambda job: Failed("wrong", "NaN") if job.config.attention == "a" else trial(job)
@@ -210,6 +165,5 @@ def test_a_library_that_tunes_itself_does_so_again_alone(make_run):
     run, events = make_run(["fla", "naive"], prepared)
     check = run.results.cells[0].check
     preparation.prepare_cells(run, run.results.cells)
-    ends = [event[:2] for event in events if event[0] in ("start", "close")]
-    assert ends[-3:] == [("close", "naive"), ("start", "fla"), ("close", "fla")]
+    assert [event[:2] for event in events[-3:]] == [("close", "naive"), ("start", "fla"), ("close", "fla")]
     assert tasks == [Task.PREPARE, Task.PREPARE, Task.TUNE_AGAIN]
