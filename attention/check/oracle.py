@@ -1,5 +1,6 @@
 """Attention by its definition, a slice of queries at a time. It shares no mask code with the backends."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from attnbench.attention.problem import Problem
 
 _SCORES_IN_A_SLICE = 1 << 25
 _PADDING = -1
+_ALL = slice(0, None)
 _FEATURES = frozenset(
     {"causal", "window", "padded", "packed", "bias", "mask", "neighborhood", "linear", "gqa", "cross", "padded_keys"}
     | {"softcap", "sinks", "alibi", "score_mod"}
@@ -58,11 +60,11 @@ class Visibility:
             windows = [window_of(index, *axis) for index in range(axis[0])]
             self.window_ends.append(torch.tensor([(window[0], window[-1]) for window in windows], device=device))
 
-    def __call__(self, rows: slice, queries: slice) -> Tensor:
+    def __call__(self, rows: slice, queries: slice, keys: slice = _ALL) -> Tensor:
         """[rows or 1, queries, keys]"""
         query = torch.arange(self.lengths.width, device=self.device)[queries, None]
-        key = torch.arange(self.lengths.keys, device=self.device)[None, :]
-        seen = torch.ones(len(query), self.lengths.keys, dtype=torch.bool, device=self.device)
+        key = torch.arange(self.lengths.keys, device=self.device)[None, keys]
+        seen = torch.ones(len(query), key.shape[1], dtype=torch.bool, device=self.device)
         if self.pattern.causal:
             seen &= key <= query
         if self.pattern.window:
@@ -73,13 +75,36 @@ class Visibility:
                 here, there, ends = query % size, key % size, self.window_ends[axis]
                 seen &= (ends[here, 0] <= there) & (there <= ends[here, 1]) & (there % dilation == here % dilation)
                 query, key = query // size, key // size
-        ruled = self.pattern.sees(self.places[rows, queries, None], self.places[rows, None, :])
+        ruled = self.pattern.sees(self.places[rows, queries, None], self.places[rows, None, keys])
         seen = seen[None] if ruled is None else seen & ruled
         if self.lengths.key_lengths:
-            return seen & self.real_keys[rows, None, :]
+            return seen & self.real_keys[rows, None, keys]
         if self.lengths.batching == "fixed":
             return seen
-        return seen & (self.documents[rows, queries, None] == self.documents[rows, None, :])
+        return seen & (self.documents[rows, queries, None] == self.documents[rows, None, keys])
+
+    def blocks(self, rows: slice, pairs: int) -> list[tuple[slice, slice]]:
+        """Cut the queries into slices, each with the keys from the first that it sees to the last.
+
+        A block holds at most so many pairs. Visiting all keys would take minutes for a long row of short documents.
+        """
+        width, keys = self.lengths.width, self.lengths.keys
+        if (step := max(1, pairs // keys)) >= width:
+            return [(_ALL, _ALL)]
+        starts = range(0, width, step)
+        seen = (self(rows, slice(start, start + step)).flatten(0, 1).any(0).byte() for start in starts)
+        ends = torch.stack([torch.stack([x.argmax(), keys - x.flip(0).argmax()]) for x in seen]).tolist()
+        blocks: list[tuple[slice, slice]] = []
+        for start, (first, stop) in zip(starts, ends, strict=True):
+            block = slice(start, start + step), slice(first, stop)
+            if blocks:
+                queries, before = blocks[-1]
+                joined = slice(queries.start, start + step), slice(min(first, before.start), max(stop, before.stop))
+                if math.prod(each.stop - each.start for each in joined) <= pairs:
+                    block = joined
+                    blocks.pop()
+            blocks.append(block)
+        return blocks
 
 
 @dataclass(frozen=True)
@@ -123,20 +148,21 @@ class Oracle(Backend):
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         batch, width, heads, _ = q.shape
         dtype = self.dtype or q.dtype
-        query_step = max(1, _SCORES_IN_A_SLICE // (heads * k.shape[1]))
-        row_step = max(1, query_step // width)
+        pairs = _SCORES_IN_A_SLICE // heads
+        row_step = max(1, pairs // (width * k.shape[1]))
         # Slices add up their gradients in a wide type, as one large matmul would.
         wide = torch.promote_types(dtype, torch.float32)
         k, v = k.to(wide), v.to(wide)
         bias = None if plan.bias is None else plan.bias.to(wide)
         outputs = []
         by_rows = zip(range(0, batch, row_step), *(x.split(row_step) for x in (q, k, v)), strict=True)
-        for row, row_queries, keys, values in by_rows:
+        for row, row_q, row_k, row_v in by_rows:
             rows = slice(row, row + row_step)
             parts = []
-            for number, part in enumerate(row_queries.split(query_step, dim=1)):
-                queries = slice(number * query_step, (number + 1) * query_step)
-                arguments = (part, keys, values, bias, plan, rows, queries, dtype)
+            blocks = plan.state.blocks(rows, pairs)
+            split = row_q.split([len(range(width)[queries]) for queries, _ in blocks], dim=1)
+            for part, (queries, keys) in zip(split, blocks, strict=True):
+                arguments = (part, row_k[:, keys], row_v[:, keys], bias, plan, rows, queries, keys, dtype)
                 parts.append(checkpoint(self._attend, *arguments, use_reentrant=False, preserve_rng_state=False))
             outputs.append(torch.cat(parts, dim=1))
         return torch.cat(outputs).to(q.dtype)
@@ -150,6 +176,7 @@ class Oracle(Backend):
         plan: Plan,
         rows: slice,
         queries: slice,
+        keys: slice,
         dtype: torch.dtype,
     ) -> Tensor:
         if plan.pattern.score == "linear" and dtype == torch.float16:
@@ -157,9 +184,9 @@ class Oracle(Backend):
         kv_head = torch.arange(q.shape[2], device=q.device) // (q.shape[2] // k.shape[2])
         if q.shape[2] != k.shape[2]:
             k, v = k[:, :, kv_head], v[:, :, kv_head]
-        seen = plan.state(rows, queries)[:, None]
+        seen = plan.state(rows, queries, keys)[:, None]
         if plan.mask is not None:
-            seen = seen & _part(plan.mask, rows, queries)
+            seen = seen & _part(plan.mask, rows, queries, keys)
         with torch.autocast(q.device.type, enabled=False):
             scores = torch.einsum("bqhd,bkhd->bhqk", q.to(dtype), k.to(dtype))
             if plan.pattern.score == "linear":
@@ -167,7 +194,7 @@ class Oracle(Backend):
                 normaliser = (weights.detach() if self.hold_normaliser else weights).sum(-1)
                 return torch.einsum("bhqk,bkhd->bqhd", weights, v.to(dtype)).div(normaliser.mT[..., None])
             scores = scores * plan.scale
-            starts = (self.first_row + rows.start, 0, queries.start, 0)
+            starts = (self.first_row + rows.start, 0, queries.start, keys.start)
             indices = [start + torch.arange(n, device=q.device) for start, n in zip(starts, scores.shape, strict=True)]
             if plan.softcap:
                 scores = plan.softcap * torch.tanh(scores / plan.softcap)
@@ -175,7 +202,7 @@ class Oracle(Backend):
                 distance = (indices[2][:, None] - indices[3]).abs()
                 scores = scores - (plan.alibi_slopes.double()[:, None, None] * distance).to(dtype)
             if bias is not None:
-                scores = scores + _bias(bias, plan, rows, queries).to(dtype)
+                scores = scores + _bias(bias, plan, rows, queries, keys).to(dtype)
             if plan.score_mod is not None:
                 scores = evaluated(plan.score_mod, indices, scores).to(dtype)
             if bias is not None or plan.score_mod is not None:
@@ -193,22 +220,23 @@ class Oracle(Backend):
             if self.hold_normaliser:
                 weights = weights.detach() * (scores - scores.detach()).masked_fill(~seen, 0).exp()
             if self.kept:
-                gains = self.kept.gains[rows, :, queries].to(weights.dtype)
-                weights = weights * torch.ones_like(weights).index_copy_(3, self.kept.keys, gains)
+                inside = (self.kept.keys >= keys.start) & (self.kept.keys < keys.start + k.shape[1])
+                gains = self.kept.gains[rows, :, queries][..., inside].to(weights.dtype)
+                weights = weights * torch.ones_like(weights).index_copy_(3, self.kept.keys[inside] - keys.start, gains)
             return torch.einsum("bhqk,bkhd->bqhd", weights, v.to(dtype))
 
 
-def _bias(bias: Tensor, plan: Plan, rows: slice, queries: slice) -> Tensor:
+def _bias(bias: Tensor, plan: Plan, rows: slice, queries: slice, keys: slice) -> Tensor:
     buckets = plan.pattern.bias
     if not isinstance(buckets, Buckets):
-        return _part(bias, rows, queries)
+        return _part(bias, rows, queries, keys)
     reach = buckets.max_distance
     rule = torch.tensor([buckets.of(distance) for distance in range(-reach, reach + 1)], device=bias.device)
     position = torch.arange(plan.width, device=bias.device)
-    distance = position[None, :] - position[queries, None]
+    distance = position[None, keys] - position[queries, None]
     return embedding(rule[distance.clamp(-reach, reach) + reach], bias).permute(2, 0, 1)
 
 
-def _part(x: Tensor, rows: slice, queries: slice) -> Tensor:
+def _part(x: Tensor, rows: slice, queries: slice, keys: slice) -> Tensor:
     """A slice of something that broadcasts to [batch, heads, queries, keys]."""
-    return x[rows if x.shape[0] > 1 else slice(None), :, queries if x.shape[2] > 1 else slice(None)]
+    return x[tuple(part if size > 1 else _ALL for part, size in zip((rows, _ALL, queries, keys), x.shape, strict=True))]

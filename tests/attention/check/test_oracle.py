@@ -5,6 +5,9 @@ import torch
 
 from attnbench.attention import Buckets, Lengths, Neighborhood, Pattern
 from attnbench.attention.check import oracle
+from attnbench.attention.check.case import Case
+from attnbench.attention.check.examples import EXAMPLES, example
+from attnbench.attention.check.oracle import Kept, Oracle
 from attnbench.attention.problem import Problem
 
 NEIGHBORHOODS = [
@@ -78,14 +81,17 @@ def test_buckets_are_t5s(buckets):
     assert [buckets.of(distance) for distance in range(-600, 601)] == theirs.tolist()
 
 
-def test_slices_change_nothing(monkeypatch):
-    inputs = [torch.randn(3, 50, heads, 8, dtype=torch.float64, requires_grad=True) for heads in (4, 2, 2)]
-    inputs.append(torch.randn(32, 4, dtype=torch.float64, requires_grad=True))
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_small_blocks_give_what_one_block_does(name, monkeypatch):
+    case = Case(Oracle(), *example(name, torch.float64, torch.device("cpu"))).without_dropout()
+    inputs, lengths = case.random_inputs(), case.lengths
+    kept = Kept(torch.tensor([0, 60, 140]), torch.rand(len(lengths.rows), 4, lengths.width, 3))
+    whole = case.oracle(inputs, slice(None), kept=kept)
+    monkeypatch.setattr(oracle, "_SCORES_IN_A_SLICE", 4 * 23 * lengths.keys)
+    torch.testing.assert_close(case.oracle(inputs, slice(None), kept=kept), whole)
 
-    def results():
-        output = attend(Pattern(causal=True, window=20, bias=Buckets()), *inputs)
-        return output, *torch.autograd.grad(output.square().sum(), inputs)
 
-    whole = results()
-    monkeypatch.setattr(oracle, "_SCORES_IN_A_SLICE", 4 * 50 * 7)
-    torch.testing.assert_close(results(), whole)
+def test_a_long_row_of_short_documents_costs_few_blocks():
+    visibility = oracle.Visibility(Pattern(causal=True), Lengths.packed([[64] * 128], 8192), torch.device("cpu"))
+    blocks = visibility.blocks(slice(0, 1), 512 * 512)
+    assert blocks == [(slice(start, start + 512),) * 2 for start in range(0, 8192, 512)]
