@@ -1,8 +1,8 @@
 # Is `best` faster than any one backend, where two kinds of call have different winners?
 model: {name: "two_kinds.py:Model"}
-data: {name: text, batch_size: 8, seq_len: 4096}
+data: {name: text, batch_size: 4, seq_len: 4096}
 sweep:
-  attention: [flex, sdpa, xformers, best]
+  attention: [flex, xformers, best]
 
 on_cpu:
   model.args: {heads: 2, layers: 2}

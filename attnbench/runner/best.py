@@ -1,5 +1,6 @@
 """Chooses the mix that `best` stands for: each kind of call gets the backend that is fastest for it."""
 
+import json
 from collections import defaultdict
 from pathlib import Path
 
@@ -62,8 +63,11 @@ def _at_once(run: RunState, rivals: list[Cell]) -> int:
 def _time(run: RunState, cell: Cell, recording: Path | None, names: list[str], width: int, times: Times) -> None:
     """One that runs out of memory in company is tried again alone, since it could be the winner."""
     config = cell.config.smallest.model_copy(update={"devices": 1, "strategy": "ddp"})
+    fastest = run.folder.cache / f"{cell.id}-fastest.json"
+    fastest.parent.mkdir(parents=True, exist_ok=True)
+    fastest.write_text(json.dumps({kind: min(found.values()) for kind, found in times.items() if found}))
     jobs = [
-        CandidateJob(Task.TIME_KINDS, run.workplace, f"{cell.id}-{name}", config, name, recording, width > 1)
+        CandidateJob(Task.TIME_KINDS, run.workplace, f"{cell.id}-{name}", config, name, recording, width > 1, fastest)
         for name in names
     ]
     crowded = []

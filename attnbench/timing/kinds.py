@@ -1,5 +1,6 @@
 """For `best`: how long one backend takes for each kind of a workload's calls, if it computes them rightly."""
 
+import json
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -21,7 +22,7 @@ from attnbench.workloads.build import set_up
 
 
 def time_kinds(job: CandidateJob, connection: Connection) -> dict[str, float | None]:
-    """Give each kind its milliseconds in a step, or None."""
+    """Give each kind its milliseconds in a step, or None. Only a time that could win has passed the check."""
     candidate = get_backend(job.candidate)
     candidate.load()
     if torch.device(job.workplace.device).type not in candidate.limits.supports:
@@ -45,11 +46,16 @@ def time_kinds(job: CandidateJob, connection: Connection) -> dict[str, float | N
     found: dict[str, float | None] = dict.fromkeys(kinds)
     assert job.workplace.cache
     with FileLock(job.workplace.cache / "tuning.lock"):  # candidates compile side by side, and are timed in turn
+        fastest = json.loads(job.fastest.read_text())
         for kind, timer in timers.items():
             with suppress(WrongError):
                 if times := timer.measure():
-                    CallCheck(workload, CompileSettings()).check(kinds[kind])
-                    found[kind] = times["attention_by_kind_ms"][kind]
+                    ms = times["attention_by_kind_ms"][kind]
+                    if ms <= fastest.get(kind, ms):  # or else it will not be chosen, and checking takes seconds
+                        CallCheck(workload, CompileSettings()).check(kinds[kind])
+                        fastest[kind] = ms
+                    found[kind] = ms
+        job.fastest.write_text(json.dumps(fastest))
         if workload.device.type == "cuda":
             torch.cuda.empty_cache()
     if job.in_company and any(timer.out_of_memory for timer in timers.values()):

@@ -79,6 +79,7 @@ class CandidateJob(CellJob):
     candidate: str  # a backend that `best` might choose
     recording: Path | None
     in_company: bool
+    fastest: Path  # a file of the candidates', with each kind's least time that has passed the check
 
 
 @dataclass(frozen=True)

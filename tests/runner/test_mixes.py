@@ -67,7 +67,7 @@ def test_best_gives_each_kind_its_fastest_right_backend(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("fused_ms", "chosen"), [(1.0, "large"), (None, "naive")])
-def test_best_on_a_gpu_tries_the_crowded_alone_and_the_unfused_last(monkeypatch, fused_ms, chosen):
+def test_best_on_a_gpu_tries_the_crowded_alone_and_the_unfused_last(monkeypatch, tmp_path, fused_ms, chosen):
     asked = []
 
     def answer(job):
@@ -79,6 +79,7 @@ def test_best_on_a_gpu_tries_the_crowded_alone_and_the_unfused_last(monkeypatch,
     monkeypatch.setattr(best, "answers", lambda jobs, start, width: [(job, answer(job)) for job in jobs])
     results, workplace = planned({"attention": "best"}), Workplace("cuda:0", backends=("naive", "large", "small"))
     run = SimpleNamespace(results=results, workplace=workplace, capacity=8, stage=print, save=print)
+    run.folder = SimpleNamespace(cache=tmp_path)
     best.choose_mixes(run, results.cells)
     assert results.cells[0].mix["causal"] == chosen
     assert ("naive" in asked) == (chosen == "naive")
