@@ -4,6 +4,7 @@ model:
   id: gpt_oss
   args: {num_hidden_layers: 4, num_local_experts: 7, vocab_size: 32000}
 data: {name: text, batch_size: 1, seq_len: 8192}
+# Autocast leaves the experts in fp32, where they take most of the step. precision=bf16-true avoids that.
 # As it is, this model holds all its scores, in each layer.
 train: {checkpointing: true}
 sweep:

@@ -93,7 +93,9 @@ class Flex(Backend):
     def slow_paths(self, problem: Problem) -> list[str]:
         exact = not problem.half and torch.get_float32_matmul_precision() == "highest"
         dtype = ["in fp32 its kernel uses no tensor cores, which it does in bf16 or with TF32"] if exact else []
-        return dtype + padded_heads(problem, [1 << power for power in range(10)])
+        # With its default tiles the kernel needs 257 KiB, and Hopper has 227.
+        tiles = ["heads over 256 fit into shared memory only with small tiles"] if problem.qk_dim > 256 else []
+        return dtype + tiles + padded_heads(problem, [1 << power for power in range(10)])
 
     def order(self, problem: Problem, lengths: Lengths) -> Order:
         neighborhood = problem.pattern.neighborhood

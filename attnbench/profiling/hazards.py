@@ -44,7 +44,9 @@ def _syncs_of_one_step() -> Generator[None, None, Counter[tuple[str, str]]]:
 
     def show(message: Warning | str, *_: Any) -> None:
         if "called a synchronizing CUDA operation" in str(message):
-            found[calling_line(), _for_the_backend() or "a copy that blocks"] += 1
+            in_backward = any(frame.f_code is Tensor.backward.__code__ for frame, _ in traceback.walk_stack(None))
+            reason = "a copy that blocks" + (", in the backward pass" if in_backward else "")
+            found[calling_line(), _for_the_backend() or reason] += 1
 
     def synchronize(device: Any = None) -> None:
         found[calling_line(), "torch.cuda.synchronize"] += 1

@@ -108,10 +108,11 @@ class LabelledFinding:
 
 
 def findings(results: Results) -> list[LabelledFinding]:
-    """The weightiest kind first, and in it the fastest cell."""
+    """The weightiest kind first, and in it the fastest cell. A slow path matters most where it costs most."""
     name = CellNames(results.cells)
     ranked = sorted(results.cells, key=lambda cell: -cell.vs_baseline.ratio if cell.vs_baseline else 0)
-    found = [LabelledFinding(name(cell), finding) for cell in ranked for finding in cell.findings]
+    found = [LabelledFinding(name(cell), x) for cell in ranked for x in cell.findings if x.kind != "slow_path"]
+    found += [LabelledFinding(name(cell), x) for cell in ranked[::-1] for x in cell.findings if x.kind == "slow_path"]
     return sorted(found, key=lambda each: KINDS_BY_WEIGHT.index(each.finding.kind))
 
 

@@ -210,9 +210,15 @@ def _data_share(cell: Cell) -> float:
     return sum(trial.data_seconds for trial in cell.trials) / sum(trial.seconds for trial in cell.trials)
 
 
+def _waits_for_the_loader(cell: Cell) -> bool:
+    """A loader may take long and still hide behind a busy GPU, or be the lesser part of an idle one's wait."""
+    share, busy = _data_share(cell), _gpu_busy(cell)
+    return share > _DATA and (busy is None or (_gpu_waits(cell) and share > (1 - busy) / 2))
+
+
 def _input_bound(cell: Cell) -> Iterator[str]:
-    # A loader may take long and still hide behind a busy GPU.
-    if cell.metrics and (share := _data_share(cell)) > _DATA and (_gpu_busy(cell) is None or _gpu_waits(cell)):
+    if cell.metrics and _waits_for_the_loader(cell):
+        share = _data_share(cell)
         ms = share * cell.metrics.step_ms
         yield (
             f"the loader takes {significant(ms)} ms, {share:.0%} of the step. "
@@ -221,7 +227,7 @@ def _input_bound(cell: Cell) -> Iterator[str]:
 
 
 def _launch_bound(cell: Cell) -> Iterator[str]:
-    if _gpu_waits(cell) and cell.profile and _data_share(cell) <= _DATA and _planning_share(cell) <= _PLANNING:
+    if _gpu_waits(cell) and cell.profile and not _waits_for_the_loader(cell) and _planning_share(cell) <= _PLANNING:
         graphs = 'torch.compile(mode="reduce-overhead")' if cell.config.script else "compile: reduce-overhead"
         has_graphs = cell.config.compile.cuda_graphs or (cell.compile and cell.compile.cuda_graphs)
         remedy = "Use a larger batch" + ("" if has_graphs else f", or {graphs}")

@@ -17,11 +17,13 @@ _FAILED_LAUNCH = ("invalid configuration", "invalid argument", "65535", "mha_gra
 def causes_of(backend: Backend, calls: list[Call]) -> Causes:
     fused = [other for other in known_backends() if other.name != backend.name and _is_fused_for(other, calls)]
     masked = [call for call in calls if _computes_hidden_pairs(backend, call)]
+    slow_paths = list(dict.fromkeys(path for call in calls for path in backend.slow_paths(call.problem)))
+    slow_kernels = set(backend.kernels or ()) if slow_paths else set()
     return Causes(
-        slow_paths=list(dict.fromkeys(path for call in calls for path in backend.slow_paths(call.problem))),
+        slow_paths=slow_paths,
         unfused_because=_strided(calls),
         visible_share=_visible_share(masked) if masked else None,
-        fused=[other.name for other in fused],
+        fused=[other.name for other in fused if slow_kernels.isdisjoint(other.kernels or ())],
         without_mask=[other.name for other in fused if not any(_computes_hidden_pairs(other, x) for x in masked)],
         **_of_the_model(calls),
     )

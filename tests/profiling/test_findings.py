@@ -11,9 +11,10 @@ import pytest
 import torch
 
 from attnbench.attention import Lengths, Pattern
-from attnbench.attention.backend import UnavailableError
+from attnbench.attention.backend import Limits, UnavailableError
 from attnbench.attention.problem import Call, Problem
-from attnbench.attention.registry import get_backend
+from attnbench.attention.registry import get_backend, known_backends
+from attnbench.report.explanations import chief_findings
 from attnbench.results.record import Causes, CodeEvent, Profile
 from attnbench.results.summary import summarise
 from attnbench.verify.causes import causes_of, causes_of_own_calls, size_limits_as_refusals
@@ -128,6 +129,39 @@ def test_recompiles_and_the_return_to_eager(tmp_path):
     assert said(twice, "recompile").startswith(f"1 recompile, at {line('recompiles')} (name == 'even')")
     assert not said(clean, "recompile") + said(clean, "fallback") + said(twice, "fallback")
     assert "runs the rest in eager mode" in said(endless, "fallback")
+
+
+@pytest.mark.parametrize(("kernel_ms", "kind"), [(7.0, "input_bound"), (4.5, "launch_bound")])
+def test_the_loader_is_blamed_only_for_most_of_a_gpus_wait(kernel_ms, kind):
+    (cell,) = (results := timed({"cell": 100})).cells
+    cell.profile = Profile(phases_ms={"forward": kernel_ms}, launch_ms=8.0, launches=200)
+    for trial in cell.trials:
+        trial.data_seconds = 0.21 * trial.seconds
+    summarise(results)
+    assert [finding.kind for finding in cell.findings] == [kind]
+
+
+def test_the_terminal_names_the_slow_path_of_the_slowest_row():
+    results = timed({"quick": 200, "slow": 8})
+    for cell in results.cells:
+        cell.causes = Causes(slow_paths=[f"{cell.config.attention}'s cause"])
+    summarise(results)
+    assert "slow's cause" in chief_findings(results)[0]
+
+
+@pytest.mark.parametrize(("name", "dtype", "size"), [("sdpa", torch.bfloat16, 512), ("xformers", torch.float32, 64)])
+def test_a_slow_path_is_not_answered_with_the_same_kernel_or_one_that_does_not_fit(name, dtype, size, monkeypatch):
+    monkeypatch.setattr(Limits, "refuse_here", lambda *_: [])
+    for kind in {type(backend) for backend in known_backends()}:
+        monkeypatch.setattr(kind, "refuse", lambda *_: [])
+
+    def causes(dtype, size):
+        problem = Problem(Pattern(causal=True), 2, 2, size, size, dtype, torch.device("cuda", 0))
+        return causes_of(get_backend(name), [Call(problem, Lengths.fixed(1, 64))])
+
+    assert causes(dtype, size).slow_paths
+    assert {"flex", "sdpa_efficient"}.isdisjoint(causes(dtype, size).fused)
+    assert {"flex", "sdpa_efficient"} <= set(causes(torch.bfloat16, 64).fused)
 
 
 def test_what_needs_a_gpu_to_plant():
