@@ -354,6 +354,10 @@ class Backend(ABC):
         """Whether it would make a mask tensor of this pattern, and so gains nothing if a tensor is recognised."""
         return False
 
+    def wants_pattern(self, problem: Problem) -> bool:
+        """Whether it should get this problem in place of a mask tensor that says the same."""
+        return not self.builds_dense_mask(problem)
+
     def slow_paths(self, problem: Problem) -> list[str]:
         """Say which of the problem's dtype and head sizes its kernel is slow at, and what would be faster."""
         return []

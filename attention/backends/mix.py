@@ -69,6 +69,10 @@ class Mix(Backend):
     def builds_dense_mask(self, problem: Problem) -> bool:
         return self._member_for(problem).builds_dense_mask(problem)
 
+    def wants_pattern(self, problem: Problem) -> bool:
+        # With the tensor it would be a call of another kind, and miss its key.
+        return self.key_for(problem) != DEFAULT or super().wants_pattern(problem)
+
     def slow_paths(self, problem: Problem) -> list[str]:
         return self._member_for(problem).slow_paths(problem)
 

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.bypass import unredirected
+from attnbench.attention.catalog import AS_IS
 from attnbench.attention.intercept.dispatch import stand_in
 from attnbench.attention.intercept.router import Router
 from attnbench.attention.intercept.tensor_masks import attend_with_tensor
@@ -91,7 +92,11 @@ def _route(
             mask = tensor_of_block_mask(block_mask, shape, q.device)
         else:
             mask = _shared_tensor(block_mask, shape, q)
-    return attend_with_tensor(router, q, k, v, mask, pattern, score_mod=score_mod).transpose(1, 2)
+    before = len(router.recorded or ())
+    output = attend_with_tensor(router, q, k, v, mask, pattern, score_mod=score_mod)
+    if router.recorded is not None and router.backend.name == AS_IS:  # which never sees that tensor
+        router.recorded[before:] = [replace(call, visible_share=None) for call in router.recorded[before:]]
+    return output.transpose(1, 2)
 
 
 @torch.compiler.disable(reason="a block mask is read on the host, to give this backend the pattern in it")  # type: ignore[untyped-decorator]

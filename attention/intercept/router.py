@@ -178,7 +178,7 @@ class Router:
         if problem not in self._accepts:
             try:
                 self.backend.require(problem)
-                self._accepts[problem] = not self.backend.builds_dense_mask(problem)
+                self._accepts[problem] = self.backend.wants_pattern(problem)
             except UnavailableError:
                 self._accepts[problem] = False
         return self._accepts[problem]

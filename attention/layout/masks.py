@@ -145,7 +145,7 @@ def evaluated(mod: Callable[..., Tensor], indices: Sequence[Tensor], scores: Ten
 
 def mask_in_strips(mask_mod: MaskMod, shape: Shape, device: torch.device, multiple: int = 1) -> Iterator[Tensor]:
     """Its values for some queries at a time, with one row or head where it does not depend on them."""
-    rows, heads, queries, keys = (torch.arange(size, dtype=torch.int32, device=device) for size in shape)
+    rows, heads, queries, keys = (torch.arange(size, device=device) for size in shape)
     probe = evaluated(mask_mod, (rows, heads, queries[:2], keys[:2]))
     rows, heads = (x if stride else x[:1] for x, stride in zip((rows, heads), probe.stride(), strict=False))
     step = max(1, _PAIRS_IN_A_STRIP // (len(rows) * len(heads) * len(keys) * multiple)) * multiple

@@ -44,8 +44,7 @@ def _choose(run: RunState, cell: Cell, recording: Path | None) -> None:
         run.fail(cell, Failed("unsupported", f"no backend here computes {kinds or 'its calls'} rightly"))
         return
     fastest = {kind: min(found, key=found.__getitem__) for kind, found in times.items()}
-    # A call takes the first key whose features it has, so the longest come first. A backend that is handed a mask
-    # tensor in place of the pattern in it meets a call of another kind, which the default then takes.
+    # A call takes the first key whose features it has, so the longest come first.
     by_length = sorted(fastest, key=lambda kind: -kind.count("+"))
     cell.mix = {DEFAULT: fastest.get(DEFAULT, "sdpa")} | {kind: fastest[kind] for kind in by_length}
     chosen = (f"{name} for {kind} ({significant(times[kind][name])} ms)" for kind, name in fastest.items())

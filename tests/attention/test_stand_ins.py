@@ -9,6 +9,7 @@ from attnbench.attention.intercept import flex_calls, sdpa_calls
 from attnbench.attention.intercept.dispatch import redirect_to
 from attnbench.attention.intercept.router import Router
 from attnbench.attention.registry import get_backend
+from attnbench.workloads.base import AsIs
 
 Q, K, V = torch.randn(3, 2, 8, 4, 16).transpose(2, 3)
 LEFT_PADDED = torch.ones(8, 8, dtype=torch.bool).tril() & (torch.arange(8) >= 3)
@@ -42,11 +43,39 @@ def test_an_sdpa_call(name, backend):
     torch.testing.assert_close(ours, theirs, **rounding)
 
 
-def test_a_block_mask_of_many_blocks_reaches_a_backend_that_takes_none():
-    q, k, v = torch.randn(3, 1, 2, 600, 16)
-    mask = create_block_mask(lambda b, h, q_idx, kv_idx: q_idx >= kv_idx, None, None, 600, 600, "cpu")
+def hashed(b, h, q_idx, kv_idx):
+    return (q_idx * 1103515245 + kv_idx * 12345) % 7 < 3
+
+
+def near(b, h, q_idx, kv_idx):
+    return (q_idx >= kv_idx) & (q_idx - kv_idx < 70)
+
+
+@pytest.mark.parametrize("mask_mod", [near, hashed])
+def test_a_block_mask_of_many_blocks_reaches_a_backend_that_takes_none(mask_mod):
+    (q, k, v), place = torch.randn(3, 1, 2, 600, 16), torch.arange(600)
+    mask = create_block_mask(mask_mod, None, None, 600, 600, "cpu")
     output = flex_calls._route(Router(get_backend("naive")), q, k, v, block_mask=mask)
-    torch.testing.assert_close(output, torch_sdpa(q, k, v, is_causal=True))
+    torch.testing.assert_close(output, torch_sdpa(q, k, v, mask_mod(0, 0, place[:, None], place)))
+
+
+def test_a_window_that_comes_as_a_mask_finds_its_key_in_a_mix():
+    (q, k, v), place = torch.randn(3, 1, 2, 300, 16), torch.arange(300)
+    router = Router(get_backend({"default": "sdpa", "window": "naive"}))  # only naive takes a score_mod
+    mask = create_block_mask(near, None, None, 300, 300, "cpu")
+    output = flex_calls._route(router, q, k, v, lambda score, *_: 2 * score, mask)
+    torch.testing.assert_close(output, torch_sdpa(2 * q, k, v, near(0, 0, place[:, None], place)))
+
+
+def test_a_block_mask_is_dense_only_for_a_backend_that_gets_it_as_a_tensor():
+    def share(backend):
+        router = Router(backend)
+        with router.recording() as calls:
+            flex_calls._route(router, Q, K, V, block_mask=create_block_mask(hashed, None, None, 8, 8, "cpu"))
+        return calls[0].visible_share
+
+    assert share(AsIs()) is None
+    assert 0 < share(get_backend("naive")) < 1
 
 
 @pytest.mark.parametrize("change", ["nothing", "a buffer is filled anew", "a buffer is replaced", "a number"])
