@@ -21,6 +21,7 @@ from attnbench.errors import InputError
 from attnbench.script.steps import wrap
 from attnbench.source_lines import calling_line
 from attnbench.user_code import run_file
+from attnbench.verify.calls import idle_keys_of
 from attnbench.verify.script import apart_from_the_script
 
 _CHECKED_ROWS = 2  # the script's activations are in memory meanwhile
@@ -110,3 +111,6 @@ class Execution:
                 "the script trains as it is written. `attnbench run` on it says why.",
                 file=sys.stderr,
             )
+            return
+        for note in idle_keys_of(self.router.backend, self.router.calls_planned()):
+            print(f"attnbench exec: {note}", file=sys.stderr)

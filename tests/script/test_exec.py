@@ -30,6 +30,13 @@ def test_the_losses_and_the_random_state_are_those_of_the_script_edited_by_hand(
 
 
 @pytest.mark.slow
+def test_a_key_of_a_mix_that_no_call_has_is_named():
+    done = ran(*EXEC, "{default: sdpa, window: naive, causal: sdpa_math}", "--", *PLAIN, "--steps=2")
+    assert (done.returncode, done.stderr.count("no call goes to")) == (0, 1)
+    assert "no call goes to `window`" in done.stderr
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "flags", "message"),
     [
