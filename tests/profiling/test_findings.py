@@ -122,6 +122,7 @@ def test_a_graph_break_and_its_error_under_fullgraph(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_recompiles_and_the_return_to_eager(tmp_path):
     config = {"model": f"{CAUSES}:Model", "data": f"{CAUSES}:batches", "compile": "aot_eager"}
     names = [["even"], ["even", "odd"], list("abcdefghij")]

@@ -113,6 +113,7 @@ def test_the_check_meets_the_compiled_code(tmp_path):
     assert (eager.status, compiled.status) == ("ok", "wrong")
 
 
+@pytest.mark.extended
 def test_inductor_does_not_turn_naive_into_sdpa(tmp_path):
     model = {"name": "gpt2", "preset": "tiny", "layers": 1}
     (cell,) = tiny_run(tmp_path, model=model, attention="naive", compile="inductor").cells
