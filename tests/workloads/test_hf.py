@@ -119,6 +119,8 @@ def test_loss_and_gradients(kind, side, backend, device):
 @pytest.mark.parametrize("backend", SOFTMAX)
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "gemma3_text", "gpt_oss", "llama4_text", "deepseek_v3"])
 def test_packed_documents_equal_running_them_one_by_one(kind, backend, device):
+    if kind == "llama4_text" and not hasattr(transformers.masking_utils, "remap_positions_for_packed_sequence"):
+        pytest.skip("this transformers counts chunks from the start of the row, and a backend follows it")
     rows = [[40, 2, 28], [70]]
     ids = torch.randint(99, (2, 70), device=device)
     positions = torch.tensor([[n for size in row for n in range(size)] for row in rows], device=device)
