@@ -95,7 +95,7 @@ def _route(
     before = len(router.recorded or ())
     output = attend_with_tensor(router, q, k, v, mask, pattern, score_mod=score_mod)
     if router.recorded is not None and router.backend.name == AS_IS:  # which never sees that tensor
-        router.recorded[before:] = [replace(call, visible_share=None) for call in router.recorded[before:]]
+        router.amend_recorded(before, visible_share=None)
     return output.transpose(1, 2)
 
 

@@ -86,6 +86,10 @@ def _guesses(first: Tensor, stop: Tensor, blind: Tensor, keys: int) -> Iterator[
     yield causal, None, replace(whole, key_lengths=key_lengths)
 
 
+def _unexpanded(mask: Tensor) -> Tensor:
+    return mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+
+
 class MaskReader:
     """Reads a batch's mask once, for all the layers that share it."""
 
@@ -108,10 +112,10 @@ class MaskReader:
                 queries,
                 keys,
             )
-            mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]  # without what was expanded
-            for known, known_view, values, reading in self._latest.copy():
-                if known() is owner and known_view == view and (values is None or torch.equal(values, mask)):
+            for known, known_view, values, reading in self._latest:
+                if known() is owner and known_view == view and (values is None or values.equal(_unexpanded(mask))):
                     return reading
+            mask = _unexpanded(mask)
             reading = read_mask(mask, rows, queries, keys)
             self.readings += 1
             self._latest.append((weakref.ref(owner, self._forget), view, None if counted else mask.clone(), reading))
@@ -119,4 +123,5 @@ class MaskReader:
 
     def _forget(self, _: Any) -> None:
         """A copy that outlived its mask would count as the model's memory, even in another backend's turn."""
-        self._latest = deque((entry for entry in self._latest.copy() if entry[0]() is not None), maxlen=_REMEMBERED)
+        # A new deque, since this can run in the middle of a look through the old one.
+        self._latest = deque((entry for entry in self._latest if entry[0]() is not None), maxlen=_REMEMBERED)

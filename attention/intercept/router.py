@@ -109,6 +109,11 @@ class Router:
         finally:
             self.recorded = None
 
+    def amend_recorded(self, since: int, **fields: Any) -> None:
+        """Add what only a stand-in knows to the calls that it has just made."""
+        assert self.recorded is not None
+        self.recorded[since:] = [replace(call, **fields) for call in self.recorded[since:]]
+
     def learn(self, call: Call) -> None:
         """Plan ahead for a call, so that a graph finds its plan."""
         if call.bounds != "mask":  # those are planned outside the graph

@@ -1,7 +1,6 @@
 """A stand-in for torch.nn.functional.scaled_dot_product_attention."""
 
 import traceback
-from dataclasses import replace
 from types import FunctionType
 
 import torch
@@ -80,10 +79,9 @@ def _route(
         redirected = [repeat_kv(x, q.shape[2]).transpose(1, 2) for x in (q, k, v)]
         if _is_fused(redirected, None if mask is None else mask.contiguous(), dropout_p, is_causal):
             router.unfused_as_written.append(traceback.extract_stack())
-            causes = _what_redirection_changes(query, key, attn_mask)
-            router.recorded[before:] = [replace(call, unfused_because=causes) for call in router.recorded[before:]]
-    if router.recorded is not None and (slow := _slow_paths(mask)):
-        router.recorded[before:] = [replace(call, slow_as_written=slow) for call in router.recorded[before:]]
+            router.amend_recorded(before, unfused_because=_what_redirection_changes(query, key, attn_mask))
+    if router.recorded is not None:
+        router.amend_recorded(before, slow_as_written=_slow_paths(mask))
     if len(leading) > 1:
         return output.reshape(*leading, *output.shape[1:])
     return output[(0,) * (4 - max(query.ndim, key.ndim))] if max(query.ndim, key.ndim) < 4 else output

@@ -98,7 +98,7 @@ class Standing:
 
 def standings(cells: list[Cell], max_trials: int, method: Method = "rounds") -> dict[str, Standing]:
     judge = Judge(cells, max_trials, method)
-    return {name: _standing(group, judge, judge.runners_up) for name, group in judge.groups.items()}
+    return {name: _standing(group, judge) for name, group in judge.groups.items()}
 
 
 def store_standings(results: Results) -> None:
@@ -123,7 +123,8 @@ def standings_of(results: Results) -> dict[str, Standing]:
     }
 
 
-def _standing(group: list[Cell], judge: Judge, comparisons: int) -> Standing:
+def _standing(group: list[Cell], judge: Judge) -> Standing:
+    comparisons = judge.runners_up
     best, *rest = sorted(group, key=lambda cell: -judge.level(cell))
     # If the best one's trials scatter, nothing is shown to be slower than it. A steady runner-up can still show that.
     surest = max((best, *rest), key=lambda cell: _lowest_plausible_speed(cell, comparisons))
@@ -155,7 +156,8 @@ def next_round(cells: list[Cell], max_trials: int) -> list[Cell]:
     if not due:
         comparisons, judge = against_baselines(cells, max_trials), Judge(cells, max_trials, "rounds")
         undecided = {own for own, comparison in comparisons.items() if _is_open(comparison)}
-        for standing in standings(cells, max_trials).values():
+        for group in judge.groups.values():
+            standing = _standing(group, judge)
             for cell, verdict in standing.others:
                 if verdict == "undecided" and _is_open(judge(cell, standing.best, judge.runners_up)):
                     undecided |= {cell.id, standing.best.id}

@@ -81,6 +81,19 @@ def test_buckets_are_t5s(buckets):
     assert [buckets.of(distance) for distance in range(-600, 601)] == theirs.tolist()
 
 
+def test_slices_change_nothing(monkeypatch):
+    inputs = [torch.randn(3, 50, heads, 8, dtype=torch.float64, requires_grad=True) for heads in (4, 2, 2)]
+    inputs.append(torch.randn(32, 4, dtype=torch.float64, requires_grad=True))
+
+    def results():
+        output = attend(Pattern(causal=True, window=20, bias=Buckets()), *inputs)
+        return output, *torch.autograd.grad(output.square().sum(), inputs)
+
+    whole = results()
+    monkeypatch.setattr(oracle, "_SCORES_IN_A_SLICE", 4 * 50 * 7)
+    torch.testing.assert_close(results(), whole)
+
+
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_small_blocks_give_what_one_block_does(name, monkeypatch):
     case = Case(Oracle(), *example(name, torch.float64, torch.device("cpu"))).without_dropout()
