@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -209,21 +210,34 @@ class Oracle(Backend):
                 seen = seen & ~scores.isneginf()
             if plan.pattern.mask_mod is not None:
                 seen = seen & evaluated(plan.pattern.mask_mod, indices)
-            # A query that sees nothing gives zeros, as in PyTorch.
+            # A query that sees nothing gives zeros, as in PyTorch. That is done to its output, since every pass over
+            # the scores adds to the time of the check.
             blind = ~seen.any(-1, keepdim=True)
-            visible = scores.masked_fill(~seen, float("-inf")).masked_fill(blind, 0)
+            scores = torch.where(seen, scores, torch.where(blind, 0, float("-inf")).to(dtype))
+            softmax = _HeldSoftmax.apply if self.hold_normaliser else partial(torch.softmax, dim=-1)
             if plan.sinks is None:
-                weights = visible.softmax(-1) * ~blind
+                weights = softmax(scores)
             else:
                 sinks = plan.sinks.to(dtype)[:, None, None].expand(*scores.shape[:3], 1)
-                weights = torch.cat([visible, sinks], dim=-1).softmax(-1)[..., :-1] * ~blind
-            if self.hold_normaliser:
-                weights = weights.detach() * (scores - scores.detach()).masked_fill(~seen, 0).exp()
+                weights = softmax(torch.cat([scores, sinks], dim=-1))[..., :-1]
             if self.kept:
                 inside = (self.kept.keys >= keys.start) & (self.kept.keys < keys.start + k.shape[1])
                 gains = self.kept.gains[rows, :, queries][..., inside].to(weights.dtype)
                 weights = weights * torch.ones_like(weights).index_copy_(3, self.kept.keys[inside] - keys.start, gains)
-            return torch.einsum("bhqk,bkhd->bqhd", weights, v.to(dtype))
+            return torch.einsum("bhqk,bkhd->bqhd", weights, v.to(dtype)) * ~blind.transpose(1, 2)
+
+
+class _HeldSoftmax(torch.autograd.Function):
+    """A softmax whose gradient treats the normaliser as a constant."""
+
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor) -> Tensor:
+        ctx.save_for_backward(weights := scores.softmax(-1))
+        return weights
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return gradient * ctx.saved_tensors[0]
 
 
 def _bias(bias: Tensor, plan: Plan, rows: slice, queries: slice, keys: slice) -> Tensor:
