@@ -81,6 +81,7 @@ class OperatorWorkload(BuiltWorkload):
         return [replace(problem, backward=self.backward, compiled=self.config.compile.enabled)]
 
     def use(self, backend: Backend) -> None:
+        backend.load()  # a trial's process has not asked it for anything yet
         self._backend = backend
 
     @cached_property

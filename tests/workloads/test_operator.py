@@ -2,8 +2,10 @@
 
 import pytest
 
+from attnbench.attention.registry import get_backend
 from attnbench.report.table import tables
 from attnbench.runner.batch_size import largest
+from attnbench.verify.calls import CheckAfterWindow
 from attnbench.verify.prepare import prepare_workload
 from tests.helpers import FAULTS, by_backend, tiny_run, workload_of
 
@@ -75,3 +77,16 @@ def test_the_largest_batch_under_a_memory_limit(device, tmp_path):
     assert tables(results)[0].rows[0].labels[-1] == str(cell.batch_size)
     (larger,) = tiny_run(tmp_path / "more", **config, data=data | {"batch_size": cell.batch_size + 1}).cells
     assert larger.status == "oom"
+
+
+@pytest.mark.parametrize(
+    "what", [{"op": {"heads": 2}}, {"model": {"name": "gpt2", "preset": "tiny"}}], ids=["op", "model"]
+)
+def test_a_trial_loads_the_library_before_its_first_call(what, tmp_path, monkeypatch):
+    events, naive = [], type(get_backend("naive"))
+    call = naive.call
+    monkeypatch.setattr(naive, "load", lambda self: events.append("load"))
+    monkeypatch.setattr(naive, "call", lambda *given: events.append("call") or call(*given))
+    workload = workload_of(tmp_path, **what, attention="naive", data={"batch_size": 1, "seq_len": 16})
+    CheckAfterWindow(workload, first=True).warm_up()
+    assert (events[0], events[-1]) == ("load", "call")
