@@ -1,6 +1,7 @@
 """The one timer. Its functions are generators: each `yield` lets the workload make one step."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Generator, Set
 from dataclasses import dataclass
 from itertools import pairwise
@@ -16,6 +17,8 @@ from attnbench.profiling.trace import synchronize
 _STEADY = 0.03  # between the medians of two runs of steps
 _RUN = 3
 _MAX_COMPILING_STEPS = 50
+_MARGIN = 1.1  # so that a window lasts long enough even if its steps get a little faster
+_LATEST = 16
 
 
 class Clock:
@@ -111,8 +114,9 @@ def warm_up(clock: Clock, settings: MeasureSettings, compiles: Callable[[], int]
 
 def time_window(clock: Clock, settings: MeasureSettings, step_seconds: float) -> Generator[None, None, Window]:
     """One synchronisation at each end, and none between: the host runs ahead as it does in training."""
-    # A host that is far ahead sees little time pass, so the count has a bound too.
-    enough = math.ceil(2 * settings.seconds / step_seconds)
+    # A host that is far ahead sees little time pass, so the count has a bound too. The warm-up waited after each
+    # step, so its steps can be twice as long as these.
+    expected, enough = (math.ceil(n * settings.seconds / step_seconds) for n in (1, 2))
     start = clock.settled()
     marks = [clock.mark()]
     while (steps := len(marks) - 1) < settings.min_steps or (
@@ -120,5 +124,15 @@ def time_window(clock: Clock, settings: MeasureSettings, step_seconds: float) ->
     ):
         yield
         marks.append(clock.mark())
+        if steps + 1 == expected and (pace := _pace_of_a_device_that_lags(clock, marks)):
+            enough = min(enough, math.ceil(_MARGIN * settings.seconds / pace))
     seconds = clock.settled() - start
     return Window(seconds, [round(clock.between(*pair), 4) for pair in pairwise(marks)])
+
+
+def _pace_of_a_device_that_lags(clock: Clock, marks: list[Any]) -> float | None:
+    """The seconds of its latest steps, without waiting. None if it keeps up with the host, or has hardly begun."""
+    passed = bisect_left(marks, True, key=lambda mark: not clock.passed(mark))
+    if not 2 * _RUN < passed < len(marks) / _MARGIN:
+        return None
+    return median(clock.between(*pair) for pair in pairwise(marks[:passed][-_LATEST:])) / 1000

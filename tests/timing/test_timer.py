@@ -36,6 +36,9 @@ class FakeDevice:
     def mark(self):
         return max(self.now, self.busy_until)
 
+    def passed(self, mark):
+        return mark <= self.now
+
     def between(self, first, second):
         return (second - first) * 1000
 
@@ -46,6 +49,16 @@ def test_a_window_times_the_device_and_waits_for_it_only_at_its_ends():
     assert len(window.step_ms) / window.seconds == pytest.approx(20)
     assert window.step_ms == pytest.approx([50] * len(window.step_ms))
     assert 1 <= window.seconds <= 2.1
+    assert device.waits == 2
+
+
+@pytest.mark.parametrize(("step", "in_the_warm_up"), [(0.002, 0.003), (0.005, 0.006), (0.001, 0.002)])
+@pytest.mark.parametrize("first", [1, 10])
+def test_a_host_that_runs_ahead_does_not_queue_a_second_window(step, in_the_warm_up, first):
+    device = FakeDevice()
+    times = itertools.chain([first * step], itertools.repeat(step))
+    window = device.drive(time_window(device, SETTINGS, in_the_warm_up), times)
+    assert 1 <= window.seconds <= 1.15
     assert device.waits == 2
 
 
