@@ -224,7 +224,7 @@ class Oracle(Backend):
                 inside = (self.kept.keys >= keys.start) & (self.kept.keys < keys.start + k.shape[1])
                 gains = self.kept.gains[rows, :, queries][..., inside].to(weights.dtype)
                 weights = weights * torch.ones_like(weights).index_copy_(3, self.kept.keys[inside] - keys.start, gains)
-            return torch.einsum("bhqk,bkhd->bqhd", weights, v.to(dtype)) * ~blind.transpose(1, 2)
+            return torch.einsum("bhqk,bkhd->bqhd", weights, v.to(dtype)).mul(~blind.transpose(1, 2))
 
 
 class _HeldSoftmax(torch.autograd.Function):

@@ -1,12 +1,12 @@
 """What stands out about a cell: the measured evidence, and what to do. The most telling kinds come first."""
 
 from collections.abc import Callable, Iterator
-from statistics import median
+from statistics import geometric_mean, median
 
 from attnbench.attention.catalog import AS_IS, BUILT_IN
 from attnbench.numbers import counted, significant
-from attnbench.results.gaps import gaps_to_softmax, gaps_to_the_leaders
-from attnbench.results.ranking import partition
+from attnbench.results.gaps import gaps_to_softmax, gaps_to_the_leaders, ran_at_lower_clocks
+from attnbench.results.ranking import partition, speeds
 from attnbench.results.record import Cell, CodeEvent, Finding, FindingKind, Results
 
 _BUSY = 0.8  # of a step; a GPU below it waits for something
@@ -24,6 +24,7 @@ _NAMED = 3  # backends in a piece of advice
 
 
 def add_findings(results: Results) -> None:
+    _put_the_measured_winners_first(results.cells)
     twins, gaps = _same_kernels(results.cells), gaps_to_the_leaders(results) | gaps_to_softmax(results)
     for cell in results.cells:
         cell.findings = [Finding(kind=kind, message=text) for kind, find in _FINDERS.items() for text in find(cell)]
@@ -32,6 +33,17 @@ def add_findings(results: Results) -> None:
         if twin := twins.get(cell.id):
             text = f"it runs the same {cell.kernel_family} kernels as {twin}, so any difference is the wrapper's"
             cell.findings.append(Finding(kind="same_kernel", message=text))
+
+
+def _put_the_measured_winners_first(cells: list[Cell]) -> None:
+    """Advice names few backends. Those that this run found faster come first, and those that it found slower last."""
+    for group in partition(cells, lambda cell: f"{cell.group} {cell.config.compile.mode}").values():
+        levels = [(cell, geometric_mean(speeds(cell))) for cell in group if cell.metrics]
+        by_backend = {cell.config.attention_name: level for cell, level in sorted(levels, key=lambda pair: pair[1])}
+        for cell, own in levels:
+            for names in (cell.causes.fused, cell.causes.without_mask) if cell.causes else ():
+                gains = {name: by_backend.get(name, own) / own for name in names}
+                names.sort(key=gains.__getitem__, reverse=True)
 
 
 def _places(events: list[CodeEvent]) -> str:
@@ -47,7 +59,7 @@ def _gpu_busy(cell: Cell) -> float | None:
 
 
 def _gpu_waits(cell: Cell) -> bool:
-    if (busy := _gpu_busy(cell)) is None:
+    if (busy := _gpu_busy(cell)) is None or ran_at_lower_clocks(cell):
         return False
     assert cell.profile
     tight = (cell.profile.launch_ms or 0) > _NO_HEADROOM * cell.profile.total_ms

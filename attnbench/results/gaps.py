@@ -1,12 +1,14 @@
 """Where a row that is far behind loses its time, from its profile beside the leader's."""
 
 from attnbench.numbers import significant
+from attnbench.nvml import POWER_CAP
 from attnbench.results.ranking import standings_of
 from attnbench.results.record import Cell, Results
 from attnbench.results.statistics import TIE
 
 _FAR_BEHIND = 1.5
 _WORTH_NAMING = 0.15  # of the difference
+_SLOWEST_CLOCK = 0.8  # at the power cap, over that of a rested card
 
 
 def gaps_to_the_leaders(results: Results) -> dict[str, str]:
@@ -34,6 +36,14 @@ def gaps_to_softmax(results: Results) -> dict[str, str]:
     return gaps
 
 
+def ran_at_lower_clocks(cell: Cell) -> bool:
+    """Whether the power cap, and no wait, makes its step longer than its kernels. The short profile escapes the cap."""
+    if not (cell.metrics and (profile := cell.profile) and profile.launch_ms):
+        return False
+    capped = all(trial.power and POWER_CAP in trial.power.limited_by for trial in cell.trials)
+    return capped and max(profile.launch_ms, _SLOWEST_CLOCK * cell.metrics.step_ms) < profile.total_ms
+
+
 def _gap(cell: Cell, leader: Cell) -> str | None:
     if not (cell.metrics and leader.metrics and cell.profile and leader.profile):
         return None
@@ -59,7 +69,9 @@ def _parts(cell: Cell, by_attention: bool) -> dict[str, float]:
     assert cell.profile
     profile, step_ms = cell.profile, cell.metrics.step_ms
     # On CPU the profile is the whole step, taken at another moment. On a GPU it is the kernels' part of it.
-    scale = min(1.0, step_ms / profile.total_ms) if profile.launches else step_ms / max(profile.total_ms, 1e-9)
+    scale = step_ms / max(profile.total_ms, 1e-9)
+    if profile.launches and not ran_at_lower_clocks(cell):
+        scale = min(1.0, scale)
     phases: dict[str, float] = {phase: scale * ms for phase, ms in profile.phases_ms.items()}
     parts = {"loading and planning": phases.get("data", 0.0), "the optimizer": phases.get("optimizer", 0.0)}
     for phase, inside in (("forward", profile.attention_forward_ms), ("backward", profile.attention_backward_ms)):

@@ -15,7 +15,7 @@ from attnbench.attention.backend import Limits, UnavailableError
 from attnbench.attention.problem import Call, Problem
 from attnbench.attention.registry import get_backend, known_backends
 from attnbench.report.explanations import chief_findings
-from attnbench.results.record import Causes, CodeEvent, Profile
+from attnbench.results.record import Causes, CodeEvent, Power, Profile
 from attnbench.results.summary import summarise
 from attnbench.verify.causes import causes_of, causes_of_own_calls, size_limits_as_refusals
 from tests.helpers import QUICK, ROOT, by_backend, tiny_run, workload_of
@@ -183,6 +183,26 @@ def test_a_gpu_that_idles_a_little_is_the_hosts_fault_only_if_launching_takes_lo
     assert [finding.kind for finding in results.cells[0].findings] == kinds
 
 
+@pytest.mark.parametrize(
+    ("kernel_ms", "launch_ms", "limits", "waits"),
+    [
+        (8.2, 7.0, ["power cap"], False),
+        (8.2, 7.0, [], True),
+        (8.2, 9.5, ["power cap"], True),
+        (7, 6, ["power cap"], True),
+    ],
+)
+def test_a_step_that_the_power_cap_stretches_is_not_blamed_on_the_host(kernel_ms, launch_ms, limits, waits):
+    results = timed({"cell": 100, "leader": 160})
+    cell, leader = results.cells
+    cell.profile = Profile(phases_ms={"forward": kernel_ms}, launch_ms=launch_ms, launches=700)
+    leader.profile = Profile(phases_ms={"forward": 6.2}, launch_ms=1.0, launches=700)
+    for trial in cell.trials:
+        trial.power = Power(watts=690, sm_mhz=1650, limited_by=limits)
+    summarise(results)
+    assert bool(said(cell, "launch_bound")) == ("waiting for the host" in said(cell, "gap")) == waits
+
+
 PLANTED = """
 import contextlib, sys, torch
 from attnbench.loop.compile_log import CompileLog
@@ -272,6 +292,15 @@ def test_what_the_calls_say(config, kind, evidence, tmp_path):
     summarise(results)
     assert re.search(evidence, said(results.cells[0], kind))
     assert not results.cells[1].findings
+
+
+def test_advice_names_first_what_the_run_found_faster():
+    results = timed({"masked": 10, "slower": 5, "faster": 20, "fastest": 30})
+    others = ["slower", "not_run", "faster", "fastest"]
+    results.cells[0].causes = Causes(visible_share=0.1, without_mask=others, slow_paths=["it pads"], fused=others)
+    summarise(results)
+    for kind in ("mask_cost", "slow_path"):
+        assert "attention=fastest,faster,not_run" in said(results.cells[0], kind)
 
 
 @pytest.mark.slow
