@@ -10,8 +10,10 @@ import shutil
 import subprocess
 import tempfile
 import textwrap
+from collections.abc import Callable
 from pathlib import Path
 
+from attnbench.numbers import significant
 from attnbench.report.advice import WAITING, answers
 from attnbench.report.html.page import render
 from attnbench.report.markdown import escape, grid_lines
@@ -26,22 +28,33 @@ STORED = DOCS / "stored"
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.rglob("*.md"))]
 PICTURED = "train"
 
-_REGION = re.compile(r"^(<!-- (stored|headline): ([\w-]+) -->\n).*?^(<!-- end -->)$", re.DOTALL | re.MULTILINE)
+_REGION = re.compile(r"^(<!-- (\w+): ([\w -]+) -->\n).*?^(<!-- end -->)$", re.DOTALL | re.MULTILINE)
 _FOLDERS = re.compile(r"(?<![\w./:~)-])/(?:[\w.+@-]+/)+")  # those of an absolute path
 _LEAST_TRIALS = 3
 
 
-def objections(results: Results, *, host_bound: bool = False) -> list[str]:
-    """Why a run should not be published. With `host_bound`, it is meant to show rows that wait."""
+def objections(results: Results) -> list[str]:
+    """Why a run should not be published."""
     found = []
     if any(cell.status in ("pending", "timeout") for cell in results.cells):
         found.append("it was cut short")
+    if any(cell.status == "crashed" for cell in results.cells):
+        found.append("a row crashed")
     if any(cell.metrics and len(cell.trials) < _LEAST_TRIALS for cell in results.cells):
         found.append(f"a row has fewer than {_LEAST_TRIALS} trials")
     for standing in standings_of(results).values():
-        if not host_bound and any(finding.kind in WAITING for finding in standing.recommended.findings):
+        if any(finding.kind in WAITING for finding in standing.recommended.findings):
             found.append(f"the recommended {standing.recommended.config.attention_name} waits for the host")
     return found
+
+
+def only_the_part(results: Results, part: str) -> Results:
+    """Its cells keep the verdicts that they got in the whole run."""
+    if not (cells := [cell for cell in results.cells if cell.part == part]):
+        raise ValueError(f"it has no part {part}")
+    groups = {cell.group for cell in cells}
+    standings = {group: standing for group, standing in (results.standings or {}).items() if group in groups}
+    return results.model_copy(update={"cells": cells, "standings": standings})
 
 
 def without_the_machine(results: Results) -> str:
@@ -51,16 +64,24 @@ def without_the_machine(results: Results) -> str:
     return _FOLDERS.sub("", results.model_dump_json()) + "\n"
 
 
+def commands(*runs: Results) -> list[str]:
+    return ["```sh", *("\n".join(command_lines(results.command, 120)).lstrip() for results in runs), "```", ""]
+
+
 def ranking(results: Results) -> str:
-    shown, environment = sheets(results), results.environment
-    lines = ["```sh", "\n".join(command_lines(results.command, 120)).lstrip(), "```", ""]
+    shown, lines = sheets(results), commands(results)
     for sheet in shown:
         lines += grid_lines(sheet.table.grid)
-    versions = ", ".join(f"{name} {version}" for name, version in environment.versions.items())
-    driver = f", driver {environment.driver}" if environment.driver else ""
-    for text in (*(answer.text for answer in answers(results, shown)), f"Measured with {versions}{driver}."):
-        lines += [textwrap.fill(escape(text), 120), ""]
+    for answer in answers(results, shown):
+        lines += [textwrap.fill(escape(answer.text), 120), ""]
     return "\n".join(lines)
+
+
+def versions(results: Results) -> str:
+    environment = results.environment
+    software = ", ".join(f"{name} {version}" for name, version in environment.versions.items())
+    driver = f", driver {environment.driver}" if environment.driver else ""
+    return textwrap.fill(escape(f"Measured with {software}{driver}."), 120) + "\n"
 
 
 def headline(results: Results) -> str:
@@ -70,12 +91,42 @@ def headline(results: Results) -> str:
     return "\n".join(grid_lines(grid.without(set(grid.headings) - {"attention", "it/s", "vs baseline"}))[2:])
 
 
+def winners(*runs: Results) -> str:
+    """A row for each group and a column for each backend: the fastest one's time, and the others' as multiples."""
+    groups = [standing for results in runs for standing in standings_of(results).values()]
+    names = list(dict.fromkeys(cell.config.attention_name for results in runs for cell in results.cells))
+    lines = [
+        "| pattern | rows × tokens | heads × channels | " + " | ".join(names) + " |",
+        "|---" * (3 + len(names)) + "|",
+    ]
+    for standing in groups:
+        best, data, op = standing.best, standing.best.config.data, standing.best.config.op
+        assert best.metrics
+        assert op
+        entries = {best.config.attention_name: f"**{significant(best.metrics.step_ms)} ms**"}
+        for cell, verdict in standing.others:
+            assert cell.metrics
+            times = f"{cell.metrics.step_ms / best.metrics.step_ms:.2f}×"
+            entries[cell.config.attention_name] = times if verdict == "slower" else f"**{times}**"
+        labels = [best.part or "", f"{data.batch_size} × {data.seq_len}", f"{op.heads} × {op.head_dim}"]
+        lines.append("| " + " | ".join([*labels, *(entries.get(name, "") for name in names)]) + " |")
+    return "\n".join([*commands(*runs), *lines, ""])
+
+
+_WRITERS: dict[str, Callable[..., str]] = {
+    "stored": ranking,
+    "headline": headline,
+    "winners": winners,
+    "versions": versions,
+}
+
+
 def current(page: Path) -> str:
-    """The page, with the named run's ranking between each `<!-- stored: NAME -->` and its `<!-- end -->`."""
+    """The page, with each region between a `<!-- KIND: NAME ... -->` and its `<!-- end -->` written anew."""
 
     def region(found: re.Match[str]) -> str:
-        write = ranking if found[2] == "stored" else headline
-        return f"{found[1]}\n{write(store.load(STORED / f'{found[3]}.json'))}\n{found[4]}"
+        runs = [store.load(STORED / f"{name}.json") for name in found[3].split()]
+        return f"{found[1]}\n{_WRITERS[found[2]](*runs)}\n{found[4]}"
 
     return _REGION.sub(region, page.read_text(encoding="utf-8"))
 
@@ -91,15 +142,17 @@ def draw_report(chromium: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("runs", nargs="*", type=Path, help="folders of runs to store, each under its own name")
-    parser.add_argument("--host-bound", action="store_true", help="the runs are meant to show rows that wait")
+    parser.add_argument("--part", help="store only this part, as NAME_PART.json")
     arguments = parser.parse_args()
     if not (chromium := shutil.which("chromium")):
         parser.error("the picture needs chromium on the PATH")
     for run in arguments.runs:
-        results = store.load(run)
-        if against := objections(results, host_bound=arguments.host_bound):
+        results, name = store.load(run), run.name
+        if arguments.part:
+            results, name = only_the_part(results, arguments.part), f"{name}_{arguments.part}"
+        if against := objections(results):
             parser.error(f"{run} is not stored: {'; '.join(against)}")
-        (STORED / f"{run.name}.json").write_text(without_the_machine(results), encoding="utf-8")
+        (STORED / f"{name}.json").write_text(without_the_machine(results), encoding="utf-8")
     for page in PAGES:
         page.write_text(current(page), encoding="utf-8")
     draw_report(chromium)

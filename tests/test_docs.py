@@ -38,11 +38,39 @@ def test_stored_results_are_whole_and_name_no_machine(file):
     assert Results.model_validate_json(FIGURES.without_the_machine(results)) == results
 
 
+def test_the_versions_that_the_results_page_lists_hold_for_every_gpu_run():
+    listed = store.load(FIGURES.STORED / "nanogpt.json").environment
+    for environment in (store.load(file).environment for file in FIGURES.STORED.glob("*.json")):
+        if environment.device.type == "cuda":
+            assert environment.versions.items() <= listed.versions.items()
+            assert (environment.device.name, environment.driver) == (listed.device.name, listed.driver)
+
+
+def test_the_table_of_winners_gives_multiples_of_the_fastest_time():
+    config = {"model": None, "op": {"heads": 4}, "data": {"batch_size": 2, "seq_len": 64}}
+    runs = timed({"a": 100, "b": 200, "c": 199, "d": ("unsupported", "")}, config), timed({"d": 50}, config)
+    assert FIGURES.winners(*runs).splitlines()[-2:] == [
+        "|  | 2 × 64 | 4 × 64 | 2.00× | **5.00 ms** | **1.01×** |  |",
+        "|  | 2 × 64 | 4 × 64 |  |  |  | **20.0 ms** |",
+    ]
+
+
+def test_a_part_that_is_whole_can_be_stored_alone():
+    config = {"parts": {"good": {"attention": "a"}, "bad": {"attention": "b", "data": {"seq_len": 8}}}}
+    results = timed(lambda cell: 10 if cell.attention == "a" else ("pending", ""), config)
+    assert FIGURES.objections(results)
+    assert not FIGURES.objections(part := FIGURES.only_the_part(results, "good"))
+    assert "| a " in FIGURES.ranking(part)
+    with pytest.raises(ValueError, match="no part other"):
+        FIGURES.only_the_part(results, "other")
+
+
 def test_what_is_not_published():
-    results = timed({"as_is": 10, "b": 20, "c": ("pending", "")}, {"script": {"command": ["/bin/sh", "x/t.sh"]}})
+    speeds = {"as_is": 10, "b": 20, "c": ("pending", ""), "d": ("crashed", "")}
+    results = timed(speeds, {"script": {"command": ["/bin/sh", "x/t.sh"]}})
     results.cells[0].trials.pop()
     results.cells[1].findings.append(Finding(kind="launch_bound", message="at /home/me/model.py:3, 5 it/s"))
-    assert len(FIGURES.objections(results)) == 3
+    assert len(FIGURES.objections(results)) == 4
     cell = Results.model_validate_json(FIGURES.without_the_machine(results)).cells[1]
     assert (cell.config.script.command, cell.findings[-1].message) == (("sh", "x/t.sh"), "at model.py:3, 5 it/s")
 
