@@ -13,6 +13,7 @@ import textwrap
 from collections.abc import Callable
 from pathlib import Path
 
+from attnbench.errors import InputError
 from attnbench.numbers import significant
 from attnbench.report.advice import WAITING, answers
 from attnbench.report.html.page import render
@@ -51,10 +52,25 @@ def objections(results: Results) -> list[str]:
 def only_the_part(results: Results, part: str) -> Results:
     """Its cells keep the verdicts that they got in the whole run."""
     if not (cells := [cell for cell in results.cells if cell.part == part]):
-        raise ValueError(f"it has no part {part}")
+        raise InputError(f"{results.name} has no part {part}")
     groups = {cell.group for cell in cells}
     standings = {group: standing for group, standing in (results.standings or {}).items() if group in groups}
     return results.model_copy(update={"cells": cells, "standings": standings})
+
+
+def to_store(run: Path, part: str | None) -> tuple[Path, Results]:
+    """The file for a run's folder, and what goes into it. Raises InputError if that should not be published."""
+    if not run.is_dir():
+        raise InputError(f"{run} is not a run's folder")
+    results, name = store.load(run), run.resolve().name
+    if part:
+        results, name = only_the_part(results, part), f"{name}_{part}"
+    file, against = STORED / f"{name}.json", objections(results)
+    if file.exists() and (before := store.load(file).environment.device).type != results.environment.device.type:
+        against.append(f"it would replace a run on {before.name}; delete {file.name} if that is meant")
+    if against:
+        raise InputError(f"{run}: {'; '.join(against)}")
+    return file, results
 
 
 def without_the_machine(results: Results) -> str:
@@ -96,7 +112,7 @@ def winners(*runs: Results) -> str:
     groups = [standing for results in runs for standing in standings_of(results).values()]
     names = list(dict.fromkeys(cell.config.attention_name for results in runs for cell in results.cells))
     lines = [
-        "| pattern | rows × tokens | heads × channels | " + " | ".join(names) + " |",
+        "| pattern | sequences × tokens | heads × channels | " + " | ".join(names) + " |",
         "|---" * (3 + len(names)) + "|",
     ]
     for standing in groups:
@@ -146,13 +162,14 @@ def main() -> None:
     arguments = parser.parse_args()
     if not (chromium := shutil.which("chromium")):
         parser.error("the picture needs chromium on the PATH")
-    for run in arguments.runs:
-        results, name = store.load(run), run.name
-        if arguments.part:
-            results, name = only_the_part(results, arguments.part), f"{name}_{arguments.part}"
-        if against := objections(results):
-            parser.error(f"{run} is not stored: {'; '.join(against)}")
-        (STORED / f"{name}.json").write_text(without_the_machine(results), encoding="utf-8")
+    if arguments.part and not arguments.runs:
+        parser.error("--part needs a run to take it from")
+    try:
+        accepted = [to_store(run, arguments.part) for run in arguments.runs]
+    except InputError as error:
+        parser.error(f"nothing is stored: {error}")
+    for file, results in accepted:
+        file.write_text(without_the_machine(results), encoding="utf-8")
     for page in PAGES:
         page.write_text(current(page), encoding="utf-8")
     draw_report(chromium)

@@ -1,11 +1,13 @@
 import re
 import runpy
 import shlex
+import shutil
 from types import SimpleNamespace
 
 import pytest
 
 from attnbench.config.experiment import Experiment
+from attnbench.errors import InputError
 from attnbench.results import store
 from attnbench.results.record import Finding, Results
 from tests.helpers import ROOT
@@ -61,8 +63,19 @@ def test_a_part_that_is_whole_can_be_stored_alone():
     assert FIGURES.objections(results)
     assert not FIGURES.objections(part := FIGURES.only_the_part(results, "good"))
     assert "| a " in FIGURES.ranking(part)
-    with pytest.raises(ValueError, match="no part other"):
+    with pytest.raises(InputError, match="no part other"):
         FIGURES.only_the_part(results, "other")
+
+
+def test_a_run_on_cpu_does_not_replace_a_gpus_of_that_name(tmp_path):
+    for name in ("gpt2", "new"):
+        (tmp_path / name).mkdir()
+        shutil.copy(FIGURES.STORED / "train.json", tmp_path / name / "results.json")
+    assert FIGURES.to_store(tmp_path / "new", None)[0] == FIGURES.STORED / "new.json"
+    with pytest.raises(InputError, match="would replace a run on NVIDIA"):
+        FIGURES.to_store(tmp_path / "gpt2", None)
+    with pytest.raises(InputError, match="not a run's folder"):
+        FIGURES.to_store(tmp_path / "new/results.json", None)
 
 
 def test_what_is_not_published():
