@@ -18,7 +18,7 @@ _STEADY = 0.03  # between the medians of two runs of steps
 _RUN = 3
 _MAX_COMPILING_STEPS = 50
 _MARGIN = 1.1  # so that a window lasts long enough even if its steps get a little faster
-_LATEST = 16
+_LATEST = 16  # marks to take a pace from; reading thousands would hold up the host
 
 
 class Clock:
