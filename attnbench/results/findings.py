@@ -1,12 +1,12 @@
 """What stands out about a cell: the measured evidence, and what to do. The most telling kinds come first."""
 
 from collections.abc import Callable, Iterator
-from statistics import geometric_mean, median
+from statistics import median
 
 from attnbench.attention.catalog import AS_IS, BUILT_IN
 from attnbench.numbers import counted, significant
 from attnbench.results.gaps import gaps_to_softmax, gaps_to_the_leaders, ran_at_lower_clocks
-from attnbench.results.ranking import partition, speeds
+from attnbench.results.ranking import partition
 from attnbench.results.record import Cell, CodeEvent, Finding, FindingKind, Results
 
 _BUSY = 0.8  # of a step; a GPU below it waits for something
@@ -38,12 +38,16 @@ def add_findings(results: Results) -> None:
 def _put_the_measured_winners_first(cells: list[Cell]) -> None:
     """Advice names few backends. Those that this run found faster come first, and those that it found slower last."""
     for group in partition(cells, lambda cell: f"{cell.group} {cell.config.compile.mode}").values():
-        levels = [(cell, geometric_mean(speeds(cell))) for cell in group if cell.metrics]
-        by_backend = {cell.config.attention_name: level for cell, level in sorted(levels, key=lambda pair: pair[1])}
-        for cell, own in levels:
-            for names in (cell.causes.fused, cell.causes.without_mask) if cell.causes else ():
-                gains = {name: by_backend.get(name, own) / own for name in names}
-                names.sort(key=gains.__getitem__, reverse=True)
+        measured = sorted((cell.metrics.speed, cell.config.attention_name) for cell in group if cell.metrics)
+        best_speeds = {name: speed for speed, name in measured}  # a backend's last entry is its fastest
+        for cell in group:
+            if cell.metrics and cell.causes:
+                _sort_by_speed(cell.causes.fused, best_speeds, cell.metrics.speed)
+                _sort_by_speed(cell.causes.without_mask, best_speeds, cell.metrics.speed)
+
+
+def _sort_by_speed(backends: list[str], speeds: dict[str, float], if_unmeasured: float) -> None:
+    backends.sort(key=lambda name: speeds.get(name, if_unmeasured), reverse=True)
 
 
 def _places(events: list[CodeEvent]) -> str:

@@ -116,7 +116,8 @@ def time_window(clock: Clock, settings: MeasureSettings, step_seconds: float) ->
     """One synchronisation at each end, and none between: the host runs ahead as it does in training."""
     # A host that is far ahead sees little time pass, so the count has a bound too. The warm-up waited after each
     # step, so its steps can be twice as long as these.
-    expected, enough = (math.ceil(n * settings.seconds / step_seconds) for n in (1, 2))
+    expected = math.ceil(settings.seconds / step_seconds)
+    enough = math.ceil(2 * settings.seconds / step_seconds)
     start = clock.settled()
     marks = [clock.mark()]
     while (steps := len(marks) - 1) < settings.min_steps or (
