@@ -1,6 +1,5 @@
 # Does neighborhood attention speed up the backward pass, and training? Against flash attention over everything.
 data: {batch_size: 4}
-measure: {seconds: 0.5}
 on_cpu:
   data: {batch_size: 1}
 

@@ -1,7 +1,6 @@
 # From which length does linear attention win? 4 causal layers with 16 heads of 64, and about 24k tokens a batch.
 model: {name: performer, preset: small}
 data: {tokens_per_batch: 24k}
-measure: {seconds: 0.5}
 baseline: {model.feature_map: softmax, attention: sdpa}
 on_cpu:
   model: {preset: tiny, layers: 1}

@@ -3,7 +3,6 @@ op: {heads: 64, head_dim: 128}
 data: {batch_size: 1, seq_len: 10000, lengths: [1000, 2520, 2520, 2520, 1440]}
 precision: 16-mixed
 plugins: [max_seqlen.py]
-measure: {seconds: 0.5}
 sweep:
   attention: [flash_attn, flash_attn_3, flash_attn_4, xformers, sdpa]
   data.batching: [fixed, packed]

@@ -1,6 +1,5 @@
 # Is xformers slower than SDPA?
 plugins: [heads_first.py]
-measure: {seconds: 0.5, min_steps: 5}
 
 parts:
   gpt2:
