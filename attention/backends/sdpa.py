@@ -19,6 +19,8 @@ from attnbench.attention.problem import Problem
 # Not looked up in torch.nn.functional, where people (and our redirection) replace it.
 torch_sdpa = torch._C._nn.scaled_dot_product_attention
 
+_GRAPH_KEY_LACKS_GRADIENT = torch.__version__ < "2.16"
+
 FLASH = Kernels("flash", r"pytorch_flash::")
 CUDNN = Kernels("cuDNN", r"cudnn.*(sdpa|fmha|flash)")
 EFFICIENT = Kernels("efficient", r"fmha_cutlass[FB]")
@@ -139,10 +141,40 @@ class Sdpa(Backend):
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         if self.kernel is None:
-            return _attend(q, k, v, plan)
-        # Entered here and not around the model: the compile cache's key only sees what is inside the graph.
-        with sdpa_kernel(self.kernel):
-            return _attend(q, k, v, plan)
+            output = _attend(q, k, v, plan)
+        else:
+            # Entered here and not around the model: the compile cache's key only sees what is inside the graph.
+            with sdpa_kernel(self.kernel):
+                output = _attend(q, k, v, plan)
+        if output.requires_grad and self.kernel in (None, SDPBackend.CUDNN_ATTENTION) and _needs_one_layout(output):
+            return _with_contiguous_gradient(output)
+        return output
+
+
+def _needs_one_layout(output: Tensor) -> bool:
+    """torch reuses cuDNN's backward graph for equal q, k and v, and reads each gradient with the first one's strides.
+
+    The check and the model share a process, so one of them would get wrong gradients if their layouts differed.
+    """
+    return _GRAPH_KEY_LACKS_GRADIENT and output.is_cuda and output.dtype != torch.float32
+
+
+class _ContiguousGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, output: Tensor) -> Tensor:
+        return output.view_as(output)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        return gradient.contiguous()
+
+
+def _with_contiguous_gradient(output: Tensor) -> Tensor:
+    """A hook costs the host less and works under torch.func, but it would break a compiled graph."""
+    if torch.compiler.is_compiling():
+        return _ContiguousGradient.apply(output)  # type: ignore[no-any-return]
+    output.register_hook(lambda gradient: None if gradient is None else gradient.contiguous())
+    return output
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
