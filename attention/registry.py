@@ -55,7 +55,12 @@ class FunctionBackend(Backend):
         return [reasons] if isinstance(reasons, str) else list(reasons or ())
 
     def builds_dense_mask(self, problem: Problem) -> bool:
-        return problem.needs_mask
+        return problem.needs_mask and self._gets_mask(problem)
+
+    def _gets_mask(self, problem: Problem) -> bool:
+        # Released plugins get a mask with causal padded batches too, though they would be right without.
+        wants_mask = problem.needs_mask or bool(problem.features & {"padded", "mask"})
+        return problem.padded_keys or (wants_mask and "mask" in self.limits.features)
 
     def order(self, problem: Problem, lengths: Lengths) -> Order:
         return self.hooks.order(problem, lengths) if self.hooks.order else Order()
@@ -63,9 +68,7 @@ class FunctionBackend(Backend):
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
         if lengths.batching != "fixed" or problem.pattern.chunk:
             plan = varlen.planned(plan, lengths, problem.device)
-        # Released plugins get a mask with causal padded batches too, though they would be right without.
-        wants_mask = problem.needs_mask or problem.features & {"padded", "mask"}
-        if problem.padded_keys or (wants_mask and "mask" in self.limits.features):
+        if self._gets_mask(problem):
             plan = replace(plan, mask=dense_mask(problem.pattern, lengths, problem.device, problem.heads))
         return replace(plan, state=self.hooks.prepare(plan, problem, lengths)) if self.hooks.prepare else plan
 

@@ -28,6 +28,8 @@ def fit_command(results: Results, cell: Cell, varying: list[str]) -> str | None:
     keys = [_SECTIONS.get(axis, axis) for axis in axes] + inside + [key for key in varying if key in changed] + sized
     fixed = ({"part": cell.part} if cell.part else {}) | {key: flat[key] for key in keys if key in flat}
     replaced = {*fixed, *axes, "sweep.add", "sweep.skip"}
+    if "compile.mode" in fixed and f"compile={fixed['compile.mode']}" in arguments:
+        replaced.add("compile")
     if "data.batch_size" in fixed:
         replaced.add("data.tokens_per_batch")
     kept = [x for x in arguments if _key(x) not in replaced and not x.startswith(("measure", "sweep"))]

@@ -56,6 +56,8 @@ def _gap(cell: Cell, leader: Cell) -> str | None:
     lost = {name: ours[name] - theirs[name] for name in ours}
     worst, *others = sorted(lost, key=lambda name: -lost[name])
     named = [worst, *(name for name in others if lost[name] > _WORTH_NAMING * sum(lost.values()))]
+    if cell.config.op and named == [f"the {cell.config.pass_} pass"]:
+        return None  # which is all that it times
     places = "; ".join(f"{name} ({significant(ours[name])} ms against {significant(theirs[name])})" for name in named)
     whose = leader.config.attention_name + (", compiled" if leader.is_compiled and not cell.is_compiled else "")
     return (

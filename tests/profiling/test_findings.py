@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from attnbench.attention import Lengths, Pattern
+from attnbench.attention import Lengths, Pattern, register
 from attnbench.attention.backend import Limits, UnavailableError
 from attnbench.attention.problem import Call, Problem
 from attnbench.attention.registry import get_backend, known_backends
@@ -292,6 +292,23 @@ def test_what_the_calls_say(config, kind, evidence, tmp_path):
     summarise(results)
     assert re.search(evidence, said(results.cells[0], kind))
     assert not results.cells[1].findings
+
+
+@pytest.mark.parametrize(("supports", "share"), [({"packed"}, None), ({"packed", "mask"}, 16 / 128)])
+def test_a_plugin_pays_for_a_dense_mask_only_if_it_gets_one(supports, share, monkeypatch):
+    monkeypatch.setattr("attnbench.attention.registry._registered", {})
+    register("mine", supports=supports)(lambda q, k, v, plan: v)
+    call = Call(Problem(Pattern(), 1, 1, 8, 8, batching="packed"), Lengths.packed([[16] * 8], 128))
+    assert causes_of(get_backend("mine"), [call]).visible_share == share
+
+
+@pytest.mark.parametrize(("timed_pass", "is_said"), [("forward", False), ("both", True)])
+def test_an_operator_is_not_told_that_it_loses_in_its_only_pass(timed_pass, is_said):
+    results = timed({"cell": 100, "leader": 200}, {"model": None, "op": {"heads": 1}, "pass": timed_pass})
+    for cell, ms in zip(results.cells, (10, 5), strict=True):
+        cell.profile = Profile(phases_ms={"forward": ms})
+    summarise(results)
+    assert bool(said(results.cells[0], "gap")) == is_said
 
 
 def test_advice_names_first_what_the_run_found_faster():

@@ -14,6 +14,7 @@ from tests.results.made_up import add_trial, planned
     [
         "gpt2",
         "video",
+        "video compile=inductor",
         "t5 data.seq_len=256,512 measure.trials=3",
         "performer",
         "packing",
@@ -39,6 +40,7 @@ def test_the_fit_command_names_exactly_the_winner(command):
         assert standings(results.cells, 1)[winner.group].best is winner
         arguments = shlex.split(next_steps(results)[winner.group][0][1])[2:]
         assert [cell.id for cell in cells_of(*arguments, device="cuda")] == [winner.id], arguments
+        assert not {"compile=inductor", "compile.mode=inductor"} <= set(arguments)
 
 
 def test_the_fit_command_keeps_a_null_that_undoes_the_files_value(tmp_path):
