@@ -10,7 +10,7 @@ import shutil
 import subprocess
 import tempfile
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from attnbench.errors import InputError
@@ -29,7 +29,9 @@ STORED = DOCS / "stored"
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.rglob("*.md"))]
 PICTURED = "train"
 
-_REGION = re.compile(r"^(<!-- (\w+): ([\w -]+) -->\n).*?^(<!-- end -->)$", re.DOTALL | re.MULTILINE)
+_REGION = re.compile(
+    r"^(<!-- (\w+): ([\w -]+)(?:; without ([\w /,]+))? -->\n).*?^<!-- end -->$", re.DOTALL | re.MULTILINE
+)
 _FOLDERS = re.compile(r"(?<![\w./:~)-])/(?:[\w.+@-]+/)+")  # those of an absolute path
 _LEAST_TRIALS = 3
 
@@ -84,10 +86,12 @@ def commands(*runs: Results) -> list[str]:
     return ["```sh", *("\n".join(command_lines(results.command, 120)).lstrip() for results in runs), "```", ""]
 
 
-def ranking(results: Results) -> str:
+def ranking(results: Results, without: Sequence[str] = ()) -> str:
     shown, lines = sheets(results), commands(results)
+    if unknown := set(without).difference(*(sheet.table.grid.headings for sheet in shown)):
+        raise InputError(f"{results.name} has no column {unknown.pop()}")
     for sheet in shown:
-        lines += grid_lines(sheet.table.grid)
+        lines += grid_lines(sheet.table.grid.without(without))
     for answer in answers(results, shown):
         lines += [textwrap.fill(escape(answer.text), 120), ""]
     return "\n".join(lines)
@@ -142,7 +146,8 @@ def current(page: Path) -> str:
 
     def region(found: re.Match[str]) -> str:
         runs = [store.load(STORED / f"{name}.json") for name in found[3].split()]
-        return f"{found[1]}\n{_WRITERS[found[2]](*runs)}\n{found[4]}"
+        options = {"without": found[4].split(", ")} if found[4] else {}
+        return f"{found[1]}\n{_WRITERS[found[2]](*runs, **options)}\n<!-- end -->"
 
     return _REGION.sub(region, page.read_text(encoding="utf-8"))
 

@@ -33,6 +33,20 @@ def test_a_table_that_was_edited_is_noticed(tmp_path):
     assert FIGURES.current(tmp_path / "page.md") == text != edited
 
 
+def test_a_region_leaves_out_the_columns_that_it_names(tmp_path):
+    (page := tmp_path / "page.md").write_text("<!-- stored: llama; without tok/s, MFU, J/token -->\n<!-- end -->")
+    assert "| attention | it/s | vs baseline | memory | watts |\n" in FIGURES.current(page)
+    page.write_text("<!-- stored: llama; without volts -->\n<!-- end -->")
+    with pytest.raises(InputError, match="no column volts"):
+        FIGURES.current(page)
+
+
+@each_page
+def test_no_table_of_speeds_is_written_by_hand(page):
+    by_hand = FIGURES._REGION.sub("", page.read_text(encoding="utf-8"))
+    assert not re.findall(r"^\|.*\| [\d.]+ ± [\d.]+.*", by_hand, re.MULTILINE)
+
+
 @pytest.mark.parametrize("file", sorted(FIGURES.STORED.glob("*.json")), ids=lambda file: file.name)
 def test_stored_results_are_whole_and_name_no_machine(file):
     results = store.load(file)

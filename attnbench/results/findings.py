@@ -149,8 +149,8 @@ def _swapped_axes(cell: Cell) -> Iterator[str]:
         heads, tokens = cell.causes.swapped_axes
         yield (
             f"a call has {heads:,} heads of {counted(tokens, 'token')}. If those two axes are swapped, every row "
-            "attends over the heads, which is wrong and raises no error. SDPA and flex take [batch, heads, tokens, head_dim]; "
-            "flash-attn and xformers take [batch, tokens, heads, head_dim]"
+            "attends over the heads, which is wrong and raises no error. SDPA and flex take "
+            "[batch, heads, tokens, head_dim]; flash-attn and xformers take [batch, tokens, heads, head_dim]"
         )
 
 

@@ -6,7 +6,6 @@ import torch
 from attnbench.attention import Attention, Pattern
 from attnbench.attention.backends import sdpa
 
-
 first_strides = []
 
 
