@@ -165,14 +165,14 @@ class _ContiguousGradient(torch.autograd.Function):
         return output.view_as(output)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> Tensor:
         return gradient.contiguous()
 
 
 def _with_contiguous_gradient(output: Tensor) -> Tensor:
     """A hook costs the host less and works under torch.func, but it would break a compiled graph."""
     if torch.compiler.is_compiling():
-        return _ContiguousGradient.apply(output)  # type: ignore[no-any-return]
+        return _ContiguousGradient.apply(output)  # type: ignore[no-any-return,no-untyped-call]
     output.register_hook(lambda gradient: None if gradient is None else gradient.contiguous())
     return output
 
