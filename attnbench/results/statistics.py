@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median
-from statistics import variance as sample_variance
 from typing import Literal, NamedTuple
 
 TIE = 0.02
@@ -136,7 +135,9 @@ class SharedRounds:
         if not reached:
             return Estimate(math.exp(difference), None, None if self.max_trials == 1 else "undecided")
         pool, alike = self._pool(rounds)
-        own, lent = Scatter(sample_variance(differences), rounds - 1), Scatter(2 * pool.variance, pool.freedom)
+        # statistics.variance works in fractions, which would be half the time of a verdict.
+        own = Scatter(sum((x - difference) ** 2 for x in differences) / (rounds - 1), rounds - 1)
+        lent = Scatter(2 * pool.variance, pool.freedom)
         used = own
         # A pair that is far steadier than the rest need not carry their scatter either.
         if {ours, theirs} <= alike and not lent.exceeds(own, _UNLIKE / 5):

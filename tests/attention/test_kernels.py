@@ -26,7 +26,9 @@ def check(name, pattern, lengths, heads, qk_dim, v_dim, dtype=torch.float32):
     [
         (Buckets(8, 12), Lengths.fixed(1, 401), 1, torch.float32),  # far tiles, and a last one beyond the line's end
         (Buckets(), Lengths.padded([70, 0, 1], 70), 2, torch.float16),
-        (Buckets(8, 12), Lengths.packed([[3, 0, 150], []], 160), 1, torch.float32),
+        pytest.param(
+            Buckets(8, 12), Lengths.packed([[3, 0, 150], []], 160), 1, torch.float32, marks=pytest.mark.extended
+        ),
     ],
     ids=["fixed", "padded", "packed"],
 )
@@ -39,7 +41,8 @@ def test_fused_bias(buckets, lengths, heads, dtype):
     [
         (Lengths.fixed(1, 70), 2, 40, torch.float32),  # two programs share the features
         (Lengths.padded([40, 0, 1], 40), 1, 16, torch.float16),
-        (Lengths.packed([[3, 0, 520, 260]], 790), 1, 16, torch.float32),  # cut into segments
+        # Cut into segments.
+        pytest.param(Lengths.packed([[3, 0, 520, 260]], 790), 1, 16, torch.float32, marks=pytest.mark.extended),
     ],
     ids=["fixed", "padded", "packed"],
 )

@@ -51,6 +51,7 @@ def test_a_rank_does_not_wait_for_a_first_one_that_is_gone(tmp_path, monkeypatch
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_torchrun_ends_when_the_cell_is_refused(tmp_path, record_property):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     fit = ["-m", "attnbench", "fit", "quickstart", "device=cpu", "attention=natten", "--out", tmp_path / "run"]

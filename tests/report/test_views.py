@@ -119,6 +119,7 @@ def test_opening_results_runs_none_of_the_code_that_they_name(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_ten_times_the_cells_take_at_most_twelve_times_as_long(tmp_path, record_property):
     def seconds(lengths):
         start = time.process_time()

@@ -138,6 +138,7 @@ def tells(q, k, v, plan):
 """
 
 
+@pytest.mark.extended
 def test_a_cell_has_its_env_and_can_be_spawned_as_on_macos(tmp_path, monkeypatch):
     def command(*arguments, forking=server.command):
         return [part.replace("server.serve", "server.SPAWN = True; server.serve") for part in forking(*arguments)]

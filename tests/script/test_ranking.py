@@ -160,6 +160,7 @@ def test_a_compiled_script_whose_shapes_change_gets_no_tokens():
     assert [(cell.status, cell.trials[0].tokens) for cell in results.cells] == [("ok", None)]
 
 
+@pytest.mark.extended
 def test_vars_sweep_the_arguments_and_a_padding_mask_reaches_a_backend_without_masks():
     results = rank(
         [*PLAIN, "--padded", "--ctx={ctx}"], "vars.ctx=16,oops", "attention=takes_no_mask", f"plugins={BACKENDS}"
@@ -171,6 +172,7 @@ def test_vars_sweep_the_arguments_and_a_padding_mask_reaches_a_backend_without_m
     assert "exited with status 2" in cells["oops", "as_is"].reason
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("command", "tokens"),
     [
@@ -179,13 +181,11 @@ def test_vars_sweep_the_arguments_and_a_padding_mask_reaches_a_backend_without_m
             [sys.executable, str(SCRIPTS / "with_transformers.py")],
             4 * 18,
             id="transformers",
-            marks=pytest.mark.extended,
         ),
         pytest.param(
             [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", PLAIN[1]],
             2 * 4 * 32,
             id="torchrun",
-            marks=pytest.mark.extended,
         ),
     ],
 )

@@ -197,12 +197,12 @@ def hf(kind, **changes):
     ("kind", "batching"),
     [
         ("gpt2", "fixed"),
-        ("bert", "padded"),
+        pytest.param("bert", "padded", marks=pytest.mark.extended),
         ("bert", "packed"),
         ("vit", "fixed"),
         pytest.param("t5", "padded", marks=pytest.mark.extended),
         ("mistral", "packed"),
-        ("gemma3_text", "packed"),
+        pytest.param("gemma3_text", "packed", marks=pytest.mark.extended),
     ],
 )
 @pytest.mark.slow
