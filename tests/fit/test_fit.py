@@ -71,8 +71,11 @@ class Interrupting(Progress):
     [
         {"model": DROPOUT, "data": {"name": "text", "batch_size": 2, "seq_len": 64, "batching": "packed"}},
         {"model": {"name": "performer", "preset": "tiny", "redraw_interval": 3}, "attention": "linear_chunked"},
-        {"model": f"{OWN}:Lit"},
-        {"model": f"{OWN}:Perceiver", "data": {"name": f"{OWN}:signals", "batch_size": 64}},
+        pytest.param({"model": f"{OWN}:Lit"}, marks=pytest.mark.extended),
+        pytest.param(
+            {"model": f"{OWN}:Perceiver", "data": {"name": f"{OWN}:signals", "batch_size": 64}},
+            marks=pytest.mark.extended,
+        ),
         {"model": DROPOUT, "devices": 2},
     ],
     ids=["dropout", "redrawn features", "own optimizer", "own data", "two ranks"],
@@ -122,6 +125,7 @@ def test_a_kill_during_a_checkpoint_leaves_the_one_before(tmp_path):
     assert logged(tmp_path / "killed-run") == logged(tmp_path / "whole")
 
 
+@pytest.mark.extended
 def test_a_sweep_gives_curves_and_its_checkpoints_open_under_another_backend(tmp_path):
     results = tiny_fit(tmp_path / "a", train={"steps": 30, "lr": 3e-3}, sweep={"attention": ["sdpa", "naive"]})
     first, second = ([point.loss for point in cell.fit.curve] for cell in results.cells)

@@ -42,7 +42,12 @@ def test_a_key_of_a_mix_that_no_call_has_is_named():
     [
         ("wrong_gradient", ["--compile"], "wrong_gradient is wrong: the gradient of k"),
         ("takes_no_mask", ["--dropout=0.1"], "takes_no_mask cannot run this: it does not do dropout"),
-        ("takes_no_mask", ["--dropout=0.1", "--compile"], "takes_no_mask cannot run this: it does not do dropout"),
+        pytest.param(
+            "takes_no_mask",
+            ["--dropout=0.1", "--compile"],
+            "takes_no_mask cannot run this: it does not do dropout",
+            marks=pytest.mark.extended,
+        ),
     ],
 )
 def test_a_call_that_the_backend_cannot_do_stops_it_before_any_step(backend, flags, message):

@@ -146,6 +146,7 @@ def test_a_graph_break_is_not_passed_on_to_the_next_row(monkeypatch):
     assert (log.count("the script has started"), "Traceback" in log) == (3, False)
 
 
+@pytest.mark.extended
 def test_steps_and_tokens_are_counted_whatever_the_scripts_habits():
     results = rank([sys.executable, str(SCRIPTS / "habits.py")], "attention=naive", min_steps=20, seconds=0.001)
     for cell in results.cells:

@@ -158,6 +158,7 @@ def test_generation_a_copy_and_a_second_switch():
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_compiled_script():
     model, batch = tiny("llama"), inputs("llama", "left")
     expected = loss_and_gradients(model, [(batch, 1.0)])
@@ -250,6 +251,7 @@ def test_a_hub_name_with_fewer_layers(weights, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_folder_is_ranked_and_a_leak_is_wrong(tmp_path):
     tiny("llama").config.save_pretrained(tmp_path / "mine")
     data = {"batch_size": 2, "seq_len": 64, "batching": "packed"}

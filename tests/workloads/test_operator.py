@@ -66,6 +66,7 @@ def test_the_search_finds_the_largest_size_in_few_tries(limit, usable):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_largest_batch_under_a_memory_limit(device, tmp_path):
     limit = (40 if device.type == "cpu" else 300) << 20
     config = {"memory_limit": limit, "device": device.type, "attention": "naive"}

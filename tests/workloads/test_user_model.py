@@ -58,6 +58,7 @@ def halved(q, k, v, plan):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_lightning_module_keeps_its_step_and_its_optimizer_and_args_are_swept(tmp_path):
     (cell,) = tiny_run(tmp_path / "lit", model=own("Lit"), compile=WHOLE).cells
     assert cell.metrics.memory_split_bytes["optimizer"] == cell.metrics.memory_split_bytes["gradients"]
