@@ -10,6 +10,13 @@ from attnbench.attention.catalog import DEFAULT, FEATURES
 from attnbench.attention.lengths import Batching, Lengths
 from attnbench.attention.pattern import Pattern
 
+_MOST_HEADS = 128  # DeepSeek-V3 has that many
+
+
+def seems_swapped(heads: int, tokens: int) -> bool:
+    """Whether a call's sizes suggest that q, k and v came in another library's layout."""
+    return tokens <= _MOST_HEADS < heads
+
 
 def with_implied(features: Set[str]) -> frozenset[str]:
     """Any mask can come as a tensor, and chunks can come as a mask_mod."""

@@ -11,6 +11,7 @@ from attnbench.attention.intercept.dispatch import Route
 from attnbench.attention.intercept.mask_reading import HIDDEN
 from attnbench.attention.intercept.router import Router
 from attnbench.attention.pattern import Pattern
+from attnbench.attention.problem import seems_swapped
 from attnbench.script.steps import in_a_backward_pass
 from attnbench.workloads.base import AsIs
 
@@ -77,9 +78,10 @@ class TokenCount:
             pass
         except _CountedError as counted:
             q, k, mask, packed = counted.args
-            rows, width = q.shape[:2]
+            rows, width, heads = q.shape[:3]
             # Three dimensions may be rows or heads, or both in one.
             known = packed or (*arguments, *named.values())[0].ndim > 3
+            known = known and not seems_swapped(heads, width)
             if mask is None or width != k.shape[1]:
                 return rows * width, rows * width, known
             own = mask.detach()[:, 0].expand(rows, width, width).diagonal(dim1=1, dim2=2)

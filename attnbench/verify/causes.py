@@ -6,11 +6,10 @@ from typing import Any
 
 from attnbench.attention.backend import Backend, require_one_launch
 from attnbench.attention.flops import score_pairs
-from attnbench.attention.problem import Call
+from attnbench.attention.problem import Call, seems_swapped
 from attnbench.attention.registry import known_backends
 from attnbench.results.record import Causes
 
-_MOST_HEADS = 128  # DeepSeek-V3 has that many
 _FAILED_LAUNCH = ("invalid configuration", "invalid argument", "65535", "mha_graph.execute")  # the last is cuDNN's
 
 
@@ -52,7 +51,7 @@ def _of_the_model(calls: list[Call]) -> dict[str, Any]:
 
 def _swapped_axes(calls: list[Call]) -> tuple[int, int] | None:
     sizes = ((call.problem.heads, call.lengths.width) for call in calls)
-    return next(((heads, tokens) for heads, tokens in sizes if tokens <= _MOST_HEADS < heads), None)
+    return next(((heads, tokens) for heads, tokens in sizes if seems_swapped(heads, tokens)), None)
 
 
 def _strided(calls: list[Call]) -> list[str]:
