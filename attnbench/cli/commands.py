@@ -23,7 +23,7 @@ from attnbench.fit.roll_call import RollCall, is_told_to_train
 from attnbench.fit.run import fit_experiment, follow, require_fit
 from attnbench.report.changes import change_grid, context_lines
 from attnbench.report.flat import as_csv
-from attnbench.report.labels import printable, setting, show, varying_keys
+from attnbench.report.labels import printable, shown_settings, varying_keys
 from attnbench.report.markdown import markdown
 from attnbench.report.progress import TerminalProgress
 from attnbench.report.terminal import Output, aligned, print_results, say
@@ -81,7 +81,7 @@ def list_cells(experiment: Experiment, strict: bool, shard: Shard | None) -> int
         outcome = f"{refusal.status}: {refusal.reason}" if refusal else "would run"
         if cell.config.script and not refusal and cell.config.attention != AS_IS:
             outcome += ", if it can take the script's calls"
-        rows.append([cell.id, *filter(None, [cell.part]), *(show(setting(cell.config, key)) for key in keys), outcome])
+        rows.append([cell.id, *filter(None, [cell.part]), *shown_settings(cell.config, keys).values(), outcome])
     console = Output()
     for line in aligned(rows):
         say(console, line)

@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable, Iterator
 from functools import cache
 from typing import Any
 
+from attnbench.config.identity import idle_keys
 from attnbench.config.schema import CellConfig
 from attnbench.config.workloads import HfSettings, OpSettings, short_name
 from attnbench.models.settings import TransformerSettings
@@ -92,19 +93,25 @@ def show(value: Any) -> str:
     return "default" if value is None else str(value).lower() if isinstance(value, bool) else short_name(str(value))
 
 
-def shown_setting(flat: dict[str, Any], key: str) -> str:
+def shown_settings(config: CellConfig, keys: Iterable[str]) -> dict[str, str]:
+    """A key that has no effect on this cell is blank: its default would name something that did not run."""
+    flat, idle = settings_by_key(config), {".".join(key) for key in idle_keys(config, options=None)}
+    return {key: "" if key in idle else _value(flat, key) for key in keys}
+
+
+def _value(flat: dict[str, Any], key: str) -> str:
     value = flat.get(key)
-    return show(value[0] if key == "op.causal" and value and len(value) == 1 else value)
+    return show(value[0] if key == "op.causal" and value and len(value) == 1 else value) or '""'
 
 
-def _shown(flat: dict[str, Any], key: str) -> str:
-    return f"{key}={shown_setting(flat, key)}"
+def _assignments(config: CellConfig, keys: Iterable[str]) -> list[str]:
+    flat = settings_by_key(config)
+    return [f"{key}={value}" for key, value in shown_settings(config, keys).items() if value and key in flat]
 
 
 def cell_label(config: CellConfig, keys: Iterable[str]) -> str:
     """`keys` are those in which the cells being told apart differ."""
-    flat = settings_by_key(config)
-    extra = [_shown(flat, key) for key in keys if key in flat and key not in ("attention", "compile.mode")]
+    extra = _assignments(config, [key for key in keys if key not in ("attention", "compile.mode")])
     return ", ".join([config.attention_name, *([] if config.script else [config.compile.mode]), *extra])
 
 
@@ -129,18 +136,13 @@ def group_title(
     own = [key for key, value in _chosen(first).items() if key.startswith(("model.", "op.")) and value is not None]
     keys = [key for key in dict.fromkeys([*own, *varying_in_run]) if key not in within and key not in _SAID_ELSEWHERE]
     keys += [key for key in ("data.seq_len",) if first.data.own and key in varying_in_run]
-    flat = settings_by_key(first)
-    keys = [key for key in keys if key != "data.lengths" or first.data.batching != "fixed"]
+    keys = [key for key in keys if not key.startswith(("options.", "tiles.", "compile.", "env."))]
     if len(sizes := [key for key in keys if key.startswith("model.args.") and key not in varying_in_run]) > 3:
         keys = [key for key in keys if key not in sizes]  # a whole architecture; the report holds the config
     return " · ".join(
         [
             f"{first.workload.title} without {left_out}" if left_out else first.workload.title,
-            *(
-                _shown(flat, key)
-                for key in keys
-                if key in flat and not key.startswith(("options.", "tiles.", "compile.", "env."))
-            ),
+            *_assignments(first, keys),
             batch or _batch(first, within),
             first.precision,
             *([] if first.trains else [{"both": "forward + backward"}.get(first.pass_, first.pass_)]),

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from attnbench.report.labels import settings_by_key, shown_setting, varying_keys
+from attnbench.report.labels import shown_settings, varying_keys
 from attnbench.report.table import Row, Table, tables
 from attnbench.results.ranking import partition
 from attnbench.results.record import Results
@@ -54,9 +54,13 @@ def _sheet(members: list[Table]) -> Sheet:
         Row(cell, [labels.get(x, "") for x in label_headings], [own.get(x, "") for x in figure_headings] if own else [])
         for (cell, labels, *_), own in zip(cells, figures, strict=True)
     ]
-    names = [", ".join(x if key == "part" else f"{key}={x}" for key, x in apart[own.group].items()) for own in members]
+    names = [_group_name(apart[table.group]) for table in members]
     whole = Table(members[0].group, " · ".join(title), members[0].keys, label_headings, figure_headings, rows)
     return Sheet(whole, list(zip(names, members, strict=True)))
+
+
+def _group_name(labels: dict[str, str]) -> str:
+    return ", ".join(value if key == "part" else f"{key}={value}" for key, value in labels.items() if value)
 
 
 def _what_sets_apart(members: list[Table]) -> dict[str, dict[str, str]]:
@@ -67,9 +71,9 @@ def _what_sets_apart(members: list[Table]) -> dict[str, dict[str, str]]:
         keys = [key for key in varying_keys(table.rows[0].cell.config for table in own) if key not in within]
         keys = [key for key in keys if key not in ("attention", "compile.mode")]
         for table in own:
-            settings = settings_by_key(table.rows[0].cell.config)
+            settings = shown_settings(table.rows[0].cell.config, keys)
             found[table.group] = ({"part": part} if len(parts) > 1 else {}) | {
-                key.partition(".")[2] or key: shown_setting(settings, key) for key in keys
+                key.partition(".")[2] or key: value for key, value in settings.items()
             }
             if len(members) > 1 and (left_out := next(filter(None, (row.cell.left_out for row in table.rows)), None)):
                 found[table.group]["without"] = left_out

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from attnbench import numbers
-from attnbench.report.labels import group_title, settings_by_key, show, varying_by_part, varying_keys
+from attnbench.report.labels import group_title, shown_settings, varying_by_part, varying_keys
 from attnbench.results.ranking import partition, standings_of
 from attnbench.results.record import Cell, Comparison, Compile, Results
 
@@ -108,11 +108,10 @@ def _labels(cell: Cell, keys: list[str]) -> list[str]:
     if cell.metrics and cell.is_fragile:
         remarks.append("fragile")
     name = cell.config.attention_name + (f" ({', '.join(remarks)})" if remarks else "")
-    settings = settings_by_key(cell.sized_config)
     return [
         name,
         *([] if cell.config.script else [cell.config.compile.mode]),
-        *(show(settings.get(key)) for key in keys),
+        *shown_settings(cell.sized_config, keys).values(),
     ]
 
 

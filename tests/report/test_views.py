@@ -21,6 +21,7 @@ from attnbench.report.html.page import render
 from attnbench.report.html.palette import looks
 from attnbench.report.markdown import markdown
 from attnbench.report.progress import TerminalProgress
+from attnbench.report.sheets import sheets
 from attnbench.report.table import tables, versus
 from attnbench.report.terminal import print_results
 from attnbench.results import store
@@ -160,6 +161,35 @@ def test_a_title_names_every_part_of_its_rows_and_no_lengths_for_whole_rows():
     whole, packed = tables(timed(lambda cell: 10, {"parts": {"documents": documents, "compiled": compiled}}))
     assert whole.title.startswith("documents, compiled: gpt2-small · 8 × 128 tokens")
     assert packed.title.startswith("documents: gpt2-small · data.lengths=[100,28] · 8 × 128 tokens")
+
+
+@pytest.mark.parametrize(
+    ("config", "heading", "column", "names"),
+    [
+        (
+            {"data": {"lengths": [100, 28], "seq_len": 128}, "sweep": {"data.batching": ["fixed", "packed"]}},
+            "lengths",
+            ["", "[100,28]"],
+            ["batching=fixed", "batching=packed, lengths=[100,28]"],
+        ),
+        (
+            {"sweep": {"compile.mode": ["eager", "inductor"], "compile.fullgraph": [False, True]}},
+            "fullgraph",
+            ["", "false", "true"],
+            [""],
+        ),
+        (
+            {"script": {"command": ["python", "t.py", "{x}"]}, "attention": "as_is", "sweep": {"vars.x": ["", "-c"]}},
+            "x",
+            ['""', "-c"],
+            ['x=""', "x=-c"],
+        ),
+    ],
+)
+def test_a_setting_is_blank_only_where_it_has_no_effect(config, heading, column, names):
+    (sheet,) = sheets(timed(lambda cell: 10, config))
+    assert sorted(row.labels[sheet.table.label_headings.index(heading)] for row in sheet.table.rows) == column
+    assert [name for name, _ in sheet.groups] == names
 
 
 def test_only_what_did_not_run_is_called_not_measured():
