@@ -17,6 +17,8 @@ _BEYOND_THE_CAP = 12
 
 
 def epsilon(dtype: torch.dtype) -> float:
+    if dtype == torch.float64:  # the plain formula is then the oracle, and its error of zero leaves no room
+        return 1e-12
     if dtype != torch.float32:
         return torch.finfo(dtype).eps
     # TF32 has the mantissa of fp16. True fp32 needs room for sums taken in another order.

@@ -12,9 +12,20 @@ from attnbench.attention.backend import Backend, Plan, attend
 from attnbench.attention.check.case import DK, DQ, DV, OUTPUT, WrongError
 from attnbench.attention.check.oracle import Oracle
 from attnbench.attention.check.tolerance import GRADIENT_FACTOR, OUTPUT_FACTOR, epsilon, row_error, times
+from attnbench.attention.intercept.mask_reading import HIDDEN
 from attnbench.attention.layout.order import Order
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Problem
+
+
+def sees_a_key(plan: Plan) -> Tensor | None:
+    """[rows, queries, heads, 1], where there is an additive mask. With padding on the left, it hides all keys of some.
+
+    A finite number does not really hide them, and kernels differ in what they make of such a query. Nothing reads it.
+    """
+    if plan.pattern.bias not in ("constant", "dense") or plan.bias is None:
+        return None
+    return (plan.bias > HIDDEN).any(-1).transpose(1, 2)[..., None]
 
 
 class Watching(Backend):
@@ -76,6 +87,10 @@ class Compared(Watching):
         given = [order.leave(x.detach()).clone() for order, x in zip(own.orders, inputs, strict=True)]
         output: Tensor = own.backend.call(q, k, v, own)
         real = [x[..., None, None] for x in (oracles[0].state.real, *[oracles[0].state.real_keys] * 2)]
+        if (seeing := sees_a_key(oracles[0].bind(**operands))) is not None:
+            real[0] = real[0] & seeing
+            if output.requires_grad:
+                output.register_hook(lambda gradient: gradient * own.order.enter(real[0]))
 
         def results(oracle: Plan, gradient: Tensor | None = None) -> list[Tensor]:
             with torch.enable_grad() if gradient is not None else torch.no_grad():
