@@ -7,7 +7,9 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch._dynamo.comptime import comptime
+from torch._subclasses.fake_tensor import FakeTensor
 
 from attnbench.attention.bypass import REDIRECTION
 from attnbench.attention.intercept.router import Router
@@ -65,9 +67,18 @@ def _while_tracing(first: tuple[Any, ...]) -> None:
     comptime(_note_graph)
 
 
+def _is_only_described(first: Any) -> bool:
+    """Whether a call that Dynamo does not trace is exported, traced or sized up, and so is no part of a training."""
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return True
+    return not isinstance(first, Tensor) or isinstance(first, FakeTensor) or first.is_meta or not first.numel()
+
+
 def dispatch(route: Route, original: Callable[..., Any], arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
     """What every stand-in does with its call."""
     if REDIRECTION.inside_plugin:
+        return original(*arguments, **named)
+    if not torch.compiler.is_dynamo_compiling() and _is_only_described([*arguments, *named.values()][0]):
         return original(*arguments, **named)
     if not torch.compiler.is_compiling():
         return (_TARGET.observer or forward)(route, original, arguments, named)

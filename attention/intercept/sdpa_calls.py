@@ -2,9 +2,11 @@
 
 import traceback
 from types import FunctionType
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit._builtins import _register_builtin
 from torch.nn import functional
 from torch.nn.attention import SDPBackend
 from torch.nn.attention.bias import CausalBias, CausalVariant
@@ -134,5 +136,13 @@ def redirect_sdpa() -> None:
     copy = FunctionType(whole.__code__, whole.__globals__, whole.__name__, whole.__defaults__)
     functional.multi_head_attention_forward = copy
     check = vars(functional)["_check_key_padding_mask"]  # its message cannot be traced
-    vars(functional)["_check_key_padding_mask"] = lambda *a: None if torch.compiler.is_compiling() else check(*a)
+
+    def check_unless_compiling(*arguments: Any) -> None:
+        if not torch.compiler.is_compiling():
+            check(*arguments)
+
+    vars(functional)["_check_key_padding_mask"] = check_unless_compiling
+    # TorchScript cannot compile the stand-ins, so it gets PyTorch's own functions.
+    vars(check_unless_compiling)["__prepare_scriptable__"] = lambda: check
+    _register_builtin(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
     functional.scaled_dot_product_attention = scaled_dot_product_attention  # type: ignore[assignment]
