@@ -118,6 +118,8 @@ class Call:
     count: int = 1  # in one forward pass
     bounds: Bounds = "plan"
     packed: bool = False  # q, k and v come as one tensor
+    frozen: bool = False  # no gradient passes through it, although the model trains
+    twice: bool = False  # its gradients are differentiated too
     visible_share: float | None = field(default=None, compare=False)  # of the pairs in its mask tensor
     unfused_because: tuple[str, ...] = field(default=(), compare=False)  # as a model wrote it, and no longer here
     slow_as_written: tuple[str, ...] = field(default=(), compare=False)

@@ -231,7 +231,10 @@ class Router:
     ) -> Tensor:
         assert self.recorded is not None
         problem, strides = self._problem(signature, lengths), (q.stride(), k.stride(), v.stride())
-        self.recorded.append(Call(problem, lengths, strides, bounds=bounds, visible_share=visible))
+        frozen = problem.backward and _is_frozen(q, k, v, problem.pattern)
+        self.recorded.append(Call(problem, lengths, strides, bounds=bounds, frozen=frozen, visible_share=visible))
+        if problem.backward and not frozen and not v.requires_grad:  # or the next layer could seem frozen
+            v = v.detach().requires_grad_()
         return repeat_kv(v[:, :1], q.shape[2]).expand(-1, q.shape[1], -1, -1).contiguous()
 
     @torch.compiler.disable(reason="attention is planned on the host for a shape or a pattern that is new")  # type: ignore[untyped-decorator]
@@ -293,6 +296,14 @@ def _plan_while_tracing(context: Any) -> None:
         with unset_fake_temporarily():
             router._learn(signature, Lengths.fixed(rows, queries, keys), "rows")
         raise torch._dynamo.exc.RestartAnalysis(restart_reason="attention has been planned for a new call")
+
+
+def _is_frozen(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> bool:
+    if torch.is_grad_enabled():
+        return not any(x.requires_grad for x in (q, k, v)) and not any(each.trained for each in pattern.operands)
+    # Reentrant checkpointing makes a trained call without gradients too. It does so inside an autograd.Function,
+    # which also switches forward-mode gradients off.
+    return torch.is_inference_mode_enabled() or torch._C._is_fwd_grad_enabled()
 
 
 def _visible_share(pattern: Pattern, operands: dict[str, Any]) -> float | None:

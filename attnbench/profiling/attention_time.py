@@ -35,6 +35,7 @@ Step = Callable[[], None]
 class _Term(NamedTuple):
     make: Callable[[], Step]
     times: int  # in a forward pass
+    trains: bool = True  # or else checkpointing does not repeat it
     kind: str = ""
 
 
@@ -87,7 +88,7 @@ class AttentionTimer:
             return make_step(Case(backend, call.problem, call.lengths, call.strides), call, function)
 
         make()()
-        self._terms.append(_Term(make, count, call.problem.kind))
+        self._terms.append(_Term(make, count, call.problem.backward, call.problem.kind))
 
     def measure(self) -> dict[str, Any]:
         """Return attention's milliseconds in one step, as fields of `Profile`."""
@@ -118,7 +119,7 @@ class AttentionTimer:
     def _sum(self, terms: list[_Term]) -> tuple[float, float]:
         device, train = self.workload.device, self.workload.config.train
         forward = backward = 0.0
-        for make, count, _ in terms:
+        for make, count, trains, _ in terms:
             step = make()
             step()
             steps: Any = traced(device, _REPEATS) if device.type == "cuda" else clocked(_REPEATS)
@@ -129,8 +130,9 @@ class AttentionTimer:
             except StopIteration as stop:
                 times = stop.value.phases_ms if device.type == "cuda" else stop.value
             forward += count * train.accumulate * times.get("forward", 0.0)
-            backward += count * train.accumulate * times.get("backward", 0.0)
-        return forward, backward + forward if train.checkpointing else backward
+            repeated = times.get("forward", 0.0) if train.checkpointing and trains else 0.0
+            backward += count * train.accumulate * (times.get("backward", 0.0) + repeated)
+        return forward, backward
 
     def _whole_call(self, case: Case, call: Call, function: Callable[..., Tensor]) -> Step:
         arguments, gradient = step_arguments(case, in_order=call.shares_plan or bool(call.strides))

@@ -197,6 +197,15 @@ def _script_notes(results: Results) -> list[str]:
     if not (scripts := [cell.config.script for cell in results.cells if cell.config.script]):
         return []
     notes = ["Trackers such as wandb were switched off while the script was ranked."]
+    trials = [trial for cell in results.cells if cell.config.script for trial in cell.trials]
+    if any(trial.tokens for trial in trials):
+        notes.append("A script's tokens are the queries of the first trained attention call, once a backward pass.")
+    if left_out := [ms for trial in trials for ms in trial.left_out_ms]:
+        share = sum(left_out) / (sum(left_out) + 1000 * sum(trial.seconds for trial in trials))
+        notes.append(
+            f"Left out of the speeds: {numbers.counted(len(left_out), 'step')} in which the script also evaluated, "
+            f"sampled or saved, with {share:.0%} of the time."
+        )
     for reason, names in partition(results.left_out, results.left_out.__getitem__).items():
         notes.append(f"No row for {', '.join(names)}: {reason}.")
     if allowed := dict.fromkeys(path for script in scripts for path in script.may_write):

@@ -3,26 +3,31 @@
 import atexit
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils._python_dispatch import _disable_current_modes
 
 from attnbench.attention.backend import Backend, Plan, UnavailableError
 from attnbench.attention.check import WrongError, check_operator
+from attnbench.attention.check.case import circumstances
+from attnbench.attention.check.second_derivative import require_second_derivative
 from attnbench.attention.intercept.dispatch import Route, forward, observe_with, redirect_to, traced_graphs
 from attnbench.attention.intercept.router import Router, Signature
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.problem import Problem
+from attnbench.attention.problem import Call, Problem
 from attnbench.attention.registry import get_backend
 from attnbench.errors import InputError
-from attnbench.script.steps import wrap
+from attnbench.script.steps import in_a_backward_pass, when_differentiated, wrap
 from attnbench.source_lines import calling_line
 from attnbench.user_code import run_file
 from attnbench.verify.calls import idle_keys_of
 from attnbench.verify.script import apart_from_the_script
+from attnbench.workloads.script import as_the_kernel_gets_it
 
 _CHECKED_ROWS = 2  # the script's activations are in memory meanwhile
 _STEPS_UNTIL_A_WARNING = 10
@@ -36,8 +41,10 @@ def _stop(reason: str) -> NoReturn:
 class _CheckingRouter(Router):
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend)
-        self.unchecked: list[tuple[Problem, Lengths, str]] = []
-        self._met: set[Problem] = set()
+        self.unchecked: list[tuple[Call, str]] = []  # each with its line
+        self.repeat_call: Callable[[Router], Any] | None = None  # while one is made that is not compiled
+        self._met: dict[Problem, tuple[Call, str]] = {}
+        self._is_differentiated_twice = False
 
     def _plan(self, signature: Signature, lengths: Lengths) -> Plan:
         problem, tracing = self._problem(signature, lengths), torch._guards.TracingContext.try_get() is not None
@@ -48,21 +55,47 @@ class _CheckingRouter(Router):
             plan = super()._plan(signature, lengths)
         except UnavailableError as error:
             _stop(f"at {where}, {error}")
-        self._met.add(problem)
-        self.unchecked.append((problem, lengths, where))
+        self._met[problem] = (self._with_its_strides(Call(problem, lengths)), where)
+        self.unchecked.append(self._met[problem])
         if not tracing:  # or it waits until the compiler is done, which is before any gradient is used
             self.check()
         return plan
 
+    def _with_its_strides(self, call: Call) -> Call:
+        if not self.repeat_call or torch._C._are_functorch_transforms_active():  # their tensors hide the strides
+            return call
+        recorder = Router(self.backend)
+        with recorder.recording() as calls, _disable_current_modes(), torch.no_grad():
+            self.repeat_call(recorder)
+        return as_the_kernel_gets_it(next((x for x in calls if x.problem == call.problem), call), self.backend)
+
+    def note_backward_pass(self, builds_a_graph: bool) -> None:
+        if builds_a_graph and not self._is_differentiated_twice:
+            self._is_differentiated_twice = True
+            self.unchecked += [(replace(call, twice=True), where) for call, where in self._met.values()]
+
     def check(self) -> None:
-        while self.unchecked:
-            problem, lengths, where = self.unchecked[0]
-            few = lengths.take(slice(_CHECKED_ROWS))
+        # On a GPU, the check's own backward pass would wait for ever for the thread that runs this one.
+        while self.unchecked and not in_a_backward_pass():
+            call, where = self.unchecked[0]
             try:
-                apart_from_the_script(problem.device, partial(check_operator, self.backend, problem, few))
+                apart_from_the_script(call.problem.device, partial(_check, self.backend, call))
             except WrongError as error:
                 _stop(f"at {where}, {self.backend.name} is wrong: {error}")
+            except UnavailableError as error:
+                _stop(f"at {where}, {error}")
             self.unchecked.pop(0)
+
+
+def _check(backend: Backend, call: Call) -> None:
+    few = call.lengths.take(slice(_CHECKED_ROWS))
+    if call.twice:
+        require_second_derivative(backend, call.problem, few)
+        return
+    check_operator(backend, call.problem, few, strides=call.strides)
+    # A whole training also evaluates, and many kernels take another path for that.
+    with circumstances("without gradients"):
+        check_operator(backend, replace(call.problem, backward=False), few, strides=call.strides)
 
 
 class Execution:
@@ -86,10 +119,15 @@ class Execution:
         self.eager_calls += 1
         if self.router.unchecked:  # the script has caught the stop
             self.router.check()
+        self.router.repeat_call = lambda router: route(router, *arguments, **named)
         try:
-            return forward(route, original, arguments, named)
+            output = forward(route, original, arguments, named)
         except UnavailableError as error:
             _stop(f"at {calling_line()}, {error}")
+        finally:
+            self.router.repeat_call = None
+        when_differentiated(output, self.router.note_backward_pass)
+        return output
 
     def _backward(self, backward: Callable[..., None], *arguments: Any, **named: Any) -> None:
         self.router.check()

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from operator import attrgetter
 from types import FrameType
 from typing import Any
@@ -17,7 +18,7 @@ from attnbench.attention.intercept.dispatch import Route
 from attnbench.attention.intercept.router import Router
 from attnbench.profiling.memory import most_taken
 from attnbench.script.messages import Recorded, Stopped
-from attnbench.script.steps import Follower, in_a_backward_pass, wrap
+from attnbench.script.steps import Follower, in_a_backward_pass, when_differentiated, wrap
 from attnbench.script.tokens import TokenCount
 from attnbench.source_lines import calling_line
 from attnbench.workloads.script import Kind, Recording, Sample, first_tensor, library_folders
@@ -27,6 +28,10 @@ _OPTIMIZER_STEPS = 15  # repeated ones, after which an optimizer that has not st
 _STEPS_FOR_TOKENS = 3
 _MAX_KINDS = 32
 _TUNINGS = ("max_autotune", "max_autotune_gemm", "coordinate_descent_tuning", "triton.cudagraphs")
+_UNDER_TORCH_FUNC = (
+    "the script calls attention inside a transform of torch.func, such as vmap or jvp, where attnbench cannot record "
+    "it. `attnbench exec` can still run it with a backend in plain PyTorch, such as naive"
+)
 
 
 class _TakesNoMask(Backend):
@@ -41,6 +46,7 @@ class _TakesNoMask(Backend):
 class Recorder(Follower):
     def __init__(self, folder: str) -> None:
         self._needed = 0  # optimizers in a step, once the first has shown it
+        self._idle: set[int] = set()
         self._kinds: dict[Any, Kind] | None = None  # while a step is recorded
         self._search = UnswappedSearch()
         self._router = Router(_TakesNoMask())
@@ -54,6 +60,7 @@ class Recorder(Follower):
         stepped = len(set(self.stepped))
         if not self._needed and (stepped >= len(self.optimizers) or len(self.stepped) - stepped >= _OPTIMIZER_STEPS):
             self._needed = stepped
+            self._idle = {number for optimizer, number in self.optimizers.items() if optimizer not in self.stepped}
         return bool(self._needed) and stepped >= self._needed
 
     def after_backward(self) -> None:
@@ -79,6 +86,7 @@ class Recorder(Follower):
         recording = Recording(
             kinds=kinds,
             optimizers=self._needed,
+            idle_optimizers=self._idle,
             backward_passes=passes,
             compile_mode=self._compile_mode(),
             recomputes=self._recomputed,
@@ -105,6 +113,8 @@ class Recorder(Follower):
         )
 
     def on_call(self, route: Route, original: Callable[..., Any], arguments: Any, named: Any) -> Any:
+        if torch._C._are_functorch_transforms_active():
+            self.halt(Stopped(reason=f"at {calling_line()}, {_UNDER_TORCH_FUNC}"))
         self._search.paused = True
         try:
             with _disable_current_modes():  # selective checkpointing counts the operators that it sees
@@ -131,7 +141,8 @@ class Recorder(Follower):
         kind = self._kinds.setdefault(
             key, Kind(len(self._kinds), where, tuple(q.shape), q.device, [x.name for x in _cur_sdpa_kernel_backends()])
         )
-        kind.trains |= torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in sample.given)
+        # Whether a call needs gradients does not tell: checkpointing makes a trained one twice, or first without them.
+        when_differentiated(sample.output, partial(_count_backward_pass, kind))
         if in_a_backward_pass():
             self._recomputed = True
             return
@@ -163,6 +174,11 @@ class Recorder(Follower):
             + "It must call scaled_dot_product_attention, flex_attention, flash-attn, xformers or NATTEN; "
             'in transformers, pass attn_implementation="sdpa"'
         )
+
+
+def _count_backward_pass(kind: Kind, builds_a_graph: bool) -> None:
+    kind.backward_passes += 1
+    kind.twice |= builds_a_graph
 
 
 def _uses_tf32() -> bool:

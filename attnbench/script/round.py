@@ -1,13 +1,14 @@
 """A later start of a script: the backends take turns in it, and each gets a window."""
 
 import gc
+import math
 import os
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from statistics import median_low
+from statistics import mean, median_low, mode
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ from attnbench.profiling.profile import profile_steps
 from attnbench.profiling.trace import Trace, traced
 from attnbench.results.record import Compile, Trial
 from attnbench.script.messages import GATE, AtGate, Began, RoundOrders, Timed, Turn
-from attnbench.script.steps import Follower, wrap
+from attnbench.script.steps import Follower, in_a_backward_pass, wrap
 from attnbench.script.tokens import TokenCount
 from attnbench.source_lines import calling_line
 from attnbench.timing.timer import Clock, SharedClock
@@ -43,14 +44,17 @@ from attnbench.workloads.script import RecordedScript, Recording
 
 _REMEMBERED = 100_000  # steps
 _ALIKE = 1.2
+_ROUTINE = 0.75  # of the steps
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Step:
-    tokens: TokenCount
-    loader_seconds: float
-    chores: int
-    backward_passes: int
+    tokens: TokenCount = field(default_factory=TokenCount)
+    calls: int = 0  # of attention, without those that are compiled or that checkpointing repeats
+    calls_without_gradients: int = 0
+    chores: int = 0
+    backward_passes: int = 0
+    loader_seconds: float = 0.0
 
 
 class _RunningScript(RecordedScript):
@@ -66,9 +70,9 @@ class _RunningScript(RecordedScript):
             self.router.plan_while_tracing()
 
     def steps_apart(self, steps: int) -> set[int]:
-        self._window = list(self.follower.latest)[-steps:]
-        chores = self.ranks.gather([step.chores for step in self._window])
-        apart = {place for ours in chores for place in _above_the_usual(ours)}
+        history = list(self.follower.latest)
+        self._window = history[-steps:]
+        apart = set[int]().union(*self.ranks.gather(_evaluations(self._window, history)))
         if len(apart) == steps:  # the ranks take turns
             return set()
         self._window = [step for place, step in enumerate(self._window) if place not in apart]
@@ -86,6 +90,16 @@ class _RunningScript(RecordedScript):
             return Work(None, None, data_seconds=seconds)
         return Work(int(sum(x.real for x in counts)), sum(x.slots for x in counts), data_seconds=seconds)
 
+    def how_the_window_differs(self) -> str | None:
+        """Attention is timed on the recorded calls, so its time only holds for steps that make about as many."""
+        recorded, made = sum(kind.count for kind in self.recording.kinds), mean(step.calls for step in self._window)
+        if self.config.compile.enabled or max(recorded, made) <= _ALIKE * min(recorded, made):
+            return None
+        return (
+            "The timed steps make another number of attention calls than the first, which was recorded and checked. "
+            "So attention's time is left out."
+        )
+
     @property
     def last_loss(self) -> Tensor | None:
         return self.follower.last_loss
@@ -102,25 +116,30 @@ class Round(Follower):
         self.orders = RoundOrders.model_validate_json(Path(folder, "orders.json").read_text())
         self.recording = Recording.load(self.orders.recording)
         self.latest: deque[_Step] = deque(maxlen=_REMEMBERED)
-        self._tokens = TokenCount()
+        self._current = _Step()
         self._eager_calls = 0
         super().__init__(folder)
         self.passes_a_step = self.recording.backward_passes
 
     def ends_a_step(self) -> bool:
-        if len(set(self.stepped)) < self.recording.optimizers:
+        # One that joins later, as a discriminator's does, would otherwise make two steps of one.
+        idle = self.recording.idle_optimizers
+        if sum(self.optimizers.get(each) not in idle for each in set(self.stepped)) < self.recording.optimizers:
             return False
-        self.latest.append(_Step(self._tokens, self.loader_seconds, self.chores, self.passes_in_this_step))
-        self._tokens, self.loader_seconds = TokenCount(), 0.0
+        step, self._current = self._current, _Step()
+        step.chores, step.backward_passes = self.chores, self.passes_in_this_step
+        step.loader_seconds, self.loader_seconds = self.loader_seconds, 0.0
+        self.latest.append(step)
         return True
 
     def after_backward(self) -> None:
-        self._tokens.end_pass()
+        self._current.tokens.end_pass()
 
     def on_call(self, route: Route, original: Callable[..., Any], arguments: Any, named: Any) -> Any:
         self._eager_calls += 1
-        self.chores += not torch.is_grad_enabled()
-        self._tokens.add(route, arguments, named)
+        self._current.calls += not in_a_backward_pass()
+        self._current.calls_without_gradients += not torch.is_grad_enabled()
+        self._current.tokens.add(route, arguments, named)
         try:
             return forward(route, original, arguments, named)
         except UnavailableError as error:
@@ -250,7 +269,9 @@ class Round(Follower):
             compiled.cuda_graphs = True
             trial.memory = trial.memory if first else None  # all backends' CUDA graphs share one pool
         apart_from_the_script(self.device, lambda: self._check_again(script))
-        if profiled:
+        if profiled and (difference := script.how_the_window_differs()):
+            profiled = replace(profiled, note=difference)
+        elif profiled:
             phases_ms = profiled.profile.phases_ms
             times = apart_from_the_script(self.device, lambda: AttentionTimer(script).measure_within(phases_ms))
             profiled = replace(profiled, profile=profiled.profile.model_copy(update=times))
@@ -293,7 +314,13 @@ def _alike(first: Trial, second: Trial) -> bool:
     return not sizes or max(sizes) <= _ALIKE * min(sizes)
 
 
-def _above_the_usual(counts: list[int]) -> list[int]:
-    """What most steps do is part of how this script trains."""
-    usual = median_low(counts)
-    return [place for place, count in enumerate(counts) if count > usual]
+def _evaluations(window: list[_Step], history: list[_Step]) -> set[int]:
+    """The places of the steps that also evaluate or save. What many steps do is part of how this script trains."""
+    chores = median_low(step.chores for step in window)
+    calls = [step.calls_without_gradients for step in history]
+    usual = mode(calls)
+    # Sampling in each step, or self-conditioning in every other, makes such calls too, and no number is then the rule.
+    most_calls = usual if calls.count(usual) >= _ROUTINE * len(calls) else math.inf
+    return {
+        place for place, step in enumerate(window) if step.chores > chores or step.calls_without_gradients > most_calls
+    }

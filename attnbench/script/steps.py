@@ -8,6 +8,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import wraps
+from itertools import count
 from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn
@@ -17,17 +18,25 @@ from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.hooks import unserializable_hook
 
 from attnbench.attention.intercept.dispatch import Route, observe_with
 from attnbench.loop import phases
 from attnbench.loop.ranks import Ranks
+from attnbench.numbers import counted
 from attnbench.script.guard import append_line, wait_to_be_killed
 from attnbench.script.messages import NO_OPTIMIZER, Ended, Event, Raised, Stopped
 from attnbench.workers.launchers import Rank
 from attnbench.workers.messages import Failed
 from attnbench.workers.worker import failure_of
+from attnbench.workloads.script import first_tensor
 
 _PASSES_WITHOUT_AN_OPTIMIZER = 100
+_MOST_REPEATED_UPDATES = 200  # in one step
+_OPTIMIZER_HAS_STOPPED = (
+    f"one of the script's optimizers has stood still for {_MOST_REPEATED_UPDATES} updates of another, and a step ends "
+    "only when all have stepped. Make the script begin in the phase of its training that you want to rank"
+)
 
 
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
@@ -45,6 +54,14 @@ def in_a_backward_pass() -> bool:
     return bool(torch._C._current_graph_task_id() >= 0)
 
 
+def when_differentiated(output: Any, note: Callable[[bool], None]) -> None:
+    """Call `note` for each backward pass through an attention call, and tell it whether that pass builds a graph."""
+    output = first_tensor(output)
+    # The transforms of torch.func always build one.
+    if output.requires_grad and not torch._C._are_functorch_transforms_active():
+        output.register_hook(unserializable_hook(lambda _: note(torch.is_grad_enabled())))
+
+
 class Follower(ABC):
     """Resumes the generator `steps` each time that the script ends a step. The script runs eagerly until it says."""
 
@@ -55,8 +72,10 @@ class Follower(ABC):
         self.passes_a_step = 1
         self.loader_seconds = 0.0
         self.last_loss: Tensor | None = None
-        self.chores = 0  # signs that it has evaluated or saved in this step
-        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # all that it has made
+        self.chores = 0  # how often it has saved, or put a module into eval mode, in this step
+        # All that it has made, numbered in that order.
+        self.optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._numbers = count()
         self.stepped: list[Optimizer] = []  # in this step, as often as each did
         self.ranks = Ranks()
         self._passes_before = self._open_steps = self._open_loaders = 0
@@ -106,7 +125,7 @@ class Follower(ABC):
 
     def _new_optimizer(self, initialise: Callable[..., None], optimizer: Optimizer, *given: Any, **named: Any) -> None:
         initialise(optimizer, *given, **named)
-        self.optimizers.add(optimizer)
+        self.optimizers[optimizer] = next(self._numbers)
 
     def _backward(self, backward: Callable[..., None], tensors: Any, *arguments: Any, **named: Any) -> None:
         if in_a_backward_pass():  # reentrant checkpointing
@@ -151,12 +170,17 @@ class Follower(ABC):
     def _after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
         self._open_steps -= 1
         if self._open_steps:  # one optimizer drives another
-            self.optimizers.discard(optimizer)
+            self.optimizers.pop(optimizer, None)
             return
-        self.optimizers.add(optimizer)
+        if optimizer not in self.optimizers:  # it was unpickled, or copied
+            self.optimizers[optimizer] = next(self._numbers)
         self.stepped.append(optimizer)
-        if not in_a_backward_pass() and self.ends_a_step():
+        if in_a_backward_pass():
+            return
+        if self.ends_a_step():
             self._end_step()
+        elif len(self.stepped) > len(self.optimizers) + _MOST_REPEATED_UPDATES:
+            self.halt(Stopped(reason=f"after {counted(self.step, 'step')}, {_OPTIMIZER_HAS_STOPPED}"))
 
     def _end_step(self) -> None:
         if not self.step:

@@ -79,8 +79,8 @@ class TokenCount:
         except _CountedError as counted:
             q, k, mask, packed = counted.args
             rows, width, heads = q.shape[:3]
-            # Three dimensions may be rows or heads, or both in one.
-            known = packed or (*arguments, *named.values())[0].ndim > 3
+            # With three dimensions or one head, the rows may be rows and heads in one.
+            known = packed or ((*arguments, *named.values())[0].ndim > 3 and heads > 1)
             known = known and not seems_swapped(heads, width)
             if mask is None or width != k.shape[1]:
                 return rows * width, rows * width, known

@@ -44,13 +44,16 @@ def timed_trial(
         if not (compiles := compilations() - compiles):
             break
     host = {"planning_seconds": PLANNING.seconds - planned, "waiting_seconds": _seconds_without_a_core() - waited}
-    window = window.without(workload.steps_apart(len(window.step_ms)))
+    apart = workload.steps_apart(len(window.step_ms))
+    left_out, window = [window.step_ms[place] for place in sorted(apart)], window.without(apart)
     loss = None if workload.last_loss is None else float(workload.last_loss)
     if loss is not None and not math.isfinite(loss):
         raise WrongError(f"the loss became {loss}, and NaNs are not timed. Lower the learning rate if all rows say so")
     warming = {"warmup_steps": workload.starting_steps + warm.steps, "steady": warm.steady}
     compiled = {"compile_seconds": compile_seconds, "compiles_in_window": compiles, "recompile_limit": compiling.limit}
-    return trial_of(workload, window, round=number, loss=loss, began=began, **warming, **compiled, **host)
+    return trial_of(
+        workload, window, round=number, loss=loss, began=began, left_out_ms=left_out, **warming, **compiled, **host
+    )
 
 
 def _seconds_without_a_core() -> float:

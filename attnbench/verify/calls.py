@@ -1,7 +1,7 @@
 """The operator check on a workload's own calls: before it is timed, and again on the batches that it was timed on."""
 
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from copy import copy
 from itertools import count
 from typing import Any
@@ -16,6 +16,7 @@ from attnbench.attention.check import check_case
 from attnbench.attention.check.case import Case, Operator, WrongError, circumstances
 from attnbench.attention.check.dropout import replays_its_dropout, shared_draws
 from attnbench.attention.check.hostile import fragilities
+from attnbench.attention.check.second_derivative import require_second_derivative
 from attnbench.attention.layout.order import Gathered
 from attnbench.attention.problem import Call, Problem
 from attnbench.attention.registry import known_backends
@@ -49,9 +50,18 @@ class CallCheck:
 
     def check(self, calls: Iterable[Call], *, sharp: bool = True) -> float | None:
         """Return the largest error as a share of its tolerance, or raise WrongError. None is for no calls."""
+        calls = list(calls)
+        for call in calls:
+            if call.twice:
+                require_second_derivative(self.backend, call.problem, call.lengths)
         # The second pass meets CUDA graphs that are replayed, no longer recorded.
         passes = [sharp, False] if self.settings.cuda_graphs else [sharp]
-        return max((check_case(self.case(call), sharp=each) for call in calls for each in passes), default=None)
+        return max((self._check_one(call, sharp=each) for call in calls for each in passes), default=None)
+
+    def _check_one(self, call: Call, *, sharp: bool) -> float:
+        is_frozen = self.workload.backward and not call.problem.backward
+        with circumstances("without gradients") if is_frozen else nullcontext():
+            return check_case(self.case(call), sharp=sharp)
 
     def fragilities(self, calls: Iterable[Call]) -> list[str]:
         """Name the hostile inputs that it fails on, and an odd dropout. Raise WrongError if that hurts this cell."""

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attnbench import numbers
-from attnbench.attention.backend import UnavailableError
+from attnbench.attention.backend import Plan, UnavailableError
 from attnbench.attention.catalog import AS_IS, BEST
 from attnbench.attention.check.case import WrongError, circumstances
 from attnbench.attention.check.oracle import Oracle
@@ -24,12 +25,13 @@ from attnbench.profiling.hazards import layout_copies
 from attnbench.results.record import Check
 from attnbench.verify.calls import CallCheck, idle_keys_of, remarks_on, rivals_for
 from attnbench.verify.causes import causes_of, causes_of_own_calls, size_limits_as_refusals
-from attnbench.verify.live_calls import Compared
+from attnbench.verify.live_calls import Compared, sees_a_key
 from attnbench.workers.messages import CellJob, Prepared, ScriptJob
 from attnbench.workloads.base import AsIs
 from attnbench.workloads.script import Kind, RecordedScript, Recording
 
 Result = TypeVar("Result")
+_NO_BACKWARD = "The script does not call `backward`, so the profile counts its backward pass as `forward`."
 _ALL_SDPA_KERNELS = [
     SDPBackend.CUDNN_ATTENTION,
     SDPBackend.FLASH_ATTENTION,
@@ -71,7 +73,7 @@ def prepare(job: ScriptJob, connection: Connection) -> Prepared:
         compile=None,
         copies=[] if script.config.compile.enabled else layout_copies(backend, calls),
         remarks=remarks_on(backend, calls),
-        notes=idle_keys_of(backend, calls),
+        notes=[*idle_keys_of(backend, calls), *([] if recording.backward_passes else [_NO_BACKWARD])],
         batch=_in_words(recording, described),
         footprint=None,
         tuned=False,
@@ -93,6 +95,14 @@ def _on_real_activations(script: RecordedScript, kind: Kind) -> list[float]:
         return [compared.largest_share()]
 
 
+class _SeeingOracle(Oracle):
+    """Gives zeros for a query that sees no key, however the mask hides them."""
+
+    def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+        output, seeing = super().call(q, k, v, plan), sees_a_key(plan)
+        return output if seeing is None else output * seeing
+
+
 def _against_the_real_result(script: RecordedScript, kind: Kind) -> list[float]:
     """The other rows are compared with the oracle. This shows that it computes what the script's own call does."""
     calls, shares = _calls_as_written(script, kind), []
@@ -100,7 +110,7 @@ def _against_the_real_result(script: RecordedScript, kind: Kind) -> list[float]:
         return []
     for sample in script.samples(kind):
         with torch.no_grad():
-            truth, plain = (sample.through(Router(Oracle(dtype))).double() for dtype in (torch.float64, None))
+            truth, plain = (sample.through(Router(_SeeingOracle(dtype))).double() for dtype in (torch.float64, None))
         # Kernels differ in what a query gives that sees no key, and nothing reads it.
         result = sample.output.detach().where(truth.any(-1, keepdim=True), 0)
         share = row_error(result, truth) / (OUTPUT_FACTOR * row_error(plain, truth) + 2 * epsilon(result.dtype))

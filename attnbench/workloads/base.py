@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -64,6 +65,12 @@ class AnyBackend(Backend):
         raise AssertionError("its calls are only recorded")
 
 
+class OwnAttention(NamedTuple):
+    make_step: Callable[[], Callable[[], None]]  # a step is one such call alone
+    times: int  # in a forward pass
+    trains: bool
+
+
 class Workload(ABC):
     """Something that makes steps and calls attention in them.
 
@@ -112,8 +119,8 @@ class Workload(ABC):
     def unswapped(self) -> list[Unswapped]:
         return []
 
-    def own_attention(self) -> list[tuple[Callable[[], Callable[[], None]], int]]:
-        """Where no backend gets its calls: what makes a step of each kind of call alone, and how many a pass has."""
+    def own_attention(self) -> list[OwnAttention]:
+        """Its kinds of call, where no backend gets them."""
         return []
 
     def open_batches(self, seed: int) -> Callable[[], None]:

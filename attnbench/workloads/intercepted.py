@@ -113,7 +113,8 @@ class InterceptedWorkload(ModelWorkload):
         calls = []
         for call, count in Counter(self._record(batch).calls).items():
             gathers = isinstance(self.router.backend.order(call.problem, call.lengths), Gathered)
-            calls.append(replace(call, strides=() if gathers else call.strides, count=count))
+            problem = replace(call.problem, backward=False) if call.frozen else call.problem
+            calls.append(replace(call, problem=problem, strides=() if gathers else call.strides, count=count))
         return calls
 
     def calls_as_written(self) -> list[Call]:

@@ -18,17 +18,18 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
-from attnbench.attention.backend import UnavailableError
+from attnbench.attention.backend import Backend, UnavailableError
 from attnbench.attention.bypass import unredirected
 from attnbench.attention.intercept import flex_calls
 from attnbench.attention.intercept.dispatch import Route
 from attnbench.attention.intercept.router import Router
+from attnbench.attention.layout.order import Gathered
 from attnbench.attention.problem import Call
 from attnbench.config.schema import CellConfig, CompileSettings, TrainSettings
 from attnbench.loop import phases
 from attnbench.loop.precision import Precision
 from attnbench.loop.ranks import Ranks
-from attnbench.workloads.base import AsIs, Unswapped, Work, Workload
+from attnbench.workloads.base import AsIs, OwnAttention, Unswapped, Work, Workload
 
 _LIBRARIES = ("flash_attn", "xformers", "natten")
 _OURS = ("attnbench", "torch", *_LIBRARIES)  # wherever they are installed
@@ -43,6 +44,14 @@ def library_folders() -> list[str]:
 
 def first_tensor(*values: Any) -> Tensor:
     return next(x for x in tree_leaves(values) if isinstance(x, Tensor))
+
+
+def as_the_kernel_gets_it(call: Call, backend: Backend) -> Call:
+    """Tokens that are put into another order lose the script's strides."""
+    reordered = call.lengths.of_keys.batching != "fixed" or isinstance(
+        backend.order(call.problem, call.lengths), Gathered
+    )
+    return replace(call, strides=()) if reordered else call
 
 
 @dataclass(frozen=True)
@@ -107,7 +116,18 @@ class Kind:
     device: torch.device
     sdpa_kernels: list[str]  # those that the script allows there
     count: int = 0  # in a step, without those that checkpointing repeats
-    trains: bool = False
+    backward_passes: int = 0  # through those calls
+    twice: bool = False  # one of them is differentiated in its turn, as for a gradient penalty
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.backward_passes)
+
+    @property
+    def counts(self) -> dict[bool, int]:
+        """How many of its calls have a backward pass, and how many have none, as a teacher's or a frozen layer's."""
+        trained = min(self.backward_passes, self.count)
+        return {trains: count for trains, count in ((True, trained), (False, self.count - trained)) if count}
 
     def files(self, folder: Path) -> list[Path]:
         return [folder / f"{self.number}-{layer}.pt" for layer in ("first", "late")]
@@ -117,6 +137,7 @@ class Kind:
 class Recording:
     kinds: list[Kind]
     optimizers: int  # that step in a step
+    idle_optimizers: set[int]  # by their numbers: those that it had made, and that did not step
     backward_passes: int
     compile_mode: Any
     recomputes: bool
@@ -146,12 +167,12 @@ class RecordedScript(Workload):
         self.recording, self.folder = recording, folder
         self.precision = Precision(torch.float32, torch.float32)  # each call has its own dtype
 
-    def samples(self, kind: Kind) -> Iterator[Sample]:
+    def samples(self, kind: Kind, *, frozen: bool = False) -> Iterator[Sample]:
         for file in filter(Path.exists, kind.files(self.folder)):
             sample: Sample = torch.load(file, self.device, weights_only=False)
             for x in sample.given[:3]:  # under reentrant checkpointing, the forward pass has no gradients
                 if isinstance(x, Tensor) and x.is_floating_point():
-                    x.requires_grad_(kind.trains)
+                    x.requires_grad_(kind.trains and not frozen)
             yield sample
 
     def run(self, steps: Iterator[None]) -> None:
@@ -178,17 +199,22 @@ class RecordedScript(Workload):
         for kind in self.recording.kinds:
             for call in self.calls_of(kind, router):
                 self.backend.require(call.problem)
-                reordered = call.lengths.of_keys.batching != "fixed"
-                problem = replace(call.problem, backward=kind.trains)
-                calls.append(replace(call, problem=problem, strides=() if reordered else call.strides))
+                for trains, count in kind.counts.items():
+                    problem = replace(call.problem, backward=trains)
+                    part = replace(call, problem=problem, count=count, twice=trains and kind.twice)
+                    calls.append(as_the_kernel_gets_it(part, self.backend))
         return calls
 
-    def own_attention(self) -> list[tuple[Callable[[], Callable[[], None]], int]]:
+    def own_attention(self) -> list[OwnAttention]:
         kinds = self.recording.kinds if isinstance(self.backend, AsIs) else []
-        return [(partial(self._as_written, kind), kind.count) for kind in kinds]
+        return [
+            OwnAttention(partial(self._as_written, kind, frozen=not trains), count, trains)
+            for kind in kinds
+            for trains, count in kind.counts.items()
+        ]
 
-    def _as_written(self, kind: Kind) -> Callable[[], None]:
-        sample = next(self.samples(kind))
+    def _as_written(self, kind: Kind, *, frozen: bool) -> Callable[[], None]:
+        sample = next(self.samples(kind, frozen=frozen))
         gradient = torch.randn_like(sample.output)
 
         def step() -> None:

@@ -153,6 +153,7 @@ def test_steps_and_tokens_are_counted_whatever_the_scripts_habits():
         # The second window of a start would have longer rows, so each row gets a start of its own.
         assert (cell.status, tokens_a_step(cell)) == ("ok", {2 * 32})
         assert len(cell.trials[0].step_ms) == 18  # two of twenty evaluate
+    assert "Left out of the speeds: 4 steps" in " ".join(run_notes(results))
 
 
 @pytest.mark.extended

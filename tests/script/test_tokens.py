@@ -14,6 +14,7 @@ from attnbench.script.tokens import TokenCount
         ((2, 128, 49, 8), 98),  # as many heads as any model has
         ((2, 160, 12, 8), None),  # flash-attn's layout, which would count the heads
         ((24, 160, 8), None),  # rows and heads in one
+        ((24, 1, 160, 8), None),
     ],
 )
 def test_tokens_are_counted_only_where_the_layout_is_clear(shape, tokens):

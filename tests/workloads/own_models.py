@@ -6,6 +6,7 @@ import lightning
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 from attnbench.attention import Attention, Pattern
 
@@ -57,6 +58,26 @@ class Decoder(nn.Module):
             x = x + self.heads(x, x, x)[0]
         logits = self.out(x)
         return logits if self.how == "logits" else cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+class Distilled(nn.Module):
+    """Of its six calls, a teacher makes two and a frozen layer one. The others are trained."""
+
+    def __init__(self, reentrant):
+        super().__init__()
+        self.embed, self.query = nn.Embedding(100, 128).requires_grad_(False), nn.Linear(64, 64)
+        self.reentrant = reentrant
+
+    def forward(self, input_ids, labels):
+        def layer(x):
+            return scaled_dot_product_attention(x, x, x)
+
+        x = self.embed(input_ids).unflatten(-1, (2, 64)).transpose(1, 2)
+        with torch.no_grad():
+            target = layer(layer(x))
+        x = layer(x)
+        x = layer(scaled_dot_product_attention(self.query(x), x, x))
+        return (checkpoint(layer, x, use_reentrant=self.reentrant) - target).square().mean()
 
 
 class Awkward(nn.Module):

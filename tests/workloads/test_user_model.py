@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,15 @@ def test_an_unchanged_model_is_ranked_and_a_wrong_backend_is_wrong(model, data, 
     assert results.cells[1].kernels == results.cells[4].kernels == []
     metrics = results.cells[0].metrics
     assert metrics.tokens_per_s / metrics.it_per_s == pytest.approx(96 if data is TEXT else 15)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_only_the_calls_that_a_gradient_passes_through_have_a_backward_pass(reentrant, tmp_path):
+    workload = workload_of(tmp_path, model=own("Distilled", reentrant=reentrant), data=TEXT, attention="naive")
+    counts = Counter()
+    for call in workload.attention_calls():
+        counts[call.problem.backward] += call.count
+    assert counts == {False: 3, True: 3}
 
 
 HALVED = """

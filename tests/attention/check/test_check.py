@@ -6,12 +6,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from attnbench.attention import Lengths
+from attnbench.attention import Lengths, Pattern
+from attnbench.attention.backend import UnavailableError
+from attnbench.attention.backends.naive import Naive
 from attnbench.attention.check import check_operator
 from attnbench.attention.check.case import Case, WrongError
 from attnbench.attention.check.dropout import shared_draws
 from attnbench.attention.check.examples import EXAMPLES, example
 from attnbench.attention.check.hostile import fragilities
+from attnbench.attention.check.second_derivative import require_second_derivative
+from attnbench.attention.problem import Problem
 from attnbench.attention.registry import get_backend
 from attnbench.user_code import run_file
 from tests.helpers import CPU, FAULTS, accepting
@@ -141,3 +145,22 @@ def test_draws_that_nearby_queries_share_pass_and_are_named(device):
     said = shared_draws(Case(get_backend("dropout_as_cudnn_draws_it"), problem, lengths))
     assert said == "its dropout drops the same weights in queries that lie 2 apart"
     assert shared_draws(Case(get_backend("honest"), problem, lengths)) is None
+
+
+def test_float64_has_room_for_rounding_and_none_for_fp32(monkeypatch):
+    problem, lengths = Problem(Pattern(causal=True), 4, 4, 16, 16, torch.float64), Lengths.fixed(4, 64)
+    assert check_operator(get_backend("sdpa"), problem, lengths) < 0.1
+    call = Naive.call
+    monkeypatch.setattr(Naive, "call", lambda *arguments: call(*arguments).float().double())
+    with pytest.raises(WrongError, match="the output is off"):
+        check_operator(get_backend("naive"), problem, lengths)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("label", ["full", "dropout", "causal cross", "padded keys", "grouped window packed", "mask"])
+def test_the_plain_formula_has_a_second_derivative_and_a_fused_kernel_has_none(label, dtype):
+    problem, lengths = example(label, dtype, CPU)
+    for name in ("naive", "sdpa_math"):
+        require_second_derivative(accepting(name, problem), problem, lengths)
+    with pytest.raises(UnavailableError, match="second derivative, and it has none"):
+        require_second_derivative(get_backend("sdpa"), problem, lengths)

@@ -15,7 +15,8 @@ class Block(nn.Module):
         self.layers = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16), nn.Linear(16, 16), nn.Linear(16, 48))
 
     def forward(self, x):
-        return x + scaled_dot_product_attention(*self.layers(x)[:, None].chunk(3, -1))[:, 0]
+        q, k, v = self.layers(x).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+        return x + scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
 
 def step_at_once(weight):
