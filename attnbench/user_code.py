@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from functools import cache
 from importlib.machinery import SourceFileLoader
-from importlib.util import module_from_spec, spec_from_loader
+from importlib.util import find_spec, module_from_spec, spec_from_loader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -26,7 +26,7 @@ def run_file(path: Path) -> ModuleType:
     if (loaded := sys.modules.get(name)) and getattr(loaded, "__file__", None) == str(path):
         return loaded
     libraries = {backend.library.module.partition(".")[0] for backend in known_backends() if backend.library}
-    if loaded or name in sys.stdlib_module_names or name in libraries:
+    if loaded or name in sys.stdlib_module_names or name in libraries or _would_hide_a_package(name, path):
         name += "_" + hashlib.sha256(bytes(path)).hexdigest()[:8]
     if any(isinstance(node, ast.ImportFrom) and node.level for node in _statements(path)):
         name = f"{_package_of(path)}.{name}"
@@ -43,6 +43,20 @@ def run_file(path: Path) -> ModuleType:
         line = lines[-1] if lines else getattr(error, "lineno", None)
         raise InputError(f"{path.name}{f', line {line}' if line else ''}: {type(error).__name__}: {error}") from error
     return module
+
+
+def _would_hide_a_package(name: str, file: Path) -> bool:
+    """As kernels.py would hide the package that transformers imports. A file beside it may want just that."""
+    installed = find_spec(name) if name.isidentifier() else None
+    if not installed or installed.origin in (None, str(file)):
+        return False
+    return not any(name in _imports(other) for other in file.parent.glob("*.py") if other != file and other.is_file())
+
+
+def _imports(path: Path) -> set[str | None]:
+    nodes = _statements(path)
+    whole = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    return whole | {node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level}
 
 
 def _statements(path: Path) -> list[ast.AST]:

@@ -35,7 +35,8 @@ def use(model: nn.Module, backend: str | Mapping[str, str]) -> None:
 
 def transformers_models(module: nn.Module) -> list[nn.Module]:
     """The outermost ones."""
-    transformers = sys.modules.get("transformers")
-    if transformers and isinstance(module, transformers.PreTrainedModel):
+    # Lightning imports transformers, but not this module, which takes seconds.
+    modeling = sys.modules.get("transformers.modeling_utils")
+    if modeling and isinstance(module, modeling.PreTrainedModel):
         return [module]
     return [found for child in module.children() for found in transformers_models(child)]

@@ -1,7 +1,6 @@
 """The user's own model, from FILE.py:FUNCTION."""
 
 import inspect
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
@@ -144,7 +143,7 @@ class UserModelWorkload(InterceptedWorkload):
     @cached_property
     def _transformers_task(self) -> str | None:
         """The task of the transformers model that gets a batch's labels, if one does. It shifts them itself."""
-        if "transformers" not in sys.modules:
+        if not transformers_models(self.module):
             return None
         from attnbench.workloads.hf.labels import task_that_gets
 

@@ -3,6 +3,7 @@
 import copy
 import pickle
 from collections import Counter
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from attnbench.attention.intercept.router import Router
 from attnbench.attention.intercept.sdpa_calls import scaled_dot_product_attention
 from attnbench.attention.registry import get_backend
 from attnbench.errors import InputError
+from attnbench.user_code import run_file
 from attnbench.verify.prepare import prepare_workload
 from attnbench.workloads.build import accepted_backend
 from tests.helpers import FAULTS, accepting, by_backend, installed, tiny_run, workload_of
@@ -186,6 +188,18 @@ def test_a_file_in_a_package_can_import_relatively(tmp_path):
     (tmp_path / "models/parts.py").write_text(OWN.read_text())
     (tmp_path / "models/nets/mine.py").write_text("from ..parts import Decoder as build")
     assert workload_of(tmp_path, model=f"{tmp_path}/models/nets/mine.py:build", data=TEXT).problems()
+
+
+@pytest.mark.parametrize("is_imported", [False, True])
+def test_a_file_takes_an_installed_packages_name_only_for_a_file_beside_it(is_imported, tmp_path, monkeypatch):
+    name = f"popular_{is_imported}"
+    for folder in ("installed", "mine"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / f"{name}.py").write_text(f"WHOSE = {folder!r}")
+    (tmp_path / "mine/model.py").write_text(f"from {name} import WHOSE" if is_imported else "import torch")
+    monkeypatch.syspath_prepend(tmp_path / "installed")
+    assert run_file(tmp_path / f"mine/{name}.py").WHOSE == "mine"
+    assert ("mine" if is_imported else "installed") == import_module(name).WHOSE
 
 
 def test_the_module_by_itself_takes_lengths_and_survives_copying():

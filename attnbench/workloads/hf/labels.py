@@ -32,8 +32,6 @@ def task_that_gets(labels: Tensor, module: nn.Module, forward_pass: Callable[[],
         return call
 
     models = [inner for inner in module.modules() if isinstance(inner, PreTrainedModel)]
-    if not models:
-        return None
     with ExitStack() as stack, torch.compiler.set_stance("force_eager"):
         for model in models:  # not by a hook, since peft calls `forward` directly
             stack.enter_context(patch.object(model, "forward", watched(model)))
