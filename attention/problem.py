@@ -115,7 +115,7 @@ class Call:
     problem: Problem
     lengths: Lengths
     strides: Strides = ()  # of q, k and v; empty where they are contiguous
-    count: int = 1  # in one forward pass
+    count: float = 1  # in one forward pass; the mean, where passes differ
     bounds: Bounds = "plan"
     packed: bool = False  # q, k and v come as one tensor
     frozen: bool = False  # no gradient passes through it, although the model trains

@@ -26,6 +26,7 @@ from attnbench.attention.registry import get_backend
 
 _PATTERN_FIELDS = tuple(field.name for field in dataclasses.fields(Pattern))
 _READINGS_IN_VAIN = 8
+_UNDER_TORCH_FUNC = "attention is called inside a transform of torch.func, such as vmap or jvp, and cannot be checked"
 Shape = tuple[int, int, int]  # rows, queries, keys
 
 
@@ -153,8 +154,8 @@ class Router:
             raise ValueError(f"the batch has {documents.shape} rows, queries and keys, but attention gets {shape}")
         if self.recorded is not None:
             if documents is None:
-                return self._note(q, k, v, signature, Lengths.fixed(*shape), "rows", _visible_share(pattern, operands))
-            return self._note(q, k, v, signature, documents.lengths, "documents")
+                return self._note(q, k, v, signature, Lengths.fixed(*shape), "rows", operands)
+            return self._note(q, k, v, signature, documents.lengths, "documents", operands)
         if self.number is not None and documents is None and torch.compiler.is_compiling():
             _meet(self.number, q, k, v, tuple(getattr(pattern, name) for name in _PATTERN_FIELDS))
         plan = self._known(signature, shape) if documents is None else _find(documents.plans, signature)
@@ -194,7 +195,7 @@ class Router:
         """Outside a graph, for the pattern and lengths that were read off a mask."""
         signature, self._has_used_a_reading = _signature(q, k, v, pattern), True
         if self.recorded is not None:
-            return self._note(q, k, v, signature, lengths, "mask")
+            return self._note(q, k, v, signature, lengths, "mask", operands)
         return attend_in_order(q, k, v, self._plan(signature, lengths), **operands)
 
     def attend_between(
@@ -203,7 +204,7 @@ class Router:
         """One row, whose documents only the device knows: they lie between `cu_seqlens`."""
         signature = _signature(q, k, v, pattern)
         if self.recorded is not None:
-            return self._note(q, k, v, signature, self._read_back(cu_seqlens, q.shape[1]), "cu_seqlens")
+            return self._note(q, k, v, signature, self._read_back(cu_seqlens, q.shape[1]), "cu_seqlens", operands)
         plan = _find(self._for_cu_seqlens, signature)
         if plan is not None:
             plan = plan.backend.with_cu_seqlens(plan, cu_seqlens, max_seqlen)
@@ -227,15 +228,30 @@ class Router:
         signature: Signature,
         lengths: Lengths,
         bounds: Bounds,
-        visible: float | None = None,
+        operands: dict[str, Any],
     ) -> Tensor:
+        """Record a call. Its result has the right shape and depends on the right tensors, but is not attention."""
         assert self.recorded is not None
+        if torch._C._are_functorch_transforms_active():
+            raise UnavailableError("unsupported", _UNDER_TORCH_FUNC)
+        calls, number = self.recorded, len(self.recorded)
+        visible = _visible_share(signature.pattern, operands) if bounds == "rows" else None
         problem, strides = self._problem(signature, lengths), (q.stride(), k.stride(), v.stride())
         frozen = problem.backward and _is_frozen(q, k, v, problem.pattern)
-        self.recorded.append(Call(problem, lengths, strides, bounds=bounds, frozen=frozen, visible_share=visible))
+        calls.append(Call(problem, lengths, strides, bounds=bounds, frozen=frozen, visible_share=visible))
         if problem.backward and not frozen and not v.requires_grad:  # or the next layer could seem frozen
             v = v.detach().requires_grad_()
-        return repeat_kv(v[:, :1], q.shape[2]).expand(-1, q.shape[1], -1, -1).contiguous()
+        trained = [x for x in (q, k, *operands.values()) if isinstance(x, Tensor) and x.requires_grad]
+        zero = sum(x[None][:0].sum() for x in trained)
+        output = repeat_kv(v[:, :1] + zero, q.shape[2]).expand(-1, q.shape[1], -1, -1).contiguous()
+
+        def note_backward_pass(_: Tensor) -> None:
+            if torch.is_grad_enabled():
+                calls[number] = replace(calls[number], twice=True)
+
+        if output.requires_grad:
+            output.register_hook(note_backward_pass)
+        return output
 
     @torch.compiler.disable(reason="attention is planned on the host for a shape or a pattern that is new")  # type: ignore[untyped-decorator]
     def _plan_now(self, signature: Signature, shape: Shape, documents: BatchPlans | None) -> Plan:

@@ -1,16 +1,15 @@
 """The user's own batches."""
 
-import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from attnbench import generators
 from attnbench.attention.lengths import Lengths
 from attnbench.data.batch import Batch
 from attnbench.errors import InputError
@@ -22,36 +21,21 @@ class _RandomStream:
     """The loader's own state of the global generators. So it neither moves the model's, nor depends on them."""
 
     def __init__(self, seed: int) -> None:
-        # NumPy takes 32 bits, and seeds that differ only above them must not collapse.
-        self.seed = seed if seed < 2**32 else int(np.random.SeedSequence(seed).generate_state(1)[0])
+        self.seed = seed
         self.state: tuple[Any, ...] | None = None
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        outer = _states()
+        outer = generators.states()
         if self.state is None:
-            for seed in (random.seed, np.random.seed, torch.manual_seed):
-                seed(self.seed)
+            generators.seed_all(self.seed)
         else:
-            _restore(*self.state)
+            generators.restore(*self.state)
         try:
             yield
         finally:
-            self.state = _states()
-            _restore(*outer)
-
-
-def _states() -> tuple[Any, ...]:
-    on_gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-    return random.getstate(), np.random.get_state(), torch.get_rng_state(), on_gpu
-
-
-def _restore(python: Any, numpy: Any, on_host: Tensor, on_gpu: Tensor | None) -> None:
-    random.setstate(python)
-    np.random.set_state(numpy)
-    torch.set_rng_state(on_host)
-    if on_gpu is not None:
-        torch.cuda.set_rng_state(on_gpu)
+            self.state = generators.states()
+            generators.restore(*outer)
 
 
 class OwnBatches:

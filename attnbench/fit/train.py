@@ -17,6 +17,7 @@ from attnbench.config.schema import TrainSettings
 from attnbench.errors import InputError
 from attnbench.fit import checkpoint, weights
 from attnbench.fit.logs import History, Logs, Recorder
+from attnbench.generators import seed_all
 from attnbench.loop.feed import Feed
 from attnbench.loop.random_state import random_state, set_random_state
 from attnbench.loop.trainer import Arguments, TrainingLoop
@@ -172,7 +173,7 @@ class Fitting:
     def _restore(self) -> None:
         trainer, stored, device = self.loop.trainer, self.stored, self.workload.device
         if stored is None:
-            torch.manual_seed(self.settings.seed + self.ranks.index)  # each rank drops other units
+            seed_all(self.settings.seed + self.ranks.index)  # each rank drops other units
             return
         options = states.StateDictOptions(full_state_dict=True)
         states.set_optimizer_state_dict(self.loop.wrapped, trainer.optimizers, stored["optimizer"], options=options)

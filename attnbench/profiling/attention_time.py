@@ -34,7 +34,7 @@ Step = Callable[[], None]
 
 class _Term(NamedTuple):
     make: Callable[[], Step]
-    times: int  # in a forward pass
+    times: float  # in a forward pass
     trains: bool = True  # or else checkpointing does not repeat it
     kind: str = ""
 
@@ -49,6 +49,9 @@ class AttentionTimer:
         self._unswapped: list[_Term] = []
         self.failure: str | None = None
         self.out_of_memory = False
+        if workload.needs_second_derivative:
+            self.failure = "the training takes its second derivative, which is only timed in the whole step"
+            return
         with self._at_its_own_cost():
             self._compile(workload.attention_calls() if calls is None else calls)
 
@@ -80,7 +83,7 @@ class AttentionTimer:
         if workload.device.type == "cuda":
             torch.cuda.empty_cache()
 
-    def _add(self, make_step: Callable[[Case, Call, Any], Step], call: Call, function: Any, count: int) -> None:
+    def _add(self, make_step: Callable[[Case, Call, Any], Step], call: Call, function: Any, count: float) -> None:
         # A CUDA graph of its own would copy q, k and v in, which the model's does not.
         function, backend = compiled(function, without_cuda_graphs(self.workload.config.compile)), self.workload.backend
 

@@ -1,5 +1,6 @@
 """Finds two things that slow a step down: places where the host waits for the device, and copies of q, k or v."""
 
+import math
 import traceback
 import warnings
 from collections import Counter
@@ -146,6 +147,6 @@ def layout_copies(backend: Backend, calls: list[Call]) -> list[Copy]:
             attend(**arguments)
         for where, count in mode.calls.items():
             copy = copies.setdefault(where, Copy(where=where, count=0, bytes=0))
-            copy.count += call.count * count
-            copy.bytes += call.count * mode.bytes[where]
+            copy.count += math.ceil(call.count * count)
+            copy.bytes += round(call.count * mode.bytes[where])
     return list(copies.values())

@@ -161,7 +161,7 @@ def run_notes(results: Results) -> list[str]:
         scaled = " The config's `on_cpu` section scaled the run down." if results.scaled_down else ""
         notes.append(f"These are CPU results, which tell nothing about a GPU.{scaled}")
     measured = {key: peak for key, peak in results.peaks.items() if peak.measured}
-    if measured and any(cell.config.model for cell in results.cells):
+    if measured and any(cell.config.model and cell.metrics and cell.metrics.mfu for cell in results.cells):
         rates = ", ".join(
             f"{numbers.significant(p.flops_per_s / 1e12)} TFLOP/s in {key}" for key, p in measured.items()
         )

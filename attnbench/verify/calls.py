@@ -130,6 +130,7 @@ def rivals_for(problems: list[Problem]) -> dict[str, list[str]]:
         backend.name: [kernels.family for kernels in backend.kernels or ()]
         for backend in known_backends()
         if backend.often_fastest
+        and problems
         and not any(backend.limits.refuse_anywhere(x) or backend.limits.refuse_here(x) for x in problems)
     }
 

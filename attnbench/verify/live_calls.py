@@ -65,8 +65,10 @@ class Watching(Backend):
 class Compared(Watching):
     """Its plans hold the backend's plan, and those of the truth and of the plain formula."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, *, with_gradients: bool = True) -> None:
+        """Gradients can only be told apart where a single backward pass goes through each call."""
         super().__init__(backend)
+        self.with_gradients = with_gradients
         self.calls = 0
         self.shares: dict[tuple[str, int], float] = {}
 
@@ -112,7 +114,7 @@ class Compared(Watching):
 
                     x.register_hook(arrived)
 
-        if output.requires_grad:
+        if output.requires_grad and self.with_gradients:
             output.register_hook(expect)
         return output
 

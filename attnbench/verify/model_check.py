@@ -1,13 +1,11 @@
 """The second part of the check: the model's gradients, against the same weights in fp32 with plain attention."""
 
 import math
-import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -18,12 +16,14 @@ from attnbench.attention.check.oracle import Oracle
 from attnbench.attention.check.tolerance import epsilon, times
 from attnbench.data.batch import Batch
 from attnbench.errors import InputError
+from attnbench.generators import seed_all
 from attnbench.loop.precision import PRECISIONS, exact_frequencies
 from attnbench.loop.random_state import random_state
 from attnbench.models.fast.loss import plain_loss
 from attnbench.verify.live_calls import Compared, Watching
 from attnbench.workloads.base import AsIs
 from attnbench.workloads.model import ModelWorkload
+from attnbench.workloads.model_state import buffers_kept, state_kept
 
 Gradients = dict[str, Tensor]
 Pieces = list[tuple[Batch, float]]
@@ -58,28 +58,26 @@ class _NoiseInFp32(TorchFunctionMode):
 
 
 @contextmanager
-def from_one_state(workload: ModelWorkload, *, noisy: bool) -> Iterator[None]:
-    """Give a pass the random state and the buffers that every other pass of the check gets."""
-    buffers = [(buffer, buffer.clone()) for buffer in workload.module.buffers()]
-    for seed in (random.seed, np.random.seed, torch.manual_seed):
-        seed(0)
+def from_one_state(workload: ModelWorkload, *, noisy: bool, goes_on: bool = False) -> Iterator[None]:
+    """Give a pass the random state and the model's state that every other pass of the check gets."""
+    seed_all(0)
     with ExitStack() as stack:
+        # The steps that compile go on from one another, since state that changes can make a training recompile.
+        stack.enter_context((buffers_kept if goes_on else state_kept)(workload.module))
         if noisy:
             stack.enter_context(_NoiseInFp32())
             stack.enter_context(torch._inductor.config.patch(fallback_random=True))  # or it draws in its own way
         yield
-    for buffer, before in buffers:
-        buffer.data.copy_(before)
 
 
-def gradients(workload: ModelWorkload, pieces: Pieces, *, noisy: bool = False) -> Gradients:
+def gradients(workload: ModelWorkload, pieces: Pieces, *, noisy: bool = False, goes_on: bool = False) -> Gradients:
     """Compute the weights' gradients, as fp32. For fp16, the loss is scaled as far as stays finite."""
     parameters = {name: p for name, p in workload.module.named_parameters() if p.requires_grad}
     for scale in _FP16_SCALES if workload.precision.compute == torch.float16 else (1.0,):
         total: Gradients = {}
         for piece, weight in pieces:
             arguments = workload.arguments(piece)
-            with from_one_state(workload, noisy=noisy):
+            with from_one_state(workload, noisy=noisy, goes_on=goes_on):
                 with workload.precision.autocast(workload.device):
                     loss = workload.loss(arguments)
                 if not loss.requires_grad:
@@ -222,7 +220,7 @@ def in_fp32(workload: ModelWorkload) -> Iterator[None]:
 
 def check_live_calls(workload: ModelWorkload, backend: Backend, step: Callable[[], object]) -> float:
     """Return the largest error in an uncompiled `step` as a share of its tolerance, or raise WrongError."""
-    workload.use(compared := Compared(backend))
+    workload.use(compared := Compared(backend, with_gradients=not workload.takes_gradients_itself))
     with workload.uncompiled():
         step()
     with circumstances("in the model"):

@@ -182,7 +182,7 @@ def _step_to_check(workload: BuiltWorkload, batch: Batch) -> tuple[Footprint, Ca
 
 def _step(workload: BuiltWorkload, batch: Batch) -> None:
     if isinstance(workload, ModelWorkload) and workload.config.trains:
-        gradients(workload, [(batch, 1.0)])
+        gradients(workload, [(batch, 1.0)], goes_on=True)
     else:
         workload.step(batch)
 

@@ -78,7 +78,7 @@ def prepare(job: ScriptJob, connection: Connection) -> Prepared:
         footprint=None,
         tuned=False,
         causes=causes_of(backend, calls) if calls else causes_of_own_calls(described),
-        rivals=rivals_for([call.problem for call in calls]) if calls else {},
+        rivals=rivals_for([call.problem for call in calls]),
         not_swapped=[each.event for each in recording.unswapped],
         call_to_write=backend.call_to_write(max(calls, key=lambda call: call.count).problem) if calls else None,
     )

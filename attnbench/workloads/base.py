@@ -128,6 +128,11 @@ class Workload(ABC):
         return lambda: None
 
     @property
+    def needs_second_derivative(self) -> bool:
+        """Whether attention's gradients are differentiated too, as under a gradient penalty."""
+        return False
+
+    @property
     def starting_steps(self) -> int:
         """How many steps it takes until the compiled code is loaded and all that lasts is allocated."""
         return 2

@@ -3,16 +3,17 @@
 import inspect
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from attnbench import generators
 from attnbench.attention.backend import Backend, UnreachableError
 from attnbench.attention.check.oracle import Oracle
 from attnbench.attention.flops import forward_flops
@@ -28,10 +29,19 @@ from attnbench.loop import phases
 from attnbench.loop.feed import Served
 from attnbench.source_lines import calling_line
 from attnbench.user_code import call_with, function_named
-from attnbench.workloads.base import AsIs, Unswapped
+from attnbench.workloads.base import AsIs, Unswapped, Work
 from attnbench.workloads.flop_count import FlopCount, has_frozen_layers
 from attnbench.workloads.model import ModelWorkload
+from attnbench.workloads.model_state import Attributes, state_kept
 from attnbench.workloads.unswapped import UnswappedSearch
+
+# A model may skip or repeat layers at random, as with LayerDrop or self-conditioning.
+_PASSES_TO_SEE_A_CHANGE = 8
+_PASSES_FOR_A_MEAN = 16
+_VARIES = (
+    "The model's work differs from one forward pass to the next. So it has no MFU, and attention's time is that of "
+    f"the mean calls in {_PASSES_FOR_A_MEAN} passes."
+)
 
 
 class RecordAgainError(Exception):
@@ -44,6 +54,8 @@ class Recording:
     calls: list[Call]
     other_flops: int | None  # of all but attention
     unswapped: list[Unswapped]
+    varies: bool = False  # other passes make other calls, which then follow the first pass's in `calls`
+    keeps_state: bool = False  # a pass changes the model's attributes
 
     @property
     def first_lengths(self) -> Lengths:
@@ -104,18 +116,27 @@ class InterceptedWorkload(ModelWorkload):
                 self.router.learn(call)
 
     def rehearse(self, batch: Batch) -> None:
-        for call in [] if self._as_is else self._record(batch).calls:
+        for call in [] if self._as_is else self._mean_counts(batch):
             self.router.learn(call)
 
     def calls(self, batch: Batch) -> list[Call]:
         if self._as_is:
             return []
         calls = []
-        for call, count in Counter(self._record(batch).calls).items():
+        for call, count in self._mean_counts(batch).items():
             gathers = isinstance(self.router.backend.order(call.problem, call.lengths), Gathered)
             problem = replace(call.problem, backward=False) if call.frozen else call.problem
             calls.append(replace(call, problem=problem, strides=() if gathers else call.strides, count=count))
         return calls
+
+    def _mean_counts(self, batch: Batch) -> dict[Call, float]:
+        passes = self._record_aside(batch, _PASSES_FOR_A_MEAN) if self._first.varies else [self._record(batch)]
+        counts = Counter(call for each in passes for call in each.calls)
+        return {call: count / len(passes) for call, count in counts.items()}
+
+    @property
+    def needs_second_derivative(self) -> bool:
+        return any(call.twice for call in self._first.calls)
 
     def calls_as_written(self) -> list[Call]:
         return self._first.calls
@@ -150,23 +171,34 @@ class InterceptedWorkload(ModelWorkload):
 
     def notes(self) -> list[str]:
         lines = ", ".join(dict.fromkeys(map(calling_line, self.router.unfused_as_written)))
+        notes = [_VARIES] if self._first.varies else []
         if not lines or self._as_is:
-            return []
+            return notes
         return [
+            *notes,
             f"As written, SDPA runs its unfused math kernel at {lines}. A redirected call has four dimensions and as "
             "many KV heads as its kernel needs, so every row here can be fused. "
-            "attention=as_is times the model as written."
+            "attention=as_is times the model as written.",
         ]
 
     def has_unused_weights(self) -> bool:
-        buffers = [(buffer, buffer.clone()) for buffer in self.module.buffers()]
-        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []), self.uncompiled():
+        if self._first.varies:
+            return True  # in some steps, perhaps
+        with self.uncompiled(), self._aside():
             self.forward_pass(self.arguments(self._first.batch)).backward()
         unused = any(x.requires_grad and x.grad is None for x in self.module.parameters())
         self.module.zero_grad()
-        for buffer, before in buffers:
-            buffer.data.copy_(before)
         return unused
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        """For passes that the training must not notice."""
+        before = generators.states()
+        try:
+            with state_kept(self.module):
+                yield
+        finally:
+            generators.restore(*before)
 
     def why_no_gradient(self) -> str:
         if not self._other_scalars:
@@ -203,7 +235,13 @@ class InterceptedWorkload(ModelWorkload):
         rows = {len(x) for x in batch.tensors.values() if isinstance(x, Tensor) and x.ndim}
         # Only if attention agrees that the first dimension is the batch.
         agreed = len(rows | {len(batch.lengths.rows), len(self._first.first_lengths.rows)}) == 1
-        return super().cut(batch) if agreed or not self.config.data.own else batch
+        fewer = super().cut(batch) if agreed or not self.config.data.own else batch
+        if self._first.keeps_state:
+            try:
+                self._record_aside(fewer, 1)
+            except (RuntimeError, IndexError, ValueError):
+                return batch  # it remembers something for each row
+        return fewer
 
     def flops(self, lengths: Lengths) -> float | None:
         first = self._first
@@ -218,6 +256,12 @@ class InterceptedWorkload(ModelWorkload):
             total += count * forward_flops(problem, lengths if call.bounds == "documents" else call.lengths)
         return total
 
+    def work(self, steps: int) -> Work:
+        work, first = super().work(steps), self._first
+        if self.config.data.own and not first.calls and not token_lengths(first.batch.tensors):
+            return replace(work, tokens=None, slots=None)  # nothing tells what a token is
+        return work
+
     def _on_device(self, x: Tensor) -> Tensor:
         x = upload(x, self.device)
         return x.to(self.precision.weights) if x.is_floating_point() and self.config.precision == "bf16-true" else x
@@ -229,13 +273,17 @@ class InterceptedWorkload(ModelWorkload):
             source: Batches = self._own_batches(seed, lambda tensors: token_lengths(tensors) or Lengths.fixed(1, 1))
         else:
             source = self.built_in_batches(seed)
-        recording = self._record(source[0])
+        recording = self._record_with_variation(source[0])
         if not recording.calls and not self.may_run_unswapped:
             raise InputError(self._unreached(recording), key="model.name")
+        if self.config.data.own and not token_lengths(recording.batch.tensors):
+            queries = recording.first_lengths
+            lengths = Lengths.fixed(len(queries.rows), queries.width)
+            return replace(recording, batch=Batch(recording.batch.tensors, lengths))
         return recording
 
     def _unreached(self, recording: Recording) -> str:
-        lines = ", ".join(f"{each.event.where} ({each.event.reason})" for each in recording.unswapped)
+        lines = ", ".join(dict.fromkeys(f"{each.event.where} ({each.event.reason})" for each in recording.unswapped))
         return f"no attention call reached a backend, so all rows would tie. {self.why_no_call()}" + (
             f". It has attention at {lines}" if lines else ""
         )
@@ -252,10 +300,39 @@ class InterceptedWorkload(ModelWorkload):
     def call_for_recording(self, arguments: dict[str, Any]) -> Any:
         return self.entry(**arguments)
 
+    def _record_with_variation(self, batch: Batch) -> Recording:
+        attributes, draws = Attributes(self.module), generators.host_fingerprint()
+        first = self._record(batch)
+        first = replace(first, keeps_state=attributes.have_changed())
+        if not first.keeps_state and draws == generators.host_fingerprint():
+            return first
+        later = self._record_aside(batch, _PASSES_TO_SEE_A_CHANGE)
+        # The first pass's FLOPs may hold a table that is computed once.
+        if all(each.calls == first.calls and each.other_flops == later[0].other_flops for each in later):
+            return first
+        others = dict.fromkeys(call for each in later for call in each.calls if call not in first.calls)
+        return replace(first, calls=[*first.calls, *others], other_flops=None, varies=True)
+
+    def _record_aside(self, batch: Batch, passes: int) -> list[Recording]:
+        with self._aside():
+            generators.seed_all(0)  # so that every row gets the same passes
+            return [self._record(batch) for _ in range(passes)]
+
     def _record(self, batch: Batch) -> Recording:
         while True:
             with suppress(RecordAgainError):
                 return self._record_once(batch)
+
+    def _without_activations(self) -> AbstractContextManager[Any]:
+        """A recording has no backward pass to save them for, unless the model makes one itself."""
+
+        def when_needed(_: None) -> NoReturn:
+            self.takes_gradients_itself = True
+            raise RecordAgainError
+
+        if self.takes_gradients_itself:
+            return nullcontext()
+        return torch.autograd.graph.saved_tensors_hooks(lambda _: None, when_needed)
 
     def _record_once(self, batch: Batch) -> Recording:
         module, arguments = self.module, self.arguments(batch)
@@ -264,7 +341,7 @@ class InterceptedWorkload(ModelWorkload):
             torch.compiler.set_stance("force_eager"),
             self.precision.autocast(self.device),
             torch.set_grad_enabled(self.backward),  # which tells a trained bias from a mask
-            torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda x: x),
+            self._without_activations(),
             FlopCount() as count,
             UnswappedSearch() as search,
         ):
@@ -272,9 +349,8 @@ class InterceptedWorkload(ModelWorkload):
         self.loss_in(output)
         if isinstance(output, tuple):
             self._other_scalars = [n for n, x in enumerate(output) if isinstance(x, Tensor) and x.numel() == 1][1:]
-        return Recording(
-            batch, calls, None if count.unknown or has_frozen_layers(module) else count.total, search.found()
-        )
+        unknown = count.unknown or has_frozen_layers(module) or self.takes_gradients_itself
+        return Recording(batch, calls, None if unknown else count.total, search.found())
 
     def _measure(self, tensors: dict[str, Any]) -> Lengths:
         if lengths := token_lengths(tensors):

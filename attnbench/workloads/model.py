@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from attnbench.attention.lengths import Lengths
 from attnbench.data.batch import Batch
+from attnbench.generators import seed_all
 from attnbench.loop import phases
 from attnbench.loop.compile import compile_arguments, compiled, key_the_cache_by_sdpa_kernels
 from attnbench.loop.precision import exact_frequencies
@@ -25,11 +26,12 @@ _TOKENS_IN_A_PIECE = 2048
 
 class ModelWorkload(BuiltWorkload):
     loop: TrainingLoop | None = None  # while it trains
+    takes_gradients_itself = False  # inside its forward pass
     _last_loss: Tensor | None = None
 
     @cached_property
     def module(self) -> nn.Module:
-        torch.manual_seed(self.config.train.seed)
+        seed_all(self.config.train.seed)
         module = self.build().to(self.device).train(self.backward)
         key_the_cache_by_sdpa_kernels()
         with exact_frequencies(module):

@@ -205,6 +205,10 @@ class RecordedScript(Workload):
                     calls.append(as_the_kernel_gets_it(part, self.backend))
         return calls
 
+    @property
+    def needs_second_derivative(self) -> bool:
+        return any(kind.twice for kind in self.recording.kinds)
+
     def own_attention(self) -> list[OwnAttention]:
         kinds = self.recording.kinds if isinstance(self.backend, AsIs) else []
         return [

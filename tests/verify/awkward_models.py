@@ -51,6 +51,12 @@ def signals(batch_size, opening=0.0, count=1000):
     return ({"x": torch.randn(batch_size, 48, 16)} for _ in range(count))
 
 
+def all_by_hand():
+    model = Net("by hand")
+    model.blocks[1].kind = "by hand"
+    return model
+
+
 class Convolving(nn.Module):
     """Its attention keeps documents apart, and its convolution does not."""
 

@@ -138,6 +138,24 @@ def test_attention_that_is_written_out_is_found_with_its_line_and_a_router_is_no
     assert workload_of(tmp_path, **net("experts")).unswapped() == []
 
 
+def one_steps_work(workload):
+    workload.open_batches(0)()
+    next(iter(workload.feed))
+    return workload.work(1)
+
+
+def test_a_model_of_signals_has_tokens_and_flops(tmp_path):
+    work = one_steps_work(workload_of(tmp_path, **net("plain")))
+    weights, attention = 2 * 16 * 64 + 2 * 4 * 64 * 64, 2 * 2 * 48 * 64
+    assert (work.tokens, work.flops) == (2 * 48, 3 * 2 * 48 * 2 * (weights + attention))
+
+
+def test_without_a_call_to_swap_signals_have_no_tokens_and_no_backend_is_missed(tmp_path):
+    workload = workload_of(tmp_path, model=f"{MODELS}:all_by_hand", data=SIGNALS, attention="as_is")
+    assert prepare_workload(workload).rivals == {}
+    assert one_steps_work(workload).tokens is None
+
+
 @pytest.mark.slow
 def test_as_is_shows_the_kernel_that_the_model_gets_as_written(tmp_path):
     cells = by_backend(tiny_run(tmp_path, **net("five dimensions"), sweep={"attention": ["sdpa", "as_is"]}))
