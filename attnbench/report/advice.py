@@ -204,7 +204,7 @@ def _script_notes(results: Results) -> list[str]:
         share = sum(left_out) / (sum(left_out) + 1000 * sum(trial.seconds for trial in trials))
         notes.append(
             f"Left out of the speeds: {numbers.counted(len(left_out), 'step')} in which the script also evaluated, "
-            f"sampled or saved, with {share:.0%} of the time."
+            f"sampled, saved or skipped an update, with {share:.0%} of the time."
         )
     for reason, names in partition(results.left_out, results.left_out.__getitem__).items():
         notes.append(f"No row for {', '.join(names)}: {reason}.")

@@ -125,7 +125,7 @@ class Trial(Record):
     waiting_seconds: float = 0.0  # the training thread's, for a free core
     recompile_limit: CodeEvent | None = None  # a function that Dynamo stopped compiling
     power: Power | None = None
-    left_out_ms: list[float] = []  # a script's steps that also evaluated or saved, and count in no figure
+    left_out_ms: list[float] = []  # a script's steps that also did other things, and count in no figure
 
     @property
     def it_per_s(self) -> float:

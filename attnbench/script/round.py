@@ -315,7 +315,7 @@ def _alike(first: Trial, second: Trial) -> bool:
 
 
 def _evaluations(window: list[_Step], history: list[_Step]) -> set[int]:
-    """The places of the steps that also evaluate or save. What many steps do is part of how this script trains."""
+    """The places of the steps that also do a chore. What many steps do is part of how this script trains."""
     chores = median_low(step.chores for step in window)
     calls = [step.calls_without_gradients for step in history]
     usual = mode(calls)

@@ -72,7 +72,7 @@ class Follower(ABC):
         self.passes_a_step = 1
         self.loader_seconds = 0.0
         self.last_loss: Tensor | None = None
-        self.chores = 0  # how often it has saved, or put a module into eval mode, in this step
+        self.chores = 0  # how often it has saved, put a module into eval mode or skipped an update, in this step
         # All that it has made, numbered in that order.
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._numbers = count()
@@ -117,6 +117,7 @@ class Follower(ABC):
         register_optimizer_step_post_hook(torch.compiler.disable(self._after_optimizer))
         wrap(Optimizer, "__init__", self._new_optimizer)
         wrap(torch.autograd, "backward", self._backward)
+        wrap(torch.amp.GradScaler, "step", self._step_if_finite)
         wrap(_BaseDataLoaderIter, "__next__", self._load)
         wrap(nn.Module, "train", self._set_mode)
         wrap(torch.serialization, "_save", self._save)
@@ -143,6 +144,13 @@ class Follower(ABC):
             self.halt(Stopped(reason=f"in {self.backward_passes} backward passes, {NO_OPTIMIZER}"))
         if len(self.stepped) > stepped and self.ends_a_step():  # its optimizers step in the gradients' hooks
             self._end_step()
+
+    def _step_if_finite(self, step: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        """After an overflow the scaler calls no optimizer, so that batch becomes part of the next step."""
+        before = self.step, len(self.stepped)
+        result = step(*arguments, **named)
+        self.chores += before == (self.step, len(self.stepped))
+        return result
 
     def _load(self, load: Callable[[Any], Any], loader: Any) -> Any:
         self._open_loaders += 1  # one loader can read another

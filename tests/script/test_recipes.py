@@ -49,6 +49,14 @@ def test_a_gradient_penalty_needs_a_second_derivative():
 
 
 @pytest.mark.extended
+def test_a_batch_that_the_scaler_skips_does_not_double_a_step():
+    (cell,) = rank(recipe("overflows"), "attention=as_is", min_steps=15).cells
+    assert cell.batch.startswith("1 attention call a step")
+    assert cell.metrics.tokens_per_s / cell.metrics.it_per_s == pytest.approx(2 * 32)
+    assert min(cell.trials[0].left_out_ms) > 20
+
+
+@pytest.mark.extended
 def test_an_optimizer_that_joins_later_makes_no_steps_of_its_own():
     (cell,) = rank(recipe("late_discriminator"), "attention=as_is", min_steps=30).cells
     assert min(cell.trials[0].step_ms) > 10

@@ -58,6 +58,12 @@ def retired_optimizer(step, x):
     return model(x).square().mean()
 
 
+def overflows(step, x):
+    """In its second step, which is the one to be recorded, and then in every sixth."""
+    time.sleep(0.01)
+    return model(x).square().mean() * (torch.inf if step % 6 == 1 else 1)
+
+
 def left_padding(step, x):
     real = torch.arange(32) >= torch.tensor([[0], [9]])
     sees = real[:, None, None] & torch.ones(32, 32, dtype=torch.bool).tril()
@@ -83,9 +89,11 @@ def described(step, x):
     return model(x).square().mean()
 
 
+scaler = torch.amp.GradScaler("cpu", enabled=sys.argv[1] == "overflows")
 for step in range(int(sys.argv[2])):
     loss = globals()[sys.argv[1]](step, torch.randn(2, 32, 16))
-    loss.backward()
-    optimizer.step()
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update(1024.0)
     optimizer.zero_grad()
 print(loss.item())
