@@ -1,6 +1,5 @@
 """The global random generators that users' code draws from: Python's, NumPy's and torch's."""
 
-import pickle
 import random
 from typing import Any
 
@@ -29,6 +28,17 @@ def restore(python: Any, numpy: Any, on_host: Tensor, on_gpu: Tensor | None) -> 
         torch.cuda.set_rng_state(on_gpu)
 
 
-def host_fingerprint() -> bytes:
-    """It changes with every draw on the host."""
-    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().tolist()))
+def besides_torch() -> dict[str, Any]:
+    """Python's and NumPy's states as plain values, which a checkpoint can hold."""
+    name, key, *rest = np.random.get_state(legacy=True)
+    return {"python": random.getstate(), "numpy": (name, np.asarray(key).tolist(), *rest)}
+
+
+def restore_besides_torch(state: dict[str, Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+
+
+def fingerprint() -> Any:
+    """It changes with every draw."""
+    return besides_torch(), [x.tolist() for x in states() if isinstance(x, Tensor)]

@@ -317,9 +317,14 @@ def _plan_while_tracing(context: Any) -> None:
 def _is_frozen(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> bool:
     if torch.is_grad_enabled():
         return not any(x.requires_grad for x in (q, k, v)) and not any(each.trained for each in pattern.operands)
+    return is_outside_training()
+
+
+def is_outside_training() -> bool:
+    """Whether the running code has switched gradients off, as for a teacher."""
     # Reentrant checkpointing makes a trained call without gradients too. It does so inside an autograd.Function,
     # which also switches forward-mode gradients off.
-    return torch.is_inference_mode_enabled() or torch._C._is_fwd_grad_enabled()
+    return not torch.is_grad_enabled() and (torch.is_inference_mode_enabled() or torch._C._is_fwd_grad_enabled())
 
 
 def _visible_share(pattern: Pattern, operands: dict[str, Any]) -> float | None:

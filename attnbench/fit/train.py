@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import state_dict as states
 
+from attnbench import generators
 from attnbench.attention.check.case import WrongError
 from attnbench.config.schema import TrainSettings
 from attnbench.errors import InputError
 from attnbench.fit import checkpoint, weights
 from attnbench.fit.logs import History, Logs, Recorder
-from attnbench.generators import seed_all
 from attnbench.loop.feed import Feed
 from attnbench.loop.random_state import random_state, set_random_state
 from attnbench.loop.trainer import Arguments, TrainingLoop
@@ -64,9 +64,10 @@ class Fitting:
         self.stored, self.notes = start.stored, list(start.notes)
         self.history = History(**self.stored["history"]) if self.stored else History()
         self.step = len(self.history.losses)
-        workload.use(workload.backend)
-        self.check = CheckAfterWindow(workload, first=True)
-        self.check.warm_up()
+        with workload.kept_as_it_is():
+            workload.use(workload.backend)
+            self.check = CheckAfterWindow(workload, first=True)
+            self.check.warm_up()
         self.validation_batches = (
             workload.batches(_VALIDATION_SEED, "validation") if workload.has_validation() else None
         )
@@ -141,12 +142,12 @@ class Fitting:
         workload.module.eval()
         feed = Feed(self.ranks)
         feed.switch_to(self.validation_batches)
-        state, batches = random_state(workload.device), iter(feed)
+        state, batches = generators.states(), iter(feed)
         losses: Any = [
             strategy.validation_step(Arguments(workload.arguments(next(batches))))
             for _ in range(self.settings.validation_batches)
         ]
-        set_random_state(state, workload.device)
+        generators.restore(*state)
         for module, training in modes.items():
             module.training = training
         return float(strategy.reduce(torch.stack(losses).float().mean()))
@@ -165,6 +166,7 @@ class Fitting:
             "schedulers": [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs],
             "precision": trainer.precision_plugin.state_dict(),
             "random": self.ranks.gather(random_state(self.workload.device)),
+            "other_random": self.ranks.gather(generators.besides_torch()),
             "history": asdict(self.history),
         }
         if self.ranks.index == 0:
@@ -173,7 +175,7 @@ class Fitting:
     def _restore(self) -> None:
         trainer, stored, device = self.loop.trainer, self.stored, self.workload.device
         if stored is None:
-            seed_all(self.settings.seed + self.ranks.index)  # each rank drops other units
+            generators.seed_all(self.settings.seed + self.ranks.index)  # each rank drops other units
             return
         options = states.StateDictOptions(full_state_dict=True)
         states.set_optimizer_state_dict(self.loop.wrapped, trainer.optimizers, stored["optimizer"], options=options)
@@ -184,6 +186,8 @@ class Fitting:
         self.loop.feed.catch_up()
         if self.ranks.index < len(stored["random"]):
             set_random_state(stored["random"][self.ranks.index], device)
+        if self.ranks.index < len(stored.get("other_random", ())):
+            generators.restore_besides_torch(stored["other_random"][self.ranks.index])
         self.stored = None
 
     def _record(self) -> Fit:

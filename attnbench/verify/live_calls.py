@@ -88,6 +88,7 @@ class Compared(Watching):
         q, k, v = inputs = [x.view_as(x) for x in (q, k, v)]
         given = [order.leave(x.detach()).clone() for order, x in zip(own.orders, inputs, strict=True)]
         output: Tensor = own.backend.call(q, k, v, own)
+        output = output.view_as(output)  # or a hook of the backend's would change the oracle's gradient too
         real = [x[..., None, None] for x in (oracles[0].state.real, *[oracles[0].state.real_keys] * 2)]
         if (seeing := sees_a_key(oracles[0].bind(**operands))) is not None:
             real[0] = real[0] & seeing

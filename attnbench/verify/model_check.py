@@ -23,7 +23,7 @@ from attnbench.models.fast.loss import plain_loss
 from attnbench.verify.live_calls import Compared, Watching
 from attnbench.workloads.base import AsIs
 from attnbench.workloads.model import ModelWorkload
-from attnbench.workloads.model_state import buffers_kept, state_kept
+from attnbench.workloads.model_state import state_kept
 
 Gradients = dict[str, Tensor]
 Pieces = list[tuple[Batch, float]]
@@ -33,6 +33,7 @@ _FP16_SCALES = (2.0**14, 2.0**10, 2.0**5, 1.0)
 _NUDGE = 0.02  # GPT-2's deviation for new weights
 _TREMBLES = 8
 _BLIND = 0.1  # a plain formula that is this far off, for its size, leaves a tolerance that hides real faults
+_DRIFT = 0.25  # of the plain formula's error, between two of its passes
 _NOISE = (torch.randn, torch.rand, torch.randn_like, torch.rand_like)
 
 
@@ -63,7 +64,8 @@ def from_one_state(workload: ModelWorkload, *, noisy: bool, goes_on: bool = Fals
     seed_all(0)
     with ExitStack() as stack:
         # The steps that compile go on from one another, since state that changes can make a training recompile.
-        stack.enter_context((buffers_kept if goes_on else state_kept)(workload.module))
+        if not goes_on:
+            stack.enter_context(state_kept(workload.module))
         if noisy:
             stack.enter_context(_NoiseInFp32())
             stack.enter_context(torch._inductor.config.patch(fallback_random=True))  # or it draws in its own way
@@ -145,6 +147,8 @@ def check_model(workload: ModelWorkload, candidate: Candidate) -> float:
             return gradients(workload, pieces, noisy=candidate.noisy)
 
     plain = reference(Oracle(dtype=None))
+    # State that cannot be put back, such as a generator of the model's own, would pass for rounding.
+    drift = math.hypot(*_distances(reference(Oracle(dtype=None)), plain).values()) if workload.is_users_code else 0.0
     with in_fp32(workload):
         # In an fp32 cell, the plain formula's error would otherwise be zero by definition.
         watching = Watching(Oracle(torch.float64 if workload.config.precision == "32-true" else torch.float32))
@@ -155,7 +159,8 @@ def check_model(workload: ModelWorkload, candidate: Candidate) -> float:
     rounding = _distances(plain, truth)
     worst, share = _worst(workload, candidate.gradients, truth, rounding)
     sizes = _distances(dict.fromkeys(truth, torch.zeros(())), truth)
-    sees_all = all(reached) and math.hypot(*rounding.values()) < _BLIND * math.hypot(*sizes.values())
+    error = math.hypot(*rounding.values())
+    sees_all = all(reached) and error < _BLIND * math.hypot(*sizes.values()) and drift <= _DRIFT * error
     if share <= 1 and sees_all:
         return share
     # A model that routes tokens to experts, or rounds them to codes, can turn one rounding error into a large one.
@@ -163,11 +168,11 @@ def check_model(workload: ModelWorkload, candidate: Candidate) -> float:
     for seed in range(_TREMBLES if math.isfinite(share) else 0):
         if share > 1:
             trembled = _distances(reference(_Trembling(seed)), truth)
-            rounding = {name: max(error, trembled[name]) for name, error in rounding.items()}
+            rounding = {name: max(rounding[name], trembled[name]) for name in rounding}
             worst, share = _worst(workload, candidate.gradients, truth, rounding)
     if share > 1:
-        error = "is not finite" if math.isinf(share) else f"is off by {times(share)} the tolerance"
-        raise WrongError(f"in the model, the gradient of {worst} {error}")
+        fault = "is not finite" if math.isinf(share) else f"is off by {times(share)} the tolerance"
+        raise WrongError(f"in the model, the gradient of {worst} {fault}")
     if isinstance(workload.backend, AsIs):
         return share
     few = [(workload.cut(candidate.batch), 1.0)]
@@ -207,12 +212,23 @@ def _worst(
 def in_fp32(workload: ModelWorkload) -> Iterator[None]:
     precision, matmuls = workload.precision, torch.get_float32_matmul_precision()
     workload.precision = PRECISIONS["32-true"]
+    # A table that the model has cached in a plain attribute is no buffer, so `float` does not reach it.
+    cached = [
+        (vars(module), name, x)
+        for module in workload.module.modules()
+        for name, x in vars(module).items()
+        if isinstance(x, Tensor) and x.dtype == precision.weights != torch.float32
+    ]
+    for attributes, name, x in cached:
+        attributes[name] = x.float()
     workload.module.float()
     torch.set_float32_matmul_precision("highest")
     try:
         yield
     finally:
         workload.precision = precision
+        for attributes, name, x in cached:
+            attributes[name] = x
         with exact_frequencies(workload.module):
             workload.module.to(precision.weights)
         torch.set_float32_matmul_precision(matmuls)

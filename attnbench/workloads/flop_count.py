@@ -8,7 +8,9 @@ from torch.utils.flop_counter import flop_registry
 
 from attnbench.attention import Lengths, Pattern
 from attnbench.attention.flops import score_pairs
+from attnbench.attention.intercept.router import is_outside_training
 
+WITHOUT_A_BACKWARD_PASS = 1 / 3  # a training step is taken for three forward passes
 _HARMLESS_NAMESPACES = ("aten", "prim", "prims", "profiler", "c10d", "_c10d_functional")
 _UNCOUNTED = ("grouped_mm", "attention", "rnn", "lstm", "gru")
 
@@ -23,9 +25,9 @@ class FlopCount(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, *, trains: bool = True) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.total = 0
+        self.trains, self.total = trains, 0.0
         self.unknown: str | None = None
 
     @classmethod
@@ -39,11 +41,11 @@ class FlopCount(TorchDispatchMode):
             self._count_sdpa(dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | (kwargs or {}))
         elif "grouped_mm" in name and args[0].ndim == 2 and args[1].ndim == 3:
             # Each row of a mixture of experts meets one expert's weights, so this counts the active ones.
-            self.total += 2 * args[0].numel() * result.shape[-1]
+            self._add(2 * args[0].numel() * result.shape[-1])
         elif any(word in name for word in _UNCOUNTED) or func.namespace not in _HARMLESS_NAMESPACES:
             self.unknown = f"it calls {name}"
         elif packet in flop_registry:
-            self.total += flop_registry[packet](*args, **(kwargs or {}), out_val=result)
+            self._add(flop_registry[packet](*args, **(kwargs or {}), out_val=result))
         return result
 
     def _count_sdpa(self, named: dict[str, Any]) -> None:
@@ -53,4 +55,7 @@ class FlopCount(TorchDispatchMode):
             return
         lengths = Lengths.fixed(q.shape[0], q.shape[2], k.shape[2])
         pairs = score_pairs(Pattern(causal=named.get("is_causal", False)), lengths)
-        self.total += 2 * pairs * q.shape[1] * (q.shape[3] + v.shape[3])
+        self._add(2 * pairs * q.shape[1] * (q.shape[3] + v.shape[3]))
+
+    def _add(self, flops: float) -> None:
+        self.total += flops * (WITHOUT_A_BACKWARD_PASS if self.trains and is_outside_training() else 1)

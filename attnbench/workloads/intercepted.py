@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map_only
 
 from attnbench import generators
@@ -30,9 +31,9 @@ from attnbench.loop.feed import Served
 from attnbench.source_lines import calling_line
 from attnbench.user_code import call_with, function_named
 from attnbench.workloads.base import AsIs, Unswapped, Work
-from attnbench.workloads.flop_count import FlopCount, has_frozen_layers
+from attnbench.workloads.flop_count import WITHOUT_A_BACKWARD_PASS, FlopCount, has_frozen_layers
 from attnbench.workloads.model import ModelWorkload
-from attnbench.workloads.model_state import Attributes, state_kept
+from attnbench.workloads.model_state import ModelState, state_kept
 from attnbench.workloads.unswapped import UnswappedSearch
 
 # A model may skip or repeat layers at random, as with LayerDrop or self-conditioning.
@@ -52,10 +53,10 @@ class RecordAgainError(Exception):
 class Recording:
     batch: Batch
     calls: list[Call]
-    other_flops: int | None  # of all but attention
+    other_flops: float | None  # of all but attention
     unswapped: list[Unswapped]
     varies: bool = False  # other passes make other calls, which then follow the first pass's in `calls`
-    keeps_state: bool = False  # a pass changes the model's attributes
+    keeps_state: bool = False  # not only the first pass changes the model's attributes or buffers
 
     @property
     def first_lengths(self) -> Lengths:
@@ -170,32 +171,45 @@ class InterceptedWorkload(ModelWorkload):
         return self._first.unswapped
 
     def notes(self) -> list[str]:
+        return ([_VARIES] if self._first.varies else []) + self.notes_on_calls()
+
+    def notes_on_calls(self) -> list[str]:
         lines = ", ".join(dict.fromkeys(map(calling_line, self.router.unfused_as_written)))
-        notes = [_VARIES] if self._first.varies else []
         if not lines or self._as_is:
-            return notes
+            return []
         return [
-            *notes,
             f"As written, SDPA runs its unfused math kernel at {lines}. A redirected call has four dimensions and as "
             "many KV heads as its kernel needs, so every row here can be fused. "
             "attention=as_is times the model as written.",
         ]
 
     def has_unused_weights(self) -> bool:
-        if self._first.varies:
-            return True  # in some steps, perhaps
-        with self.uncompiled(), self._aside():
-            self.forward_pass(self.arguments(self._first.batch)).backward()
-        unused = any(x.requires_grad and x.grad is None for x in self.module.parameters())
-        self.module.zero_grad()
-        return unused
+        def in_one_step() -> bool:
+            self.forward_pass(self.arguments(first.batch)).backward()
+            unused = any(x.requires_grad and x.grad is None for x in self.module.parameters())
+            self.module.zero_grad()
+            return unused
+
+        first = self._first
+        with self.uncompiled(), self._aside(with_parameters=self.is_users_code):
+            return any(in_one_step() for _ in range(_PASSES_FOR_A_MEAN if first.varies else 1))
 
     @contextmanager
-    def _aside(self) -> Iterator[None]:
-        """For passes that the training must not notice."""
+    def kept_as_it_is(self) -> Iterator[None]:
+        made = {x for x in self.module.parameters() if not is_lazy(x)}
+        state = ModelState(self.module, with_parameters=self.is_users_code)
+        yield
+        # Tables that are only cached stay, which spares a recompile. Lazy layers have to.
+        if made == set(self.module.parameters()) and (self._first.keeps_state or state.tensors_have_changed()):
+            state.restore()
+
+    @contextmanager
+    def _aside(self, *, with_parameters: bool = False) -> Iterator[None]:
+        """For passes that the training must not notice. Every row and every rank gets the same draws in them."""
         before = generators.states()
         try:
-            with state_kept(self.module):
+            with state_kept(self.module, with_parameters=with_parameters):
+                generators.seed_all(0)
                 yield
         finally:
             generators.restore(*before)
@@ -239,7 +253,7 @@ class InterceptedWorkload(ModelWorkload):
         if self._first.keeps_state:
             try:
                 self._record_aside(fewer, 1)
-            except (RuntimeError, IndexError, ValueError):
+            except Exception:
                 return batch  # it remembers something for each row
         return fewer
 
@@ -253,7 +267,8 @@ class InterceptedWorkload(ModelWorkload):
             problem = call.problem
             if "mask" in problem.features or call.bounds in ("cu_seqlens", "mask"):
                 return None  # the pairs that count are only known on the device
-            total += count * forward_flops(problem, lengths if call.bounds == "documents" else call.lengths)
+            weight = WITHOUT_A_BACKWARD_PASS if call.frozen else 1
+            total += weight * count * forward_flops(problem, lengths if call.bounds == "documents" else call.lengths)
         return total
 
     def work(self, steps: int) -> Work:
@@ -301,21 +316,22 @@ class InterceptedWorkload(ModelWorkload):
         return self.entry(**arguments)
 
     def _record_with_variation(self, batch: Batch) -> Recording:
-        attributes, draws = Attributes(self.module), generators.host_fingerprint()
+        state, draws = ModelState(self.module), generators.fingerprint()
         first = self._record(batch)
-        first = replace(first, keeps_state=attributes.have_changed())
-        if not first.keeps_state and draws == generators.host_fingerprint():
+        if not state.has_changed() and draws == generators.fingerprint():
             return first
-        later = self._record_aside(batch, _PASSES_TO_SEE_A_CHANGE)
-        # The first pass's FLOPs may hold a table that is computed once.
+        with self._aside():
+            state = ModelState(self.module)
+            later = [self._record(batch)]
+            first = replace(first, keeps_state=state.has_changed())
+            later += [self._record(batch) for _ in range(_PASSES_TO_SEE_A_CHANGE - 1)]
         if all(each.calls == first.calls and each.other_flops == later[0].other_flops for each in later):
-            return first
+            return replace(first, other_flops=later[0].other_flops)  # without tables that are computed once
         others = dict.fromkeys(call for each in later for call in each.calls if call not in first.calls)
         return replace(first, calls=[*first.calls, *others], other_flops=None, varies=True)
 
     def _record_aside(self, batch: Batch, passes: int) -> list[Recording]:
         with self._aside():
-            generators.seed_all(0)  # so that every row gets the same passes
             return [self._record(batch) for _ in range(passes)]
 
     def _record(self, batch: Batch) -> Recording:
@@ -342,7 +358,7 @@ class InterceptedWorkload(ModelWorkload):
             self.precision.autocast(self.device),
             torch.set_grad_enabled(self.backward),  # which tells a trained bias from a mask
             self._without_activations(),
-            FlopCount() as count,
+            FlopCount(trains=self.backward) as count,
             UnswappedSearch() as search,
         ):
             output = self.call_for_recording(arguments)

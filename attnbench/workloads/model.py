@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -26,6 +26,7 @@ _TOKENS_IN_A_PIECE = 2048
 
 class ModelWorkload(BuiltWorkload):
     loop: TrainingLoop | None = None  # while it trains
+    is_users_code = False  # so a forward pass may change anything, even parameters
     takes_gradients_itself = False  # inside its forward pass
     _last_loss: Tensor | None = None
 
@@ -100,6 +101,10 @@ class ModelWorkload(BuiltWorkload):
 
     def before_step(self, step: int) -> None:
         """Do any upkeep between optimizer steps, outside the graph."""
+
+    def kept_as_it_is(self) -> AbstractContextManager[None]:
+        """For getting ready to train for real: passes that only look at the model must leave no trace in it."""
+        return nullcontext()
 
     def rehearse(self, batch: Batch) -> None:
         """Plan ahead, before compiled code meets a batch of a new shape or the model in another mode."""

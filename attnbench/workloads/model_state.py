@@ -1,72 +1,81 @@
 """What a model carries from one forward pass into the next, such as a memory, a counter or running statistics."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import is_
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-Container = dict[Any, Any] | list[Any]
+Container = dict[Any, Any] | list[Any] | deque[Any]
 
 
-class Attributes:
-    """What each module's attributes are bound to, and what its lists and dicts hold. No tensor is copied."""
+class ModelState:
+    """What each module's attributes are bound to, what its lists and dicts hold, and its buffers' values."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, *, with_parameters: bool = False) -> None:
+        self._model = model
         containers: list[Container] = [vars(module) for module in model.modules()]
-        containers += [x for each in containers for x in _contents(each) if isinstance(x, dict | list)]
-        self._saved = [(container, _entries(container), _contents(container)) for container in containers]
+        containers += [x for each in containers for x in _values(each) if isinstance(x, dict | list | deque)]
+        self._containers = [(each, list(each), _values(each)) for each in containers]
+        self._tensors = [(x, x.detach().clone()) for x in model.buffers() if _can_be_written(x)]
+        if with_parameters:  # on the host, since the device may have no room for a second copy
+            self._tensors += [(x, x.detach().to("cpu", copy=True)) for x in model.parameters() if _can_be_written(x)]
 
-    def have_changed(self) -> bool:
-        return not all(_holds(container, contents) for container, _, contents in self._saved)
+    def attributes_have_changed(self) -> bool:
+        return not all(_holds(container, values) for container, _, values in self._containers)
+
+    def tensors_have_changed(self) -> bool:
+        return not all(torch.equal(x, before.to(x)) for x, before in self._tensors)
+
+    def has_changed(self) -> bool:
+        return self.attributes_have_changed() or self.tensors_have_changed()
 
     def restore(self) -> None:
-        for container, entries, contents in self._saved:
-            if _holds(container, contents):
-                continue
-            container.clear()
-            if isinstance(container, dict):
-                container.update(entries)
+        # A block is compiled on its first use, and `Module.compile` keeps that in an attribute too.
+        compiled = {each: each._compiled_call_impl for each in self._model.modules() if each._compiled_call_impl}
+        for container, keys, values in self._containers:
+            if not _holds(container, values):
+                _refill(container, keys, values)
+        for module, call in compiled.items():
+            module._compiled_call_impl = call
+        for x, before in self._tensors:
+            if x.shape == before.shape:
+                x.data.copy_(before)
             else:
-                container.extend(entries)
+                x.data = before.to(x)
 
 
-def _entries(container: Container) -> list[Any]:
-    return list(container.items() if isinstance(container, dict) else container)
+def _can_be_written(x: Tensor) -> bool:
+    return not is_lazy(x) and x.layout == torch.strided and 0 not in x.stride()
 
 
-def _contents(container: Container) -> list[Any]:
+def _values(container: Container) -> list[Any]:
     return list(container.values() if isinstance(container, dict) else container)
 
 
-def _holds(container: Container, contents: list[Any]) -> bool:
-    now = _contents(container)
-    return len(now) == len(contents) and all(map(is_, now, contents))
+def _holds(container: Container, values: list[Any]) -> bool:
+    now = _values(container)
+    return len(now) == len(values) and all(map(is_, now, values))
+
+
+def _refill(container: Container, keys: list[Any], values: list[Any]) -> None:
+    container.clear()
+    if not isinstance(container, dict):
+        container.extend(values)
+        return
+    for key, value in zip(keys, values, strict=True):  # a Counter's `update` means something else
+        container[key] = value
 
 
 @contextmanager
-def buffers_kept(model: nn.Module) -> Iterator[None]:
-    # An expanded tensor cannot be written to, by the model or here.
-    buffers = [(x, x.clone()) for x in model.buffers() if x.layout != torch.strided or 0 not in x.stride()]
+def state_kept(model: nn.Module, *, with_parameters: bool = False) -> Iterator[None]:
+    """Undo what the passes inside do to the model."""
+    state = ModelState(model, with_parameters=with_parameters)
     try:
         yield
     finally:
-        for buffer, before in buffers:
-            buffer.data.copy_(before)
-
-
-@contextmanager
-def state_kept(model: nn.Module) -> Iterator[None]:
-    """Undo what the passes inside do to the model's attributes and buffers."""
-    attributes = Attributes(model)
-    try:
-        with buffers_kept(model):
-            yield
-    finally:
-        # A block is compiled on its first use, and `Module.compile` keeps that in an attribute too.
-        compiled = {module: module._compiled_call_impl for module in model.modules() if module._compiled_call_impl}
-        attributes.restore()
-        for module, call in compiled.items():
-            module._compiled_call_impl = call
+        state.restore()

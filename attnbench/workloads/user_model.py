@@ -35,6 +35,8 @@ _BYTES = 256
 
 
 class UserModelWorkload(InterceptedWorkload):
+    is_users_code = True
+
     def __init__(self, config: CellConfig, device: torch.device, data_cache: Path, ranks: Ranks | None = None) -> None:
         super().__init__(config, device, data_cache, ranks)
         intercept.install()

@@ -11,7 +11,7 @@ from tests.helpers import by_backend
 from tests.script.helpers import SCRIPTS, rank
 
 pytestmark = pytest.mark.slow
-KERNELS = str(SCRIPTS / "kernels.py")
+KERNELS = str(SCRIPTS / "faulty_backends.py")
 
 
 def recipe(name, steps=100_000):

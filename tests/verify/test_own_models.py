@@ -83,6 +83,18 @@ def test_each_live_call_is_compared_with_its_gradients(struck, name, tmp_path):
         check_live_calls(workload, Halving(), step)
 
 
+def test_a_backends_hook_on_its_output_does_not_reach_the_oracle(tmp_path):
+    class Halving(Naive):
+        def call(self, *given):
+            output = super().call(*given)
+            output.register_hook(lambda gradient: gradient / 2)
+            return output
+
+    workload = workload_of(tmp_path, **net("plain"))
+    with pytest.raises(WrongError, match="the gradient of q of attention call 2 is off"):
+        check_live_calls(workload, Halving(), partial(gradients, workload, [(workload.batches(0)[0], 1.0)]))
+
+
 @pytest.mark.slow
 def test_a_compiled_model_gets_the_same_noise_as_its_reference(tmp_path):
     assert prepare_workload(workload_of(tmp_path, **net("noise"), compile="aot_eager")).check.model < 0.5

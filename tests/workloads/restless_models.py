@@ -1,11 +1,13 @@
 """Models whose forward pass does more than go once through each layer."""
 
 import random
+from collections import Counter
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 
 class Block(nn.Module):
@@ -24,7 +26,7 @@ class Plain(nn.Module):
         super().__init__()
         self.embed, self.drop = nn.Embedding(256, 32), nn.Dropout(dropout)
         self.blocks = nn.Sequential(*(Block() for _ in range(4)))
-        self.register_buffer("shift", torch.from_numpy(np.random.randn(32)).float().expand(1, 24, 32))
+        self.register_buffer("shift", torch.from_numpy(np.random.randn(32)).float().expand(1, 24, 32), persistent=False)
 
     def forward(self, input_ids, labels):
         return self.loss(self.drop(self.embed(input_ids)) + self.shift)
@@ -88,3 +90,73 @@ class Remembering(Plain):
         y = self.blocks(torch.cat([*self.memories, x], dim=1))
         self.memories[:] = [y[:, -8:].detach()]
         return y.square().mean()
+
+
+class RememberingInABuffer(Plain):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("memory", torch.zeros(3, 1, 32))
+
+    def loss(self, x):
+        assert len(x) == len(self.memory)
+        y = self.blocks(x + self.memory)
+        self.memory.copy_(y[:, -1:].detach())
+        return y.square().mean()
+
+
+class Annealing(Plain):
+    def __init__(self):
+        super().__init__()
+        self.seen = Counter()
+
+    def loss(self, x):
+        self.seen["steps"] += 1
+        return self.seen["steps"] * super().loss(x)
+
+
+class OwnGenerator(Plain):
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(0)
+
+    def loss(self, x):
+        return super().loss(x + 0.01 * torch.randn(x.shape, generator=self.generator))
+
+
+class Caching(Plain):
+    table = None
+
+    def loss(self, x):
+        if self.table is None:
+            large = torch.eye(256, dtype=x.dtype)
+            self.table = (large @ large)[:32, :32]
+        return super().loss(x @ self.table)
+
+
+class SelfTaught(Plain):
+    def loss(self, x):
+        with torch.no_grad():
+            target = self.blocks(self.blocks(self.blocks(x)))
+        return (self.blocks(x) - target).square().mean()
+
+
+class Cropping(Plain):
+    def loss(self, x):
+        return checkpoint(self.blocks, x[:, : random.choice([8, 16])], use_reentrant=True).square().mean()
+
+
+class Tallying(LayerDrop):
+    """It counts its training passes, where an EMA teacher, BatchNorm and a schedule would."""
+
+    def __init__(self):
+        super().__init__(dropout=0.1)
+        self.in_a_parameter, self.in_an_attribute = nn.Parameter(torch.zeros(()), requires_grad=False), 0
+        self.register_buffer("in_a_buffer", torch.zeros(2))
+
+    def loss(self, x):
+        if self.training:
+            self.in_a_parameter.data += 1
+            self.in_an_attribute += 1
+            self.in_a_buffer[0] += 1
+            self.in_a_buffer[1] = self.in_an_attribute
+        return super().loss(x + np.random.rand())

@@ -82,7 +82,7 @@ class HfWorkload(InterceptedWorkload):
             return calls
         return [replace(x, visible_share=x.visible_share or 1.0) if x.problem.needs_mask else x for x in calls]
 
-    def notes(self) -> list[str]:
+    def notes_on_calls(self) -> list[str]:
         if (
             self._as_is
             and "sdpa" in self._default_attention.values()
