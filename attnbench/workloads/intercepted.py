@@ -4,17 +4,15 @@ import inspect
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map_only
 
-from attnbench import generators
 from attnbench.attention.backend import Backend, UnreachableError
 from attnbench.attention.check.oracle import Oracle
 from attnbench.attention.flops import forward_flops
@@ -31,37 +29,15 @@ from attnbench.loop.feed import Served
 from attnbench.source_lines import calling_line
 from attnbench.user_code import call_with, function_named
 from attnbench.workloads.base import AsIs, Unswapped, Work
-from attnbench.workloads.flop_count import WITHOUT_A_BACKWARD_PASS, FlopCount, has_frozen_layers
+from attnbench.workloads.flop_count import WITHOUT_A_BACKWARD_PASS
 from attnbench.workloads.model import ModelWorkload
-from attnbench.workloads.model_state import ModelState, state_kept
-from attnbench.workloads.unswapped import UnswappedSearch
+from attnbench.workloads.model_state import ModelState, unnoticed
+from attnbench.workloads.recording import PASSES_FOR_A_MEAN, Recorder, Recording
 
-# A model may skip or repeat layers at random, as with LayerDrop or self-conditioning.
-_PASSES_TO_SEE_A_CHANGE = 8
-_PASSES_FOR_A_MEAN = 16
 _VARIES = (
     "The model's work differs from one forward pass to the next. So it has no MFU, and attention's time is that of "
-    f"the mean calls in {_PASSES_FOR_A_MEAN} passes."
+    f"the mean calls in {PASSES_FOR_A_MEAN} passes."
 )
-
-
-class RecordAgainError(Exception):
-    """What stopped a recording pass has been put right."""
-
-
-@dataclass(frozen=True)
-class Recording:
-    batch: Batch
-    calls: list[Call]
-    other_flops: float | None  # of all but attention
-    unswapped: list[Unswapped]
-    varies: bool = False  # other passes make other calls, which then follow the first pass's in `calls`
-    keeps_state: bool = False  # not only the first pass changes the model's attributes or buffers
-
-    @property
-    def first_lengths(self) -> Lengths:
-        """Those of the first attention call, or the batch's if there is none."""
-        return self.calls[0].lengths if self.calls else self.batch.lengths
 
 
 class InterceptedWorkload(ModelWorkload):
@@ -117,23 +93,18 @@ class InterceptedWorkload(ModelWorkload):
                 self.router.learn(call)
 
     def rehearse(self, batch: Batch) -> None:
-        for call in [] if self._as_is else self._mean_counts(batch):
+        for call in [] if self._as_is else self._recorder.mean_counts(batch, varies=self._first.varies):
             self.router.learn(call)
 
     def calls(self, batch: Batch) -> list[Call]:
         if self._as_is:
             return []
         calls = []
-        for call, count in self._mean_counts(batch).items():
+        for call, count in self._recorder.mean_counts(batch, varies=self._first.varies).items():
             gathers = isinstance(self.router.backend.order(call.problem, call.lengths), Gathered)
             problem = replace(call.problem, backward=False) if call.frozen else call.problem
             calls.append(replace(call, problem=problem, strides=() if gathers else call.strides, count=count))
         return calls
-
-    def _mean_counts(self, batch: Batch) -> dict[Call, float]:
-        passes = self._record_aside(batch, _PASSES_FOR_A_MEAN) if self._first.varies else [self._record(batch)]
-        counts = Counter(call for each in passes for call in each.calls)
-        return {call: count / len(passes) for call, count in counts.items()}
 
     @property
     def needs_second_derivative(self) -> bool:
@@ -191,8 +162,8 @@ class InterceptedWorkload(ModelWorkload):
             return unused
 
         first = self._first
-        with self.uncompiled(), self._aside(with_parameters=self.is_users_code):
-            return any(in_one_step() for _ in range(_PASSES_FOR_A_MEAN if first.varies else 1))
+        with self.uncompiled(), unnoticed(self.module, with_parameters=self.is_users_code):
+            return any(in_one_step() for _ in range(PASSES_FOR_A_MEAN if first.varies else 1))
 
     @contextmanager
     def kept_as_it_is(self) -> Iterator[None]:
@@ -202,17 +173,6 @@ class InterceptedWorkload(ModelWorkload):
         # Tables that are only cached stay, which spares a recompile. Lazy layers have to.
         if made == set(self.module.parameters()) and (self._first.keeps_state or state.tensors_have_changed()):
             state.restore()
-
-    @contextmanager
-    def _aside(self, *, with_parameters: bool = False) -> Iterator[None]:
-        """For passes that the training must not notice. Every row and every rank gets the same draws in them."""
-        before = generators.states()
-        try:
-            with state_kept(self.module, with_parameters=with_parameters):
-                generators.seed_all(0)
-                yield
-        finally:
-            generators.restore(*before)
 
     def why_no_gradient(self) -> str:
         if not self._other_scalars:
@@ -252,7 +212,8 @@ class InterceptedWorkload(ModelWorkload):
         fewer = super().cut(batch) if agreed or not self.config.data.own else batch
         if self._first.keeps_state:
             try:
-                self._record_aside(fewer, 1)
+                with unnoticed(self.module):
+                    self._recorder.one(fewer)
             except Exception:
                 return batch  # it remembers something for each row
         return fewer
@@ -288,7 +249,7 @@ class InterceptedWorkload(ModelWorkload):
             source: Batches = self._own_batches(seed, lambda tensors: token_lengths(tensors) or Lengths.fixed(1, 1))
         else:
             source = self.built_in_batches(seed)
-        recording = self._record_with_variation(source[0])
+        recording = self._recorder.first(source[0])
         if not recording.calls and not self.may_run_unswapped:
             raise InputError(self._unreached(recording), key="model.name")
         if self.config.data.own and not token_lengths(recording.batch.tensors):
@@ -315,58 +276,14 @@ class InterceptedWorkload(ModelWorkload):
     def call_for_recording(self, arguments: dict[str, Any]) -> Any:
         return self.entry(**arguments)
 
-    def _record_with_variation(self, batch: Batch) -> Recording:
-        state, draws = ModelState(self.module), generators.fingerprint()
-        first = self._record(batch)
-        if not state.has_changed() and draws == generators.fingerprint():
-            return first
-        with self._aside():
-            state = ModelState(self.module)
-            later = [self._record(batch)]
-            first = replace(first, keeps_state=state.has_changed())
-            later += [self._record(batch) for _ in range(_PASSES_TO_SEE_A_CHANGE - 1)]
-        if all(each.calls == first.calls and each.other_flops == later[0].other_flops for each in later):
-            return replace(first, other_flops=later[0].other_flops)  # without tables that are computed once
-        others = dict.fromkeys(call for each in later for call in each.calls if call not in first.calls)
-        return replace(first, calls=[*first.calls, *others], other_flops=None, varies=True)
+    @cached_property
+    def _recorder(self) -> Recorder:
+        def forward_pass(arguments: dict[str, Any]) -> None:
+            self.loss_in(output := self.call_for_recording(arguments))
+            if isinstance(output, tuple):
+                self._other_scalars = [n for n, x in enumerate(output) if isinstance(x, Tensor) and x.numel() == 1][1:]
 
-    def _record_aside(self, batch: Batch, passes: int) -> list[Recording]:
-        with self._aside():
-            return [self._record(batch) for _ in range(passes)]
-
-    def _record(self, batch: Batch) -> Recording:
-        while True:
-            with suppress(RecordAgainError):
-                return self._record_once(batch)
-
-    def _without_activations(self) -> AbstractContextManager[Any]:
-        """A recording has no backward pass to save them for, unless the model makes one itself."""
-
-        def when_needed(_: None) -> NoReturn:
-            self.takes_gradients_itself = True
-            raise RecordAgainError
-
-        if self.takes_gradients_itself:
-            return nullcontext()
-        return torch.autograd.graph.saved_tensors_hooks(lambda _: None, when_needed)
-
-    def _record_once(self, batch: Batch) -> Recording:
-        module, arguments = self.module, self.arguments(batch)
-        with (
-            self.router.recording() as calls,
-            torch.compiler.set_stance("force_eager"),
-            self.precision.autocast(self.device),
-            torch.set_grad_enabled(self.backward),  # which tells a trained bias from a mask
-            self._without_activations(),
-            FlopCount(trains=self.backward) as count,
-            UnswappedSearch() as search,
-        ):
-            output = self.call_for_recording(arguments)
-        self.loss_in(output)
-        if isinstance(output, tuple):
-            self._other_scalars = [n for n, x in enumerate(output) if isinstance(x, Tensor) and x.numel() == 1][1:]
-        unknown = count.unknown or has_frozen_layers(module) or self.takes_gradients_itself
-        return Recording(batch, calls, None if unknown else count.total, search.found())
+        return Recorder(self, self.router, forward_pass)
 
     def _measure(self, tensors: dict[str, Any]) -> Lengths:
         if lengths := token_lengths(tensors):

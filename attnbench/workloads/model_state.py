@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from attnbench import generators
+
 Container = dict[Any, Any] | list[Any] | deque[Any]
 
 
@@ -79,3 +81,15 @@ def state_kept(model: nn.Module, *, with_parameters: bool = False) -> Iterator[N
         yield
     finally:
         state.restore()
+
+
+@contextmanager
+def unnoticed(model: nn.Module, *, with_parameters: bool = False) -> Iterator[None]:
+    """For passes that a training must not notice. Every row and every rank gets the same random draws in them."""
+    before = generators.states()
+    try:
+        with state_kept(model, with_parameters=with_parameters):
+            generators.seed_all(0)
+            yield
+    finally:
+        generators.restore(*before)
