@@ -20,7 +20,11 @@ def ran(*command, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", [["--dropout=0.2", "--checkpoint"], ["--compile"]], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    "flags",
+    [["--dropout=0.2", "--checkpoint"], pytest.param(["--compile"], marks=pytest.mark.extended)],
+    ids=["eager", "compiled"],
+)
 def test_the_losses_and_the_random_state_are_those_of_the_script_edited_by_hand(flags):
     script = [*PLAIN, "--steps=4", "--status=7", *flags]
     ours, by_hand = ran(*EXEC, "sdpa_math", "--", *script), ran(*script, "--by_hand")

@@ -119,6 +119,7 @@ def test_a_backend_that_fails_only_beside_a_sleeping_start_keeps_its_row(many_co
     assert [(cell.status, len(cell.trials)) for cell in results.cells] == [("ok", 2)] * 2
 
 
+@pytest.mark.extended
 def test_a_graph_that_does_not_follow_the_switch_gets_no_speed(monkeypatch):
     monkeypatch.setattr("random.sample", lambda cells, count: cells)  # as_is comes first
     unguarded = (
@@ -201,7 +202,7 @@ def test_other_kinds_of_script(command, tokens, tmp_path):
     ("flag", "message"),
     [
         ("--fail_at=0", "fails as it is: AssertionError: the data has run out"),
-        ("--steps=5", "ends after 5 steps.*Let it train for longer"),
+        pytest.param("--steps=5", "ends after 5 steps.*Let it train for longer", marks=pytest.mark.extended),
         ("--no_optimizer", "no torch.optim.Optimizer made a step"),
         ("--written_out", r"no attention call.*plain.py:\d+ \(written out"),
     ],

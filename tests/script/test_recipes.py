@@ -30,6 +30,7 @@ def test_a_teachers_calls_are_checked_without_gradients_and_have_no_backward_pas
     assert 30 < cells["slow_backward"].profile.attention_backward_ms < 60  # one call's, and not four
 
 
+@pytest.mark.extended
 def test_steps_that_all_sample_are_all_timed():
     results = rank(recipe("sampling"), "attention=as_is", min_steps=20, seconds=0.001)
     (cell,) = results.cells

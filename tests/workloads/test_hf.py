@@ -309,6 +309,7 @@ def test_whole_models_of_sound_and_images(kind, args, task, kinds, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_model_that_no_backend_reaches_runs_as_it_is_and_a_refused_part_costs_its_rows(tmp_path):
     bloom = {"name": "hf", "id": "bloom", "args": {"n_layer": 1, "vocab_size": 99}}
     parts = {"bloom": {"model": bloom}, "typo": {"model": hf("llama", num_layers=1)}}

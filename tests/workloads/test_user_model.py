@@ -35,7 +35,10 @@ def own(name, **args):
 
 @pytest.mark.parametrize(
     ("model", "data"),
-    [(own("Encoder", dropout=0.1), TEXT), (own("Perceiver"), {"name": f"{OWN}:signals", "batch_size": 3})],
+    [
+        pytest.param(own("Encoder", dropout=0.1), TEXT, marks=pytest.mark.extended),
+        (own("Perceiver"), {"name": f"{OWN}:signals", "batch_size": 3}),
+    ],
     ids=["encoder layers", "unequal lengths"],
 )
 @pytest.mark.slow
