@@ -15,17 +15,30 @@ def seed_all(seed: int) -> None:
         set_seed(seed)
 
 
+def torch_state(device: torch.device) -> list[Tensor]:
+    if device.type == "cuda":
+        return [torch.get_rng_state(), torch.cuda.get_rng_state(device)]
+    return [torch.get_rng_state()]
+
+
+def restore_torch(state: list[Tensor], device: torch.device) -> None:
+    torch.set_rng_state(state[0].clone())
+    if device.type == "cuda" and len(state) > 1:
+        torch.cuda.set_rng_state(state[1].clone(), device)
+
+
+def _device_in_use() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
+
+
 def states() -> tuple[Any, ...]:
-    on_gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-    return random.getstate(), np.random.get_state(), torch.get_rng_state(), on_gpu
+    return random.getstate(), np.random.get_state(), torch_state(_device_in_use())
 
 
-def restore(python: Any, numpy: Any, on_host: Tensor, on_gpu: Tensor | None) -> None:
+def restore(python: Any, numpy: Any, of_torch: list[Tensor]) -> None:
     random.setstate(python)
     np.random.set_state(numpy)
-    torch.set_rng_state(on_host)
-    if on_gpu is not None:
-        torch.cuda.set_rng_state(on_gpu)
+    restore_torch(of_torch, _device_in_use())
 
 
 def besides_torch() -> dict[str, Any]:
@@ -41,4 +54,4 @@ def restore_besides_torch(state: dict[str, Any]) -> None:
 
 def fingerprint() -> Any:
     """It changes with every draw."""
-    return besides_torch(), [x.tolist() for x in states() if isinstance(x, Tensor)]
+    return besides_torch(), [x.tolist() for x in torch_state(_device_in_use())]

@@ -65,7 +65,7 @@ def cells_of(config, *overrides, device="cpu"):
 def workload_of(tmp_path, device=CPU, **config):
     (cell,) = cells_of(config, device=device.type)
     workload = make_workload(cell.config, device, tmp_path / "data")
-    workload.use(workload.backend if cell.config.attention == "as_is" else get_backend(cell.config.attention))
+    workload.use(workload.backend)
     return workload
 
 

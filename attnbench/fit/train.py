@@ -19,7 +19,6 @@ from attnbench.errors import InputError
 from attnbench.fit import checkpoint, weights
 from attnbench.fit.logs import History, Logs, Recorder
 from attnbench.loop.feed import Feed
-from attnbench.loop.random_state import random_state, set_random_state
 from attnbench.loop.trainer import Arguments, TrainingLoop
 from attnbench.results.record import Fit
 from attnbench.timing.timer import Clock, Window
@@ -165,7 +164,7 @@ class Fitting:
             "optimizer": states.get_optimizer_state_dict(self.loop.wrapped, trainer.optimizers, options=_WHOLE),
             "schedulers": [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs],
             "precision": trainer.precision_plugin.state_dict(),
-            "random": self.ranks.gather(random_state(self.workload.device)),
+            "random": self.ranks.gather(generators.torch_state(self.workload.device)),
             "other_random": self.ranks.gather(generators.besides_torch()),
             "history": asdict(self.history),
         }
@@ -185,7 +184,7 @@ class Fitting:
             trainer.precision_plugin.load_state_dict(stored["precision"])
         self.loop.feed.catch_up()
         if self.ranks.index < len(stored["random"]):
-            set_random_state(stored["random"][self.ranks.index], device)
+            generators.restore_torch(stored["random"][self.ranks.index], device)
         if self.ranks.index < len(stored.get("other_random", ())):
             generators.restore_besides_torch(stored["other_random"][self.ranks.index])
         self.stored = None

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from attnbench.loop.compile import compiled, many_graphs, without_cuda_graphs
 from attnbench.profiling.trace import clocked, traced
 from attnbench.results.ranking import partition
 from attnbench.results.record import Phase
-from attnbench.workloads.base import Workload
+from attnbench.workloads.base import Term, Workload
 
 _REPEATS = 3
 _PASSES: tuple[Phase, ...] = ("forward", "backward")
@@ -32,21 +32,14 @@ _SCATTER = 1.25
 Step = Callable[[], None]
 
 
-class _Term(NamedTuple):
-    make: Callable[[], Step]
-    times: float  # in a forward pass
-    trains: bool = True  # or else checkpointing does not repeat it
-    kind: str = ""
-
-
 class AttentionTimer:
     """It compiles when it is made, and holds no memory until it measures."""
 
     def __init__(self, workload: Workload, calls: list[Call] | None = None) -> None:
         """By default it takes the calls of a typical forward pass."""
         self.workload = workload
-        self._terms: list[_Term] = []
-        self._unswapped: list[_Term] = []
+        self._terms: list[Term] = []
+        self._unswapped: list[Term] = []
         self.failure: str | None = None
         self.out_of_memory = False
         if workload.needs_second_derivative:
@@ -70,8 +63,8 @@ class AttentionTimer:
         workload = self.workload
         for each in workload.unswapped():
             if each.shapes:
-                self._unswapped.append(_Term(partial(self._written_out, each.shapes), each.event.count))
-        self._terms += [_Term(*each) for each in workload.own_attention()]
+                self._unswapped.append(Term(partial(self._written_out, each.shapes), each.event.count))
+        self._terms += workload.own_attention()
         for call in calls:
             if not call.shares_plan:
                 self._add(self._whole_call, call, attend_in_order, call.count)
@@ -91,7 +84,7 @@ class AttentionTimer:
             return make_step(Case(backend, call.problem, call.lengths, call.strides), call, function)
 
         make()()
-        self._terms.append(_Term(make, count, call.problem.backward, call.problem.kind))
+        self._terms.append(Term(make, count, call.problem.backward, call.problem.kind))
 
     def measure(self) -> dict[str, Any]:
         """Return attention's milliseconds in one step, as fields of `Profile`."""
@@ -119,7 +112,7 @@ class AttentionTimer:
         self.failure = "alone, it took longer than the whole model"
         return {}
 
-    def _sum(self, terms: list[_Term]) -> tuple[float, float]:
+    def _sum(self, terms: list[Term]) -> tuple[float, float]:
         device, train = self.workload.device, self.workload.config.train
         forward = backward = 0.0
         for make, count, trains, _ in terms:

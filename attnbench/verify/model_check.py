@@ -16,9 +16,8 @@ from attnbench.attention.check.oracle import Oracle
 from attnbench.attention.check.tolerance import epsilon, times
 from attnbench.data.batch import Batch
 from attnbench.errors import InputError
-from attnbench.generators import seed_all
+from attnbench.generators import seed_all, torch_state
 from attnbench.loop.precision import PRECISIONS, exact_frequencies
-from attnbench.loop.random_state import random_state
 from attnbench.models.fast.loss import plain_loss
 from attnbench.verify.live_calls import Compared, Watching
 from attnbench.workloads.base import AsIs
@@ -118,9 +117,9 @@ def candidate_of(workload: ModelWorkload, batch: Batch) -> Candidate:
 
 
 def _has_drawn(device: torch.device) -> bool:
-    after = random_state(device)
+    after = torch_state(device)
     torch.manual_seed(0)
-    return not all(map(torch.equal, after, random_state(device)))
+    return not all(map(torch.equal, after, torch_state(device)))
 
 
 class _Trembling(Oracle):

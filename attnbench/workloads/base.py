@@ -65,10 +65,13 @@ class AnyBackend(Backend):
         raise AssertionError("its calls are only recorded")
 
 
-class OwnAttention(NamedTuple):
-    make_step: Callable[[], Callable[[], None]]  # a step is one such call alone
-    times: int  # in a forward pass
-    trains: bool
+class Term(NamedTuple):
+    """A part of attention's time."""
+
+    make_step: Callable[[], Callable[[], None]]  # a step is that part alone
+    times: float  # in a forward pass
+    trains: bool = True  # or else checkpointing does not repeat it
+    kind: str = ""
 
 
 class Workload(ABC):
@@ -119,7 +122,7 @@ class Workload(ABC):
     def unswapped(self) -> list[Unswapped]:
         return []
 
-    def own_attention(self) -> list[OwnAttention]:
+    def own_attention(self) -> list[Term]:
         """Its kinds of call, where no backend gets them."""
         return []
 

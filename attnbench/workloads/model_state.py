@@ -27,14 +27,12 @@ class ModelState:
         if with_parameters:  # on the host, since the device may have no room for a second copy
             self._tensors += [(x, x.detach().to("cpu", copy=True)) for x in model.parameters() if _can_be_written(x)]
 
-    def attributes_have_changed(self) -> bool:
-        return not all(_holds(container, values) for container, _, values in self._containers)
-
     def tensors_have_changed(self) -> bool:
         return not all(torch.equal(x, before.to(x)) for x, before in self._tensors)
 
     def has_changed(self) -> bool:
-        return self.attributes_have_changed() or self.tensors_have_changed()
+        same_attributes = all(_holds(container, values) for container, _, values in self._containers)
+        return not same_attributes or self.tensors_have_changed()
 
     def restore(self) -> None:
         # A block is compiled on its first use, and `Module.compile` keeps that in an attribute too.

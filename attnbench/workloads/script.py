@@ -29,7 +29,7 @@ from attnbench.config.schema import CellConfig, CompileSettings, TrainSettings
 from attnbench.loop import phases
 from attnbench.loop.precision import Precision
 from attnbench.loop.ranks import Ranks
-from attnbench.workloads.base import AsIs, OwnAttention, Unswapped, Work, Workload
+from attnbench.workloads.base import AsIs, Term, Unswapped, Work, Workload
 
 _LIBRARIES = ("flash_attn", "xformers", "natten")
 _OURS = ("attnbench", "torch", *_LIBRARIES)  # wherever they are installed
@@ -209,10 +209,10 @@ class RecordedScript(Workload):
     def needs_second_derivative(self) -> bool:
         return any(kind.twice for kind in self.recording.kinds)
 
-    def own_attention(self) -> list[OwnAttention]:
+    def own_attention(self) -> list[Term]:
         kinds = self.recording.kinds if isinstance(self.backend, AsIs) else []
         return [
-            OwnAttention(partial(self._as_written, kind, frozen=not trains), count, trains)
+            Term(partial(self._as_written, kind, frozen=not trains), count, trains)
             for kind in kinds
             for trains, count in kind.counts.items()
         ]
