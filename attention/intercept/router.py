@@ -18,6 +18,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
 from attnbench.attention.backend import Backend, Plan, Planner, UnavailableError, attend, attend_in_order, repeat_kv
+from attnbench.attention.intercept.gradients import is_outside_training, when_differentiated
 from attnbench.attention.intercept.mask_reading import HIDDEN, MaskReader
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Pattern
@@ -245,12 +246,11 @@ class Router:
         zero = sum(x[None][:0].sum() for x in trained)
         output = repeat_kv(v[:, :1] + zero, q.shape[2]).expand(-1, q.shape[1], -1, -1).contiguous()
 
-        def note_backward_pass(_: Tensor) -> None:
-            if torch.is_grad_enabled():
+        def note_backward_pass(builds_a_graph: bool) -> None:
+            if builds_a_graph:
                 calls[number] = replace(calls[number], twice=True)
 
-        if output.requires_grad:
-            output.register_hook(note_backward_pass)
+        when_differentiated(output, note_backward_pass)
         return output
 
     @torch.compiler.disable(reason="attention is planned on the host for a shape or a pattern that is new")  # type: ignore[untyped-decorator]
@@ -318,13 +318,6 @@ def _is_frozen(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> bool:
     if torch.is_grad_enabled():
         return not any(x.requires_grad for x in (q, k, v)) and not any(each.trained for each in pattern.operands)
     return is_outside_training()
-
-
-def is_outside_training() -> bool:
-    """Whether the running code has switched gradients off, as for a teacher."""
-    # Reentrant checkpointing makes a trained call without gradients too. It does so inside an autograd.Function,
-    # which also switches forward-mode gradients off.
-    return not torch.is_grad_enabled() and (torch.is_inference_mode_enabled() or torch._C._is_fwd_grad_enabled())
 
 
 def _visible_share(pattern: Pattern, operands: dict[str, Any]) -> float | None:

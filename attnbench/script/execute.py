@@ -17,17 +17,18 @@ from attnbench.attention.check import WrongError, check_operator
 from attnbench.attention.check.case import circumstances
 from attnbench.attention.check.second_derivative import require_second_derivative
 from attnbench.attention.intercept.dispatch import Route, forward, observe_with, redirect_to, traced_graphs
+from attnbench.attention.intercept.gradients import in_a_backward_pass, when_differentiated
 from attnbench.attention.intercept.router import Router, Signature
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Call, Problem
 from attnbench.attention.registry import get_backend
 from attnbench.errors import InputError
-from attnbench.script.steps import in_a_backward_pass, when_differentiated, wrap
+from attnbench.script.steps import wrap
 from attnbench.source_lines import calling_line
 from attnbench.user_code import run_file
 from attnbench.verify.calls import idle_keys_of
 from attnbench.verify.script import apart_from_the_script
-from attnbench.workloads.script import as_the_kernel_gets_it
+from attnbench.workloads.script import as_the_kernel_gets_it, first_tensor
 
 _CHECKED_ROWS = 2  # the script's activations are in memory meanwhile
 _STEPS_UNTIL_A_WARNING = 10
@@ -126,7 +127,7 @@ class Execution:
             _stop(f"at {calling_line()}, {error}")
         finally:
             self.router.repeat_call = None
-        when_differentiated(output, self.router.note_backward_pass)
+        when_differentiated(first_tensor(output), self.router.note_backward_pass)
         return output
 
     def _backward(self, backward: Callable[..., None], *arguments: Any, **named: Any) -> None:

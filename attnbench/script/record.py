@@ -15,10 +15,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from attnbench.attention.backend import Backend, Limits, Plan, UnavailableError
 from attnbench.attention.intercept.dispatch import Route
+from attnbench.attention.intercept.gradients import in_a_backward_pass, when_differentiated
 from attnbench.attention.intercept.router import Router
 from attnbench.profiling.memory import most_taken
 from attnbench.script.messages import Recorded, Stopped
-from attnbench.script.steps import Follower, in_a_backward_pass, when_differentiated, wrap
+from attnbench.script.steps import Follower, wrap
 from attnbench.script.tokens import TokenCount
 from attnbench.source_lines import calling_line
 from attnbench.workloads.script import Kind, Recording, Sample, first_tensor, library_folders
@@ -142,7 +143,7 @@ class Recorder(Follower):
             key, Kind(len(self._kinds), where, tuple(q.shape), q.device, [x.name for x in _cur_sdpa_kernel_backends()])
         )
         # Whether a call needs gradients does not tell: checkpointing makes a trained one twice, or first without them.
-        when_differentiated(sample.output, partial(_count_backward_pass, kind))
+        when_differentiated(first_tensor(sample.output), partial(_count_backward_pass, kind))
         if in_a_backward_pass():
             self._recomputed = True
             return

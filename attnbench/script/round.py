@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.check.case import circumstances
 from attnbench.attention.intercept.dispatch import Route, forward, redirect_to, traced_graphs
+from attnbench.attention.intercept.gradients import in_a_backward_pass
 from attnbench.attention.intercept.router import Router
 from attnbench.config.schema import CompileSettings
 from attnbench.loop.compile import allow_warm_starts, many_graphs
@@ -30,7 +31,7 @@ from attnbench.profiling.profile import profile_steps
 from attnbench.profiling.trace import Trace, traced
 from attnbench.results.record import Compile, Trial
 from attnbench.script.messages import GATE, AtGate, Began, RoundOrders, Timed, Turn
-from attnbench.script.steps import Follower, in_a_backward_pass, wrap
+from attnbench.script.steps import Follower, wrap
 from attnbench.script.tokens import TokenCount
 from attnbench.source_lines import calling_line
 from attnbench.timing.timer import Clock, SharedClock

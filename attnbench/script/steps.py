@@ -18,9 +18,9 @@ from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
-from torch.utils.hooks import unserializable_hook
 
 from attnbench.attention.intercept.dispatch import Route, observe_with
+from attnbench.attention.intercept.gradients import in_a_backward_pass
 from attnbench.loop import phases
 from attnbench.loop.ranks import Ranks
 from attnbench.numbers import counted
@@ -29,7 +29,6 @@ from attnbench.script.messages import NO_OPTIMIZER, Ended, Event, Raised, Stoppe
 from attnbench.workers.launchers import Rank
 from attnbench.workers.messages import Failed
 from attnbench.workers.worker import failure_of
-from attnbench.workloads.script import first_tensor
 
 _PASSES_WITHOUT_AN_OPTIMIZER = 100
 _MOST_REPEATED_UPDATES = 200  # in one step
@@ -48,18 +47,6 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
         return around(original, *arguments, **named)
 
     setattr(owner, name, torch.compiler.disable(wrapped))
-
-
-def in_a_backward_pass() -> bool:
-    return bool(torch._C._current_graph_task_id() >= 0)
-
-
-def when_differentiated(output: Any, note: Callable[[bool], None]) -> None:
-    """Call `note` for each backward pass through an attention call, and tell it whether that pass builds a graph."""
-    output = first_tensor(output)
-    # The transforms of torch.func always build one.
-    if output.requires_grad and not torch._C._are_functorch_transforms_active():
-        output.register_hook(unserializable_hook(lambda _: note(torch.is_grad_enabled())))
 
 
 class Follower(ABC):

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.intercept.dispatch import Route
+from attnbench.attention.intercept.gradients import in_a_backward_pass
 from attnbench.attention.intercept.mask_reading import HIDDEN
 from attnbench.attention.intercept.router import Router
 from attnbench.attention.pattern import Pattern
 from attnbench.attention.problem import seems_swapped
-from attnbench.script.steps import in_a_backward_pass
 from attnbench.workloads.base import AsIs
 
 

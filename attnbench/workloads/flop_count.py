@@ -8,7 +8,7 @@ from torch.utils.flop_counter import flop_registry
 
 from attnbench.attention import Lengths, Pattern
 from attnbench.attention.flops import score_pairs
-from attnbench.attention.intercept.router import is_outside_training
+from attnbench.attention.intercept.gradients import is_outside_training
 
 WITHOUT_A_BACKWARD_PASS = 1 / 3  # a training step is taken for three forward passes
 _HARMLESS_NAMESPACES = ("aten", "prim", "prims", "profiler", "c10d", "_c10d_functional")
