@@ -19,10 +19,11 @@ from attnbench.report.advice import WAITING, answers
 from attnbench.report.html.page import render
 from attnbench.report.markdown import escape, grid_lines
 from attnbench.report.sheets import sheets
+from attnbench.report.table import Grid
 from attnbench.report.terminal import command_lines
 from attnbench.results import store
-from attnbench.results.ranking import standings_of
-from attnbench.results.record import Results
+from attnbench.results.ranking import partition, standings_of
+from attnbench.results.record import Cell, Results
 
 DOCS = Path(__file__).parent
 STORED = DOCS / "stored"
@@ -34,6 +35,7 @@ _REGION = re.compile(
 )
 _FOLDERS = re.compile(r"(?<![\w./:~)-])/(?:[\w.+@-]+/)+")  # those of an absolute path
 _LEAST_TRIALS = 3
+_WITHOUT_SPEEDS = "compile_matrix"  # no page may show this run's speeds, so they need not be fit to rank
 
 
 def objections(results: Results) -> list[str]:
@@ -43,6 +45,8 @@ def objections(results: Results) -> list[str]:
         found.append("it was cut short")
     if any(cell.status == "crashed" for cell in results.cells):
         found.append("a row crashed")
+    if results.name == _WITHOUT_SPEEDS:
+        return found
     if any(cell.metrics and len(cell.trials) < _LEAST_TRIALS for cell in results.cells):
         found.append(f"a row has fewer than {_LEAST_TRIALS} trials")
     for standing in standings_of(results).values():
@@ -133,10 +137,30 @@ def winners(*runs: Results) -> str:
     return "\n".join([*commands(*runs), *lines, ""])
 
 
+def compiles(results: Results) -> str:
+    """A row for each backend and a column for each model, blank where the backend does not take its attention."""
+    models = list(dict.fromkeys(cell.config.model.name for cell in results.cells if cell.config.model))
+    rows = []
+    for name, cells in partition(results.cells, lambda cell: cell.config.attention_name).items():
+        outcomes = {cell.config.model.name: _as_one_graph(cell) for cell in cells if cell.config.model}
+        if any(outcomes.values()):
+            rows.append([name, *(outcomes.get(model, "") for model in models)])
+    return "\n".join([*commands(results), *grid_lines(Grid("", ["attention", *models], rows))[2:]])
+
+
+def _as_one_graph(cell: Cell) -> str:
+    if cell.status != "ok" or not cell.compile:
+        return "" if cell.status == "unsupported" else cell.status
+    if not cell.compile.fullgraph:
+        return "no"
+    return "yes" if cell.compile.cuda_graphs else "no CUDA graphs"
+
+
 _WRITERS: dict[str, Callable[..., str]] = {
     "stored": ranking,
     "headline": headline,
     "winners": winners,
+    "compiles": compiles,
     "versions": versions,
 }
 
@@ -146,6 +170,8 @@ def current(page: Path) -> str:
 
     def region(found: re.Match[str]) -> str:
         runs = [store.load(STORED / f"{name}.json") for name in found[3].split()]
+        if found[2] != "compiles" and any(results.name == _WITHOUT_SPEEDS for results in runs):
+            raise InputError(f"{page.name}: the speeds of {_WITHOUT_SPEEDS} rank nothing")
         options = {"without": found[4].split(", ")} if found[4] else {}
         return f"{found[1]}\n{_WRITERS[found[2]](*runs, **options)}\n<!-- end -->"
 

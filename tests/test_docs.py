@@ -9,7 +9,7 @@ import pytest
 from attnbench.config.experiment import Experiment
 from attnbench.errors import InputError
 from attnbench.results import store
-from attnbench.results.record import Finding, Results
+from attnbench.results.record import Compile, Finding, Results
 from tests.helpers import ROOT
 from tests.results.made_up import timed
 
@@ -69,6 +69,41 @@ def test_the_table_of_winners_gives_multiples_of_the_fastest_time():
         "|  | 2 × 64 | 4 × 64 | 2.00× | **5.00 ms** | **1.01×** |  |",
         "|  | 2 × 64 | 4 × 64 |  |  |  | **20.0 ms** |",
     ]
+
+
+def test_the_table_of_what_compiles_tells_the_outcomes_apart():
+    failures = {("a", "t5"): "unsupported", ("b", "t5"): "compile_failed"}
+    failures |= {("d", model): "unsupported" for model in ("gpt2", "t5")}
+    sweep = {"model.name": ["gpt2", "t5"], "attention": ["a", "b", "c", "d"]}
+    results = timed(
+        lambda cell: (failures[key], "") if (key := (cell.attention, cell.model.name)) in failures else 10,
+        {"sweep": sweep, "compile": "reduce-overhead"},
+    )
+    for cell in results.cells:
+        whole, replayed = cell.config.model.name == "gpt2", cell.config.attention != "b"
+        cell.compile = Compile(seconds=1, graph_breaks=not whole, recompiles=0, fullgraph=whole, cuda_graphs=replayed)
+    assert FIGURES.compiles(results).splitlines()[-5:] == [
+        "| attention | gpt2 | t5 |",
+        "|---|---|---|",
+        "| a | yes |  |",
+        "| b | no CUDA graphs | compile_failed |",
+        "| c | yes | no |",
+    ]
+
+
+def test_the_compile_matrix_is_stored_with_one_trial_and_its_speeds_are_not_shown(tmp_path, monkeypatch):
+    results = timed({"a": 10, "b": 20})
+    results.cells[0].trials.pop()
+    assert FIGURES.objections(results)
+    results.name = Experiment(ROOT / "benchmarks/compile_matrix.yaml").name
+    assert not FIGURES.objections(results)
+    monkeypatch.setitem(FIGURES.current.__globals__, "STORED", tmp_path)
+    (tmp_path / "matrix.json").write_text(FIGURES.without_the_machine(results), encoding="utf-8")
+    (page := tmp_path / "page.md").write_text("<!-- compiles: matrix -->\n<!-- end -->")
+    assert "| attention | gpt2 |" in FIGURES.current(page)
+    page.write_text("<!-- headline: matrix -->\n<!-- end -->")
+    with pytest.raises(InputError, match="rank nothing"):
+        FIGURES.current(page)
 
 
 def test_a_part_that_is_whole_can_be_stored_alone():
