@@ -11,7 +11,7 @@ from torch import Tensor
 from attnbench.attention.after_import import after_import
 from attnbench.attention.backend import UnavailableError, split_heads
 from attnbench.attention.intercept.dispatch import Route, replace_functions
-from attnbench.attention.intercept.router import Router
+from attnbench.attention.intercept.router import Router, pattern_of_call
 from attnbench.attention.pattern import Pattern
 
 
@@ -40,7 +40,7 @@ def _pattern(
     causal = causal or right == 0
     if not causal and left != right:
         raise _refuse(f"the lopsided window {window_size}")
-    pattern = Pattern(
+    pattern = pattern_of_call(
         causal=causal,
         window=left + 1 if left >= 0 else None,
         scale=softmax_scale,

@@ -19,11 +19,11 @@ from attnbench.attention.backend import UnavailableError
 from attnbench.attention.bypass import unredirected
 from attnbench.attention.catalog import AS_IS
 from attnbench.attention.intercept.dispatch import stand_in
-from attnbench.attention.intercept.router import Router
+from attnbench.attention.intercept.router import Router, pattern_of_call
 from attnbench.attention.intercept.tensor_masks import attend_with_tensor
 from attnbench.attention.layout.block_mask import tensor_of_block_mask
 from attnbench.attention.layout.masks import Shape
-from attnbench.attention.pattern import Pattern, any_score_mod
+from attnbench.attention.pattern import any_score_mod
 
 _real: Any = unredirected(module.flex_attention)
 UNCOMPILED = SimpleNamespace(calls=0)  # of the real function, which then holds all scores
@@ -82,7 +82,7 @@ def _route(
         raise UnavailableError("unsupported", "the model asks flex_attention for `lse`, which no backend returns")
     rows = len(query)
     q, k, v = (x.expand(rows, -1, -1, -1).transpose(1, 2) for x in (query, key, value))
-    pattern = Pattern(scale=scale, score_mod=None if score_mod is None else any_score_mod)
+    pattern = pattern_of_call(scale=scale, score_mod=None if score_mod is None else any_score_mod)
     if block_mask is not None and router.backend.takes_block_masks:
         output = router.attend(q, k, v, replace(pattern, masked=True), mask=block_mask, score_mod=score_mod)
         return output.transpose(1, 2)

@@ -8,8 +8,8 @@ from torch import Tensor
 from attnbench.attention.after_import import after_import
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.intercept.dispatch import replace_functions
-from attnbench.attention.intercept.router import Router
-from attnbench.attention.pattern import Neighborhood, Pattern
+from attnbench.attention.intercept.router import Router, pattern_of_call
+from attnbench.attention.pattern import Neighborhood
 
 _ADDITIONS = ("additional_keys", "additional_values", "return_lse")
 
@@ -37,7 +37,7 @@ def _route(
         for x in (kernel_size, dilation, stride, False if is_causal is None else is_causal)
     ]
     q, k, v = (x.flatten(1, -3) for x in (query, key, value))
-    output = router.attend(q, k, v, Pattern(neighborhood=Neighborhood(grid, *axes), scale=scale))
+    output = router.attend(q, k, v, pattern_of_call(neighborhood=Neighborhood(grid, *axes), scale=scale))
     return output.reshape(*query.shape[:-1], value.shape[-1])
 
 

@@ -351,6 +351,14 @@ def _signature(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Signature:
     return Signature(pattern, q.shape[2], k.shape[2], q.shape[3], v.shape[3], q.dtype, q.device, cross)
 
 
+def pattern_of_call(**fields: Any) -> Pattern:
+    """A library takes values that a pattern does not, such as a negative scale. The model is not at fault for those."""
+    try:
+        return Pattern(**fields)
+    except ValueError as error:
+        raise UnavailableError("unsupported", f"no backend is given the model's call, since {error}") from None
+
+
 def autocast_input(x: Tensor) -> Tensor:
     """Cast an input as SDPA does under autocast. Rotary embeddings often leave q and k in fp32."""
     kind = x.device.type

@@ -14,9 +14,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from attnbench.attention.backend import UnavailableError, repeat_kv
 from attnbench.attention.intercept.dispatch import dispatch
-from attnbench.attention.intercept.router import Router, autocast_input
+from attnbench.attention.intercept.router import Router, autocast_input, pattern_of_call
 from attnbench.attention.intercept.tensor_masks import attend_with_tensor
-from attnbench.attention.pattern import Pattern
 
 
 def scaled_dot_product_attention(
@@ -73,7 +72,8 @@ def _route(
     k, v = (x.expand(rows, -1, kv_heads, -1) for x in (k, v))
     mask = None if attn_mask is None else _as_4d(attn_mask, leading)
     before = len(router.recorded or ())
-    output = attend_with_tensor(router, q, k, v, mask, Pattern(causal=is_causal, scale=scale, dropout=dropout_p))
+    pattern = pattern_of_call(causal=is_causal, scale=scale, dropout=dropout_p)
+    output = attend_with_tensor(router, q, k, v, mask, pattern)
     if q.stride(2) < q.stride(1) and output.stride(2) > output.stride(1):
         output = output.contiguous()  # the fused kernels keep a token's heads together, and scripts `view` that
     output = output.transpose(1, 2)

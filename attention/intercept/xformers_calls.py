@@ -9,9 +9,8 @@ from torch import Tensor
 
 from attnbench.attention.after_import import after_import
 from attnbench.attention.intercept.dispatch import replace_functions
-from attnbench.attention.intercept.router import Router
+from attnbench.attention.intercept.router import Router, pattern_of_call
 from attnbench.attention.intercept.tensor_masks import attend_with_tensor
-from attnbench.attention.pattern import Pattern
 
 
 def _route(
@@ -27,7 +26,7 @@ def _route(
     output_dtype: torch.dtype | None = None,
 ) -> Tensor:
     q, k, v = map(_with_heads, (query, key, value))
-    kind, pattern = type(attn_bias).__name__, Pattern(scale=scale, dropout=p)
+    kind, pattern = type(attn_bias).__name__, pattern_of_call(scale=scale, dropout=p)
     if attn_bias is None:
         output = router.attend(q, k, v, pattern)
     elif kind == "LowerTriangularMask":

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
+from attnbench.attention.backend import UnavailableError
 from attnbench.attention.backends.sdpa import torch_sdpa
-from attnbench.attention.intercept import flex_calls, sdpa_calls
+from attnbench.attention.intercept import flash_calls, flex_calls, natten_calls, sdpa_calls, xformers_calls
 from attnbench.attention.intercept.dispatch import redirect_to
 from attnbench.attention.intercept.router import Router
 from attnbench.attention.registry import get_backend
@@ -41,6 +42,23 @@ def test_an_sdpa_call(name, backend):
         ours, theirs = call(sdpa_calls.scaled_dot_product_attention), call(torch_sdpa)
     rounding = {"rtol": 0, "atol": 8 * torch.finfo(ours.dtype).eps} if ours.element_size() == 2 else {}
     torch.testing.assert_close(ours, theirs, **rounding)
+
+
+WITHOUT_A_PATTERN = {
+    "sdpa, scale": lambda router: sdpa_calls._route(router, Q, K, V, None, 0.0, False, -0.5, False),
+    "sdpa, dropout": lambda router: sdpa_calls._route(router, Q, K, V, None, 1.0, False, None, False),
+    "flex": lambda router: flex_calls._route(router, Q, K, V, scale=0.0),
+    "flash-attn": lambda router: flash_calls._dense(router, Q, K, V, softcap=-1.0),
+    "xformers": lambda router: xformers_calls._route(router, Q, K, V, p=1.0),
+    "natten": lambda router: natten_calls._route(router, Q, K, V, 3, scale=-1.0),
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_A_PATTERN)
+def test_a_value_that_no_pattern_takes_is_unsupported_and_not_the_scripts_error(name):
+    with pytest.raises(UnavailableError, match=r"since (scale|dropout|softcap) must") as refusal:
+        WITHOUT_A_PATTERN[name](Router(get_backend("naive")))
+    assert refusal.value.status == "unsupported"
 
 
 def hashed(b, h, q_idx, kv_idx):

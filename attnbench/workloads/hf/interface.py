@@ -12,9 +12,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.masking_utils import sdpa_mask
 
 from attnbench.attention.backend import UnavailableError
-from attnbench.attention.intercept.router import BatchPlans, Router
+from attnbench.attention.intercept.router import BatchPlans, Router, pattern_of_call
 from attnbench.attention.intercept.tensor_masks import attend_with_tensor
-from attnbench.attention.pattern import Pattern
 from attnbench.data.user_batches import lengths_in
 
 # Tensors that models pass along and their own eager attention does not read.
@@ -106,7 +105,9 @@ class Interface:
             key.transpose(1, 2),
             value.transpose(1, 2),
             given.mask,
-            Pattern(**given.pattern, scale=scaling, dropout=dropout, softcap=softcap or None, sinks=s_aux is not None),
+            pattern_of_call(
+                **given.pattern, scale=scaling, dropout=dropout, softcap=softcap or None, sinks=s_aux is not None
+            ),
             sinks=s_aux,
             bias=position_bias,
             documents=given.documents,
