@@ -61,7 +61,8 @@ def _gap(cell: Cell, leader: Cell) -> str | None:
     places = "; ".join(f"{name} ({significant(ours[name])} ms against {significant(theirs[name])})" for name in named)
     whose = leader.config.attention_name + (", compiled" if leader.is_compiled and not cell.is_compiled else "")
     return (
-        f"it is {ratio:.1f}× as slow as the fastest row ({whose}). For the same tokens, it loses the time in {places}"
+        f"it is {ratio:.1f}× as slow as the fastest row ({whose}). "
+        f"Scaled to the timed steps and the same tokens, it loses the time in {places}"
     )
 
 
