@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from statistics import geometric_mean
 
 from attnbench import numbers
 from attnbench.attention.catalog import AS_IS
@@ -9,7 +10,7 @@ from attnbench.report.commands import exec_command, fit_command
 from attnbench.report.labels import cell_label, varying_by_part
 from attnbench.report.sheets import Sheet
 from attnbench.report.table import Table
-from attnbench.results.ranking import Standing, partition, standings_of
+from attnbench.results.ranking import Standing, partition, ranked_speeds, standings_of
 from attnbench.results.record import Cell, Results
 from attnbench.results.statistics import TIE, next_look
 
@@ -17,6 +18,7 @@ TO_TRAIN = "To train with it"
 _UNMEASURED = ("missing", "broken", "pending", "timeout")
 WAITING = ("launch_bound", "input_bound")
 _CLEARLY_LESS = 0.85
+_WIDE_GAP = 0.1
 _FILES_NAMED = 8
 _GROUPS_WITH_COMMANDS = 6
 _GROUPS_NAMED = 4  # the table shows the rest
@@ -91,11 +93,13 @@ def _recommend(standing: Standing | None, table: Table) -> str:
         elif len(standing.best.trials) < 2:
             sentences = [f"Fastest in one trial: {best}. That is no verdict; run more trials for one."]
         elif rivals:
-            sentences = [f"Use {best}. Not shown to be over {TIE:.0%} slower: {'; '.join(rivals)}."]
+            sentences = [
+                f"Use {best}. Not shown to be over {TIE:.0%} slower: {'; '.join(rivals)}.",
+                *_wide_gap(standing),
+            ]
         else:
             sentences = [f"Use {best}."]
-        if chosen.vs_baseline and chosen.vs_baseline.verdict == "tied" and _is_as_is(chosen.vs_baseline.cell, cells):
-            sentences.append(f"It ties with {AS_IS}, so switching gains under {TIE:.0%}.")
+        sentences += _against_as_is(chosen, cells)
         if standing.best.is_fragile:
             sentences.append(f"{standing.best.config.attention_name} is fragile: see the findings.")
         if "mask as pattern" in chosen.remarks and chosen.vs_baseline and chosen.vs_baseline.verdict == "faster":
@@ -117,8 +121,24 @@ def _recommend(standing: Standing | None, table: Table) -> str:
     return " ".join(sentences)
 
 
-def _is_as_is(cell_id: str, cells: list[Cell]) -> bool:
-    return any(cell.id == cell_id and cell.config.attention == AS_IS for cell in cells)
+def _wide_gap(standing: Standing) -> list[str]:
+    """On a noisy machine a far slower row gets no verdict, and would pass for a close second."""
+    speeds = {cell.id: geometric_mean(ranked_speeds(cell)) for cell in standing.contenders}
+    if speeds[standing.recommended.id] <= (1 + _WIDE_GAP) * min(speeds.values()):
+        return []
+    return [f"That includes a gap of over {_WIDE_GAP:.0%}, which more trials (measure.trials) could settle."]
+
+
+def _against_as_is(chosen: Cell, cells: list[Cell]) -> list[str]:
+    """Some row is always the fastest, which alone is no reason to change one's code."""
+    versus = chosen.vs_baseline
+    if not versus or not any(cell.id == versus.cell and cell.config.attention == AS_IS for cell in cells):
+        return []
+    if versus.verdict == "tied":
+        return [f"It ties with {AS_IS}, so switching gains under {TIE:.0%}."]
+    if versus.verdict == "undecided" and (not versus.ci or versus.ci[0] <= 1):
+        return [f"It was not shown to be faster than {AS_IS}, so switching may gain nothing."]
+    return []
 
 
 def _absent_rivals(cells: list[Cell]) -> list[str]:

@@ -94,6 +94,18 @@ def test_a_small_difference_that_is_shown_needs_no_more_trials(rival, due):
     assert len(next_round(results.cells, 5)) == due
 
 
+@pytest.mark.parametrize(("rival", "is_said"), [((3, 5, 8), True), ((8, 9.5, 11.5), False)])
+def test_a_far_slower_row_without_a_verdict_does_not_pass_for_a_close_second(rival, is_said):
+    results = timed({"steady": 10, "scattered": 1}, {"measure": {"trials": 3}})
+    results.cells[1].trials.clear()
+    for speed in rival:
+        add_trial(results.cells[1], speed)
+    summarise(results)
+    (advice,) = recommendations(results, tables(results)).values()
+    assert advice.startswith("Use steady, eager. Not shown to be over 2% slower: scattered, eager.")
+    assert ("That includes a gap of over 10%, which more trials" in advice) == is_said
+
+
 def test_a_stand_in_serves_for_a_baseline_that_failed():
     results = timed({"base": ("oom", "full"), "first": 10, "second": 20})
     assert [(c.vs_baseline.verdict, c.vs_baseline.stand_in) for c in results.cells[1:]] == [
@@ -148,7 +160,7 @@ def test_a_steady_runner_up_rules_out_what_a_scattered_leader_cannot(leader, ste
     summarise(results)
     assert results.cells[2].vs_baseline.verdict == "undecided"
     (advice,) = recommendations(results, tables(results)).values()
-    assert advice == "Use scattered, eager. Not shown to be over 2% slower: steady, eager."
+    assert advice.startswith("Use scattered, eager. Not shown to be over 2% slower: steady, eager.")
 
 
 @pytest.mark.slow
