@@ -147,11 +147,19 @@ def test_old_results_keep_their_own_method():
 
 
 @pytest.mark.parametrize(
-    ("leader", "steady", "slow"),
-    [((20, 30, 45), 29, 10), ((70.7, 80.5, 70.3), 53.3, 48)],
+    ("leader", "steady", "slow", "caveat"),
+    [
+        ((20, 30, 45), 29, 10, ""),
+        (
+            (70.7, 80.5, 70.3),
+            53.3,
+            48,
+            " That includes a gap of over 10%, which more trials (measure.trials) could settle.",
+        ),
+    ],
     ids=["close behind", "below the leader's 95% interval"],
 )
-def test_a_steady_runner_up_rules_out_what_a_scattered_leader_cannot(leader, steady, slow):
+def test_a_steady_runner_up_rules_out_what_a_scattered_leader_cannot(leader, steady, slow, caveat):
     speeds = {"scattered": 1, "steady": steady} | dict.fromkeys("abcdefghijkl", slow)
     results = timed(speeds, {"measure": {"trials": 3}})
     results.cells[0].trials.clear()
@@ -160,7 +168,7 @@ def test_a_steady_runner_up_rules_out_what_a_scattered_leader_cannot(leader, ste
     summarise(results)
     assert results.cells[2].vs_baseline.verdict == "undecided"
     (advice,) = recommendations(results, tables(results)).values()
-    assert advice.startswith("Use scattered, eager. Not shown to be over 2% slower: steady, eager.")
+    assert advice == "Use scattered, eager. Not shown to be over 2% slower: steady, eager." + caveat
 
 
 @pytest.mark.slow
