@@ -27,7 +27,7 @@ from attnbench.report.terminal import print_results
 from attnbench.results import store
 from attnbench.results.record import SCHEMA_VERSION, Check, Comparison, Fit, Point, Profile
 from attnbench.results.summary import summarise
-from tests.results.made_up import HOSTILE, add_trial, hostile, timed
+from tests.results.made_up import HOSTILE, hostile, timed
 
 SCHEMA_1 = Path(__file__).parent.parent / "results/schema-1.json"
 
@@ -268,13 +268,9 @@ def test_a_winner_that_ties_with_the_script_as_it_is_says_so(speed, is_said):
     assert ("ties with as_is, so switching gains under 2%" in text) == is_said
 
 
-@pytest.mark.parametrize(("speeds", "is_said"), [((9, 11, 12), True), ((10.19, 10.2, 10.18), False)])
+@pytest.mark.parametrize(("speeds", "is_said"), [([9, 11, 12], True), ([10.19, 10.2, 10.18], False)])
 def test_a_winner_that_may_be_no_faster_than_the_script_as_it_is_says_so(speeds, is_said):
-    results = timed({"as_is": 10, "flex": 1}, {"script": {"command": ["python", "train.py"]}})
-    results.cells[1].trials.clear()
-    for speed in speeds:
-        add_trial(results.cells[1], speed)
-    summarise(results)
+    results = timed({"as_is": 10, "flex": speeds}, {"script": {"command": ["python", "train.py"]}})
     assert results.cells[1].vs_baseline.verdict == "undecided"
     text = markdown([results])
     assert "Use flex." in text

@@ -39,7 +39,10 @@ def add_trial(cell, it_per_s, peak=2 << 30, **fields):
 
 
 def timed(speed, config=None, *overrides):
-    """`speed` gives a cell's it/s, or its status and reason. A dict of them by backend also makes the sweep."""
+    """`speed` gives a cell's it/s, a list with each trial's, or its status and reason.
+
+    A dict of them by backend also makes the sweep.
+    """
     by_name = isinstance(speed, dict)
     results = planned(({"sweep": {"attention": list(speed)}} if by_name else {}) | (config or {}), *overrides)
     for cell in results.cells:
@@ -47,8 +50,9 @@ def timed(speed, config=None, *overrides):
         if isinstance(outcome, tuple):
             cell.status, cell.reason = outcome
             continue
-        for scatter in (0.9999, 1.0, 1.0001):
-            add_trial(cell, outcome * scatter)
+        trials = outcome if isinstance(outcome, list) else [outcome * scatter for scatter in (0.9999, 1.0, 1.0001)]
+        for it_per_s in trials:
+            add_trial(cell, it_per_s)
     summarise(results)
     return results
 

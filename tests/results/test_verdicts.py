@@ -83,24 +83,16 @@ def test_each_verdict_and_the_recommendation():
     assert advice == "Use quick, eager. Not shown to be over 2% slower: close, eager. Not measured: absent (missing)."
 
 
-@pytest.mark.parametrize(("rival", "due"), [((10.19, 10.2, 10.18), 0), ((10.0, 10.4, 10.17), 2)])
+@pytest.mark.parametrize(("rival", "due"), [([10.19, 10.2, 10.18], 0), ([10.0, 10.4, 10.17], 2)])
 def test_a_small_difference_that_is_shown_needs_no_more_trials(rival, due):
-    results = planned({"sweep": {"attention": ["a", "b"]}})
-    for cell, speeds in zip(results.cells, ((10, 10, 10), rival), strict=True):
-        for speed in speeds:
-            add_trial(cell, speed)
-    summarise(results)
+    results = timed({"a": [10, 10, 10], "b": rival})
     assert results.cells[1].vs_baseline.verdict == "undecided"
     assert len(next_round(results.cells, 5)) == due
 
 
-@pytest.mark.parametrize(("rival", "is_said"), [((3, 5, 8), True), ((8, 9.5, 11.5), False)])
+@pytest.mark.parametrize(("rival", "is_said"), [([3, 5, 8], True), ([8, 9.5, 11.5], False)])
 def test_a_far_slower_row_without_a_verdict_does_not_pass_for_a_close_second(rival, is_said):
-    results = timed({"steady": 10, "scattered": 1}, {"measure": {"trials": 3}})
-    results.cells[1].trials.clear()
-    for speed in rival:
-        add_trial(results.cells[1], speed)
-    summarise(results)
+    results = timed({"steady": 10, "scattered": rival}, {"measure": {"trials": 3}})
     (advice,) = recommendations(results, tables(results)).values()
     assert advice.startswith("Use steady, eager. Not shown to be over 2% slower: scattered, eager.")
     assert ("That includes a gap of over 10%, which more trials" in advice) == is_said
@@ -122,10 +114,7 @@ def test_a_baseline_in_another_group_is_marked_and_recommends_nothing():
 
 
 def test_one_trial_gives_no_verdict():
-    results = planned({"sweep": {"attention": ["a", "b"]}, "measure": {"trials": 1}})
-    for cell, speed in zip(results.cells, (10, 20), strict=True):
-        add_trial(cell, speed)
-    summarise(results)
+    results = timed({"a": [10], "b": [20]}, {"measure": {"trials": 1}})
     assert (results.cells[1].vs_baseline.verdict, results.cells[1].metrics.it_per_s_ci) == (None, None)
 
 
@@ -149,9 +138,9 @@ def test_old_results_keep_their_own_method():
 @pytest.mark.parametrize(
     ("leader", "steady", "slow", "caveat"),
     [
-        ((20, 30, 45), 29, 10, ""),
+        ([20, 30, 45], 29, 10, ""),
         (
-            (70.7, 80.5, 70.3),
+            [70.7, 80.5, 70.3],
             53.3,
             48,
             " That includes a gap of over 10%, which more trials (measure.trials) could settle.",
@@ -160,12 +149,8 @@ def test_old_results_keep_their_own_method():
     ids=["close behind", "below the leader's 95% interval"],
 )
 def test_a_steady_runner_up_rules_out_what_a_scattered_leader_cannot(leader, steady, slow, caveat):
-    speeds = {"scattered": 1, "steady": steady} | dict.fromkeys("abcdefghijkl", slow)
+    speeds = {"scattered": leader, "steady": steady} | dict.fromkeys("abcdefghijkl", slow)
     results = timed(speeds, {"measure": {"trials": 3}})
-    results.cells[0].trials.clear()
-    for speed in leader:
-        add_trial(results.cells[0], speed)
-    summarise(results)
     assert results.cells[2].vs_baseline.verdict == "undecided"
     (advice,) = recommendations(results, tables(results)).values()
     assert advice == "Use scattered, eager. Not shown to be over 2% slower: steady, eager." + caveat
