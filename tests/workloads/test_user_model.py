@@ -21,7 +21,7 @@ from attnbench.errors import InputError
 from attnbench.user_code import run_file
 from attnbench.verify.prepare import prepare_workload
 from attnbench.workloads.build import accepted_backend
-from tests.helpers import FAULTS, accepting, by_backend, installed, tiny_run, workload_of
+from tests.helpers import FAULTS, by_backend, installed, tiny_run, workload_of
 
 OWN, FLASH = (Path(__file__).with_name(name) for name in ("own_models.py", "flash_models.py"))
 TEXT = {"batch_size": 2, "seq_len": 48}
@@ -89,11 +89,11 @@ def test_a_lightning_module_keeps_its_step_and_its_optimizer_and_args_are_swept(
 @pytest.mark.parametrize("backend", ["sdpa", "naive", "flex", "xformers", "flash_attn"])
 @pytest.mark.slow
 def test_unequal_lengths_compile_whole(model, batching, backend, device, tmp_path):
-    workload = workload_of(tmp_path, device, model=model, data=TEXT | {"batching": batching}, compile=WHOLE)
-    workload.config = workload.config.model_copy(update={"attention": backend})
     installed(backend, device)
+    data = TEXT | {"batching": batching}
+    workload = workload_of(tmp_path, device, model=model, data=data, compile=WHOLE, attention=backend)
     if backend == "flash_attn" and model == own("Encoder"):
-        with pytest.raises(UnavailableError, match="arbitrary masks"):
+        with pytest.raises(torch._dynamo.exc.Unsupported, match="a mask tensor is read on the host"):
             prepare_workload(workload)
         return
     prepared = prepare_workload(workload)
@@ -111,11 +111,10 @@ def test_shapes_that_change_become_dynamic(tmp_path):
 @pytest.mark.parametrize("backend", ["sdpa", "flash_attn", "xformers", "torch_varlen", "flex"])
 @pytest.mark.slow
 def test_flash_attn_calls_go_to_the_backend(backend, device, tmp_path):
+    installed(backend, device)
     config = {"model": f"{FLASH}:Flash", "data": f"{FLASH}:documents", "compile": "aot_eager"}
-    workload = workload_of(tmp_path, device, **config)
+    workload = workload_of(tmp_path, device, **config, attention=backend)
     assert [sorted(problem.features) for problem in workload.problems()] == [["causal", "window"], ["causal", "packed"]]
-    accepting(backend, workload.problems()[0])
-    workload.config = workload.config.model_copy(update={"attention": backend})
     prepared = prepare_workload(workload)
     assert prepared.check.model > 0, "the model was compared with itself"
     assert (prepared.compile.graph_breaks > 0) == (backend in ("sdpa", "flex")), (
