@@ -51,7 +51,7 @@ def _run_lines(results: Results) -> list[str]:
     ranked = [sheet.table for sheet in shown]
     for table in ranked:
         lines += grid_lines(table.grid)
-        lines += _bullets([f"{', '.join(row.labels)}: {row.failure}" for row in table.rows if not row.figures])
+        lines += _bullets([f"{row.name}: {row.failure}" for row in table.rows if not row.figures])
     for answer in answers(results, shown):
         lines += [escape(answer.text), ""]
         for purpose, code in answer.steps:

@@ -36,6 +36,11 @@ class Row:
     figures: list[str]  # empty for a cell that is not ok
 
     @property
+    def name(self) -> str:
+        """A setting that has no effect on this cell has a blank label."""
+        return ", ".join(filter(None, self.labels))
+
+    @property
     def failure(self) -> str:
         return f"{self.cell.status}: {self.cell.reason}"
 

@@ -151,5 +151,5 @@ def _print_ranking(console: Console, table: Table, spare: Sequence[str]) -> None
     print_grid(console, table.grid, spare)
     failed = partition((row for row in table.rows if not row.figures), lambda row: row.failure)
     for failure, (first, *rest) in failed.items():
-        who = ", ".join(filter(None, first.labels)) + (f" and {len(rest)} more" if rest else "")
+        who = first.name + (f" and {len(rest)} more" if rest else "")
         paragraph(console, f"- {who}: {failure}", "red" if first.cell.status == "wrong" else "yellow", "  ")

@@ -192,6 +192,13 @@ def test_a_setting_is_blank_only_where_it_has_no_effect(config, heading, column,
     assert [name for name, _ in sheet.groups] == names
 
 
+def test_a_failed_row_is_named_without_its_blank_settings():
+    config = {"sweep": {"compile.mode": ["eager", "inductor"], "compile.fullgraph": [False, True]}}
+    results = timed(lambda cell: 10 if cell.compile.enabled else ("oom", "too large"), config)
+    assert "- sdpa, eager: oom: too large" in markdown([results]).splitlines()
+    assert ">sdpa, eager<" in render([results])
+
+
 def test_only_what_did_not_run_is_called_not_measured():
     results = timed({"sdpa": 10, "my_wrapper": 12, "flash_attn_4": ("missing", "not installed")})
     for cell in results.cells[:2]:

@@ -52,7 +52,7 @@ def _run(name: str, results: Results, backends: dict[str, Look]) -> dict[str, An
     curves = list(islice(charts.curves(results, backends), _CURVES + 1))
     findings = [[each.finding.kind, each.label, f"{each.finding.message}."] for each in explanations.findings(results)]
     failures = [
-        [", ".join(row.labels), *([table.title] if len(ranked) > 1 else []), row.cell.status, row.cell.reason or ""]
+        [row.name, *([table.title] if len(ranked) > 1 else []), row.cell.status, row.cell.reason or ""]
         for table in ranked
         for row in table.rows
         if not row.figures
