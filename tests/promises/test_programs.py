@@ -1,4 +1,4 @@
-"""A program written against a release keeps working."""
+"""A program that follows the docs keeps working."""
 
 import json
 import subprocess
@@ -9,14 +9,15 @@ import pytest
 
 from tests.helpers import cells_of
 
-RELEASED = Path(__file__).with_name("released")
+RELEASED = Path(__file__).with_name("391f2f3")
 CELL_IDS = json.loads((RELEASED / "cell-ids.json").read_text())
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("part", ["commands", "notebook", "plugins", "modules", "models", "training_script"])
 def test_the_public_surface(part, tmp_path):
-    done = subprocess.run([sys.executable, RELEASED / "program.py", part], cwd=tmp_path, capture_output=True, text=True)
+    program = Path(__file__).with_name("program.py")
+    done = subprocess.run([sys.executable, program, part], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 

@@ -3,7 +3,9 @@
 import csv
 import io
 import json
+import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,11 +13,19 @@ import pytest
 import attnbench
 from attnbench.cli import main
 
-RELEASED = Path(__file__).with_name("released")
+HERE = Path(__file__).parent
+# Each stored file, with some of what its pages must say.
+SAID = {
+    "391f2f3/run": ["sdpa (CPU flash)", "69.7", "Use sdpa, eager.", "attnbench fit run.yaml part=gpt2 attention=sdpa"],
+    "391f2f3/fit": ["2.7571"],
+    "adceae0/run": ["sdpa (CPU flash)", "attnbench fit run.yaml part=gpt2"],
+    "adceae0/script": ["as_is (CPU flash)", "389", "attnbench exec script -- python train.py 32", "log.txt"],
+    "adceae0/fit": ["2.7343"],
+}
 
 
-def stored(kind):
-    return json.loads((RELEASED / f"{kind}.json").read_text(encoding="utf-8"))
+def stored(name):
+    return json.loads((HERE / f"{name}.json").read_text(encoding="utf-8"))
 
 
 def printed(capsys, *arguments, status=0):
@@ -35,15 +45,15 @@ def leaves(value, path=()):
         yield from leaves(item, (*path, key))
 
 
-@pytest.mark.parametrize("kind", ["run", "fit"])
-def test_results_as_json_keep_every_key_and_value(kind, capsys):
-    now = dict(leaves(json.loads(printed(capsys, "report", RELEASED / f"{kind}.json", "--format", "json"))))
-    assert {path: value for path, value in leaves(stored(kind)) if now.get(path, "absent") != value} == {}
+@pytest.mark.parametrize("name", SAID)
+def test_results_as_json_keep_every_key_and_value(name, capsys):
+    now = dict(leaves(json.loads(printed(capsys, "report", HERE / f"{name}.json", "--format", "json"))))
+    assert {path: value for path, value in leaves(stored(name)) if now.get(path, "absent") != value} == {}
 
 
-@pytest.mark.parametrize("kind", ["run", "fit"])
-def test_results_open_in_every_other_format(kind, capsys, tmp_path):
-    file, cells = shutil.copy(RELEASED / f"{kind}.json", tmp_path / "results.json"), stored(kind)["cells"]
+@pytest.mark.parametrize("name", SAID)
+def test_results_open_in_every_other_format(name, capsys, tmp_path):
+    file, cells = shutil.copy(HERE / f"{name}.json", tmp_path / "results.json"), stored(name)["cells"]
     rows = list(csv.DictReader(io.StringIO(printed(capsys, "report", tmp_path, "--format", "csv"))))
     assert [(row["id"], row["status"]) for row in rows] == [(cell["id"], cell["status"]) for cell in cells]
     assert float(rows[0]["it_per_s"]) == cells[0]["metrics"]["it_per_s"]
@@ -51,35 +61,38 @@ def test_results_open_in_every_other_format(kind, capsys, tmp_path):
 
     printed(capsys, "report", tmp_path)
     pages = (tmp_path / "report.html").read_text(encoding="utf-8"), printed(capsys, "report", file, "--format", "md")
-    said = ["sdpa (CPU flash)", "69.7", "Use sdpa, eager.", "attnbench fit run.yaml part=gpt2 attention=sdpa"]
     for page in pages:
-        assert [text for text in (said if kind == "run" else ["2.7571"]) if text not in page] == []
+        assert [text for text in SAID[name] if text not in page] == []
 
 
 @pytest.mark.slow
-def test_a_new_run_has_the_same_cells_and_fields_and_compare_matches_them(capsys, tmp_path):
-    printed(capsys, "run", RELEASED / "run.yaml", "measure.trials=1", "--out", tmp_path)
-    old, new = stored("run"), json.loads((tmp_path / "results.json").read_text(encoding="utf-8"))
+@pytest.mark.parametrize("name", [name for name in SAID if "fit" not in name])
+def test_a_new_run_has_the_same_cells_and_fields_and_compare_matches_them(name, capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)  # for the script's `python`
+    printed(capsys, "run", HERE / f"{name}.yaml", "measure.trials=1", "--out", tmp_path)
+    old, new = stored(name), json.loads((tmp_path / "results.json").read_text(encoding="utf-8"))
     identity = [[(cell["id"], cell["group"], cell["baseline"]) for cell in run["cells"]] for run in (old, new)]
     assert identity[0] == identity[1]
 
     def fields(results):
         """Lists and free mappings, whose contents depend on the machine and the moment, count as one field."""
         ends = {"findings", "host_syncs", "versions", "sources", "step_ms", "ci", "it_per_s_ci", "breaks"}
+        ends |= {"timeline", "standings", "files_made"}
         for path, _ in leaves(results):
             names = [name for name in path if isinstance(name, str)]
             depth = next((n + 1 for n, name in enumerate(names) if name in ends), len(names))
             yield from (".".join(names[: n + 1]) for n in range(depth))
 
     assert set(fields(old)) - set(fields(new)) == set()
-    assert f"in {len(old['cells'])} cells" in printed(capsys, "compare", RELEASED / "run.json", tmp_path)
+    assert f"in {len(old['cells'])} cells" in printed(capsys, "compare", HERE / f"{name}.json", tmp_path)
 
 
 @pytest.mark.slow
-def test_a_checkpoint_resumes_to_the_losses_of_the_unbroken_training(capsys, tmp_path):
+@pytest.mark.parametrize("release", ["391f2f3", "adceae0"])
+def test_a_checkpoint_resumes_to_the_losses_of_the_unbroken_training(release, capsys, tmp_path):
     """The last two steps need its weights, optimizer, data position and random state."""
-    printed(capsys, "fit", RELEASED / "fit.yaml", f"train.resume={RELEASED / 'checkpoint.pt'}", "--out", tmp_path)
-    (before,), (after,) = stored("fit")["cells"], attnbench.load(tmp_path).cells
+    printed(capsys, "fit", HERE / release / "fit.yaml", f"train.resume={HERE / release / 'checkpoint.pt'}", "--out", tmp_path)
+    (before,), (after,) = stored(f"{release}/fit")["cells"], attnbench.load(tmp_path).cells
     for curve in ("curve", "validation"):
         losses = {point.step: point.loss for point in getattr(after.fit, curve)}
         assert losses == pytest.approx({point["step"]: point["loss"] for point in before["fit"][curve]}, rel=1e-5)

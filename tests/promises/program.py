@@ -1,4 +1,4 @@
-"""Uses the whole public surface of commit 391f2f3, and nothing else. Run it in an empty folder.
+"""Uses the public surface that the docs show, and nothing else. Run it in an empty folder.
 
 python program.py commands | notebook | plugins | modules | models | training_script
 """
@@ -48,7 +48,7 @@ def commands():
     assert "model" in json.loads(command("schema"))["properties"]
     assert "seq_len" in command("schema", "--format", "md")
     command("run", "quickstart", "attention=nonesuch", status=2)
-    assert "would run" in command("quickstart", *QUICK, "--dry-run", program=[HERE.parents[2] / "train.py"])
+    assert "would run" in command("quickstart", *QUICK, "--dry-run", program=[HERE.parents[1] / "train.py"])
 
     sweep = "attention=sdpa,naive,fused_linear"
     command("run", "quickstart", *QUICK, sweep, "--shard", "1/2", "--out", "first")
