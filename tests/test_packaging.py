@@ -26,10 +26,10 @@ def built(tmp_path, links):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-def test_the_wheel_has_one_top_level_name_with_everything_in_it(tmp_path):
+def test_the_wheel_has_one_package_with_everything_in_it(tmp_path):
     assert built(tmp_path, links=True).returncode == 0
     names = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
-    assert {name.partition("/")[0] for name in names if "dist-info" not in name} == {"attnbench"}
+    assert {name.partition("/")[0] for name in names if "dist-info" not in name} == {"attnbench", "attnbench.pth"}
     needed = (
         "attention/backends/sdpa.py",
         "models/gpt2.py",

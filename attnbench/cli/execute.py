@@ -1,5 +1,6 @@
 """`attnbench exec`: this process becomes the script's, so that its input, output, signals and exit status stay."""
 
+import json
 import os
 import shlex
 import signal
@@ -12,15 +13,16 @@ from typing import NoReturn
 from pydantic import TypeAdapter, ValidationError
 
 from attnbench.attention.catalog import AS_IS, BEST, BUILT_IN, ENTRY_POINT_GROUP, YIELDS_TO_PLUGINS, unknown_backend
+from attnbench.command_line import require_startable
 from attnbench.config.document import read_argument
 from attnbench.config.schema import BackendChoice, CellConfig
-from attnbench.config.workloads import require_startable
 from attnbench.errors import InputError
 from attnbench.report.labels import printable
 from attnbench.results import store
 from attnbench.results.ranking import standings_of
 from attnbench.results.record import Cell, Results
-from attnbench.script.messages import environment_for
+from attnbench.script.escapes import end_this_process_if_it_escapes
+from attnbench.script.names import ORDERS
 
 
 def execute(choice: str, plugins: list[str], command: list[str]) -> NoReturn:
@@ -51,7 +53,8 @@ def execute(choice: str, plugins: list[str], command: list[str]) -> NoReturn:
     require_startable(command, str(Path.cwd()), env)
     if name != AS_IS or plugins:
         orders = {"task": "exec", "attention": name, "options": options, "plugins": list(dict.fromkeys(plugins))}
-        env = environment_for(orders, env)
+        env = env | {ORDERS: json.dumps(orders)}
+        end_this_process_if_it_escapes()
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the command would inherit that
         signal.signal(number, signal.SIG_DFL)
     sys.stderr.flush()

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from attnbench.attention.catalog import BUILT_IN, ENTRY_POINT_GROUP
+from attnbench.command_line import require_startable, script_name
 from attnbench.config.document import Place, read_file, wrap
 from attnbench.config.entries import Entries, dotted, split
 from attnbench.config.errors import place_of, validate
 from attnbench.config.expand import Expansion, Machine, PlannedCell, cells_of_parts, chosen_parts, described
 from attnbench.config.overrides import SHIPPED, Layer, argument_layers, find_config, read_stacks
 from attnbench.config.schema import RunSettings
-from attnbench.config.workloads import require_startable, script_name
 from attnbench.errors import InputError
 
 

@@ -36,7 +36,8 @@ def group_id(config: CellConfig, folder: Path) -> str:
 def _settings(config: CellConfig, folder: Path) -> dict[str, Any]:
     # Without defaults, so that a key added by a later release changes no id. Paths count from the config's folder.
     settings = config.model_dump(mode="json", exclude_defaults=True)
-    settings.get("script", {}).pop("may_write", None)
+    for key in ("may_write", "protect"):
+        settings.get("script", {}).pop(key, None)
     for section in ("model", "op", "data", "train", "script"):
         for key, value in settings.get(section, {}).items():
             if isinstance(value, str) and Path(value).is_absolute():

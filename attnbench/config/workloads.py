@@ -1,19 +1,15 @@
 """What a cell can time besides the built-in models: a transformers model, the user's own, a script, the operator."""
 
 import math
-import os
 import re
 import shlex
-import shutil
-from collections.abc import Callable, Mapping, Sequence
-from itertools import pairwise, takewhile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from attnbench.attention.pattern import Buckets, Neighborhood, Pattern
-from attnbench.errors import InputError
 from attnbench.models.settings import (
     Axes,
     KernelSize,
@@ -176,7 +172,9 @@ class ScriptSettings(WorkloadSettings):
     command: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_words)]
     """The words of the command that starts a training. `{name}` stands for a value under `vars`."""
     may_write: tuple[str, ...] = ()
-    """Files and folders that are there already, and that the script may change while it is ranked."""
+    """Files and folders that the script really writes while it is ranked. All its other changes are thrown away."""
+    protect: bool = True
+    """Keep the script from changing your files while it is ranked. `false` is for machines that cannot."""
     directory: str
     """Where it is started. Default: the config's folder, or the working directory for a command after `--`."""
 
@@ -187,26 +185,3 @@ class ScriptSettings(WorkloadSettings):
     def filled(self, variables: Mapping[str, int | str]) -> list[str]:
         """The command's words with these values. Other braces, as in a JSON argument, stay."""
         return [re.sub(r"\{([^{}]+)\}", lambda m: str(variables.get(m[1], m[0])), word) for word in self.command]
-
-
-def script_name(command: Sequence[str]) -> str:
-    """A name for the run's folder: that of the script's file or module."""
-    files = [Path(word).stem for word in command if word.endswith((".py", ".sh"))]
-    modules = [word.rpartition(".")[2] for flag, word in pairwise(command) if flag == "-m"]
-    return re.sub(r"[^\w-]", "", [*files, *reversed(modules), Path(command[0]).name][0]) or "script"
-
-
-def require_startable(command: Sequence[str], directory: str, env: Mapping[str, str]) -> None:
-    """Raise InputError for a command that no program takes, or whose Python attnbench cannot get into."""
-    program = str(Path(directory, command[0])) if os.sep in command[0] else command[0]
-    if not shutil.which(program, path=env.get("PATH")):
-        hint = "The command goes through no shell: give each word by itself, and set variables before `attnbench`"
-        if command[0].endswith(".py"):
-            hint = f"Write: -- python {shlex.join(command)}"
-        raise InputError(f'there is no program "{command[0]}" to start. {hint}')
-    if Path(command[0]).name.startswith("python"):
-        for flag in takewhile(lambda word: word.startswith("-") and word not in ("-m", "-c"), command[1:]):
-            if re.fullmatch(r"-[bBdiOPqsuv]*[IES][A-Za-z]*", flag):
-                raise InputError(
-                    f"with {flag}, Python ignores the sitecustomize by which attnbench gets in. Leave it out"
-                )

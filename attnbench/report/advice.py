@@ -6,6 +6,8 @@ from statistics import geometric_mean
 
 from attnbench import numbers
 from attnbench.attention.catalog import AS_IS
+from attnbench.config.workloads import ScriptSettings
+from attnbench.protection.rules import argument_to_allow
 from attnbench.report.commands import exec_command, fit_command
 from attnbench.report.labels import cell_label, varying_by_part
 from attnbench.report.sheets import Sheet
@@ -216,7 +218,13 @@ def _clock_notes(results: Results) -> list[str]:
 def _script_notes(results: Results) -> list[str]:
     if not (scripts := [cell.config.script for cell in results.cells if cell.config.script]):
         return []
-    notes = ["Trackers such as wandb were switched off while the script was ranked."]
+    notes = [repeated_work_note(path, seconds, scripts[0]) for path, seconds in results.repeated_work.items()]
+    if results.switched_off:
+        notes.append(f"Switched off while the script was ranked: {', '.join(results.switched_off)}.")
+    if results.protection == "none":
+        notes.append(
+            "With script.protect=false, the script's files stay, from a training that was cut short."
+        )
     trials = [trial for cell in results.cells if cell.config.script for trial in cell.trials]
     if any(trial.tokens for trial in trials):
         notes.append("A script's tokens are the queries of the first trained attention call, once a backward pass.")
@@ -231,13 +239,16 @@ def _script_notes(results: Results) -> list[str]:
     if allowed := dict.fromkeys(path for script in scripts for path in script.may_write):
         notes.append(f"What the script wrote to {', '.join(allowed)} is from a training that was cut short.")
     if made := results.files_made:
-        notes.append(made_files_note(made))
+        more = f" and {len(made) - _FILES_NAMED} more, all in results.json" if len(made) > _FILES_NAMED else ""
+        notes.append(f"The script made these files, which are still there: {', '.join(made[:_FILES_NAMED])}{more}.")
     return notes
 
 
-def made_files_note(files: list[str]) -> str:
-    more = f" and {len(files) - _FILES_NAMED} more, all in results.json" if len(files) > _FILES_NAMED else ""
-    return f"The script made these files, which are still there: {', '.join(files[:_FILES_NAMED])}{more}."
+def repeated_work_note(path: str, seconds: float, script: ScriptSettings) -> str:
+    return (
+        f"Every start of the script spends {numbers.roughly(seconds)} s making {path}, since its files are thrown "
+        f"away. To keep that one, add before `--`: {argument_to_allow([*script.may_write, path])}"
+    )
 
 
 def _unfinished(results: Results) -> list[str]:

@@ -34,7 +34,7 @@ def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
 
 
 def settings_by_key(config: CellConfig) -> dict[str, Any]:
-    exclude: Any = {"model" if config.op else "op": True, "script": {"directory", "may_write"}}
+    exclude: Any = {"model" if config.op else "op": True, "script": {"directory", "may_write", "protect"}}
     return dict(_leaves(config.model_dump(mode="json", exclude=exclude), ""))
 
 

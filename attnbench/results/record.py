@@ -379,7 +379,10 @@ class Results(Record):
     shard: Shard | None = None
     peaks: dict[str, Peak] = {}  # by `peak_key`
     folder: str | None = None  # of a script's run, as it was named, for the command that trains with the winner
-    files_made: list[str] = []  # by a script while it was ranked
+    protection: Literal["view", "guard", "none"] | None = None  # of the user's files, while a script was ranked
+    files_made: list[str] = []  # by a script, and left behind, in a ranking that had no `protection` yet
+    switched_off: list[str] = []  # the trackers and uploads that a script used, and that were held back
+    repeated_work: dict[str, float] = {}  # files that every start of a script made anew, each with its seconds
     left_out: dict[str, str] = {}  # backends that a script would have got by default, each with why it has no row
     method: Method = "welch"
     standings: dict[str, StoredStanding] | None = None  # by group

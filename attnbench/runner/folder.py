@@ -17,10 +17,9 @@ from attnbench.results import store
 from attnbench.results.record import Cell, Environment, Invocation, Kind, Results, Shard
 from attnbench.results.shards import cells_of_shard
 from attnbench.runner.resume import imported_versions, setup_changes, source_digests
-from attnbench.script.start import MadeFiles
 
 RANKS = ".ranks"  # where the ranks of a `fit` meet, perhaps before the first has made the rest
-_OURS = {store.FILE_NAME, partial_name(store.FILE_NAME), ".lock", "cache", "logs", "traces", *MadeFiles.NAMES}
+_OURS = {store.FILE_NAME, partial_name(store.FILE_NAME), ".lock", "cache", "logs", "traces"}
 _MIN_FREE_BYTES = 64 << 20
 
 
@@ -93,7 +92,7 @@ class RunFolder:
         stored.measure = fresh.measure
         scripts = {cell.id: cell.config for cell in fresh.cells if cell.config.script}
         for cell in stored.cells:
-            cell.config = scripts.get(cell.id, cell.config)  # `may_write` is no part of a cell's id
+            cell.config = scripts.get(cell.id, cell.config)  # `may_write` and `protect` are no part of a cell's id
         return stored
 
     def tidy(self, finished: bool) -> None:

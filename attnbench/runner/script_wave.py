@@ -3,6 +3,7 @@
 from collections import deque
 
 from attnbench import host
+from attnbench.errors import InputError
 from attnbench.nvml import Gpu
 from attnbench.script.messages import AtGate, Raised, Recorded, RoundOrders
 from attnbench.script.start import Start
@@ -30,7 +31,13 @@ class Wave:
     def wait_at_the_gates(self, timeout: float) -> str | None:
         """If one does not get there, give up and say why."""
         for start in self.starts:
-            news = next((x for x in start.events(timeout) if isinstance(x, AtGate | Raised)), None)
+            try:
+                news = next((x for x in start.events(timeout) if isinstance(x, AtGate | Raised)), None)
+            except InputError:  # the guard takes another start's new file for one of the user's
+                news = None
+            if start.made_a_named_file:
+                self.give_up()
+                return "one made a file, which the others would find"
             if not isinstance(news, AtGate):
                 self.give_up()
                 return f"one failed ({news.reason})" if news else "one did not get through its first steps"

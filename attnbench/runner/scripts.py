@@ -2,12 +2,10 @@
 
 import random
 from contextlib import ExitStack
-from pathlib import Path
 
 from attnbench import numbers
 from attnbench.errors import InputError
 from attnbench.nvml import Gpu, Gpus
-from attnbench.report.advice import made_files_note
 from attnbench.results.ranking import next_round, partition
 from attnbench.results.record import Cell
 from attnbench.results.statistics import next_look
@@ -16,9 +14,10 @@ from attnbench.runner.gpu_lock import locked
 from attnbench.runner.power import PowerWatch
 from attnbench.runner.preparation import prepare_side_by_side
 from attnbench.runner.script_wave import Wave, starts_that_fit
+from attnbench.runner.starts import Starts
 from attnbench.runner.state import RunState
 from attnbench.script.messages import NO_OPTIMIZER, Began, Ended, Raised, Recorded, RoundOrders, Timed, Turn
-from attnbench.script.start import MadeFiles, Start
+from attnbench.script.start import Start
 from attnbench.workers.messages import Failed, ScriptJob, Task
 
 
@@ -31,25 +30,15 @@ class _ScriptFailedError(InputError):
 
 
 def measure_scripts(run: RunState, gpus: Gpus | None) -> None:
-    results, made = run.results, MadeFiles(run.folder.path.resolve())
-    made.forget_what_changed_since()
-    by_command = partition((cell for cell in results.cells if cell.config.script), _command_of)
-    scripts = {
-        key: _Script(run, number, cells, made, gpus) for number, (key, cells) in enumerate(by_command.items(), 1)
-    }
-    try:
-        with ExitStack() as held:
-            for script in scripts.values():
-                held.callback(script.wave.close)
-            _prepare(run, [script for script in scripts.values() if script.has_work()], held)
-            while not run.out_of_time and (due := _due(run)):
-                for key, cells in partition(due, _command_of).items():
-                    scripts[key].time(cells)
-    except BaseException:
-        if files := made.files():
-            run.progress.note(made_files_note(list(map(_from_here, files))))
-        raise
-    results.files_made = list(map(_from_here, made.files()))
+    by_command = partition((cell for cell in run.results.cells if cell.config.script), _command_of)
+    scripts = {key: _Script(run, number, cells, gpus) for number, (key, cells) in enumerate(by_command.items(), 1)}
+    with ExitStack() as held:
+        for script in scripts.values():
+            held.callback(script.wave.close)
+        _prepare(run, [script for script in scripts.values() if script.has_work()], held)
+        while not run.out_of_time and (due := _due(run)):
+            for key, cells in partition(due, _command_of).items():
+                scripts[key].time(cells)
     run.save()
 
 
@@ -59,10 +48,6 @@ def _command_of(cell: Cell) -> str:
 
 def _due(run: RunState) -> list[Cell]:
     return [cell for cell in next_round(run.results.cells, run.results.measure.trials) if cell.config.script]
-
-
-def _from_here(file: Path) -> str:
-    return str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file)
 
 
 def _prepare(run: RunState, scripts: list["_Script"], held: ExitStack) -> None:
@@ -89,10 +74,10 @@ def _prepare(run: RunState, scripts: list["_Script"], held: ExitStack) -> None:
 class _Script:
     """One command, with the cells that differ only in their backend."""
 
-    def __init__(self, run: RunState, number: int, cells: list[Cell], made: MadeFiles, gpus: Gpus | None) -> None:
-        self.run, self.cells, self.made, self.gpus = run, cells, made, gpus
+    def __init__(self, run: RunState, number: int, cells: list[Cell], gpus: Gpus | None) -> None:
+        self.run, self.cells, self.gpus = run, cells, gpus
         self.config, self.measure = cells[0].config, run.results.measure
-        self.cache, self.log = run.folder.cache / f"script-{number}", run.folder.logs / f"script-{number}.log"
+        self.starts = Starts(run, self.config, f"script-{number}")
         self._order = random.sample([cell.id for cell in cells], len(cells))
         self._cards: list[Gpu] = []  # those that it trains on
         self._width = len(cells)  # how many windows one start has room for
@@ -104,30 +89,32 @@ class _Script:
         return bool(unfinished) and any(len(cell.trials) < self.measure.trials for cell in alive)
 
     def fail(self, cell: Cell, failure: Failed) -> None:
-        self.run.fail(cell, failure, self.log.name)
+        self.run.fail(cell, failure, self.starts.log.name)
 
     def record(self) -> Recorded:
         self.run.stage("Recording the script's calls")
         raised, ends = None, []
-        with Start(self.config, self.cache, self.log, self.made) as start:
+        with self.starts.running(self.starts.new()) as start:
             for event in start.events(self.measure.timeout):
                 if isinstance(event, Recorded):
                     self._require_this_machine(event)
                     self._cards = [Gpu(uuid) for uuid in dict.fromkeys(event.gpus)]
-                    self.wave.most_starts = starts_that_fit(event, start, self._cards) if self._may_overlap() else 1
+                    if self._may_overlap(start):
+                        self.wave.most_starts = starts_that_fit(event, start, self._cards)
                     return event
                 if isinstance(event, Raised):
                     raised = event
                     break
                 if isinstance(event, Ended):
                     ends.append(event)
+        if start.start_again:
+            return self.record()
         raise _ScriptFailedError(self._why_not_recorded(start, raised, ends), start.last_lines())
 
-    def _may_overlap(self) -> bool:
+    def _may_overlap(self, start: Start) -> bool:
         """Two starts must not write the same file. A sleeping one would also hold memory that another command needs."""
-        assert self.config.script
         is_alone = len(self.cells) == len(self.run.results.cells)
-        return is_alone and not self.config.script.may_write and not self.measure.budget
+        return is_alone and self.starts.keep_apart and not start.made_a_named_file and not self.measure.budget
 
     def _why_not_recorded(self, start: Start, raised: Raised | None, ends: list[Ended]) -> Failed:
         if start.timed_out:
@@ -144,7 +131,7 @@ class _Script:
             return Failed(
                 "crashed",
                 "the command ended, and no Python that it started imported torch with attnbench in it. "
-                "It must pass PYTHONPATH on, and train on this machine",
+                "It must train on this machine, with the Python that attnbench is installed for",
             )
         if steps := max(end.steps for end in ends):
             return Failed("crashed", _too_few(steps))
@@ -170,7 +157,7 @@ class _Script:
         run, results = self.run, self.run.results
         unchecked = [cell for cell in self.cells if cell.status == "pending" and not cell.check]
         run.stage("Checking", len(unchecked))
-        recording, best = self.cache / "recording", [cell for cell in unchecked if is_best(run, cell)]
+        recording, best = self.starts.cache / "recording", [cell for cell in unchecked if is_best(run, cell)]
 
         def job(cell: Cell) -> ScriptJob:
             return ScriptJob(Task.PREPARE_SCRIPT, run.workplace, cell.id, cell.sized_config, recording)
@@ -211,7 +198,7 @@ class _Script:
     def _start_a_wave(self, cells: list[Cell], number: int) -> None:
         """Nothing is decided between two looks, so the rounds until the next are known."""
         count = min(self.wave.most_starts, next_look(self.measure.trials, number) - number)
-        if count < 2 or len(cells) > self._width or self.made.could_collide():
+        if count < 2 or len(cells) > self._width:
             return
         self.run.stage(f"Starting rounds {number + 1} to {number + count}")
         ids = [cell.id for cell in cells]
@@ -219,7 +206,7 @@ class _Script:
             first = place * len(ids) // count  # so that each start compiles other backends first
             orders = self._orders(self._in_order(cells, number + place), number + place)
             orders.ahead = ids[first:] + ids[:first]
-            self.wave.starts.append(Start(self.config, self.cache, self.log, self.made, orders))
+            self.wave.starts.append(self.starts.new(orders))
         if reason := self.wave.wait_at_the_gates(self.measure.timeout):
             self.run.progress.note(f"The script's rounds now start one by one. Of those started together, {reason}.")
 
@@ -228,7 +215,6 @@ class _Script:
             turns=[self._turn(cell, number) for cell in cells],
             measure=self.measure,
             plugins=self.run.workplace.plugins,
-            recording=self.cache / "recording",
         )
 
     def _start(self, cells: list[Cell]) -> Cell | None:
@@ -238,8 +224,8 @@ class _Script:
         orders = self._orders(cells, len(cells[0].trials))
         if self.wave.starts and not self.wave.is_next(orders):  # a round went otherwise than planned, and may again
             self.wave.give_up()
-        start = self.wave.release() or Start(self.config, self.cache, self.log, self.made, orders)
-        with start, PowerWatch(self._cards) as power:
+        start = self.wave.release() or self.starts.new(orders)
+        with self.starts.running(start), PowerWatch(self._cards) as power:
             for event in start.events(self.measure.timeout):
                 if isinstance(event, Began):
                     began.append(by_id[event.id])
@@ -252,8 +238,12 @@ class _Script:
                     event.trial.noise = f"another job kept the GPU {load}% busy" if load else None
                     power.add_to(event.trial)
                     self._keep(by_id[event.id], event)
+                    self.starts.keep_trace(start, event.id)
                     if event.is_last:
                         return None
+        if start.start_again:
+            self.wave.give_up()
+            return None
         is_the_backends = raised and raised.in_attention and raised.status in ("wrong", "unsupported")
         if start.orders and start.orders.ahead is not None and not is_the_backends:
             self.wave.give_up()  # the wave may be to blame, so a start that runs alone will tell
@@ -282,8 +272,7 @@ class _Script:
         return Failed("crashed", f"the script {start.how_it_ended()}{said}")
 
     def _turn(self, cell: Cell, number: int) -> Turn:
-        trace = self.run.folder.path.resolve() / "traces" / f"{cell.id}.json" if self.measure.trace else None
-        return Turn(id=cell.id, config=cell.sized_config, round=number, profile=not number, trace=trace)
+        return Turn(id=cell.id, config=cell.sized_config, round=number, profile=not number, trace=self.measure.trace)
 
     def _keep(self, cell: Cell, timed: Timed) -> None:
         cell.compile = cell.compile or timed.compile

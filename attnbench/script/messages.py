@@ -1,27 +1,13 @@
 """What attnbench asks of a script's processes, and what they answer. Free of torch."""
 
-import json
-import os
-from pathlib import Path
-from typing import Annotated, Any, Literal
-
-from pydantic import Field, TypeAdapter
-
 from attnbench.config.schema import CellConfig, MeasureSettings
 from attnbench.results.record import Compile, Record, Status, Trial
 from attnbench.workers.messages import Profiled
 
-GATE = "gate"
 NO_OPTIMIZER = (
     "no torch.optim.Optimizer made a step, and that is how attnbench tells where a step ends. "
     "Update the weights in the `step` of a subclass of it"
 )
-
-
-def environment_for(orders: dict[str, Any], inherited: dict[str, str]) -> dict[str, str]:
-    """The variables by which attnbench gets into each Python that a command starts."""
-    paths = [str(Path(__file__).with_name("boot")), inherited.get("PYTHONPATH", os.environ.get("PYTHONPATH"))]
-    return inherited | {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "ATTNBENCH_ORDERS": json.dumps(orders)}
 
 
 class Turn(Record):
@@ -31,42 +17,39 @@ class Turn(Record):
     config: CellConfig
     round: int
     profile: bool
-    trace: Path | None
+    trace: bool  # whether to leave its profile in the start's folder, as ID.json
 
 
 class RoundOrders(Record):
     turns: list[Turn]
     measure: MeasureSettings
     plugins: tuple[str, ...]
-    recording: Path
-    # In a wave, it first compiles its turns in this order, says AtGate, and sleeps until the file GATE is made.
+    # In a wave, it first compiles its turns in this order, and then says AtGate.
     ahead: list[str] | None = None
 
 
 class Recorded(Record):
-    kind: Literal["recorded"] = "recorded"
     torch: str
     gpus: list[str]  # the UUID of each rank's, or none on CPU
     distributed: bool  # even with one rank
     gpu_bytes: int  # the most that it has held, with CUDA's context
     tuned_compile: bool  # with autotuning or CUDA graphs
+    training_began: float  # its first attention call once it had an optimizer, in seconds since 1970
 
 
 class AtGate(Record):
-    kind: Literal["at gate"] = "at gate"
+    """It has compiled its turns, and sleeps until it is sent anything."""
 
 
 class Began(Record):
     """From here on, the script computes with this cell's backend."""
 
-    kind: Literal["began"] = "began"
     id: str
 
 
 class Timed(Record):
     """A cell's window, once the steps after it have proved what ran, and the check has passed again."""
 
-    kind: Literal["timed"] = "timed"
     id: str
     trial: Trial
     compile: Compile | None
@@ -75,7 +58,6 @@ class Timed(Record):
 
 
 class Raised(Record):
-    kind: Literal["raised"] = "raised"
     status: Status
     reason: str
     in_attention: bool  # or else the script may have failed for a reason of its own
@@ -84,17 +66,8 @@ class Raised(Record):
 class Ended(Record):
     """A process that imported torch has come to its end by itself."""
 
-    kind: Literal["ended"] = "ended"
     steps: int
     backward_passes: int
 
 
-class Stopped(Record):
-    """The run cannot go on. guard.py writes this without pydantic."""
-
-    kind: Literal["stopped"] = "stopped"
-    reason: str
-
-
-Event = Recorded | AtGate | Began | Timed | Raised | Ended | Stopped
-EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])
+Event = Recorded | AtGate | Began | Timed | Raised | Ended

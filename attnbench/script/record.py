@@ -1,9 +1,11 @@
 """A script's first start: it runs as it is, uncompiled, and a few of its steps are recorded."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from operator import attrgetter
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -18,7 +20,8 @@ from attnbench.attention.intercept.dispatch import Route
 from attnbench.attention.intercept.gradients import in_a_backward_pass, when_differentiated
 from attnbench.attention.intercept.router import Router
 from attnbench.profiling.memory import most_taken
-from attnbench.script.messages import Recorded, Stopped
+from attnbench.script.channel import Stopped
+from attnbench.script.messages import Recorded
 from attnbench.script.steps import Follower, wrap
 from attnbench.script.tokens import TokenCount
 from attnbench.source_lines import calling_line
@@ -45,7 +48,7 @@ class _TakesNoMask(Backend):
 
 
 class Recorder(Follower):
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: Path) -> None:
         self._needed = 0  # optimizers in a step, once the first has shown it
         self._idle: set[int] = set()
         self._kinds: dict[Any, Kind] | None = None  # while a step is recorded
@@ -54,6 +57,7 @@ class Recorder(Follower):
         self._tokens = TokenCount()
         self._compilers: set[str] = set()
         self._compiled = self._recomputed = self._tuned = False
+        self._training_began: float | None = None
         super().__init__(folder)
         wrap(torch, "compile", self._compile)
 
@@ -110,12 +114,15 @@ class Recorder(Follower):
                 distributed=torch.distributed.is_available() and torch.distributed.is_initialized(),
                 gpu_bytes=most_taken(device) if device.type == "cuda" else 0,
                 tuned_compile=self._tuned or any(attrgetter(*_TUNINGS)(inductor)),
+                training_began=self._training_began or time.time(),
             )
         )
 
     def on_call(self, route: Route, original: Callable[..., Any], arguments: Any, named: Any) -> Any:
         if torch._C._are_functorch_transforms_active():
             self.halt(Stopped(reason=f"at {calling_line()}, {_UNDER_TORCH_FUNC}"))
+        if not self._training_began and self.optimizers:  # an earlier call may be preprocessing, by a frozen encoder
+            self._training_began = time.time()
         self._search.paused = True
         try:
             with _disable_current_modes():  # selective checkpointing counts the operators that it sees

@@ -2,8 +2,6 @@
 
 import gc
 import math
-import os
-import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field, replace
@@ -30,7 +28,8 @@ from attnbench.profiling.kernels import families
 from attnbench.profiling.profile import profile_steps
 from attnbench.profiling.trace import Trace, traced
 from attnbench.results.record import Compile, Trial
-from attnbench.script.messages import GATE, AtGate, Began, RoundOrders, Timed, Turn
+from attnbench.script import channel
+from attnbench.script.messages import AtGate, Began, RoundOrders, Timed, Turn
 from attnbench.script.steps import Follower, wrap
 from attnbench.script.tokens import TokenCount
 from attnbench.source_lines import calling_line
@@ -62,7 +61,7 @@ class _RunningScript(RecordedScript):
     """The script with one cell's backend. It is the script that makes the steps."""
 
     def __init__(self, turn: Turn, recording: Recording, follower: "Round") -> None:
-        super().__init__(turn.config, recording, follower.orders.recording, follower.device, follower.ranks)
+        super().__init__(turn.config, recording, follower.recorded_in, follower.device, follower.ranks)
         self.turn, self.follower = turn, follower
         self.compiled_ahead: Compile | None = None
         self.planned_bytes = 0
@@ -113,9 +112,11 @@ class _RunningScript(RecordedScript):
 
 
 class Round(Follower):
-    def __init__(self, folder: str) -> None:
-        self.orders = RoundOrders.model_validate_json(Path(folder, "orders.json").read_text())
-        self.recording = Recording.load(self.orders.recording)
+    def __init__(self, folder: Path) -> None:
+        channel.send(channel.AsksForOrders())
+        self.orders: RoundOrders = channel.receive()
+        self.recorded_in = folder.with_name("recording")
+        self.recording = Recording.load(self.recorded_in)
         self.latest: deque[_Step] = deque(maxlen=_REMEMBERED)
         self._current = _Step()
         self._eager_calls = 0
@@ -213,9 +214,7 @@ class Round(Follower):
             torch.cuda.synchronize(self.device)
             torch.cuda.empty_cache()
         self.say(AtGate())
-        while not (self.folder / GATE).exists():
-            os.kill(int(os.environ["ATTNBENCH_KEEPER"]), 0)  # raises if nobody is left to open it
-            time.sleep(0.05)
+        channel.receive()
 
     def _allocated(self) -> int:
         return torch.cuda.memory_allocated(self.device) if self.device.type == "cuda" else 0
@@ -262,7 +261,8 @@ class Round(Follower):
     ) -> Generator[None, None, Profiled | None]:
         turn, profiled, self._eager_calls = script.turn, None, 0
         if turn.profile:
-            profiled, trace = yield from profile_steps(script, None, None if self.ranks.index else turn.trace)
+            file = self.folder / f"{turn.id}.json" if turn.trace and not self.ranks.index else None
+            profiled, trace = yield from profile_steps(script, None, file)
         else:
             trace = yield from traced(self.device, 1)
         self._require_proof(script, trace)

@@ -24,8 +24,9 @@ from attnbench.attention.intercept.gradients import in_a_backward_pass
 from attnbench.loop import phases
 from attnbench.loop.ranks import Ranks
 from attnbench.numbers import counted
-from attnbench.script.guard import append_line, wait_to_be_killed
-from attnbench.script.messages import NO_OPTIMIZER, Ended, Event, Raised, Stopped
+from attnbench.script import channel
+from attnbench.script.channel import Stopped
+from attnbench.script.messages import NO_OPTIMIZER, Ended, Event, Raised
 from attnbench.workers.launchers import Rank
 from attnbench.workers.messages import Failed
 from attnbench.workers.worker import failure_of
@@ -52,8 +53,8 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
 class Follower(ABC):
     """Resumes the generator `steps` each time that the script ends a step. The script runs eagerly until it says."""
 
-    def __init__(self, folder: str) -> None:
-        self.folder = Path(folder)
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self.step = 0  # how many have ended
         self.backward_passes = 0
         self.passes_a_step = 1
@@ -89,14 +90,14 @@ class Follower(ABC):
     def after_backward(self) -> None:  # noqa: B027 (optional)
         """Called when a backward pass has ended."""
 
-    def say(self, event: Event) -> None:
+    def say(self, event: Event | Stopped) -> None:
         if not self.ranks.index or isinstance(event, Raised | Stopped):
-            append_line(self.folder / "events", event.model_dump(mode="json"))
+            channel.send(event)
 
-    def halt(self, event: Event | None = None) -> NoReturn:
+    def halt(self, event: Event | Stopped | None = None) -> NoReturn:
         if event:
             self.say(event)
-        wait_to_be_killed(int(os.environ["ATTNBENCH_KEEPER"]))
+        channel.wait_to_be_killed()
 
     def _hook_in(self) -> None:
         observe_with(torch.compiler.disable(self.on_call))

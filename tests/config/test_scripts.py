@@ -44,7 +44,7 @@ def test_may_write_changes_no_id():
         (["model=gpt2"], [sys.executable, "t.py"], "not both"),
         ([], ["train.py"], "Write: -- python train.py"),
         ([], ["python train.py | tee log"], "no shell"),
-        ([], [sys.executable, "-uI", "t.py"], "ignores the sitecustomize"),
+        ([], [sys.executable, "-uS", "t.py"], "skips the .pth file"),
     ],
 )
 def test_bad_input(overrides, command, message):

@@ -91,7 +91,14 @@ def test_a_new_run_has_the_same_cells_and_fields_and_compare_matches_them(name, 
 @pytest.mark.parametrize("release", ["391f2f3", "adceae0"])
 def test_a_checkpoint_resumes_to_the_losses_of_the_unbroken_training(release, capsys, tmp_path):
     """The last two steps need its weights, optimizer, data position and random state."""
-    printed(capsys, "fit", HERE / release / "fit.yaml", f"train.resume={HERE / release / 'checkpoint.pt'}", "--out", tmp_path)
+    printed(
+        capsys,
+        "fit",
+        HERE / release / "fit.yaml",
+        f"train.resume={HERE / release / 'checkpoint.pt'}",
+        "--out",
+        tmp_path,
+    )
     (before,), (after,) = stored(f"{release}/fit")["cells"], attnbench.load(tmp_path).cells
     for curve in ("curve", "validation"):
         losses = {point.step: point.loss for point in getattr(after.fit, curve)}

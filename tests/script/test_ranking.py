@@ -44,12 +44,11 @@ def test_by_default_all_backends_that_can_run_are_ranked_and_a_fault_costs_its_r
         assert cells[name].profile.attention_share
         assert cells[name].metrics.mfu is None
     assert "precision" not in records(results)[0]
-    assert (results.files_made, Path("log.txt").read_text()) == (["log.txt"], "wandb is disabled")
+    assert (results.switched_off, Path("log.txt").exists()) == ([], False)
     assert not processes_with(str(tmp_path))
 
     (_, command), *_ = next_steps(results)[results.cells[0].group]
     assert shlex.split(command)[-len(flags) :] == flags
-    assert "log.txt" in " ".join(run_notes(results))
     assert "plain.py" in render([stored := store.load("run")])
     assert len(changes(stored, results, 0.03, 0.02)) == len(cells)
     resumed = rank([*PLAIN, *flags], f"plugins={BACKENDS}")
@@ -88,7 +87,7 @@ def test_rounds_start_together_and_are_timed_in_turn_with_one_whole_graph_for_ea
     [
         ([], "dies_in_the_script", "crashed", True),
         (["--compile", "--may_break", "--padded"], "takes_no_mask", "ok", True),
-        (["--log=log.txt"], "naive", "ok", False),
+        (["--log=log.txt"], "naive", "ok", True),
     ],
 )
 def test_rounds_that_cannot_start_together_start_one_by_one(flags, backend, status, wave, many_cores, tmp_path):
@@ -109,7 +108,7 @@ def test_a_backend_that_fails_only_beside_a_sleeping_start_keeps_its_row(many_co
         "def needs_room(q, k, v, plan):\n"
         "    if keeper := os.environ.get('ATTNBENCH_KEEPER'):\n"
         "        starts = psutil.Process(int(keeper)).parent().children()\n"
-        "        if sum('keeper.py' in str(x.cmdline()) for x in starts) > 1:\n"
+        "        if sum('keeper' in str(x.cmdline()) for x in starts) > 1:\n"
         "            raise RuntimeError('CUDNN_STATUS_ALLOC_FAILED')\n"
         "    q, k, v = (x.transpose(1, 2) for x in (q, k, v))\n"
         "    return torch._C._nn.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)\n"
@@ -216,9 +215,3 @@ def test_a_script_that_hangs_is_killed():
     with pytest.raises(InputError, match=r"in 2 s.*measure.timeout(?s:.*)waiting for data"):
         rank([sys.executable, "-c", "print('waiting for data'); __import__('time').sleep(600)"], timeout=2)
     assert not processes_with("waiting for data")
-
-
-def test_a_python_without_attnbench_is_named(tmp_path):
-    (tmp_path / "attnbench.py").write_text("raise ModuleNotFoundError('No module named attnbench')")
-    with pytest.raises(InputError, match=r"cannot import attnbench.*Install attnbench"):
-        rank([sys.executable, "-c", "import torch"])
