@@ -1,6 +1,6 @@
 """Finds tokens, keys and passwords, and puts a placeholder in their place.
 
-    redact("python train.py --hf_token=abc --tokenizer gpt2")  # "python train.py --hf_token=<HF_TOKEN> --tokenizer gpt2"
+    redact("train.py --hf_token=abc --tokenizer gpt2")  # "train.py --hf_token=<HF_TOKEN> --tokenizer gpt2"
 
 A secret is known by the name that it is given under, by its shape, or by its place in a URL or a header. Its value is
 then also hidden wherever else it turns up, unless it is so plain that it could be an ordinary word or number.
@@ -10,7 +10,8 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
+from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 from urllib.parse import quote, quote_plus, unquote
 
@@ -28,13 +29,14 @@ _SERVICES = (
     "github|gh|gitlab|kaggle|slack|aws|s3|azure|databricks|modelscope"
 )
 _SURE_NAME = re.compile(
-    rf"(?:^|_)(?:{_SERVICES})_?(?:token|key)(?:_id)?$|(?:password|passwd|passphrase|secret)$|^token$|_pwd$"
+    rf"(?:^|_)(?:{_SERVICES})_?(?:token|key)$|access_key_id$|^token$"
+    r"|(?:password|passwd|passphrase|secret)$|(?:^|_)(?:db|user|smtp|ftp|mysql|redis|proxy)_(?:pass|pwd|pw)$"
 )
 _MODELS_TOKEN = re.compile(
     r"(?:^|_)(?:pad|padding|eos|bos|eot|eod|unk|sep|cls|mask|special|start|end|stop|image|video|audio|class|"
     r"placeholder|initializer|instance|modifier|prefix|suffix|prompt|next|first|last|per|max|min|num|n)_token$"
 )
-_LIKELY_NAME = re.compile(r"(?:^|_)(?:token|pass|pwd|pw|pat|auth|authorization|credentials?|cookie|api_keys)$")
+_LIKELY_NAME = re.compile(r"(?:^|_)(?:token|pass|pwd|pw|pat|auth|authorization|credentials?|cookie|api_keys)$|^key$")
 _HINTS = ("token", "key", "secret", "pass", "pw", "pat", "auth", "credential", "cookie", "sig")
 
 
@@ -45,7 +47,8 @@ def _kind_of(name: str) -> Literal["sure", "likely", "possible"] | None:
     if _MODELS_TOKEN.search(words):
         return None
     if _SURE_NAME.search(words):
-        return "sure"
+        # A switch such as --use_auth_token may have no value, and be followed by an ordinary argument.
+        return "likely" if words.startswith(("use_", "no_", "ask_")) else "sure"
     if _LIKELY_NAME.search(words) or name.endswith("_KEY"):
         return "likely"
     # A key is most often that of a dict, as in --text_key. WANDB_API_KEY_OLD has its telling words in the middle.
@@ -54,14 +57,16 @@ def _kind_of(name: str) -> Literal["sure", "likely", "possible"] | None:
 
 
 def _words_of(name: str) -> str:
-    return "_".join(re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()))
+    words = re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+    return "_".join(words).rstrip("0123456789_")  # HF_TOKEN_2 is a token too
 
 
 _NO_VALUE = re.compile(
     r"(?i:true|false|none|null|yes|no|on|off|auto|empty|\*+|)"
     r"|\$[A-Z_][A-Z0-9_]*|\$[a-z_]+|\$[({].*|`.*"  # a shell or Hydra fills these in
     r"|.*\{[\w.-]+\}.*"  # and `vars` these
-    r"|(?:~|\.\.?)/.*|/[a-z0-9_.-]+/.*|[\w./-]+\.(?:json|txt|pem|ya?ml|env)",  # the file that holds the secret
+    r"|(?:~|\.\.?)/.*|[\w./-]+\.(?:json|txt|pem|ya?ml|env)"  # the file that holds the secret
+    r"|/(?!(?=[^/]*[A-Z+][^/]*[A-Z+])[A-Za-z0-9+/]{39,}=*$).*",  # but a key in Base64 can begin with a slash too
     re.DOTALL,
 )
 
@@ -72,17 +77,21 @@ def is_secret(name: str, value: str) -> bool:
     if not kind or _NO_VALUE.fullmatch(value) or placeholders_in(value):
         return False
     if kind == "sure":
-        return True
-    if re.search(r"\s|^[<\[{]|://", value):
+        is_for_a_model = re.fullmatch(r"<.*>|\[.*\]", value) or (name.lstrip("-") == "token" and _is_figure(value))
+        return not (name.lower().endswith("token") and is_for_a_model)
+    if name in ("PWD", "OLDPWD") or re.search(r"[\s<(\[{]|://", value):
         return False
-    return _is_distinctive(value) if kind == "likely" else _looks_random(value)
+    is_slug = re.fullmatch(r"[a-z]+\d*(?:[-_./][a-z0-9]{1,12})+", value) and not name.endswith(("TOKEN", "PASS"))
+    return _looks_random(value) or (kind == "likely" and _is_distinctive(value) and not is_slug)
+
+
+def _is_figure(value: str) -> bool:
+    return bool(re.fullmatch(r"[\d.,e+-]{0,11}(?:[kKMGT%]i?B?|[mnuµ]?s)?", value))
 
 
 def _is_distinctive(value: str) -> bool:
     """Say whether the value is unlikely to turn up by chance, as `1`, `0.0001` and `test` would."""
-    if re.fullmatch(r"[\d.,e+-]{0,11}|[A-Z]?[a-z]{0,15}|[A-Z]{0,15}", value):
-        return False
-    return len(value) >= 6
+    return len(value) >= 6 and not _is_figure(value) and not re.fullmatch(r"[A-Za-z][a-z]{,11}|[A-Z]{,12}", value)
 
 
 def _looks_random(value: str) -> bool:
@@ -94,7 +103,7 @@ def _looks_random(value: str) -> bool:
 
 def placeholder(name: str) -> str:
     """Make what stands for a secret of this name. It is always one that `placeholders_in` tells from `<EOS_TOKEN>`."""
-    words = _words_of(re.sub(r"^(?:env|vars|(?:model|data)\.args)\.", "", name))
+    words = _words_of(re.sub(r"^(?:(?:sweep|env|vars|model|data|args)\.)+", "", name))
     if words == "token":
         words = "access_token"
     elif _kind_of(words) != "sure":
@@ -120,9 +129,9 @@ _VALUE = re.compile(
     | {_QUOTE}?(?P<bare>(?:\{{[\w.-]+\}}|[^\s"'`\\,;&|)\]}}\x1b])+)""",
     re.VERBOSE,
 )
-_CODE = re.compile(r"[a-z_][a-z_.]*[(\[].*|(?:[a-z_]+\.)*[a-z_]*(?:token|key|password|secret)")
+_CODE = re.compile(r"[a-z_][a-z_.]*[(\[](?:[a-z_.]*)|(?:[a-z_]+\.)*[a-z_]*(?:token|key|password|secret)")
 _IN_URL = r"[^\s\"'`\\&#<>,;|)\]\x1b]"
-# Each has the name for its placeholder, words of which the text must hold one, and the secret as its last group.
+# Each has the name for its placeholder, words of which the text must hold one, and the secret as its one group.
 _SHAPES = [
     (name, hints.split(), re.compile(pattern))
     for name, hints, pattern in (
@@ -154,9 +163,9 @@ def _recognised(text: str, names: Collection[str] = ()) -> Iterator[_Found]:
     lower = text.lower()
     for name, hints, pattern in _SHAPES:
         if any(hint in lower for hint in hints):
-            for match in pattern.finditer(text):
-                if not _NO_VALUE.fullmatch(match[1]) and not placeholders_in(match[1]):
-                    yield _Found(*match.span(1), name)
+            for shape in pattern.finditer(text):
+                if not _NO_VALUE.fullmatch(shape[1]) and not placeholders_in(shape[1]):
+                    yield _Found(*shape.span(1), name)
     if not names and not any(hint in lower for hint in _HINTS):
         return
     for given in _NAME.finditer(text):
@@ -213,7 +222,7 @@ def spellings(secrets: tuple[str, ...]) -> tuple[str, ...]:
             raw = line.encode(errors="replace")
             found |= {line, unquote(line), quote(raw), quote(raw, safe=""), quote_plus(raw)}
             found |= {json.dumps(line)[1:-1], repr(line)[1:-1], line.replace("'", "'\"'\"'")}
-    return tuple(sorted(found))
+    return tuple(sorted(filter(_is_distinctive, found)))
 
 
 _ENOUGH = 16  # characters from a secret's start, by which it is known in a message that was cut short
@@ -223,7 +232,8 @@ def _repeated(text: str, secrets: Iterable[str]) -> Iterator[_Found]:
     for spelling in spellings(tuple(secrets)):
         start = text.find(spelling[:_ENOUGH])
         while start >= 0:
-            end = start + len(os.path.commonprefix([spelling, text[start : start + len(spelling)]]))
+            pairs = zip(spelling, text[start : start + len(spelling)], strict=False)
+            end = start + sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
             yield _Found(start, end, "")
             start = text.find(spelling[:_ENOUGH], end)
 
@@ -253,12 +263,89 @@ def redact(text: str, secrets: Iterable[str] = ()) -> str:
     return _replaced(text, [*_recognised(text), *_repeated(text, secrets)])
 
 
-def secrets_in_tree(tree: Any, name: str = "") -> list[str]:
+def secrets_in_tree(tree: Any, path: tuple[str, ...] = ()) -> list[str]:
     """List the secret values in what JSON can hold. A key names its value, and a list is read as a command's words."""
     if isinstance(tree, Mapping):
-        return [secret for key, value in tree.items() for secret in secrets_in_tree(value, str(key))]
+        return [secret for key, value in tree.items() for secret in secrets_in_tree(value, (*path, str(key)))]
     if isinstance(tree, list | tuple):
         words = [item if isinstance(item, str) else "" for item in tree]
-        named = [item for item in tree if not isinstance(item, str) or is_secret(name, item)]
-        return [*secrets_in(words, {}), *(secret for item in named for secret in secrets_in_tree(item, name))]
-    return secrets_in((), {name: str(tree)}) if type(tree) in (str, int) else []
+        return [*secrets_in(words, {}), *(secret for item in tree for secret in secrets_in_tree(item, path))]
+    if type(tree) not in (str, int):
+        return []
+    return [str(tree)] if _secret_key(path, str(tree), ()) else secrets_in([str(tree)], {})
+
+
+def _secret_key(path: tuple[str, ...], value: str, names: Collection[str]) -> str | None:
+    """Find the key that makes the value a secret. It can take two to tell, as in `wandb: {key: ...}`."""
+    keys = (".".join(path[-1:]).removeprefix("vars."), ".".join(path[-2:]))
+    if any(name in (path[-1], keys[1]) for name in names if path) and is_secret("secret", value):
+        return keys[0]
+    return next((key for key in keys[: 1 + (keys[0] == "key")] if is_secret(key, value)), None)
+
+
+def redact_tree(tree: Any, secrets: Iterable[str] = (), names: Collection[str] = ()) -> Any:
+    """Copy what JSON can hold, with placeholders for its secrets. `names` are keys that hold one, such as `vars.x`."""
+    known = tuple(secrets)
+
+    @cache
+    def redacted(word: str, before: str = "") -> str:
+        return _replaced(word, [*_in_word(word, before, names), *_repeated(word, known)])
+
+    def copied(branch: Any, path: tuple[str, ...], before: str = "") -> Any:
+        if isinstance(branch, Mapping):
+            return {redacted(str(key)): copied(value, (*path[-1:], str(key))) for key, value in branch.items()}
+        if isinstance(branch, list | tuple):
+            if all(type(item) is float for item in branch):  # most of a run's results
+                return list(branch)
+            return [copied(item, path, previous) for item, previous in _with_previous(branch)]
+        if type(branch) in (str, int) and (key := _secret_key(path, str(branch), names)):
+            return placeholder(key)
+        return redacted(branch, before) if isinstance(branch, str) else branch
+
+    return copied(tree, ())
+
+
+# A URL that is signed anew gets other values for these too.
+_OF_A_SIGNATURE = re.compile(
+    r"(?i)(?<=[?&])((?:x-(?:amz|goog)-[\w-]+|expires|policy|key-pair-id|awsaccesskeyid|s[etv]|sk[a-z]+)=)[^&\s\"']*"
+)
+
+
+def _with_gaps(text: str, gap: str) -> str:
+    """Put `gap` for all in a redacted text that changes when its secrets are renewed."""
+    if not (found := placeholders_in(text)):
+        return text
+    return re.sub("|".join(found), gap, _OF_A_SIGNATURE.sub(rf"\1{gap}", text))
+
+
+def unnamed(text: str) -> str:
+    """Make a redacted text the same whichever secrets it had, and however they were recognised."""
+    return _with_gaps(text, placeholder(""))
+
+
+def stands_for(redacted: str, text: str) -> bool:
+    """Say whether filling in the placeholders can give this text."""
+    return bool(re.fullmatch(".+".join(map(re.escape, _with_gaps(redacted, "\0").split("\0"))), text, re.DOTALL))
+
+
+def ambient_secrets() -> tuple[str, ...]:
+    """List the secrets in this process's environment."""
+    return _in_environment(tuple(os.environ.items()))
+
+
+@lru_cache(maxsize=1)
+def _in_environment(variables: tuple[tuple[str, str], ...]) -> tuple[str, ...]:
+    return tuple(secrets_in((), dict(variables)))
+
+
+_remembered: dict[str, None] = {}
+
+
+def remember(secrets: Iterable[str]) -> None:
+    """Note secrets that this process was given, for `redact_message`. Any message may come to quote one."""
+    _remembered.update(dict.fromkeys(secrets))
+
+
+def redact_message(text: str) -> str:
+    """Redact a text that is about to be shown, with all the secrets that this process knows."""
+    return redact(text, (*_remembered, *ambient_secrets()))

@@ -5,14 +5,32 @@ import json
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from attnbench import __version__
 from attnbench.errors import InputError, require_a_platform_with_fork
+from attnbench.redaction import remember, secrets_in
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """Keep secrets out of the parser's complaints, which quote the arguments that it did not expect."""
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if hasattr(error, "format_message") and hasattr(error, "message"):  # typer does not export their class
+                from attnbench.report.labels import printable
+
+                error.message = printable(error.message)
+            raise
+
+
+app = typer.Typer(
+    cls=_Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 
 
 def _print_version(asked: bool) -> None:
@@ -175,6 +193,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         require_a_platform_with_fork()
         ours, command = _split_off_command(sys.argv[1:] if arguments is None else arguments)
+        remember(secrets_in(ours, {}))
         app(ours, prog_name="attnbench", obj=command)
     except InputError as error:
         from attnbench.report.labels import printable

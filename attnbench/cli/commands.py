@@ -18,10 +18,12 @@ from attnbench.api import write_report
 from attnbench.attention.catalog import AS_IS
 from attnbench.config.expand import as_is_rows
 from attnbench.config.experiment import Experiment
+from attnbench.config.secrets import hidden
 from attnbench.errors import InputError
 from attnbench.fit.roll_call import RollCall, is_told_to_train
 from attnbench.fit.run import fit_experiment, follow, require_fit
 from attnbench.report.changes import change_grid, context_lines
+from attnbench.report.commands import what_to_fill_in
 from attnbench.report.flat import as_csv
 from attnbench.report.labels import printable, shown_settings, varying_keys
 from attnbench.report.markdown import markdown
@@ -43,13 +45,17 @@ _INTERRUPTED = 130
 
 
 def interrupted(console: Console, again: str) -> int:
-    say(console, f"Interrupted. To go on: {again}")
+    say(console, f"Interrupted. To go on{what_to_fill_in(again, {})}: {again}")
     return _INTERRUPTED
 
 
-def run_and_print(experiment: Experiment, out: Path | None, strict: bool, shard: Shard | None) -> int:
+def _shown_invocation(experiment: Experiment) -> Invocation:
     invocation = invocation_of(experiment)
     assert invocation
+    return Invocation(**hidden(invocation.model_dump(), (cell.config for cell in experiment.early_cells)))
+
+
+def run_and_print(experiment: Experiment, out: Path | None, strict: bool, shard: Shard | None) -> int:
     name = f"{experiment.name}-shard{shard.index}of{shard.count}" if shard else experiment.name
     folder = RunFolder(out) if out else RunFolder.unused(name)
     console, errors = Output(), Output(stderr=True)
@@ -57,7 +63,7 @@ def run_and_print(experiment: Experiment, out: Path | None, strict: bool, shard:
         with TerminalProgress(errors) as progress, terminating_as_interrupt():
             results = run_experiment(experiment, folder, progress, shard)
     except KeyboardInterrupt:
-        return interrupted(errors, invocation.command("run", shard, folder.path))
+        return interrupted(errors, _shown_invocation(experiment).command("run", shard, folder.path))
     print_results(console, results, [f"Report: {write_report(results, folder)}"])
     ok = [cell.status == "ok" for cell in results.cells]
     return 0 if (all(ok) if strict else any(ok)) else 1
@@ -112,7 +118,7 @@ def fit_and_print(config: str, overrides: Sequence[str], out: Path | None) -> in
             with RollCall(folder.path, rank.count if rank else 1) as others:
                 results = fit_experiment(experiment, folder, progress, rank, others.start_training)
     except KeyboardInterrupt:
-        command = Invocation(config=config, overrides=list(overrides)).command("fit", out=folder.path)
+        command = _shown_invocation(experiment).command("fit", out=folder.path)
         return interrupted(errors, f"the same command under {rank.launcher}" if rank else command)
     files = [f"Checkpoints and logs: {folder.path / 'training'}", f"Report: {write_report(results, folder)}"]
     print_results(console, results, files)

@@ -14,8 +14,10 @@ from pydantic import TypeAdapter, ValidationError
 from attnbench.attention.catalog import AS_IS, BEST, BUILT_IN, ENTRY_POINT_GROUP, YIELDS_TO_PLUGINS, unknown_backend
 from attnbench.config.document import read_argument
 from attnbench.config.schema import BackendChoice, CellConfig
+from attnbench.config.secrets import require_filled_in, unfilled
 from attnbench.config.workloads import require_startable
 from attnbench.errors import InputError
+from attnbench.redaction import remember, secrets_in, stands_for
 from attnbench.report.labels import printable
 from attnbench.results import store
 from attnbench.results.ranking import standings_of
@@ -26,6 +28,8 @@ from attnbench.script.messages import environment_for
 def execute(choice: str, plugins: list[str], command: list[str]) -> NoReturn:
     if not command:
         raise InputError("give the script's command after --, as in: attnbench exec flash_attn -- python train.py")
+    remember(secrets_in(command, {}))
+    require_filled_in(command)
     config = CellConfig.model_construct(attention=_choice_in(choice), precision="32-true")
     known = [AS_IS, *BUILT_IN, *entry_points(group=ENTRY_POINT_GROUP).names]
     if config.attention_name not in known and (Path(choice).exists() or os.sep in choice):
@@ -35,7 +39,7 @@ def execute(choice: str, plugins: list[str], command: list[str]) -> NoReturn:
                 printable(f"attnbench exec: {latest} is another run, made after {choice}."),
                 file=sys.stderr,
             )
-        config = _winner(results, command, choice).sized_config
+        config = _with_secrets(_winner(results, command, choice).sized_config, choice)
         # Plugins are code, so they are only run where the winner may be theirs.
         if set(config.backend_names) - (set(known) - YIELDS_TO_PLUGINS) - {AS_IS}:
             plugins = [*_plugins_of(results), *plugins]
@@ -77,7 +81,7 @@ def _winner(results: Results, command: list[str], folder: str) -> Cell:
     winners = [standing.recommended for standing in standings_of(results).values()]
     if results.kind != "run" or not winners:
         raise InputError(f"{folder} recommends nothing, since it ranks no measured row. Name a backend instead")
-    same = [cell for cell in winners if cell.config.script and cell.config.script.filled(cell.config.vars) == command]
+    same = [cell for cell in winners if _is_of(cell.config, command)]
     choices = {
         cell.sized_config.model_dump_json(include={"attention", "options", "env"}): cell for cell in same or winners
     }
@@ -88,6 +92,25 @@ def _winner(results: Results, command: list[str], folder: str) -> Cell:
             "Name a backend instead"
         )
     return next(iter(choices.values()))
+
+
+def _is_of(config: CellConfig, command: list[str]) -> bool:
+    """Say whether the cell ran this command, with these secrets or with others."""
+    words = config.script.filled(config.vars) if config.script else []
+    return len(words) == len(command) and all(map(stands_for, words, command))
+
+
+def _with_secrets(config: CellConfig, folder: str) -> CellConfig:
+    """Take from the environment those variables of the winner's `env` that were stored without their secrets."""
+    names = [name for name, value in config.env.items() if unfilled(value)]
+    if missing := [name for name in names if not os.environ.get(name) or unfilled(os.environ[name])]:
+        raise InputError(
+            f"{folder} was ranked with a secret in {', '.join(missing)}, and no secret is stored. "
+            f"Set it first, as in: export {missing[0]}=..."
+        )
+    if lost := [name for name, value in config.options.items() if unfilled(value)]:
+        raise InputError(f"{folder} was ranked with a secret in options.{lost[0]}, and no secret is stored")
+    return config.model_copy(update={"env": config.env | {name: os.environ[name] for name in names}})
 
 
 def _plugins_of(results: Results) -> list[str]:

@@ -13,9 +13,10 @@ from attnbench.attention.catalog import AS_IS, BEST, Option, checked_options, un
 from attnbench.config.document import Node, Place, wrap
 from attnbench.config.entries import Entries, Key, dotted, flatten, leaves, nest, overlap, overlay, split, within
 from attnbench.config.errors import place_of, validate
-from attnbench.config.identity import cell_id, group_id, idle_keys
+from attnbench.config.identity import cell_id, differ_in_a_secret, group_id, idle_keys
 from attnbench.config.overrides import Layer
 from attnbench.config.schema import CellConfig, RunSettings
+from attnbench.config.secrets import stored_form, unfilled
 from attnbench.config.workloads import OWN_ATTENTION
 from attnbench.errors import InputError
 from attnbench.settings import did_you_mean
@@ -73,8 +74,18 @@ class Expansion:
             reference = cell_id(self._baseline_config(point, baseline), self.folder)
             ids = cell_id(config, self.folder), group_id(config, self.folder), reference
             cell = PlannedCell(*ids, config, by_default=self.names_no_backend and config.attention != AS_IS)
-            cells.setdefault(cell.id, cell)
+            self.add(cell, cells)
         return list(cells.values())
+
+    def add(self, cell: PlannedCell, cells: dict[str, PlannedCell]) -> None:
+        """Add the cell, unless it is there already."""
+        first = cells.setdefault(cell.id, cell)
+        if first is not cell and differ_in_a_secret(first.config, cell.config, self.folder):
+            secrets = ", ".join(unfilled(stored_form(cell.config)))
+            raise self.place.error(
+                f"two cells differ only in a secret ({secrets}). Secrets are not stored, so their rows could not be "
+                "told apart. Give each a run of its own"
+            )
 
     def _named_backends(self) -> list[Node]:
         if self.names_no_backend:
@@ -283,7 +294,7 @@ def cells_of_parts(expansions: dict[str | None, Expansion]) -> list[PlannedCell]
     cells: dict[str, PlannedCell] = {}
     for name, expansion in expansions.items():
         for cell in expansion.cells():
-            cells.setdefault(cell.id, replace(cell, part=name))
+            expansion.add(replace(cell, part=name), cells)
     return list(cells.values())
 
 

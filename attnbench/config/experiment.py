@@ -14,8 +14,10 @@ from attnbench.config.errors import place_of, validate
 from attnbench.config.expand import Expansion, Machine, PlannedCell, cells_of_parts, chosen_parts, described
 from attnbench.config.overrides import SHIPPED, Layer, argument_layers, find_config, read_stacks
 from attnbench.config.schema import RunSettings
+from attnbench.config.secrets import require_filled_in, secret_vars, secrets_of
 from attnbench.config.workloads import require_startable, script_name
 from attnbench.errors import InputError
+from attnbench.redaction import remember, secrets_in, secrets_in_tree
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Experiment:
         self, source: str | Path | Mapping[str, Any] | None, overrides: Sequence[str] = (), command: Sequence[str] = ()
     ) -> None:
         """`command` starts a script, and then needs no `source`. Raises InputError for all that needs no torch."""
+        given = dict(word.removeprefix("vars.").partition("=")[::2] for word in overrides if word.startswith("vars."))
+        remember([*secrets_in(overrides, {}), *secrets_in(command, {}), *secret_vars(command, given).values()])
         if source is None:
             self.name, root = script_name(command), wrap({}, Place("the command", Path.cwd()))
         elif isinstance(source, Mapping):
@@ -38,6 +42,7 @@ class Experiment:
         else:
             path = find_config(source)
             self.name, root = path.stem, read_file(path)
+        remember(secrets_in_tree(root.plain()))
         self.source, self.overrides, self.command = source, list(overrides), list(command)
         self.place = root.place
         self.folder = Path.cwd() if root.place.folder.is_relative_to(SHIPPED.resolve()) else root.place.folder
@@ -53,6 +58,8 @@ class Experiment:
         self.settings = self._settings("cuda")
         self._check_early()
         for config in (cell.config for cell in self.early_cells):
+            remember(secrets_of(config))
+            require_filled_in(config.model_dump(mode="json"))
             if config.script:
                 require_startable(config.script.filled(config.vars), config.script.directory, config.env)
 

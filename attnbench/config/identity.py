@@ -11,16 +11,37 @@ from attnbench.attention.catalog import AS_IS
 from attnbench.config.data import TOKEN_FORMATS, DataSettings, format_by_suffix
 from attnbench.config.entries import Key
 from attnbench.config.schema import CellConfig, TileSettings, TrainSettings, tile_option
+from attnbench.config.secrets import hidden
 from attnbench.config.workloads import OWN_ATTENTION, HfSettings
+from attnbench.redaction import unnamed
 
 
 def cell_id(config: CellConfig, folder: Path) -> str:
-    return _digest(_settings(config, folder))
+    """Hash the settings without their secrets, so that the id gives none away and outlasts a renewed token."""
+    return _digest(hidden(_settings(config, folder), [config]))
+
+
+def differ_in_a_secret(a: CellConfig, b: CellConfig, folder: Path) -> bool:
+    """Say whether two cells with one id are two cells all the same."""
+    return _settings(a, folder) != _settings(b, folder)
+
+
+def ids_without_secrets(config: CellConfig, stored_id: str) -> tuple[str, str] | None:
+    """Give the ids of a stored cell and its group anew, if an earlier release hashed a secret into them."""
+    settings = _settings(config, root := Path(os.sep))
+    if hidden(settings, [config]) == settings:
+        return None
+    # The results do not name the config's folder, from which paths count. It is the one that gives the stored id.
+    # Only its place relative to those paths matters, so any name will do for a folder beside them.
+    paths = [Path(value) for _, _, value in _absolute_paths(config.model_dump(mode="json"))]
+    folders = (above.joinpath(*"?" * depth) for depth in range(16) for path in paths for above in (path, *path.parents))
+    folder = next((each for each in folders if _digest(_settings(config, each)) == stored_id), root)
+    return cell_id(config, folder), group_id(config, folder)
 
 
 def group_id(config: CellConfig, folder: Path) -> str:
     """Equal for cells that train the same function on the same data in the same precision."""
-    settings = _settings(config, folder)
+    settings = hidden(_settings(config, folder), [config])
     for key in ("attention", "options", "tiles", "compile", "env", "devices", "strategy"):
         settings.pop(key, None)
     for section, key in (("train", "checkpointing"), ("train", "accumulate"), ("data", "batch_size")):
@@ -37,10 +58,8 @@ def _settings(config: CellConfig, folder: Path) -> dict[str, Any]:
     # Without defaults, so that a key added by a later release changes no id. Paths count from the config's folder.
     settings = config.model_dump(mode="json", exclude_defaults=True)
     settings.get("script", {}).pop("may_write", None)
-    for section in ("model", "op", "data", "train", "script"):
-        for key, value in settings.get(section, {}).items():
-            if isinstance(value, str) and Path(value).is_absolute():
-                settings[section][key] = os.path.relpath(value, folder)
+    for section, key, path in _absolute_paths(settings):
+        settings[section][key] = os.path.relpath(path, folder)
     if isinstance(config.attention, dict):
         settings["attention"] = config.attention_name  # the order of its keys counts
     if config.model:
@@ -49,8 +68,17 @@ def _settings(config: CellConfig, folder: Path) -> dict[str, Any]:
     return settings
 
 
+def _absolute_paths(settings: dict[str, Any]) -> list[tuple[str, str, str]]:
+    return [
+        (section, key, value)
+        for section in ("model", "op", "data", "train", "script")
+        for key, value in (settings.get(section) or {}).items()
+        if isinstance(value, str) and Path(value).is_absolute()
+    ]
+
+
 def _digest(settings: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
+    return hashlib.sha256(unnamed(json.dumps(settings, sort_keys=True)).encode()).hexdigest()[:12]
 
 
 def idle_keys(config: CellConfig, options: Mapping[str, Collection[str]] | None) -> dict[Key, str]:

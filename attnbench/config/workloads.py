@@ -23,6 +23,7 @@ from attnbench.models.settings import (
     not_loaded,
     require_whole_groups,
 )
+from attnbench.redaction import ambient_secrets, placeholders_in, redact_tree, secrets_in
 from attnbench.settings import Count, FunctionName, Listed, Lowered, Named, Positive, Rate, SettingError
 
 
@@ -185,12 +186,19 @@ class ScriptSettings(WorkloadSettings):
         return shlex.join(self.command)
 
     def filled(self, variables: Mapping[str, int | str]) -> list[str]:
-        """The command's words with these values. Other braces, as in a JSON argument, stay."""
-        return [re.sub(r"\{([^{}]+)\}", lambda m: str(variables.get(m[1], m[0])), word) for word in self.command]
+        return filled(self.command, variables)
+
+
+def filled(command: Sequence[str], variables: Mapping[str, int | str]) -> list[str]:
+    """The command's words with these values. Other braces, as in a JSON argument, stay."""
+    return [re.sub(r"\{([^{}]+)\}", lambda m: str(variables.get(m[1], m[0])), word) for word in command]
 
 
 def script_name(command: Sequence[str]) -> str:
     """A name for the run's folder: that of the script's file or module."""
+    # One word can be a shell's whole line, such as "HF_TOKEN=... python train.py".
+    redacted: list[str] = redact_tree(command, [*secrets_in(command, {}), *ambient_secrets()])
+    command = [word.rpartition(" ")[2] if placeholders_in(word) else word for word in redacted]
     files = [Path(word).stem for word in command if word.endswith((".py", ".sh"))]
     modules = [word.rpartition(".")[2] for flag, word in pairwise(command) if flag == "-m"]
     return re.sub(r"[^\w-]", "", [*files, *reversed(modules), Path(command[0]).name][0]) or "script"

@@ -11,6 +11,7 @@ from attnbench.report.progress import Progress
 from attnbench.results import store
 from attnbench.results.ranking import partition
 from attnbench.results.record import Cell, Results
+from attnbench.results.secrets import without_secrets
 from attnbench.runner.folder import RunFolder
 from attnbench.runner.machine import survey
 from attnbench.runner.preparation import keep_compiled_code, prepare_cells
@@ -47,7 +48,7 @@ def fit_experiment(
                 before_training()
                 _fit(run, cell, rank)
         folder.tidy(finished=all(cell.status == "ok" or not cell.fit for cell in cells))
-    return run.results
+    return without_secrets(run.results)
 
 
 def require_fit(experiment: Experiment, rank: Rank | None) -> None:
@@ -138,7 +139,9 @@ def follow(experiment: Experiment, folder: RunFolder, rank: Rank) -> Failed | No
     found = survey(experiment)
     _require_one_cell(len(found.plan.cells), rank)
     (cell,) = found.plan.cells
-    config = store.load(folder.path).cells[0].sized_config if cell.config.attention == BEST else cell.config
+    config = cell.config
+    if config.attention == BEST:  # the rest of the stored config has no secrets in it
+        config = store.load(folder.path).cells[0].model_copy(update={"config": config}).sized_config
     with tempfile.TemporaryDirectory() as scratch:
         job = FitJob(Task.FIT, found.workplace(Path(scratch)), cell.id, config, rank, cell_folder(folder, cell.id, 1))
         with Child(job, Path(scratch) / "log", None) as child:

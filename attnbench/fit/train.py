@@ -15,6 +15,7 @@ from torch.distributed.checkpoint import state_dict as states
 from attnbench import generators
 from attnbench.attention.check.case import WrongError
 from attnbench.config.schema import TrainSettings
+from attnbench.config.secrets import stored_form
 from attnbench.errors import InputError
 from attnbench.fit import checkpoint, weights
 from attnbench.fit.logs import History, Logs, Recorder
@@ -159,7 +160,7 @@ class Fitting:
         trainer = self.loop.trainer
         contents = {
             "step": self.step,
-            "config": self.workload.config.model_dump(mode="json"),
+            "config": stored_form(self.workload.config),
             "model": self._weights(),
             "optimizer": states.get_optimizer_state_dict(self.loop.wrapped, trainer.optimizers, options=_WHOLE),
             "schedulers": [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs],

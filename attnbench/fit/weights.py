@@ -10,11 +10,13 @@ from typing import Any
 from torch import Tensor
 
 from attnbench.config.schema import CellConfig
+from attnbench.config.secrets import hidden, stored_form
 from attnbench.config.workloads import HfSettings, short_name
 from attnbench.data.corpus import load_tokenizer
 from attnbench.errors import InputError
 from attnbench.fit import checkpoint, pretrained
 from attnbench.models.settings import GPT2Settings, T5Settings
+from attnbench.redaction import secrets_in_tree
 from attnbench.workers.messages import CellJob
 from attnbench.workloads.build import set_up
 from attnbench.workloads.model import ModelWorkload
@@ -29,7 +31,7 @@ class Origin:
     """How the settings that a checkpoint was trained with differ from a cell's."""
 
     def __init__(self, stored: dict[str, Any], config: CellConfig) -> None:
-        before, now = _by_key(stored), _by_key(config.model_dump(mode="json"))
+        before, now = _by_key(hidden(stored, [config], secrets_in_tree(stored))), _by_key(stored_form(config))
         self._was = {key: value for key, value in before.items() if now.get(key, value) != value}
         self.changed = [key for key in self._was if key not in _IN_THE_SHAPES]
         self.of_the_model = [key for key in self.changed if key.startswith("model.")]

@@ -6,7 +6,7 @@ from statistics import geometric_mean
 
 from attnbench import numbers
 from attnbench.attention.catalog import AS_IS
-from attnbench.report.commands import exec_command, fit_command
+from attnbench.report.commands import exec_command, fit_command, what_to_fill_in
 from attnbench.report.labels import cell_label, varying_by_part
 from attnbench.report.sheets import Sheet
 from attnbench.report.table import Table
@@ -42,7 +42,9 @@ def next_steps(results: Results) -> dict[str, list[tuple[str, str]]]:
         if cell.call_to_write:
             found[group].append(("To edit the script instead, call", cell.call_to_write))
         if command:
-            found[group].insert(0, (TO_TRAIN, command))
+            found[group].insert(
+                0, (TO_TRAIN + what_to_fill_in(command, cell.config.env if cell.config.script else {}), command)
+            )
     return found
 
 

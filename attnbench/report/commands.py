@@ -2,11 +2,13 @@
 
 import json
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 
 from attnbench import numbers
 from attnbench.attention.catalog import AS_IS
 from attnbench.config.schema import CellConfig
+from attnbench.config.secrets import unfilled
 from attnbench.report.labels import cell_label, settings_by_key, varying_keys
 from attnbench.report.table import Grid
 from attnbench.results.record import Cell, Invocation, Results
@@ -47,11 +49,21 @@ def exec_command(results: Results, cell: Cell) -> str:
     assert script
     assert results.folder
     words, folder = script.filled(cell.config.vars), Path(results.folder)
-    if cell.config.attention_name != AS_IS or cell.config.env:
+    # `exec` also stops a command whose placeholders have not been filled in.
+    if cell.config.attention_name != AS_IS or cell.config.env or unfilled(words):
         words = ["attnbench", "exec", str(folder), "--", *words]
     # The folder's name is absolute where the script was started somewhere else than attnbench.
     elsewhere = folder.is_absolute() and not (results.invocation and results.invocation.script)
     return f"cd {shlex.quote(script.directory)} && {shlex.join(words)}" if elsewhere else shlex.join(words)
+
+
+def what_to_fill_in(command: str, env: Mapping[str, str]) -> str:
+    """Give the words that follow "To train with it" where the command, or the row's `env`, lacks its secrets."""
+    variables = [name for name, value in env.items() if unfilled(value)]
+    tasks = [
+        f"{verb} {', '.join(names)}" for verb, names in (("fill in", unfilled(command)), ("export", variables)) if names
+    ]
+    return f", first {' and '.join(tasks)} (no secret is stored)" if tasks else ""
 
 
 def _changed_keys(config: CellConfig) -> set[str]:

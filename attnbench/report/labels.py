@@ -10,6 +10,7 @@ from attnbench.config.identity import idle_keys
 from attnbench.config.schema import CellConfig
 from attnbench.config.workloads import HfSettings, OpSettings, short_name
 from attnbench.models.settings import TransformerSettings
+from attnbench.redaction import redact_message
 from attnbench.results.record import Cell
 
 # A title or a column of their own says these.
@@ -21,8 +22,8 @@ _ONE_VALUE = ("data.lengths", "attention")
 
 
 def printable(text: str) -> str:
-    """Remove control characters, which a terminal would obey, and those that reverse the text."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]+", " ", text)
+    """Remove secrets, control characters, which a terminal would obey, and those that reverse the text."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]+", " ", redact_message(text))
 
 
 def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:

@@ -55,7 +55,7 @@ def _run_lines(results: Results) -> list[str]:
     for answer in answers(results, shown):
         lines += [escape(answer.text), ""]
         for purpose, code in answer.steps:
-            lines += [f"{purpose}:", "", f"    {printable(code)}", ""]
+            lines += [f"{escape(purpose)}:", "", f"    {printable(code)}", ""]
     lines += _bullets(crossover_sentences(results) + chief_findings(results) + run_notes(results))
     for grid in (
         training_grid(results),

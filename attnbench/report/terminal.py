@@ -48,6 +48,7 @@ def say(console: Console, text: str, style: str = "") -> None:
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     """A row may be short. Its last entry then runs on, without widening a column."""
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(len(row[n]) for row in rows if len(row) > n + 1) for n in range(max(map(len, rows)) - 1)]
     return [_GAP.join([*map(str.ljust, row[:-1], widths), row[-1]]).rstrip() for row in rows]
 
@@ -140,8 +141,8 @@ def print_results(console: Console, results: Results, files: Sequence[str] = ())
     for answer in answers(results, shown):
         paragraph(console, answer.text, "bold green", "  ")
         for purpose, code in answer.steps:
-            say(console, f"{purpose}:")
-            if purpose == TO_TRAIN:
+            paragraph(console, f"{purpose}:")
+            if purpose.startswith(TO_TRAIN):
                 print_command(console, code)
             else:
                 paragraph(console, f"  {code}", indent="      ")

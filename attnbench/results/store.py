@@ -1,4 +1,4 @@
-"""Reads and writes results.json. Opening one runs no code."""
+"""Reads and writes results.json. Opening one runs no code, and no secret passes in either direction."""
 
 import json
 import shlex
@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from attnbench.atomic import replacing
 from attnbench.errors import InputError
 from attnbench.results.record import SCHEMA_VERSION, Invocation, Results
+from attnbench.results.secrets import renew_ids, without_secrets
 
 FILE_NAME = "results.json"
 
@@ -35,7 +36,8 @@ def load(path: str | Path) -> Results:
         raise InputError(f"{file} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
     if version == 1:
         results.invocation = _invocation_in(results.command)
-    return results
+    renew_ids(results)
+    return without_secrets(results)
 
 
 def _invocation_in(command: str) -> Invocation | None:
@@ -49,7 +51,7 @@ def _invocation_in(command: str) -> Invocation | None:
 
 
 def save(results: Results, folder: Path) -> None:
-    write_whole(folder / FILE_NAME, results.model_dump_json(indent=1))
+    write_whole(folder / FILE_NAME, without_secrets(results).model_dump_json(indent=1))
 
 
 def write_whole(file: Path, text: str) -> None:

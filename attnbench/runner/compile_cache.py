@@ -16,6 +16,7 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
+from attnbench.config.secrets import stored_form
 from attnbench.results.record import Cell, Environment
 
 MAX_BYTES = 4 << 30
@@ -43,7 +44,7 @@ def _installed() -> list[str]:
 def entry_of(cell: Cell, environment: Environment) -> Path:
     """The compiler's own key leaves out things that cells differ in, so this one covers all that is known of a cell."""
     key = [
-        cell.sized_config.model_dump(mode="json"),
+        stored_form(cell.sized_config),
         environment.model_dump(mode="json", exclude={"git_commit": True, "device": {"uuid", "index", "power_limit_w"}}),
         _installed(),
         {name: value for name, value in os.environ.items() if name.startswith(_COMPILERS_VARIABLES)},

@@ -12,11 +12,13 @@ from filelock import FileLock, Timeout
 
 from attnbench.atomic import partial_name
 from attnbench.config.experiment import Experiment, RunPlan
+from attnbench.config.secrets import hidden
 from attnbench.errors import InputError
 from attnbench.results import store
 from attnbench.results.record import Cell, Environment, Invocation, Kind, Results, Shard
+from attnbench.results.secrets import without_secrets
 from attnbench.results.shards import cells_of_shard
-from attnbench.runner.resume import imported_versions, setup_changes, source_digests
+from attnbench.runner.resume import config_to_resume, imported_versions, setup_changes, source_digests
 from attnbench.script.start import MadeFiles
 
 RANKS = ".ranks"  # where the ranks of a `fit` meet, perhaps before the first has made the rest
@@ -87,13 +89,12 @@ class RunFolder:
             self.cache.mkdir()
             return fresh
         stored = store.load(self.path)
-        if changes := setup_changes(stored, fresh):
+        if changes := setup_changes(stored, without_secrets(fresh)):
             hint = ", where train.resume can name a checkpoint of this one" if stored.kind == "fit" else ""
             raise InputError(f"cannot resume {self.path}: {'; '.join(changes)}. Use a new --out folder{hint}")
         stored.measure = fresh.measure
-        scripts = {cell.id: cell.config for cell in fresh.cells if cell.config.script}
         for cell in stored.cells:
-            cell.config = scripts.get(cell.id, cell.config)  # `may_write` is no part of a cell's id
+            cell.config = config_to_resume(cell, fresh)
         return stored
 
     def tidy(self, finished: bool) -> None:
@@ -137,4 +138,5 @@ def invocation_of(experiment: Experiment) -> Invocation | None:
 
 
 def _call_of(experiment: Experiment) -> str:
-    return f"attnbench.run({', '.join(map(repr, (experiment.source, *experiment.overrides)))})"
+    arguments = hidden([experiment.source, *experiment.overrides], (cell.config for cell in experiment.early_cells))
+    return f"attnbench.run({', '.join(map(repr, arguments))})"

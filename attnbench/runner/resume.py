@@ -10,8 +10,11 @@ from pathlib import Path
 
 import attnbench
 from attnbench.config.experiment import RunPlan
+from attnbench.config.identity import cell_id
 from attnbench.config.schema import CellConfig
-from attnbench.results.record import Results
+from attnbench.config.secrets import unfilled
+from attnbench.errors import InputError
+from attnbench.results.record import Cell, Results
 from attnbench.settings import split_function
 
 
@@ -100,3 +103,21 @@ def setup_changes(stored: Results, fresh: Results) -> list[str]:
         name for name in old.sources.keys() | new.sources.keys() if old.sources.get(name) != new.sources.get(name)
     ]
     return changes + [f"{Path(name).name} has changed" for name in sorted(changed)]
+
+
+def config_to_resume(cell: Cell, fresh: Results) -> CellConfig:
+    """Give a stored cell what its id leaves out, as the new command has it: the secrets, and a script's `may_write`."""
+    stored = cell.config
+    secrets = unfilled(stored.model_dump(mode="json"))
+    if not secrets and not stored.script:
+        return stored
+    if same := next((other.config for other in fresh.cells if other.id == cell.id), None):
+        return same
+    if not secrets:
+        return stored
+    # A row that the run added by itself differs from a planned one only in its backend.
+    backend, folder = {"attention": stored.attention, "options": stored.options}, Path.cwd()
+    for config in (other.config.model_copy(update=backend) for other in fresh.cells):
+        if cell_id(config, folder) == cell_id(stored, folder):
+            return config
+    raise InputError(f"cannot resume: this command has no value for {', '.join(secrets)}. Use a new --out folder")

@@ -14,6 +14,7 @@ from attnbench.nvml import Gpus
 from attnbench.report.progress import Progress
 from attnbench.results.ranking import next_round, partition
 from attnbench.results.record import Cell, Kind, Peak, Results, Shard, peak_key
+from attnbench.results.secrets import without_secrets
 from attnbench.results.statistics import next_look
 from attnbench.runner.folder import RunFolder, new_results
 from attnbench.runner.gpu_lock import locked
@@ -42,7 +43,7 @@ def run_experiment(
         keep_compiled_code(run)
         unfinished = any(cell.status == "pending" for cell in results.cells)
         folder.tidy(finished=not unfinished and not next_round(results.cells, results.measure.trials))
-    return results
+    return without_secrets(results)
 
 
 @contextmanager

@@ -15,11 +15,12 @@ from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
 from attnbench import host
+from attnbench.config.secrets import secrets_of
 from attnbench.errors import InputError
+from attnbench.redaction import ambient_secrets, redact_message
 from attnbench.results.record import Device
 from attnbench.workers import server
 from attnbench.workers.launchers import Rank
-from attnbench.workers.logs import trim
 from attnbench.workers.messages import BadInput, CellJob, Envelope, Failed, Job, TrainingJob
 
 Answer = TypeVar("Answer")
@@ -49,7 +50,7 @@ class _Server:
 
     def last_words(self) -> str:
         self.output.seek(0)
-        return _last_line(self.output.read().decode(errors="replace"))
+        return _last_line(redact_message(self.output.read().decode(errors="replace")))
 
 
 _servers: dict[tuple[tuple[str, str], ...], _Server] = {}
@@ -69,10 +70,16 @@ class Child:
         """Bad input raises InputError. With `forgiving`, it is a failure of this job alone."""
         self.job, self.log, self.timeout, self.forgiving = job, log, timeout, forgiving
         self.server = _server_for(job.config.env if isinstance(job, CellJob) else {})
+        try:
+            log.touch()  # here, since the process that writes it has no way to complain
+        except OSError as error:
+            raise InputError(f"cannot write {log}: {error.strerror}") from error
+        secrets = secrets_of(job.config) if isinstance(job, CellJob) else ambient_secrets()
         (self._data, their_data), (self._life, their_life) = Pipe(), Pipe()
         with their_data, their_life, contextlib.suppress(ConnectionError):
             socket.send_fds(self.server.control, [b"j"], [their_data.fileno(), their_life.fileno()])
-            self._data.send(Envelope(job, Path.cwd(), log))
+            self._life.send((log.absolute(), secrets))
+            self._data.send(Envelope(job, Path.cwd()))
         self._running = False
         self.deadline: float | None = None
 
@@ -96,7 +103,6 @@ class Child:
         return [self._data, self._life]
 
     def has_news(self) -> bool:
-        trim(self.log)
         if not self._running and self._life.poll():
             try:
                 self._life.recv()
@@ -146,7 +152,6 @@ class Child:
                 self._life.send(None)
             with contextlib.suppress(EOFError, OSError):
                 code = self._life.recv() if self._life.poll(60) else None
-        trim(self.log)
         self._life.close()
         self._data.close()
         return code

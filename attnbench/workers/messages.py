@@ -108,7 +108,6 @@ class TrialJob(TrainingJob):
 class Envelope:
     job: Job
     directory: Path
-    log: Path
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,13 @@ import sys
 import traceback
 from collections.abc import Callable
 from importlib import import_module
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
+
+from attnbench.workers.logs import LogWriter
 
 # Apple's frameworks do not survive a fork, so there each worker starts a new interpreter.
 SPAWN = sys.platform == "darwin"
+_PIPE_BYTES = 1 << 16
 
 
 def command(function: str, descriptor: int) -> list[str]:
@@ -51,11 +54,21 @@ def _import_unless_orphaned() -> None:
 
 
 def _keep(data: int, life: int) -> None:
-    """Watches one worker from outside, where no hang of its own can reach: kills its group when the pipe closes."""
+    """Watches one worker from outside, where no hang of its own can reach: kills its group when the pipe closes.
+
+    It also writes the worker's output to its log, whose file and secrets are the first message on that pipe.
+    """
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    lifeline, (output, their_output) = Connection(life), os.pipe()
+    log = LogWriter(*lifeline.recv())
     worker = os.fork()
     if worker == 0:
-        os.close(life)
+        lifeline.close()
+        log.close()
+        os.dup2(their_output, 1)
+        os.dup2(their_output, 2)
+        os.close(output)
+        os.close(their_output)
         os.setpgid(0, 0)
         if SPAWN:
             os.set_inheritable(data, True)
@@ -64,15 +77,21 @@ def _keep(data: int, life: int) -> None:
     os.close(data)
     with contextlib.suppress(OSError):
         os.setpgid(worker, worker)  # too, so that the group exists whichever process runs first
-    lifeline, ended, status = Connection(life), 0, 0
+    ended, status = 0, 0
+    os.set_blocking(output, False)  # our own copy of its other end stays open, so it is never at its end
     with contextlib.suppress(OSError):
         lifeline.send(worker)
-        while not ended and not lifeline.poll(0.01):
+        while not ended and lifeline not in (ready := wait([lifeline, output], 0.01)):
+            if ready:
+                log.write(os.read(output, _PIPE_BYTES))
             ended, status = os.waitpid(worker, os.WNOHANG)
     with contextlib.suppress(OSError):
         os.killpg(worker, signal.SIGKILL)
     if not ended:
         _, status = os.waitpid(worker, 0)
+    with contextlib.suppress(BlockingIOError):
+        log.write(os.read(output, 16 * _PIPE_BYTES))  # once, since a process that has left the group may write for ever
+    log.close()
     with contextlib.suppress(OSError):
         lifeline.send(os.waitstatus_to_exitcode(status))
 

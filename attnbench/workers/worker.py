@@ -14,8 +14,10 @@ from attnbench.attention import intercept
 from attnbench.attention.backend import UnavailableError, UnreachableError
 from attnbench.attention.check.case import WrongError
 from attnbench.attention.registry import known_backends
+from attnbench.config.secrets import secrets_of
 from attnbench.config.workloads import OwnSettings
 from attnbench.errors import InputError
+from attnbench.redaction import redact_message, remember
 from attnbench.source_lines import calling_line
 from attnbench.user_code import run_file
 from attnbench.workers import messages as jobs
@@ -41,9 +43,8 @@ def preload() -> None:
 def work(connection: Connection) -> None:
     envelope: jobs.Envelope = connection.recv()
     os.chdir(envelope.directory)
-    with envelope.log.open("a") as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
+    if isinstance(envelope.job, jobs.CellJob):
+        remember(secrets_of(envelope.job.config))
     faulthandler.enable()
     if envelope.job.workplace.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or Lightning would start CUDA, to save its random state
@@ -91,5 +92,6 @@ def failure_of(error: BaseException) -> jobs.Failed | jobs.BadInput:
 
 
 def _first_lines(error: BaseException) -> str:
-    lines = [line.strip() for line in str(error).strip().partition("\n\n")[0].splitlines()]
+    # Before it is cut, since the start of a secret is harder to find than the whole.
+    lines = [line.strip() for line in redact_message(str(error)).strip().partition("\n\n")[0].splitlines()]
     return f"{type(error).__name__}: {' '.join(line for line in lines[:4] if not line.startswith(_ADVICE))}"[:400]

@@ -29,6 +29,7 @@ from attnbench.config.schema import CellConfig, CompileSettings, TrainSettings
 from attnbench.loop import phases
 from attnbench.loop.precision import Precision
 from attnbench.loop.ranks import Ranks
+from attnbench.workloads import discreet_pickle
 from attnbench.workloads.base import AsIs, Term, Unswapped, Work, Workload
 
 _LIBRARIES = ("flash_attn", "xformers", "natten")
@@ -82,7 +83,7 @@ class Sample:
             source = vars(module).get("__file__") if isinstance(module, ModuleType) else None
             if source and not source.startswith(installed) and module.__name__ == name and not name.startswith(_OURS):
                 cloudpickle.register_pickle_by_value(module)
-        torch.save(self, file, pickle_module=cloudpickle)
+        torch.save(self, file, pickle_module=discreet_pickle)
 
     def through(self, router: Router) -> Tensor:
         with self._autocast():
