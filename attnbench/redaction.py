@@ -37,6 +37,7 @@ _MODELS_TOKEN = re.compile(
     r"placeholder|initializer|instance|modifier|prefix|suffix|prompt|next|first|last|per|max|min|num|n)_token$"
 )
 _LIKELY_NAME = re.compile(r"(?:^|_)(?:token|pass|pwd|pw|pat|auth|authorization|credentials?|cookie|api_keys)$|^key$")
+_SWITCHES = ("use_", "no_", "ask_")  # --use_auth_token may have no value, and be followed by an ordinary argument
 _HINTS = ("token", "key", "secret", "pass", "pw", "pat", "auth", "credential", "cookie", "sig")
 
 
@@ -47,8 +48,7 @@ def _kind_of(name: str) -> Literal["sure", "likely", "possible"] | None:
     if _MODELS_TOKEN.search(words):
         return None
     if _SURE_NAME.search(words):
-        # A switch such as --use_auth_token may have no value, and be followed by an ordinary argument.
-        return "likely" if words.startswith(("use_", "no_", "ask_")) else "sure"
+        return "likely" if words.startswith(_SWITCHES) else "sure"
     if _LIKELY_NAME.search(words) or name.endswith("_KEY"):
         return "likely"
     # A key is most often that of a dict, as in --text_key. WANDB_API_KEY_OLD has its telling words in the middle.
@@ -77,8 +77,8 @@ def is_secret(name: str, value: str) -> bool:
     if not kind or _NO_VALUE.fullmatch(value) or placeholders_in(value):
         return False
     if kind == "sure":
-        is_for_a_model = re.fullmatch(r"<.*>|\[.*\]", value) or (name.lstrip("-") == "token" and _is_figure(value))
-        return not (name.lower().endswith("token") and is_for_a_model)
+        is_a_count = name.lstrip("-") == "token" and _is_figure(value) and not re.fullmatch(r"\d{7,}", value)
+        return not is_a_count and not (name.lower().endswith("token") and re.fullmatch(r"<.*>|\[.*\]", value))
     if name in ("PWD", "OLDPWD") or re.search(r"[\s<(\[{]|://", value):
         return False
     is_slug = re.fullmatch(r"[a-z]+\d*(?:[-_./][a-z0-9]{1,12})+", value) and not name.endswith(("TOKEN", "PASS"))
@@ -86,7 +86,7 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def _is_figure(value: str) -> bool:
-    return bool(re.fullmatch(r"[\d.,e+-]{0,11}(?:[kKMGT%]i?B?|[mnuµ]?s)?", value))
+    return bool(re.fullmatch(r"(?:[\d.,e+-]{0,11}|\d+\.\d+(?:e[+-]\d+)?)(?:[kKMGT%]i?B?|[mnuµ]?s)?", value))
 
 
 def _is_distinctive(value: str) -> bool:
@@ -104,6 +104,7 @@ def _looks_random(value: str) -> bool:
 def placeholder(name: str) -> str:
     """Make what stands for a secret of this name. It is always one that `placeholders_in` tells from `<EOS_TOKEN>`."""
     words = _words_of(re.sub(r"^(?:(?:sweep|env|vars|model|data|args)\.)+", "", name))
+    words = re.sub(rf"^(?:{'|'.join(_SWITCHES)})+", "", words)
     if words == "token":
         words = "access_token"
     elif _kind_of(words) != "sure":
@@ -129,13 +130,14 @@ _VALUE = re.compile(
     | {_QUOTE}?(?P<bare>(?:\{{[\w.-]+\}}|[^\s"'`\\,;&|)\]}}\x1b])+)""",
     re.VERBOSE,
 )
+_LONG_VALUE = 128
 _CODE = re.compile(r"[a-z_][a-z_.]*[(\[](?:[a-z_.]*)|(?:[a-z_]+\.)*[a-z_]*(?:token|key|password|secret)")
 _IN_URL = r"[^\s\"'`\\&#<>,;|)\]\x1b]"
 # Each has the name for its placeholder, words of which the text must hold one, and the secret as its one group.
 _SHAPES = [
     (name, hints.split(), re.compile(pattern))
     for name, hints, pattern in (
-        ("password", "://", r"://[^\s/:@\"']*:(?!\d+[/,?])([^\s\"'<>@]+(?:@[^\s/\"'<>@,]+)*)@[\w\[{$]"),
+        ("password", "://", r"://[^\s/:@\"']*:(?!\d+[/,?])((?:(?!://)[^\s\"'<>@])+(?:@[^\s/\"'<>@,]+)*)@[\w\[{$]"),
         ("token", "://", r"://((?=[\w-]*[A-Za-z0-9]{20})(?=[\w-]*[\dA-Z])[\w-]+)(?::[\w-]*)?@"),
         ("signature", "sig", rf"(?i)[?&;](?:x-(?:amz|goog)-)?(?:sig|signature)=({_IN_URL}+)"),
         ("credential", "credential", rf"(?i)[?&;]x-(?:amz|goog)-credential=({_IN_URL}+)"),
@@ -168,10 +170,15 @@ def _recognised(text: str, names: Collection[str] = ()) -> Iterator[_Found]:
                     yield _Found(*shape.span(1), name)
     if not names and not any(hint in lower for hint in _HINTS):
         return
+    read = 0
     for given in _NAME.finditer(text):
         name = given["name"]
-        if not (name in names or _kind_of(name)) or not (match := _VALUE.match(text, given.end())):
+        if given.end() < read or not (name in names or _kind_of(name)):
             continue
+        if not (match := _VALUE.match(text, given.end())):
+            continue
+        if match["bare"] and len(match[0]) > _LONG_VALUE:
+            read = match.end()  # or each name inside it would have the rest read again
         group = "bare" if match["quoted"] is None else "quoted"
         value = match[group]
         if given["apart"] and (not name.startswith("-") or value.startswith(("-", ">", "<", "2>"))):

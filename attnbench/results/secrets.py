@@ -14,7 +14,12 @@ def without_secrets(results: Results) -> Results:
     whole = results.model_dump(mode="json")
     given = secrets_in_tree([whole["config"], whole["invocation"]])
     redacted = hidden(whole, (cell.config for cell in results.cells), given)
-    return results if redacted == whole else Results.model_validate(redacted)
+    if redacted == whole:
+        return results
+    copy = Results.model_validate(redacted)
+    if results.invocation and copy.invocation and results.command == results.invocation.command(copy.kind, copy.shard):
+        copy.command = copy.invocation.command(copy.kind, copy.shard)  # a shell needs the placeholders quoted
+    return copy
 
 
 def renew_ids(results: Results) -> None:
