@@ -81,6 +81,7 @@ def is_secret(name: str, value: str) -> bool:
         return not is_a_count and not (name.lower().endswith("token") and re.fullmatch(r"<.*>|\[.*\]", value))
     if name in ("PWD", "OLDPWD") or re.search(r"[\s<(\[{]|://", value):
         return False
+    value = value.rstrip(".:!?")  # in a sentence, as in "pass=forward: Use sdpa."
     is_slug = re.fullmatch(r"[a-z]+\d*(?:[-_./][a-z0-9]{1,12})+", value) and not name.endswith(("TOKEN", "PASS"))
     return _looks_random(value) or (kind == "likely" and _is_distinctive(value) and not is_slug)
 
@@ -192,7 +193,8 @@ def _recognised(text: str, names: Collection[str] = ()) -> Iterator[_Found]:
             yield _Found(*match.span(group), name)
 
 
-def _in_word(word: str, before: str, names: Collection[str]) -> list[_Found]:
+@lru_cache(maxsize=4096)  # the cells of a sweep repeat the same few words
+def _in_word(word: str, before: str, names: tuple[str, ...]) -> tuple[_Found, ...]:
     """Find the secrets in one word of a command, where a value reaches to the word's end whatever it holds."""
     found = list(_recognised(word, names))
     if re.fullmatch(r"--?[\w.-]+", before) and not word.startswith("-") and is_secret(before, word):
@@ -204,7 +206,7 @@ def _in_word(word: str, before: str, names: Collection[str]) -> list[_Found]:
         is_list = re.search(r"[,;&][\w.-]+=[^=]", match[2])
         if not is_command and not is_list and is_secret("secret" if match[1] in names else match[1], match[2]):
             found.append(_Found(*match.span(2), match[1]))
-    return found
+    return tuple(found)
 
 
 def secrets_in(words: Sequence[str], variables: Mapping[str, str]) -> list[str]:
@@ -235,8 +237,8 @@ def spellings(secrets: tuple[str, ...]) -> tuple[str, ...]:
 _ENOUGH = 16  # characters from a secret's start, by which it is known in a message that was cut short
 
 
-def _repeated(text: str, secrets: Iterable[str]) -> Iterator[_Found]:
-    for spelling in spellings(tuple(secrets)):
+def _repeated(text: str, known: Iterable[str]) -> Iterator[_Found]:
+    for spelling in known:
         start = text.find(spelling[:_ENOUGH])
         while start >= 0:
             pairs = zip(spelling, text[start : start + len(spelling)], strict=False)
@@ -267,22 +269,26 @@ def _telling(name: str) -> tuple[bool, int]:
 
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
     """Replace the secrets that can be recognised in the text, and these known ones, by placeholders."""
-    return _replaced(text, [*_recognised(text), *_repeated(text, secrets)])
+    return _replaced(text, [*_recognised(text), *_repeated(text, spellings(tuple(secrets)))])
 
 
 def secrets_in_tree(tree: Any, path: tuple[str, ...] = ()) -> list[str]:
     """List the secret values in what JSON can hold. A key names its value, and a list is read as a command's words."""
-    if isinstance(tree, Mapping):
+    if isinstance(tree, dict):
         return [secret for key, value in tree.items() for secret in secrets_in_tree(value, (*path, str(key)))]
     if isinstance(tree, list | tuple):
         words = [item if isinstance(item, str) else "" for item in tree]
         return [*secrets_in(words, {}), *(secret for item in tree for secret in secrets_in_tree(item, path))]
     if type(tree) not in (str, int):
         return []
-    return [str(tree)] if _secret_key(path, str(tree), ()) else secrets_in([str(tree)], {})
+    word = str(tree)
+    if _secret_key(path[-2:], word, ()):
+        return [word]
+    return [word[start:end] for start, end, _ in _in_word(word, "", ())]
 
 
-def _secret_key(path: tuple[str, ...], value: str, names: Collection[str]) -> str | None:
+@lru_cache(maxsize=4096)
+def _secret_key(path: tuple[str, ...], value: str, names: tuple[str, ...]) -> str | None:
     """Find the key that makes the value a secret. It can take two to tell, as in `wandb: {key: ...}`."""
     keys = (".".join(path[-1:]).removeprefix("vars."), ".".join(path[-2:]))
     if any(name in (path[-1], keys[1]) for name in names if path) and is_secret("secret", value):
@@ -292,20 +298,22 @@ def _secret_key(path: tuple[str, ...], value: str, names: Collection[str]) -> st
 
 def redact_tree(tree: Any, secrets: Iterable[str] = (), names: Collection[str] = ()) -> Any:
     """Copy what JSON can hold, with placeholders for its secrets. `names` are keys that hold one, such as `vars.x`."""
-    known = tuple(secrets)
+    known, keys = spellings(tuple(secrets)), tuple(names)
 
     @cache
     def redacted(word: str, before: str = "") -> str:
-        return _replaced(word, [*_in_word(word, before, names), *_repeated(word, known)])
+        return _replaced(word, [*_in_word(word, before, keys), *_repeated(word, known)])
 
     def copied(branch: Any, path: tuple[str, ...], before: str = "") -> Any:
-        if isinstance(branch, Mapping):
+        if branch is None or type(branch) in (float, bool):
+            return branch
+        if isinstance(branch, dict):
             return {redacted(str(key)): copied(value, (*path[-1:], str(key))) for key, value in branch.items()}
         if isinstance(branch, list | tuple):
             if all(type(item) is float for item in branch):  # most of a run's results
                 return list(branch)
             return [copied(item, path, previous) for item, previous in _with_previous(branch)]
-        if type(branch) in (str, int) and (key := _secret_key(path, str(branch), names)):
+        if type(branch) in (str, int) and (key := _secret_key(path, str(branch), keys)):
             return placeholder(key)
         return redacted(branch, before) if isinstance(branch, str) else branch
 

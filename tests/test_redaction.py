@@ -182,6 +182,7 @@ def test_the_secrets_of_an_environment():
         "step 1: test loss 0.0001, 1234 tokens, postgres",
         "time per token: 12.35ms, tokens/s: 123456.7, ms/token=0.52",
         "Invalid token: expected a string",
+        "pass=forward: Use sdpa, eager.",
         "key: torch.Size([1, 2]), key=torch.float32, key.dtype: c10::Half",
         "    model = load(name, token=args.token, password=getpass())",
         "Special tokens: {'eos_token': '</s>', 'unk_token': 'UNK2'}",

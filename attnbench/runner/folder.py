@@ -138,5 +138,6 @@ def invocation_of(experiment: Experiment) -> Invocation | None:
 
 
 def _call_of(experiment: Experiment) -> str:
-    arguments = hidden([experiment.source, *experiment.overrides], (cell.config for cell in experiment.early_cells))
+    source = dict(experiment.source) if isinstance(experiment.source, Mapping) else experiment.source
+    arguments = hidden([source, *experiment.overrides], (cell.config for cell in experiment.early_cells))
     return f"attnbench.run({', '.join(map(repr, arguments))})"
