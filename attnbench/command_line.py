@@ -10,6 +10,7 @@ from itertools import pairwise, takewhile
 from pathlib import Path
 
 from attnbench.errors import InputError
+from attnbench.redaction import ambient_secrets, placeholders_in, redact_tree, secrets_in
 
 _WITHOUT_SITE = re.compile(r"-[bBdEiIOPqsuv]*S[A-Za-z]*")
 # A daemon or another machine runs what these are given, so neither our variables nor the protection reach it.
@@ -26,6 +27,9 @@ def python_calling(function: Callable[..., object], *arguments: int) -> list[str
 
 def script_name(command: Sequence[str]) -> str:
     """A name for the run's folder: that of the script's file or module."""
+    # One word can be a shell's whole line, such as "HF_TOKEN=... python train.py".
+    redacted: list[str] = redact_tree(command, [*secrets_in(command, {}), *ambient_secrets()])
+    command = [word.rpartition(" ")[2] if placeholders_in(word) else word for word in redacted]
     files = [Path(word).stem for word in command if word.endswith((".py", ".sh"))]
     modules = [word.rpartition(".")[2] for flag, word in pairwise(command) if flag == "-m"]
     return re.sub(r"[^\w-]", "", [*files, *reversed(modules), Path(command[0]).name][0]) or "script"

@@ -1,6 +1,6 @@
 """Finds tokens, keys and passwords, and puts a placeholder in their place.
 
-    redact("python train.py --hf_token=abc --tokenizer gpt2")  # "python train.py --hf_token=<HF_TOKEN> --tokenizer gpt2"
+    redact("train.py --hf_token=abc --tokenizer gpt2")  # "train.py --hf_token=<HF_TOKEN> --tokenizer gpt2"
 
 A secret is known by the name that it is given under, by its shape, or by its place in a URL or a header. Its value is
 then also hidden wherever else it turns up, unless it is so plain that it could be an ordinary word or number.
@@ -10,7 +10,8 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
+from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 from urllib.parse import quote, quote_plus, unquote
 
@@ -28,13 +29,15 @@ _SERVICES = (
     "github|gh|gitlab|kaggle|slack|aws|s3|azure|databricks|modelscope"
 )
 _SURE_NAME = re.compile(
-    rf"(?:^|_)(?:{_SERVICES})_?(?:token|key)(?:_id)?$|(?:password|passwd|passphrase|secret)$|^token$|_pwd$"
+    rf"(?:^|_)(?:{_SERVICES})_?(?:token|key)$|access_key_id$|^token$"
+    r"|(?:password|passwd|passphrase|secret)$|(?:^|_)(?:db|user|smtp|ftp|mysql|redis|proxy)_(?:pass|pwd|pw)$"
 )
 _MODELS_TOKEN = re.compile(
     r"(?:^|_)(?:pad|padding|eos|bos|eot|eod|unk|sep|cls|mask|special|start|end|stop|image|video|audio|class|"
     r"placeholder|initializer|instance|modifier|prefix|suffix|prompt|next|first|last|per|max|min|num|n)_token$"
 )
-_LIKELY_NAME = re.compile(r"(?:^|_)(?:token|pass|pwd|pw|pat|auth|authorization|credentials?|cookie|api_keys)$")
+_LIKELY_NAME = re.compile(r"(?:^|_)(?:token|pass|pwd|pw|pat|auth|authorization|credentials?|cookie|api_keys)$|^key$")
+_SWITCHES = ("use_", "no_", "ask_")  # --use_auth_token may have no value, and be followed by an ordinary argument
 _HINTS = ("token", "key", "secret", "pass", "pw", "pat", "auth", "credential", "cookie", "sig")
 
 
@@ -45,7 +48,7 @@ def _kind_of(name: str) -> Literal["sure", "likely", "possible"] | None:
     if _MODELS_TOKEN.search(words):
         return None
     if _SURE_NAME.search(words):
-        return "sure"
+        return "likely" if words.startswith(_SWITCHES) else "sure"
     if _LIKELY_NAME.search(words) or name.endswith("_KEY"):
         return "likely"
     # A key is most often that of a dict, as in --text_key. WANDB_API_KEY_OLD has its telling words in the middle.
@@ -54,14 +57,16 @@ def _kind_of(name: str) -> Literal["sure", "likely", "possible"] | None:
 
 
 def _words_of(name: str) -> str:
-    return "_".join(re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()))
+    words = re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+    return "_".join(words).rstrip("0123456789_")  # HF_TOKEN_2 is a token too
 
 
 _NO_VALUE = re.compile(
     r"(?i:true|false|none|null|yes|no|on|off|auto|empty|\*+|)"
     r"|\$[A-Z_][A-Z0-9_]*|\$[a-z_]+|\$[({].*|`.*"  # a shell or Hydra fills these in
     r"|.*\{[\w.-]+\}.*"  # and `vars` these
-    r"|(?:~|\.\.?)/.*|/[a-z0-9_.-]+/.*|[\w./-]+\.(?:json|txt|pem|ya?ml|env)",  # the file that holds the secret
+    r"|(?:~|\.\.?)/.*|[\w./-]+\.(?:json|txt|pem|ya?ml|env)"  # the file that holds the secret
+    r"|/(?!(?=[^/]*[A-Z+][^/]*[A-Z+])[A-Za-z0-9+/]{39,}=*$).*",  # but a key in Base64 can begin with a slash too
     re.DOTALL,
 )
 
@@ -72,17 +77,22 @@ def is_secret(name: str, value: str) -> bool:
     if not kind or _NO_VALUE.fullmatch(value) or placeholders_in(value):
         return False
     if kind == "sure":
-        return True
-    if re.search(r"\s|^[<\[{]|://", value):
+        is_a_count = name.lstrip("-") == "token" and _is_figure(value) and not re.fullmatch(r"\d{7,}", value)
+        return not is_a_count and not (name.lower().endswith("token") and re.fullmatch(r"<.*>|\[.*\]", value))
+    if name in ("PWD", "OLDPWD") or re.search(r"[\s<(\[{]|://", value):
         return False
-    return _is_distinctive(value) if kind == "likely" else _looks_random(value)
+    value = value.rstrip(".:!?")  # in a sentence, as in "pass=forward: Use sdpa."
+    is_slug = re.fullmatch(r"[a-z]+\d*(?:[-_./][a-z0-9]{1,12})+", value) and not name.endswith(("TOKEN", "PASS"))
+    return _looks_random(value) or (kind == "likely" and _is_distinctive(value) and not is_slug)
+
+
+def _is_figure(value: str) -> bool:
+    return bool(re.fullmatch(r"(?:[\d.,e+-]{0,11}|\d+\.\d+(?:e[+-]\d+)?)(?:[kKMGT%]i?B?|[mnuµ]?s)?", value))
 
 
 def _is_distinctive(value: str) -> bool:
     """Say whether the value is unlikely to turn up by chance, as `1`, `0.0001` and `test` would."""
-    if re.fullmatch(r"[\d.,e+-]{0,11}|[A-Z]?[a-z]{0,15}|[A-Z]{0,15}", value):
-        return False
-    return len(value) >= 6
+    return len(value) >= 6 and not _is_figure(value) and not re.fullmatch(r"[A-Za-z][a-z]{,11}|[A-Z]{,12}", value)
 
 
 def _looks_random(value: str) -> bool:
@@ -94,7 +104,8 @@ def _looks_random(value: str) -> bool:
 
 def placeholder(name: str) -> str:
     """Make what stands for a secret of this name. It is always one that `placeholders_in` tells from `<EOS_TOKEN>`."""
-    words = _words_of(re.sub(r"^(?:env|vars|(?:model|data)\.args)\.", "", name))
+    words = _words_of(re.sub(r"^(?:(?:sweep|env|vars|model|data|args)\.)+", "", name))
+    words = re.sub(rf"^(?:{'|'.join(_SWITCHES)})+", "", words)
     if words == "token":
         words = "access_token"
     elif _kind_of(words) != "sure":
@@ -120,13 +131,14 @@ _VALUE = re.compile(
     | {_QUOTE}?(?P<bare>(?:\{{[\w.-]+\}}|[^\s"'`\\,;&|)\]}}\x1b])+)""",
     re.VERBOSE,
 )
-_CODE = re.compile(r"[a-z_][a-z_.]*[(\[].*|(?:[a-z_]+\.)*[a-z_]*(?:token|key|password|secret)")
+_LONG_VALUE = 128
+_CODE = re.compile(r"[a-z_][a-z_.]*[(\[](?:[a-z_.]*)|(?:[a-z_]+\.)*[a-z_]*(?:token|key|password|secret)")
 _IN_URL = r"[^\s\"'`\\&#<>,;|)\]\x1b]"
-# Each has the name for its placeholder, words of which the text must hold one, and the secret as its last group.
+# Each has the name for its placeholder, words of which the text must hold one, and the secret as its one group.
 _SHAPES = [
     (name, hints.split(), re.compile(pattern))
     for name, hints, pattern in (
-        ("password", "://", r"://[^\s/:@\"']*:(?!\d+[/,?])([^\s\"'<>@]+(?:@[^\s/\"'<>@,]+)*)@[\w\[{$]"),
+        ("password", "://", r"://[^\s/:@\"']*:(?!\d+[/,?])((?:(?!://)[^\s\"'<>@])+(?:@[^\s/\"'<>@,]+)*)@[\w\[{$]"),
         ("token", "://", r"://((?=[\w-]*[A-Za-z0-9]{20})(?=[\w-]*[\dA-Z])[\w-]+)(?::[\w-]*)?@"),
         ("signature", "sig", rf"(?i)[?&;](?:x-(?:amz|goog)-)?(?:sig|signature)=({_IN_URL}+)"),
         ("credential", "credential", rf"(?i)[?&;]x-(?:amz|goog)-credential=({_IN_URL}+)"),
@@ -154,15 +166,20 @@ def _recognised(text: str, names: Collection[str] = ()) -> Iterator[_Found]:
     lower = text.lower()
     for name, hints, pattern in _SHAPES:
         if any(hint in lower for hint in hints):
-            for match in pattern.finditer(text):
-                if not _NO_VALUE.fullmatch(match[1]) and not placeholders_in(match[1]):
-                    yield _Found(*match.span(1), name)
+            for shape in pattern.finditer(text):
+                if not _NO_VALUE.fullmatch(shape[1]) and not placeholders_in(shape[1]):
+                    yield _Found(*shape.span(1), name)
     if not names and not any(hint in lower for hint in _HINTS):
         return
+    read = 0
     for given in _NAME.finditer(text):
         name = given["name"]
-        if not (name in names or _kind_of(name)) or not (match := _VALUE.match(text, given.end())):
+        if given.end() < read or not (name in names or _kind_of(name)):
             continue
+        if not (match := _VALUE.match(text, given.end())):
+            continue
+        if match["bare"] and len(match[0]) > _LONG_VALUE:
+            read = match.end()  # or each name inside it would have the rest read again
         group = "bare" if match["quoted"] is None else "quoted"
         value = match[group]
         if given["apart"] and (not name.startswith("-") or value.startswith(("-", ">", "<", "2>"))):
@@ -176,7 +193,8 @@ def _recognised(text: str, names: Collection[str] = ()) -> Iterator[_Found]:
             yield _Found(*match.span(group), name)
 
 
-def _in_word(word: str, before: str, names: Collection[str]) -> list[_Found]:
+@lru_cache(maxsize=4096)  # the cells of a sweep repeat the same few words
+def _in_word(word: str, before: str, names: tuple[str, ...]) -> tuple[_Found, ...]:
     """Find the secrets in one word of a command, where a value reaches to the word's end whatever it holds."""
     found = list(_recognised(word, names))
     if re.fullmatch(r"--?[\w.-]+", before) and not word.startswith("-") and is_secret(before, word):
@@ -188,7 +206,7 @@ def _in_word(word: str, before: str, names: Collection[str]) -> list[_Found]:
         is_list = re.search(r"[,;&][\w.-]+=[^=]", match[2])
         if not is_command and not is_list and is_secret("secret" if match[1] in names else match[1], match[2]):
             found.append(_Found(*match.span(2), match[1]))
-    return found
+    return tuple(found)
 
 
 def secrets_in(words: Sequence[str], variables: Mapping[str, str]) -> list[str]:
@@ -213,17 +231,18 @@ def spellings(secrets: tuple[str, ...]) -> tuple[str, ...]:
             raw = line.encode(errors="replace")
             found |= {line, unquote(line), quote(raw), quote(raw, safe=""), quote_plus(raw)}
             found |= {json.dumps(line)[1:-1], repr(line)[1:-1], line.replace("'", "'\"'\"'")}
-    return tuple(sorted(found))
+    return tuple(sorted(filter(_is_distinctive, found)))
 
 
 _ENOUGH = 16  # characters from a secret's start, by which it is known in a message that was cut short
 
 
-def _repeated(text: str, secrets: Iterable[str]) -> Iterator[_Found]:
-    for spelling in spellings(tuple(secrets)):
+def _repeated(text: str, known: Iterable[str]) -> Iterator[_Found]:
+    for spelling in known:
         start = text.find(spelling[:_ENOUGH])
         while start >= 0:
-            end = start + len(os.path.commonprefix([spelling, text[start : start + len(spelling)]]))
+            pairs = zip(spelling, text[start : start + len(spelling)], strict=False)
+            end = start + sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
             yield _Found(start, end, "")
             start = text.find(spelling[:_ENOUGH], end)
 
@@ -250,15 +269,98 @@ def _telling(name: str) -> tuple[bool, int]:
 
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
     """Replace the secrets that can be recognised in the text, and these known ones, by placeholders."""
-    return _replaced(text, [*_recognised(text), *_repeated(text, secrets)])
+    return _replaced(text, [*_recognised(text), *_repeated(text, spellings(tuple(secrets)))])
 
 
-def secrets_in_tree(tree: Any, name: str = "") -> list[str]:
+def secrets_in_tree(tree: Any, path: tuple[str, ...] = ()) -> list[str]:
     """List the secret values in what JSON can hold. A key names its value, and a list is read as a command's words."""
-    if isinstance(tree, Mapping):
-        return [secret for key, value in tree.items() for secret in secrets_in_tree(value, str(key))]
+    if isinstance(tree, dict):
+        return [secret for key, value in tree.items() for secret in secrets_in_tree(value, (*path, str(key)))]
     if isinstance(tree, list | tuple):
         words = [item if isinstance(item, str) else "" for item in tree]
-        named = [item for item in tree if not isinstance(item, str) or is_secret(name, item)]
-        return [*secrets_in(words, {}), *(secret for item in named for secret in secrets_in_tree(item, name))]
-    return secrets_in((), {name: str(tree)}) if type(tree) in (str, int) else []
+        return [*secrets_in(words, {}), *(secret for item in tree for secret in secrets_in_tree(item, path))]
+    if type(tree) not in (str, int):
+        return []
+    word = str(tree)
+    if _secret_key(path[-2:], word, ()):
+        return [word]
+    return [word[start:end] for start, end, _ in _in_word(word, "", ())]
+
+
+@lru_cache(maxsize=4096)
+def _secret_key(path: tuple[str, ...], value: str, names: tuple[str, ...]) -> str | None:
+    """Find the key that makes the value a secret. It can take two to tell, as in `wandb: {key: ...}`."""
+    keys = (".".join(path[-1:]).removeprefix("vars."), ".".join(path[-2:]))
+    if any(name in (path[-1], keys[1]) for name in names if path) and is_secret("secret", value):
+        return keys[0]
+    return next((key for key in keys[: 1 + (keys[0] == "key")] if is_secret(key, value)), None)
+
+
+def redact_tree(tree: Any, secrets: Iterable[str] = (), names: Collection[str] = ()) -> Any:
+    """Copy what JSON can hold, with placeholders for its secrets. `names` are keys that hold one, such as `vars.x`."""
+    known, keys = spellings(tuple(secrets)), tuple(names)
+
+    @cache
+    def redacted(word: str, before: str = "") -> str:
+        return _replaced(word, [*_in_word(word, before, keys), *_repeated(word, known)])
+
+    def copied(branch: Any, path: tuple[str, ...], before: str = "") -> Any:
+        if branch is None or type(branch) in (float, bool):
+            return branch
+        if isinstance(branch, dict):
+            return {redacted(str(key)): copied(value, (*path[-1:], str(key))) for key, value in branch.items()}
+        if isinstance(branch, list | tuple):
+            if all(type(item) is float for item in branch):  # most of a run's results
+                return list(branch)
+            return [copied(item, path, previous) for item, previous in _with_previous(branch)]
+        if type(branch) in (str, int) and (key := _secret_key(path, str(branch), keys)):
+            return placeholder(key)
+        return redacted(branch, before) if isinstance(branch, str) else branch
+
+    return copied(tree, ())
+
+
+# A URL that is signed anew gets other values for these too.
+_OF_A_SIGNATURE = re.compile(
+    r"(?i)(?<=[?&])((?:x-(?:amz|goog)-[\w-]+|expires|policy|key-pair-id|awsaccesskeyid|s[etv]|sk[a-z]+)=)[^&\s\"']*"
+)
+
+
+def _with_gaps(text: str, gap: str) -> str:
+    """Put `gap` for all in a redacted text that changes when its secrets are renewed."""
+    if not (found := placeholders_in(text)):
+        return text
+    return re.sub("|".join(found), gap, _OF_A_SIGNATURE.sub(rf"\1{gap}", text))
+
+
+def unnamed(text: str) -> str:
+    """Make a redacted text the same whichever secrets it had, and however they were recognised."""
+    return _with_gaps(text, placeholder(""))
+
+
+def stands_for(redacted: str, text: str) -> bool:
+    """Say whether filling in the placeholders can give this text."""
+    return bool(re.fullmatch(".+".join(map(re.escape, _with_gaps(redacted, "\0").split("\0"))), text, re.DOTALL))
+
+
+def ambient_secrets() -> tuple[str, ...]:
+    """List the secrets in this process's environment."""
+    return _in_environment(tuple(os.environ.items()))
+
+
+@lru_cache(maxsize=1)
+def _in_environment(variables: tuple[tuple[str, str], ...]) -> tuple[str, ...]:
+    return tuple(secrets_in((), dict(variables)))
+
+
+_remembered: dict[str, None] = {}
+
+
+def remember(secrets: Iterable[str]) -> None:
+    """Note secrets that this process was given, for `redact_message`. Any message may come to quote one."""
+    _remembered.update(dict.fromkeys(secrets))
+
+
+def redact_message(text: str) -> str:
+    """Redact a text that is about to be shown, with all the secrets that this process knows."""
+    return redact(text, (*_remembered, *ambient_secrets()))

@@ -3,7 +3,7 @@
 import math
 import re
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -183,5 +183,9 @@ class ScriptSettings(WorkloadSettings):
         return shlex.join(self.command)
 
     def filled(self, variables: Mapping[str, int | str]) -> list[str]:
-        """The command's words with these values. Other braces, as in a JSON argument, stay."""
-        return [re.sub(r"\{([^{}]+)\}", lambda m: str(variables.get(m[1], m[0])), word) for word in self.command]
+        return filled(self.command, variables)
+
+
+def filled(command: Sequence[str], variables: Mapping[str, int | str]) -> list[str]:
+    """The command's words with these values. Other braces, as in a JSON argument, stay."""
+    return [re.sub(r"\{([^{}]+)\}", lambda m: str(variables.get(m[1], m[0])), word) for word in command]

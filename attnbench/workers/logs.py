@@ -71,15 +71,3 @@ class LogWriter:
                 self._stream.write(b"\n[attnbench has cut the middle out of this log]\n" + end)
         finally:
             fcntl.flock(self._stream, fcntl.LOCK_UN)
-
-
-def trim(log: Path) -> None:
-    """Cut out its middle. Its writers only append, so they go on at the new end."""
-    with suppress(FileNotFoundError):
-        if log.stat().st_size > MAX_BYTES:
-            with log.open("r+b") as stream:
-                stream.seek(-_KEPT, 2)
-                end = stream.read(_KEPT)
-                stream.seek(_KEPT)
-                stream.write(b"\n[attnbench has cut the middle out of this log]\n" + end)
-                stream.truncate()
