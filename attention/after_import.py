@@ -4,14 +4,15 @@ from __future__ import annotations  # a script's Python loads this file by its p
 
 import sys
 from collections.abc import Callable, Sequence
-from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
 
-class _Once(MetaPathFinder):
+class _Once:
+    """A finder of `sys.meta_path`. It has no base class, since importing `importlib.abc` would slow every start."""
+
     def __init__(self, name: str, change: Callable[[Any], None]) -> None:
         self.name, self.change, self.searching = name, change, False
 
@@ -43,3 +44,17 @@ def after_import(name: str, change: Callable[[Any], None]) -> None:
         change(sys.modules[name])
     else:
         sys.meta_path.insert(0, _Once(name, change))
+
+
+def _stay_ahead_of_comet(patching: Any) -> None:
+    """Comet puts a finder first that loads torch and other libraries without asking the finders behind it."""
+    start = patching.CometModuleFinder.start
+
+    def start_behind_ours(finder: Any) -> None:
+        start(finder)
+        sys.meta_path.sort(key=lambda other: not isinstance(other, _Once))
+
+    patching.CometModuleFinder.start = start_behind_ours
+
+
+after_import("comet_ml.monkey_patching", _stay_ahead_of_comet)
