@@ -9,17 +9,19 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
 import attnbench
 from attnbench.cli import main
+from attnbench.command_line import script_name
 from attnbench.config.expand import as_is_rows
 from attnbench.config.experiment import Experiment
 from attnbench.config.secrets import secrets_of
-from attnbench.config.workloads import script_name
 from attnbench.errors import InputError
 from attnbench.redaction import placeholders_in, redact, redact_tree, secrets_in
 from attnbench.report.markdown import markdown
@@ -489,3 +491,26 @@ def test_a_killed_fit_leaves_no_secret_and_goes_on_with_a_renewed_one(monkeypatc
     assert "FAKE" not in said
     assert "the steps up to" not in said
     assert files_with("FAKE", "fit") == []
+
+
+@pytest.mark.slow
+def test_a_killed_ranking_of_a_script_leaves_no_secret_and_goes_on_with_a_renewed_one(monkeypatch):
+    monkeypatch.setenv("AMBIENT_TOKEN", "FAKE0ambient")
+    echo = 'echo "$1 $AMBIENT_TOKEN $WANDB_API_KEY" | tee settings.txt; exec "$0" "$2"'
+    script = str(Path(__file__).parent / "script/scripts/plain.py")
+
+    def ranking(token):
+        keys = ["device=cpu", "attention=as_is", f"env.WANDB_API_KEY={token}env", f"measure={json.dumps(QUICK)}"]
+        words = ["sh", "-c", echo, sys.executable, f"--hf_token={token}", script]
+        return [sys.executable, "-m", "attnbench", "run", *keys, "--out", "run", "--", *words]
+
+    with subprocess.Popen(ranking("FAKE0first"), stderr=subprocess.PIPE, text=True) as killed:
+        assert any("Timing" in line for line in killed.stderr)
+        time.sleep(1)
+        for process in (*psutil.Process(killed.pid).children(recursive=True), killed):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+    assert files_with("FAKE", ".") == []
+    done = subprocess.run(ranking("FAKE0renewed"), capture_output=True, text=True)
+    assert (done.returncode, "FAKE" in done.stdout + done.stderr, files_with("FAKE", ".")) == (0, False, [])
+    assert "--hf_token=<HF_TOKEN> <SECRET> <SECRET>" in Path("run/logs/script-1.log").read_text()

@@ -224,9 +224,7 @@ def _script_notes(results: Results) -> list[str]:
     if results.switched_off:
         notes.append(f"Switched off while the script was ranked: {', '.join(results.switched_off)}.")
     if results.protection == "none":
-        notes.append(
-            "With script.protect=false, the script's files stay, from a training that was cut short."
-        )
+        notes.append("With script.protect=false, the script's files stay, from a training that was cut short.")
     trials = [trial for cell in results.cells if cell.config.script for trial in cell.trials]
     if any(trial.tokens for trial in trials):
         notes.append("A script's tokens are the queries of the first trained attention call, once a backward pass.")

@@ -7,6 +7,7 @@ would not do for that: torchrun gives each worker a session of its own.
 
 import os
 import select
+import shutil
 import signal
 import sys
 import traceback
@@ -40,6 +41,7 @@ class Launch:
     log: Path
     secrets: list[str]
     rules: Rules | None
+    scratch: Path  # a folder that goes when the command has ended
     is_timed: bool  # the keeper then does no more than it must
 
 
@@ -165,6 +167,7 @@ class _Keeper:
                 repeated = self.protection.repeated_work(self.end.training_began) if self.end.training_began else []
             finally:
                 self.protection.clean_up()
+        shutil.rmtree(self.launch.scratch, ignore_errors=True)
         self._tell(Gone(self.status, repeated))
 
     def _tell_of_a_file(self) -> None:

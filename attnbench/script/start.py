@@ -55,7 +55,7 @@ class Start:
         name = f"round-{orders.turns[0].round}" if orders else "recording"
         self.folder, seen = cache / name, rules.ours_as_seen if rules else cache
         shutil.rmtree(self.folder, ignore_errors=True)
-        (self.folder / "scratch").mkdir(parents=True)
+        (scratch := self.folder / "scratch").mkdir(parents=True)
         self._door, self._inside = _door(), list[Connection]()
         task = {
             "task": "round" if orders else "record",
@@ -63,7 +63,7 @@ class Start:
             "scratch": str(seen / name / "scratch"),
             "address": os.fsdecode(self._door.getsockname()),
         }
-        switches = offline.environment(self.folder / "scratch", os.environ | config.env)
+        switches = offline.environment(scratch, os.environ | config.env)
         environment = config.env | {key: value.replace(str(cache), str(seen)) for key, value in switches.items()}
         environment |= {
             "PYTHONUNBUFFERED": "1",
@@ -81,7 +81,9 @@ class Start:
                 start_new_session=True,  # so that Ctrl-C reaches only us, and the script saves nothing on its way out
             )
         command, directory = script.filled(config.vars), Path(script.directory)
-        self._keeper.send(Launch(command, directory, environment, log, secrets_of(config), rules, bool(orders)))
+        self._keeper.send(
+            Launch(command, directory, environment, log, secrets_of(config), rules, scratch, bool(orders))
+        )
 
     def __enter__(self) -> Self:
         return self

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from attnbench.results import store
 from attnbench.script import offline
 from attnbench.script.offline.programs import harmless_part
 from tests.script.services import DATA, REAL_RUN, Services
@@ -51,6 +52,13 @@ class Runs:
             finally:
                 process.kill()
         return set(self.told.read_text().splitlines())
+
+    def rank(self, command):
+        """Return what the run says that it switched off."""
+        keys = ["device=cpu", "attention=as_is", "measure={trials: 1, seconds: 0.02, min_steps: 2}", "--out", "run"]
+        with self.start([sys.executable, "-m", "attnbench", "run", *keys, "--", *command], self.environment) as ranking:
+            assert ranking.wait() == 0, self.output.read_text()
+        return store.load("run").switched_off
 
     def control(self, command, write, reads_too=False):
         """Run the command as it is, until the server gets a write that matches the pattern."""
@@ -97,26 +105,39 @@ def needs(library):
 
 
 @pytest.mark.slow
-def test_trainer_trains_on_and_pushes_nothing(runs):
-    command = [sys.executable, SCRIPTS / "pushes_to_hub.py", "--steps=6", "--save_steps=2"]
-    printed = runs.check(command, HUB, "POST /api/models/me/tiny-llama/(commit|preupload)/main")
-    assert f"trained 6 steps: {runs.services.url}/me/tiny-llama-final/commit/" in printed
+def test_trainer_is_ranked_and_pushes_nothing(runs):
+    command = [sys.executable, SCRIPTS / "pushes_to_hub.py", "--save_steps=2"]
+    assert (runs.rank(command), runs.services.writes) == ([HUB], [])
+    runs.control(command, "POST /api/models/me/tiny-llama/(commit|preupload)/main")
 
 
 @pytest.mark.slow
-def test_lightning_logs_nothing_to_mlflow(runs):
-    command = [sys.executable, SCRIPTS / "logs_to_mlflow.py", runs.services.url, "--steps=6"]
-    assert runs.switched_off(command) == {"MLflow"}
-    assert "trained 6 steps" in runs.output.read_text()
-    assert runs.services.requests == []
-    assert list(runs.scratch.rglob("*.ckpt"))
+def test_lightning_is_ranked_and_logs_nothing_to_mlflow(runs):
+    command = [sys.executable, SCRIPTS / "logs_to_mlflow.py", runs.services.url]
+    assert (runs.rank(command), runs.services.requests) == (["MLflow"], [])
     runs.control(command, "runs/log-batch")
 
 
 @pytest.mark.slow
-def test_a_loop_logs_nothing_to_comet(runs):
-    command = [sys.executable, SCRIPTS / "logs_to_comet.py", "--steps=6"]
-    assert "trained 6 steps" in runs.check(command, "Comet", "clientlib/logger/add/run")
+def test_a_loop_is_ranked_and_logs_nothing_to_comet(runs):
+    command = [sys.executable, SCRIPTS / "logs_to_comet.py"]
+    assert (runs.rank(command), runs.services.writes) == (["Comet"], [])
+    runs.control(command, "clientlib/logger/add/run")
+
+
+@pytest.mark.extended
+def test_trainer_goes_on_as_if_it_had_pushed(runs):
+    assert runs.switched_off([sys.executable, SCRIPTS / "pushes_to_hub.py", "--steps=6", "--save_steps=2"]) == {HUB}
+    assert f"trained 6 steps: {runs.services.url}/me/tiny-llama-final/commit/" in runs.output.read_text()
+
+
+def test_git_pushes_nothing(runs):
+    line = f"git init -q repo && cd repo && git commit -q --allow-empty -m weights; git push {runs.services.url}/x HEAD"
+    names = dict.fromkeys(["GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL", "GIT_COMMITTER_NAME", "GIT_COMMITTER_EMAIL"], "me")
+    runs.environment |= names
+    runs.switched_off(["sh", "-c", f"{line}; true"])
+    assert runs.services.requests == []
+    runs.control(["sh", "-c", line], "git-receive-pack", reads_too=True)
 
 
 @pytest.mark.slow

@@ -69,7 +69,18 @@ def environment(scratch: Path, inherited: Mapping[str, str]) -> dict[str, str]:
     path = inherited.get("PATH", os.environ.get("PATH", os.defpath))
     folder = scratch.absolute() / "programs"
     found = write_stand_ins(folder, path, f"from {__name__} import stand_in; stand_in()")
-    return _switches(scratch) | ({"PATH": f"{folder}{os.pathsep}{path}"} if found else {})
+    return _switches(scratch) | _no_git_push(inherited) | ({"PATH": f"{folder}{os.pathsep}{path}"} if found else {})
+
+
+def _no_git_push(inherited: Mapping[str, str]) -> dict[str, str]:
+    """A repository on the hub is one of git's. A push fails for want of this protocol, and a fetch still works."""
+    first = int(inherited.get("GIT_CONFIG_COUNT") or 0)
+    starts = dict(enumerate(("https://", "http://", "ssh://", "git@"), first))
+    return (
+        {"GIT_CONFIG_COUNT": str(first + len(starts))}
+        | {f"GIT_CONFIG_KEY_{n}": "url.no-push-in-a-ranking://.pushInsteadOf" for n in starts}
+        | {f"GIT_CONFIG_VALUE_{n}": start for n, start in starts.items()}
+    )
 
 
 def stand_in() -> None:
