@@ -137,7 +137,7 @@ def test_git_pushes_nothing(runs):
     runs.environment |= names
     runs.switched_off(["sh", "-c", f"{line}; true"])
     assert runs.services.requests == []
-    runs.control(["sh", "-c", line], "git-receive-pack", reads_too=True)
+    runs.control(["sh", "-c", line], "x/info/refs", reads_too=True)
 
 
 @pytest.mark.slow
