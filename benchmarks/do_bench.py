@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from attnbench.results.store import load
-from attnbench.workloads.build import make_workload
+from attnbench.workloads.set_up import make_workload
 
 
 def main(folder: str) -> None:

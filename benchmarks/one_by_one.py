@@ -22,7 +22,7 @@ def time_cell(folder: str, number: str, scratch: str) -> None:
     from attnbench.loop.feed import Feed
     from attnbench.loop.trainer import TrainingLoop
     from attnbench.timing.timer import Clock
-    from attnbench.workloads.build import make_workload
+    from attnbench.workloads.set_up import make_workload
 
     results = load(folder)
     cell, device = results.cells[int(number)], torch.device(results.environment.device.type, 0)

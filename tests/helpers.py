@@ -14,7 +14,7 @@ from attnbench.fit.run import fit_experiment
 from attnbench.report.progress import Progress
 from attnbench.runner.folder import RunFolder
 from attnbench.runner.run import run_experiment
-from attnbench.workloads.build import make_workload
+from attnbench.workloads.set_up import make_workload
 
 ROOT = Path(__file__).parent.parent
 FAULTS = str(Path(__file__).with_name("faults.py"))

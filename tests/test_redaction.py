@@ -23,13 +23,13 @@ from attnbench.config.expand import as_is_rows
 from attnbench.config.experiment import Experiment
 from attnbench.config.secrets import secrets_of
 from attnbench.errors import InputError
+from attnbench.processes.logs import MAX_BYTES, LogWriter
 from attnbench.redaction import placeholders_in, redact, redact_tree, secrets_in
 from attnbench.report.markdown import markdown
 from attnbench.results import store
 from attnbench.results.record import Cell
 from attnbench.results.summary import summarise
 from attnbench.runner.folder import RunFolder
-from attnbench.workers.logs import MAX_BYTES, LogWriter
 from attnbench.workloads import discreet_pickle
 from tests.helpers import QUICK, cells_of
 from tests.results.made_up import add_trial, planned, timed

@@ -22,6 +22,7 @@ from attnbench.config.secrets import hidden
 from attnbench.errors import InputError
 from attnbench.fit.roll_call import RollCall, is_told_to_train
 from attnbench.fit.run import fit_experiment, follow, require_fit
+from attnbench.processes.launchers import launched_rank
 from attnbench.report.changes import change_grid, context_lines
 from attnbench.report.commands import what_to_fill_in
 from attnbench.report.flat import as_csv
@@ -39,7 +40,6 @@ from attnbench.runner.folder import RunFolder, invocation_of
 from attnbench.runner.machine import backend_reports, refusals, survey
 from attnbench.runner.run import run_experiment
 from attnbench.runner.state import source_of
-from attnbench.workers.launchers import launched_rank
 
 _INTERRUPTED = 130
 

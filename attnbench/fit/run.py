@@ -7,6 +7,9 @@ from pathlib import Path
 from attnbench.attention.catalog import BEST
 from attnbench.config.experiment import Experiment
 from attnbench.errors import InputError
+from attnbench.processes.child import Child, answers
+from attnbench.processes.launchers import Rank
+from attnbench.processes.messages import CellJob, Failed, FitJob, Fitted, Task
 from attnbench.report.progress import Progress
 from attnbench.results import store
 from attnbench.results.ranking import partition
@@ -17,9 +20,6 @@ from attnbench.runner.machine import survey
 from attnbench.runner.preparation import keep_compiled_code, prepare_cells
 from attnbench.runner.run import find_peaks, opened_run
 from attnbench.runner.state import RunState
-from attnbench.workers.child import Child, answers
-from attnbench.workers.launchers import Rank
-from attnbench.workers.messages import CellJob, Failed, FitJob, Fitted, Task
 
 
 def fit_experiment(

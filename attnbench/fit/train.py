@@ -21,13 +21,13 @@ from attnbench.fit import checkpoint, weights
 from attnbench.fit.logs import History, Logs, Recorder
 from attnbench.loop.feed import Feed
 from attnbench.loop.trainer import Arguments, TrainingLoop
+from attnbench.processes.messages import FitJob, Fitted
 from attnbench.results.record import Fit
 from attnbench.timing.timer import Clock, Window
 from attnbench.timing.window import trial_of
 from attnbench.verify.calls import CheckAfterWindow
-from attnbench.workers.messages import FitJob, Fitted
-from attnbench.workloads.build import set_up
 from attnbench.workloads.model import ModelWorkload
+from attnbench.workloads.set_up import set_up
 
 CHECKPOINT = "checkpoint.pt"
 

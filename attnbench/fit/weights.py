@@ -16,10 +16,10 @@ from attnbench.data.corpus import load_tokenizer
 from attnbench.errors import InputError
 from attnbench.fit import checkpoint, pretrained
 from attnbench.models.settings import GPT2Settings, T5Settings
+from attnbench.processes.messages import CellJob
 from attnbench.redaction import secrets_in_tree
-from attnbench.workers.messages import CellJob
-from attnbench.workloads.build import set_up
 from attnbench.workloads.model import ModelWorkload
+from attnbench.workloads.set_up import set_up
 
 # The weights' shapes say these, whether they were written out or implied.
 _IN_THE_SHAPES = ("model.preset", "model.kv_heads", "model.mlp_width")

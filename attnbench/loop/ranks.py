@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from attnbench.workers.launchers import Rank
+from attnbench.processes.launchers import Rank
 
 Value = TypeVar("Value")
 

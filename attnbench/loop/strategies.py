@@ -12,7 +12,7 @@ from torch.distributed.fsdp import MixedPrecision
 
 from attnbench.config.schema import CellConfig
 from attnbench.loop.precision import PRECISIONS
-from attnbench.workers.launchers import Rank
+from attnbench.processes.launchers import Rank
 
 
 def trainer_options(

@@ -8,13 +8,13 @@ import torch
 from attnbench.attention.backend import Backend, Kernels
 from attnbench.attention.intercept.flex_calls import UNCOMPILED
 from attnbench.loop import phases
+from attnbench.processes.messages import Profiled
 from attnbench.profiling.attention_time import AttentionTimer
 from attnbench.profiling.hazards import syncs_in_a_step, syncs_that_a_gpu_would_have
 from attnbench.profiling.kernels import families, short_name
 from attnbench.profiling.memory import lasting_parts, require_within_limit
 from attnbench.profiling.trace import Trace, synchronize, traced
 from attnbench.results.record import Profile
-from attnbench.workers.messages import Profiled
 from attnbench.workloads.base import Workload
 
 _STEPS = 2

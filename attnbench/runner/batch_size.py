@@ -3,9 +3,9 @@
 import shutil
 from collections.abc import Callable
 
+from attnbench.processes.messages import CellJob, Failed, Task
 from attnbench.results.record import Cell
 from attnbench.runner.state import RunState
-from attnbench.workers.messages import CellJob, Failed, Task
 
 _MAX_GROWTH = 8
 

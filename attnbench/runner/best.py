@@ -6,10 +6,10 @@ from pathlib import Path
 
 from attnbench.attention.catalog import BEST, DEFAULT, UNFUSED
 from attnbench.numbers import significant
+from attnbench.processes.child import answers
+from attnbench.processes.messages import CandidateJob, Failed, Task
 from attnbench.results.record import Cell
 from attnbench.runner.state import RunState, may_be_crowding
-from attnbench.workers.child import answers
-from attnbench.workers.messages import CandidateJob, Failed, Task
 
 _AT_ONCE = 4  # where it is not known how much memory the model takes
 
@@ -65,8 +65,9 @@ def _time(run: RunState, cell: Cell, recording: Path | None, names: list[str], w
     fastest = run.folder.cache / f"{cell.id}-fastest.json"
     fastest.parent.mkdir(parents=True, exist_ok=True)
     fastest.write_text(json.dumps({kind: min(found.values()) for kind, found in times.items() if found}))
+    task = Task.TIME_SCRIPTS_KINDS if recording else Task.TIME_KINDS
     jobs = [
-        CandidateJob(Task.TIME_KINDS, run.workplace, f"{cell.id}-{name}", config, name, recording, width > 1, fastest)
+        CandidateJob(task, run.workplace, f"{cell.id}-{name}", config, name, recording, width > 1, fastest)
         for name in names
     ]
     crowded = []

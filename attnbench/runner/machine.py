@@ -7,12 +7,12 @@ from pathlib import Path
 from attnbench.config.expand import Machine, PlannedCell
 from attnbench.config.experiment import Experiment, RunPlan
 from attnbench.errors import InputError
+from attnbench.processes.child import Child, answers, ask, capacity
+from attnbench.processes.messages import BackendReport, BackendsJob, CellJob, Failed, Job, Probed, Task, Workplace
 from attnbench.report.progress import Progress
 from attnbench.results.record import Environment
 from attnbench.runner.gpu_lock import locked
 from attnbench.runner.state import require_a_usable_source
-from attnbench.workers.child import Child, answers, ask, capacity
-from attnbench.workers.messages import BackendReport, BackendsJob, CellJob, Failed, Job, Probed, Task, Workplace
 
 _TIMEOUT = 600
 

@@ -3,13 +3,13 @@
 import shutil
 from collections.abc import Callable
 
+from attnbench.processes.child import answers
+from attnbench.processes.messages import CellJob, Failed, Prepared, Task
 from attnbench.results.record import Cell
 from attnbench.runner import compile_cache
 from attnbench.runner.batch_size import size_cells
 from attnbench.runner.best import choose_mixes, is_best
 from attnbench.runner.state import RunState, may_be_crowding
-from attnbench.workers.child import answers
-from attnbench.workers.messages import CellJob, Failed, Prepared, Task
 
 # Inductor's options that make it time kernels, beyond what it does by default.
 _TUNING_OPTIONS = frozenset(

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 
 from attnbench import host
 from attnbench.nvml import Gpus
+from attnbench.processes.child import Child, Team, first_with_news, room_in_memory
+from attnbench.processes.messages import AtGate, Built, Failed, Profiled, Task, TrialJob
 from attnbench.results.record import Cell, Footprint, Trial
 from attnbench.runner.power import PowerWatch
 from attnbench.runner.state import RunState, may_be_crowding
-from attnbench.workers.child import Child, Team, first_with_news, room_in_memory
-from attnbench.workers.messages import AtGate, Built, Failed, Profiled, Task, TrialJob
 
 _SHARE_OF_FREE_MEMORY = 0.92
 

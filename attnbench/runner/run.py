@@ -11,6 +11,8 @@ from attnbench.config.experiment import Experiment
 from attnbench.config.schema import FIT_KEYS
 from attnbench.errors import InputError
 from attnbench.nvml import Gpus
+from attnbench.processes.child import answers, ask
+from attnbench.processes.messages import CellJob, Failed, Task
 from attnbench.report.progress import Progress
 from attnbench.results.ranking import next_round, partition
 from attnbench.results.record import Cell, Kind, Peak, Results, Shard, peak_key
@@ -23,8 +25,6 @@ from attnbench.runner.preparation import keep_compiled_code, prepare_cells
 from attnbench.runner.rounds import Rounds
 from attnbench.runner.scripts import measure_scripts
 from attnbench.runner.state import RunState, require_a_usable_source, source_of
-from attnbench.workers.child import answers, ask
-from attnbench.workers.messages import CellJob, Failed, Task
 
 
 def run_experiment(

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from attnbench import numbers
 from attnbench.errors import InputError
 from attnbench.nvml import Gpu, Gpus
+from attnbench.processes.messages import Failed, ScriptJob, Task
 from attnbench.results.ranking import next_round, partition
 from attnbench.results.record import Cell
 from attnbench.results.statistics import next_look
@@ -18,7 +19,6 @@ from attnbench.runner.starts import Starts
 from attnbench.runner.state import RunState
 from attnbench.script.messages import NO_OPTIMIZER, Began, Ended, Raised, Recorded, RoundOrders, Timed, Turn
 from attnbench.script.start import Start
-from attnbench.workers.messages import Failed, ScriptJob, Task
 
 
 class _ScriptFailedError(InputError):

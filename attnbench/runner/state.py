@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 from attnbench.config.schema import CellConfig
 from attnbench.errors import InputError
+from attnbench.processes.child import Child, Team, capacity
+from attnbench.processes.messages import CellJob, Failed, Job, Profiled, TrainingJob, Workplace
 from attnbench.report.progress import Progress
 from attnbench.results import store
 from attnbench.results.record import Cell, Results, Trial
 from attnbench.results.summary import summarise
 from attnbench.runner.folder import RunFolder
-from attnbench.workers.child import Child, Team, capacity
-from attnbench.workers.messages import CellJob, Failed, Job, Profiled, TrainingJob, Workplace
 
 
 @dataclass

@@ -23,12 +23,12 @@ from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Call, Problem
 from attnbench.attention.registry import get_backend
 from attnbench.errors import InputError
+from attnbench.script.check import apart_from_the_script
+from attnbench.script.recording import as_the_kernel_gets_it, first_tensor
 from attnbench.script.steps import wrap
 from attnbench.source_lines import calling_line
 from attnbench.user_code import run_file
 from attnbench.verify.calls import idle_keys_of
-from attnbench.verify.script import apart_from_the_script
-from attnbench.workloads.script import as_the_kernel_gets_it, first_tensor
 
 _CHECKED_ROWS = 2  # the script's activations are in memory meanwhile
 _STEPS_UNTIL_A_WARNING = 10

@@ -19,6 +19,7 @@ from typing import NoReturn
 
 import psutil
 
+from attnbench.processes.logs import LogWriter
 from attnbench.protection import linux
 from attnbench.protection.repeated_work import RepeatedWork
 from attnbench.protection.rules import Rules, StartAgainError, StopError
@@ -26,7 +27,6 @@ from attnbench.protection.start import Protection
 from attnbench.script.channel import Stopped
 from attnbench.script.escapes import Escapes
 from attnbench.script.names import KEEPER
-from attnbench.workers.logs import LogWriter
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 _TICK_MS = 20

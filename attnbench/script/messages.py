@@ -1,8 +1,8 @@
 """What attnbench asks of a script's processes, and what they answer. Free of torch."""
 
 from attnbench.config.schema import CellConfig, MeasureSettings
+from attnbench.processes.messages import Profiled
 from attnbench.results.record import Compile, Record, Status, Trial
-from attnbench.workers.messages import Profiled
 
 NO_OPTIMIZER = (
     "no torch.optim.Optimizer made a step, and that is how attnbench tells where a step ends. "

@@ -22,10 +22,10 @@ from attnbench.attention.intercept.router import Router
 from attnbench.profiling.memory import most_taken
 from attnbench.script.channel import Stopped
 from attnbench.script.messages import Recorded
+from attnbench.script.recording import Kind, Recording, Sample, first_tensor, library_folders
 from attnbench.script.steps import Follower, wrap
 from attnbench.script.tokens import TokenCount
 from attnbench.source_lines import calling_line
-from attnbench.workloads.script import Kind, Recording, Sample, first_tensor, library_folders
 from attnbench.workloads.unswapped import UnswappedSearch
 
 _OPTIMIZER_STEPS = 15  # repeated ones, after which an optimizer that has not stepped is taken to be unused

@@ -23,13 +23,16 @@ from attnbench.attention.intercept.router import Router
 from attnbench.config.schema import CompileSettings
 from attnbench.loop.compile import allow_warm_starts, many_graphs
 from attnbench.loop.compile_log import CompileLog
+from attnbench.processes.messages import Profiled
 from attnbench.profiling.attention_time import AttentionTimer
 from attnbench.profiling.kernels import families
 from attnbench.profiling.profile import profile_steps
 from attnbench.profiling.trace import Trace, traced
 from attnbench.results.record import Compile, Trial
 from attnbench.script import channel
+from attnbench.script.check import apart_from_the_script
 from attnbench.script.messages import AtGate, Began, RoundOrders, Timed, Turn
+from attnbench.script.recording import RecordedScript, Recording
 from attnbench.script.steps import Follower, wrap
 from attnbench.script.tokens import TokenCount
 from attnbench.source_lines import calling_line
@@ -37,10 +40,7 @@ from attnbench.timing.timer import Clock, SharedClock
 from attnbench.timing.window import timed_trial
 from attnbench.user_code import run_file
 from attnbench.verify.calls import CallCheck
-from attnbench.verify.script import apart_from_the_script
-from attnbench.workers.messages import Profiled
 from attnbench.workloads.base import AsIs, Work
-from attnbench.workloads.script import RecordedScript, Recording
 
 _REMEMBERED = 100_000  # steps
 _ALIKE = 1.2

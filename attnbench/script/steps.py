@@ -24,12 +24,12 @@ from attnbench.attention.intercept.gradients import in_a_backward_pass
 from attnbench.loop import phases
 from attnbench.loop.ranks import Ranks
 from attnbench.numbers import counted
+from attnbench.processes.launchers import Rank
+from attnbench.processes.messages import Failed
+from attnbench.processes.worker import failure_of
 from attnbench.script import channel
 from attnbench.script.channel import Stopped
 from attnbench.script.messages import NO_OPTIMIZER, Ended, Event, Raised
-from attnbench.workers.launchers import Rank
-from attnbench.workers.messages import Failed
-from attnbench.workers.worker import failure_of
 
 _PASSES_WITHOUT_AN_OPTIMIZER = 100
 _MOST_REPEATED_UPDATES = 200  # in one step

@@ -1,6 +1,7 @@
 """For `best`: how long one backend takes for each kind of a workload's calls, if it computes them rightly."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -12,27 +13,30 @@ from attnbench.attention.backend import UnavailableError
 from attnbench.attention.check.case import WrongError
 from attnbench.attention.registry import get_backend
 from attnbench.config.schema import CompileSettings
+from attnbench.processes.messages import CandidateJob
 from attnbench.profiling.attention_time import AttentionTimer
 from attnbench.results.ranking import partition
 from attnbench.verify.calls import CallCheck
-from attnbench.verify.script import recorded_script
-from attnbench.workers.messages import CandidateJob
 from attnbench.workloads.base import Workload
-from attnbench.workloads.build import set_up
+from attnbench.workloads.set_up import set_up
 
 
-def time_kinds(job: CandidateJob, connection: Connection) -> dict[str, float | None]:
+def time_a_models_kinds(job: CandidateJob, connection: Connection) -> dict[str, float | None]:
+    def model() -> Workload:
+        workload = set_up(job)
+        workload.use(workload.backend)
+        return workload
+
+    return time_kinds(job, model)
+
+
+def time_kinds(job: CandidateJob, make_workload: Callable[[], Workload]) -> dict[str, float | None]:
     """Give each kind its milliseconds in a step, or None. Only a time that could win has passed the check."""
     candidate = get_backend(job.candidate)
     candidate.load()
     if torch.device(job.workplace.device).type not in candidate.limits.supports:
         return {}
-    workload: Workload
-    if job.recording:
-        workload = recorded_script(job, job.recording)
-    else:
-        workload = set_up(job)
-        workload.use(workload.backend)
+    workload = make_workload()
     kinds = partition(workload.attention_calls(), lambda call: call.problem.kind)
     workload.backend, timers = candidate.with_options(), {}
     workload.backend.under_cuda_graphs = workload.config.compile.cuda_graphs

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 
+from attnbench.processes.messages import CellJob
 from attnbench.profiling.memory import lasting_parts, require_within_limit, with_cuda_peak
 from attnbench.profiling.trace import traced
-from attnbench.workers.messages import CellJob
-from attnbench.workloads.build import accepted_backend, set_up
+from attnbench.workloads.set_up import accepted_backend, set_up
 
 # The allocator settles in the first few. Where lengths change, the peak is that of the fullest batch.
 _STEPS = {"fixed": 3, "padded": 16, "packed": 6}

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 
 from attnbench.loop.compile_log import CompileTimer
+from attnbench.processes.messages import AtGate, Built, CellJob, TrialJob
 from attnbench.profiling.attention_time import AttentionTimer
 from attnbench.profiling.memory import (
     footprint_at_rest,
@@ -15,9 +16,8 @@ from attnbench.timing.peak_flops import peak_flops
 from attnbench.timing.timer import Clock, SharedClock
 from attnbench.timing.window import timed_trial
 from attnbench.verify.calls import CheckAfterWindow
-from attnbench.workers.messages import AtGate, Built, CellJob, TrialJob
 from attnbench.workloads.base import Workload
-from attnbench.workloads.build import set_up
+from attnbench.workloads.set_up import set_up
 
 _WARM_UP_SEED = 1 << 32
 

@@ -21,8 +21,8 @@ from attnbench.attention.check.examples import EXAMPLES, example
 from attnbench.attention.registry import backend_names, get_backend, known_backends
 from attnbench.errors import InputError
 from attnbench.nvml import Gpu
+from attnbench.processes.messages import BackendReport, BackendsJob, Probed
 from attnbench.results.record import Device, Environment
-from attnbench.workers.messages import BackendReport, BackendsJob, Probed
 
 _PACKAGES = ("lightning", "transformers")
 

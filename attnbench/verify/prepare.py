@@ -19,6 +19,7 @@ from attnbench.config.schema import CompileSettings
 from attnbench.data.batch import Batch
 from attnbench.data.sources import data_notes
 from attnbench.loop.compile_log import CompileLog
+from attnbench.processes.messages import CellJob, Prepared
 from attnbench.profiling.hazards import layout_copies
 from attnbench.profiling.memory import forget_peak, projected_footprint
 from attnbench.profiling.trace import synchronize
@@ -27,10 +28,9 @@ from attnbench.verify.calls import CallCheck, idle_keys_of, remarks_on, rivals_f
 from attnbench.verify.causes import causes_of, causes_of_own_calls, size_limits_as_refusals
 from attnbench.verify.documents import leak_between_documents
 from attnbench.verify.model_check import Candidate, candidate_of, check_forward, check_model, gradients, nudge_zeros
-from attnbench.workers.messages import CellJob, Prepared
-from attnbench.workloads.build import accepted_backend, set_up
-from attnbench.workloads.built import BuiltWorkload
 from attnbench.workloads.model import ModelWorkload
+from attnbench.workloads.set_up import accepted_backend, set_up
+from attnbench.workloads.steppable import SteppableWorkload
 
 # A CUDA graph is first replayed in the third step. Changing lengths need more to show their recompiles.
 _STEPS_OF_ONE_SHAPE = 3
@@ -74,13 +74,13 @@ def _inductors_choices() -> list[Path]:
     return list(Path(cache).rglob("*.best_config")) if cache else []
 
 
-def _first_batches(workload: BuiltWorkload) -> list[Batch]:
+def _first_batches(workload: SteppableWorkload) -> list[Batch]:
     config = workload.config
     batches, changing = workload.batches(config.train.seed), config.data.batching != "fixed" or config.data.own
     return [batches[index] for index in range(_STEPS_OF_CHANGING_SHAPES if changing else _STEPS_OF_ONE_SHAPE)]
 
 
-def prepare_workload(workload: BuiltWorkload) -> Prepared:
+def prepare_workload(workload: SteppableWorkload) -> Prepared:
     config = workload.config
     backend = accepted_backend(workload)
     workload.use(backend)
@@ -152,7 +152,7 @@ def _leak(workload: ModelWorkload, batch: Batch) -> str | None:
 
 
 @contextmanager
-def _with_room_for_the_reference(workload: BuiltWorkload) -> Iterator[None]:
+def _with_room_for_the_reference(workload: SteppableWorkload) -> Iterator[None]:
     """Cells are prepared side by side, but only as many hold the reference on the GPU as it surely has room for."""
     if workload.device.type != "cuda":
         yield
@@ -167,7 +167,7 @@ def _with_room_for_the_reference(workload: BuiltWorkload) -> Iterator[None]:
             return
 
 
-def _step_to_check(workload: BuiltWorkload, batch: Batch) -> tuple[Footprint, Candidate | None]:
+def _step_to_check(workload: SteppableWorkload, batch: Batch) -> tuple[Footprint, Candidate | None]:
     """Make a step. Return the memory that a trial will need, and the gradients if the cell trains."""
     config = workload.config
     forget_peak(workload.device)
@@ -180,14 +180,14 @@ def _step_to_check(workload: BuiltWorkload, batch: Batch) -> tuple[Footprint, Ca
     return projected_footprint(workload, batch.lengths.slots / checked.lengths.slots), candidate
 
 
-def _step(workload: BuiltWorkload, batch: Batch) -> None:
+def _step(workload: SteppableWorkload, batch: Batch) -> None:
     if isinstance(workload, ModelWorkload) and workload.config.trains:
         gradients(workload, [(batch, 1.0)], goes_on=True)
     else:
         workload.step(batch)
 
 
-def _compile(workload: BuiltWorkload, calls: list[Call], steps: list[Batch]) -> Compile:
+def _compile(workload: SteppableWorkload, calls: list[Call], steps: list[Batch]) -> Compile:
     try:
         with CompileLog() as log:
             for batch in steps:
@@ -201,7 +201,7 @@ def _compile(workload: BuiltWorkload, calls: list[Call], steps: list[Batch]) -> 
     return log.summary()
 
 
-def _release_graphs(workload: BuiltWorkload) -> None:
+def _release_graphs(workload: SteppableWorkload) -> None:
     torch.compiler.reset()
     if workload.device.type == "cuda":
         torch.cuda.empty_cache()

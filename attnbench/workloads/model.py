@@ -18,13 +18,13 @@ from attnbench.loop.compile import compile_arguments, compiled, key_the_cache_by
 from attnbench.loop.precision import exact_frequencies
 from attnbench.loop.trainer import TrainingLoop
 from attnbench.models.fast.loss import IGNORE
-from attnbench.workloads.built import BuiltWorkload
+from attnbench.workloads.steppable import SteppableWorkload
 
 _CHECKED_ROWS = 2
 _TOKENS_IN_A_PIECE = 2048
 
 
-class ModelWorkload(BuiltWorkload):
+class ModelWorkload(SteppableWorkload):
     loop: TrainingLoop | None = None  # while it trains
     is_users_code = False  # so a forward pass may change anything, even parameters
     takes_gradients_itself = False  # inside its forward pass

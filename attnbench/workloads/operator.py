@@ -20,7 +20,7 @@ from attnbench.data.sources import token_batches
 from attnbench.loop import phases
 from attnbench.loop.compile import compiled
 from attnbench.user_code import mod_named
-from attnbench.workloads.built import BuiltWorkload
+from attnbench.workloads.steppable import SteppableWorkload
 
 _CPU_CACHE = 32 << 20
 _MAX_SETS = 16
@@ -36,7 +36,7 @@ class _Rotation:
         return self.batches[index % len(self.batches)]
 
 
-class OperatorWorkload(BuiltWorkload):
+class OperatorWorkload(SteppableWorkload):
     """Its inputs and plans are made beforehand: a model would share a plan, and its order, among all layers."""
 
     is_attention_alone = True

@@ -21,12 +21,12 @@ from attnbench.errors import InputError
 from attnbench.fit import checkpoint
 from attnbench.fit.pretrained import load_gpt2, load_t5
 from attnbench.fit.train import learning_rate
+from attnbench.processes.messages import Task
 from attnbench.report.flat import as_csv
 from attnbench.report.html.page import render
 from attnbench.report.progress import Progress
 from attnbench.results.store import load
 from attnbench.runner.state import RunState
-from attnbench.workers.messages import Task
 from tests.helpers import ROOT, TINY, tiny_fit, workload_of
 
 pytestmark = pytest.mark.slow

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from attnbench.fit import checkpoint
-from attnbench.workers.launchers import Rank, launched_rank
+from attnbench.processes.launchers import Rank, launched_rank
 from tests.helpers import tiny_fit, tiny_run
 
 pytestmark = pytest.mark.slow

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from attnbench.errors import InputError
+from attnbench.processes.messages import Failed, Workplace
 from attnbench.report.html import render
 from attnbench.runner import best
 from attnbench.runner.machine import Survey
-from attnbench.workers.messages import Failed, Workplace
 from tests.helpers import cells_of, tiny_run
 from tests.results.made_up import planned
 

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from attnbench import host
+from attnbench.processes.messages import AtGate, Built, Failed, Prepared, Task, Workplace
 from attnbench.report.progress import Progress
 from attnbench.results.record import Causes, Footprint, Trial
 from attnbench.runner import preparation, rounds
 from attnbench.runner.folder import RunFolder
 from attnbench.runner.state import RunState
-from attnbench.workers.messages import AtGate, Built, Failed, Prepared, Task, Workplace
 from tests.results.made_up import planned
 
 SMALL = Footprint(working_bytes=2, waiting_bytes=1)

@@ -19,14 +19,14 @@ from attnbench.cli import main
 from attnbench.errors import InputError
 from attnbench.loop.trainer import TrainingModule
 from attnbench.nvml import Gpu
+from attnbench.processes import child
+from attnbench.processes.launchers import launched_rank
+from attnbench.processes.worker import failure_of
 from attnbench.profiling.kernels import families
 from attnbench.profiling.trace import DeviceType, Trace, _add_gpu_work
 from attnbench.runner import run as runner
 from attnbench.timing.peak_flops import peak_flops
 from attnbench.verify.backends import usable_card
-from attnbench.workers import child
-from attnbench.workers.launchers import launched_rank
-from attnbench.workers.worker import failure_of
 from tests.helpers import CPU, QUICK, TINY, tiny_run, workload_of
 
 CUDA = torch.device("cuda", 0)

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from attnbench.errors import InputError
+from attnbench.processes.logs import MAX_BYTES
 from attnbench.results import store
-from attnbench.workers.logs import MAX_BYTES
 from tests.helpers import QUICK, by_backend, tiny_run
 
 pytestmark = pytest.mark.slow

@@ -6,9 +6,9 @@ import psutil
 import pytest
 import torch
 
+from attnbench.processes import child as processes
+from attnbench.processes import server
 from attnbench.results.store import load
-from attnbench.workers import child as processes
-from attnbench.workers import server
 from tests.helpers import FAULTS, QUICK, by_backend, tiny_run
 
 pytestmark = pytest.mark.slow

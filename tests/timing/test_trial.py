@@ -9,8 +9,8 @@ from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Pattern
 from attnbench.attention.problem import Call, Problem
 from attnbench.config.schema import MeasureSettings
+from attnbench.processes.messages import Task, TrialJob, Workplace
 from attnbench.timing.trial import time_workload
-from attnbench.workers.messages import Task, TrialJob, Workplace
 from attnbench.workloads.base import Work, Workload
 from tests.helpers import CPU, cells_of
 

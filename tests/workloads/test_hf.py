@@ -14,7 +14,7 @@ from attnbench.attention.check.tolerance import epsilon
 from attnbench.attention.registry import get_backend
 from attnbench.errors import InputError
 from attnbench.verify.prepare import prepare_workload
-from attnbench.workloads.build import make_workload
+from attnbench.workloads.set_up import make_workload
 from tests.helpers import FAULTS, by_backend, cells_of, installed, tiny_run, usual_dtype, workload_of
 
 SIZES = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}

@@ -20,7 +20,7 @@ from attnbench.attention.registry import get_backend
 from attnbench.errors import InputError
 from attnbench.user_code import run_file
 from attnbench.verify.prepare import prepare_workload
-from attnbench.workloads.build import accepted_backend
+from attnbench.workloads.set_up import accepted_backend
 from tests.helpers import FAULTS, by_backend, installed, tiny_run, workload_of
 
 OWN, FLASH = (Path(__file__).with_name(name) for name in ("own_models.py", "flash_models.py"))

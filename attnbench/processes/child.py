@@ -17,11 +17,11 @@ from typing import Any, Protocol, Self, TypeVar
 from attnbench import host
 from attnbench.config.secrets import secrets_of
 from attnbench.errors import InputError
+from attnbench.processes import server
+from attnbench.processes.launchers import Rank
+from attnbench.processes.messages import BadInput, CellJob, Envelope, Failed, Job, TrainingJob
 from attnbench.redaction import ambient_secrets, redact_message
 from attnbench.results.record import Device
-from attnbench.workers import server
-from attnbench.workers.launchers import Rank
-from attnbench.workers.messages import BadInput, CellJob, Envelope, Failed, Job, TrainingJob
 
 Answer = TypeVar("Answer")
 

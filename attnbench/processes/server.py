@@ -14,7 +14,7 @@ from collections.abc import Callable
 from importlib import import_module
 from multiprocessing.connection import Connection, wait
 
-from attnbench.workers.logs import LogWriter
+from attnbench.processes.logs import LogWriter
 
 # Apple's frameworks do not survive a fork, so there each worker starts a new interpreter.
 SPAWN = sys.platform == "darwin"
@@ -46,7 +46,7 @@ def _import_unless_orphaned() -> None:
     signal.signal(signal.SIGALRM, lambda *_: None if os.getppid() == parent else os._exit(0))
     signal.setitimer(signal.ITIMER_REAL, 0.2, 0.2)
     gc.disable()  # collecting would take a quarter of the imports' time, and find little
-    import_module("attnbench.workers.worker").preload()
+    import_module("attnbench.processes.worker").preload()
     gc.freeze()  # no child then has to look through all that was imported
     gc.enable()
     signal.setitimer(signal.ITIMER_REAL, 0)
@@ -97,7 +97,7 @@ def _keep(data: int, life: int) -> None:
 
 
 def work(descriptor: int) -> None:
-    import_module("attnbench.workers.worker").work(Connection(descriptor))
+    import_module("attnbench.processes.worker").work(Connection(descriptor))
 
 
 def _exit_after(function: Callable[..., None], *arguments: int) -> None:

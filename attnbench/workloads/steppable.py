@@ -25,7 +25,7 @@ _BATCHES_FOR_A_TYPICAL_ONE = 9
 _FLOPS = {"forward": 1, "backward": 2, "both": 3}
 
 
-class BuiltWorkload(Workload):
+class SteppableWorkload(Workload):
     def __init__(self, config: CellConfig, device: torch.device, data_cache: Path, ranks: Ranks | None = None) -> None:
         super().__init__(config, device, ranks)
         self.data_cache = data_cache

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TypeVar
@@ -21,14 +22,15 @@ from attnbench.attention.check.tolerance import OUTPUT_FACTOR, epsilon, row_erro
 from attnbench.attention.intercept.router import Router
 from attnbench.attention.problem import Call
 from attnbench.attention.registry import get_backend
+from attnbench.processes.messages import CandidateJob, CellJob, Prepared, ScriptJob
 from attnbench.profiling.hazards import layout_copies
 from attnbench.results.record import Check
+from attnbench.script.recording import Kind, RecordedScript, Recording
+from attnbench.timing.kinds import time_kinds
 from attnbench.verify.calls import CallCheck, idle_keys_of, remarks_on, rivals_for
 from attnbench.verify.causes import causes_of, causes_of_own_calls, size_limits_as_refusals
 from attnbench.verify.live_calls import Compared, sees_a_key
-from attnbench.workers.messages import CellJob, Prepared, ScriptJob
 from attnbench.workloads.base import AsIs
-from attnbench.workloads.script import Kind, RecordedScript, Recording
 
 Result = TypeVar("Result")
 _NO_BACKWARD = "The script does not call `backward`, so the profile counts its backward pass as `forward`."
@@ -56,6 +58,11 @@ def recorded_script(job: CellJob, folder: Path) -> RecordedScript:
     sys.path += [folder for folder in recording.library_folders if folder not in sys.path]
     torch.set_float32_matmul_precision(recording.matmul_precision)
     return RecordedScript(job.config, recording, folder, device)
+
+
+def time_a_scripts_kinds(job: CandidateJob, connection: Connection) -> dict[str, float | None]:
+    assert job.recording
+    return time_kinds(job, partial(recorded_script, job, job.recording))
 
 
 def prepare(job: ScriptJob, connection: Connection) -> Prepared:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from attnbench.attention.catalog import Option
 from attnbench.config.schema import CellConfig, MeasureSettings
+from attnbench.processes.launchers import Rank
 from attnbench.results.record import (
     Causes,
     Check,
@@ -21,7 +22,6 @@ from attnbench.results.record import (
     Status,
     Trial,
 )
-from attnbench.workers.launchers import Rank
 
 
 @dataclass(frozen=True)
@@ -37,15 +37,16 @@ class Task(StrEnum):
 
     PROBE = "verify.backends:probe"
     REPORT_BACKEND = "verify.backends:report_backend"
-    DATA = "workloads.build:try_data"
-    REFUSAL = "workloads.build:try_backend"
+    DATA = "workloads.set_up:try_data"
+    REFUSAL = "workloads.set_up:try_backend"
     WEIGHTS = "fit.weights:try_start"
     SIZE = "timing.sizing:peak_bytes"
     PEAK_FLOPS = "timing.trial:find_peak_flops"
     PREPARE = "verify.prepare:prepare"
-    LOAD_BACKEND = "verify.script:try_loading"
-    PREPARE_SCRIPT = "verify.script:prepare"
-    TIME_KINDS = "timing.kinds:time_kinds"
+    LOAD_BACKEND = "script.check:try_loading"
+    PREPARE_SCRIPT = "script.check:prepare"
+    TIME_KINDS = "timing.kinds:time_a_models_kinds"
+    TIME_SCRIPTS_KINDS = "script.check:time_a_scripts_kinds"
     TUNE_AGAIN = "verify.prepare:tune_again"
     TRIAL = "timing.trial:run_trial"
     FIT = "fit.train:train"

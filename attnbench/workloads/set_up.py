@@ -14,18 +14,18 @@ from attnbench.config.schema import CellConfig
 from attnbench.config.workloads import HfSettings, OwnSettings
 from attnbench.loop.compile import allow_warm_starts, key_the_cache_by_sdpa_kernels
 from attnbench.loop.ranks import Ranks
-from attnbench.workers.messages import CellJob, Task, TrainingJob
+from attnbench.processes.messages import CellJob, Task, TrainingJob
 from attnbench.workloads.base import AsIs
-from attnbench.workloads.built import BuiltWorkload
 from attnbench.workloads.builtin import BuiltInWorkload
 from attnbench.workloads.operator import OperatorWorkload
+from attnbench.workloads.steppable import SteppableWorkload
 from attnbench.workloads.user_model import UserModelWorkload
 
 
 def make_workload(
     config: CellConfig, device: torch.device, data_cache: Path, ranks: Ranks | None = None
-) -> BuiltWorkload:
-    kind: type[BuiltWorkload] = BuiltInWorkload
+) -> SteppableWorkload:
+    kind: type[SteppableWorkload] = BuiltInWorkload
     if config.op:
         kind = OperatorWorkload
     elif isinstance(config.model, OwnSettings):
@@ -37,7 +37,7 @@ def make_workload(
     return kind(config, device, data_cache, ranks)
 
 
-def set_up(job: CellJob) -> BuiltWorkload:
+def set_up(job: CellJob) -> SteppableWorkload:
     config, device, cache = job.config, torch.device(job.workplace.device), job.workplace.cache
     assert cache
     if isinstance(job, TrainingJob) and job.rank and device.type == "cuda":
@@ -73,7 +73,7 @@ def _limit_memory(limit: int | None, device: torch.device, *, enforce: bool) -> 
         torch.cuda.set_per_process_memory_fraction(limit / total, device)
 
 
-def accepted_backend(workload: BuiltWorkload) -> Backend:
+def accepted_backend(workload: SteppableWorkload) -> Backend:
     """Return the cell's backend, or raise UnavailableError if the cell cannot run here."""
     config = workload.config
     backend = workload.backend

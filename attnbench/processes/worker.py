@@ -17,10 +17,10 @@ from attnbench.attention.registry import known_backends
 from attnbench.config.secrets import secrets_of
 from attnbench.config.workloads import OwnSettings
 from attnbench.errors import InputError
+from attnbench.processes import messages as jobs
 from attnbench.redaction import redact_message, remember
 from attnbench.source_lines import calling_line
 from attnbench.user_code import run_file
-from attnbench.workers import messages as jobs
 
 _OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "can't allocate memory", "cudaErrorMemoryAllocation")
 # Lines that torch adds to every error of a kind.
