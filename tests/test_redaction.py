@@ -30,7 +30,7 @@ from attnbench.results import store
 from attnbench.results.record import Cell
 from attnbench.results.summary import summarise
 from attnbench.runner.folder import RunFolder
-from attnbench.workloads import discreet_pickle
+from attnbench.script import discreet_pickle
 from tests.helpers import QUICK, cells_of
 from tests.results.made_up import add_trial, planned, timed
 

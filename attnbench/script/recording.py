@@ -29,7 +29,7 @@ from attnbench.config.schema import CellConfig, CompileSettings, TrainSettings
 from attnbench.loop import phases
 from attnbench.loop.precision import Precision
 from attnbench.loop.ranks import Ranks
-from attnbench.workloads import discreet_pickle
+from attnbench.script import discreet_pickle
 from attnbench.workloads.base import AsIs, Term, Unswapped, Work, Workload
 
 _LIBRARIES = ("flash_attn", "xformers", "natten")
