@@ -118,10 +118,20 @@ class UnavailableError(RuntimeError):
     """A backend cannot be used for this; the message says why."""
 
     def __init__(
-        self, status: Literal["missing", "broken", "unsupported"], reason: str, *, backend: str | None = None
+        self,
+        status: Literal["missing", "broken", "unsupported"],
+        reason: str,
+        *,
+        backend: str | None = None,
+        where: str | None = None,
     ) -> None:
-        super().__init__(f"{backend} cannot run this: {reason}" if backend else reason)
-        self.status, self.reason = status, reason
+        text = f"{backend} cannot run this: {reason}" if backend else reason
+        super().__init__(f"at {where}, {text}" if where else text)
+        self.status, self.reason, self.backend, self.where = status, reason, backend, where
+
+    def at(self, where: str) -> "UnavailableError":
+        """Return the same error, with the file and line of the call."""
+        return UnavailableError(self.status, self.reason, backend=self.backend, where=where)
 
 
 def require_one_launch(backend: str, lengths: Lengths) -> None:

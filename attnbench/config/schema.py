@@ -82,6 +82,13 @@ class TrainSettings(Settings):
 FIT_KEYS = ("steps", "warmup", "validate_every", "validation_batches", "checkpoint_every", "init", "resume", "export")
 
 
+# Inductor's options that make it time kernels, beyond what it does by default.
+TUNING_OPTIONS = (
+    *("max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "coordinate_descent_tuning"),
+    *("benchmark_fusion", "benchmark_combo_kernel", "combo_kernels", "triton.multi_kernel"),
+)
+
+
 class CompileSettings(Settings):
     mode: CompileMode = "eager"
     """`aot_eager` traces without generating code: a quick test of compatibility."""
@@ -97,6 +104,10 @@ class CompileSettings(Settings):
     @property
     def enabled(self) -> bool:
         return self.mode != "eager"
+
+    @property
+    def autotunes(self) -> bool:
+        return self.mode == "max-autotune" or any(map(self.options.get, TUNING_OPTIONS))
 
     @property
     def cuda_graphs(self) -> bool:

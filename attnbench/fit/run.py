@@ -2,12 +2,13 @@
 
 import tempfile
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 
 from attnbench.attention.catalog import BEST
 from attnbench.config.experiment import Experiment
 from attnbench.errors import InputError
-from attnbench.processes.child import Child, answers
+from attnbench.processes.forked import Forked
 from attnbench.processes.launchers import Rank
 from attnbench.processes.messages import CellJob, Failed, FitJob, Fitted, Task
 from attnbench.report.progress import Progress
@@ -19,6 +20,7 @@ from attnbench.runner.folder import RunFolder
 from attnbench.runner.machine import survey
 from attnbench.runner.preparation import keep_compiled_code, prepare_cells
 from attnbench.runner.run import find_peaks, opened_run
+from attnbench.runner.side_by_side import answers
 from attnbench.runner.state import RunState
 
 
@@ -78,7 +80,7 @@ def _try_starts(run: RunState) -> None:
     )
     by_first = {cells[0].id: cells for cells in alike.values()}
     jobs = [CellJob(Task.WEIGHTS, run.workplace, first, cells[0].config.smallest) for first, cells in by_first.items()]
-    for job, notes in answers(jobs, lambda job: run.start(job, "weights"), run.capacity):
+    for job, notes in answers(jobs, run.capacity, lambda job, _: run.start(job, "weights")):
         for cell in by_first[job.id]:
             cell.add_notes(() if isinstance(notes, Failed) else notes)
     for note in dict.fromkeys(note for cell in due for note in cell.notes):
@@ -106,13 +108,12 @@ def _fit(run: RunState, cell: Cell, rank: Rank | None) -> None:
         cell_folder(run.folder, cell.id, len(run.results.cells)),
     )
     interrupted = False
-    with run.start(job) as child:
+    with closing(run.start(job)) as child:
         while True:
             try:
                 answer = child.receive()
                 if isinstance(answer, Failed | Fitted):
                     break
-                child.restart_clock()
                 cell.fit, cell.reason = answer, f"{answer.steps} of {total} steps. Run again with the same --out"
                 run.save()
                 run.progress.reached(cell, answer.steps, f"loss {answer.curve[-1].loss:.4f}" if answer.curve else "")
@@ -144,7 +145,7 @@ def follow(experiment: Experiment, folder: RunFolder, rank: Rank) -> Failed | No
         config = store.load(folder.path).cells[0].model_copy(update={"config": config}).sized_config
     with tempfile.TemporaryDirectory() as scratch:
         job = FitJob(Task.FIT, found.workplace(Path(scratch)), cell.id, config, rank, cell_folder(folder, cell.id, 1))
-        with Child(job, Path(scratch) / "log", None) as child:
+        with Forked(job, Path(scratch) / "log", None) as child:
             while True:
                 try:
                     if isinstance(answer := child.receive(), Failed | Fitted):

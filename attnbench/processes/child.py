@@ -1,87 +1,42 @@
-"""Child processes, seen from the main one. A crash or a hang comes back as a Failed message."""
+"""A child process, seen from the main one. Its crash or its hang comes back as a `Failed` message."""
 
-import contextlib
-import os
 import signal
-import socket
-import subprocess
-import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
-from multiprocessing import Pipe
-from multiprocessing.connection import wait
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
-from attnbench import host
-from attnbench.config.secrets import secrets_of
 from attnbench.errors import InputError
-from attnbench.processes import server
-from attnbench.processes.launchers import Rank
-from attnbench.processes.messages import BadInput, CellJob, Envelope, Failed, Job, TrainingJob
-from attnbench.redaction import ambient_secrets, redact_message
-from attnbench.results.record import Device
+from attnbench.processes.keeper import Gone, Log, Running
+from attnbench.processes.messages import Failed
 
-Answer = TypeVar("Answer")
-
-_DEFAULTS = {
-    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking CUDA itself for a GPU would spoil the server for forking
-    "TORCHINDUCTOR_COMPILE_THREADS": "1",  # cells compile side by side, and no pool may start up during a trial
-    "TOKENIZERS_PARALLELISM": "false",
-}
-
-
-class _Server:
-    def __init__(self, env: Mapping[str, str]) -> None:
-        self.control, theirs = socket.socketpair()
-        self.output = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the server)
-        with theirs:
-            # In a session of its own, so that Ctrl-C reaches only us. It ends when `control` closes.
-            self.process = subprocess.Popen(
-                server.command("serve", theirs.fileno()),
-                env=_DEFAULTS | dict(os.environ) | dict(env),
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=self.output,
-                stderr=self.output,
-                start_new_session=True,
-            )
-
-    def last_words(self) -> str:
-        self.output.seek(0)
-        return _last_line(redact_message(self.output.read().decode(errors="replace")))
-
-
-_servers: dict[tuple[tuple[str, str], ...], _Server] = {}
-
-
-def _server_for(env: Mapping[str, str]) -> _Server:
-    key = tuple(sorted(env.items()))
-    if key not in _servers or _servers[key].process.poll() is not None:
-        _servers[key] = _Server(env)
-    return _servers[key]
+_LAST_LINES = 12
+_SIGNAL_IN_A_SHELLS_STATUS = 128
 
 
 class Child:
-    """One job. `receive` gives its messages; the last is None for success, or Failed."""
+    """`receive` gives its messages. The last is its answer, or `Failed`."""
 
-    def __init__(self, job: Job, log: Path, timeout: float | None, *, forgiving: bool = False) -> None:
-        """Bad input raises InputError. With `forgiving`, it is a failure of this job alone."""
-        self.job, self.log, self.timeout, self.forgiving = job, log, timeout, forgiving
-        self.server = _server_for(job.config.env if isinstance(job, CellJob) else {})
+    subject = "the process"  # in a failure's reason
+
+    def __init__(self, keeper: Connection, log: Path, secrets: list[str], timeout: float | None) -> None:
+        """It fails once it has been silent for `timeout` seconds."""
+        self.log, self.timeout = log, timeout
+        self._keeper, self._inside = keeper, list[Connection]()
+        self._news = deque[Any]()
+        self._deadline: float | None = None
+        self._is_running = False
+        self._end: Failed | None = None  # once it is gone
         try:
             log.touch()  # here, since the process that writes it has no way to complain
         except OSError as error:
             raise InputError(f"cannot write {log}: {error.strerror}") from error
-        secrets = secrets_of(job.config) if isinstance(job, CellJob) else ambient_secrets()
-        (self._data, their_data), (self._life, their_life) = Pipe(), Pipe()
-        with their_data, their_life, contextlib.suppress(ConnectionError):
-            socket.send_fds(self.server.control, [b"j"], [their_data.fileno(), their_life.fileno()])
-            self._life.send((log.absolute(), secrets))
-            self._data.send(Envelope(job, Path.cwd()))
-        self._running = False
-        self.deadline: float | None = None
+        self._log_start = log.stat().st_size
+        with suppress(ConnectionError):
+            keeper.send(Log(log.absolute(), secrets))
 
     def __enter__(self) -> Self:
         return self
@@ -89,187 +44,113 @@ class Child:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def release(self) -> None:
-        """Let it pass its gate. The wait there was not its fault, so its time starts anew."""
-        self.restart_clock()
-        with contextlib.suppress(ConnectionError):
-            self._data.send(None)
-
-    def restart_clock(self) -> None:
-        self.deadline = time.monotonic() + self.timeout if self.timeout else None
-
     @property
     def pipes(self) -> list[Any]:
-        return [self._data, self._life]
+        return [*self._inside, self._keeper]
 
     def has_news(self) -> bool:
-        if not self._running and self._life.poll():
-            try:
-                self._life.recv()
-            except (EOFError, ConnectionError):
-                self.server.process.wait()
-                raise InputError(f"torch or Lightning does not load: {self.server.last_words()}") from None
-            self._running = True
-            self.restart_clock()
-        late = self.deadline is not None and time.monotonic() > self.deadline
-        return self._running and (late or self._data.poll() or self._life.poll())
+        while not self._news and self._read_one():
+            pass
+        return bool(self._news or self._end) or (self._deadline is not None and time.monotonic() > self._deadline)
 
     def receive(self) -> Any:
         first_with_news([self])
-        ended = self._life.poll()
-        if self._data.poll():
-            try:
-                message = self._data.recv()
-            except (EOFError, OSError):
-                ended = True
-            else:
-                if isinstance(message, BadInput):
-                    error = InputError(message.message, key=message.key)
-                    if not self.forgiving:
-                        raise error
-                    return Failed("unsupported", str(error), bad_input=message)
-                return message
-        if not ended:
-            return Failed("timeout", f"no answer within {self.timeout:g} s. If it is only slow, raise measure.timeout")
-        self._life.poll(5)
-        return self._death(self.close())
+        if self._news or self._end:
+            return self._news.popleft() if self._news else self._end
+        return Failed(
+            "timeout", f"no answer within {self.timeout:g} s", advice="If it is only slow, raise measure.timeout"
+        )
 
-    def _death(self, code: int | None) -> Failed:
-        how = f"exited with status {code}"
-        if code is not None and code < 0:
-            how = f"was killed by {signal.Signals(-code).name}"
-            how += " (the system does that when it is out of memory)" if code == -signal.SIGKILL else ""
-        with contextlib.suppress(OSError):
-            said = _last_line(self.log.read_text(errors="replace").partition("Fatal Python error")[0])
-            how += f", after printing: {said}" if said else ""
-        return Failed("crashed", f"the process {how}", killed=code == -signal.SIGKILL)
+    def release(self) -> None:
+        """Let it pass its gate. The wait there was not its fault, so its time starts anew."""
+        self._restart_clock()
+        for connection in self._inside:
+            with suppress(OSError):
+                connection.send(None)
 
-    def close(self) -> int | None:
-        """Kill it and all that it started, wait until it is gone, and return its exit status."""
-        code = None
-        if self._running and not self._life.closed:
-            with contextlib.suppress(OSError):
-                self._life.send(None)
-            with contextlib.suppress(EOFError, OSError):
-                code = self._life.recv() if self._life.poll(60) else None
-        self._life.close()
-        self._data.close()
-        return code
+    def close(self, last_message: object = None) -> None:
+        """Kill it and all that it started, and wait until they are gone."""
+        if self._keeper.closed:
+            return
+        if self._is_running:
+            with suppress(OSError):
+                self._keeper.send(last_message)
+            with suppress(EOFError, OSError):
+                while self._is_running:
+                    self._take(self._keeper.recv(), self._keeper)
+        for end in (self._keeper, *self._inside):
+            end.close()
+
+    def last_lines(self) -> list[str]:
+        with self.log.open("rb") as output:
+            size = self.log.stat().st_size  # less than at the start, if it has been trimmed
+            output.seek(max(self._log_start if self._log_start <= size else 0, size - 16384))
+            text = output.read().decode(errors="replace").partition("Fatal Python error")[0]
+        return [line[:300] for line in text.splitlines() if line.strip()][-_LAST_LINES:]
+
+    def _restart_clock(self) -> None:
+        self._deadline = time.monotonic() + self.timeout if self.timeout else None
+
+    def _read_one(self) -> bool:
+        """The keeper comes last, since what the child said before it died must not be lost."""
+        keeper = [] if self._end else [self._keeper]
+        connection = next((each for each in (*self._inside, *keeper) if each.poll()), None)
+        if connection is None:
+            return False
+        try:
+            message = connection.recv()
+        except (EOFError, OSError):
+            if connection is self._keeper:
+                raise self._keeper_has_died() from None
+            self._inside.remove(connection)
+            connection.close()
+        else:
+            self._restart_clock()
+            self._take(message, connection)
+        return True
+
+    def _take(self, message: Any, sender: Connection) -> None:
+        if isinstance(message, Running):
+            self._is_running = True
+        elif isinstance(message, Gone):
+            self._is_running = False
+            self._end = self._death(message.status)
+        else:
+            self._news.append(message)
+
+    def _keeper_has_died(self) -> InputError:
+        return InputError(f"attnbench's keeper of {self.subject} has died. See {self.log}")
+
+    def _death(self, status: int | None) -> Failed:
+        number = -(status or 0) if (status or 0) < 0 else (status or 0) - _SIGNAL_IN_A_SHELLS_STATUS
+        how = "was ended from outside" if status is None else f"exited with status {status}"
+        if number in set(signal.Signals):
+            how = f"was killed by {signal.Signals(number).name}"
+            how += " (the system does that when it is out of memory)" if number == signal.SIGKILL else ""
+        said = f", after printing: {lines[-1].strip()[:200]}" if (lines := self.last_lines()) else ""
+        return Failed("crashed", f"{self.subject} {how}{said}", in_doubt=number == signal.SIGKILL)
 
 
-class Watched(Protocol):
+class Launched(Protocol):
+    """A child, or a team of them that answers as one."""
+
     @property
     def pipes(self) -> list[Any]: ...
 
     def has_news(self) -> bool: ...
 
+    def receive(self) -> Any: ...
 
-AnyWatched = TypeVar("AnyWatched", bound=Watched)
+    def release(self) -> None: ...
+
+    def close(self) -> None: ...
 
 
-def first_with_news(children: Iterable[AnyWatched]) -> AnyWatched:
+AnyLaunched = TypeVar("AnyLaunched", bound=Launched)
+
+
+def first_with_news(children: Iterable[AnyLaunched]) -> AnyLaunched:
     children = list(children)
     while not (found := next((child for child in children if child.has_news()), None)):
         wait([pipe for child in children for pipe in child.pipes], timeout=0.1)
     return found
-
-
-def ask(job: Job, log: Path, expected: type[Answer], timeout: float | None = None) -> Answer | Failed:
-    with Child(job, log, timeout) as child:
-        answer = child.receive()
-    assert isinstance(answer, expected | Failed)
-    return answer
-
-
-def _last_line(text: str) -> str:
-    return text.strip().rpartition("\n")[2].strip()[:200]
-
-
-# What a rank says when it is another one that has died.
-_ECHOES = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "NCCL", "gloo")
-
-
-class Team:
-    """The ranks of one cell, which answer as one child does."""
-
-    def __init__(self, job: TrainingJob, log: Path, timeout: float | None) -> None:
-        count = job.config.devices
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        ranks = [Rank(index, count, index, count, port) for index in range(count)]
-        self.job, self.members = job, [Child(replace(job, rank=rank), log, timeout) for rank in ranks]
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
-    @property
-    def pipes(self) -> list[Any]:
-        return [pipe for member in self.members for pipe in member.pipes]
-
-    def has_news(self) -> bool:
-        return any(member.has_news() for member in self.members)
-
-    def release(self) -> None:
-        for member in self.members:
-            member.release()
-
-    def restart_clock(self) -> None:
-        for member in self.members:
-            member.restart_clock()
-
-    def receive(self) -> Any:
-        """The first rank's message, once all have sent theirs. One failure ends them all, since the rest would wait."""
-        answers: dict[Child, Any] = {}
-        while waiting := [member for member in self.members if member not in answers]:
-            member = first_with_news(waiting)
-            answers[member] = member.receive()
-            if isinstance(answers[member], Failed):
-                return self._first_cause(answers)
-        return answers[self.members[0]]
-
-    def _first_cause(self, answers: dict[Child, Any]) -> Failed:
-        time.sleep(0.5)
-        answers |= {member: member.receive() for member in self.members if member not in answers and member.has_news()}
-        self.close()
-        failures = [(self.members.index(member), said) for member, said in answers.items() if isinstance(said, Failed)]
-        rank, failure = min(failures, key=lambda each: any(echo in each[1].reason for echo in _ECHOES))
-        return replace(failure, reason=f"on rank {rank}, {failure.reason}")
-
-    def close(self) -> None:
-        for member in self.members:
-            member.close()
-
-
-_HOST_BYTES_OF_A_JOB = 3 << 30
-
-
-def room_in_memory() -> int:
-    """How many jobs the host's memory holds."""
-    return max(1, host.available_bytes() // _HOST_BYTES_OF_A_JOB)
-
-
-def capacity(device: Device) -> int:
-    """How many jobs the cores, the host's memory and the card allow at once."""
-    return 1 if device.exclusive else min(host.cores(), room_in_memory())
-
-
-def answers(jobs: Iterable[Job], start: Callable[[Job], Child | Team], width: int) -> Iterator[tuple[Any, Any]]:
-    """Run jobs side by side, and yield each with its one answer as it finishes."""
-    waiting = list(jobs)
-    running: list[Child | Team] = []
-    try:
-        while waiting or running:
-            while waiting and len(running) < width:
-                running.append(start(waiting.pop(0)))
-            child = first_with_news(running)
-            answer = child.receive()
-            child.close()
-            running.remove(child)
-            yield child.job, answer
-    finally:
-        for child in running:
-            child.close()

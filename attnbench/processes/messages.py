@@ -1,4 +1,4 @@
-"""All that crosses between the main process and a child. Free of torch."""
+"""The jobs that the main process gives a child, and the events that it gets back. They need no torch."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -21,6 +21,11 @@ from attnbench.results.record import (
     Remark,
     Status,
     Trial,
+)
+
+NO_OPTIMIZER = (
+    "no torch.optim.Optimizer made a step, and that is how attnbench tells where a step ends. "
+    "Update the weights in the `step` of a subclass of it"
 )
 
 
@@ -97,12 +102,21 @@ class FitJob(TrainingJob):
 
 @dataclass(frozen=True)
 class TrialJob(TrainingJob):
-    """Answered with Built and then AtGate, each of which waits to be released; then a Trial and perhaps Profiled."""
+    """One cell's turn in a round. `runner/schedule.py` says which events answer it."""
 
     measure: MeasureSettings
     round: int
     profile: bool
     trace: Path | None
+
+
+@dataclass(frozen=True)
+class ScriptOrders:
+    """What one start of a script is to do. Without turns, it records its calls."""
+
+    config: CellConfig  # of one of its cells
+    turns: list[TrialJob] = field(default_factory=list)
+    ahead: list[str] | None = None  # in a wave, it first compiles its turns, in the order of these ids
 
 
 @dataclass(frozen=True)
@@ -147,15 +161,48 @@ class Prepared:
 
 
 @dataclass(frozen=True)
+class Recorded:
+    torch: str
+    gpus: list[str]  # the UUID of each rank's, or none on CPU
+    distributed: bool  # even with one rank
+    gpu_bytes: int  # the most that it has held, with CUDA's context
+    tuned_compile: bool  # with autotuning or CUDA graphs
+    training_began: float  # its first attention call once it had an optimizer, in seconds since 1970
+
+
+@dataclass(frozen=True)
 class Built:
-    """Idle, until memory has room for its first steps."""
+    """It sleeps until it is released, which is when memory has room for its first steps."""
+
+
+@dataclass(frozen=True)
+class Began:
+    """From here on, a script computes with this cell's changes."""
+
+    id: str
 
 
 @dataclass(frozen=True)
 class AtGate:
-    """Started up and idle, until the device is free for this trial alone."""
+    """It has made its first steps, and sleeps until it is released, which is when the device is its alone."""
 
     footprint: Footprint
+
+
+@dataclass(frozen=True)
+class Timed:
+    """A turn's window, once its backend has passed the check again."""
+
+    trial: Trial
+    compile: Compile | None = None  # of a script, which compiles in its turn
+
+
+@dataclass(frozen=True)
+class Ended:
+    """A Python of a script has come to its end by itself."""
+
+    steps: int
+    backward_passes: int
 
 
 @dataclass(frozen=True)
@@ -177,15 +224,35 @@ class Fitted:
 
 @dataclass(frozen=True)
 class Failed:
+    """Code reads its fields. Only people read `reason`."""
+
     status: Status
-    reason: str
-    killed: bool = False  # by SIGKILL, as when the system is out of memory
+    cause: str
+    where: str | None = None  # the user's file and line
+    backend: str | None = None  # the one that refused a call
+    advice: str | None = None
+    rank: int | None = None
+    log: str | None = None  # the name of its log, if that is not the cell's own
+    in_attention: bool = False  # it arose in an attention call, and so not in the rest of a script
+    in_doubt: bool = False  # a neighbour may have caused it, as when the system runs out of memory and kills it
+    lost_another_rank: bool = False  # so it is only the echo of that one's failure
     unreachable: bool = False  # no backend can get this model's attention, so it can only run as it is
     bad_input: "BadInput | None" = None
 
-    def __post_init__(self) -> None:
+    @property
+    def may_be_anothers_fault(self) -> bool:
+        return self.in_doubt or self.status == "oom"
+
+    @property
+    def reason(self) -> str:
+        text = f"{self.backend} cannot run this: {self.cause}" if self.backend else self.cause
+        if self.where:
+            text = f"{text} (at {self.where})" if self.status == "crashed" else f"at {self.where}, {text}"
+        text = (
+            ("" if self.rank is None else f"on rank {self.rank}, ") + text + (f". {self.advice}" if self.advice else "")
+        )
         # An error can hold a file's name that is not UTF-8, which no JSON can store.
-        object.__setattr__(self, "reason", self.reason.encode(errors="backslashreplace").decode())
+        return text.encode(errors="backslashreplace").decode()
 
 
 @dataclass(frozen=True)

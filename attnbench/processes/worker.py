@@ -23,6 +23,8 @@ from attnbench.source_lines import calling_line
 from attnbench.user_code import run_file
 
 _OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "can't allocate memory", "cudaErrorMemoryAllocation")
+_LOST_ANOTHER_RANK = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "NCCL", "gloo")
+_ATTENTION = Path(intercept.__file__).parent.parent
 # Lines that torch adds to every error of a kind.
 _ADVICE = ("Hint:", "Search for `", "CUDA kernel errors might", "For debugging", "Compile with `")
 
@@ -72,22 +74,28 @@ def failure_of(error: BaseException) -> jobs.Failed | jobs.BadInput:
     if isinstance(error, InputError):
         return jobs.BadInput(error.message, error.key)
     if isinstance(error, UnavailableError):
-        return jobs.Failed(error.status, str(error), unreachable=isinstance(error, UnreachableError))
+        unreachable = isinstance(error, UnreachableError)
+        return jobs.Failed(
+            error.status, error.reason, error.where, error.backend, in_attention=True, unreachable=unreachable
+        )
+    text, frames = str(error).strip(), traceback.extract_tb(error.__traceback__)
+    in_attention = any(Path(frame.filename).is_relative_to(_ATTENTION) for frame in frames)
     if isinstance(error, WrongError):
-        return jobs.Failed("wrong", str(error))
-    text = str(error).strip()
+        return jobs.Failed("wrong", str(error), in_attention=in_attention)
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(words in text for words in _OUT_OF_MEMORY):
         cause = ". ".join(text.partition("\n")[0].split(". ")[:2]) or "out of memory"
-        return jobs.Failed("oom", f"{cause}. Lower data.batch_size, or set train.checkpointing")
+        return jobs.Failed("oom", cause, advice="Lower data.batch_size, or set train.checkpointing")
     if "connectFullMesh" in text:
-        hint = "The ranks also talk over Gloo: set GLOO_SOCKET_IFNAME to the interface that joins the nodes"
-        return jobs.Failed("crashed", f"{_first_lines(error)}. {hint}")
+        advice = "The ranks also talk over Gloo: set GLOO_SOCKET_IFNAME to the interface that joins the nodes"
+        return jobs.Failed("crashed", _first_lines(error), advice=advice)
     if isinstance(error, torch._dynamo.exc.TorchDynamoException | torch._dynamo.exc.FailOnRecompileLimitHit):
         # What wraps the compiler's error only says that there was one.
-        first = getattr(error, "inner_exception", error)
-        return jobs.Failed("compile_failed", _first_lines(first))
+        return jobs.Failed(
+            "compile_failed", _first_lines(getattr(error, "inner_exception", error)), in_attention=in_attention
+        )
+    lost = any(words in text for words in _LOST_ANOTHER_RANK)
     return jobs.Failed(
-        "crashed", f"{_first_lines(error)} (at {calling_line(traceback.extract_tb(error.__traceback__))})"
+        "crashed", _first_lines(error), calling_line(frames), in_attention=in_attention, lost_another_rank=lost
     )
 
 

@@ -21,7 +21,7 @@ from attnbench.protection.view import View
 
 
 class Protection:
-    """Make it, fork, and call `apply` in the child and `connect` in the parent. Then `serve` whatever arrives."""
+    """Make it, fork, and call `apply` in the child and `connect` in the parent. Then `attend` to it."""
 
     def __init__(self, rules: Rules, directory: Path, made_a_named_file: Callable[[], None], *, lookups: bool) -> None:
         """With `lookups`, every look at a file is held too, to find repeated work. That is for an untimed start."""
@@ -52,12 +52,10 @@ class Protection:
         self._listener = Listener(descriptors[0])
         return descriptors[0]
 
-    def serve(self) -> None:
-        """Raises StopError or StartAgainError, and leaves the call held."""
-        self._listener.serve(self._answer, self.lookups.looked_for if self.lookups else lambda process, path: None)
-
-    def look_around(self) -> None:
-        """Call this now and then. It can raise StartAgainError."""
+    def attend(self, *, has_a_call: bool) -> None:
+        """Call this many times a second. It can raise StopError or StartAgainError, and then leaves the call held."""
+        if has_a_call:
+            self._listener.serve(self._answer, self.lookups.looked_for if self.lookups else lambda process, path: None)
         if isinstance(self.mechanism, View):
             self.mechanism.require_room()
         else:

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable
+from contextlib import closing
 
 from attnbench.processes.messages import CellJob, Failed, Task
 from attnbench.results.record import Cell
@@ -31,9 +32,8 @@ def size_cells(run: RunState, cells: list[Cell]) -> None:
 def _largest_batch(run: RunState, cell: Cell) -> int:
     def peak(rows: int) -> int | None:
         # Under another id, so that the cell's own compile cache stays cold.
-        with run.start(
-            CellJob(Task.SIZE, run.workplace, f"{cell.id}-sizing", cell.sized_config.with_rows(rows)), cell.id
-        ) as child:
+        job = CellJob(Task.SIZE, run.workplace, f"{cell.id}-sizing", cell.sized_config.with_rows(rows))
+        with closing(run.start(job, cell.id)) as child:
             answer = child.receive()
         if not isinstance(answer, Failed):
             return int(answer)

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from attnbench.attention.catalog import BEST, DEFAULT, UNFUSED
 from attnbench.numbers import significant
-from attnbench.processes.child import answers
+from attnbench.processes.child import Launched
 from attnbench.processes.messages import CandidateJob, Failed, Task
 from attnbench.results.record import Cell
-from attnbench.runner.state import RunState, may_be_crowding
+from attnbench.runner.side_by_side import answers
+from attnbench.runner.state import RunState
 
 _AT_ONCE = 4  # where it is not known how much memory the model takes
 
@@ -60,22 +61,16 @@ def _at_once(run: RunState, rivals: list[Cell]) -> int:
 
 
 def _time(run: RunState, cell: Cell, recording: Path | None, names: list[str], width: int, times: Times) -> None:
-    """One that runs out of memory in company is tried again alone, since it could be the winner."""
     config = cell.config.smallest.model_copy(update={"devices": 1, "strategy": "ddp"})
     fastest = run.folder.cache / f"{cell.id}-fastest.json"
     fastest.parent.mkdir(parents=True, exist_ok=True)
     fastest.write_text(json.dumps({kind: min(found.values()) for kind, found in times.items() if found}))
     task = Task.TIME_SCRIPTS_KINDS if recording else Task.TIME_KINDS
-    jobs = [
-        CandidateJob(task, run.workplace, f"{cell.id}-{name}", config, name, recording, width > 1, fastest)
-        for name in names
-    ]
-    crowded = []
-    for job, answer in answers(jobs, lambda job: run.start(job, cell.id), width):
-        if not isinstance(answer, Failed):
-            for kind, ms in answer.items():
-                times[kind] |= {job.candidate: ms} if ms else {}
-        elif width > 1 and may_be_crowding(answer):
-            crowded.append(job.candidate)
-    if crowded:
-        _time(run, cell, recording, crowded, 1, times)
+
+    def start(name: str, at_once: int) -> Launched:
+        job = CandidateJob(task, run.workplace, f"{cell.id}-{name}", config, name, recording, at_once > 1, fastest)
+        return run.start(job, cell.id)
+
+    for name, answer in answers(names, width, start):
+        for kind, ms in () if isinstance(answer, Failed) else answer.items():
+            times[kind] |= {name: ms} if ms else {}

@@ -7,11 +7,12 @@ from pathlib import Path
 from attnbench.config.expand import Machine, PlannedCell
 from attnbench.config.experiment import Experiment, RunPlan
 from attnbench.errors import InputError
-from attnbench.processes.child import Child, answers, ask, capacity
+from attnbench.processes.forked import Forked, ask
 from attnbench.processes.messages import BackendReport, BackendsJob, CellJob, Failed, Job, Probed, Task, Workplace
 from attnbench.report.progress import Progress
 from attnbench.results.record import Environment
 from attnbench.runner.gpu_lock import locked
+from attnbench.runner.side_by_side import answers, capacity
 from attnbench.runner.state import require_a_usable_source
 
 _TIMEOUT = 600
@@ -67,10 +68,10 @@ def refusals(found: Survey, cells: list[PlannedCell], progress: Progress) -> dic
             for cell in cells
         ]
 
-        def start(job: Job) -> Child:
-            return Child(job, Path(scratch) / "log", found.plan.settings.measure.timeout, forgiving=True)
+        def start(job: Job, width: int) -> Forked:
+            return Forked(job, Path(scratch) / "log", found.plan.settings.measure.timeout, forgiving=True)
 
-        outcomes = {job.id: answer for job, answer in answers(jobs, start, capacity(found.environment.device))}
+        outcomes = {job.id: answer for job, answer in answers(jobs, capacity(found.environment.device), start)}
     require_a_usable_source(list(outcomes.values()))
     return {own: answer for own, answer in outcomes.items() if isinstance(answer, Failed)}
 
@@ -84,7 +85,7 @@ def backend_reports(
     with locked(found.gpus[:1] if check else [], progress), tempfile.TemporaryDirectory() as scratch:
         jobs = [BackendsJob(Task.REPORT_BACKEND, workplace, (name,), check) for name in found.backends]
         for job, answer in answers(
-            jobs, lambda job: Child(job, Path(scratch) / "log", 3 * _TIMEOUT), capacity(found.environment.device)
+            jobs, capacity(found.environment.device), lambda job, _: Forked(job, Path(scratch) / "log", 3 * _TIMEOUT)
         ):
             failed = isinstance(answer, Failed)
             reports[job.names[0]] = BackendReport("", [], answer.status, answer.reason) if failed else answer

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from attnbench.attention.catalog import AS_IS
@@ -11,7 +11,7 @@ from attnbench.config.experiment import Experiment
 from attnbench.config.schema import FIT_KEYS
 from attnbench.errors import InputError
 from attnbench.nvml import Gpus
-from attnbench.processes.child import answers, ask
+from attnbench.processes.forked import ask
 from attnbench.processes.messages import CellJob, Failed, Task
 from attnbench.report.progress import Progress
 from attnbench.results.ranking import next_round, partition
@@ -20,26 +20,26 @@ from attnbench.results.secrets import without_secrets
 from attnbench.results.statistics import next_look
 from attnbench.runner.folder import RunFolder, new_results
 from attnbench.runner.gpu_lock import locked
+from attnbench.runner.launcher import Launcher, ModelLauncher
 from attnbench.runner.machine import survey
 from attnbench.runner.preparation import keep_compiled_code, prepare_cells
-from attnbench.runner.rounds import Rounds
-from attnbench.runner.scripts import measure_scripts
+from attnbench.runner.schedule import Scheduler
+from attnbench.runner.scripts import prepare_scripts
+from attnbench.runner.side_by_side import answers
 from attnbench.runner.state import RunState, require_a_usable_source, source_of
 
 
 def run_experiment(
     experiment: Experiment, folder: RunFolder, progress: Progress, shard: Shard | None = None
 ) -> Results:
-    with opened_run(experiment, folder, progress, shard=shard) as (run, gpus):
-        results = run.results
-        if any(cell.config.script for cell in results.cells):
-            measure_scripts(run, gpus)
+    with opened_run(experiment, folder, progress, shard=shard) as (run, gpus), ExitStack() as locks:
+        results, launchers = run.results, prepare_scripts(run, locks)
         run.save()
         if for_fit := {
             key for c in results.cells for key in c.config.train.model_dump(exclude_defaults=True) if key in FIT_KEYS
         }:
             progress.note(f"Only `fit` uses {', '.join(f'train.{key}' for key in sorted(for_fit))}.")
-        _measure(run, gpus)
+        _measure(run, launchers, gpus)
         keep_compiled_code(run)
         unfinished = any(cell.status == "pending" for cell in results.cells)
         folder.tidy(finished=not unfinished and not next_round(results.cells, results.measure.trials))
@@ -90,7 +90,7 @@ def _read_data(run: RunState, experiment: Experiment) -> None:
     if not jobs:
         return
     run.stage("Reading the data")
-    found = list(answers(jobs.values(), lambda job: run.start(job, "data"), run.capacity))
+    found = list(answers(list(jobs.values()), run.capacity, lambda job, _: run.start(job, "data")))
     if len(found) == len(by_source):
         require_a_usable_source([answer for _, answer in found])
     for job, answer in found:
@@ -115,9 +115,11 @@ def _gpus_to_ourselves(run: RunState, uuids: list[str]) -> Iterator[Gpus | None]
         yield gpus
 
 
-def _measure(run: RunState, gpu: Gpus | None) -> None:
-    cells, settings = [cell for cell in run.results.cells if not cell.config.script], run.results.measure
-    rounds = Rounds(run, gpu)
+def _measure(run: RunState, of_scripts: dict[str, Launcher], gpus: Gpus | None) -> None:
+    cells, settings = run.results.cells, run.results.measure
+    uuids = [gpu.uuid for gpu in gpus.all] if gpus else []
+    of_models = {cell.id: ModelLauncher(run, cell, uuids) for cell in cells if not cell.config.script}
+    scheduler = Scheduler(run, {**of_models, **of_scripts}, gpus)
     unprepared = [cell for cell in cells if cell.status == "pending" and not cell.check]
     # On a budget, a few at a time get their first trial, so that preparing cannot use it all up.
     step = run.capacity if settings.budget else len(cells)
@@ -126,14 +128,14 @@ def _measure(run: RunState, gpu: Gpus | None) -> None:
         unprepared = unprepared[step:]
         find_peaks(run)
         if settings.budget and (untimed := [cell for cell in cells if cell.status == "pending" and cell.check]):
-            rounds.time(untimed)
+            scheduler.time(untimed)
     find_peaks(run)
     while not run.out_of_time and (due := next_round(cells, settings.trials)):
         done = len(due[0].trials)
         # Nothing is decided between two looks, so those rounds are known ahead. A budget may end after any of them.
         until = next_look(settings.trials, done)
         in_step = all(len(cell.trials) not in range(done + 1, until) for cell in cells)
-        rounds.time(due, until - done if in_step and not settings.budget else 1)
+        scheduler.time(due, until - done if in_step and not settings.budget else 1)
     run.save()
 
 

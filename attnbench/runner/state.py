@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 
 from attnbench.config.schema import CellConfig
 from attnbench.errors import InputError
-from attnbench.processes.child import Child, Team, capacity
-from attnbench.processes.messages import CellJob, Failed, Job, Profiled, TrainingJob, Workplace
+from attnbench.processes.forked import Forked, Team
+from attnbench.processes.messages import CellJob, Failed, Job, Profiled, Timed, TrainingJob, Workplace
 from attnbench.report.progress import Progress
 from attnbench.results import store
-from attnbench.results.record import Cell, Results, Trial
+from attnbench.results.record import Cell, Results
 from attnbench.results.summary import summarise
 from attnbench.runner.folder import RunFolder
+from attnbench.runner.side_by_side import capacity
 
 
 @dataclass
@@ -23,6 +24,7 @@ class RunState:
     progress: Progress
     started: float = field(default_factory=time.monotonic)
     restored: dict[str, float] = field(default_factory=dict)  # the cold seconds of cells whose code came from the cache
+    failures: dict[str, Failed] = field(default_factory=dict)  # by the cells' ids
     _stage: tuple[str, float] | None = None
 
     @property
@@ -45,21 +47,25 @@ class RunState:
             self.results.timeline[title] = round(self.results.timeline.get(title, 0) + now - since, 3)
             self._stage = title, now
 
-    def start(self, job: Job, log: str | None = None) -> Child | Team:
+    def start(self, job: Job, log: str | None = None) -> Forked | Team:
         assert isinstance(job, CellJob)
         file, timeout = self.folder.logs / f"{log or job.id}.log", self.results.measure.timeout
         if isinstance(job, TrainingJob) and not job.rank and job.config.devices > 1:
             return Team(job, file, timeout)
-        return Child(job, file, timeout, forgiving=len({source_of(cell.config) for cell in self.results.cells}) > 1)
+        return Forked(job, file, timeout, forgiving=len({source_of(cell.config) for cell in self.results.cells}) > 1)
 
-    def fail(self, cell: Cell, failure: Failed, log: str | None = None) -> None:
+    def fail(self, cell: Cell, failure: Failed) -> None:
+        self.failures[cell.id] = failure
         cell.status, cell.reason = failure.status, failure.reason
         if failure.status in ("crashed", "compile_failed"):
-            cell.reason += f". See logs/{log or f'{cell.id}.log'}"
+            cell.reason += f". See logs/{failure.log or f'{cell.id}.log'}"
         self.save()
         self.progress.finished(cell, failure.status)
 
-    def keep(self, cell: Cell, trial: Trial, profiled: Profiled | Failed | None) -> None:
+    def keep(self, cell: Cell, timed: Timed, profiled: Profiled | Failed | None) -> None:
+        trial, cell.compile = timed.trial, cell.compile or timed.compile
+        if cell.compile and timed.compile:  # any start of a wave may have been the cold one
+            cell.compile.seconds = max(cell.compile.seconds, timed.compile.seconds)
         if isinstance(profiled, Failed):
             cell.notes.append(f"{cell.config.attention_name} has no profile: {profiled.reason}")
         elif profiled:
@@ -77,11 +83,6 @@ class RunState:
         self._count_time()
         summarise(self.results)
         store.save(self.results, self.folder.path)
-
-
-def may_be_crowding(failure: Failed) -> bool:
-    """Whether its neighbours' memory could be to blame. `oom` is only said of a cell that failed alone."""
-    return failure.status == "oom" or failure.killed
 
 
 def source_of(config: CellConfig) -> str:

@@ -21,7 +21,7 @@ def enter() -> object:
     orders = json.loads(os.environ[ORDERS])
     if orders["task"] != "exec":
         _require_the_keeper()
-        _go_offline(Path(orders["scratch"]))
+        _go_offline(Path(orders["folder"], "scratch"))
     after_import("torch", lambda torch: _enter_with_torch(orders))
     return _mark()
 
@@ -78,12 +78,8 @@ def _enter_with_torch(orders: dict[str, Any]) -> None:
     if orders["task"] == "exec":
         from attnbench.script.execute import Execution
 
-        Execution(orders["attention"], orders["options"], orders["plugins"])
-    elif orders["task"] == "record":
-        from attnbench.script.record import Recorder
-
-        Recorder(Path(orders["folder"]))
+        Execution(orders["config"], orders["plugins"])
     else:
-        from attnbench.script.round import Round
+        from attnbench.script.round import follow_orders
 
-        Round(Path(orders["folder"]))
+        follow_orders(Path(orders["folder"]))

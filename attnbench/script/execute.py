@@ -1,4 +1,4 @@
-"""`attnbench exec`, inside the script: its calls go to one backend, which is checked on the first of each kind."""
+"""`attnbench exec`, inside the script: it makes a row's changes, and checks the backend on the first call of each kind."""
 
 import atexit
 import sys
@@ -16,12 +16,14 @@ from attnbench.attention.backend import Backend, Plan, UnavailableError
 from attnbench.attention.check import WrongError, check_operator
 from attnbench.attention.check.case import circumstances
 from attnbench.attention.check.second_derivative import require_second_derivative
-from attnbench.attention.intercept.dispatch import Route, forward, observe_with, redirect_to, traced_graphs
+from attnbench.attention.intercept.dispatch import Route, forward, observe_with, traced_graphs
 from attnbench.attention.intercept.gradients import in_a_backward_pass, when_differentiated
 from attnbench.attention.intercept.router import Router, Signature
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Call, Problem
-from attnbench.attention.registry import get_backend
+from attnbench.changes import Changes
+from attnbench.changes.backend import BackendChange
+from attnbench.config.schema import CellConfig
 from attnbench.errors import InputError
 from attnbench.script.check import apart_from_the_script
 from attnbench.script.recording import as_the_kernel_gets_it, first_tensor
@@ -29,6 +31,7 @@ from attnbench.script.steps import wrap
 from attnbench.source_lines import calling_line
 from attnbench.user_code import run_file
 from attnbench.verify.calls import idle_keys_of
+from attnbench.workloads.recorder import Recorder
 
 _CHECKED_ROWS = 2  # the script's activations are in memory meanwhile
 _STEPS_UNTIL_A_WARNING = 10
@@ -65,9 +68,8 @@ class _CheckingRouter(Router):
     def _with_its_strides(self, call: Call) -> Call:
         if not self.repeat_call or torch._C._are_functorch_transforms_active():  # their tensors hide the strides
             return call
-        recorder = Router(self.backend)
-        with recorder.recording() as calls, _disable_current_modes(), torch.no_grad():
-            self.repeat_call(recorder)
+        with _disable_current_modes(), torch.no_grad():
+            calls = Recorder(Router(self.backend)).calls_in(self.repeat_call)
         return as_the_kernel_gets_it(next((x for x in calls if x.problem == call.problem), call), self.backend)
 
     def note_backward_pass(self, builds_a_graph: bool) -> None:
@@ -100,16 +102,32 @@ def _check(backend: Backend, call: Call) -> None:
 
 
 class Execution:
-    def __init__(self, name: str | dict[str, str], options: dict[str, Any], plugins: list[str]) -> None:
+    def __init__(self, config: dict[str, Any], plugins: list[str]) -> None:
+        self.changes = Changes(CellConfig.model_validate(config))
+        backend = self.changes["backend"]
+        assert isinstance(backend, BackendChange)
+        backend.router_kind = _CheckingRouter
         try:
             for plugin in plugins:
                 run_file(Path(plugin))
-            self.router = _CheckingRouter(get_backend(name).with_options(**options))
+            self.changes.apply_at_the_start()
+            self.changes.begin_turn()
         except (InputError, ValueError, UnavailableError) as error:
             _stop(str(error))
-        self.steps = self.eager_calls = 0
-        self.router.plan_while_tracing()
-        redirect_to(self.router, self.router.backend.name)
+        self._has_stepped = False
+        register_optimizer_step_post_hook(torch.compiler.disable(self._after_the_first_step))
+        if isinstance(backend.router, _CheckingRouter):
+            _CheckedCalls(backend.router)
+
+    def _after_the_first_step(self, *_: Any) -> None:
+        if not self._has_stepped:
+            self._has_stepped = True
+            self.changes.begin_turn()
+
+
+class _CheckedCalls:
+    def __init__(self, router: _CheckingRouter) -> None:
+        self.router, self.steps, self.eager_calls = router, 0, 0
         observe_with(torch.compiler.disable(self._on_call))
         wrap(torch.autograd, "backward", self._backward)
         register_optimizer_step_pre_hook(torch.compiler.disable(lambda *_: self.router.check()))

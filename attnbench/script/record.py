@@ -1,12 +1,10 @@
 """A script's first start: it runs as it is, uncompiled, and a few of its steps are recorded."""
 
-import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
@@ -19,19 +17,20 @@ from attnbench.attention.backend import Backend, Limits, Plan, UnavailableError
 from attnbench.attention.intercept.dispatch import Route
 from attnbench.attention.intercept.gradients import in_a_backward_pass, when_differentiated
 from attnbench.attention.intercept.router import Router
+from attnbench.config.schema import TUNING_OPTIONS
+from attnbench.processes.messages import Recorded
 from attnbench.profiling.memory import most_taken
 from attnbench.script.channel import Stopped
-from attnbench.script.messages import Recorded
 from attnbench.script.recording import Kind, Recording, Sample, first_tensor, library_folders
-from attnbench.script.steps import Follower, wrap
+from attnbench.script.steps import StepHooks, frames, wrap
 from attnbench.script.tokens import TokenCount
 from attnbench.source_lines import calling_line
-from attnbench.workloads.unswapped import UnswappedSearch
+from attnbench.workloads.recorder import Recorder
 
 _OPTIMIZER_STEPS = 15  # repeated ones, after which an optimizer that has not stepped is taken to be unused
 _STEPS_FOR_TOKENS = 3
 _MAX_KINDS = 32
-_TUNINGS = ("max_autotune", "max_autotune_gemm", "coordinate_descent_tuning", "triton.cudagraphs")
+_TUNINGS = (*TUNING_OPTIONS, "triton.cudagraphs")
 _UNDER_TORCH_FUNC = (
     "the script calls attention inside a transform of torch.func, such as vmap or jvp, where attnbench cannot record "
     "it. `attnbench exec` can still run it with a backend in plain PyTorch, such as naive"
@@ -39,7 +38,7 @@ _UNDER_TORCH_FUNC = (
 
 
 class _TakesNoMask(Backend):
-    """With it, a router tells calls apart by what their masks say."""
+    """A router with this backend reads each mask as a pattern, and so tells calls apart by what their masks say."""
 
     name, limits = "", Limits({})
 
@@ -47,13 +46,12 @@ class _TakesNoMask(Backend):
         raise AssertionError("its calls are only recorded")
 
 
-class Recorder(Follower):
+class FirstStart(StepHooks):
     def __init__(self, folder: Path) -> None:
         self._needed = 0  # optimizers in a step, once the first has shown it
         self._idle: set[int] = set()
         self._kinds: dict[Any, Kind] | None = None  # while a step is recorded
-        self._search = UnswappedSearch()
-        self._router = Router(_TakesNoMask())
+        self._recorder = Recorder(Router(_TakesNoMask()))
         self._tokens = TokenCount()
         self._compilers: set[str] = set()
         self._compiled = self._recomputed = self._tuned = False
@@ -74,10 +72,10 @@ class Recorder(Follower):
     def steps(self) -> Iterator[None]:
         # A step that also evaluates has calls that training has not. One of the next few will do without.
         for _ in range(_STEPS_FOR_TOKENS):
-            self._kinds, self._search, before = {}, UnswappedSearch(), self.backward_passes
-            with self._search:
+            self._kinds, before = {}, self.backward_passes
+            with self._recorder.watching():
                 yield
-            if not self.chores:
+            if not self.non_training_events:
                 break
         kinds, self._kinds, passes = list((self._kinds or {}).values()), None, self.backward_passes - before
         if not kinds:
@@ -97,7 +95,7 @@ class Recorder(Follower):
             recomputes=self._recomputed,
             matmul_precision="high" if _uses_tf32() else "highest",
             tokens=counts[0].slots if counts and steady else None,
-            unswapped=self._search.found(),
+            unswapped=self._recorder.unswapped,
             ranks=self.ranks.count,
             library_folders=library_folders(),
         )
@@ -123,8 +121,7 @@ class Recorder(Follower):
             self.halt(Stopped(reason=f"at {calling_line()}, {_UNDER_TORCH_FUNC}"))
         if not self._training_began and self.optimizers:  # an earlier call may be preprocessing, by a frozen encoder
             self._training_began = time.time()
-        self._search.paused = True
-        try:
+        with self._recorder.not_watching():
             with _disable_current_modes():  # selective checkpointing counts the operators that it sees
                 self._tokens.add(route, arguments, named)
             output = original(*arguments, **named)
@@ -132,15 +129,13 @@ class Recorder(Follower):
                 with _disable_current_modes(), torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda x: x):
                     self._note(Sample.of(route, original, arguments, named, output))
             return output
-        finally:
-            self._search.paused = False
 
     def _note(self, sample: Sample) -> None:
         assert self._kinds is not None
         q, where = first_tensor(sample.arguments, sample.named), calling_line()
         try:
-            with self._router.recording() as calls, torch.no_grad():
-                sample.through(self._router)
+            with torch.no_grad():
+                calls = self._recorder.calls_in(sample.through)
             key: Any = (where, q.shape, *(call.problem for call in calls))
         except UnavailableError as error:  # each backend's row will say so
             key = (where, str(error))
@@ -155,12 +150,12 @@ class Recorder(Follower):
             self._recomputed = True
             return
         kind.count += 1
-        self._compiled |= any(frame.f_code.co_name == "compile_wrapper" for frame in _frames())
+        self._compiled |= any(frame.f_code.co_name == "compile_wrapper" for frame in frames())
         # The first layer's, and a late one's: scores grow with depth.
         if not self.ranks.index and kind.count.bit_count() == 1:
-            before = self.chores
+            before = self.non_training_events
             sample.save(kind.files(self.folder)[kind.count > 1])
-            self.chores = before
+            self.non_training_events = before
 
     def _compile(self, compile: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         self._compilers.add(str(named.get("backend", "inductor")))
@@ -175,7 +170,7 @@ class Recorder(Follower):
         return "aot_eager" if self._compilers and "inductor" not in self._compilers else "inductor"
 
     def _why_no_call(self) -> str:
-        lines = ", ".join(f"{each.event.where} ({each.event.reason})" for each in self._search.found())
+        lines = ", ".join(f"{each.event.where} ({each.event.reason})" for each in self._recorder.unswapped)
         return (
             "the script's steps make no attention call that can be swapped, so all rows would tie. "
             + (f"It has attention at {lines}. " if lines else "")
@@ -191,10 +186,3 @@ def _count_backward_pass(kind: Kind, builds_a_graph: bool) -> None:
 
 def _uses_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
-
-
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        yield frame
-        frame = frame.f_back

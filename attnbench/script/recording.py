@@ -31,6 +31,7 @@ from attnbench.loop.precision import Precision
 from attnbench.loop.ranks import Ranks
 from attnbench.script import discreet_pickle
 from attnbench.workloads.base import AsIs, Term, Unswapped, Work, Workload
+from attnbench.workloads.recorder import Recorder
 
 _LIBRARIES = ("flash_attn", "xformers", "natten")
 _OURS = ("attnbench", "torch", *_LIBRARIES)  # wherever they are installed
@@ -185,10 +186,9 @@ class RecordedScript(Workload):
     def calls_of(self, kind: Kind, router: Router) -> list[Call]:
         """A mask that is a pattern can make two calls of one."""
         try:
-            with router.recording() as calls:
-                next(self.samples(kind)).through(router)
+            calls = Recorder(router).calls_in(next(self.samples(kind)).through)
         except UnavailableError as error:
-            raise UnavailableError(error.status, f"at {kind.where}, {error}") from None
+            raise error.at(kind.where) from None
         return [replace(call, count=kind.count) for call in calls]
 
     def attention_calls(self) -> list[Call]:

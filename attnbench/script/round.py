@@ -1,4 +1,12 @@
-"""A later start of a script: the backends take turns in it, and each gets a window."""
+"""A later start of a script, in which the rows take turns.
+
+After the script's first step, `Round.steps` goes through the turns twice:
+
+1. It applies the row's changes, lets the script compile, waits at the gate, and times a window.
+2. It applies them again, profiles a step to prove which graph and kernels ran, checks the backend, and sends `Timed`.
+
+All windows come first, since the profiler leaves launches slower once it has been attached.
+"""
 
 import gc
 import math
@@ -10,20 +18,20 @@ from statistics import mean, median_low, mode
 from typing import Any
 
 import torch
-from filelock import FileLock
 from torch import Tensor, nn
-from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.optim import Optimizer
 
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.check.case import circumstances
-from attnbench.attention.intercept.dispatch import Route, forward, redirect_to, traced_graphs
+from attnbench.attention.intercept.dispatch import Route, forward, traced_graphs
 from attnbench.attention.intercept.gradients import in_a_backward_pass
-from attnbench.attention.intercept.router import Router
+from attnbench.changes import Changes
+from attnbench.changes.backend import BackendChange
 from attnbench.config.schema import CompileSettings
 from attnbench.loop.compile import allow_warm_starts, many_graphs
 from attnbench.loop.compile_log import CompileLog
-from attnbench.processes.messages import Profiled
+from attnbench.loop.tuning import let_inductor_take, tuning_lock
+from attnbench.processes.messages import Began, Profiled, ScriptOrders, Timed, TrialJob
 from attnbench.profiling.attention_time import AttentionTimer
 from attnbench.profiling.kernels import families
 from attnbench.profiling.profile import profile_steps
@@ -31,16 +39,15 @@ from attnbench.profiling.trace import Trace, traced
 from attnbench.results.record import Compile, Trial
 from attnbench.script import channel
 from attnbench.script.check import apart_from_the_script
-from attnbench.script.messages import AtGate, Began, RoundOrders, Timed, Turn
+from attnbench.script.record import FirstStart
 from attnbench.script.recording import RecordedScript, Recording
-from attnbench.script.steps import Follower, wrap
+from attnbench.script.steps import StepHooks, failure_in_the_script
 from attnbench.script.tokens import TokenCount
 from attnbench.source_lines import calling_line
-from attnbench.timing.timer import Clock, SharedClock
-from attnbench.timing.window import timed_trial
+from attnbench.timing.window import clock_of, timed_trial, wait_at_the_gate
 from attnbench.user_code import run_file
 from attnbench.verify.calls import CallCheck
-from attnbench.workloads.base import AsIs, Work
+from attnbench.workloads.base import Work
 
 _REMEMBERED = 100_000  # steps
 _ALIKE = 1.2
@@ -52,7 +59,7 @@ class _Step:
     tokens: TokenCount = field(default_factory=TokenCount)
     calls: int = 0  # of attention, without those that are compiled or that checkpointing repeats
     calls_without_gradients: int = 0
-    chores: int = 0
+    non_training_events: int = 0
     backward_passes: int = 0
     loader_seconds: float = 0.0
 
@@ -60,17 +67,20 @@ class _Step:
 class _RunningScript(RecordedScript):
     """The script with one cell's backend. It is the script that makes the steps."""
 
-    def __init__(self, turn: Turn, recording: Recording, follower: "Round") -> None:
-        super().__init__(turn.config, recording, follower.recorded_in, follower.device, follower.ranks)
-        self.turn, self.follower = turn, follower
+    def __init__(self, turn: TrialJob, recording: Recording, round: "Round") -> None:
+        super().__init__(turn.config, recording, round.recorded_in, round.device, round.ranks)
+        self.turn, self.round = turn, round
         self.compiled_ahead: Compile | None = None
         self.planned_bytes = 0
-        self.router = None if isinstance(self.backend, AsIs) else Router(self.backend)
+        self.changes = Changes(turn.config)
+        backend = self.changes["backend"]
+        assert isinstance(backend, BackendChange)
+        self.router, self.label = backend.router, backend.label
         if self.router:
-            self.router.plan_while_tracing()
+            self.backend = self.router.backend
 
     def steps_apart(self, steps: int) -> set[int]:
-        history = list(self.follower.latest)
+        history = list(self.round.latest)
         self._window = history[-steps:]
         apart = set[int]().union(*self.ranks.gather(_evaluations(self._window, history)))
         if len(apart) == steps:  # the ranks take turns
@@ -102,20 +112,31 @@ class _RunningScript(RecordedScript):
 
     @property
     def last_loss(self) -> Tensor | None:
-        return self.follower.last_loss
+        return self.round.last_loss
 
     def weights(self) -> list[Tensor]:
-        return self.follower.weights
+        return self.round.weights
 
     def optimizers(self) -> list[Optimizer]:
-        return list(self.follower.optimizers)
+        return list(self.round.optimizers)
 
 
-class Round(Follower):
-    def __init__(self, folder: Path) -> None:
-        channel.send(channel.AsksForOrders())
-        self.orders: RoundOrders = channel.receive()
-        self.recorded_in = folder.with_name("recording")
+def follow_orders(folder: Path) -> None:
+    """Called in each Python of a ranked command, once it has imported torch."""
+    channel.send(channel.AsksForOrders())
+    while (orders := channel.receive()) is None:  # that opened a gate, for another process
+        pass
+    Changes(orders.config).apply_at_the_start()
+    if orders.turns:
+        Round(folder, orders)
+    else:
+        FirstStart(folder)
+
+
+class Round(StepHooks):
+    def __init__(self, folder: Path, orders: ScriptOrders) -> None:
+        self.orders, self.recorded_in = orders, folder.with_name("recording")
+        self._applied: Changes | None = None
         self.recording = Recording.load(self.recorded_in)
         self.latest: deque[_Step] = deque(maxlen=_REMEMBERED)
         self._current = _Step()
@@ -129,7 +150,7 @@ class Round(Follower):
         if sum(self.optimizers.get(each) not in idle for each in set(self.stepped)) < self.recording.optimizers:
             return False
         step, self._current = self._current, _Step()
-        step.chores, step.backward_passes = self.chores, self.passes_in_this_step
+        step.non_training_events, step.backward_passes = self.non_training_events, self.passes_in_this_step
         step.loader_seconds, self.loader_seconds = self.loader_seconds, 0.0
         self.latest.append(step)
         return True
@@ -145,7 +166,7 @@ class Round(Follower):
         try:
             return forward(route, original, arguments, named)
         except UnavailableError as error:
-            self.halt(self._raised(UnavailableError(error.status, f"at {calling_line()}, {error}"), ours=True))
+            self.halt(failure_in_the_script(error.at(calling_line())))
 
     def steps(self) -> Iterator[None]:
         self._set_up()
@@ -154,7 +175,6 @@ class Round(Follower):
         if self.orders.ahead is not None:
             by_id = {script.turn.id: script for script in scripts}
             yield from self._compile_ahead([by_id[name] for name in self.orders.ahead])
-            self._sleep_at_the_gate()
         for script in scripts:
             before, held = self._allocated(), sum(other.planned_bytes for other in scripts if other is not script)
             trial, compiled = yield from self._window(script)
@@ -170,13 +190,13 @@ class Round(Follower):
             if any(self.ranks.gather(_spoils_the_compiler(compiled))):
                 break
         del scripts[len(windows) :]
-        # Only now, since the profiler leaves launches slower once it has been attached.
         for script, (trial, compiled) in zip(scripts, windows, strict=True):
             self._switch_to(script)
             yield
-            profiled = yield from self._vouch_for(script, trial, compiled, first=script is scripts[0])
-            is_last = script is scripts[-1]
-            self.say(Timed(id=script.turn.id, trial=trial, compile=compiled, profiled=profiled, is_last=is_last))
+            profiled = yield from self._verify_and_profile(script, trial, compiled, first=script is scripts[0])
+            self.say(Timed(trial, compiled))
+            if profiled:
+                self.say(profiled)
 
     def _set_up(self) -> None:
         kind = self.recording.kinds[0].device.type
@@ -185,7 +205,7 @@ class Round(Follower):
             self.device = self.recording.kinds[0].device
         parameters = (x for x in gc.get_objects() if issubclass(type(x), nn.Parameter) and x.device == self.device)
         self.weights = [getattr(x, "_local_tensor", x) for x in parameters]
-        for plugin in self.orders.plugins:
+        for plugin in self.orders.turns[0].workplace.plugins:
             run_file(Path(plugin))
         allow_warm_starts()
         self._limits = torch._dynamo.config.recompile_limit, torch._dynamo.config.accumulated_recompile_limit
@@ -193,13 +213,7 @@ class Round(Follower):
 
     def _compile_ahead(self, scripts: list[_RunningScript]) -> Iterator[None]:
         """Other starts do this at the same time. Each finds in the cache what the others have compiled."""
-        turn = FileLock(self.folder.with_name("tuning.lock"))
-
-        def choose_in_turn(choose: Callable[..., None], *arguments: Any, **named: Any) -> None:
-            with turn:
-                choose(*arguments, **named)
-
-        wrap(CachingAutotuner, "autotune_to_one_config", choose_in_turn)
+        let_inductor_take(tuning_lock(self.folder.parent), for_good=False)
         for script in scripts if self.recording.compile_mode != "eager" else ():
             before = self._allocated()
             with self._compiling(script) as log:
@@ -209,13 +223,6 @@ class Round(Follower):
             if _spoils_the_compiler(script.compiled_ahead):
                 raise RuntimeError("it breaks a graph, or meets the recompile limit")
 
-    def _sleep_at_the_gate(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-            torch.cuda.empty_cache()
-        self.say(AtGate())
-        channel.receive()
-
     def _allocated(self) -> int:
         return torch.cuda.memory_allocated(self.device) if self.device.type == "cuda" else 0
 
@@ -224,8 +231,10 @@ class Round(Follower):
 
     def _switch_to(self, script: _RunningScript) -> None:
         self.say(Began(id=script.turn.id))
-        redirect_to(script.router, script.turn.id)
-        torch.compiler.config.cache_key_tag = script.turn.id
+        if self._applied:
+            self._applied.end_turn()
+        self._applied = script.changes
+        script.changes.begin_turn()
 
     def _compiling(self, script: _RunningScript) -> CompileLog:
         self._switch_to(script)
@@ -239,15 +248,12 @@ class Round(Follower):
         gc.collect()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
-        ranks = self.ranks
-        clock = Clock(self.device) if ranks.count == 1 else SharedClock(self.device, ranks.highest)
+        clock, turn = clock_of(script), script.turn
         with log:
             for _ in range(script.starting_steps):
                 yield
-            gc.collect()
-            trial = yield from timed_trial(
-                script, clock, self.orders.measure, log.timer, lambda: None, script.turn.round
-            )
+            wait_at_the_gate(script, clock, self.say, channel.receive)
+            trial = yield from timed_trial(script, clock, turn.measure, log.timer, lambda: None, turn.round)
         trial.loss = None  # what is differentiated may be scaled, and the steps before it were other backends'
         trial.compile_seconds += script.compiled_ahead.seconds if script.compiled_ahead else 0
         return trial, log.summary(script.compiled_ahead) if script.config.compile.enabled else None
@@ -256,12 +262,12 @@ class Round(Follower):
         for graph in traced_graphs:
             yield 1 + int(graph.compile_id.rpartition("/")[2].partition("_")[0])
 
-    def _vouch_for(
+    def _verify_and_profile(
         self, script: _RunningScript, trial: Trial, compiled: Compile | None, *, first: bool
     ) -> Generator[None, None, Profiled | None]:
         turn, profiled, self._eager_calls = script.turn, None, 0
         if turn.profile:
-            file = self.folder / f"{turn.id}.json" if turn.trace and not self.ranks.index else None
+            file = self.folder / turn.trace.name if turn.trace and not self.ranks.index else None
             profiled, trace = yield from profile_steps(script, None, file)
         else:
             trace = yield from traced(self.device, 1)
@@ -284,7 +290,7 @@ class Round(Follower):
         prefix = "Torch-Compiled Region: "
         ran = {name.removeprefix(prefix) for name in trace.operators if name.startswith(prefix)}
         labels = {graph.label for graph in traced_graphs if graph.compile_id in ran}
-        if labels - {script.turn.id}:
+        if labels - {script.label}:
             raise RuntimeError("the script ran a graph that was compiled for another backend")
         if not labels and not self._eager_calls:
             raise RuntimeError("no attention call reached this backend, as where a script replays its own CUDA graph")
@@ -316,12 +322,14 @@ def _alike(first: Trial, second: Trial) -> bool:
 
 
 def _evaluations(window: list[_Step], history: list[_Step]) -> set[int]:
-    """The places of the steps that also do a chore. What many steps do is part of how this script trains."""
-    chores = median_low(step.chores for step in window)
+    """Return the places of the steps that also evaluate or save. What most steps do counts as training."""
+    non_training_events = median_low(step.non_training_events for step in window)
     calls = [step.calls_without_gradients for step in history]
     usual = mode(calls)
     # Sampling in each step, or self-conditioning in every other, makes such calls too, and no number is then the rule.
     most_calls = usual if calls.count(usual) >= _ROUTINE * len(calls) else math.inf
     return {
-        place for place, step in enumerate(window) if step.chores > chores or step.calls_without_gradients > most_calls
+        place
+        for place, step in enumerate(window)
+        if step.non_training_events > non_training_events or step.calls_without_gradients > most_calls
     }

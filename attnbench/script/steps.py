@@ -1,4 +1,14 @@
-"""Follows a script's training from inside: its optimizers, its backward passes and its loader."""
+"""Follows a script's training from inside, and hands control to attnbench between two steps.
+
+The script runs its own loop. Hooks on its loader, its backward passes and its optimizers see one step go by:
+
+    batch = next(loader)    `_load` adds the wait to `loader_seconds`
+    loss = model(batch)     each attention call that is not compiled goes to `on_call`
+    loss.backward()         `_backward` counts the pass
+    optimizer.step()        `_after_optimizer` asks `ends_a_step`, and if so resumes the generator `steps`
+
+So in `steps`, each `yield` lets the script make one step, as it does for a model in `timing/timer.py`.
+"""
 
 import atexit
 import os
@@ -7,16 +17,17 @@ import traceback
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import wraps
 from itertools import count
 from pathlib import Path
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from attnbench.attention.intercept.dispatch import Route, observe_with
@@ -25,13 +36,13 @@ from attnbench.loop import phases
 from attnbench.loop.ranks import Ranks
 from attnbench.numbers import counted
 from attnbench.processes.launchers import Rank
-from attnbench.processes.messages import Failed
+from attnbench.processes.messages import NO_OPTIMIZER, Ended, Failed
 from attnbench.processes.worker import failure_of
 from attnbench.script import channel
 from attnbench.script.channel import Stopped
-from attnbench.script.messages import NO_OPTIMIZER, Ended, Event, Raised
 
 _PASSES_WITHOUT_AN_OPTIMIZER = 100
+_AROUND_EACH_UPDATE = "Optimizer.profile_hook_step.<locals>.wrapper"
 _MOST_REPEATED_UPDATES = 200  # in one step
 _OPTIMIZER_HAS_STOPPED = (
     f"one of the script's optimizers has stood still for {_MOST_REPEATED_UPDATES} updates of another, and a step ends "
@@ -50,8 +61,22 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     setattr(owner, name, torch.compiler.disable(wrapped))
 
 
-class Follower(ABC):
-    """Resumes the generator `steps` each time that the script ends a step. The script runs eagerly until it says."""
+def frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def failure_in_the_script(error: BaseException) -> Failed:
+    failure = failure_of(error)
+    if not isinstance(failure, Failed):
+        return Failed("crashed", failure.message)
+    return replace(failure, advice=None) if failure.status == "oom" else failure  # that advice names a model's keys
+
+
+class StepHooks(ABC):
+    """`torch.compile` is off until a subclass switches it on again."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -60,20 +85,22 @@ class Follower(ABC):
         self.passes_a_step = 1
         self.loader_seconds = 0.0
         self.last_loss: Tensor | None = None
-        self.chores = 0  # how often it has saved, put a module into eval mode or skipped an update, in this step
+        self.non_training_events = (
+            0  # how often it has saved, put a module into eval mode or skipped an update, in this step
+        )
         # All that it has made, numbered in that order.
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._numbers = count()
         self.stepped: list[Optimizer] = []  # in this step, as often as each did
         self.ranks = Ranks()
-        self._passes_before = self._open_steps = self._open_loaders = 0
+        self._passes_before = self._open_loaders = 0
         self._steps = self.steps()
         self._hook_in()
         torch.compiler.set_stance("force_eager")
 
     @abstractmethod
     def steps(self) -> Iterator[None]:
-        """It starts when the first step has ended. When it returns, so does the script."""
+        """This generator starts when the first step has ended. When it returns, the script is stopped."""
 
     @abstractmethod
     def ends_a_step(self) -> bool:
@@ -90,18 +117,17 @@ class Follower(ABC):
     def after_backward(self) -> None:  # noqa: B027 (optional)
         """Called when a backward pass has ended."""
 
-    def say(self, event: Event | Stopped) -> None:
-        if not self.ranks.index or isinstance(event, Raised | Stopped):
+    def say(self, event: object) -> None:
+        if not self.ranks.index or isinstance(event, Failed | Stopped):
             channel.send(event)
 
-    def halt(self, event: Event | Stopped | None = None) -> NoReturn:
+    def halt(self, event: Failed | Stopped | None = None) -> NoReturn:
         if event:
             self.say(event)
         channel.wait_to_be_killed()
 
     def _hook_in(self) -> None:
         observe_with(torch.compiler.disable(self.on_call))
-        register_optimizer_step_pre_hook(torch.compiler.disable(self._before_optimizer))
         register_optimizer_step_post_hook(torch.compiler.disable(self._after_optimizer))
         wrap(Optimizer, "__init__", self._new_optimizer)
         wrap(torch.autograd, "backward", self._backward)
@@ -137,7 +163,7 @@ class Follower(ABC):
         """After an overflow the scaler calls no optimizer, so that batch becomes part of the next step."""
         before = self.step, len(self.stepped)
         result = step(*arguments, **named)
-        self.chores += before == (self.step, len(self.stepped))
+        self.non_training_events += before == (self.step, len(self.stepped))
         return result
 
     def _load(self, load: Callable[[Any], Any], loader: Any) -> Any:
@@ -153,19 +179,16 @@ class Follower(ABC):
                 phases.begin("forward")
 
     def _set_mode(self, train: Callable[..., nn.Module], module: nn.Module, mode: bool = True) -> nn.Module:
-        self.chores += module.training and not mode
+        self.non_training_events += module.training and not mode
         return train(module, mode)
 
     def _save(self, save: Callable[..., None], *arguments: Any, **named: Any) -> None:
-        self.chores += 1
+        self.non_training_events += 1
         save(*arguments, **named)
 
-    def _before_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
-        self._open_steps += 1
-
     def _after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
-        self._open_steps -= 1
-        if self._open_steps:  # one optimizer drives another
+        # The stack tells whether one optimizer drives another. A count would go wrong when a `step` raises.
+        if sum(frame.f_code.co_qualname == _AROUND_EACH_UPDATE for frame in frames()) > 1:
             self.optimizers.pop(optimizer, None)
             return
         if optimizer not in self.optimizers:  # it was unpickled, or copied
@@ -186,11 +209,12 @@ class Follower(ABC):
             with torch.enable_grad():
                 next(self._steps)
         except StopIteration:
+            self.say(None)
             self.halt()
         except Exception as error:  # the script must not get to catch it
             traceback.print_exc()
-            self.halt(self._raised(error))
-        self.stepped, self.chores, self._passes_before = [], 0, self.backward_passes
+            self.halt(failure_in_the_script(error))
+        self.stepped, self.non_training_events, self._passes_before = [], 0, self.backward_passes
         phases.begin("forward")
 
     def _take_a_rank(self) -> None:
@@ -203,17 +227,9 @@ class Follower(ABC):
         except FileExistsError:
             self.halt(Stopped(reason="the command starts a second training. Rank one at a time"))
 
-    def _raised(self, error: BaseException, *, ours: bool = False) -> Raised:
-        failure, frames = failure_of(error), traceback.extract_tb(error.__traceback__)
-        if not isinstance(failure, Failed):
-            failure = Failed("crashed", failure.message)
-        reason = failure.reason.partition(". Lower data.batch_size")[0]
-        ours |= failure.status != "oom" and any("/attnbench/attention/" in frame.filename for frame in frames)
-        return Raised(status=failure.status, reason=reason, in_attention=ours)
-
     def _uncaught(self, kind: type[BaseException], error: BaseException, stack: TracebackType | None) -> None:
         self._excepthook(kind, error, stack)
-        self.say(self._raised(error))
+        self.say(failure_in_the_script(error))
 
     def _at_exit(self) -> None:
         self.say(Ended(steps=self.step, backward_passes=self.backward_passes))

@@ -7,12 +7,12 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 
 import torch
-from filelock import FileLock
 
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.check.case import WrongError
 from attnbench.attention.registry import get_backend
 from attnbench.config.schema import CompileSettings
+from attnbench.loop.tuning import tuning_lock
 from attnbench.processes.messages import CandidateJob
 from attnbench.profiling.attention_time import AttentionTimer
 from attnbench.results.ranking import partition
@@ -49,7 +49,7 @@ def time_kinds(job: CandidateJob, make_workload: Callable[[], Workload]) -> dict
             timers[kind] = AttentionTimer(workload, calls)
     found: dict[str, float | None] = dict.fromkeys(kinds)
     assert job.workplace.cache
-    with FileLock(job.workplace.cache / "tuning.lock"):  # candidates compile side by side, and are timed in turn
+    with tuning_lock(job.workplace.cache):  # candidates compile side by side, and are timed in turn
         fastest = json.loads(job.fastest.read_text())
         for kind, timer in timers.items():
             with suppress(WrongError):

@@ -5,16 +5,12 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 
 from attnbench.loop.compile_log import CompileTimer
-from attnbench.processes.messages import AtGate, Built, CellJob, TrialJob
+from attnbench.processes.messages import Built, CellJob, Timed, TrialJob
 from attnbench.profiling.attention_time import AttentionTimer
-from attnbench.profiling.memory import (
-    footprint_at_rest,
-)
 from attnbench.profiling.profile import profile_steps
 from attnbench.results.record import Peak
 from attnbench.timing.peak_flops import peak_flops
-from attnbench.timing.timer import Clock, SharedClock
-from attnbench.timing.window import timed_trial
+from attnbench.timing.window import clock_of, timed_trial, wait_at_the_gate
 from attnbench.verify.calls import CheckAfterWindow
 from attnbench.workloads.base import Workload
 from attnbench.workloads.set_up import set_up
@@ -39,25 +35,17 @@ def time_workload(workload: Workload, job: TrialJob, connection: Connection) -> 
 def _steps(
     workload: Workload, check: CheckAfterWindow, attention: AttentionTimer | None, job: TrialJob, connection: Connection
 ) -> Iterator[None]:
-    device, config = workload.device, workload.config
-    ranks, compiling = workload.ranks, CompileTimer()
-    clock = Clock(device) if ranks.count == 1 else SharedClock(device, ranks.highest)
+    config, ranks, compiling, clock = workload.config, workload.ranks, CompileTimer(), clock_of(workload)
     take_timed_batches = workload.open_batches(config.train.seed + job.round)  # the same for all cells of the round
     connection.send(Built())
     connection.recv()
     for _ in range(workload.starting_steps):
         yield
-    clock.settled()
-    footprint = footprint_at_rest(workload)
-    # What imports and compiling left behind would make one full collection a stall of a good part of a second.
-    gc.collect()
-    gc.freeze()
-    connection.send(AtGate(footprint))
-    connection.recv()
-
+    wait_at_the_gate(workload, clock, connection.send, connection.recv)
+    gc.freeze()  # a full collection of all that was imported would take a good part of a second
     trial = yield from timed_trial(workload, clock, job.measure, compiling, take_timed_batches, job.round)
     check.run()
-    connection.send(trial)
+    connection.send(Timed(trial))
     if job.profile:
         profiled, _ = yield from profile_steps(workload, attention, None if ranks.index else job.trace)
         connection.send(profiled)

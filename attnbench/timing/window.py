@@ -1,5 +1,6 @@
 """From a workload's first steps to the record of its window."""
 
+import gc
 import math
 import time
 from collections.abc import Callable, Generator
@@ -11,12 +12,29 @@ from attnbench.attention.backend import PLANNING
 from attnbench.attention.check.case import WrongError
 from attnbench.config.schema import MeasureSettings
 from attnbench.loop.compile_log import CompileTimer
-from attnbench.profiling.memory import forget_peak, lasting_parts, with_cuda_peak
+from attnbench.processes.messages import AtGate
+from attnbench.profiling.memory import footprint_at_rest, forget_peak, lasting_parts, with_cuda_peak
 from attnbench.results.record import Trial
-from attnbench.timing.timer import Clock, Window, time_window, warm_up
+from attnbench.timing.timer import Clock, SharedClock, Window, time_window, warm_up
 from attnbench.workloads.base import Workload
 
 _MAX_WINDOWS = 4
+
+
+def wait_at_the_gate(
+    workload: Workload, clock: Clock, send: Callable[[AtGate], None], wait: Callable[[], object]
+) -> None:
+    """Sleep until the scheduler gives this turn the device."""
+    clock.settled()
+    footprint = footprint_at_rest(workload)
+    gc.collect()  # or what compiling left behind would stall a step of the window
+    send(AtGate(footprint))
+    wait()
+
+
+def clock_of(workload: Workload) -> Clock:
+    device, ranks = workload.device, workload.ranks
+    return Clock(device) if ranks.count == 1 else SharedClock(device, ranks.highest)
 
 
 def timed_trial(

@@ -6,11 +6,9 @@ from contextlib import contextmanager, suppress
 from itertools import cycle
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
-from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.problem import Call
@@ -19,6 +17,7 @@ from attnbench.config.schema import CompileSettings
 from attnbench.data.batch import Batch
 from attnbench.data.sources import data_notes
 from attnbench.loop.compile_log import CompileLog
+from attnbench.loop.tuning import let_inductor_take, tuning_lock
 from attnbench.processes.messages import CellJob, Prepared
 from attnbench.profiling.hazards import layout_copies
 from attnbench.profiling.memory import forget_peak, projected_footprint
@@ -52,14 +51,7 @@ def tune_again(job: CellJob, connection: Connection) -> None:
     workload.use(accepted_backend(workload))
     for choice in _inductors_choices():
         choice.unlink()
-    turn = FileLock(workload.data_cache.with_name("tuning.lock"))
-    choose: Any = CachingAutotuner.autotune_to_one_config
-
-    def choose_in_turn(*arguments: Any, **named: Any) -> None:
-        turn.acquire()  # until this process ends
-        choose(*arguments, **named)
-
-    CachingAutotuner.autotune_to_one_config = choose_in_turn  # type: ignore[method-assign]
+    let_inductor_take(turn := tuning_lock(workload.data_cache.parent), for_good=True)
     if workload.backend.tunes_itself:
         turn.acquire()
         workload.backend.forget_tuning()

@@ -32,7 +32,7 @@ from attnbench.workloads.base import AsIs, Unswapped, Work
 from attnbench.workloads.flop_count import WITHOUT_A_BACKWARD_PASS
 from attnbench.workloads.model import ModelWorkload
 from attnbench.workloads.model_state import ModelState, unnoticed
-from attnbench.workloads.recording import PASSES_FOR_A_MEAN, Recorder, Recording
+from attnbench.workloads.passes import PASSES_FOR_A_MEAN, ModelPasses, RecordedPass
 
 _VARIES = (
     "The model's work differs from one forward pass to the next. So it has no MFU, and attention's time is that of "
@@ -93,14 +93,14 @@ class InterceptedWorkload(ModelWorkload):
                 self.router.learn(call)
 
     def rehearse(self, batch: Batch) -> None:
-        for call in [] if self._as_is else self._recorder.mean_counts(batch, varies=self._first.varies):
+        for call in [] if self._as_is else self._passes.mean_counts(batch, varies=self._first.varies):
             self.router.learn(call)
 
     def calls(self, batch: Batch) -> list[Call]:
         if self._as_is:
             return []
         calls = []
-        for call, count in self._recorder.mean_counts(batch, varies=self._first.varies).items():
+        for call, count in self._passes.mean_counts(batch, varies=self._first.varies).items():
             gathers = isinstance(self.router.backend.order(call.problem, call.lengths), Gathered)
             problem = replace(call.problem, backward=False) if call.frozen else call.problem
             calls.append(replace(call, problem=problem, strides=() if gathers else call.strides, count=count))
@@ -213,7 +213,7 @@ class InterceptedWorkload(ModelWorkload):
         if self._first.keeps_state:
             try:
                 with unnoticed(self.module):
-                    self._recorder.one(fewer)
+                    self._passes.one(fewer)
             except Exception:
                 return batch  # it remembers something for each row
         return fewer
@@ -243,13 +243,13 @@ class InterceptedWorkload(ModelWorkload):
         return x.to(self.precision.weights) if x.is_floating_point() and self.config.precision == "bf16-true" else x
 
     @cached_property
-    def _first(self) -> Recording:
+    def _first(self) -> RecordedPass:
         seed = self.config.train.seed
         if self.config.data.own:
             source: Batches = self._own_batches(seed, lambda tensors: token_lengths(tensors) or Lengths.fixed(1, 1))
         else:
             source = self.built_in_batches(seed)
-        recording = self._recorder.first(source[0])
+        recording = self._passes.first(source[0])
         if not recording.calls and not self.may_run_unswapped:
             raise InputError(self._unreached(recording), key="model.name")
         if self.config.data.own and not token_lengths(recording.batch.tensors):
@@ -258,7 +258,7 @@ class InterceptedWorkload(ModelWorkload):
             return replace(recording, batch=Batch(recording.batch.tensors, lengths))
         return recording
 
-    def _unreached(self, recording: Recording) -> str:
+    def _unreached(self, recording: RecordedPass) -> str:
         lines = ", ".join(dict.fromkeys(f"{each.event.where} ({each.event.reason})" for each in recording.unswapped))
         return f"no attention call reached a backend, so all rows would tie. {self.why_no_call()}" + (
             f". It has attention at {lines}" if lines else ""
@@ -277,13 +277,13 @@ class InterceptedWorkload(ModelWorkload):
         return self.entry(**arguments)
 
     @cached_property
-    def _recorder(self) -> Recorder:
+    def _passes(self) -> ModelPasses:
         def forward_pass(arguments: dict[str, Any]) -> None:
             self.loss_in(output := self.call_for_recording(arguments))
             if isinstance(output, tuple):
                 self._other_scalars = [n for n, x in enumerate(output) if isinstance(x, Tensor) and x.numel() == 1][1:]
 
-        return Recorder(self, self.router, forward_pass)
+        return ModelPasses(self, self.router, forward_pass)
 
     def _measure(self, tensors: dict[str, Any]) -> Lengths:
         if lengths := token_lengths(tensors):

@@ -17,7 +17,7 @@ from attnbench.workloads.base import Unswapped
 from attnbench.workloads.flop_count import FlopCount, has_frozen_layers
 from attnbench.workloads.model import ModelWorkload
 from attnbench.workloads.model_state import ModelState, unnoticed
-from attnbench.workloads.unswapped import UnswappedSearch
+from attnbench.workloads.recorder import Recorder
 
 # A model may skip or repeat layers at random, as with LayerDrop or self-conditioning.
 _PASSES_TO_SEE_A_CHANGE = 8
@@ -29,7 +29,7 @@ class RecordAgainError(Exception):
 
 
 @dataclass(frozen=True)
-class Recording:
+class RecordedPass:
     batch: Batch
     calls: list[Call]
     other_flops: float | None  # of all but attention
@@ -43,13 +43,13 @@ class Recording:
         return self.calls[0].lengths if self.calls else self.batch.lengths
 
 
-class Recorder:
+class ModelPasses:
     def __init__(
         self, workload: ModelWorkload, router: Router, forward_pass: Callable[[dict[str, Any]], object]
     ) -> None:
-        self.workload, self.router, self.forward_pass = workload, router, forward_pass
+        self.workload, self.recorder, self.forward_pass = workload, Recorder(router), forward_pass
 
-    def first(self, batch: Batch) -> Recording:
+    def first(self, batch: Batch) -> RecordedPass:
         """Record the model's first pass, and find out whether later ones differ."""
         module = self.workload.module
         state, draws = ModelState(module), generators.fingerprint()
@@ -73,26 +73,25 @@ class Recorder:
             counts = Counter(call for _ in range(passes) for call in self.one(batch).calls)
         return {call: count / passes for call, count in counts.items()}
 
-    def one(self, batch: Batch) -> Recording:
+    def one(self, batch: Batch) -> RecordedPass:
         while True:
             with suppress(RecordAgainError):
                 return self._attempt(batch)
 
-    def _attempt(self, batch: Batch) -> Recording:
+    def _attempt(self, batch: Batch) -> RecordedPass:
         workload = self.workload
         module, arguments = workload.module, workload.arguments(batch)
         with (
-            self.router.recording() as calls,
             torch.compiler.set_stance("force_eager"),
             workload.precision.autocast(workload.device),
             torch.set_grad_enabled(workload.backward),  # which tells a trained bias from a mask
             self._without_activations(),
             FlopCount(trains=workload.backward) as count,
-            UnswappedSearch() as search,
+            self.recorder.watching(),
         ):
-            self.forward_pass(arguments)
+            calls = self.recorder.calls_in(lambda router: self.forward_pass(arguments))
         unknown = count.unknown or has_frozen_layers(module) or workload.takes_gradients_itself
-        return Recording(batch, calls, None if unknown else count.total, search.found())
+        return RecordedPass(batch, calls, None if unknown else count.total, self.recorder.unswapped)
 
     def _without_activations(self) -> AbstractContextManager[Any]:
         """A recording has no backward pass to save them for, unless the model makes one itself."""

@@ -1,0 +1,47 @@
+"""Sends the script's attention calls to a backend. `as_is` leaves them where they go."""
+
+import json
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from attnbench.attention.catalog import AS_IS
+from attnbench.changes import Change
+
+if TYPE_CHECKING:
+    from attnbench.attention.intercept.router import Router
+
+
+class BackendChange(Change):
+    router_kind: "type[Router] | None" = None  # `exec` has one that checks the calls as they come
+
+    @property
+    def label(self) -> str:
+        """Compiled code keeps a graph for each label."""
+        return f"{self.config.attention_name} {json.dumps(self.config.backend_options, sort_keys=True)}"
+
+    @cached_property
+    def router(self) -> "Router | None":
+        from attnbench.attention.intercept.router import Router
+        from attnbench.attention.registry import get_backend
+
+        if self.config.attention == AS_IS:
+            return None
+        router = (self.router_kind or Router)(
+            get_backend(self.config.attention).with_options(**self.config.backend_options)
+        )
+        router.plan_while_tracing()
+        return router
+
+    def apply(self) -> None:
+        self._redirect(self.router, self.label)
+
+    def undo(self) -> None:
+        self._redirect(None, "")
+
+    def _redirect(self, router: "Router | None", label: str) -> None:
+        import torch
+
+        from attnbench.attention.intercept.dispatch import redirect_to
+
+        redirect_to(router, label)
+        torch.compiler.config.cache_key_tag = label  # the compiler's own key leaves out which SDPA kernel is allowed

@@ -1,0 +1,183 @@
+"""Times the cells of models and of scripts, one window at a time.
+
+Each trial that a cell is owed is a *turn*. The turns of one round that can share a process form a *launch*: one turn
+for a model, and all of a command's for a script. As many launches as fit start together (`waves.py`). Then, for each:
+
+1. It has said `AtGate`, and sleeps. The scheduler rests the card, and releases it.
+2. It times a window. A script then goes on to its next turn, and says `AtGate` again.
+3. It sends `Timed` for each turn, in the first round followed by `Profiled`, and is closed.
+
+A failure that may be another's fault is tried again with less company. Any other turn that got no trial is still owed.
+"""
+
+import random
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+from attnbench import host
+from attnbench.nvml import Gpu, Gpus
+from attnbench.processes.child import Launched
+from attnbench.processes.messages import AtGate, Failed, Profiled, Task, Timed, TrialJob
+from attnbench.results.record import Cell
+from attnbench.runner.launcher import Launcher, Needs
+from attnbench.runner.power import PowerWatch
+from attnbench.runner.side_by_side import with_retries
+from attnbench.runner.state import RunState
+from attnbench.runner.waves import first_wave, start_wave
+
+_SHARE_OF_FREE_MEMORY = 0.92
+# A card at its power cap is fast after a pause. Without one before each window, some would be 5% slower than others.
+_REST_SECONDS = 0.2
+
+Outcome = tuple[Timed, Profiled | Failed | None] | Failed
+
+
+@dataclass(frozen=True)
+class _Launch:
+    launcher: Launcher
+    turns: list[TrialJob]
+
+
+class Scheduler:
+    def __init__(self, run: RunState, launchers: Mapping[str, Launcher], gpus: Gpus | None) -> None:
+        """`launchers` holds each cell's, by the cell's id."""
+        self.run, self.launchers, self.gpus = run, launchers, gpus
+        self._cells = {cell.id: cell for cell in run.results.cells}
+        self._order = random.sample(list(self._cells), len(self._cells))
+        self._alone: set[Launcher] = set()  # those that have failed in a wave
+        self._repeated: set[tuple[str, int]] = set()
+        self._idle_since = 0.0
+
+    def time(self, cells: list[Cell], rounds: int = 1) -> None:
+        """Give each cell so many more trials."""
+        first = len(cells[0].trials)
+        title = f"Timing, round {first + 1}" if rounds == 1 else f"Timing, rounds {first + 1} to {first + rounds}"
+        self.run.stage(title, rounds * len(cells))
+        while not self.run.out_of_time and (owed := self._owed(cells, range(first, first + rounds))):
+            turns = [turn for launch in self._first_wave(owed) for turn in launch.turns]
+            for turn, outcome in with_retries(turns, len(turns), self._attempt):
+                self._keep(turn, outcome)
+
+    def _owed(self, cells: list[Cell], rounds: range) -> list[TrialJob]:
+        """List the turns, round by round.
+
+        The n-th window of each start of a script sees the same batches, so the order rotates from round to round. Every
+        other round is reversed, or a slow drift would put the same gap between two neighbours in each.
+        """
+        cells, turns = sorted(cells, key=lambda cell: self._order.index(cell.id)), []
+        for number in rounds:
+            first = number // 2 % len(cells)
+            for cell in (cells[first:] + cells[:first])[:: -1 if number % 2 else 1]:
+                if _is_alive(cell) and len(cell.trials) <= number:
+                    turns.append(self._turn(cell, number))
+        return turns
+
+    def _turn(self, cell: Cell, number: int) -> TrialJob:
+        run, measure = self.run, self.run.results.measure
+        trace = run.folder.path.resolve() / "traces" / f"{cell.id}.json" if measure.trace else None
+        return TrialJob(Task.TRIAL, run.workplace, cell.id, cell.sized_config, None, measure, number, not number, trace)
+
+    def _first_wave(self, turns: Sequence[TrialJob]) -> list[_Launch]:
+        launches: list[_Launch] = []
+        latest: dict[tuple[Launcher, int], _Launch] = {}
+        for turn in turns:
+            launcher = self.launchers[turn.id]
+            launch = latest.get((launcher, turn.round))
+            if not launch or len(launch.turns) >= launcher.most_turns:
+                launches.append(launch := _Launch(launcher, []))
+                latest[launcher, turn.round] = launch
+            launch.turns.append(turn)
+        return launches[: first_wave([self._needs(launch) for launch in launches], self._room())]
+
+    def _needs(self, launch: _Launch) -> Needs | None:
+        is_alone = launch.launcher in self._alone or self.run.results.environment.device.exclusive
+        return None if is_alone else launch.launcher.needs
+
+    def _room(self) -> float:
+        if not self.gpus:
+            return _SHARE_OF_FREE_MEMORY * host.available_bytes() / 2
+        # Under MIG and WSL, NVML gives no free memory. The size is then the best guess, and an `oom` is repeated.
+        return _SHARE_OF_FREE_MEMORY * (self.gpus.free_bytes() or self.run.results.environment.device.memory_bytes)
+
+    def _attempt(self, turns: Sequence[TrialJob], width: int) -> Iterator[tuple[TrialJob, Outcome]]:
+        waiting = list(turns)
+        while waiting:
+            wave = self._first_wave(waiting[:width])
+            yield from self._time_wave(wave)
+            waiting = [turn for turn in waiting if not any(turn in launch.turns for launch in wave)]
+
+    def _time_wave(self, wave: list[_Launch]) -> Iterator[tuple[TrialJob, Outcome]]:
+        def start(stack: ExitStack, place: int) -> Launched:
+            child = wave[place].launcher.start(wave[place].turns, place, len(wave))
+            stack.callback(child.close)
+            return child
+
+        # The compiled ones start first, since they take longest.
+        order = sorted(range(len(wave)), key=lambda place: not wave[place].turns[0].config.compile.enabled)
+        with ExitStack() as stack:
+            started = start_wave([self._needs(launch) for launch in wave], order, self._room(), partial(start, stack))
+            self._idle_since = time.monotonic()
+            for launch, (child, gate) in zip(wave, started, strict=True):
+                # A cell may have failed since the wave began, or have an earlier turn to repeat.
+                if all(map(self._is_next, launch.turns)):
+                    yield from self._time_launch(launch, child, gate, in_company=len(wave) > 1)
+                child.close()
+
+    def _is_next(self, turn: TrialJob) -> bool:
+        return _is_alive(cell := self._cells[turn.id]) and len(cell.trials) == turn.round
+
+    def _time_launch(
+        self, launch: _Launch, child: Launched, message: AtGate | Timed | Failed | None, *, in_company: bool
+    ) -> Iterator[tuple[TrialJob, Outcome]]:
+        loads: list[int] = []  # of other jobs on the GPU, before and after each window
+        windows: list[tuple[Timed, Profiled | Failed | None]] = []
+        with PowerWatch(list(map(Gpu, launch.launcher.gpus))) as power:
+            while isinstance(message, AtGate | Timed):
+                if isinstance(message, AtGate):
+                    self._cells[launch.turns[len(loads)].id].footprint = message.footprint
+                    loads.append(self._rest())
+                    child.release()
+                else:
+                    windows.append((message, child.receive() if launch.turns[len(windows)].profile else None))
+                message = child.receive() if len(windows) < len(launch.turns) else None
+                self._idle_since = time.monotonic()
+        child.close()
+        loads.append(self.gpus.foreign_load() if self.gpus and windows else 0)
+        for place, (turn, window) in enumerate(zip(launch.turns, windows, strict=False)):
+            trial, profiled = window[0].trial, window[1]
+            if load := loads[place] or loads[place + 1]:
+                trial.noise = f"another job kept the GPU {load}% busy"
+            power.add_to(trial)
+            if isinstance(profiled, Failed) and trial.memory is None and turn.config.memory_limit:
+                message = profiled  # on CPU it is the profile that holds a cell to that limit
+            else:
+                yield turn, window
+        if message and (blamed := launch.launcher.blame(launch.turns, child, message)):
+            if in_company and blamed[1].may_be_anothers_fault:
+                self._alone.add(launch.launcher)
+            yield blamed
+
+    def _rest(self) -> int:
+        """Let the card rest, and return the percentage of it that other jobs use."""
+        if not self.gpus:
+            return 0
+        load = self.gpus.foreign_load()
+        time.sleep(max(0.0, self._idle_since + _REST_SECONDS - time.monotonic()))
+        return load
+
+    def _keep(self, turn: TrialJob, outcome: Outcome) -> None:
+        cell = self._cells[turn.id]
+        if isinstance(outcome, Failed):
+            self.run.fail(cell, outcome)
+        elif (noise := outcome[0].trial.noise) and (turn.id, turn.round) not in self._repeated:
+            self._repeated.add((turn.id, turn.round))
+            self.run.progress.note(f"Repeating a trial: {noise}")
+        else:
+            self.run.keep(cell, *outcome)
+
+
+def _is_alive(cell: Cell) -> bool:
+    return cell.status in ("ok", "pending")

@@ -1,0 +1,60 @@
+"""Runs jobs side by side, and gives one that may have failed for its company another try with less."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from attnbench import host
+from attnbench.processes.child import Launched, first_with_news
+from attnbench.processes.messages import Failed
+from attnbench.results.record import Device
+
+Work = TypeVar("Work")
+
+HOST_BYTES_OF_A_JOB = 3 << 30
+
+
+def capacity(device: Device) -> int:
+    """How many jobs the cores, the host's memory and the card allow at once."""
+    return 1 if device.exclusive else min(host.cores(), max(1, host.available_bytes() // HOST_BYTES_OF_A_JOB))
+
+
+def with_retries(
+    work: Sequence[Work], width: int, attempt: Callable[[Sequence[Work], int], Iterable[tuple[Work, Any]]]
+) -> Iterator[tuple[Work, Any]]:
+    """Yield each piece of work with its answer. `attempt` does so too, with at most `width` pieces at once.
+
+    A failure that the others may have caused, such as running out of memory, only counts for a piece that ran alone.
+    """
+    while work:
+        width, again = min(width, len(work)), []
+        for piece, answer in attempt(work, width):
+            if width > 1 and isinstance(answer, Failed) and answer.may_be_anothers_fault:
+                again.append(piece)
+            else:
+                yield piece, answer
+        work, width = again, max(1, width // 4)
+
+
+def answers(work: Sequence[Work], width: int, start: Callable[[Work, int], Launched]) -> Iterator[tuple[Work, Any]]:
+    """Yield each piece of work with its child's one answer. `start` is also told how many run at once."""
+    return with_retries(work, width, partial(_side_by_side, start))
+
+
+def _side_by_side(
+    start: Callable[[Work, int], Launched], work: Sequence[Work], width: int
+) -> Iterator[tuple[Work, Any]]:
+    waiting = list(work)
+    running: dict[Launched, Work] = {}
+    try:
+        while waiting or running:
+            while waiting and len(running) < width:
+                running[start(waiting[0], width)] = waiting[0]
+                waiting.pop(0)
+            child = first_with_news(running)
+            answer = child.receive()
+            child.close()
+            yield running.pop(child), answer
+    finally:
+        for child in running:
+            child.close()

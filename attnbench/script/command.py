@@ -1,0 +1,105 @@
+"""A script's command as its keeper runs it: with the user's files protected, and watched for whether attnbench gets in."""
+
+import os
+import shutil
+import signal
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import psutil
+
+from attnbench.processes.keeper import Keeper, Kept, tell
+from attnbench.protection.rules import Rules, StartAgainError, StopError
+from attnbench.protection.start import Protection
+from attnbench.script.channel import Stopped
+from attnbench.script.escapes import Escapes
+from attnbench.script.names import KEEPER
+
+
+@dataclass(frozen=True)
+class StartAgain:
+    rules: Rules
+    note: str | None
+
+
+@dataclass(frozen=True)
+class MadeANamedFile:
+    """A guarded command has made a file that another start of it would find."""
+
+
+@dataclass
+class Command(Kept):
+    words: list[str]
+    directory: Path
+    environment: dict[str, str]  # on top of the keeper's own
+    rules: Rules | None
+    scratch: Path  # a folder that goes when the command has ended
+    is_timed: bool  # the keeper then does no more than it must
+
+    def keep(self, main: Connection, keeper: Keeper) -> None:
+        self._main, self._escapes, self._has_told_of_a_file = main, Escapes(), False
+        self._protection: Protection | None = None
+        keeper.keep()
+
+    def set_up(self) -> bool:
+        try:
+            if self.rules:
+                self._protection = Protection(
+                    self.rules, self.directory, self._tell_of_a_file, lookups=not self.is_timed
+                )
+        except StartAgainError as again:
+            tell(self._main, StartAgain(again.rules, again.note))
+            return False
+        return True
+
+    def run(self) -> None:
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the command would inherit that
+            signal.signal(number, signal.SIG_DFL)
+        os.chdir(self.directory)
+        if self._protection:
+            self._protection.apply()
+        os.execvpe(self.words[0], self.words, os.environ | self.environment | {KEEPER: str(os.getppid())})
+
+    def started(self) -> int | None:
+        return self._protection.connect() if self._protection else None
+
+    def attend(self, is_readable: bool) -> bool:
+        try:
+            if self._protection:
+                self._protection.attend(has_a_call=is_readable)
+            if not self.is_timed and (why := self._escapes.look(psutil.Process())):
+                raise StopError(why)
+        except StopError as stop:
+            tell(self._main, Stopped(str(stop)))
+        except StartAgainError as again:
+            tell(self._main, StartAgain(again.rules, again.note))
+        else:
+            return True
+        return False
+
+    def before_the_kill(self, stopped: list[psutil.Process]) -> None:
+        if self._protection:
+            self._protection.note_open_files(stopped)
+
+    def clean_up(self, last_message: object) -> None:
+        """The last message of a start that has recorded says when its training began."""
+        if self._protection:
+            try:
+                for work in self._protection.repeated_work(last_message) if isinstance(last_message, float) else ():
+                    tell(self._main, work)
+            finally:
+                self._protection.clean_up()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def _tell_of_a_file(self) -> None:
+        if not self._has_told_of_a_file:
+            self._has_told_of_a_file = True
+            tell(self._main, MadeANamedFile())
+
+
+def keep(descriptor: int) -> None:
+    """Be the keeper. The main process sends the log first, and then the command."""
+    main = Connection(descriptor)
+    log, command = main.recv(), main.recv()
+    command.keep(main, Keeper(main, log, command))

@@ -1,0 +1,41 @@
+"""Finds the attention in code that is not ours: a foreign model's forward pass, or a script's step."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from attnbench.attention.intercept.router import Router
+from attnbench.attention.problem import Call
+from attnbench.workloads.base import Unswapped
+from attnbench.workloads.unswapped import UnswappedSearch
+
+
+class Recorder:
+    def __init__(self, router: Router) -> None:
+        """The router's backend decides how masks are read."""
+        self.router, self._search = router, UnswappedSearch()
+
+    def calls_in(self, code: Callable[[Router], object]) -> list[Call]:
+        """Run some code that attends through the router, and list its calls. None of them is computed."""
+        with self.router.recording() as calls:
+            code(self.router)
+        return calls
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Meanwhile, look for attention that does not come to the router. What was found before is forgotten."""
+        with (search := UnswappedSearch()):
+            self._search = search
+            yield
+
+    @contextmanager
+    def not_watching(self) -> Iterator[None]:
+        """Use this around a real attention call, whose insides would look like attention that is written out."""
+        self._search.paused = True
+        try:
+            yield
+        finally:
+            self._search.paused = False
+
+    @property
+    def unswapped(self) -> list[Unswapped]:
+        return self._search.found()
