@@ -1,11 +1,15 @@
-"""What all settings share: strict records, and values as people type them."""
+"""What all settings share: strict records, the roles of their keys, and values as people type them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+Key = tuple[str, ...]  # ("train", "lr") for `train.lr`
+SetsApart = Literal["groups", "rows", "compared rows", "nothing"]
 
 
 class SettingError(ValueError):
@@ -20,6 +24,67 @@ class Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, serialize_by_alias=True
     )
+
+
+@dataclass(frozen=True)
+class Role:
+    """What a key means for a ranking. It stands in the field's `Annotated`, and holds for all keys below it."""
+
+    # What cells that differ in this key are: in different groups, rows of one group that each have their own baseline,
+    # rows that share a baseline, or the same cell.
+    sets_apart: SetsApart = "groups"
+    only_for: Literal["models", "scripts"] | None = None  # the operator counts as a model
+    change: str | None = None  # the module in attnbench/changes/ that applies it to a script, despite `only_for`
+    starts: bool = False  # it decides how the process is started
+    in_labels: bool = True
+    entry: str | None = None  # the role is that of this one entry of a mapping
+
+
+def roles_in(record: BaseModel | type[BaseModel]) -> dict[Key, Role]:
+    """Collect the roles of a record's keys and of its sections' keys. A class has only its fixed sections."""
+    found: dict[Key, Role] = {}
+    for name, field in (record if isinstance(record, type) else type(record)).model_fields.items():
+        key = field.alias or name
+        found |= {(key, x.entry) if x.entry else (key,): x for x in field.metadata if isinstance(x, Role)}
+        section = field.default if isinstance(record, type) else getattr(record, name)
+        if isinstance(section, BaseModel):
+            found |= {(key, *inner): role for inner, role in roles_in(section).items()}
+    return found
+
+
+def keys_given(record: BaseModel) -> list[Key]:
+    """List the keys that were set, even to their default."""
+    found: list[Key] = []
+    for name in record.model_fields_set:
+        key, value = type(record).model_fields[name].alias or name, getattr(record, name)
+        found += [(key, *inner) for inner in keys_given(value)] if isinstance(value, BaseModel) else [(key,)]
+    return found
+
+
+def within(key: Key, outer: Key) -> bool:
+    return key[: len(outer)] == outer
+
+
+def picked(tree: dict[str, Any], keys: Collection[Key]) -> dict[str, Any]:
+    """Copy nested settings with these keys alone."""
+    found = {}
+    for name, value in tree.items():
+        if (name,) in keys:
+            found[name] = value
+        elif (inner := [key[1:] for key in keys if key[0] == name]) and (part := picked(value, inner)):
+            found[name] = part
+    return found
+
+
+def without(tree: dict[str, Any], keys: Collection[Key]) -> dict[str, Any]:
+    """Copy nested settings without these keys, and without the sections that held nothing else."""
+    found = {name: value for name, value in tree.items() if (name,) not in keys}
+    for name, value in list(found.items()):
+        if isinstance(value, dict) and (inner := [key[1:] for key in keys if key[0] == name]):
+            found[name] = without(value, inner)
+            if not found[name]:
+                del found[name]
+    return found
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

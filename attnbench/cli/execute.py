@@ -15,6 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from attnbench.attention.catalog import AS_IS, BEST, BUILT_IN, ENTRY_POINT_GROUP, YIELDS_TO_PLUGINS, unknown_backend
 from attnbench.command_line import require_startable
 from attnbench.config.document import read_argument
+from attnbench.config.roles import settings_of_changes
 from attnbench.config.schema import BackendChoice, CellConfig
 from attnbench.config.secrets import require_filled_in, unfilled
 from attnbench.errors import InputError
@@ -85,9 +86,7 @@ def _winner(results: Results, command: list[str], folder: str) -> Cell:
     if results.kind != "run" or not winners:
         raise InputError(f"{folder} recommends nothing, since it ranks no measured row. Name a backend instead")
     same = [cell for cell in winners if _is_of(cell.config, command)]
-    choices = {
-        cell.sized_config.model_dump_json(include={"attention", "options", "env"}): cell for cell in same or winners
-    }
+    choices = {json.dumps([settings_of_changes(cell.sized_config), cell.config.env]): cell for cell in same or winners}
     if len(choices) > 1:
         names = ", ".join(cell.config.attention_name for cell in choices.values())
         raise InputError(

@@ -11,6 +11,7 @@ from attnbench.settings import (
     Listed,
     Lowered,
     Positive,
+    Role,
     SettingError,
     Settings,
     Whole,
@@ -86,7 +87,7 @@ class DataSettings(Settings):
     """`synthetic` (generated, and can be learnt), `text`, `clips` (video files), or your own `FILE.py:FUNCTION`."""
     args: dict[str, JsonValue] = Field(default_factory=dict)
     """That function's keyword arguments."""
-    batch_size: BatchSize = 8
+    batch_size: Annotated[BatchSize, Role("rows")] = 8
     """Rows a device and micro-batch. `max` finds the most that fit, for each cell."""
     tokens_per_batch: Count | None = Field(default=None, exclude=True)
     """In place of `batch_size`, for length sweeps: the nearest whole number of rows."""

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from attnbench.config.document import Node
-from attnbench.settings import split_function
+from attnbench.settings import Key, split_function, within
 
-Key = tuple[str, ...]
 Entries = dict[Key, Node]
 
 MAX_KEYS = 300
@@ -59,10 +58,6 @@ def flatten(node: Node, key: Key = ()) -> Entries:
             raise leaf.place.error(f'"{dotted(clash)}" is set twice, first at {entries[clash].place.label}. Keep one')
         entries[leaf_key] = leaf
     return entries
-
-
-def within(key: Key, outer: Key) -> bool:
-    return key[: len(outer)] == outer
 
 
 def overlap(a: Key, b: Key) -> bool:

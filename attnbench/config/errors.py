@@ -5,10 +5,10 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, Tag, ValidationError
 
 from attnbench.config.document import Place
-from attnbench.config.entries import Entries, Key, dotted, nest, within
+from attnbench.config.entries import Entries, dotted, nest
 from attnbench.config.schema import LAYOUT_KEYS, CellConfig, RunSettings
 from attnbench.models.settings import MODELS
-from attnbench.settings import SettingError, did_you_mean
+from attnbench.settings import Key, SettingError, did_you_mean, within
 
 Record = TypeVar("Record", bound=BaseModel)
 

@@ -11,15 +11,15 @@ from typing import Any
 
 from attnbench.attention.catalog import AS_IS, BEST, Option, checked_options, unknown_backend
 from attnbench.config.document import Node, Place, wrap
-from attnbench.config.entries import Entries, Key, dotted, flatten, leaves, nest, overlap, overlay, split, within
+from attnbench.config.entries import Entries, dotted, flatten, leaves, nest, overlap, overlay, split
 from attnbench.config.errors import place_of, validate
 from attnbench.config.identity import cell_id, differ_in_a_secret, group_id, idle_keys
 from attnbench.config.overrides import Layer
+from attnbench.config.roles import is_a_change, keys_that_set_apart
 from attnbench.config.schema import CellConfig, RunSettings
 from attnbench.config.secrets import stored_form, unfilled
-from attnbench.config.workloads import OWN_ATTENTION
 from attnbench.errors import InputError
-from attnbench.settings import did_you_mean
+from attnbench.settings import Key, did_you_mean, within
 
 MAX_CELLS = 2000
 _ATTENTION = ("attention",)
@@ -56,6 +56,7 @@ class Expansion:
         self.base = own if self.is_script else overlay({("precision",): Node(machine.precision, place)}, own)
         self.pinned = {key: node for key, node in layer.pinned.items() if key in own}
         self.axes = dict(layer.axes)
+        self.unchanged = Node(AS_IS, place)  # as a point's `attention`, this very node drops every change
         self.names_no_backend = self.is_script and not any(within(key, _ATTENTION) for key in (*own, *self.axes))
         self.axes |= self._with_all_backends()
         if self.is_script:
@@ -71,7 +72,8 @@ class Expansion:
         cells: dict[str, PlannedCell] = {}
         for point in points:
             config = self._effective(point)
-            reference = cell_id(self._baseline_config(point, baseline), self.folder)
+            compared = keys_that_set_apart(config, "compared rows")
+            reference = cell_id(self._baseline_config(point, baseline, compared), self.folder)
             ids = cell_id(config, self.folder), group_id(config, self.folder), reference
             cell = PlannedCell(*ids, config, by_default=self.names_no_backend and config.attention != AS_IS)
             self.add(cell, cells)
@@ -101,9 +103,11 @@ class Expansion:
         return {_ATTENTION: [Node(name, values[0].place) for name in self.machine.backends]}
 
     def _add_as_is(self) -> None:
-        """A script as it is written is always the first row, and so the baseline."""
+        """Put `as_is` first. It takes part in the other changes only where it is named, or no backend is."""
         named = self.axes.get(_ATTENTION) or self._named_backends()
-        self.axes[_ATTENTION] = [Node(AS_IS, self.place), *(node for node in named if node.value != AS_IS)]
+        others = [node for node in named if node.value != AS_IS]
+        is_named = self.names_no_backend or len(others) < len(named)
+        self.axes[_ATTENTION] = [Node(AS_IS, self.place) if is_named else self.unchanged, *others]
         self.pinned = {key: node for key, node in self.pinned.items() if not within(key, _ATTENTION)}
 
     @cached_property
@@ -126,7 +130,14 @@ class Expansion:
                     raise node.place.error(f"sweep.{dotted(key)}: {text} is listed twice")
                 seen.add(text)
         points = [dict(zip(grid, values, strict=True)) for grid in grids for values in product(*grid.values())]
-        return self._without_skipped(points)
+        return self._without_skipped([each for point in points for each in self._with_unchanged(point)])
+
+    def _with_unchanged(self, point: Point) -> list[Point]:
+        """Put the script as it is written before a row that may keep its attention and change something else."""
+        return [point | {_ATTENTION: self.unchanged}, point] if self._is_as_is(point) else [point]
+
+    def _is_as_is(self, point: Point) -> bool:
+        return self.is_script and _ATTENTION in point and point[_ATTENTION].value == AS_IS
 
     def _without_skipped(self, points: list[Point]) -> list[Point]:
         if not self.layer.skip:
@@ -175,12 +186,9 @@ class Expansion:
         for key, node in point.items():
             entries = overlay(entries, flatten(node, key))
         entries = overlay(entries, self.pinned)
-        if (
-            self.is_script
-            and len(self.axes[_ATTENTION]) > 1
-            and _ATTENTION in point
-            and point[_ATTENTION].value == AS_IS
-        ):
+        if point.get(_ATTENTION) is self.unchanged:
+            return {key: node for key, node in entries.items() if key == _ATTENTION or not is_a_change(key)}
+        if self._is_as_is(point) and len(self.axes[_ATTENTION]) > 1:
             return {key: node for key, node in entries.items() if key[0] != "options"}  # they are the other rows'
         return entries
 
@@ -203,12 +211,14 @@ class Expansion:
                 raise node.place.error(f"baseline: no cell has {dotted(key)}: {node.plain()}. Add it to the sweep")
         return baseline
 
-    def _baseline_config(self, point: Point, baseline: Entries) -> CellConfig:
-        def is_compared(key: Key) -> bool:
-            return key[0] in ("attention", "options", "tiles", "compile") or key == ("model", "args", OWN_ATTENTION)
-
-        reference = {key: node for key, node in point.items() if not is_compared(key)}
-        reference |= {key: values[0] for key, values in self.axes.items() if is_compared(key)}
+    def _baseline_config(self, point: Point, baseline: Entries, compared: list[Key]) -> CellConfig:
+        """Give the compared keys the values in `baseline`, or else their first. Other keys keep the point's."""
+        reference = {key: node for key, node in point.items() if not any(within(key, each) for each in compared)}
+        for key, values in self.axes.items():
+            if any(within(key, each) for each in compared):
+                reference[key] = next(node for node in values if node is not self.unchanged)
+        if self.is_script and not any(map(is_a_change, baseline)):
+            reference[_ATTENTION] = self.unchanged
         reference = {key: node for key, node in reference.items() if not any(overlap(key, k) for k in baseline)}
         return self._effective(reference | baseline)
 

@@ -9,11 +9,12 @@ from typing import Any
 
 from attnbench.attention.catalog import AS_IS
 from attnbench.config.data import TOKEN_FORMATS, DataSettings, format_by_suffix
-from attnbench.config.entries import Key
-from attnbench.config.schema import CellConfig, TileSettings, TrainSettings, tile_option
+from attnbench.config.roles import changes_in, keys_that_set_apart, settings_of_changes
+from attnbench.config.schema import BACKEND, CellConfig, TileSettings, TrainSettings, tile_option
 from attnbench.config.secrets import hidden
 from attnbench.config.workloads import OWN_ATTENTION, HfSettings
 from attnbench.redaction import unnamed
+from attnbench.settings import Key, without
 
 
 def cell_id(config: CellConfig, folder: Path) -> str:
@@ -42,13 +43,7 @@ def ids_without_secrets(config: CellConfig, stored_id: str) -> tuple[str, str] |
 def group_id(config: CellConfig, folder: Path) -> str:
     """Equal for cells that train the same function on the same data in the same precision."""
     settings = hidden(_settings(config, folder), [config])
-    for key in ("attention", "options", "tiles", "compile", "env", "devices", "strategy"):
-        settings.pop(key, None)
-    for section, key in (("train", "checkpointing"), ("train", "accumulate"), ("data", "batch_size")):
-        settings.setdefault(section, {}).pop(key, None)
-    if isinstance(config.model, HfSettings):
-        args = {key: value for key, value in settings["model"].pop("args", {}).items() if key != OWN_ATTENTION}
-        settings["model"] |= {"args": args} if args else {}
+    settings = {"train": {}, "data": {}} | without(settings, keys_that_set_apart(config, "rows", "compared rows"))
     if config.data.batching != "fixed":
         settings["data"]["batching"] = "documents"
     return _digest(settings)
@@ -56,9 +51,9 @@ def group_id(config: CellConfig, folder: Path) -> str:
 
 def _settings(config: CellConfig, folder: Path) -> dict[str, Any]:
     # Without defaults, so that a key added by a later release changes no id. Paths count from the config's folder.
-    settings = config.model_dump(mode="json", exclude_defaults=True)
-    for key in ("may_write", "protect"):
-        settings.get("script", {}).pop(key, None)
+    settings = without(config.model_dump(mode="json", exclude_defaults=True), keys_that_set_apart(config, "nothing"))
+    if config.script:  # a change counts even at its key's default, since the script's own value may be another
+        settings |= settings_of_changes(config, set(changes_in(config)) - {BACKEND})
     for section, key, path in _absolute_paths(settings):
         settings[section][key] = os.path.relpath(path, folder)
     if isinstance(config.attention, dict):

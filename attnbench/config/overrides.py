@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from attnbench.config.document import Node, Place, read_argument, read_file
-from attnbench.config.entries import Entries, Key, dotted, flatten, leaves, overlap, overlay, split, within
+from attnbench.config.entries import Entries, dotted, flatten, leaves, overlap, overlay, split
 from attnbench.config.schema import RunSettings, TileSettings
 from attnbench.errors import InputError
-from attnbench.settings import did_you_mean
+from attnbench.settings import Key, did_you_mean, within
 
 SHIPPED = Path(__file__).parent.parent / "configs"
 _MAX_EXTENDS = 8

@@ -8,6 +8,7 @@ from pydantic import (
     Discriminator,
     Field,
     JsonValue,
+    ModelWrapValidatorHandler,
     SerializerFunctionWrapHandler,
     Tag,
     field_validator,
@@ -31,25 +32,31 @@ from attnbench.settings import (
     NonNegative,
     Positive,
     Precision,
+    Role,
     Seconds,
     SettingError,
     Settings,
     Whole,
+    keys_given,
+    picked,
+    roles_in,
+    within,
+    without,
 )
 
 
 class TrainSettings(Settings):
     lr: Positive = 3e-4
     """AdamW's learning rate."""
-    accumulate: Count = 1
+    accumulate: Annotated[Count, Role("rows")] = 1
     """Micro-batches in one optimizer step."""
     clip: NonNegative | None = 1.0
     """The largest gradient norm; 0 or null for no clipping."""
-    checkpointing: bool = False
+    checkpointing: Annotated[bool, Role("rows")] = False
     """Recompute each block in the backward pass."""
     unused_weights: bool | None = None
     """Let DDP look for weights without a gradient in every step. Default: if the first batch leaves any."""
-    tf32: bool = False
+    tf32: Annotated[bool, Role("groups")] = False
     """Let fp32 matmuls on CUDA use TF32."""
     seed: Annotated[Whole, Field(lt=2**32)] = 0
     """For the weights and the data."""
@@ -141,40 +148,40 @@ BackendChoice = Annotated[
     Discriminator(lambda value: "<mix>" if isinstance(value, dict) else "<name>"),
 ]
 
-# A script decides these itself, and attnbench does not know them.
-_NOT_FOR_SCRIPTS = (
-    "model", "op", "pass", "data", "train", "precision", "tiles", "compile", "devices", "strategy", "memory_limit"
-)  # fmt: skip
+BACKEND = "backend"  # the change that every row of a script makes
+_FOR_MODELS = Role(only_for="models")
+_FOR_SCRIPTS = Role(only_for="scripts", starts=True)
+_OF_THE_BACKEND = Role("compared rows", change=BACKEND)
 
 
 class CellConfig(Settings):
     """One point of a sweep."""
 
-    model: ModelSettings | None = None
-    op: OpSettings | None = None
-    script: ScriptSettings | None = None
-    vars: dict[str, Variable] = Field(default_factory=dict)
+    model: Annotated[ModelSettings | None, _FOR_MODELS] = None
+    op: Annotated[OpSettings | None, _FOR_MODELS] = None
+    script: Annotated[ScriptSettings | None, _FOR_SCRIPTS] = None
+    vars: Annotated[dict[str, Variable], _FOR_SCRIPTS] = Field(default_factory=dict)
     """Values for the `{name}`s in a script's command, to sweep its own arguments. `4k` is 4096."""
-    pass_: Annotated[Literal["both", "forward", "backward"], Lowered] = Field(default="both", alias="pass")
+    pass_: Annotated[Literal["both", "forward", "backward"], Lowered, _FOR_MODELS] = Field(default="both", alias="pass")
     """`both` is a training step. `forward` runs without gradients; `backward` is for `op` only."""
-    data: DataSettings = DataSettings()
-    train: TrainSettings = TrainSettings()
-    precision: Precision
+    data: Annotated[DataSettings, _FOR_MODELS] = DataSettings()
+    train: Annotated[TrainSettings, _FOR_MODELS] = TrainSettings()
+    precision: Annotated[Precision, _FOR_MODELS]
     """Lightning's names. Default: `bf16-mixed` on a GPU that has it, `16-mixed` on older ones, `32-true` on CPU."""
-    attention: BackendChoice = "sdpa"
+    attention: Annotated[BackendChoice, _OF_THE_BACKEND] = "sdpa"
     """A backend's name, a [mix](backends.md#a-backend-for-each-kind-of-call) or `best`; or `as_is` for your own model
     with nothing swapped. A script's default is all backends that can run it."""
-    options: dict[str, JsonValue] = Field(default_factory=dict)
+    options: Annotated[dict[str, JsonValue], _OF_THE_BACKEND] = Field(default_factory=dict)
     """[The backend's own settings](backends.md#options), such as `deterministic`. `null` leaves one at its default."""
-    tiles: TileSettings = TileSettings()
-    compile: CompileSettings = CompileSettings()
-    devices: Count = 1
+    tiles: Annotated[TileSettings, Role("compared rows", only_for="models")] = TileSettings()
+    compile: Annotated[CompileSettings, Role("compared rows", only_for="models")] = CompileSettings()
+    devices: Annotated[Count, Role("rows", only_for="models")] = 1
     """GPUs of one node, counted from `device`, or processes on CPU."""
-    strategy: Annotated[Literal["ddp", "fsdp"], Lowered] = "ddp"
+    strategy: Annotated[Literal["ddp", "fsdp"], Lowered, Role("rows", only_for="models")] = "ddp"
     """How they share the model, on Lightning's strategies."""
-    memory_limit: Bytes | None = None
+    memory_limit: Annotated[Bytes | None, _FOR_MODELS] = None
     """Makes a large GPU act as a small one, e.g. `24GiB`. On CPU, a cell whose tensors peak above it is `oom`."""
-    env: dict[str, EnvValue] = Field(default_factory=dict)
+    env: Annotated[dict[str, EnvValue], Role("compared rows", starts=True)] = Field(default_factory=dict)
     """Environment variables, set before torch is imported."""
 
     @property
@@ -217,22 +224,31 @@ class CellConfig(Settings):
     def _without_nulls(cls, options: dict[str, JsonValue]) -> dict[str, JsonValue]:
         return {name: value for name, value in options.items() if value is not None}
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _for_a_script(cls, values: Any) -> Any:
+    def _for_a_script(cls, values: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         if not isinstance(values, dict) or not values.get("script"):
-            return values
-        for key in values:
-            if key in ("model", "op"):
-                raise SettingError(key, "give this or a script, not both")
-            if key in _NOT_FOR_SCRIPTS:
-                raise SettingError(key, "a script decides this itself. Sweep its own arguments with `vars`")
-        return values | {"precision": "32-true"}  # never stored or shown
+            return validate(values)
+        roles = roles_in(cls)
+        for_models = picked(values, [key for key, role in roles.items() if role.only_for == "models"])
+        for name, value in without(for_models, [key for key, role in roles.items() if role.change]).items():
+            if name in ("model", "op"):
+                raise SettingError(name, "give this or a script, not both")
+            key = f"{name}.{next(iter(value))}" if value and isinstance(value, dict) else name
+            raise SettingError(key, "a script decides this itself. Sweep its own arguments with `vars`")
+        # The field has no default, since a model's depends on the machine. It counts as unset, so it is not stored.
+        config = validate({"precision": "32-true"} | values)
+        config.model_fields_set.intersection_update(values)
+        return config
 
     @model_serializer(mode="wrap")
     def _with_the_keys_that_apply(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        unused = _NOT_FOR_SCRIPTS if self.script else ("script", "vars")
-        return {key: value for key, value in dump(self).items() if key not in unused}
+        """Of a model's keys, a script's row keeps the changes that it sets. The script decides the others."""
+        whole, roles = dump(self), roles_in(type(self))
+        unused = [key for key, role in roles.items() if role.only_for == ("models" if self.script else "scripts")]
+        changes = [key for key, role in roles.items() if role.change and self.script]
+        given = [key for key in keys_given(self) if any(within(key, change) for change in changes)]
+        return picked(whole, [*((name,) for name in without(whole, unused)), *given])
 
     @model_validator(mode="after")
     def _fill_in(self) -> Self:

@@ -19,7 +19,7 @@ from attnbench.models.settings import (
     not_loaded,
     require_whole_groups,
 )
-from attnbench.settings import Count, FunctionName, Listed, Lowered, Named, Positive, Rate, SettingError
+from attnbench.settings import Count, FunctionName, Listed, Lowered, Named, Positive, Rate, Role, SettingError
 
 
 def short_name(name: str) -> str:
@@ -54,7 +54,7 @@ class HfSettings(WorkloadSettings):
     name: Annotated[Literal["hf"], Lowered]
     id: str
     """A hub name, a folder, or a model type such as `llama`."""
-    args: dict[str, JsonValue] = Field(default_factory=dict)
+    args: Annotated[dict[str, JsonValue], Role("compared rows", entry=OWN_ATTENTION)] = Field(default_factory=dict)
     """Overrides of its config, such as `num_hidden_layers`."""
     weights: bool = False
     """Load the pretrained weights. Otherwise only the config is read."""
@@ -171,11 +171,11 @@ Variable = Annotated[int | str, BeforeValidator(_variable)]
 class ScriptSettings(WorkloadSettings):
     command: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_words)]
     """The words of the command that starts a training. `{name}` stands for a value under `vars`."""
-    may_write: tuple[str, ...] = ()
+    may_write: Annotated[tuple[str, ...], Role("nothing", in_labels=False)] = ()
     """Files and folders that the script really writes while it is ranked. All its other changes are thrown away."""
-    protect: bool = True
+    protect: Annotated[bool, Role("nothing", in_labels=False)] = True
     """Keep the script from changing your files while it is ranked. `false` is for machines that cannot."""
-    directory: str
+    directory: Annotated[str, Role(in_labels=False)]
     """Where it is started. Default: the config's folder, or the working directory for a command after `--`."""
 
     @property

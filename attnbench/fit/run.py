@@ -1,11 +1,13 @@
 """`fit` from the main process: each cell is checked as for a run, and then trained, one at a time."""
 
+import json
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 from attnbench.attention.catalog import BEST
 from attnbench.config.experiment import Experiment
+from attnbench.config.roles import settings_of_the_weights
 from attnbench.errors import InputError
 from attnbench.processes.child import Child, answers
 from attnbench.processes.launchers import Rank
@@ -73,9 +75,7 @@ def _try_starts(run: RunState) -> None:
             due.append(cell)
     if due:
         run.stage("Loading the weights")
-    alike = partition(
-        due, lambda cell: cell.config.model_dump_json(exclude={"attention", "options", "tiles", "compile"})
-    )
+    alike = partition(due, lambda cell: json.dumps(settings_of_the_weights(cell.config)))
     by_first = {cells[0].id: cells for cells in alike.values()}
     jobs = [CellJob(Task.WEIGHTS, run.workplace, first, cells[0].config.smallest) for first, cells in by_first.items()]
     for job, notes in answers(jobs, lambda job: run.start(job, "weights"), run.capacity):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from attnbench import numbers
-from attnbench.attention.catalog import AS_IS
+from attnbench.config.roles import is_unchanged
 from attnbench.config.schema import CellConfig
 from attnbench.config.secrets import unfilled
 from attnbench.report.labels import cell_label, settings_by_key, varying_keys
@@ -50,7 +50,7 @@ def exec_command(results: Results, cell: Cell) -> str:
     assert results.folder
     words, folder = script.filled(cell.config.vars), Path(results.folder)
     # `exec` also stops a command whose placeholders have not been filled in.
-    if cell.config.attention_name != AS_IS or cell.config.env or unfilled(words):
+    if not is_unchanged(cell.config) or cell.config.env or unfilled(words):
         words = ["attnbench", "exec", str(folder), "--", *words]
     # The folder's name is absolute where the script was started somewhere else than attnbench.
     elsewhere = folder.is_absolute() and not (results.invocation and results.invocation.script)

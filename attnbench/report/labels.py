@@ -7,11 +7,13 @@ from functools import cache
 from typing import Any
 
 from attnbench.config.identity import idle_keys
+from attnbench.config.roles import keys_that_set_apart
 from attnbench.config.schema import CellConfig
 from attnbench.config.workloads import HfSettings, OpSettings, short_name
 from attnbench.models.settings import TransformerSettings
 from attnbench.redaction import redact_message
 from attnbench.results.record import Cell
+from attnbench.settings import roles_in, without
 
 # A title or a column of their own says these.
 _SAID_ELSEWHERE = frozenset(
@@ -35,8 +37,8 @@ def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
 
 
 def settings_by_key(config: CellConfig) -> dict[str, Any]:
-    exclude: Any = {"model" if config.op else "op": True, "script": {"directory", "may_write", "protect"}}
-    return dict(_leaves(config.model_dump(mode="json", exclude=exclude), ""))
+    hidden = [("model" if config.op else "op",), *(key for key, role in roles_in(config).items() if not role.in_labels)]
+    return dict(_leaves(without(config.model_dump(mode="json"), hidden), ""))
 
 
 def setting(config: CellConfig, key: str) -> Any:
@@ -112,8 +114,8 @@ def _assignments(config: CellConfig, keys: Iterable[str]) -> list[str]:
 
 def cell_label(config: CellConfig, keys: Iterable[str]) -> str:
     """`keys` are those in which the cells being told apart differ."""
-    extra = _assignments(config, [key for key in keys if key not in ("attention", "compile.mode")])
-    return ", ".join([config.attention_name, *([] if config.script else [config.compile.mode]), *extra])
+    always = {"attention": config.attention_name} | ({} if config.script else {"compile.mode": config.compile.mode})
+    return ", ".join([*always.values(), *_assignments(config, [key for key in keys if key not in always])])
 
 
 def _batch(config: CellConfig, varying: list[str]) -> str:
@@ -135,9 +137,10 @@ def group_title(
     if first.script:
         return " · ".join([shlex.join(first.script.filled(first.vars)), *([batch] if batch else [])])
     own = [key for key, value in _chosen(first).items() if key.startswith(("model.", "op.")) and value is not None]
+    of_rows = tuple(".".join(key) + "." for key in keys_that_set_apart(first, "compared rows"))
     keys = [key for key in dict.fromkeys([*own, *varying_in_run]) if key not in within and key not in _SAID_ELSEWHERE]
     keys += [key for key in ("data.seq_len",) if first.data.own and key in varying_in_run]
-    keys = [key for key in keys if not key.startswith(("options.", "tiles.", "compile.", "env."))]
+    keys = [key for key in keys if not key.startswith(of_rows)]
     if len(sizes := [key for key in keys if key.startswith("model.args.") and key not in varying_in_run]) > 3:
         keys = [key for key in keys if key not in sizes]  # a whole architecture; the report holds the config
     return " · ".join(

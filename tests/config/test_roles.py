@@ -1,0 +1,81 @@
+"""A key's role on its field decides ids, groups, baselines, labels and what a script takes."""
+
+import sys
+from functools import partial
+
+import pytest
+
+from attnbench.config import roles
+from attnbench.config.schema import CellConfig, TrainSettings
+from attnbench.errors import InputError
+from attnbench.report.labels import cell_label, varying_keys
+from attnbench.settings import Role
+from tests import helpers
+
+cells_of = partial(helpers.cells_of, device="cuda")  # a run on CPU refuses TF32
+SCRIPT = {"script": {"command": [sys.executable, "train.py"]}}
+
+
+@pytest.fixture
+def tf32_is_a_change(monkeypatch):
+    monkeypatch.setattr(TrainSettings.model_fields["tf32"], "metadata", [Role(change="tf32")])
+
+
+def labels(cells):
+    keys = varying_keys(cell.config for cell in cells)
+    return [cell_label(cell.config, keys) for cell in cells]
+
+
+@pytest.mark.parametrize("source", [SCRIPT, {"model": "gpt2"}])
+def test_rows_that_differ_in_env_share_a_group_and_a_baseline(source):
+    cells = cells_of(source, "attention=sdpa,naive", "env.MODE=a,b")
+    assert {(cell.group, cell.baseline) for cell in cells} == {(cells[0].group, cells[0].id)}
+
+
+def test_a_script_takes_no_key_of_a_model_that_names_no_change():
+    with pytest.raises(InputError, match=r"train\.tf32: a script decides this itself"):
+        cells_of(SCRIPT, "train.tf32=true")
+
+
+@pytest.mark.usefixtures("tf32_is_a_change")
+class TestAKeyThatNamesAChange:
+    @pytest.mark.parametrize(
+        ("overrides", "rows"),
+        [
+            ("attention=flex train.tf32=true", ["flex, train.tf32=true"]),
+            ("attention=flex train.tf32=false,true", ["flex, train.tf32=false", "flex, train.tf32=true"]),
+            ("attention=as_is train.tf32=true", ["as_is, train.tf32=true"]),
+        ],
+    )
+    def test_gives_rows_that_are_compared_with_the_plain_script(self, overrides, rows):
+        plain, flex = cells_of(SCRIPT, "attention=flex")
+        cells = cells_of(SCRIPT, *overrides.split())
+        assert labels(cells) == ["as_is", *rows]
+        assert cells[0].id == plain.id
+        assert flex.id not in {cell.id for cell in cells}
+        assert {(cell.group, cell.baseline) for cell in cells} == {(plain.group, plain.id)}
+        assert [roles.is_unchanged(cell.config) for cell in cells] == [True] + [False] * len(rows)
+
+    def test_can_be_in_the_baseline(self):
+        cells = cells_of(SCRIPT, "attention=flex", "train.tf32=false,true", "baseline.train.tf32=true")
+        assert {cell.baseline for cell in cells} == {cells[-1].id}
+
+    @pytest.mark.parametrize("value", [False, True])
+    def test_is_stored_only_where_it_is_set(self, value):
+        plain, changed = (cell.config for cell in cells_of(SCRIPT, "attention=flex", f"train.tf32={value}"))
+        assert list(plain.model_dump()) == ["script", "vars", "attention", "options", "env"]
+        assert changed.model_dump()["train"] == {"tf32": value}
+        stored = CellConfig.model_validate_json(changed.model_dump_json())
+        assert (roles.changes_in(plain), roles.changes_in(stored)) == (["backend"], ["tf32", "backend"])
+        assert roles.settings_of_changes(stored, ["tf32"]) == {"train": {"tf32": value}}
+        assert roles.settings_of_the_start(stored) == roles.settings_of_the_start(plain)
+        again = CellConfig.model_validate(roles.settings_of_the_start(plain) | roles.settings_of_changes(stored))
+        assert again.model_dump() == changed.model_dump()
+
+    def test_leaves_the_rest_of_its_section_refused(self):
+        with pytest.raises(InputError, match=r"train\.lr: a script decides this itself"):
+            cells_of(SCRIPT, "train.tf32=true", "train.lr=0.1")
+
+    def test_still_parts_the_groups_of_a_model(self):
+        cells = cells_of({"model": "gpt2", "precision": "fp32"}, "train.tf32=false,true")
+        assert len({cell.group for cell in cells}) == 2
