@@ -13,11 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attnbench.attention.backend import Backend, Kernels, Limits, Plan, keywords, padded_heads, repeat_kv
 from attnbench.attention.backends import tensor_masked
+from attnbench.attention.compat import sdpa_choice, torch_sdpa
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Problem
-
-# Not looked up in torch.nn.functional, where people (and our redirection) replace it.
-torch_sdpa = torch._C._nn.scaled_dot_product_attention
 
 _GRAPH_KEY_LACKS_GRADIENT = torch.__version__ < "2.16"
 
@@ -67,7 +65,7 @@ def _takes_groups(problem: Problem, kernel: SDPBackend | None) -> bool:
     *arguments, grouped = sample = _sample(problem, problem.kv_heads)
     with torch.set_grad_enabled(problem.backward):
         if kernel is None:
-            return bool(torch._fused_sdp_choice(*arguments, enable_gqa=grouped) != SDPBackend.MATH.value)  # type: ignore[arg-type]
+            return bool(sdpa_choice(*arguments, enable_gqa=grouped) != SDPBackend.MATH.value)  # type: ignore[arg-type]
         with sdpa_kernel(kernel):
             return _CAN_USE[kernel](cuda.SDPAParams(*sample), False)
 

@@ -6,7 +6,8 @@ from torch.nn.attention.varlen import varlen_attn
 
 from attnbench.attention.backend import Backend, Limits, Plan, repeat_kv
 from attnbench.attention.backends import varlen
-from attnbench.attention.backends.sdpa import CUDNN, FLASH, FUSED_KERNELS, torch_sdpa
+from attnbench.attention.backends.sdpa import CUDNN, FLASH, FUSED_KERNELS
+from attnbench.attention.compat import torch_sdpa
 from attnbench.attention.layout.order import Order
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Problem

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import comptime
-from torch._subclasses.fake_tensor import FakeTensor
 
 from attnbench.attention.bypass import REDIRECTION
+from attnbench.attention.compat import FakeTensor, compile_id, comptime
 from attnbench.attention.intercept.router import Router
 
 Route = Callable[..., Any]  # a library's function, with a router as its first argument
@@ -58,9 +57,8 @@ def observe_with(observer: Observer | None) -> None:
 def _note_graph(context: Any) -> None:
     tensors = [x for x in context.get_local("first").as_proxy() if isinstance(x, torch.fx.Proxy)]
     sizes = [size for x in tensors for size in getattr(x.node.meta["example_value"], "shape", ())]
-    compile_id = str(torch._guards.CompileContext.current_compile_id())
     shape = None if any(isinstance(size, torch.SymInt) for size in sizes) else tuple(sizes)
-    traced_graphs.add(Traced(_TARGET.label, compile_id, shape, torch.is_grad_enabled()))
+    traced_graphs.add(Traced(_TARGET.label, compile_id(), shape, torch.is_grad_enabled()))
 
 
 def _while_tracing(first: tuple[Any, ...]) -> None:

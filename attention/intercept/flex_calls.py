@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 from torch.nn.attention import flex_attention as module
 from torch.nn.attention.flex_attention import BlockMask
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.bypass import unredirected
 from attnbench.attention.catalog import AS_IS
+from attnbench.attention.compat import is_forced_eager, without_dispatch_modes
 from attnbench.attention.intercept.dispatch import stand_in
 from attnbench.attention.intercept.router import Router, pattern_of_call
 from attnbench.attention.intercept.tensor_masks import attend_with_tensor
@@ -105,7 +106,7 @@ def _shared_tensor(block_mask: BlockMask, shape: Shape, q: Tensor) -> Tensor:
     known, trains = _tensors.setdefault(block_mask, {}), torch.is_grad_enabled() and q.requires_grad
     if trains and shape in known and known[shape].is_current:
         return known[shape].tensor
-    with _disable_current_modes():
+    with without_dispatch_modes():
         with _Inputs() as inputs:
             tensor_of_block_mask(block_mask, (1, 1, 1, 1), q.device)
         if shape not in known or known[shape].inputs.found != inputs.found:
@@ -120,8 +121,8 @@ def _shared_tensor(block_mask: BlockMask, shape: Shape, q: Tensor) -> Tensor:
 def as_written(*arguments: Any, **named: Any) -> Any:
     """Where attnbench keeps a compiled model eager, this is still compiled on a GPU: or it would hold all scores."""
     if not torch.compiler.is_compiling():
-        if torch._dynamo.eval_frame._stance.stance == "force_eager":
-            with torch.compiler.set_stance("default"), _disable_current_modes():
+        if is_forced_eager():
+            with torch.compiler.set_stance("default")():
                 on_gpu = any(x.is_cuda for x in tree_leaves((arguments, named)) if isinstance(x, Tensor))
                 return (compiled_flex_attention() if on_gpu else _real)(*arguments, **named)
         UNCOMPILED.calls += 1

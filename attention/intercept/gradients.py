@@ -6,20 +6,22 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
+from attnbench.attention.compat import backward_pass_id, forward_gradients_enabled, inside_torch_func
+
 
 def in_a_backward_pass() -> bool:
-    return bool(torch._C._current_graph_task_id() >= 0)
+    return backward_pass_id() >= 0
 
 
 def is_outside_training() -> bool:
     """Whether the running code has switched gradients off, as for a teacher."""
     # Reentrant checkpointing makes a trained call without gradients too. It does so inside an autograd.Function,
     # which also switches forward-mode gradients off.
-    return not torch.is_grad_enabled() and (torch.is_inference_mode_enabled() or torch._C._is_fwd_grad_enabled())
+    return not torch.is_grad_enabled() and (torch.is_inference_mode_enabled() or forward_gradients_enabled())
 
 
 def when_differentiated(output: Tensor, note: Callable[[bool], None]) -> None:
     """Call `note` for each backward pass through an attention call, and tell it whether that pass builds a graph."""
     # The transforms of torch.func always build one.
-    if output.requires_grad and not torch._C._are_functorch_transforms_active():
+    if output.requires_grad and not inside_torch_func():
         output.register_hook(unserializable_hook(lambda _: note(torch.is_grad_enabled())))

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from attnbench.attention.backend import PLANNING
+from attnbench.attention.compat import without_dispatch_modes
 from attnbench.attention.layout.masks import sequence_span
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Pattern
@@ -98,7 +98,7 @@ class MaskReader:
         self.readings = 0
 
     def __call__(self, mask: Tensor, rows: int, queries: int, keys: int) -> Reading | None:
-        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+        with without_dispatch_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
             owner = mask if mask._base is None else mask._base
             # torch counts writes to a tensor, but not NumPy's, nor in inference mode. There the values are compared.
             counted = mask.is_cuda and not mask.is_inference()

@@ -13,11 +13,15 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import comptime
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.utils._python_dispatch import _disable_current_modes
 
 from attnbench.attention.backend import Backend, Plan, Planner, UnavailableError, attend, attend_in_order, repeat_kv
+from attnbench.attention.compat import (
+    RestartAnalysis,
+    comptime,
+    inside_torch_func,
+    unset_fake_temporarily,
+    without_dispatch_modes,
+)
 from attnbench.attention.intercept.gradients import is_outside_training, when_differentiated
 from attnbench.attention.intercept.mask_reading import HIDDEN, MaskReader
 from attnbench.attention.lengths import Lengths
@@ -233,7 +237,7 @@ class Router:
     ) -> Tensor:
         """Record a call. Its result has the right shape and depends on the right tensors, but is not attention."""
         assert self.recorded is not None
-        if torch._C._are_functorch_transforms_active():
+        if inside_torch_func():
             raise UnavailableError("unsupported", _UNDER_TORCH_FUNC)
         calls, number = self.recorded, len(self.recorded)
         visible = _visible_share(signature.pattern, operands) if bounds == "rows" else None
@@ -311,7 +315,7 @@ def _plan_while_tracing(context: Any) -> None:
     if router._known(signature, (rows, queries, keys)) is None:
         with unset_fake_temporarily():
             router._learn(signature, Lengths.fixed(rows, queries, keys), "rows")
-        raise torch._dynamo.exc.RestartAnalysis(restart_reason="attention has been planned for a new call")
+        raise RestartAnalysis(restart_reason="attention has been planned for a new call")
 
 
 def _is_frozen(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> bool:
@@ -324,7 +328,7 @@ def _visible_share(pattern: Pattern, operands: dict[str, Any]) -> float | None:
     mask = operands.get("bias" if pattern.bias == "constant" else "mask")
     if not isinstance(mask, Tensor):
         return None
-    with _disable_current_modes(), torch.no_grad():
+    with without_dispatch_modes(), torch.no_grad():
         return int((mask if mask.dtype == torch.bool else mask > HIDDEN).count_nonzero()) / mask.numel()
 
 

@@ -10,9 +10,9 @@ from torch.jit._builtins import _register_builtin
 from torch.nn import functional
 from torch.nn.attention import SDPBackend
 from torch.nn.attention.bias import CausalBias, CausalVariant
-from torch.utils._python_dispatch import _disable_current_modes
 
 from attnbench.attention.backend import UnavailableError, repeat_kv
+from attnbench.attention.compat import sdpa_choice, torch_sdpa, without_dispatch_modes
 from attnbench.attention.intercept.dispatch import dispatch
 from attnbench.attention.intercept.router import Router, autocast_input, pattern_of_call
 from attnbench.attention.intercept.tensor_masks import attend_with_tensor
@@ -46,7 +46,7 @@ def _original(
     if isinstance(attn_mask, CausalBias):
         return CausalBias._dispatch(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     arguments = (query, key, value, attn_mask, dropout_p, is_causal)
-    return torch._C._nn.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
+    return torch_sdpa(*arguments, scale=scale, enable_gqa=enable_gqa)
 
 
 def _route(
@@ -115,8 +115,8 @@ def _is_fused(qkv: list[Tensor], mask: Tensor | None, dropout: float, causal: bo
     q, k, v = map(autocast_input, qkv)
     if mask is not None and mask.is_floating_point():
         mask = mask.to(q.dtype)
-    with _disable_current_modes():  # a question is no work of the model's
-        choice = torch._fused_sdp_choice(q, k, v, mask, dropout, causal, enable_gqa=grouped)
+    with without_dispatch_modes():  # a question is no work of the model's
+        choice = sdpa_choice(q, k, v, mask, dropout, causal, enable_gqa=grouped)
     return bool(choice != SDPBackend.MATH.value)
 
 

@@ -6,8 +6,8 @@ from functools import reduce
 
 import torch
 from torch import Tensor
-from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
+from attnbench.attention.compat import TransformGetItemToIndex
 from attnbench.attention.layout.order import upload
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Neighborhood, Pattern

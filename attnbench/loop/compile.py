@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 import torch._inductor
-from torch.nn.attention import _cur_sdpa_kernel_backends
 
+from attnbench.attention.compat import dynamo_config, enabled_sdpa_kernels
 from attnbench.config.schema import CompileSettings
 from attnbench.errors import InputError
 
@@ -41,7 +41,7 @@ def allow_warm_starts() -> None:
 
 def key_the_cache_by_sdpa_kernels() -> None:
     """The compiler's key leaves out which kernels SDPA may use, and a model's file can switch them by any rule."""
-    torch.compiler.config.cache_key_tag = " ".join(kernel.name for kernel in _cur_sdpa_kernel_backends())
+    torch.compiler.config.cache_key_tag = " ".join(kernel.name for kernel in enabled_sdpa_kernels())
 
 
 def without_cuda_graphs(settings: CompileSettings) -> CompileSettings:
@@ -52,4 +52,4 @@ def without_cuda_graphs(settings: CompileSettings) -> CompileSettings:
 
 def many_graphs() -> AbstractContextManager[Any]:
     """Lift Dynamo's limit for our operator, which has a graph for each kind of call, and would then run eagerly."""
-    return torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=1024)  # type: ignore[no-any-return]
+    return dynamo_config.patch(recompile_limit=1024, accumulated_recompile_limit=1024)  # type: ignore[no-any-return]

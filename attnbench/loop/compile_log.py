@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch._inductor.cudagraph_utils
 
+from attnbench.attention.compat import graphs_compiled
 from attnbench.results.record import CodeEvent, Compile
 
 _BREAK = re.compile(r"in user code at (.+?):(\d+)\s+(?:Graph Break )?Reason: (.*)", re.DOTALL)
@@ -57,7 +58,7 @@ class CompileLog(logging.Handler):
         self.recompiles: list[CodeEvent] = []
         self.gave_up: str | None = None
         self.cuda_graphs_skipped: str | None = None
-        self._graphs_before = _graphs()
+        self._graphs_before = graphs_compiled()
 
     def __enter__(self) -> "CompileLog":
         state = torch._logging._internal.log_state
@@ -97,7 +98,7 @@ class CompileLog(logging.Handler):
 
     def summary(self, earlier: Compile | None = None) -> Compile:
         """`earlier` is what the same code compiled, whole, before this log began."""
-        captured = earlier is not None or _graphs() != self._graphs_before
+        captured = earlier is not None or graphs_compiled() != self._graphs_before
         nothing = None if captured else "no graph was captured, so everything runs in eager mode"
         recompiles = (earlier.failed_guards if earlier else []) + self.recompiles
         return Compile(
@@ -119,10 +120,6 @@ _LOGGERS = (
     "torch._dynamo.convert_frame",
     "torch._inductor.cudagraph_utils.__cudagraphs",
 )
-
-
-def _graphs() -> int:
-    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 
 def _where(file: str, line: str) -> str:

@@ -12,6 +12,7 @@ from attnbench.attention.backend import Backend, Plan, attend
 from attnbench.attention.check.case import DK, DQ, DV, OUTPUT, WrongError
 from attnbench.attention.check.oracle import Oracle
 from attnbench.attention.check.tolerance import GRADIENT_FACTOR, OUTPUT_FACTOR, epsilon, row_error, times
+from attnbench.attention.intercept.gradients import in_a_backward_pass
 from attnbench.attention.intercept.mask_reading import HIDDEN
 from attnbench.attention.layout.order import Order
 from attnbench.attention.lengths import Lengths
@@ -55,7 +56,7 @@ class Watching(Backend):
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         output = plan.state[0].backend.call(q, k, v, plan.state[0])
         # Checkpointing repeats a call in the backward pass, and no gradient comes for that one.
-        if output.requires_grad and torch._C._current_graph_task_id() < 0:
+        if output.requires_grad and not in_a_backward_pass():
             number = len(self.reached)
             self.reached.append(None)
             output.register_hook(lambda gradient: self.reached.__setitem__(number, gradient.any()))
@@ -80,7 +81,7 @@ class Compared(Watching):
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         own, oracles, *bound = plan.state
-        if torch._C._current_graph_task_id() >= 0:
+        if in_a_backward_pass():
             return own.backend.call(q, k, v, own)  # type: ignore[no-any-return]
         self.calls += 1
         number, operands = self.calls, tree_map_only(Tensor, Tensor.detach, bound[0] if bound else {})

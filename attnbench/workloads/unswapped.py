@@ -6,12 +6,12 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from attnbench.attention.intercept.gradients import in_a_backward_pass
 from attnbench.results.record import CodeEvent
 from attnbench.source_lines import calling_line
 from attnbench.workloads.base import Unswapped
@@ -56,7 +56,7 @@ class UnswappedSearch(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), func.name().partition(".")[0]
         tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
-        if torch._C._current_graph_task_id() >= 0 or self.paused:
+        if in_a_backward_pass() or self.paused:
             return result
         if _LIBRARY_CALL.search(name):
             self._found[calling_line(), f"a call to {name.removeprefix('aten::_')}", None] += 1

@@ -5,7 +5,7 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 from attnbench.attention.backend import UnavailableError
-from attnbench.attention.backends.sdpa import torch_sdpa
+from attnbench.attention.compat import torch_sdpa
 from attnbench.attention.intercept import flash_calls, flex_calls, natten_calls, sdpa_calls, xformers_calls
 from attnbench.attention.intercept.dispatch import redirect_to
 from attnbench.attention.intercept.router import Router

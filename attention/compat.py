@@ -1,0 +1,62 @@
+"""The private names of torch that a new release may move. tests/attention/test_compat.py tests what each does.
+
+Those that compiled code can reach are aliases and not wrappers, since Dynamo knows torch's functions by identity.
+"""
+
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch._dynamo import config as dynamo_config
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+from torch._dynamo.comptime import comptime
+from torch._dynamo.exc import RestartAnalysis
+from torch._guards import CompileContext, TracingContext
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch.nn.attention import _cur_sdpa_kernel_backends as enabled_sdpa_kernels
+from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
+
+backward_pass_id = torch._C._current_graph_task_id  # -1 outside a backward pass
+forward_gradients_enabled = torch._C._is_fwd_grad_enabled
+inside_torch_func = torch._C._are_functorch_transforms_active
+sdpa_choice = torch._fused_sdp_choice
+torch_sdpa = torch._C._nn.scaled_dot_product_attention  # people, and our redirection, replace torch.nn.functional's
+tracing_stack = TracingContext.extract_stack  # of the code that Dynamo is tracing
+
+
+def is_tracing() -> bool:
+    """Whether this runs inside Dynamo, as a `comptime` callback does."""
+    return TracingContext.try_get() is not None
+
+
+def compile_id() -> str:
+    """Name the graph that is being compiled, as the profiler will: "FUNCTION/GRAPH", both numbers."""
+    return str(CompileContext.current_compile_id())
+
+
+def graphs_compiled() -> int:
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+
+def is_forced_eager() -> bool:
+    return bool(torch._dynamo.eval_frame._stance.stance == "force_eager")
+
+
+def recompile_limits() -> tuple[int, int]:
+    """How many graphs Dynamo compiles of a function: for one module or closure, and for all together."""
+    return dynamo_config.recompile_limit, dynamo_config.accumulated_recompile_limit
+
+
+def set_recompile_limits(each: int, together: int) -> None:
+    dynamo_config.recompile_limit, dynamo_config.accumulated_recompile_limit = each, together
+
+
+def autotuner() -> tuple[Any, str]:
+    """The class and the name of the method by which Inductor times a kernel's configs. This imports Triton."""
+    return import_module("torch._inductor.runtime.triton_heuristics").CachingAutotuner, "autotune_to_one_config"
+
+
+def torch_key() -> bytes:
+    """Hash torch's sources for the compile caches. Only a process's first call takes time."""
+    return bytes(import_module("torch._inductor.codecache").torch_key())
