@@ -11,11 +11,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from attnbench.config.schema import CellConfig
+from attnbench.config.schema import CellConfig, MeasureSettings
+from attnbench.processes.messages import ScriptOrders, Task, TrialJob, Workplace
 from attnbench.protection.rules import Rules
 from attnbench.results.statistics import mean_interval
-from attnbench.script.messages import RoundOrders, Turn
-from attnbench.script.start import Start
+from attnbench.script.launch import Start
 
 # It does nothing but load, and append to its log, so all of a step is exposed to the protection.
 LOOP = """
@@ -40,11 +40,10 @@ def median_step(folder: Path, mechanism: str | None, arguments: list[str]) -> fl
     # Without our variable attnbench stays out of the loop, which leaves the protection alone to be measured.
     command = ["env", "-u", "ATTNBENCH_ORDERS", sys.executable, "-c", LOOP, *arguments]
     config = CellConfig(script={"command": command, "directory": str(folder)})
-    turn = Turn(id="loop", config=config, round=0, profile=False, trace=False)
-    orders = RoundOrders(turns=[turn], measure={}, plugins=())
+    turn = TrialJob(Task.TRIAL, Workplace("cpu"), "loop", config, None, MeasureSettings(), 0, False, None)
     cache, log = folder / "run/cache", folder / "run.log"
-    with Start(config, cache, log, mechanism and Rules(mechanism, cache), orders) as start:
-        list(start.events(600))
+    with Start(ScriptOrders(config, [turn]), cache / "start", log, mechanism and Rules(mechanism, cache), 600) as start:
+        start.receive()
     (folder / "log.txt").unlink(missing_ok=True)
     return float(start.last_lines()[-1])
 

@@ -20,7 +20,7 @@ class Change(ABC):
     `apply` once the script has imported torch, and again after its first step, since its own set-up may have undone it.
     """
 
-    # Rows with such a change cannot take turns in one process. Each gets starts of its own, with a recording of its own,
+    # Rows with such a change cannot take turns in one process. Each gets its own starts and its own recording,
     # and `apply` is called once, as soon as the script has imported torch.
     needs_own_start: ClassVar[bool] = False
 

@@ -14,6 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from attnbench.attention.catalog import AS_IS, BEST, BUILT_IN, ENTRY_POINT_GROUP, YIELDS_TO_PLUGINS, unknown_backend
 from attnbench.command_line import require_startable
+from attnbench.config import roles
 from attnbench.config.document import read_argument
 from attnbench.config.roles import settings_of_changes
 from attnbench.config.schema import BackendChoice, CellConfig
@@ -27,13 +28,15 @@ from attnbench.results.record import Cell, Results
 from attnbench.script.escapes import end_this_process_if_it_escapes
 from attnbench.script.names import ORDERS
 
+_ANY_SCRIPT = {"command": ["script"], "directory": "."}  # a row's changes do not depend on the command
+
 
 def execute(choice: str, plugins: list[str], command: list[str]) -> NoReturn:
     if not command:
         raise InputError("give the script's command after --, as in: attnbench exec flash_attn -- python train.py")
     remember(secrets_in(command, {}))
     require_filled_in(command)
-    config = CellConfig.model_construct(attention=_choice_in(choice), precision="32-true")
+    config = CellConfig.model_validate({"script": _ANY_SCRIPT}).model_copy(update={"attention": _choice_in(choice)})
     known = [AS_IS, *BUILT_IN, *entry_points(group=ENTRY_POINT_GROUP).names]
     if config.attention_name not in known and (Path(choice).exists() or os.sep in choice):
         results = store.load(choice)
@@ -54,10 +57,11 @@ def execute(choice: str, plugins: list[str], command: list[str]) -> NoReturn:
         )
     elif not plugins and (unknown := [name for name in config.backend_names if name not in known]):
         raise InputError(f"{unknown_backend(unknown[0], known)} For one of your own, add --plugin FILE.")
-    name, options, env = config.attention, config.backend_options, config.env
+    env = config.env
     require_startable(command, str(Path.cwd()), env)
-    if name != AS_IS or plugins:
-        orders = {"task": "exec", "attention": name, "options": options, "plugins": list(dict.fromkeys(plugins))}
+    if not roles.is_unchanged(config):
+        changes = {"script": _ANY_SCRIPT} | roles.settings_of_changes(config)
+        orders = {"task": "exec", "config": changes, "plugins": list(dict.fromkeys(plugins))}
         env = env | {ORDERS: json.dumps(orders)}
         end_this_process_if_it_escapes()
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the command would inherit that

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
-from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+from attnbench.attention import compat
 
 
 def tuning_lock(folder: Path) -> FileLock:
@@ -14,7 +15,8 @@ def tuning_lock(folder: Path) -> FileLock:
 
 def let_inductor_take(lock: FileLock, *, for_good: bool) -> None:
     """Make Inductor take the lock for each of its choices. With `for_good`, it keeps it until this process ends."""
-    choose: Any = CachingAutotuner.autotune_to_one_config
+    autotuner, method = compat.autotuner()
+    choose = getattr(autotuner, method)
 
     def choose_in_turn(*arguments: Any, **named: Any) -> None:
         lock.acquire()
@@ -24,4 +26,4 @@ def let_inductor_take(lock: FileLock, *, for_good: bool) -> None:
             if not for_good:
                 lock.release()
 
-    CachingAutotuner.autotune_to_one_config = choose_in_turn  # type: ignore[method-assign]
+    setattr(autotuner, method, choose_in_turn)

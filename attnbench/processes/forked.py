@@ -69,7 +69,7 @@ class Forked(Child):
         self.server = _server_for(job.config.env if isinstance(job, CellJob) else {})
         (worker, their_worker), (keeper, their_keeper) = Pipe(), Pipe()
         with their_worker, their_keeper:
-            secrets = secrets_of(job.config) if isinstance(job, CellJob) else ambient_secrets()
+            secrets = secrets_of(job.config) if isinstance(job, CellJob) else list(ambient_secrets())
             super().__init__(keeper, log, secrets, timeout)
             with suppress(ConnectionError):
                 socket.send_fds(self.server.control, [b"j"], [their_worker.fileno(), their_keeper.fileno()])

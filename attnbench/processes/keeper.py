@@ -49,7 +49,7 @@ class Gone:
 
 
 class Kept(ABC):
-    """What a keeper starts. The keeper calls these methods in their order here, and all but `run` in its own process."""
+    """What a keeper starts. It calls these methods in their order here, and all but `run` in its own process."""
 
     def set_up(self) -> bool:
         """Return False if the child is not to be started."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from attnbench.attention import intercept
+from attnbench.attention import compat, intercept
 from attnbench.attention.backend import UnavailableError, UnreachableError
 from attnbench.attention.check.case import WrongError
 from attnbench.attention.registry import known_backends
@@ -36,7 +36,7 @@ def preload() -> None:
     known_backends()
     for module in ("torch._dynamo", "torch._inductor.compile_fx", "torch.nn.attention.flex_attention"):
         import_module(module)
-    import_module("torch._inductor.codecache").torch_key()
+    compat.torch_key()
     has_driver = Path("/dev/nvidiactl").exists()  # asking torch could start CUDA, which no fork survives
     if has_driver and (triton := import_module("torch._inductor.runtime.triton_compat")).HAS_TRITON:
         triton.triton_key()  # a hash of its whole library

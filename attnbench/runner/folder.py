@@ -55,6 +55,8 @@ class RunFolder:
             names = {entry.name for entry in self.path.iterdir()} - {RANKS}
             if names and store.FILE_NAME not in names and (names - _OURS or ".lock" not in names):
                 raise InputError(f"{self.path} holds other files, and no run to resume. Name a new or empty folder")
+            if store.FILE_NAME in names:
+                store.load(self.path)  # the user's own file of that name ends the run before anything is put beside it
             if (free := shutil.disk_usage(self.path).free) < _MIN_FREE_BYTES:
                 raise InputError(f"the disk of {self.path} has only {free >> 20} MiB free. Free some, or use --out")
             lock.acquire()

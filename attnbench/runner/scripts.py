@@ -1,4 +1,4 @@
-"""The launcher of scripts. A script takes long to start, so one start records its calls, and each later one is a round."""
+"""The launcher of scripts. One start of a script records its calls, and each later one is a whole round."""
 
 import json
 import os

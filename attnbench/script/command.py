@@ -1,4 +1,4 @@
-"""A script's command as its keeper runs it: with the user's files protected, and watched for whether attnbench gets in."""
+"""A script's command as its keeper runs it: the user's files are protected, and an escape is noticed."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""`attnbench exec`, inside the script: it makes a row's changes, and checks the backend on the first call of each kind."""
+"""`attnbench exec`, inside the script: it makes a row's changes, and checks the backend on each kind of call."""
 
 import atexit
 import sys
@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils._python_dispatch import _disable_current_modes
 
+from attnbench.attention import compat
 from attnbench.attention.backend import Backend, Plan, UnavailableError
 from attnbench.attention.check import WrongError, check_operator
 from attnbench.attention.check.case import circumstances
@@ -51,10 +51,10 @@ class _CheckingRouter(Router):
         self._is_differentiated_twice = False
 
     def _plan(self, signature: Signature, lengths: Lengths) -> Plan:
-        problem, tracing = self._problem(signature, lengths), torch._guards.TracingContext.try_get() is not None
+        problem, tracing = self._problem(signature, lengths), compat.is_tracing()
         if problem in self._met:
             return super()._plan(signature, lengths)
-        where = calling_line(torch._guards.TracingContext.extract_stack() if tracing else None)
+        where = calling_line(compat.tracing_stack() if tracing else None)
         try:
             plan = super()._plan(signature, lengths)
         except UnavailableError as error:
@@ -66,9 +66,9 @@ class _CheckingRouter(Router):
         return plan
 
     def _with_its_strides(self, call: Call) -> Call:
-        if not self.repeat_call or torch._C._are_functorch_transforms_active():  # their tensors hide the strides
+        if not self.repeat_call or compat.inside_torch_func():  # their tensors hide the strides
             return call
-        with _disable_current_modes(), torch.no_grad():
+        with compat.without_dispatch_modes(), torch.no_grad():
             calls = Recorder(Router(self.backend)).calls_in(self.repeat_call)
         return as_the_kernel_gets_it(next((x for x in calls if x.problem == call.problem), call), self.backend)
 

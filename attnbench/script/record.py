@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._inductor import config as inductor
-from torch.nn.attention import _cur_sdpa_kernel_backends
-from torch.utils._python_dispatch import _disable_current_modes
 
+from attnbench.attention import compat
 from attnbench.attention.backend import Backend, Limits, Plan, UnavailableError
 from attnbench.attention.intercept.dispatch import Route
 from attnbench.attention.intercept.gradients import in_a_backward_pass, when_differentiated
@@ -117,16 +116,19 @@ class FirstStart(StepHooks):
         )
 
     def on_call(self, route: Route, original: Callable[..., Any], arguments: Any, named: Any) -> Any:
-        if torch._C._are_functorch_transforms_active():
+        if compat.inside_torch_func():
             self.halt(Stopped(reason=f"at {calling_line()}, {_UNDER_TORCH_FUNC}"))
         if not self._training_began and self.optimizers:  # an earlier call may be preprocessing, by a frozen encoder
             self._training_began = time.time()
         with self._recorder.not_watching():
-            with _disable_current_modes():  # selective checkpointing counts the operators that it sees
+            with compat.without_dispatch_modes():  # selective checkpointing counts the operators that it sees
                 self._tokens.add(route, arguments, named)
             output = original(*arguments, **named)
             if self._kinds is not None:
-                with _disable_current_modes(), torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda x: x):
+                with (
+                    compat.without_dispatch_modes(),
+                    torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda x: x),
+                ):
                     self._note(Sample.of(route, original, arguments, named, output))
             return output
 
@@ -142,7 +144,8 @@ class FirstStart(StepHooks):
         if key not in self._kinds and len(self._kinds) == _MAX_KINDS:
             self.halt(Stopped(reason=f"a step has more than {_MAX_KINDS} kinds of attention call, the limit"))
         kind = self._kinds.setdefault(
-            key, Kind(len(self._kinds), where, tuple(q.shape), q.device, [x.name for x in _cur_sdpa_kernel_backends()])
+            key,
+            Kind(len(self._kinds), where, tuple(q.shape), q.device, [x.name for x in compat.enabled_sdpa_kernels()]),
         )
         # Whether a call needs gradients does not tell: checkpointing makes a trained one twice, or first without them.
         when_differentiated(first_tensor(sample.output), partial(_count_backward_pass, kind))

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from attnbench.attention import compat
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.check.case import circumstances
 from attnbench.attention.intercept.dispatch import Route, forward, traced_graphs
@@ -208,7 +209,7 @@ class Round(StepHooks):
         for plugin in self.orders.turns[0].workplace.plugins:
             run_file(Path(plugin))
         allow_warm_starts()
-        self._limits = torch._dynamo.config.recompile_limit, torch._dynamo.config.accumulated_recompile_limit
+        self._limits = compat.recompile_limits()
         torch.compiler.set_stance("default")
 
     def _compile_ahead(self, scripts: list[_RunningScript]) -> Iterator[None]:
@@ -239,8 +240,8 @@ class Round(StepHooks):
     def _compiling(self, script: _RunningScript) -> CompileLog:
         self._switch_to(script)
         # Each backend gets the room for graphs that the script has, on top of those that the others have taken.
-        config, taken = torch._dynamo.config, max(self._graphs_of_each_function(), default=0)
-        config.recompile_limit, config.accumulated_recompile_limit = (limit + taken for limit in self._limits)
+        taken = max(self._graphs_of_each_function(), default=0)
+        compat.set_recompile_limits(*(limit + taken for limit in self._limits))
         return CompileLog(after_a_switch=bool(traced_graphs) and not script.compiled_ahead)
 
     def _window(self, script: _RunningScript) -> Generator[None, None, tuple[Trial, Compile | None]]:

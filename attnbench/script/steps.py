@@ -28,8 +28,8 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from attnbench.attention import compat
 from attnbench.attention.intercept.dispatch import Route, observe_with
 from attnbench.attention.intercept.gradients import in_a_backward_pass
 from attnbench.loop import phases
@@ -132,7 +132,7 @@ class StepHooks(ABC):
         wrap(Optimizer, "__init__", self._new_optimizer)
         wrap(torch.autograd, "backward", self._backward)
         wrap(torch.amp.GradScaler, "step", self._step_if_finite)
-        wrap(_BaseDataLoaderIter, "__next__", self._load)
+        wrap(compat.LoaderIterator, "__next__", self._load)
         wrap(nn.Module, "train", self._set_mode)
         wrap(torch.serialization, "_save", self._save)
         atexit.register(self._at_exit)

@@ -29,7 +29,7 @@ from attnbench.loop.ranks import Ranks
 from attnbench.user_code import call_with, function_named
 from attnbench.workloads.hf.batches import for_text
 from attnbench.workloads.intercepted import InterceptedWorkload
-from attnbench.workloads.recording import RecordAgainError
+from attnbench.workloads.passes import RecordAgainError
 from attnbench.workloads.use import transformers_models
 
 _BYTES = 256

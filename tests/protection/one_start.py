@@ -8,9 +8,10 @@ from pathlib import Path
 
 from attnbench.config.schema import CellConfig
 from attnbench.errors import InputError
+from attnbench.processes.messages import ScriptOrders
 from attnbench.protection.probe import best_mechanism
 from attnbench.protection.rules import Rules, caches_for
-from attnbench.script.start import Start
+from attnbench.script.launch import Start
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 settings = json.loads(sys.argv[1])
@@ -24,9 +25,9 @@ while rules:
     outcome["mechanism"] = rules.mechanism
     (log := run / "log").unlink(missing_ok=True)
     try:
-        with Start(config, run / "cache", log, rules) as start:
-            list(start.events(120))
+        with Start(ScriptOrders(config), run / "cache/recording", log, rules, 120) as start:
+            start.receive()
     except InputError as error:
         outcome["stopped"] = error.message
     rules = start.start_again and start.start_again.rules
-print(json.dumps(outcome | {"failed": start.failed, "output": log.read_text()}))
+print(json.dumps(outcome | {"failed": not start.has_ended_well, "output": log.read_text()}))

@@ -30,7 +30,7 @@ def kill_and_wait(process, number, place):
 
 def keepers_of(place):
     found = []
-    for process in processes_with("keeper"):
+    for process in processes_with("import keep"):
         try:
             found += [process] if process.environ().get("HOME") == str(place.home) else []
         except psutil.Error:

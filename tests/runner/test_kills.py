@@ -67,9 +67,7 @@ def assert_nothing_is_lost(before, now):
 
 
 @pytest.mark.parametrize("folder", range(0, MOMENTS, IN_ONE_FOLDER))
-@pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=pytest.mark.extended if kind != "run" else ()) for kind in COMMANDS]
-)
+@pytest.mark.parametrize("kind", COMMANDS)
 def test_all_opens_and_resumes_and_no_process_is_left(kind, folder, tmp_path, record_property):
     out, generator, kept, kills = tmp_path / "run", random.Random(f"{kind} {folder}"), ({}, 0), 0
     for number in range(folder, min(MOMENTS, folder + IN_ONE_FOLDER)):

@@ -66,8 +66,13 @@ def test_best_gives_each_kind_its_fastest_right_backend(tmp_path, monkeypatch):
     assert "by kind of call" in render([results])
 
 
+class Answering:
+    def __init__(self, answer):
+        self.receive, self.has_news, self.close = lambda: answer, lambda: True, lambda: None
+
+
 @pytest.mark.parametrize(("fused_ms", "chosen"), [(1.0, "large"), (None, "naive")])
-def test_best_on_a_gpu_tries_the_crowded_alone_and_the_unfused_last(monkeypatch, tmp_path, fused_ms, chosen):
+def test_best_on_a_gpu_tries_the_crowded_alone_and_the_unfused_last(tmp_path, fused_ms, chosen):
     asked = []
 
     def answer(job):
@@ -76,10 +81,9 @@ def test_best_on_a_gpu_tries_the_crowded_alone_and_the_unfused_last(monkeypatch,
             return Failed("oom", "") if job.in_company else {"causal": fused_ms}
         return {"causal": 9.0 if job.candidate == "naive" else fused_ms and 2 * fused_ms}
 
-    monkeypatch.setattr(best, "answers", lambda jobs, start, width: [(job, answer(job)) for job in jobs])
     results, workplace = planned({"attention": "best"}), Workplace("cuda:0", backends=("naive", "large", "small"))
     run = SimpleNamespace(results=results, workplace=workplace, capacity=8, stage=print, save=print)
-    run.folder = SimpleNamespace(cache=tmp_path)
+    run.folder, run.start = SimpleNamespace(cache=tmp_path), lambda job, log: Answering(answer(job))
     best.choose_mixes(run, results.cells)
     assert results.cells[0].mix["causal"] == chosen
     assert ("naive" in asked) == (chosen == "naive")

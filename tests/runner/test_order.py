@@ -1,16 +1,18 @@
 """What starts when, with stand-ins for the child processes."""
 
+import time
 from itertools import groupby, pairwise
 from types import SimpleNamespace
 
 import pytest
 
 from attnbench import host
-from attnbench.processes.messages import AtGate, Built, Failed, Prepared, Task, Workplace
+from attnbench.processes.messages import AtGate, Built, Failed, Prepared, Task, Timed, Workplace
 from attnbench.report.progress import Progress
 from attnbench.results.record import Causes, Footprint, Trial
-from attnbench.runner import preparation, rounds
+from attnbench.runner import preparation, schedule, waves
 from attnbench.runner.folder import RunFolder
+from attnbench.runner.launcher import Launcher, ModelLauncher, Needs
 from attnbench.runner.state import RunState
 from tests.results.made_up import planned
 
@@ -54,7 +56,8 @@ class Child:
 def make_run(tmp_path, monkeypatch):
     monkeypatch.setattr(host, "cores", lambda: 4)
     monkeypatch.setattr(RunState, "capacity", 4)
-    monkeypatch.setattr(rounds, "room_in_memory", lambda: 100)
+    monkeypatch.setattr(host, "available_bytes", lambda: 1 << 40)
+    monkeypatch.setattr(schedule, "_REST_SECONDS", 0)
 
     def make(backends, outcome, real=None):
         run = RunState(planned({"sweep": {"attention": backends}}), RunFolder(tmp_path), Workplace("cpu"), Progress())
@@ -68,7 +71,11 @@ def make_run(tmp_path, monkeypatch):
 
 
 def trial(job):
-    return Trial(round=job.round, **SAMPLES)
+    return Timed(Trial(round=job.round, **SAMPLES))
+
+
+def scheduler(run, gpus):
+    return schedule.Scheduler(run, {cell.id: ModelLauncher(run, cell, []) for cell in run.results.cells}, gpus)
 
 
 def timed(events):
@@ -80,14 +87,14 @@ def timed(events):
 
 def test_three_rounds_start_together_and_are_timed_in_turn(make_run):
     run, events = make_run(["a", "b", "c"], trial)
-    rounds.Rounds(run, None).time(run.results.cells, 3)
+    scheduler(run, None).time(run.results.cells, 3)
     kinds = [event[0] for event in events]
     assert kinds[: kinds.index("release")].count("rest") == 9
     assert [number for _, number in timed(events)] == [0, 0, 0, 1, 1, 1, 2, 2, 2]
 
 
 def card(free):
-    share = rounds._SHARE_OF_FREE_MEMORY
+    share = schedule._SHARE_OF_FREE_MEMORY
     return SimpleNamespace(free_bytes=lambda: free / share, all=[], foreign_load=lambda: 0)
 
 
@@ -97,8 +104,8 @@ def test_first_steps_overlap_as_far_as_memory_allows(make_run, monkeypatch):
     for cell in run.results.cells:
         cell.footprint = sizes[cell.config.attention]
     # All are built before any is through its steps, as when compiling takes long.
-    monkeypatch.setattr(rounds, "first_with_news", lambda children: min(children, key=lambda c: c.state != "started"))
-    rounds.Rounds(run, card(16.5)).time(run.results.cells, 2)
+    monkeypatch.setattr(waves, "first_with_news", lambda children: min(children, key=lambda c: c.state != "started"))
+    scheduler(run, card(16.5)).time(run.results.cells, 2)
     held, overlaps = {}, []
     for kind, name, number in events:
         held[name, number] = {"step": sizes[name].working_bytes, "close": 0}.get(kind, sizes[name].waiting_bytes)
@@ -110,7 +117,7 @@ def test_first_steps_overlap_as_far_as_memory_allows(make_run, monkeypatch):
 
 def test_waves_are_few_and_of_even_size(make_run):
     run, events = make_run(list("abcdef"), trial)
-    rounds.Rounds(run, card(12.5)).time(run.results.cells, 3)  # eight could wait at once
+    scheduler(run, card(12.5)).time(run.results.cells, 3)  # eight could wait at once
     kinds = [kind for kind, *_ in events if kind in ("start", "release")]
     assert [len(list(group)) for kind, group in groupby(kinds) if kind == "start"] == [6, 6, 6]
 
@@ -118,20 +125,18 @@ def test_waves_are_few_and_of_even_size(make_run):
 def test_trials_start_together_where_nvml_gives_no_free_memory(make_run):
     run, events = make_run(["a", "b"], trial)
     run.results.environment.device.memory_bytes = 100
-    rounds.Rounds(run, SimpleNamespace(free_bytes=lambda: None, all=[], foreign_load=lambda: 0)).time(run.results.cells)
+    scheduler(run, SimpleNamespace(free_bytes=lambda: None, all=[], foreign_load=lambda: 0)).time(run.results.cells)
     assert [kind for kind, *_ in events if kind in ("start", "release")] == ["start", "start", "release", "release"]
 
 
 def test_a_cell_that_must_run_alone_does_not_split_those_before_it(make_run):
-    cells = make_run(list("abcdefghij"), trial)[0].results.cells
-    cells[8].footprint = None
-    assert rounds.next_wave(cells, 100) == cells[:8]
-    assert rounds.next_wave(cells[8:], 100) == [cells[8]]
+    needs = [*[Needs(SMALL, 1, 0.1)] * 8, None, Needs(SMALL, 1, 0.1)]
+    assert (waves.first_wave(needs, 100), waves.first_wave(needs[8:], 100)) == (8, 1)
 
 
 def test_a_wave_whose_footprints_were_too_low_still_starts(make_run):
     run, events = make_run(["a", "b"], trial, dict.fromkeys("ab", Footprint(working_bytes=60, waiting_bytes=50)))
-    rounds.Rounds(run, card(100)).time(run.results.cells, 3)
+    scheduler(run, card(100)).time(run.results.cells, 3)
     assert len(timed(events)) == 6
 
 
@@ -139,7 +144,7 @@ def test_a_disturbed_trial_is_repeated_before_the_cells_later_ones(make_run):
     loads = iter([90])
     gpu = SimpleNamespace(free_bytes=lambda: 1000, all=[], foreign_load=lambda: next(loads, 0))
     run, events = make_run(["a", "b"], trial)
-    rounds.Rounds(run, gpu).time(run.results.cells, 3)
+    scheduler(run, gpu).time(run.results.cells, 3)
     disturbed = timed(events)[0][0]
     assert [number for name, number in timed(events) if name == disturbed] == [0, 0, 1, 2]
     for cell in run.results.cells:
@@ -150,7 +155,7 @@ def test_the_waiting_trials_of_a_failed_cell_are_not_timed(make_run):
     run, events = make_run(
         ["a", "b"], lambda job: Failed("wrong", "NaN") if job.config.attention == "a" else trial(job)
     )
-    rounds.Rounds(run, None).time(run.results.cells, 3)
+    scheduler(run, None).time(run.results.cells, 3)
     assert sorted(timed(events)) == [("a", 0), ("b", 0), ("b", 1), ("b", 2)]
     assert [cell.status for cell in run.results.cells] == ["wrong", "ok"]
 
@@ -167,3 +172,57 @@ def test_a_library_that_tunes_itself_does_so_again_alone(make_run):
     preparation.prepare_cells(run, run.results.cells)
     assert [event[:2] for event in events[-3:]] == [("close", "naive"), ("start", "fla"), ("close", "fla")]
     assert tasks == [Task.PREPARE, Task.PREPARE, Task.TUNE_AGAIN]
+
+
+class Script(Launcher):
+    """Its launches make all turns in one process. `fails` says whether a turn fails after these others."""
+
+    needs, gpus, most_turns = None, (), 3
+
+    def __init__(self, fails=lambda name, before: False):
+        self.fails, self.launches, self.releases = fails, [], []
+
+    def start(self, turns, place, wave):
+        self.launches.append([turn.config.attention for turn in turns])
+        events = self._events(turns)
+        release = lambda: self.releases.append(time.monotonic())  # noqa: E731
+        methods = {"has_news": lambda _: True, "receive": lambda _: next(events), "release": lambda _: release()}
+        return type("Start", (), methods | {"close": lambda _: None})()
+
+    def _events(self, turns):
+        for place, turn in enumerate(turns):
+            if self.fails(turn.config.attention, turns[:place]):
+                self.blamed = turn
+                yield Failed("crashed", "it died", in_doubt=len(turns) > 1)
+            yield AtGate(SMALL)
+        for turn in turns:
+            yield from (trial(turn), *([None] if turn.profile else []))
+
+    def blame(self, turns, child, failure):
+        return self.blamed, failure
+
+
+def time_a_script(run, script, gpus=None, rounds=1):
+    schedule.Scheduler(run, {cell.id: script for cell in run.results.cells}, gpus).time(run.results.cells, rounds)
+
+
+def test_a_scripts_rows_take_turns_in_one_start_and_in_a_new_order_each_round(make_run):
+    time_a_script(make_run(list("abc"), trial)[0], script := Script(), rounds=3)
+    first, second, third = script.launches
+    assert (second, third) == (first[::-1], first[1:] + first[:1])
+
+
+def test_each_window_of_a_script_starts_on_a_rested_card(make_run, monkeypatch):
+    run, _ = make_run(list("abc"), trial)
+    monkeypatch.setattr(schedule, "_REST_SECONDS", 0.05)
+    time_a_script(run, script := Script(), card(100))  # its load is always 0, as where NVML gives none
+    assert [later - earlier >= 0.05 for earlier, later in pairwise(script.releases)] == [True, True]
+
+
+@pytest.mark.parametrize(("alone_too", "status"), [(True, "crashed"), (False, "ok")])
+def test_a_row_that_fails_after_others_is_tried_alone(make_run, monkeypatch, alone_too, status):
+    monkeypatch.setattr("random.sample", lambda cells, count: cells)
+    run, _ = make_run(list("abc"), trial)
+    time_a_script(run, script := Script(lambda name, before: name == "b" and (alone_too or before)))
+    assert script.launches == [["a", "b", "c"], ["b"], ["a", "c"]]
+    assert [cell.status for cell in run.results.cells] == ["ok", status, "ok"]

@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch
 
-from attnbench.processes import child as processes
+from attnbench.processes import forked as processes
 from attnbench.processes import server
 from attnbench.results.store import load
 from tests.helpers import FAULTS, QUICK, by_backend, tiny_run

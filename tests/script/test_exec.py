@@ -22,7 +22,7 @@ def ran(*command, **options):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
-    [["--dropout=0.2", "--checkpoint"], pytest.param(["--compile"], marks=pytest.mark.extended)],
+    [["--dropout=0.2", "--checkpoint"], ["--compile"]],
     ids=["eager", "compiled"],
 )
 def test_the_losses_and_the_random_state_are_those_of_the_script_edited_by_hand(flags):
@@ -76,7 +76,7 @@ def test_a_folder_gives_the_winner_of_the_same_command(tmp_path):
             cell, 9 if (cell.config.vars["ctx"], cell.config.attention) in ((1024, "naive"), (4096, "sdpa_math")) else 1
         )
     store.save(results, tmp_path)
-    code = "import json, os; print(json.loads(os.environ['ATTNBENCH_ORDERS'])['attention'])"
+    code = "import json, os; print(json.loads(os.environ['ATTNBENCH_ORDERS'])['config']['attention'])"
     (tmp_path / "train.py").write_text(code)
     assert ran(*EXEC, str(tmp_path), "--", *command[:2], "--ctx=4096").stdout == "sdpa_math\n"
     (later := tmp_path.with_name(f"{tmp_path.name}-2")).mkdir()

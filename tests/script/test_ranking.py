@@ -13,6 +13,7 @@ from attnbench.report.flat import records
 from attnbench.report.html import render
 from attnbench.results import store
 from attnbench.results.compare import changes
+from attnbench.runner.scripts import ScriptLauncher
 from tests.helpers import by_backend
 from tests.script.helpers import BACKENDS, PLAIN, SCRIPTS, processes_with, rank
 
@@ -57,14 +58,18 @@ def test_by_default_all_backends_that_can_run_are_ranked_and_a_fault_costs_its_r
 
 @pytest.fixture
 def many_cores(monkeypatch):
-    monkeypatch.setattr("attnbench.runner.script_wave._CORES_OF_A_START", 0.5)
-    monkeypatch.setattr("attnbench.script.start.Start.host_bytes", lambda start: 1)
+    """Gives the size of the wave that each timed start was part of."""
+    waves, start = [], ScriptLauncher.start
+    monkeypatch.setattr(ScriptLauncher, "start", lambda *given: waves.append(given[-1]) or start(*given))
+    monkeypatch.setattr("attnbench.runner.scripts._CORES_OF_A_START", 0.5)
+    monkeypatch.setattr("attnbench.script.launch.Start.host_bytes", lambda start: 1)
+    return waves
 
 
 def test_rounds_start_together_and_are_timed_in_turn_with_one_whole_graph_for_each_backend(many_cores):
     results = rank([*PLAIN, "--compile", "--evaluate"], "attention=sdpa_flash,naive", min_steps=6, trials=2)
     cells = by_backend(results)
-    assert "Starting rounds 1 to 2" in results.timeline
+    assert many_cores == [2, 2]
     assert Path("run/logs/script-1.log").read_text().count("the script has started") == 3
     windows = sorted((t.began, t.seconds, t.round, name) for name, cell in cells.items() for t in cell.trials)
     assert [number for _, _, number, _ in windows] == [0, 0, 0, 1, 1, 1]
@@ -83,17 +88,16 @@ def test_rounds_start_together_and_are_timed_in_turn_with_one_whole_graph_for_ea
 
 @pytest.mark.extended
 @pytest.mark.parametrize(
-    ("flags", "backend", "status", "wave"),
+    ("flags", "backend", "status"),
     [
-        ([], "dies_in_the_script", "crashed", True),
-        (["--compile", "--may_break", "--padded"], "takes_no_mask", "ok", True),
-        (["--log=log.txt"], "naive", "ok", True),
+        ([], "dies_in_the_script", "crashed"),
+        (["--compile", "--may_break", "--padded"], "takes_no_mask", "ok"),
     ],
 )
-def test_rounds_that_cannot_start_together_start_one_by_one(flags, backend, status, wave, many_cores, tmp_path):
+def test_rounds_that_cannot_start_together_start_one_by_one(flags, backend, status, many_cores, tmp_path):
     results = rank([*PLAIN, *flags, f"--daemon={tmp_path}"], f"attention={backend}", f"plugins={BACKENDS}", trials=2)
     cells = by_backend(results)
-    assert ("Starting rounds 1 to 2" in results.timeline) == wave
+    assert (many_cores[:2], max(many_cores[2:], default=1)) == ([2, 2], 1)
     assert (cells[backend].status, cells["as_is"].status, len(cells["as_is"].trials)) == (status, "ok", 2)
     assert not cells["as_is"].compile or cells["as_is"].compile.fullgraph
     assert not processes_with(str(tmp_path))
@@ -108,7 +112,7 @@ def test_a_backend_that_fails_only_beside_a_sleeping_start_keeps_its_row(many_co
         "def needs_room(q, k, v, plan):\n"
         "    if keeper := os.environ.get('ATTNBENCH_KEEPER'):\n"
         "        starts = psutil.Process(int(keeper)).parent().children()\n"
-        "        if sum('keeper' in str(x.cmdline()) for x in starts) > 1:\n"
+        "        if sum('import keep' in str(x.cmdline()) for x in starts) > 1:\n"
         "            raise RuntimeError('CUDNN_STATUS_ALLOC_FAILED')\n"
         "    q, k, v = (x.transpose(1, 2) for x in (q, k, v))\n"
         "    return torch._C._nn.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)\n"
@@ -118,7 +122,6 @@ def test_a_backend_that_fails_only_beside_a_sleeping_start_keeps_its_row(many_co
     assert [(cell.status, len(cell.trials)) for cell in results.cells] == [("ok", 2)] * 2
 
 
-@pytest.mark.extended
 def test_a_graph_that_does_not_follow_the_switch_gets_no_speed(monkeypatch):
     monkeypatch.setattr("random.sample", lambda cells, count: cells)  # as_is comes first
     unguarded = (
@@ -133,7 +136,6 @@ def test_a_graph_that_does_not_follow_the_switch_gets_no_speed(monkeypatch):
     assert "compiled for another backend" in Path("run/logs/script-1.log").read_text()
 
 
-@pytest.mark.extended
 def test_a_graph_break_is_not_passed_on_to_the_next_row(monkeypatch):
     monkeypatch.setattr("random.sample", lambda cells, count: cells[::-1])  # as_is comes last
     flags = ["--compile", "--may_break", "--padded"]
@@ -146,7 +148,6 @@ def test_a_graph_break_is_not_passed_on_to_the_next_row(monkeypatch):
     assert (log.count("the script has started"), "Traceback" in log) == (3, False)
 
 
-@pytest.mark.extended
 def test_steps_and_tokens_are_counted_whatever_the_scripts_habits():
     results = rank([sys.executable, str(SCRIPTS / "habits.py")], "attention=naive", min_steps=20, seconds=0.001)
     for cell in results.cells:
@@ -156,7 +157,6 @@ def test_steps_and_tokens_are_counted_whatever_the_scripts_habits():
     assert "Left out of the speeds: 4 steps" in " ".join(run_notes(results))
 
 
-@pytest.mark.extended
 def test_a_compiled_script_whose_shapes_change_gets_no_tokens():
     results = rank([sys.executable, str(SCRIPTS / "habits.py"), "--compile"], "attention=as_is", min_steps=20)
     assert [(cell.status, cell.trials[0].tokens) for cell in results.cells] == [("ok", None)]
@@ -174,7 +174,6 @@ def test_vars_sweep_the_arguments_and_a_padding_mask_reaches_a_backend_without_m
     assert "exited with status 2" in cells["oops", "as_is"].reason
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize(
     ("command", "tokens"),
     [
@@ -215,3 +214,28 @@ def test_a_script_that_hangs_is_killed():
     with pytest.raises(InputError, match=r"in 2 s.*measure.timeout(?s:.*)waiting for data"):
         rank([sys.executable, "-c", "print('waiting for data'); __import__('time').sleep(600)"], timeout=2)
     assert not processes_with("waiting for data")
+
+
+def test_a_script_that_catches_an_error_inside_its_optimizers_step_is_ranked():
+    code = """
+import contextlib, itertools, torch
+weight = torch.nn.Parameter(torch.randn(2, 2, 16, 8))
+optimizer = torch.optim.SGD([weight], lr=1e-3)
+for step in itertools.count():
+    def closure():
+        if step in (0, 7):
+            raise MemoryError
+        torch.nn.functional.scaled_dot_product_attention(weight, weight, weight).sum().backward()
+    with contextlib.suppress(MemoryError):
+        optimizer.step(closure)
+"""
+    (cell,) = rank([sys.executable, "-c", code], "attention=as_is", timeout=60).cells
+    assert (cell.status, tokens_a_step(cell)) == ("ok", {2 * 16})
+
+
+def test_under_inductor_each_row_runs_its_own_kernels_and_keeps_its_trace():
+    results = rank([*PLAIN, "--compile", "--inductor"], "attention=sdpa_flash", trace=True, timeout=600)
+    for cell in results.cells:
+        assert (cell.status, cell.compile.graph_breaks, tokens_a_step(cell)) == ("ok", 0, {4 * 32})
+        assert cell.kernel_family == "CPU flash"
+        assert "Torch-Compiled Region" in Path(f"run/traces/{cell.id}.json").read_text()

@@ -51,7 +51,8 @@ def test_a_workload_of_steps_calls_and_tokens_is_timed_and_profiled(monkeypatch)
     time_workload(
         workload, TrialJob(Task.TRIAL, Workplace("cpu"), "id", cell.config, None, measure, 0, True, None), said
     )
-    *_, trial, profiled = said
+    *_, timed, profiled = said
+    trial = timed.trial
     steps = len(trial.step_ms)
     assert 4 <= steps < workload.made
     assert (trial.tokens, trial.slots, trial.flops, trial.loss) == (60 * steps, 64 * steps, None, None)
@@ -76,4 +77,4 @@ def test_a_window_in_which_a_library_compiled_is_timed_again(monkeypatch):
     time_workload(
         workload, TrialJob(Task.TRIAL, Workplace("cpu"), "id", cell.config, None, measure, 0, False, None), said
     )
-    assert (workload.windows, said[-1].compiles_in_window) == (2, 0)
+    assert (workload.windows, said[-1].trial.compiles_in_window) == (2, 0)

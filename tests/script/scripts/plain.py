@@ -18,12 +18,16 @@ for flag in ("compile", "checkpoint", "two_optimizers", "padded", "written_out",
 for flag, default in (("steps", 100_000), ("ctx", 32), ("accumulate", 1), ("fail_at", -1), ("status", 0)):
     parser.add_argument(f"--{flag}", type=int, default=default)
 parser.add_argument("--may_break", action="store_true", help="compile without fullgraph")
+for flag in ("inductor", "cuda", "cuda_graphs"):
+    parser.add_argument(f"--{flag}", action="store_true")
+parser.add_argument("--width", type=int, default=32)
 parser.add_argument("--dropout", type=float, default=0.0)
 parser.add_argument("--by_hand", action="store_true", help="call SDPA's math kernel")
 parser.add_argument("--log")
 parser.add_argument("--daemon", help="start a process with this word, in a session of its own")
 args = parser.parse_args()
-ROWS, WIDTH = 4, 32
+ROWS, WIDTH = 4, args.width
+DEVICE, DTYPE = ("cuda", torch.bfloat16) if args.cuda else ("cpu", torch.float32)
 
 
 class Block(nn.Module):
@@ -56,7 +60,7 @@ class Model(nn.Module):
 
 def batch():
     real = torch.arange(args.ctx) < torch.tensor([args.ctx, args.ctx // 2] * (ROWS // 2))[:, None]
-    return torch.randn(ROWS, args.ctx, WIDTH), real[:, None, None] if args.padded else None
+    return torch.randn(ROWS, args.ctx, WIDTH, device=DEVICE, dtype=DTYPE), real[:, None, None] if args.padded else None
 
 
 if args.daemon:
@@ -67,13 +71,14 @@ print("the script has started", flush=True)
 if args.hang:
     time.sleep(600)
 torch.manual_seed(0)
-model = Model()
+model = Model().to(DEVICE, DTYPE)
 parts = list(model.blocks) if args.two_optimizers else [] if args.no_optimizer else [model]
 optimizers = [torch.optim.AdamW(part.parameters(), lr=1e-4) for part in parts]
 if "RANK" in os.environ:
-    torch.distributed.init_process_group("gloo")
+    torch.distributed.init_process_group("nccl" if args.cuda else "gloo")
     model = nn.parallel.DistributedDataParallel(model)
-loss_of = torch.compile(model, backend="aot_eager", fullgraph=not args.may_break) if args.compile else model
+compiler = {"mode": "reduce-overhead" if args.cuda_graphs else None} if args.inductor else {"backend": "aot_eager"}
+loss_of = torch.compile(model, **compiler, fullgraph=not args.may_break) if args.compile else model
 
 for step in range(args.steps):
     assert step != args.fail_at, "the data has run out"
