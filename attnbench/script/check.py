@@ -2,16 +2,12 @@
 
 import os
 import sys
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attnbench import numbers
 from attnbench.attention.backend import Plan, UnavailableError
@@ -32,14 +28,7 @@ from attnbench.verify.causes import causes_of, causes_of_own_calls, size_limits_
 from attnbench.verify.live_calls import Compared, sees_a_key
 from attnbench.workloads.base import AsIs
 
-Result = TypeVar("Result")
 _NO_BACKWARD = "The script does not call `backward`, so the profile counts its backward pass as `forward`."
-_ALL_SDPA_KERNELS = [
-    SDPBackend.CUDNN_ATTENTION,
-    SDPBackend.FLASH_ATTENTION,
-    SDPBackend.EFFICIENT_ATTENTION,
-    SDPBackend.MATH,
-]
 
 
 def try_loading(job: CellJob, connection: Connection) -> None:
@@ -142,21 +131,3 @@ def _in_words(recording: Recording, calls: list[Call]) -> str:
     words += dict.fromkeys(str(call.problem.dtype).removeprefix("torch.") for call in calls)
     words += ["eager" if recording.compile_mode == "eager" else "compiled"]
     return ", ".join([*words, *([f"{recording.ranks} ranks"] if recording.ranks > 1 else [])])
-
-
-def apart_from_the_script(device: torch.device, work: Callable[[], Result]) -> Result:
-    """Do some work inside a script's process, without moving its random state.
-
-    A new thread has none of the script's autocast, grad mode or checkpointing hooks.
-    """
-
-    def run() -> Result:
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        with torch.random.fork_rng([device] if device.type == "cuda" else []), sdpa_kernel(_ALL_SDPA_KERNELS):
-            return work()
-
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)  # the thread has another stream, if the script has chosen one
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(run).result()

@@ -25,7 +25,7 @@ from attnbench.changes import Changes
 from attnbench.changes.backend import BackendChange
 from attnbench.config.schema import CellConfig
 from attnbench.errors import InputError
-from attnbench.script.check import apart_from_the_script
+from attnbench.script.apart import apart_from_the_script
 from attnbench.script.recording import as_the_kernel_gets_it, first_tensor
 from attnbench.script.steps import wrap
 from attnbench.source_lines import calling_line

@@ -39,7 +39,7 @@ from attnbench.profiling.profile import profile_steps
 from attnbench.profiling.trace import Trace, traced
 from attnbench.results.record import Compile, Trial
 from attnbench.script import channel
-from attnbench.script.check import apart_from_the_script
+from attnbench.script.apart import apart_from_the_script
 from attnbench.script.record import FirstStart
 from attnbench.script.recording import RecordedScript, Recording
 from attnbench.script.steps import StepHooks, failure_in_the_script

@@ -133,18 +133,21 @@ from attnbench.attention import register
 
 @register("tells", supports="causal")
 def tells(q, k, v, plan):
-    spawned = "server.work(" in sys.orig_argv[-1]
+    spawned = "import work;" in sys.orig_argv[-1]
     raise RuntimeError(f"{os.environ['CHOICE']}, spawned: {spawned}")
 """
 
 
 @pytest.mark.extended
 def test_a_cell_has_its_env_and_can_be_spawned_as_on_macos(tmp_path, monkeypatch):
-    def command(*arguments, forking=server.command):
-        return [part.replace("server.serve", "server.SPAWN = True; server.serve") for part in forking(*arguments)]
+    def command(*arguments, forking=processes.python_calling):
+        return [
+            part.replace("; serve(", f"; import {server.__name__} as server; server.SPAWN = True; serve(")
+            for part in forking(*arguments)
+        ]
 
     processes._server_for({})  # the one that other tests share keeps forking
-    monkeypatch.setattr(server, "command", command)
+    monkeypatch.setattr(processes, "python_calling", command)
     (tmp_path / "plugin.py").write_text(TELLS)
     (cell,) = tiny_run(tmp_path / "run", plugins=[tmp_path / "plugin.py"], attention="tells", env={"CHOICE": 7}).cells
     assert "RuntimeError: 7, spawned: True" in cell.reason

@@ -79,3 +79,10 @@ def test_a_python_that_a_scheduler_starts_for_a_ranking_runs_none_of_the_script(
     with subprocess.Popen(waiting), pytest.raises(InputError, match="srun attnbench run"):
         rank(["sh", "-c", f"{PYTHON} -c {shlex.quote(submit)} > submitted; sleep 60"], "script.may_write=submitted")
     assert not Path("ran").exists()
+
+
+def test_getting_in_loads_none_of_the_libraries_that_may_be_importing_torch():
+    """A script that begins with `import lightning` would otherwise meet it half imported."""
+    code = "import sys, attnbench.script.round, attnbench.script.execute; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert {"lightning", "transformers", "pyarrow", "scipy"}.isdisjoint(loaded)
