@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from attnbench.attention.backend import Kernels, Library, Plan
     from attnbench.attention.catalog import Option
     from attnbench.attention.lengths import Lengths
-    from attnbench.attention.module import Attention, use
+    from attnbench.attention.module import Attention
     from attnbench.attention.pattern import Buckets, Neighborhood, Pattern
     from attnbench.attention.registry import register
 
@@ -26,7 +26,6 @@ __all__ = [
     "Pattern",
     "Plan",
     "register",
-    "use",
 ]
 
 _HOMES = {
@@ -40,7 +39,6 @@ _HOMES = {
     "Pattern": "pattern",
     "Plan": "backend",
     "register": "registry",
-    "use": "module",
 }
 
 

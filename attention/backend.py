@@ -36,7 +36,7 @@ def torch_cuda() -> str:
 
 
 def padded_heads(problem: Problem, sizes: Sequence[int]) -> list[str]:
-    """For `slow_paths` of a kernel that is built for these head sizes, and rounds any other up."""
+    """Give the `slow_paths` of a kernel that is built for these head sizes, and rounds any other up."""
     size = max(problem.qk_dim, problem.v_dim)
     padded = next((built for built in sizes if built >= size), size)
     return [f"its kernel pads the head size {size} to {padded}"] if padded > 1.15 * size else []
@@ -51,7 +51,7 @@ def keywords(**values: Any) -> str:
 class Plan:
     """What a backend prepares before the layers run, and the last argument of its call.
 
-    It holds no document lengths on the host, so new ones need no new graph.
+    It holds no document lengths on the host, so a batch with other lengths needs no new compiled graph.
     """
 
     backend: "Backend"
@@ -63,9 +63,8 @@ class Plan:
     dropout: float
     dtype: torch.dtype
     width: int  # tokens in a row of queries
-    # Plugins replace these two by name, so they stay the stored form of `max_seqlen` and `cu_seqlens`.
-    max_length: int
-    offsets: Tensor | None = None
+    max_seqlen: int  # no document is longer
+    cu_seqlens: Tensor | None = None  # the int32 bounds of the documents in the flattened batch
     mask: Tensor | None = None  # True where a query sees a key; broadcasts to [batch, heads, queries, keys]
     bias: Tensor | None = None  # added to the scaled scores; broadcasts likewise
     buckets: Tensor | None = None  # the bias bucket of each distance
@@ -78,16 +77,6 @@ class Plan:
     alibi_slopes: Tensor | None = None  # [heads], in fp32: scores fall by this for each token of distance
     mask_mod: Callable[..., Tensor] | None = None  # hides keys on top of `causal`, `window` and the documents
     score_mod: Callable[..., Tensor] | None = None
-
-    @property
-    def cu_seqlens(self) -> Tensor | None:
-        """The int32 bounds of the documents in the flattened batch."""
-        return self.offsets
-
-    @property
-    def max_seqlen(self) -> int:
-        """No document is longer than this."""
-        return self.max_length
 
     @property
     def orders(self) -> tuple[Order, Order, Order]:
@@ -103,7 +92,7 @@ class Plan:
         return self.cu_seqlens, self.cu_seqlens_k, self.max_seqlen, self.max_seqlen_k
 
     def with_documents(self, cu_seqlens: Tensor, max_seqlen: int) -> "Plan":
-        return replace(self, offsets=cu_seqlens, max_length=max_seqlen)
+        return replace(self, cu_seqlens=cu_seqlens, max_seqlen=max_seqlen)
 
     def bind(self, bias: Tensor | None = None, mask: Tensor | None = None, **others: Any) -> "Plan":
         """Add the operands that the pattern announces. Layers that share them can share the result."""
@@ -125,7 +114,7 @@ class UnavailableError(RuntimeError):
 
 
 def require_one_launch(backend: str, lengths: Lengths) -> None:
-    """For kernels that put the batch on the second or third axis of CUDA's grid."""
+    """Refuse a batch that is too large for a kernel that puts it on the second or third axis of CUDA's grid."""
     if (rows := max(len(lengths.rows), len(lengths.documents))) > 65_535:
         reason = f"its kernel takes at most 65,535 rows or documents a call, and this has {rows:,}. Split the batch"
         raise UnavailableError("unsupported", reason, backend=backend)
@@ -177,7 +166,7 @@ class Limits:
     """What a backend can do. A feature that it does not list is refused."""
 
     supports: Mapping[str, Set[str]]  # FEATURES, for each device type that it runs on
-    only: str | None = None  # the feature without which it has nothing to offer
+    only: str | None = None  # it refuses every problem that lacks this feature
     half_on_cuda: bool = False
     max_head_dim: int | None = None
     head_dim_multiple: int = 1
@@ -236,7 +225,7 @@ class Backend(ABC):
     kernels: Sequence[Kernels] | None = None  # the families that it may launch; None if it cannot know
     options: Mapping[str, Option] = MappingProxyType({})
     computes_in_fp32 = False  # whatever the inputs' dtype; its rows then say so
-    often_fastest = False  # a ranking without it says so, where it could have run
+    often_fastest = False  # a ranking that leaves it out suggests it, if it could have run
     under_max_autotune = False  # these two are set for a cell that is compiled in this way
     under_cuda_graphs = False
     tunes_itself = False  # it times its own kernels at first use, and keeps the fastest
@@ -261,7 +250,7 @@ class Backend(ABC):
         return self._chosen[name] if name in self._chosen else self.options[name].default
 
     def forget_tuning(self) -> None:
-        """Make a backend that tunes itself do so again. This one knows Triton's autotuner."""
+        """Make a backend that tunes itself do so again. By default, delete the choices of Triton's autotuner."""
         if cache := os.environ.get("TRITON_CACHE_DIR"):
             for choice in Path(cache).rglob("*.autotune.json"):
                 choice.unlink()
@@ -320,7 +309,7 @@ class Backend(ABC):
             dropout=pattern.dropout,
             dtype=problem.dtype,
             width=lengths.width,
-            max_length=lengths.width,
+            max_seqlen=lengths.width,
             softcap=pattern.softcap,
             alibi_slopes=alibi_slopes(problem.heads, problem.device) if pattern.alibi is True else None,
             mask_mod=own_mask_mod(pattern, lengths, problem.device) if "mask_mod" in self.limits.features else None,
@@ -351,11 +340,11 @@ class Backend(ABC):
         return bound
 
     def builds_dense_mask(self, problem: Problem) -> bool:
-        """Whether it would make a mask tensor of this pattern, and so gains nothing if a tensor is recognised."""
+        """Say whether it turns this pattern into a mask tensor. If so, recognising a model's mask gains nothing."""
         return False
 
     def wants_pattern(self, problem: Problem) -> bool:
-        """Whether it should get this problem in place of a mask tensor that says the same."""
+        """Say whether a model's mask tensor should reach this backend as the pattern that it stands for."""
         return not self.builds_dense_mask(problem)
 
     def slow_paths(self, problem: Problem) -> list[str]:
@@ -377,7 +366,7 @@ class Backend(ABC):
         )
 
     def with_cu_seqlens(self, plan: Plan, cu_seqlens: Tensor, max_seqlen: int) -> Plan | None:
-        """Turn a packed row's plan into one for other documents, in the graph. None if that takes their lengths."""
+        """Adapt a packed row's plan to other documents, in the graph. None if that needs their lengths on the host."""
         if plan.cu_seqlens is None or plan.mask is not None or plan.bias is not None or plan.state is not None:
             return None
         return plan.with_documents(cu_seqlens, max_seqlen)
@@ -421,7 +410,7 @@ def repeat_kv(x: Tensor, heads: int) -> Tensor:
     return x if groups == 1 else x[:, :, :, None].expand(-1, -1, -1, groups, -1).flatten(2, 3)
 
 
-_MAX_SEQLENS = 3  # values below the row's width, each of which can cost a graph
+_MAX_SEQLENS = 3  # the most values of max_seqlen below the row's width, since each can need its own graph
 _SHAPES = 8  # of rows without documents, as in a model whose stages have different lengths
 
 

@@ -59,8 +59,7 @@ FEATURES = {
 DEFAULT = "default"  # in a mix: the calls that no other key takes
 BEST = "best"  # in place of a backend: the mix of those that are fastest for each kind of call
 AS_IS = "as_is"  # in place of a backend: the user's model with nothing swapped
-# Names that the first release left free. A plugin that has one of them keeps it.
-YIELDS_TO_PLUGINS = frozenset({"flash_attn_3", "flash_attn_4", "flex_flash", "natten_blackwell", AS_IS, BEST})
+RESERVED = frozenset({*BUILT_IN, AS_IS, BEST, "all"})  # no plugin may have one of these names
 
 _KINDS = {
     bool: "true or false",

@@ -61,9 +61,3 @@ def connect(model: nn.Module, router: Router) -> bool:
     for module in modules:
         module.router = router
     return bool(modules)
-
-
-def use(model: nn.Module, backend: str | Mapping[str, str]) -> None:
-    """Switch every Attention module in `model` to the backend of this name."""
-    if not connect(model, Router(get_backend(backend))):
-        raise ValueError(f"{type(model).__name__} holds no attnbench.attention.Attention module")

@@ -1,7 +1,7 @@
 """Backends by name: the built-in ones, users' own, and those of installed packages."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.metadata import entry_points
@@ -17,7 +17,7 @@ from attnbench.attention.catalog import (
     BUILT_IN,
     ENTRY_POINT_GROUP,
     FEATURES,
-    YIELDS_TO_PLUGINS,
+    RESERVED,
     Option,
     checked_mix,
     unknown_backend,
@@ -42,7 +42,7 @@ class _Hooks:
 
 
 class FunctionBackend(Backend):
-    """What `register` makes of a function."""
+    """The backend that `register` makes of a plugin's function."""
 
     def __init__(self, name: str, function: Callable[[Tensor, Tensor, Tensor, Plan], Tensor], hooks: _Hooks) -> None:
         self.name, self.function, self.hooks = name, function, hooks
@@ -55,12 +55,7 @@ class FunctionBackend(Backend):
         return [reasons] if isinstance(reasons, str) else list(reasons or ())
 
     def builds_dense_mask(self, problem: Problem) -> bool:
-        return problem.needs_mask and self._gets_mask(problem)
-
-    def _gets_mask(self, problem: Problem) -> bool:
-        # Released plugins get a mask with causal padded batches too, though they would be right without.
-        wants_mask = problem.needs_mask or bool(problem.features & {"padded", "mask"})
-        return problem.padded_keys or (wants_mask and "mask" in self.limits.features)
+        return problem.padded_keys or (problem.needs_mask and "mask" in self.limits.features)
 
     def order(self, problem: Problem, lengths: Lengths) -> Order:
         return self.hooks.order(problem, lengths) if self.hooks.order else Order()
@@ -68,7 +63,7 @@ class FunctionBackend(Backend):
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
         if lengths.batching != "fixed" or problem.pattern.chunk:
             plan = varlen.planned(plan, lengths, problem.device)
-        if self._gets_mask(problem):
+        if self.builds_dense_mask(problem):
             plan = replace(plan, mask=dense_mask(problem.pattern, lengths, problem.device, problem.heads))
         return replace(plan, state=self.hooks.prepare(plan, problem, lengths)) if self.hooks.prepare else plan
 
@@ -79,7 +74,7 @@ class FunctionBackend(Backend):
 def register(
     name: str,
     *,
-    supports: Iterable[str] | Mapping[str, Iterable[str]] = (),
+    supports: Collection[str] | Mapping[str, Collection[str]] = (),
     only: str | None = None,
     half_on_cuda: bool = False,
     max_head_dim: int | None = None,
@@ -104,10 +99,10 @@ def register(
     `fallback_hint` are the attributes of `Backend`. With `unpads`, padded batches come as one row without the padding.
     `refuse` gives further reasons against a problem. `prepare` runs outside the graph, and its result is `plan.state`.
     """
-    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", name) or name == "all":
-        raise ValueError(f'a backend name is made of a-z, 0-9 and _, and is not "all"; got {name!r}')
-    if only is not None and not isinstance(only, str):
-        (only,) = only  # written like `supports`, as a set of one
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+        raise ValueError(f"a backend name is made of a-z, 0-9 and _; got {name!r}")
+    if not isinstance(only, str | None):
+        raise ValueError(f'backend "{name}": `only` is one feature, as in only="linear"; got {only!r}')
     features = _features_by_device(name, supports, only)
     limits = Limits(
         features, only, half_on_cuda, max_head_dim, head_dim_multiple, equal_head_dims, capability, newest_capability
@@ -118,8 +113,8 @@ def register(
         )
 
     def add(function: Function) -> Function:
-        if name in _registered or (name in BUILT_IN and name not in YIELDS_TO_PLUGINS):
-            raise ValueError(f'there already is a backend named "{name}"')
+        if name in _registered or name in RESERVED:
+            raise ValueError(f'there already is a backend named "{name}". Choose another name')
         backend = FunctionBackend(name, function, _Hooks(refuse, _unpadded if unpads else None, prepare))
         backend.limits, backend.library, backend.options = limits, library, dict(options or {})
         backend.kernels = None if kernels is None else tuple(kernels)
@@ -136,15 +131,15 @@ def _unpadded(problem: Problem, lengths: Lengths) -> Order:
 
 
 def _features_by_device(
-    name: str, supports: Iterable[str] | Mapping[str, Iterable[str]], only: str | None
+    name: str, supports: Collection[str] | Mapping[str, Collection[str]], only: str | None
 ) -> dict[str, set[str]]:
-    by_device = isinstance(supports, Mapping) and supports.keys() & {"cpu", "cuda"}
-    named = supports if by_device and isinstance(supports, Mapping) else {"cpu": supports}
-    found = {device: {listed} if isinstance(listed, str) else set(listed) for device, listed in named.items()}
-    if not by_device:
-        found["cuda"] = found["cpu"]
-    if devices := found.keys() - {"cpu", "cuda"}:
-        raise ValueError(f'backend "{name}" names the devices {sorted(devices)}; there are "cpu" and "cuda"')
+    named = supports if isinstance(supports, Mapping) else dict.fromkeys(("cpu", "cuda"), supports)
+    if named.keys() - {"cpu", "cuda"} or any(isinstance(listed, str) for listed in named.values()):
+        raise ValueError(
+            f'backend "{name}": `supports` is a set such as {{"causal"}}, or one set each for "cpu" and "cuda"; '
+            f"got {supports!r}"
+        )
+    found = {device: set(listed) for device, listed in named.items()}
     for features in found.values():
         if only:
             features.add(only)
@@ -167,16 +162,11 @@ def built_in_backend(name: str) -> Backend:
     return next(backend for backend in backends if backend.name == name)
 
 
-def is_taken_by_a_plugin(name: str) -> bool:
-    """Whether a plugin has a name that would otherwise mean something of attnbench's own."""
-    return name in YIELDS_TO_PLUGINS and (name in _registered or name in entry_points(group=ENTRY_POINT_GROUP).names)
-
-
 def get_backend(name: str | Mapping[str, str]) -> Backend:
-    """`name` may also be a mix, such as {"default": "sdpa", "window": "flex"}."""
+    """Find a backend by its name, or make a mix, such as {"default": "sdpa", "window": "flex"}."""
     if not isinstance(name, str):
         return Mix({key: get_backend(member) for key, member in checked_mix(name).items()})
-    if name in BUILT_IN and not is_taken_by_a_plugin(name):
+    if name in BUILT_IN:
         return built_in_backend(name)
     if name not in _registered:
         _load_entry_point(name)

@@ -13,7 +13,7 @@ SetsApart = Literal["groups", "rows", "compared rows", "nothing"]
 
 
 class SettingError(ValueError):
-    """A check across several keys, blamed on the one that is best changed."""
+    """Several keys do not fit together. `key` is the one that the user should change."""
 
     def __init__(self, key: str, message: str) -> None:
         super().__init__(message)
@@ -177,7 +177,6 @@ CompileMode = Annotated[
     Literal["eager", "inductor", "reduce-overhead", "max-autotune", "aot_eager"], BeforeValidator(_compile_mode)
 ]
 Seconds = Annotated[Positive, BeforeValidator(lambda value: _with_unit(value, _SECONDS, "90s, 10m or 2h"))]
-EnvValue = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
 Bytes = Annotated[int, BeforeValidator(_size)]
 BackendName = Annotated[str, AfterValidator(_backend_name)]
 DeviceName = Annotated[str, Lowered, AfterValidator(_device)]
@@ -187,7 +186,7 @@ _FUNCTION = re.compile(r"(.+\.py):([^\W\d]\w*)")
 
 
 def split_function(name: Any) -> tuple[str, str] | None:
-    """The two halves of FILE.py:FUNCTION."""
+    """Split FILE.py:FUNCTION into its file and its function. Give None for anything else."""
     match = _FUNCTION.fullmatch(name.strip()) if isinstance(name, str) else None
     return (match[1], match[2]) if match else None
 

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from attnbench.attention import use
+from attnbench import use
 from attnbench.attention.layout.order import upload
 from attnbench.config.schema import CellConfig
 from attnbench.data.sources import reference_batches

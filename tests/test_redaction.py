@@ -449,7 +449,7 @@ def build(token):
     os.write(2, os.environ["WANDB_API_KEY"].encode() + b" from native code\\n")
     return Model()
 
-@register("tells", supports="causal")
+@register("tells", supports={"causal"})
 def tells(q, k, v, plan):
     raise RuntimeError("refused " + os.environ["WANDB_API_KEY"] + " and " + os.environ["AMBIENT_TOKEN"])
 """

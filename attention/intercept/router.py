@@ -216,7 +216,7 @@ class Router:
     def _known(self, signature: Signature, shape: Shape) -> Plan | None:
         for known, known_shape, plan in self._for_rows:
             if known == signature and known_shape is None:
-                return replace(plan, width=shape[1], max_length=shape[1])
+                return replace(plan, width=shape[1], max_seqlen=shape[1])
             if known == signature and known_shape == shape:
                 return plan
         return None

@@ -176,15 +176,10 @@ def backends(
 
 
 def _split_off_command(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """The words after `--` are a script's command, unless it only ends the options before a config or overrides."""
+    """Split the arguments into attnbench's own and the script's command, which follows `--`."""
     if "--" not in arguments or arguments[0] not in ("run", "exec"):
         return arguments, []
-    from attnbench.config.overrides import names_a_config
-
-    ours, command = arguments[: arguments.index("--")], arguments[arguments.index("--") + 1 :]
-    if arguments[0] == "run" and (all("=" in word for word in command) or names_a_config(command[0])):
-        return arguments, []
-    return ours, command
+    return arguments[: arguments.index("--")], arguments[arguments.index("--") + 1 :]
 
 
 def main(arguments: list[str] | None = None) -> None:

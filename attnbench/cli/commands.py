@@ -165,7 +165,7 @@ def print_changes(old_path: Path, new_path: Path, fail_slower: str, run_noise: s
         )
     console = Output()
     grid = change_grid(found)
-    for line in [grid.title, *aligned([grid.headings, *grid.rows])]:  # a line for each cell, for those who search a log
+    for line in [grid.title, *aligned([grid.headings, *grid.rows])]:  # never wrapped, so that a log can be searched
         say(console, line)
     for line in context_lines(old, new, found):
         say(console, line, "yellow" if line.startswith("Warning") else "")

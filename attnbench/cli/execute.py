@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from pydantic import TypeAdapter, ValidationError
 
-from attnbench.attention.catalog import AS_IS, BEST, BUILT_IN, ENTRY_POINT_GROUP, YIELDS_TO_PLUGINS, unknown_backend
+from attnbench.attention.catalog import AS_IS, BEST, BUILT_IN, ENTRY_POINT_GROUP, unknown_backend
 from attnbench.command_line import require_startable
 from attnbench.config.document import read_argument
 from attnbench.config.roles import settings_of_changes
@@ -44,19 +44,21 @@ def execute(choice: str, plugins: list[str], command: list[str]) -> NoReturn:
             )
         config = _with_secrets(_winner(results, command, choice).sized_config, choice)
         # Plugins are code, so they are only run where the winner may be theirs.
-        if set(config.backend_names) - (set(known) - YIELDS_TO_PLUGINS) - {AS_IS}:
+        if set(config.backend_names) - set(known):
             plugins = [*_plugins_of(results), *plugins]
         said = f"attnbench exec: training with {config.attention_name}, as {choice} recommends."
         print(printable(said), file=sys.stderr)
-    elif config.attention == BEST and not plugins:
+    elif config.attention == BEST:
         raise InputError(
             "best is found by timing. Rank the script with attention=best, and name that run's folder here"
         )
     elif not plugins and (unknown := [name for name in config.backend_names if name not in known]):
         raise InputError(f"{unknown_backend(unknown[0], known)} For one of your own, add --plugin FILE.")
-    name, options, env = config.attention, config.backend_options, config.env
+    if config.attention == AS_IS and plugins:
+        print(f"attnbench exec: {AS_IS} uses no backend, so no plugin is loaded.", file=sys.stderr)
+    name, options, env = config.attention, config.options, config.env
     require_startable(command, str(Path.cwd()), env)
-    if name != AS_IS or plugins:
+    if name != AS_IS:
         orders = {"task": "exec", "attention": name, "options": options, "plugins": list(dict.fromkeys(plugins))}
         env = env | {ORDERS: json.dumps(orders)}
         end_this_process_if_it_escapes()
@@ -67,14 +69,14 @@ def execute(choice: str, plugins: list[str], command: list[str]) -> NoReturn:
 
 
 def _latest_namesake(folder: Path) -> Path | None:
-    """A run whose folder is taken gets NAME-2, NAME-3 and so on."""
+    """Find a later run of the same name. Such runs get the folders NAME-2, NAME-3 and so on."""
     numbered = (folder.parent / f"{folder.name}-{number}" for number in count(2))
     latest = max([folder, *takewhile(Path.is_dir, numbered)], key=os.path.getmtime)
     return None if latest == folder else latest
 
 
 def _choice_in(text: str) -> str | dict[str, str]:
-    """A backend's name, or a mix as a config writes it."""
+    """Read a backend's name, or a mix as a config writes it."""
     try:
         return TypeAdapter(BackendChoice).validate_python(read_argument(text, text).plain() if "{" in text else text)
     except ValidationError as error:

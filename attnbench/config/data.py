@@ -38,7 +38,7 @@ _SUFFIXES: dict[Format, tuple[str, ...]] = {
 
 
 def format_by_suffix(file: Path) -> Format | None:
-    """Under any compression's suffix."""
+    """Give the format that a file's suffix names, ignoring a compression's suffix such as .gz."""
     suffix = (file.with_suffix("") if file.suffix.lower() in COMPRESSIONS else file).suffix.lower()
     return next((name for name, suffixes in _SUFFIXES.items() if suffix in suffixes), None)
 

@@ -12,7 +12,6 @@ _SECTIONS = {
     "data": "DataSettings",
     "data.lengths": "Distribution",
     "train": "TrainSettings",
-    "tiles": "TileSettings",
     "compile": "CompileSettings",
     "measure": "MeasureSettings",
     **{f"model ({name})": settings.__name__ for name, settings in MODELS.items()},
@@ -30,7 +29,7 @@ def _strict_schema() -> dict[str, Any]:
 
 
 def json_schema() -> dict[str, Any]:
-    """Accepts what the reader accepts. Values are suggested and not enforced, since they have many spellings."""
+    """Give a schema that enforces the keys and only suggests values, since a value has many spellings."""
     schema = _strict_schema()
     schema["properties"]["attention"]["examples"] = [*BUILT_IN, "all", AS_IS, BEST]
 

@@ -19,6 +19,8 @@ MAX_NODES = 20_000  # with aliases expanded
 _INTEGER = re.compile(r"[-+]?\d+(_\d+)*")
 _FLOAT = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"0\d\d")
+# Another program reads these values, and must get 007, 8.10 and true as they were typed.
+_PASSED_ON = re.compile(r"(on_cpu\.)?(sweep\.(add\.|skip\.)?|baseline\.)?((vars|env)\..+|script\.command)")
 _USUAL_CAUSES = {
     "\t": "indent with spaces, not tabs",
     "\xa0": "this line or the one before it has a no-break space, as text copied from a page often does",
@@ -53,7 +55,7 @@ class Node:
 
 
 def wrap(value: Any, place: Place) -> Node:
-    """Plain Python values as nodes."""
+    """Turn plain Python values into nodes."""
     if isinstance(value, dict):
         return Node({str(key): wrap(item, place) for key, item in value.items()}, place)
     if isinstance(value, list | tuple):
@@ -73,8 +75,9 @@ def read_file(path: Path) -> Node:
         return _Reader(path.name, path.resolve().parent, numbered=True).read(text.read())
 
 
-def read_argument(argument: str, text: str) -> Node:
-    return _Reader(f'argument "{argument}"', Path.cwd(), numbered=False).read(text)
+def read_argument(argument: str, text: str, key: str = "") -> Node:
+    """Read `text`, the part of a command-line argument that is the value of `key`."""
+    return _Reader(f'argument "{argument}"', Path.cwd(), numbered=False).read(text, key)
 
 
 class _Reader:
@@ -85,10 +88,11 @@ class _Reader:
         self.anchors: dict[str, tuple[Node, int]] = {}
         self.count = 0
 
-    def read(self, text: str) -> Node:
+    def read(self, text: str, key: str = "") -> Node:
         try:
             self.events = yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-            roots = [self._node(next(self.events), 0) for e in self.events if isinstance(e, yaml.DocumentStartEvent)]
+            starts = (event for event in self.events if isinstance(event, yaml.DocumentStartEvent))
+            roots = [self._node(next(self.events), 0, key) for _ in starts]
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line if error.problem_mark else 0
             near = "".join(text.split("\n")[max(0, line - 1) : line + 1])
@@ -107,7 +111,8 @@ class _Reader:
     def _line_of(self, event: Any) -> Place:
         return self._place(event.start_mark.line)
 
-    def _node(self, event: Any, depth: int) -> Node:
+    def _node(self, event: Any, depth: int, key: str) -> Node:
+        """Read the value that begins with `event`. `key` is its dotted key, counted from the file or the part."""
         place, before = self._line_of(event), self.count
         if depth > MAX_DEPTH:
             raise place.error(f"nested deeper than {MAX_DEPTH} levels")
@@ -123,11 +128,12 @@ class _Reader:
             raise place.error(f"YAML tags such as {event.tag} are not read")
         self._count(1, place)
         if isinstance(event, yaml.ScalarEvent):
-            node = Node(event.value if event.style else _scalar(event.value, place), place, event.value)
+            is_text = event.style or (event.value and _PASSED_ON.fullmatch(key))
+            node = Node(event.value if is_text else _scalar(event.value, place), place, event.value)
         elif isinstance(event, yaml.SequenceStartEvent):
-            node = Node(self._sequence(depth), place)
+            node = Node(self._sequence(depth, key), place)
         else:
-            node = Node(self._mapping(depth), place)
+            node = Node(self._mapping(depth, key), place)
         if event.anchor:
             self.anchors[event.anchor] = (node, self.count - before)
         return node
@@ -137,23 +143,28 @@ class _Reader:
         if self.count > MAX_NODES:
             raise place.error(f"more than {MAX_NODES:,} values, counting each use of an alias")
 
-    def _sequence(self, depth: int) -> list[Node]:
+    def _sequence(self, depth: int, key: str) -> list[Node]:
         nodes = []
         while not isinstance(event := next(self.events), yaml.SequenceEndEvent):
-            nodes.append(self._node(event, depth + 1))
+            nodes.append(self._node(event, depth + 1, key))
             # `1,024` in a list would pass as the two numbers 1 and 24.
-            if isinstance(event, yaml.ScalarEvent) and not event.style and _THOUSANDS.fullmatch(event.value):
+            if (
+                isinstance(event, yaml.ScalarEvent)
+                and type(nodes[-1].value) is int
+                and _THOUSANDS.fullmatch(event.value)
+            ):
                 raise nodes[-1].place.error(f'",{event.value}" looks like a thousands separator; write it without')
         return nodes
 
-    def _mapping(self, depth: int) -> dict[str, Node]:
+    def _mapping(self, depth: int, key: str) -> dict[str, Node]:
         own: dict[str, Node] = {}
         merged: dict[str, Node] = {}
         while not isinstance(event := next(self.events), yaml.MappingEndEvent):
             place = self._line_of(event)
             if not isinstance(event, yaml.ScalarEvent):
                 raise place.error("a key must be plain text")
-            node = self._node(next(self.events), depth + 1)
+            inner = key if event.value == "<<" else f"{key}.{event.value}".removeprefix(".")
+            node = self._node(next(self.events), depth + 1, "" if key == "parts" else inner)
             if event.value in own:
                 raise place.error(f'"{event.value}" is set twice, first at {own[event.value].place.label}. Keep one')
             if event.value != "<<":

@@ -14,7 +14,7 @@ MAX_KEYS = 300
 
 # `compile: inductor` stands for `compile: {mode: inductor}`.
 _SHORTHANDS = {"model": "name", "data": "name", "compile": "mode"}
-# Below these, a name can have dots of its own.
+# A name in these sections can contain dots.
 _FREE_FORM = (("compile", "options"), ("env",))
 _FUNCTION_KEYS = (("model", "name"), ("data", "name"), *product(("model", "op"), ("mask_mod", "score_mod")))
 _MEANT_WHEN_EMPTY = (("op",), ("model", "lora"))
@@ -61,7 +61,7 @@ def flatten(node: Node, key: Key = ()) -> Entries:
 
 
 def overlap(a: Key, b: Key) -> bool:
-    """Whether setting one key undoes the other."""
+    """Say whether setting one of these keys replaces the other."""
     return within(a, b) or within(b, a) or {a, b} in _RIVALS
 
 
@@ -88,7 +88,7 @@ def _resolved(key: Key, node: Node) -> Any:
     if key == ("data", "path") and node.value is not None:
         return existing_path(node, "data.path")
     if key == ("train", "resume") and node.value is not None:
-        return existing_path(node, "train.resume", strict=False)  # a fit with a checkpoint of its own is past it
+        return existing_path(node, "train.resume", strict=False)  # a resumed fit no longer needs the file
     if key == ("train", "init") and isinstance(node.value, str) and (node.place.folder / node.value).exists():
         return existing_path(node, "train.init")
     if key == ("data", "tokenizer") and isinstance(node.value, str) and (node.place.folder / node.value).is_dir():
@@ -105,11 +105,11 @@ def _resolved(key: Key, node: Node) -> Any:
         ]
     if key == ("script", "command") and isinstance(node.value, list):
         return [_as_typed(item) for item in node.value]
-    return _as_typed(node) if key[0] == "vars" else node.plain()
+    return _as_typed(node) if key[0] in ("vars", "env") else node.plain()
 
 
 def _as_typed(node: Node) -> Any:
-    """A script must get 3e-4 and 007, and not what YAML makes of them."""
+    """Give a word as text, also where it came from a YAML alias or as a Python value."""
     if isinstance(node.value, dict | list):
         return node.plain()
     return str(node.value) if node.text is None else node.text

@@ -33,7 +33,7 @@ def validate(record: type[Record], entries: Entries, fallback: Place) -> Record:
 
 
 def place_of(key: Key, entries: Entries, fallback: Place) -> Place:
-    """Where `key` was set; or else the latest of its nearest relatives."""
+    """Find where `key` was set. If it was not, take the last key that was set in the nearest section around it."""
     for length in range(len(key), 0, -1):
         if related := [node for other, node in entries.items() if within(other, key[:length])]:
             return related[-1].place

@@ -34,12 +34,12 @@ class PlannedCell:
     baseline: str  # the id that its baseline has, or would have
     config: CellConfig
     part: str | None = None
-    by_default: bool = False  # nobody named its backend, so it gets no row if that cannot run
+    by_default: bool = False  # the user named no backend, so this cell is dropped if its backend cannot run
 
 
 @dataclass(frozen=True)
 class Machine:
-    """What a config leaves to the machine."""
+    """The facts about the machine that expanding a config depends on."""
 
     device: str  # cpu or cuda
     precision: str
@@ -63,7 +63,7 @@ class Expansion:
             self._add_as_is()
 
     def settings(self) -> list[tuple[Entries, CellConfig]]:
-        """Each point's settings, as they were written and as they are read."""
+        """Give each point's settings twice: as they were written, and validated."""
         return [(entries, self._on_machine(entries)) for entries in map(self._entries, self.points)]
 
     def cells(self) -> list[PlannedCell]:
@@ -143,7 +143,7 @@ class Expansion:
         if not self.layer.skip:
             return points
         cells = [self._values(self._entries(point)) for point in points]
-        # One of each kind of model, since they take different keys.
+        # A rule's values are validated against one point of each kind of model, since models take different keys.
         samples = list({repr(cell.get(("model", "name"))): p for p, cell in zip(points, cells, strict=True)}.values())
         skipped: set[int] = set()
         for rule in self.layer.skip:
@@ -159,15 +159,15 @@ class Expansion:
         return [point for number, point in enumerate(points) if number not in skipped]
 
     def _values(self, entries: Entries) -> dict[Key, set[str]]:
-        """Each key's value as it was written, and as it is read."""
+        """Give both spellings of each key's value: as it was written, and after validation."""
         values = {key: {repr(node.plain())} for key, node in entries.items()}
-        with suppress(InputError):  # the very cells that are skipped may be invalid
+        with suppress(InputError):  # a cell may be skipped because it is invalid
             for key, node in leaves(wrap(self._validate(entries).model_dump(mode="json"), self.place)):
                 values.setdefault(key, set()).add(repr(node.plain()))
         return values
 
     def _spellings(self, key: Key, node: Node, samples: list[Point]) -> set[str]:
-        """The ways to write a value, or any value in a list."""
+        """Give the spellings of a value in `sweep.skip`. A list stands for itself and for each of its items."""
         found: set[str] = set()
         for choice, sample in product([node, *node.items()], samples):
             found |= self._values(overlay(self._entries(sample), {key: choice}))[key]
@@ -189,7 +189,7 @@ class Expansion:
         if point.get(_ATTENTION) is self.unchanged:
             return {key: node for key, node in entries.items() if key == _ATTENTION or not is_a_change(key)}
         if self._is_as_is(point) and len(self.axes[_ATTENTION]) > 1:
-            return {key: node for key, node in entries.items() if key[0] != "options"}  # they are the other rows'
+            return {key: node for key, node in entries.items() if key[0] != "options"}  # those are for the backends
         return entries
 
     def _validate(self, entries: Entries) -> CellConfig:
@@ -198,7 +198,7 @@ class Expansion:
     def _effective(self, point: Point) -> CellConfig:
         """Drop the keys that are meant for other cells, so that an eager cell is not run once per compile option."""
         entries = self._entries(point)
-        idle = idle_keys(self._validate(entries), self.machine.options)
+        idle = idle_keys(self._validate(entries))
         return self._validate({key: node for key, node in entries.items() if not any(within(key, i) for i in idle)})
 
     def _baseline(self, points: list[Point]) -> Entries:
@@ -228,17 +228,11 @@ class Expansion:
         def refuse(key: str, message: str) -> InputError:
             return place_of(split(key), entries, self.place).error(f"{key}: {message}")
 
-        if config.attention == AS_IS and AS_IS not in self.machine.backends:
-            if self.machine.all_backends_known and not (config.is_intercepted or config.script):
-                raise refuse(
-                    "attention",
-                    f"{AS_IS} is for a transformers model or your own. This one has no attention of its own",
-                )
-            if self.machine.all_backends_known and config.options:
-                raise refuse(f"options.{next(iter(config.options))}", f"{AS_IS} is no backend, and has no options")
-        elif config.attention == BEST and BEST not in self.machine.backends:
-            if self.machine.all_backends_known and config.options:
-                raise refuse(f"options.{next(iter(config.options))}", f"{BEST} is no backend, and has no options")
+        if config.attention == AS_IS and not (config.is_intercepted or config.script):
+            raise refuse("attention", f"{AS_IS} is for a script, a transformers model or your own. Name a backend")
+        if config.attention in (AS_IS, BEST):
+            for name in config.options:
+                raise refuse(f"options.{name}", f"{config.attention} is no backend, and has no options")
         elif self.machine.all_backends_known:
             for name in config.backend_names:
                 if name not in self.machine.backends:
@@ -274,7 +268,7 @@ _PART = ("part",)
 
 
 def chosen_parts(layers: dict[str | None, Layer]) -> dict[str | None, Layer]:
-    """Those that the key `part` names, or all."""
+    """Keep the parts that the key `part` names, or all if it is not set."""
     first = next(iter(layers.values()))
     named = first.axes.get(_PART) or (first.settings[_PART].items() if _PART in first.settings else [])
     for node in named:
@@ -294,13 +288,13 @@ def _without_part(layer: Layer) -> Layer:
 
 
 def cells_of_parts(expansions: dict[str | None, Expansion]) -> list[PlannedCell]:
-    """A cell that two parts share belongs to the first."""
+    """List the cells of all parts. A cell that two parts share belongs to the first."""
     count = 0
     for expansion in expansions.values():
         if (count := count + len(expansion.points)) > MAX_CELLS:
             raise expansion.place.error(f"the parts have more than {MAX_CELLS:,} cells, the limit for a run")
     settings = [each for expansion in expansions.values() for each in expansion.settings()]
-    _refuse_idle_keys(settings, next(iter(expansions.values())).machine)
+    _refuse_idle_keys(settings)
     cells: dict[str, PlannedCell] = {}
     for name, expansion in expansions.items():
         for cell in expansion.cells():
@@ -308,11 +302,11 @@ def cells_of_parts(expansions: dict[str | None, Expansion]) -> list[PlannedCell]
     return list(cells.values())
 
 
-def _refuse_idle_keys(settings: list[tuple[Entries, CellConfig]], machine: Machine) -> None:
+def _refuse_idle_keys(settings: list[tuple[Entries, CellConfig]]) -> None:
     used: set[Key] = set()
     unused: dict[Key, tuple[Node, str]] = {}
     for entries, config in settings:
-        idle, changed = idle_keys(config, machine.options), config.model_dump(exclude_defaults=True)
+        idle, changed = idle_keys(config), config.model_dump(exclude_defaults=True)
         for key, node in entries.items():
             if not (why := next((why for each, why in idle.items() if within(key, each)), None)):
                 used.add(key)
@@ -330,7 +324,7 @@ def described(expansions: dict[str | None, Expansion]) -> dict[str, Any]:
 
 
 def as_is_rows(cells: list[PlannedCell], folder: Path) -> list[PlannedCell]:
-    """The rows that stand in for these cells where no backend can get the model's attention, unless they are there."""
+    """Give the `as_is` rows that these cells lack, for a model whose attention cannot be swapped."""
     rows = {}
     for cell in cells:
         config = cell.config.model_copy(update={"attention": AS_IS, "options": {}})

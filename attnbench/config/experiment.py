@@ -1,4 +1,4 @@
-"""A config as read, before it has met the machine."""
+"""Reads a config with its overrides, and expands it into cells once the machine is known."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from attnbench.attention.catalog import BUILT_IN, ENTRY_POINT_GROUP
+from attnbench.attention.catalog import BUILT_IN, ENTRY_POINT_GROUP, RESERVED
 from attnbench.command_line import require_startable, script_name
 from attnbench.config.document import Place, read_file, wrap
 from attnbench.config.entries import Entries, dotted, split
@@ -32,7 +32,7 @@ class Experiment:
     def __init__(
         self, source: str | Path | Mapping[str, Any] | None, overrides: Sequence[str] = (), command: Sequence[str] = ()
     ) -> None:
-        """`command` starts a script, and then needs no `source`. Raises InputError for all that needs no torch."""
+        """Give a config as `source`, a script as `command`, or both. Errors that need no torch are raised here."""
         given = dict(word.removeprefix("vars.").partition("=")[::2] for word in overrides if word.startswith("vars."))
         remember([*secrets_in(overrides, {}), *secrets_in(command, {}), *secret_vars(command, given).values()])
         if source is None:
@@ -57,6 +57,10 @@ class Experiment:
         self._has_cpu_section = any(len(stack.cpu) > len(stack.gpu) for stack in stacks.values())
         self.settings = self._settings("cuda")
         self._check_early()
+        names = {name for cell in self.early_cells for name in cell.config.backend_names}
+        for entry in entry_points(group=ENTRY_POINT_GROUP):
+            if entry.name in names & RESERVED:  # the package's backend would never be loaded
+                raise InputError(f'{entry.value} has a backend "{entry.name}", as attnbench does. Rename that plugin')
         for config in (cell.config for cell in self.early_cells):
             remember(secrets_of(config))
             require_filled_in(config.model_dump(mode="json"))

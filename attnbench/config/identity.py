@@ -3,14 +3,13 @@
 import hashlib
 import json
 import os
-from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from attnbench.attention.catalog import AS_IS
 from attnbench.config.data import TOKEN_FORMATS, DataSettings, format_by_suffix
 from attnbench.config.roles import changes_in, keys_that_set_apart, settings_of_changes
-from attnbench.config.schema import BACKEND, CellConfig, TileSettings, TrainSettings, tile_option
+from attnbench.config.schema import BACKEND, CellConfig, TrainSettings
 from attnbench.config.secrets import hidden
 from attnbench.config.workloads import OWN_ATTENTION, HfSettings
 from attnbench.redaction import unnamed
@@ -19,43 +18,40 @@ from attnbench.settings import Key, without
 
 def cell_id(config: CellConfig, folder: Path) -> str:
     """Hash the settings without their secrets, so that the id gives none away and outlasts a renewed token."""
-    return _digest(hidden(_settings(config, folder), [config]))
+    return digest(hidden(settings_in_id(config, folder), [config]))
 
 
 def differ_in_a_secret(a: CellConfig, b: CellConfig, folder: Path) -> bool:
-    """Say whether two cells with one id are two cells all the same."""
-    return _settings(a, folder) != _settings(b, folder)
-
-
-def ids_without_secrets(config: CellConfig, stored_id: str) -> tuple[str, str] | None:
-    """Give the ids of a stored cell and its group anew, if an earlier release hashed a secret into them."""
-    settings = _settings(config, root := Path(os.sep))
-    if hidden(settings, [config]) == settings:
-        return None
-    # The results do not name the config's folder, from which paths count. It is the one that gives the stored id.
-    # Only its place relative to those paths matters, so any name will do for a folder beside them.
-    paths = [Path(value) for _, _, value in _absolute_paths(config.model_dump(mode="json"))]
-    folders = (above.joinpath(*"?" * depth) for depth in range(16) for path in paths for above in (path, *path.parents))
-    folder = next((each for each in folders if _digest(_settings(config, each)) == stored_id), root)
-    return cell_id(config, folder), group_id(config, folder)
+    """Say whether two cells that have the same id differ in a secret, which the id leaves out."""
+    return settings_in_id(a, folder) != settings_in_id(b, folder)
 
 
 def group_id(config: CellConfig, folder: Path) -> str:
-    """Equal for cells that train the same function on the same data in the same precision."""
-    settings = hidden(_settings(config, folder), [config])
+    """Give an id that is equal for cells that train the same function on the same data in the same precision."""
+    settings = hidden(settings_in_id(config, folder), [config])
     settings = {"train": {}, "data": {}} | without(settings, keys_that_set_apart(config, "rows", "compared rows"))
     if config.data.batching != "fixed":
         settings["data"]["batching"] = "documents"
-    return _digest(settings)
+    return digest(settings)
 
 
-def _settings(config: CellConfig, folder: Path) -> dict[str, Any]:
-    # Without defaults, so that a key added by a later release changes no id. Paths count from the config's folder.
-    settings = without(config.model_dump(mode="json", exclude_defaults=True), keys_that_set_apart(config, "nothing"))
+def settings_in_id(config: CellConfig, folder: Path) -> dict[str, Any]:
+    """Leave out the defaults, so that a new key changes no id, and count paths from the config's folder."""
+    settings = _normalised(config, config.model_dump(mode="json", exclude_defaults=True))
+    for section, key, path in absolute_paths(settings):
+        settings[section][key] = os.path.relpath(path, folder)
+    return settings
+
+
+def whole_settings(config: CellConfig) -> dict[str, Any]:
+    """Give every setting that has an effect on this cell, whether or not it is a default."""
+    return _normalised(config, without(config.model_dump(mode="json"), idle_keys(config)))
+
+
+def _normalised(config: CellConfig, settings: dict[str, Any]) -> dict[str, Any]:
+    settings = without(settings, keys_that_set_apart(config, "nothing"))
     if config.script:  # a change counts even at its key's default, since the script's own value may be another
         settings |= settings_of_changes(config, set(changes_in(config)) - {BACKEND})
-    for section, key, path in _absolute_paths(settings):
-        settings[section][key] = os.path.relpath(path, folder)
     if isinstance(config.attention, dict):
         settings["attention"] = config.attention_name  # the order of its keys counts
     if config.model:
@@ -64,7 +60,8 @@ def _settings(config: CellConfig, folder: Path) -> dict[str, Any]:
     return settings
 
 
-def _absolute_paths(settings: dict[str, Any]) -> list[tuple[str, str, str]]:
+def absolute_paths(settings: dict[str, Any]) -> list[tuple[str, str, str]]:
+    """List each path with its section and its key."""
     return [
         (section, key, value)
         for section in ("model", "op", "data", "train", "script")
@@ -73,12 +70,12 @@ def _absolute_paths(settings: dict[str, Any]) -> list[tuple[str, str, str]]:
     ]
 
 
-def _digest(settings: dict[str, Any]) -> str:
+def digest(settings: dict[str, Any]) -> str:
     return hashlib.sha256(unnamed(json.dumps(settings, sort_keys=True)).encode()).hexdigest()[:12]
 
 
-def idle_keys(config: CellConfig, options: Mapping[str, Collection[str]] | None) -> dict[Key, str]:
-    """The keys that can have no effect on this cell, and why. `options` are those of each backend, once known."""
+def idle_keys(config: CellConfig) -> dict[Key, str]:
+    """Map each key that can have no effect on this cell to the reason."""
     idle: dict[Key, str] = {}
     if config.script:
         return idle
@@ -100,10 +97,6 @@ def idle_keys(config: CellConfig, options: Mapping[str, Collection[str]] | None)
     idle |= {(section, key): why for key, why in config.workload.idle_keys().items()}
     if isinstance(config.model, HfSettings) and config.attention != AS_IS:
         idle["model", "args", OWN_ATTENTION] = f"it is for attention={AS_IS}"
-    for key in TileSettings.model_fields:
-        takers = [name for name, taken in (options or {}).items() if tile_option(key) in taken]
-        if not config.workload.neighborhood or (options is not None and not set(config.backend_names) & set(takers)):
-            idle["tiles", key] = "it needs a neighborhood" + (f", under {' or '.join(takers)}" if takers else "")
     if config.strategy != "ddp":
         idle["train", "unused_weights"] = "it is for DDP"
     if config.precision != "32-true":

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from attnbench.config.document import Node, Place, read_argument, read_file
 from attnbench.config.entries import Entries, dotted, flatten, leaves, overlap, overlay, split
-from attnbench.config.schema import RunSettings, TileSettings
+from attnbench.config.schema import RunSettings
 from attnbench.errors import InputError
 from attnbench.settings import Key, did_you_mean, within
 
@@ -15,7 +15,6 @@ _MAX_EXTENDS = 8
 _MAX_PARTS = 16
 _TAKE_LISTS = {
     ("data", "lengths"),
-    *(("tiles", key) for key in TileSettings.model_fields),
     *(
         (section, key)
         for section in ("model", "op")
@@ -63,12 +62,8 @@ class Layer:
 
 
 def _main_key(key: Key, values: list[Node]) -> Key:
-    """What a sweep over a whole section is really about: fixing `compile.fullgraph` leaves one over `compile`."""
+    """Give `compile.mode` for a sweep over `compile`, so that fixing `compile.fullgraph` does not drop that sweep."""
     return next(leaves(Node("", values[0].place), key))[0]
-
-
-def names_a_config(word: str) -> bool:
-    return word.endswith((".yaml", ".yml", ".json")) or (SHIPPED / f"{word}.yaml").is_file()
 
 
 def find_config(name: str | Path) -> Path:
@@ -89,13 +84,13 @@ class Stack:
     cpu: tuple[Layer, ...] = ()
 
     def under(self, *sections: tuple[Layer, ...]) -> "Stack":
-        """Each section is a layer, and perhaps its `on_cpu`."""
+        """Put these sections on top. Each is a layer, followed by its `on_cpu` layer if it has one."""
         plain = [section[0] for section in sections]
         return Stack((*self.gpu, *plain), (*self.cpu, *plain, *(x for section in sections for x in section[1:])))
 
 
 def read_stacks(root: Node, depth: int = 0) -> dict[str | None, Stack]:
-    """One for each part, or else one named None."""
+    """Give each part's layers by its name. A config without parts has the one name None."""
     if not isinstance(root.value, dict):
         raise root.place.error("a config holds keys and values; start with `model: gpt2`")
     sections = dict(root.value)
@@ -145,7 +140,7 @@ def argument_layers(arguments: Sequence[str]) -> list[Layer]:
                 f'argument "{argument}": {name} is already set by "{seen[key]}". For several, write {name}=a,b'
             )
         seen[key] = argument
-        values = read_argument(argument, f"[{text}]")
+        values = read_argument(argument, f"[{text}]", dotted(key))
         several = len(values.value) > 1 or (key == ("attention",) and values.plain() == ["all"])
         if not values.value:
             raise values.place.error("the value is empty")

@@ -19,14 +19,13 @@ from pydantic import (
 from attnbench.attention.catalog import checked_mix, name_of
 from attnbench.config.data import DEFAULT_SEQ_LEN, DataSettings, class_folders
 from attnbench.config.workloads import HfSettings, OpSettings, OwnSettings, ScriptSettings, Variable
-from attnbench.models.settings import Axes, GPT2Settings, PerformerSettings, T5Settings, VideoSettings, WorkloadSettings
+from attnbench.models.settings import GPT2Settings, PerformerSettings, T5Settings, VideoSettings, WorkloadSettings
 from attnbench.settings import (
     BackendName,
     Bytes,
     CompileMode,
     Count,
     DeviceName,
-    EnvValue,
     Listed,
     Lowered,
     NonNegative,
@@ -110,22 +109,6 @@ class CompileSettings(Settings):
         return bool(self.options.get("triton.cudagraphs", self.mode in ("reduce-overhead", "max-autotune")))
 
 
-class TileSettings(Settings):
-    q: Axes | None = None
-    """The box of queries that a neighborhood kernel takes at a time. Default: the backend's choice."""
-    kv: Axes | None = None
-    """That of keys and values. `flex` has this one alone, for all tokens."""
-    backward_q: Axes | None = None
-    """As `q`, for the backward pass."""
-    backward_kv: Axes | None = None
-    """As `kv`, for the backward pass."""
-
-
-def tile_option(key: str) -> str:
-    """The backend's option that a key under `tiles` stands for."""
-    return f"{key}_tile"
-
-
 def model_tag(value: Any) -> str:
     name = value.get("name") if isinstance(value, dict) else getattr(value, "name", None)
     return "<own>" if ".py" in str(name) else f"<{str(name).strip().lower()}>"
@@ -173,7 +156,6 @@ class CellConfig(Settings):
     with nothing swapped. A script's default is all backends that can run it."""
     options: Annotated[dict[str, JsonValue], _OF_THE_BACKEND] = Field(default_factory=dict)
     """[The backend's own settings](backends.md#options), such as `deterministic`. `null` leaves one at its default."""
-    tiles: Annotated[TileSettings, Role("compared rows", only_for="models")] = TileSettings()
     compile: Annotated[CompileSettings, Role("compared rows", only_for="models")] = CompileSettings()
     devices: Annotated[Count, Role("rows", only_for="models")] = 1
     """GPUs of one node, counted from `device`, or processes on CPU."""
@@ -181,7 +163,7 @@ class CellConfig(Settings):
     """How they share the model, on Lightning's strategies."""
     memory_limit: Annotated[Bytes | None, _FOR_MODELS] = None
     """Makes a large GPU act as a small one, e.g. `24GiB`. On CPU, a cell whose tensors peak above it is `oom`."""
-    env: Annotated[dict[str, EnvValue], Role("compared rows", starts=True)] = Field(default_factory=dict)
+    env: Annotated[dict[str, str], Role("compared rows", starts=True)] = Field(default_factory=dict)
     """Environment variables, set before torch is imported."""
 
     @property
@@ -203,12 +185,8 @@ class CellConfig(Settings):
         return [self.attention] if isinstance(self.attention, str) else list(dict.fromkeys(self.attention.values()))
 
     @property
-    def backend_options(self) -> dict[str, Any]:
-        return {tile_option(key): shape for key, shape in self.tiles if shape} | self.options
-
-    @property
     def is_intercepted(self) -> bool:
-        """A transformers model or the user's own, whose attention is found by running it."""
+        """Whether the model is transformers' or the user's, so that its attention is found by running it."""
         return isinstance(self.model, HfSettings | OwnSettings)
 
     @property
@@ -269,16 +247,13 @@ class CellConfig(Settings):
 
     def _check_tiles(self) -> None:
         neighborhood = self.workload.neighborhood
-        for key, shape in self.tiles:
-            option = tile_option(key)
-            if option in self.options and (shape or not neighborhood):
-                raise SettingError(
-                    f"options.{option}", f"give this or tiles.{key}" if shape else "it needs a neighborhood"
-                )
-            given = self.options.get(option, shape)
-            if neighborhood and isinstance(given, list | tuple) and len(given) != len(neighborhood.grid):
-                where = f"tiles.{key}" if shape else f"options.{option}"
-                raise SettingError(where, f"it needs one number for each of {len(neighborhood.grid)} axes")
+        for name in ("q_tile", "kv_tile", "backward_q_tile", "backward_kv_tile"):
+            if (shape := self.options.get(name)) is None:
+                continue
+            if not neighborhood:
+                raise SettingError(f"options.{name}", "it needs a neighborhood")
+            if isinstance(shape, list) and len(shape) != len(neighborhood.grid):
+                raise SettingError(f"options.{name}", f"it needs one number for each of {len(neighborhood.grid)} axes")
 
     def _refuse_text_keys(self, *keys: str) -> None:
         plain, grid = DataSettings(), "op.grid" if self.op else "model.grid"
@@ -341,7 +316,7 @@ class MeasureSettings(Settings):
 
 
 class RunSettings(Settings):
-    """What holds for all cells, and so cannot be swept."""
+    """The keys that hold for all cells of a run, and so cannot be swept."""
 
     device: DeviceName = "auto"
     """`auto`, `cpu`, `cuda` or `cuda:N`."""
@@ -350,7 +325,7 @@ class RunSettings(Settings):
     measure: MeasureSettings = MeasureSettings()
 
 
-# These say which cells there are, and are gone once a config is expanded.
+# These keys say which cells there are. They are gone once a config is expanded.
 LAYOUT_KEYS = {
     "sweep": "Keys with a list of values each; the cells are their grid. `add` and `skip` add and drop cells.",
     "baseline": "The swept values that every cell is compared with. Default: the first backend and compile mode.",

@@ -23,7 +23,7 @@ from attnbench.settings import Count, FunctionName, Listed, Lowered, Named, Posi
 
 
 def short_name(name: str) -> str:
-    """Without the folders of an absolute path."""
+    """Strip the folders from an absolute path, and leave any other name as it is."""
     return Path(name).name if Path(name).is_absolute() else name
 
 
@@ -187,5 +187,5 @@ class ScriptSettings(WorkloadSettings):
 
 
 def filled(command: Sequence[str], variables: Mapping[str, int | str]) -> list[str]:
-    """The command's words with these values. Other braces, as in a JSON argument, stay."""
+    """Put the variables' values into the command's words. Other braces, as in a JSON argument, stay."""
     return [re.sub(r"\{([^{}]+)\}", lambda m: str(variables.get(m[1], m[0])), word) for word in command]

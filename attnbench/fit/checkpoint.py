@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from attnbench.atomic import replacing
 from attnbench.errors import InputError
+from attnbench.results.older_files import checkpoint_from
 
 FORMAT = 1
 
@@ -36,7 +37,7 @@ def load(file: str | Path) -> dict[str, Any]:
         raise InputError(f"{file} is no attnbench checkpoint")
     if version > FORMAT:
         raise InputError(f"{file} has format {version}, and this attnbench reads up to {FORMAT}. Upgrade it")
-    return contents  # type: ignore[no-any-return]
+    return checkpoint_from(contents)
 
 
 def mismatch(module: nn.Module, stored: dict[str, Tensor]) -> str | None:

@@ -186,7 +186,7 @@ class Fitting:
         self.loop.feed.catch_up()
         if self.ranks.index < len(stored["random"]):
             generators.restore_torch(stored["random"][self.ranks.index], device)
-        if self.ranks.index < len(stored.get("other_random", ())):
+        if self.ranks.index < len(stored["other_random"]):
             generators.restore_besides_torch(stored["other_random"][self.ranks.index])
         self.stored = None
 

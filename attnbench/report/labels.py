@@ -15,7 +15,7 @@ from attnbench.redaction import redact_message
 from attnbench.results.record import Cell
 from attnbench.settings import roles_in, without
 
-# A title or a column of their own says these.
+# These keys have their own place in a group's title, or their own column.
 _SAID_ELSEWHERE = frozenset(
     {"attention", "precision", "pass", "model.name", "model.preset", "model.id", "model.grid", "op.grid", "op.heads"}
     | {"op.head_dim", "data.seq_len", "data.name", "data.batch_size", "data.batching"}
@@ -78,7 +78,7 @@ def varying_by_part(cells: list[Cell]) -> dict[str | None, list[str]]:
 
 
 class CellNames:
-    """Tells a run's cells apart in as few words as will do."""
+    """Names each cell of a run by the keys that vary within its part."""
 
     def __init__(self, cells: list[Cell], without: Container[str] = ()) -> None:
         self._keys = {part: [k for k in keys if k not in without] for part, keys in varying_by_part(cells).items()}
@@ -97,8 +97,8 @@ def show(value: Any) -> str:
 
 
 def shown_settings(config: CellConfig, keys: Iterable[str]) -> dict[str, str]:
-    """A key that has no effect on this cell is blank: its default would name something that did not run."""
-    flat, idle = settings_by_key(config), {".".join(key) for key in idle_keys(config, options=None)}
+    """Give each key's value as text. It is blank where the key has no effect, so as not to name what did not run."""
+    flat, idle = settings_by_key(config), {".".join(key) for key in idle_keys(config)}
     return {key: "" if key in idle else _value(flat, key) for key in keys}
 
 
@@ -113,7 +113,7 @@ def _assignments(config: CellConfig, keys: Iterable[str]) -> list[str]:
 
 
 def cell_label(config: CellConfig, keys: Iterable[str]) -> str:
-    """`keys` are those in which the cells being told apart differ."""
+    """Name a cell by its backend, its compile mode and `keys`, in which it differs from the other cells."""
     always = {"attention": config.attention_name} | ({} if config.script else {"compile.mode": config.compile.mode})
     return ", ".join([*always.values(), *_assignments(config, [key for key in keys if key not in always])])
 
@@ -142,7 +142,7 @@ def group_title(
     keys += [key for key in ("data.seq_len",) if first.data.own and key in varying_in_run]
     keys = [key for key in keys if not key.startswith(of_rows)]
     if len(sizes := [key for key in keys if key.startswith("model.args.") and key not in varying_in_run]) > 3:
-        keys = [key for key in keys if key not in sizes]  # a whole architecture; the report holds the config
+        keys = [key for key in keys if key not in sizes]  # too many for a title; the report lists them
     return " · ".join(
         [
             f"{first.workload.title} without {left_out}" if left_out else first.workload.title,

@@ -3,6 +3,7 @@
 from attnbench.report.labels import cell_label, varying_keys
 from attnbench.report.table import Grid, speed_or_status
 from attnbench.results.compare import facts
+from attnbench.results.matching import same_cells
 from attnbench.results.record import Results
 
 _TOO_FINE = ("platform", "driver", "power limit", "cuda", "cudnn", "triton", "python")
@@ -21,8 +22,11 @@ def run_names(runs: list[Results]) -> list[str]:
 
 
 def side_by_side(runs: list[Results]) -> Grid:
-    configs = {cell.id: cell.config for run in runs for cell in run.cells}
-    keys = varying_keys(configs.values())
-    columns = [{cell.id: speed_or_status(cell) for cell in run.cells} for run in runs]
-    rows = [[cell_label(config, keys), *(column.get(own, "") for column in columns)] for own, config in configs.items()]
+    matched = same_cells(runs)
+    configs = [same[min(same)].config for same in matched]
+    keys = varying_keys(configs)
+    rows = [
+        [cell_label(config, keys), *(speed_or_status(same[n]) if n in same else "" for n in range(len(runs)))]
+        for config, same in zip(configs, matched, strict=True)
+    ]
     return Grid("Tokens a second in each run. `attnbench compare` gives intervals", ["cell", *run_names(runs)], rows)

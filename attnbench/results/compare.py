@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from attnbench.results.matching import same_cells
 from attnbench.results.ranking import speeds
 from attnbench.results.record import Cell, CodeEvent, Environment, Results
 from attnbench.results.statistics import ALPHA, Estimate, welch
@@ -35,8 +36,7 @@ class Change:
 
 
 def changes(old: Results, new: Results, fail_slower: float, run_noise: float) -> list[Change]:
-    before = {cell.id: cell for cell in old.cells}
-    pairs = [(before[cell.id], cell) for cell in new.cells if cell.id in before]
+    pairs = [(same[1], same[0]) for same in same_cells([new, old]) if len(same) == 2]
     timed = sum(a.status == "ok" and b.status == "ok" for a, b in pairs)
     found = []
     for a, b in pairs:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validato
 
 from attnbench.config.schema import CellConfig, MeasureSettings
 
-SCHEMA_VERSION = 2
+SCHEMA_VERSION = 3
 
 Status = Literal[
     "ok", "missing", "broken", "unsupported", "wrong", "compile_failed", "oom", "timeout", "crashed", "pending"

@@ -1,22 +1,21 @@
 """Reads and writes results.json. Opening one runs no code, and no secret passes in either direction."""
 
 import json
-import shlex
-from contextlib import suppress
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from attnbench.atomic import replacing
 from attnbench.errors import InputError
-from attnbench.results.record import SCHEMA_VERSION, Invocation, Results
-from attnbench.results.secrets import renew_ids, without_secrets
+from attnbench.results.older_files import results_from
+from attnbench.results.record import SCHEMA_VERSION, Results
+from attnbench.results.secrets import without_secrets
 
 FILE_NAME = "results.json"
 
 
 def load(path: str | Path) -> Results:
-    """The results in a run's folder, or in the file itself."""
+    """Read the results in a run's folder, or in the file itself."""
     file = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
     try:
         raw = json.loads(file.read_bytes())
@@ -30,24 +29,11 @@ def load(path: str | Path) -> Results:
     if version > SCHEMA_VERSION:
         raise InputError(f"{file} has schema {version}, and this attnbench reads up to {SCHEMA_VERSION}. Upgrade it")
     try:
-        results = Results.model_validate(raw)
+        results = results_from(raw)
     except ValidationError as failure:
         first = failure.errors()[0]
         raise InputError(f"{file} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-    if version == 1:
-        results.invocation = _invocation_in(results.command)
-    renew_ids(results)
     return without_secrets(results)
-
-
-def _invocation_in(command: str) -> Invocation | None:
-    """Schema 1 kept a run's arguments only as this text."""
-    if not command.startswith(("attnbench run ", "attnbench fit ")):
-        return None
-    with suppress(ValueError):
-        config, *overrides = shlex.split(command.partition(" --shard ")[0])[2:]
-        return Invocation(config=config, overrides=overrides)
-    return None
 
 
 def save(results: Results, folder: Path) -> None:

@@ -17,7 +17,7 @@ Times = dict[str, dict[str, float]]  # milliseconds, by kind of call and by back
 
 
 def is_best(run: RunState, cell: Cell) -> bool:
-    return cell.config.attention == BEST and BEST not in run.workplace.backends
+    return cell.config.attention == BEST
 
 
 def choose_mixes(run: RunState, cells: list[Cell], recording: Path | None = None) -> None:

@@ -43,7 +43,7 @@ def probe(workplace: Workplace, timeout: float = _TIMEOUT, with_options: tuple[s
 def survey(experiment: Experiment) -> Survey:
     settings = experiment.settings
     with_options = tuple(
-        {name for cell in experiment.early_cells if cell.config.backend_options for name in cell.config.backend_names}
+        {name for cell in experiment.early_cells if cell.config.options for name in cell.config.backend_names}
     )
     try:
         found = probe(Workplace(settings.device, settings.plugins), max(60, settings.measure.timeout), with_options)

@@ -14,7 +14,6 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.problem import Call
-from attnbench.attention.registry import is_taken_by_a_plugin
 from attnbench.config.schema import CompileSettings
 from attnbench.data.batch import Batch
 from attnbench.data.sources import data_notes
@@ -119,8 +118,6 @@ def prepare_workload(workload: SteppableWorkload) -> Prepared:
     notes = workload.notes() + data_notes(config.data, workload.data_cache) + idle_keys_of(backend, calls)
     if config.devices > 1 and config.compile.enabled:
         notes.append("Compile seconds and graph breaks are those of one device. DDP splits the graph by its buckets.")
-    if is_taken_by_a_plugin(config.attention_name):
-        notes.append(f"{config.attention_name} is a plugin's backend here, and not what attnbench means by that name.")
     return Prepared(
         check=Check(operator=operator_share, model=model_share, fragile=fragile, document_leak=leak),
         compile=compile_record,

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from attnbench.attention.backend import Backend, Limits, Plan
 from attnbench.attention.catalog import AS_IS, BEST, FEATURES
 from attnbench.attention.problem import Call, Problem
-from attnbench.attention.registry import get_backend, is_taken_by_a_plugin
+from attnbench.attention.registry import get_backend
 from attnbench.config.schema import CellConfig
 from attnbench.loop.feed import Served
 from attnbench.loop.precision import PRECISIONS
@@ -90,11 +90,11 @@ class Workload(ABC):
     @cached_property
     def backend(self) -> Backend:
         """The backend that the cell names, with its options."""
-        if self.config.attention == BEST and not is_taken_by_a_plugin(BEST):
+        if self.config.attention == BEST:
             return AnyBackend()
-        if self.config.attention == AS_IS and not is_taken_by_a_plugin(AS_IS):
+        if self.config.attention == AS_IS:
             return AsIs()
-        backend = get_backend(self.config.attention).with_options(**self.config.backend_options)
+        backend = get_backend(self.config.attention).with_options(**self.config.options)
         backend.under_max_autotune = self.config.compile.mode == "max-autotune"
         backend.under_cuda_graphs = self.config.compile.cuda_graphs
         return backend

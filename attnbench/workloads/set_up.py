@@ -9,7 +9,6 @@ from torch.nn.attention import current_flash_attention_impl, restore_flash_atten
 
 from attnbench.attention.backend import Backend, UnavailableError
 from attnbench.attention.catalog import BUILT_IN
-from attnbench.attention.registry import is_taken_by_a_plugin
 from attnbench.config.schema import CellConfig
 from attnbench.config.workloads import HfSettings, OwnSettings
 from attnbench.loop.compile import allow_warm_starts, key_the_cache_by_sdpa_kernels
@@ -47,9 +46,7 @@ def set_up(job: CellJob) -> SteppableWorkload:
     # The cache's key leaves out things that cells differ in, such as the autocast dtype.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / job.id)
     os.environ["TRITON_CACHE_DIR"] = str(cache / job.id / "triton")
-    if current_flash_attention_impl() and all(
-        name in BUILT_IN and not is_taken_by_a_plugin(name) for name in config.backend_names
-    ):
+    if current_flash_attention_impl() and all(name in BUILT_IN for name in config.backend_names):
         restore_flash_attention_impl()  # a plugin has switched PyTorch's own kernels, for the sake of its own row
     allow_warm_starts()
     key_the_cache_by_sdpa_kernels()

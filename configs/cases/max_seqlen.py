@@ -20,7 +20,7 @@ remembered = lru_cache(maxsize=64)(longest)  # as a loader would know it
 
 def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, max_seqlen: int) -> Tensor:
     FLASH.load()
-    return FLASH.call(q, k, v, replace(plan, max_length=max_seqlen))
+    return FLASH.call(q, k, v, replace(plan, max_seqlen=max_seqlen))
 
 
 @register("max_seqlen_on_host", only="packed")

@@ -2,7 +2,7 @@
 data: {batch_size: 64, seq_len: 512, batching: padded}
 precision: 16-mixed
 sweep:
-  attention: [sdpa, nested, flash_attn, flash_attn_3, flash_attn_4]
+  attention: [sdpa, nested, flash_attn_3, flash_attn_4]
 on_cpu:
   data: {batch_size: 4, seq_len: 64}
   precision: 32-true
@@ -19,8 +19,8 @@ parts:
   training:
     model: {name: t5, layers: 2, heads: 32, head_dim: 128, width: 4096, position: none}
     sweep:
-      data.lengths: [{min: 512}, {min: 102}, {max: 204}]  # 0, 40 and 80% padding
+      data.lengths: [{min: 102}, {max: 204}]  # 40 and 80% padding
     on_cpu:
       model: {preset: tiny, layers: 1, heads: 2, head_dim: 32, width: 64}
       sweep:
-        data.lengths: [{min: 64}, {max: 25}]
+        data.lengths: [{min: 13}, {max: 25}]

@@ -9,12 +9,13 @@ import torch
 from attnbench.attention import register, registry
 from attnbench.attention.backend import Kernels, Library, UnavailableError
 from attnbench.attention.backends.naive import Naive
-from attnbench.attention.catalog import BUILT_IN, FEATURES, YIELDS_TO_PLUGINS, Option
+from attnbench.attention.catalog import BUILT_IN, FEATURES, Option
 from attnbench.attention.check.examples import example
 from attnbench.attention.problem import Problem
 from attnbench.attention.registry import backend_names, get_backend
+from attnbench.errors import InputError
 from attnbench.profiling.kernels import families
-from tests.helpers import CPU, ROOT
+from tests.helpers import CPU, ROOT, cells_of
 
 
 @pytest.fixture(autouse=True)
@@ -40,12 +41,27 @@ def test_only_refuses_plain_softmax():
 
 
 @pytest.mark.parametrize(
-    ("name", "supports", "message"),
-    [("sdpa", (), "already is a backend"), ("My Kernel", (), "a-z"), ("mine", {"casual"}, "unknown features")],
+    ("name", "keywords", "message"),
+    [
+        *((name, {}, "already is a backend") for name in ("sdpa", "flash_attn_3", "as_is", "best", "all")),
+        ("My Kernel", {}, "a-z"),
+        ("mine", {"supports": {"casual"}}, "unknown features"),
+        ("mine", {"supports": "causal"}, "`supports` is a set"),
+        ("mine", {"supports": {"cuda": "causal"}}, "`supports` is a set"),
+        ("mine", {"supports": {"causal": False}}, "`supports` is a set"),
+        ("mine", {"only": {"linear"}}, "`only` is one feature"),
+    ],
 )
-def test_a_bad_registration(name, supports, message):
+def test_a_bad_registration(name, keywords, message):
     with pytest.raises(ValueError, match=message):
-        register(name, supports=supports)(lambda q, k, v, plan: v)
+        register(name, **keywords)(lambda q, k, v, plan: v)
+
+
+@pytest.mark.parametrize(("label", "gets_mask"), [("causal padded", False), ("padded", True)])
+def test_a_plugin_gets_a_mask_only_where_causal_does_not_say_it_all(label, gets_mask):
+    register("mine", supports={"causal", "padded", "mask"})(lambda q, k, v, plan: v)
+    plan = get_backend("mine").plan(*example(label, torch.float32, CPU))
+    assert (plan.mask is not None) == gets_mask
 
 
 def test_a_library_that_is_absent_is_missing_and_one_that_does_not_load_is_broken(tmp_path, monkeypatch):
@@ -140,8 +156,11 @@ def test_a_backend_that_tunes_itself_can_forget_its_choices_and_keeps_its_kernel
     assert [file.name for file in (tmp_path / "hash").iterdir()] == ["kernel.cubin"]
 
 
-@pytest.mark.parametrize("name", sorted(YIELDS_TO_PLUGINS))
-def test_a_plugin_keeps_a_name_that_the_first_release_left_free(name):
-    register(name)(print)
-    assert get_backend(name).function is print
-    assert backend_names().count(name) == 1
+def test_a_package_that_uses_a_built_in_name_stops_a_run_of_that_name(tmp_path, monkeypatch):
+    (tmp_path / "theirs-1.dist-info").mkdir()
+    (tmp_path / "theirs-1.dist-info/METADATA").write_text("Name: theirs\nVersion: 1\n")
+    (tmp_path / "theirs-1.dist-info/entry_points.txt").write_text("[attnbench.backends]\nflash_attn_3 = theirs\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert len(cells_of({"model": "gpt2"}, "attention=sdpa")) == 1
+    with pytest.raises(InputError, match=r'theirs has a backend "flash_attn_3".*Rename'):
+        cells_of({"model": "gpt2"}, "attention=flash_attn_3")

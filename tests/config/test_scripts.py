@@ -22,6 +22,35 @@ def test_words_and_variables_stay_as_they_were_typed(tmp_path):
     assert config.script.directory == str(tmp_path)
 
 
+WORDS = ["007", "8.10", "8.1", "true", "null", "1_000", "9" * 40]
+
+
+def test_arguments_for_vars_and_env_stay_as_they_were_typed():
+    for key in ("vars.ctx", "env.V"):
+        rows = [cell.config for cell in cells_of(SCRIPT, "attention=as_is", f"{key}={','.join(WORDS)}")]
+        assert [row.env.get("V") or row.script.filled(row.vars)[2].removeprefix("--ctx=") for row in rows] == WORDS
+
+
+@pytest.mark.parametrize("word", WORDS)
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "script: {command: COMMAND}\nvars: {x: WORD}\nenv: {V: WORD}",
+        "parts: {v1.5: {script.command: COMMAND, on_cpu: {sweep: {vars.x: [WORD], env: {V: [WORD]}}}}}",
+    ],
+)
+def test_a_file_passes_a_word_on_as_it_was_typed(layout, word, tmp_path):
+    text = layout.replace("COMMAND", f"[{sys.executable}, t.py, WORD, '{{x}}']").replace("WORD", word)
+    (file := tmp_path / "a.yaml").write_text(text)
+    config = cells_of(file, "attention=as_is")[0].config
+    assert (config.script.filled(config.vars)[2:], config.env) == ([word, word], {"V": word})
+
+
+def test_a_number_with_a_thousands_separator_is_still_refused():
+    with pytest.raises(InputError, match="thousands separator"):
+        cells_of({"model": "gpt2"}, "data.seq_len=1,024")
+
+
 def test_as_is_is_the_baseline_of_each_command_and_gets_no_options():
     cells = cells_of(SCRIPT, "vars.ctx=1k,4k", "attention=flash_attn", "options.deterministic=true")
     baselines = {cell.id: cell.config for cell in cells if cell.id == cell.baseline}
@@ -52,6 +81,5 @@ def test_bad_input(overrides, command, message):
         Experiment(None, overrides, command)
 
 
-@pytest.mark.parametrize("line", ["run -- gpt2", "run --strict -- my.yaml a=1", "run gpt2 -- data.seq_len=64"])
-def test_two_dashes_can_still_just_end_the_options(line):
-    assert _split_off_command(line.split()) == (line.split(), [])
+def test_the_words_after_two_dashes_are_always_a_command():
+    assert _split_off_command(["run", "--strict", "--", "gpt2", "a=1"]) == (["run", "--strict"], ["gpt2", "a=1"])

@@ -139,21 +139,15 @@ def test_skip_takes_lists_other_spellings_and_cells_that_would_be_invalid():
     ]
 
 
-def test_tile_shapes_are_swept_only_for_the_backends_that_take_them():
-    shapes = [{"q": [4, 4, 4], "kv": [4, 4, 8]}, {"q": [4, 4, 4], "kv": [2, 8, 8]}]
-    cells = cells_of({"model": "video", "sweep": {"attention": ["sdpa", "flex", "natten_hopper"], "tiles": shapes}})
-    assert [(cell.config.attention, cell.config.tiles.q, cell.config.tiles.kv) for cell in cells] == [
-        ("sdpa", None, None),
-        ("flex", None, (4, 4, 8)),
-        ("flex", None, (2, 8, 8)),
-        ("natten_hopper", (4, 4, 4), (4, 4, 8)),
-        ("natten_hopper", (4, 4, 4), (2, 8, 8)),
+def test_tile_shapes_are_given_to_the_backends_that_take_them():
+    rules = [{"attention": "flex", "options.kv_tile": shape} for shape in ([4, 4, 8], [2, 8, 8])]
+    cells = cells_of({"model": "video", "sweep": {"attention": ["sdpa"], "add": rules}})
+    assert [(cell.config.attention, cell.config.options) for cell in cells] == [
+        ("sdpa", {}),
+        ("flex", {"kv_tile": [4, 4, 8]}),
+        ("flex", {"kv_tile": [2, 8, 8]}),
     ]
     assert len({(cell.group, cell.baseline) for cell in cells}) == 1
-    with pytest.raises(InputError, match="no effect: it needs a neighborhood"):
-        cells_of({"model": "gpt2", "attention": "flex"}, "tiles.kv=[4,4,8]")
-    with pytest.raises(InputError, match="each of 3 axes"):
-        cells_of({"model": "video", "attention": "flex"}, "tiles.kv=[8,16]")
 
 
 PARTS = {
@@ -212,7 +206,7 @@ def test_an_error_at_cpu_size_says_that_the_config_was_scaled_down():
 
 def test_a_backends_options_are_swept_within_one_group():
     cells = cells_of({"model": "gpt2", "attention": "flex"}, "options.BLOCK_M=null,64,128", device="cuda")
-    assert [cell.config.backend_options for cell in cells] == [{}, {"BLOCK_M": 64}, {"BLOCK_M": 128}]
+    assert [cell.config.options for cell in cells] == [{}, {"BLOCK_M": 64}, {"BLOCK_M": 128}]
     assert {(cell.group, cell.baseline) for cell in cells} == {(cells[0].group, cells[0].id)}
     assert cells[0].id == cells_of({"model": "gpt2", "attention": "flex"}, device="cuda")[0].id
 
@@ -228,7 +222,7 @@ def test_a_backends_options_are_swept_within_one_group():
         ("attention=flex options.BLOCK_M=true", "takes a whole number, not True"),
         ("attention=flex options.kv_tile=[4,4,8]", "options.kv_tile: it needs a neighborhood"),
         ("attention=flex model=video options.kv_tile=[4,4]", "one number for each of 3 axes"),
-        ("attention=flex model=video options.kv_tile=[4,4,8] tiles.kv=[4,4,8]", "give this or tiles.kv"),
+        ("attention=flex model=video tiles.kv=[4,4,8]", 'unknown key "tiles"'),
     ],
 )
 def test_an_option_that_cannot_take_effect_is_an_error(overrides, message):

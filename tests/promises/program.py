@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 import attnbench
-from attnbench.attention import Attention, Buckets, Lengths, Neighborhood, Pattern, register, use
+from attnbench.attention import Attention, Buckets, Lengths, Neighborhood, Pattern, register
 
 HERE = Path(__file__).parent
 QUICK = ["device=cpu", "data.seq_len=32", "measure={trials: 1, seconds: 0.01, min_steps: 2}"]
@@ -30,7 +30,7 @@ PLUGIN = """
 import torch
 from attnbench.attention import register
 
-@register("{name}", supports="causal")
+@register("{name}", supports={{"causal"}})
 def attend(q, k, v, plan):
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=plan.causal).transpose(1, 2)
@@ -127,16 +127,16 @@ def modules():
     for pattern, extras in cases:
         module = Attention(pattern, backend="naive")
         expected = module(q, k, v, **extras)
-        use(module, "formula")
+        attnbench.use(module, "formula")
         torch.testing.assert_close(module(q, k, v, **extras), expected)
 
     plan = plans[0]
     assert (plan.causal, plan.window, plan.scale, plan.dropout, plan.pattern) == (True, 3, 0.5, 0.0, cases[0][0])
-    assert (plan.offsets.dtype, plan.offsets[:4].tolist()) == (torch.int32, [0, 5, 12, 24])
-    assert plan.max_length >= 12
+    assert (plan.cu_seqlens.dtype, plan.cu_seqlens[:4].tolist()) == (torch.int32, [0, 5, 12, 24])
+    assert plan.max_seqlen >= 12
     assert plans[2].pattern.neighborhood.grid == (3, 4)
-    changed = replace(plan, offsets=plan.offsets[:2], max_length=5, causal=False, scale=1.0, mask=None, bias=None)
-    assert (changed.offsets.tolist(), changed.max_length, changed.causal) == ([0, 5], 5, False)
+    changed = replace(plan, cu_seqlens=plan.cu_seqlens[:2], max_seqlen=5, causal=False, scale=1.0, mask=None, bias=None)
+    assert (changed.cu_seqlens.tolist(), changed.max_seqlen, changed.causal) == ([0, 5], 5, False)
 
 
 def models():
@@ -164,7 +164,7 @@ def models():
     ]
     for model, kind, inputs, shape in built:
         assert isinstance(model, kind)
-        use(model, "naive")
+        attnbench.use(model, "naive")
         model(*inputs, plan=plan_for(model, model.problem, shape)).backward()
         assert all(weight.grad is not None for weight in model.blocks.parameters())
         assert model.flops(shape) > 0

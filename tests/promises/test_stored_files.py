@@ -12,6 +12,8 @@ import pytest
 
 import attnbench
 from attnbench.cli import main
+from attnbench.config.schema import CellConfig
+from attnbench.fit import checkpoint
 
 HERE = Path(__file__).parent
 # Each stored file, with some of what its pages must say.
@@ -26,6 +28,15 @@ SAID = {
 
 def stored(name):
     return json.loads((HERE / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def with_tiles_moved(name):
+    """The stored results, with the one difference that opening them makes."""
+    results = stored(name)
+    for config in (cell["config"] for cell in results["cells"]):
+        if shape := config.pop("tiles", {}).get("kv"):
+            config["options"] = {"kv_tile": shape}
+    return results
 
 
 def printed(capsys, *arguments, status=0):
@@ -48,7 +59,7 @@ def leaves(value, path=()):
 @pytest.mark.parametrize("name", SAID)
 def test_results_as_json_keep_every_key_and_value(name, capsys):
     now = dict(leaves(json.loads(printed(capsys, "report", HERE / f"{name}.json", "--format", "json"))))
-    assert {path: value for path, value in leaves(stored(name)) if now.get(path, "absent") != value} == {}
+    assert {path: value for path, value in leaves(with_tiles_moved(name)) if now.get(path, "absent") != value} == {}
 
 
 @pytest.mark.parametrize("name", SAID)
@@ -70,9 +81,10 @@ def test_results_open_in_every_other_format(name, capsys, tmp_path):
 def test_a_new_run_has_the_same_cells_and_fields_and_compare_matches_them(name, capsys, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)  # for the script's `python`
     printed(capsys, "run", HERE / f"{name}.yaml", "measure.trials=1", "--out", tmp_path)
-    old, new = stored(name), json.loads((tmp_path / "results.json").read_text(encoding="utf-8"))
-    identity = [[(cell["id"], cell["group"], cell["baseline"]) for cell in run["cells"]] for run in (old, new)]
-    assert identity[0] == identity[1]
+    old, new = with_tiles_moved(name), json.loads((tmp_path / "results.json").read_text(encoding="utf-8"))
+    for before, after in zip(old["cells"], new["cells"], strict=True):
+        same = ["group"] if "kv_tile" in after["config"]["options"] else ["id", "group", "baseline"]
+        assert [before[key] for key in same] == [after[key] for key in same]
 
     def fields(results):
         """Lists and free mappings, whose contents depend on the machine and the moment, count as one field."""
@@ -85,6 +97,11 @@ def test_a_new_run_has_the_same_cells_and_fields_and_compare_matches_them(name, 
 
     assert set(fields(old)) - set(fields(new)) == set()
     assert f"in {len(old['cells'])} cells" in printed(capsys, "compare", HERE / f"{name}.json", tmp_path)
+
+
+@pytest.mark.parametrize("release", ["391f2f3", "adceae0"])
+def test_a_checkpoint_opens_with_a_config_of_today(release):
+    assert CellConfig.model_validate(checkpoint.load(HERE / release / "checkpoint.pt")["config"]).train.steps == 6
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ DIES = """
 import os, signal, torch
 from attnbench.attention import register
 
-@register("dies_on_rank_1", supports="causal")
+@register("dies_on_rank_1", supports={"causal"})
 def dies(q, k, v, plan):
     if torch.distributed.is_initialized() and torch.distributed.get_rank() == 1:
         os.kill(os.getpid(), signal.SIGSEGV)

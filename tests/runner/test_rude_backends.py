@@ -25,7 +25,7 @@ def backend(function):
         function()
         heads_first = (x.transpose(1, 2) for x in (q, k, v))
         return torch._C._nn.scaled_dot_product_attention(*heads_first, is_causal=True).transpose(1, 2)
-    register(function.__name__, supports="causal")(attend)
+    register(function.__name__, supports={"causal"})(attend)
 
 @backend
 def floods():

@@ -131,7 +131,7 @@ TELLS = """
 import os, sys
 from attnbench.attention import register
 
-@register("tells", supports="causal")
+@register("tells", supports={"causal"})
 def tells(q, k, v, plan):
     spawned = "server.work(" in sys.orig_argv[-1]
     raise RuntimeError(f"{os.environ['CHOICE']}, spawned: {spawned}")

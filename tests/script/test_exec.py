@@ -68,6 +68,24 @@ def test_input_words_and_signals_are_the_scripts_own():
     assert (echoed.stdout, echoed.returncode) == ("typed ['$HOME; *', '--', '--help']\n", -signal.SIGTERM)
 
 
+@pytest.mark.slow
+def test_as_is_trains_without_the_plugins_that_are_named():
+    done = ran(*EXEC, "as_is", "--plugin", BACKENDS, "--", *PLAIN, "--steps=1")
+    assert done.returncode == 0, done.stderr
+    assert "no plugin is loaded" in done.stderr
+
+
+def test_a_built_in_winner_needs_none_of_the_runs_plugins(tmp_path):
+    command = [sys.executable, "-c", "print('trained')"]
+    results = planned({"script": {"command": command}}, "attention=flash_attn_3")
+    results.config["plugins"] = [str(tmp_path / "moved.py")]
+    for cell, speed in zip(results.cells, (1, 9), strict=True):
+        add_trial(cell, speed)
+    store.save(results, tmp_path)
+    command[2] = "import os; print('moved.py' in os.environ['ATTNBENCH_ORDERS'])"
+    assert ran(*EXEC, str(tmp_path), "--", *command).stdout == "False\n"
+
+
 def test_a_folder_gives_the_winner_of_the_same_command(tmp_path):
     command = [sys.executable, "train.py", "--ctx={ctx}"]
     results = planned({"script": {"command": command}}, "vars.ctx=1k,4k", "attention=naive,sdpa_math")

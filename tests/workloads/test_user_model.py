@@ -10,7 +10,8 @@ import pytest
 import torch
 from torch.nn.attention.bias import causal_lower_right
 
-from attnbench.attention import Attention, Lengths, Pattern, use
+from attnbench import use
+from attnbench.attention import Attention, Lengths, Pattern
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.intercept import flash_calls as flash_routes
 from attnbench.attention.intercept.dispatch import redirect_to

@@ -148,7 +148,7 @@ def test_short_documents_in_a_long_row_get_a_short_max_seqlen():
     for lengths in (Lengths.padded([60, 3], 2048), Lengths.packed([[60] * 20, [7]], 2048)):
         for order in (varlen.unpad(lengths, CPU), Order()):
             plan = varlen.planned(replace(Naive().plan(problem, lengths), order=order), lengths, CPU)
-            assert int(plan.cu_seqlens.diff().max()) <= plan.max_seqlen == plan.max_length == 128
+            assert int(plan.cu_seqlens.diff().max()) <= plan.max_seqlen == 128
             assert plan.cu_seqlens[-1] == order.enter(torch.zeros(2, 2048)).numel()
 
 

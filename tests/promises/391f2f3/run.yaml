@@ -12,7 +12,7 @@ parts:
   video:
     model: {name: video, preset: tiny, layers: 1}
     attention: flex
-    tiles: {kv: [2, 4, 4]}
+    options: {kv_tile: [2, 4, 4]}
   llama:
     model:
       name: hf

@@ -1,4 +1,4 @@
-# What schema 2 added: options, tiles, a mix, `best`, `env`, and an own model with `as_is`.
+# What schema 2 added: options, a mix, `best`, `env`, and an own model with `as_is`.
 device: cpu
 data: {batch_size: 2}
 measure: {trials: 3, seconds: 0.01, min_steps: 2}
@@ -14,7 +14,7 @@ parts:
     model: {name: video, preset: tiny, layers: 1}
     pass: forward
     attention: flex
-    tiles: {kv: [2, 4, 4]}
+    options: {kv_tile: [2, 4, 4]}
   own:
     model: train.py:Model
     data: {seq_len: 16}
