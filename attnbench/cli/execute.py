@@ -14,8 +14,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from attnbench.attention.catalog import AS_IS, BEST, BUILT_IN, ENTRY_POINT_GROUP, unknown_backend
 from attnbench.command_line import require_startable
+from attnbench.config import roles
 from attnbench.config.document import read_argument
-from attnbench.config.roles import settings_of_changes
 from attnbench.config.schema import BackendChoice, CellConfig
 from attnbench.config.secrets import require_filled_in, unfilled
 from attnbench.errors import InputError
@@ -27,13 +27,15 @@ from attnbench.results.record import Cell, Results
 from attnbench.script.escapes import end_this_process_if_it_escapes
 from attnbench.script.names import ORDERS
 
+_ANY_SCRIPT = {"command": ["script"], "directory": "."}  # a row's changes do not depend on the command
+
 
 def execute(choice: str, plugins: list[str], command: list[str]) -> NoReturn:
     if not command:
         raise InputError("give the script's command after --, as in: attnbench exec flash_attn -- python train.py")
     remember(secrets_in(command, {}))
     require_filled_in(command)
-    config = CellConfig.model_construct(attention=_choice_in(choice), precision="32-true")
+    config = CellConfig.model_validate({"script": _ANY_SCRIPT}).model_copy(update={"attention": _choice_in(choice)})
     known = [AS_IS, *BUILT_IN, *entry_points(group=ENTRY_POINT_GROUP).names]
     if config.attention_name not in known and (Path(choice).exists() or os.sep in choice):
         results = store.load(choice)
@@ -56,10 +58,11 @@ def execute(choice: str, plugins: list[str], command: list[str]) -> NoReturn:
         raise InputError(f"{unknown_backend(unknown[0], known)} For one of your own, add --plugin FILE.")
     if config.attention == AS_IS and plugins:
         print(f"attnbench exec: {AS_IS} uses no backend, so no plugin is loaded.", file=sys.stderr)
-    name, options, env = config.attention, config.options, config.env
+    env = config.env
     require_startable(command, str(Path.cwd()), env)
-    if name != AS_IS:
-        orders = {"task": "exec", "attention": name, "options": options, "plugins": list(dict.fromkeys(plugins))}
+    if not roles.is_unchanged(config):
+        changes = {"script": _ANY_SCRIPT} | roles.settings_of_changes(config)
+        orders = {"task": "exec", "config": changes, "plugins": list(dict.fromkeys(plugins))}
         env = env | {ORDERS: json.dumps(orders)}
         end_this_process_if_it_escapes()
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the command would inherit that
@@ -88,7 +91,7 @@ def _winner(results: Results, command: list[str], folder: str) -> Cell:
     if results.kind != "run" or not winners:
         raise InputError(f"{folder} recommends nothing, since it ranks no measured row. Name a backend instead")
     same = [cell for cell in winners if _is_of(cell.config, command)]
-    choices = {json.dumps([settings_of_changes(cell.sized_config), cell.config.env]): cell for cell in same or winners}
+    choices = {json.dumps([roles.settings_of_changes(x.sized_config), x.config.env]): x for x in same or winners}
     if len(choices) > 1:
         names = ", ".join(cell.config.attention_name for cell in choices.values())
         raise InputError(
