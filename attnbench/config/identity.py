@@ -29,7 +29,9 @@ def differ_in_a_secret(a: CellConfig, b: CellConfig, folder: Path) -> bool:
 def group_id(config: CellConfig, folder: Path) -> str:
     """Give an id that is equal for cells that train the same function on the same data in the same precision."""
     settings = hidden(settings_in_id(config, folder), [config])
-    settings = {"train": {}, "data": {}} | without(settings, keys_that_set_apart(config, "rows", "compared rows"))
+    settings = without(settings, keys_that_set_apart(config, "rows", "compared rows"))
+    for section in ("train", "data"):  # they are part of the id even where they are empty
+        settings.setdefault(section, {})
     if config.data.batching != "fixed":
         settings["data"]["batching"] = "documents"
     return digest(settings)

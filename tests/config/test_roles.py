@@ -5,12 +5,16 @@ from functools import partial
 
 import pytest
 
+from attnbench.cli.execute import _winner
 from attnbench.config import roles
 from attnbench.config.schema import CellConfig, TrainSettings
 from attnbench.errors import InputError
+from attnbench.report.commands import exec_command
 from attnbench.report.labels import cell_label, varying_keys
+from attnbench.results import store
 from attnbench.settings import Role
 from tests import helpers
+from tests.results.made_up import add_trial, planned
 
 cells_of = partial(helpers.cells_of, device="cuda")  # a run on CPU refuses TF32
 SCRIPT = {"script": {"command": [sys.executable, "train.py"]}}
@@ -71,6 +75,19 @@ class TestAKeyThatNamesAChange:
         assert roles.settings_of_the_start(stored) == roles.settings_of_the_start(plain)
         again = CellConfig.model_validate(roles.settings_of_the_start(plain) | roles.settings_of_changes(stored))
         assert again.model_dump() == changed.model_dump()
+
+    def test_is_part_of_the_winner_that_exec_finds(self, tmp_path):
+        results = planned(SCRIPT, "attention=as_is", "train.tf32=true")
+        for cell, speed in zip(results.cells, (1, 9), strict=True):
+            add_trial(cell, speed)
+        store.save(results, tmp_path)
+        winner = _winner(store.load(tmp_path), SCRIPT["script"]["command"], "runs/train")
+        assert roles.settings_of_changes(winner.config) == {
+            "train": {"tf32": True},
+            "attention": "as_is",
+            "options": {},
+        }
+        assert exec_command(results, winner).startswith("attnbench exec ")
 
     def test_leaves_the_rest_of_its_section_refused(self):
         with pytest.raises(InputError, match=r"train\.lr: a script decides this itself"):

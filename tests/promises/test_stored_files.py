@@ -95,6 +95,8 @@ def test_a_new_run_has_the_same_cells_and_fields_and_compare_matches_them(name, 
             depth = next((n + 1 for n, name in enumerate(names) if name in ends), len(names))
             yield from (".".join(names[: n + 1]) for n in range(depth))
 
+    if video := old["config"].get("parts", {}).get("video"):  # the config as it was written, before its upgrade step
+        video["options"] = {"kv_tile": video.pop("tiles")["kv"]}
     assert set(fields(old)) - set(fields(new)) == set()
     assert f"in {len(old['cells'])} cells" in printed(capsys, "compare", HERE / f"{name}.json", tmp_path)
 
