@@ -12,11 +12,10 @@ from typing import NoReturn
 
 from pydantic import TypeAdapter, ValidationError
 
-from attnbench.attention.catalog import AS_IS, BEST, BUILT_IN, ENTRY_POINT_GROUP, YIELDS_TO_PLUGINS, unknown_backend
+from attnbench.attention.catalog import AS_IS, BEST, BUILT_IN, ENTRY_POINT_GROUP, unknown_backend
 from attnbench.command_line import require_startable
 from attnbench.config import roles
 from attnbench.config.document import read_argument
-from attnbench.config.roles import settings_of_changes
 from attnbench.config.schema import BackendChoice, CellConfig
 from attnbench.config.secrets import require_filled_in, unfilled
 from attnbench.errors import InputError
@@ -47,16 +46,18 @@ def execute(choice: str, plugins: list[str], command: list[str]) -> NoReturn:
             )
         config = _with_secrets(_winner(results, command, choice).sized_config, choice)
         # Plugins are code, so they are only run where the winner may be theirs.
-        if set(config.backend_names) - (set(known) - YIELDS_TO_PLUGINS) - {AS_IS}:
+        if set(config.backend_names) - set(known):
             plugins = [*_plugins_of(results), *plugins]
         said = f"attnbench exec: training with {config.attention_name}, as {choice} recommends."
         print(printable(said), file=sys.stderr)
-    elif config.attention == BEST and not plugins:
+    elif config.attention == BEST:
         raise InputError(
             "best is found by timing. Rank the script with attention=best, and name that run's folder here"
         )
     elif not plugins and (unknown := [name for name in config.backend_names if name not in known]):
         raise InputError(f"{unknown_backend(unknown[0], known)} For one of your own, add --plugin FILE.")
+    if config.attention == AS_IS and plugins:
+        print(f"attnbench exec: {AS_IS} uses no backend, so no plugin is loaded.", file=sys.stderr)
     env = config.env
     require_startable(command, str(Path.cwd()), env)
     if not roles.is_unchanged(config):
@@ -71,14 +72,14 @@ def execute(choice: str, plugins: list[str], command: list[str]) -> NoReturn:
 
 
 def _latest_namesake(folder: Path) -> Path | None:
-    """A run whose folder is taken gets NAME-2, NAME-3 and so on."""
+    """Find a later run of the same name. Such runs get the folders NAME-2, NAME-3 and so on."""
     numbered = (folder.parent / f"{folder.name}-{number}" for number in count(2))
     latest = max([folder, *takewhile(Path.is_dir, numbered)], key=os.path.getmtime)
     return None if latest == folder else latest
 
 
 def _choice_in(text: str) -> str | dict[str, str]:
-    """A backend's name, or a mix as a config writes it."""
+    """Read a backend's name, or a mix as a config writes it."""
     try:
         return TypeAdapter(BackendChoice).validate_python(read_argument(text, text).plain() if "{" in text else text)
     except ValidationError as error:
@@ -90,7 +91,7 @@ def _winner(results: Results, command: list[str], folder: str) -> Cell:
     if results.kind != "run" or not winners:
         raise InputError(f"{folder} recommends nothing, since it ranks no measured row. Name a backend instead")
     same = [cell for cell in winners if _is_of(cell.config, command)]
-    choices = {json.dumps([settings_of_changes(cell.sized_config), cell.config.env]): cell for cell in same or winners}
+    choices = {json.dumps([roles.settings_of_changes(x.sized_config), x.config.env]): x for x in same or winners}
     if len(choices) > 1:
         names = ", ".join(cell.config.attention_name for cell in choices.values())
         raise InputError(

@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from pathlib import Path
 
-from attnbench.attention.catalog import BEST, DEFAULT, UNFUSED
+from attnbench.attention.catalog import DEFAULT, UNFUSED
 from attnbench.numbers import significant
 from attnbench.processes.child import Launched
 from attnbench.processes.messages import CandidateJob, Failed, Task
@@ -15,10 +15,6 @@ from attnbench.runner.state import RunState
 _AT_ONCE = 4  # where it is not known how much memory the model takes
 
 Times = dict[str, dict[str, float]]  # milliseconds, by kind of call and by backend
-
-
-def is_best(run: RunState, cell: Cell) -> bool:
-    return cell.config.attention == BEST and BEST not in run.workplace.backends
 
 
 def choose_mixes(run: RunState, cells: list[Cell], recording: Path | None = None) -> None:

@@ -3,20 +3,21 @@
 import shutil
 from pathlib import Path
 
+from attnbench.attention.catalog import BEST
 from attnbench.processes.child import Launched
 from attnbench.processes.messages import CellJob, Failed, Prepared, ScriptJob, Task
 from attnbench.results.record import Cell
 from attnbench.runner import compile_cache
 from attnbench.runner.batch_size import size_cells
-from attnbench.runner.best import choose_mixes, is_best
+from attnbench.runner.best import choose_mixes
 from attnbench.runner.side_by_side import answers
 from attnbench.runner.state import RunState
 
 
 def prepare_cells(run: RunState, cells: list[Cell], recording: Path | None = None) -> None:
     """A script's cells are checked on the calls in its `recording`."""
-    best = [cell for cell in cells if is_best(run, cell)]
-    _prepare_cells(run, [cell for cell in cells if not is_best(run, cell)], recording)
+    best = [cell for cell in cells if cell.config.attention == BEST]
+    _prepare_cells(run, [cell for cell in cells if cell.config.attention != BEST], recording)
     choose_mixes(run, best, recording)
     _prepare_cells(run, [cell for cell in best if cell.status == "pending"], recording)
 
