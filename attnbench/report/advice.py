@@ -13,7 +13,7 @@ from attnbench.report.labels import cell_label, varying_by_part
 from attnbench.report.sheets import Sheet
 from attnbench.report.table import Table
 from attnbench.results.ranking import Standing, partition, ranked_speeds, standings_of
-from attnbench.results.record import Cell, Results
+from attnbench.results.record import Cell, Results, common_unit
 from attnbench.results.statistics import TIE, next_look
 
 TO_TRAIN = "To train with it"
@@ -127,7 +127,7 @@ def _recommend(standing: Standing | None, table: Table) -> str:
 
 def _wide_gap(standing: Standing) -> list[str]:
     """On a noisy machine a far slower row gets no verdict, and would pass for a close second."""
-    speeds = {cell.id: geometric_mean(ranked_speeds(cell)) for cell in standing.contenders}
+    speeds = {cell.id: geometric_mean(ranked_speeds(cell, cell.unit)) for cell in standing.contenders}
     if speeds[standing.recommended.id] <= (1 + _WIDE_GAP) * min(speeds.values()):
         return []
     return [f"That includes a gap of over {_WIDE_GAP:.0%}, which more trials (measure.trials) could settle."]
@@ -156,11 +156,11 @@ def _absent_rivals(cells: list[Cell]) -> list[str]:
 def _held_back(standing: Standing, table: Table) -> list[str]:
     """Warn where the host sets the pace, since the ranking can then hide the best kernel."""
     waiting = [cell for cell, _ in standing.others if any(finding.kind in WAITING for finding in cell.findings)]
-    measured = [cell for cell in waiting if _gpu_ms_a_token(cell)]
-    if not measured or not (leader := _gpu_ms_a_token(standing.best)):
+    measured = [cell for cell in waiting if _gpu_ms_a_unit(cell)]
+    if not measured or not (leader := _gpu_ms_a_unit(standing.best)):
         return []
-    cell = min(measured, key=_gpu_ms_a_token)
-    if (share := _gpu_ms_a_token(cell) / leader) > _CLEARLY_LESS:
+    cell = min(measured, key=_gpu_ms_a_unit)
+    if (share := _gpu_ms_a_unit(cell) / leader) > _CLEARLY_LESS:
         return []
     return [
         f"But {cell_label(cell.config, table.keys)} needs only {share:.0%} of the fastest's GPU time, and waits for "
@@ -168,11 +168,11 @@ def _held_back(standing: Standing, table: Table) -> list[str]:
     ]
 
 
-def _gpu_ms_a_token(cell: Cell) -> float:
-    """The kernels' time for one token, or 0 where that was not measured."""
+def _gpu_ms_a_unit(cell: Cell) -> float:
+    """The kernels' time for one token or step, as the group is ranked, or 0 where that was not measured."""
     if not (cell.metrics and cell.profile and cell.profile.launches):
         return 0.0
-    return cell.profile.total_ms * cell.metrics.it_per_s / cell.metrics.speed
+    return cell.profile.total_ms * cell.metrics.it_per_s / cell.metrics.speed(cell.unit)
 
 
 def run_notes(results: Results) -> list[str]:
@@ -226,8 +226,10 @@ def _script_notes(results: Results) -> list[str]:
     if results.protection == "none":
         notes.append("With script.protect=false, the script's files stay, from a training that was cut short.")
     trials = [trial for cell in results.cells if cell.config.script for trial in cell.trials]
-    if any(trial.tokens for trial in trials):
+    if any(cell.metrics and cell.unit == "tokens" for cell in results.cells):
         notes.append("A script's tokens are the queries of the first trained attention call, once a backward pass.")
+    if any(trial.tokens for trial in trials) and common_unit(results.cells) == "steps":
+        notes.append("Some rows' tokens are not known, so their groups, and ratios to those groups, go by it/s.")
     if left_out := [ms for trial in trials for ms in trial.left_out_ms]:
         share = sum(left_out) / (sum(left_out) + 1000 * sum(trial.seconds for trial in trials))
         notes.append(

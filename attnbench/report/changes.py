@@ -4,7 +4,7 @@ from pathlib import Path
 
 from attnbench import numbers
 from attnbench.report.labels import cell_label, varying_keys
-from attnbench.report.table import Grid, speed_or_status
+from attnbench.report.table import Grid, speeds_or_statuses
 from attnbench.results.compare import Change, differences
 from attnbench.results.record import Results
 
@@ -19,7 +19,7 @@ def change_grid(found: list[Change]) -> Grid:
 
 def _figures(change: Change) -> list[str]:
     old, new = change.old, change.new
-    speeds = [speed_or_status(cell) for cell in (old, new)]
+    speeds = speeds_or_statuses([old, new])
     peaks = [numbers.size(size) for cell in (old, new) if cell.metrics and (size := cell.metrics.peak_memory_bytes)]
     ratio = ""
     if speed := change.speed:

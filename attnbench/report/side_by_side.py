@@ -1,7 +1,7 @@
 """Several runs in one report: two GPUs, or two versions of torch."""
 
 from attnbench.report.labels import cell_label, varying_keys
-from attnbench.report.table import Grid, speed_or_status
+from attnbench.report.table import Grid, speeds_or_statuses
 from attnbench.results.compare import facts
 from attnbench.results.record import Results
 
@@ -23,6 +23,8 @@ def run_names(runs: list[Results]) -> list[str]:
 def side_by_side(runs: list[Results]) -> Grid:
     configs = {cell.id: cell.config for run in runs for cell in run.cells}
     keys = varying_keys(configs.values())
-    columns = [{cell.id: speed_or_status(cell) for cell in run.cells} for run in runs]
-    rows = [[cell_label(config, keys), *(column.get(own, "") for column in columns)] for own, config in configs.items()]
+    columns, rows = [{cell.id: cell for cell in run.cells} for run in runs], []
+    for own, config in configs.items():
+        speeds = iter(speeds_or_statuses([column[own] for column in columns if own in column]))
+        rows.append([cell_label(config, keys), *(next(speeds) if own in column else "" for column in columns)])
     return Grid("Tokens a second in each run. `attnbench compare` gives intervals", ["cell", *run_names(runs)], rows)

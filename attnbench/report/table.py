@@ -8,7 +8,7 @@ from functools import cached_property
 from attnbench import numbers
 from attnbench.report.labels import group_title, shown_settings, varying_by_part, varying_keys
 from attnbench.results.ranking import partition, standings_of
-from attnbench.results.record import Cell, Comparison, Compile, Results
+from attnbench.results.record import Cell, Comparison, Compile, Results, Unit, common_unit
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,12 @@ class Table:
         return Grid(self.title, self.label_headings + self.figure_headings, rows)
 
     @cached_property
+    def unit(self) -> Unit:
+        return common_unit(row.cell for row in self.rows)
+
+    @cached_property
     def fastest(self) -> float:
-        return max((row.cell.metrics.speed for row in self.rows if row.cell.metrics), default=0)
+        return max((row.cell.metrics.speed(self.unit) for row in self.rows if row.cell.metrics), default=0)
 
     @cached_property
     def largest(self) -> int:
@@ -189,8 +193,8 @@ def _what_is_known(interval: tuple[float, float]) -> str:
     return f"unclear, {low:+.{places}f} to {high:+.{places}f}%"
 
 
-def speed_or_status(cell: Cell) -> str:
-    """For a column of tokens a second."""
-    if not cell.metrics:
-        return cell.status
-    return numbers.scaled(cell.metrics.speed) + ("" if cell.metrics.tokens_per_s else " it/s")
+def speeds_or_statuses(cells: list[Cell]) -> list[str]:
+    """Show one cell of several runs in one unit. The column's heading says tokens, so steps are marked."""
+    unit = common_unit(cells)
+    mark = "" if unit == "tokens" else " it/s"
+    return [numbers.scaled(cell.metrics.speed(unit)) + mark if cell.metrics else cell.status for cell in cells]

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from attnbench.results.ranking import speeds
-from attnbench.results.record import Cell, CodeEvent, Environment, Results
+from attnbench.results.record import Cell, CodeEvent, Environment, Results, common_unit
 from attnbench.results.statistics import ALPHA, Estimate, welch
 
 
@@ -42,7 +42,8 @@ def changes(old: Results, new: Results, fail_slower: float, run_noise: float) ->
     for a, b in pairs:
         speed, regression = None, a.status == "ok" and b.status != "ok"
         if a.status == "ok" and b.status == "ok":
-            speed = welch(speeds(b), speeds(a), ALPHA / timed, math.log1p(run_noise))
+            unit = common_unit((a, b))
+            speed = welch(speeds(b, unit), speeds(a, unit), ALPHA / timed, math.log1p(run_noise))
             regression = speed.ci is not None and speed.ci[1] < 1 and speed.ratio < 1 - fail_slower
         found.append(Change(a, b, speed, regression))
     return found

@@ -38,12 +38,12 @@ def add_findings(results: Results) -> None:
 def _put_the_measured_winners_first(cells: list[Cell]) -> None:
     """Advice names few backends. Those that this run found faster come first, and those that it found slower last."""
     for group in partition(cells, lambda cell: f"{cell.group} {cell.config.compile.mode}").values():
-        measured = sorted((cell.metrics.speed, cell.config.attention_name) for cell in group if cell.metrics)
+        measured = sorted((c.metrics.speed(c.unit), c.config.attention_name) for c in group if c.metrics)
         best_speeds = {name: speed for speed, name in measured}  # a backend's last entry is its fastest
         for cell in group:
             if cell.metrics and cell.causes:
-                _sort_by_speed(cell.causes.fused, best_speeds, cell.metrics.speed)
-                _sort_by_speed(cell.causes.without_mask, best_speeds, cell.metrics.speed)
+                for backends in (cell.causes.fused, cell.causes.without_mask):
+                    _sort_by_speed(backends, best_speeds, cell.metrics.speed(cell.unit))
 
 
 def _sort_by_speed(backends: list[str], speeds: dict[str, float], if_unmeasured: float) -> None:
@@ -272,7 +272,7 @@ def _stall(cell: Cell) -> Iterator[str]:
 
 
 def _padding_waste(cell: Cell) -> Iterator[str]:
-    if not cell.metrics or "unpadded" in cell.remarks or not cell.metrics.tokens_per_s:
+    if not cell.metrics or "unpadded" in cell.remarks or cell.unit != "tokens":
         return
     real = sum(trial.tokens or 0 for trial in cell.trials) / sum(trial.slots or 0 for trial in cell.trials)
     if real < _REAL_TOKENS:

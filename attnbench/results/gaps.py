@@ -2,7 +2,7 @@
 
 from attnbench.numbers import significant
 from attnbench.nvml import POWER_CAP
-from attnbench.results.ranking import standings_of
+from attnbench.results.ranking import speed_ratio, standings_of
 from attnbench.results.record import Cell, Results
 from attnbench.results.statistics import TIE
 
@@ -37,7 +37,7 @@ def gaps_to_softmax(results: Results) -> dict[str, str]:
 
 
 def ran_at_lower_clocks(cell: Cell) -> bool:
-    """Whether the power cap, and no wait, makes its step longer than its kernels. The short profile escapes the cap."""
+    """Whether the power cap explains why the timed step is longer than the profile, which is too short to be capped."""
     if not (cell.metrics and (profile := cell.profile) and profile.launch_ms):
         return False
     capped = all(trial.power and POWER_CAP in trial.power.limited_by for trial in cell.trials)
@@ -47,7 +47,7 @@ def ran_at_lower_clocks(cell: Cell) -> bool:
 def _gap(cell: Cell, leader: Cell) -> str | None:
     if not (cell.metrics and leader.metrics and cell.profile and leader.profile):
         return None
-    if (ratio := leader.metrics.speed / cell.metrics.speed) <= _FAR_BEHIND:
+    if (ratio := speed_ratio(leader, cell)) <= _FAR_BEHIND:
         return None
     # The leader's parts are scaled to as many tokens as this cell's step has.
     scale = cell.metrics.step_ms / ratio / leader.metrics.step_ms
@@ -56,9 +56,11 @@ def _gap(cell: Cell, leader: Cell) -> str | None:
     lost = {name: ours[name] - theirs[name] for name in ours}
     worst, *others = sorted(lost, key=lambda name: -lost[name])
     named = [worst, *(name for name in others if lost[name] > _WORTH_NAMING * sum(lost.values()))]
-    if cell.config.op and named == [f"the {cell.config.pass_} pass"]:
-        return None  # which is all that it times
-    places = "; ".join(f"{name} ({significant(ours[name])} ms against {significant(theirs[name])})" for name in named)
+    if cell.config.op and named == [(cell.config.pass_, "whole")]:
+        return None  # the operator's row times nothing but that pass, so naming it would say nothing
+    places = "; ".join(
+        f"{_name(*part)} ({significant(ours[part])} ms against {significant(theirs[part])})" for part in named
+    )
     whose = leader.config.attention_name + (", compiled" if leader.is_compiled and not cell.is_compiled else "")
     return (
         f"it is {ratio:.1f}× as slow as the fastest row ({whose}). "
@@ -66,8 +68,14 @@ def _gap(cell: Cell, leader: Cell) -> str | None:
     )
 
 
-def _parts(cell: Cell, by_attention: bool) -> dict[str, float]:
-    """The milliseconds of a timed step, in parts that add up to it."""
+def _name(phase: str, piece: str) -> str:
+    passes = {"whole": "the {} pass", "attention": "attention's {} pass", "rest": "the rest of the {} pass"}
+    others = {"data": "loading and planning", "optimizer": "the optimizer", "idle": "waiting for the host"}
+    return others.get(phase) or passes[piece].format(phase)
+
+
+def _parts(cell: Cell, by_attention: bool) -> dict[tuple[str, str], float]:
+    """Split a timed step's milliseconds by phase, and each pass into attention and the rest if `by_attention`."""
     assert cell.metrics
     assert cell.profile
     profile, step_ms = cell.profile, cell.metrics.step_ms
@@ -76,12 +84,12 @@ def _parts(cell: Cell, by_attention: bool) -> dict[str, float]:
     if profile.launches and not ran_at_lower_clocks(cell):
         scale = min(1.0, scale)
     phases: dict[str, float] = {phase: scale * ms for phase, ms in profile.phases_ms.items()}
-    parts = {"loading and planning": phases.get("data", 0.0), "the optimizer": phases.get("optimizer", 0.0)}
+    parts = {(phase, "whole"): phases.get(phase, 0.0) for phase in ("data", "optimizer")}
     for phase, inside in (("forward", profile.attention_forward_ms), ("backward", profile.attention_backward_ms)):
         whole = phases.get(phase, 0.0)
         if by_attention:
-            parts[f"attention's {phase} pass"] = attention = min(whole, scale * (inside or 0.0))
-            parts[f"the rest of the {phase} pass"] = whole - attention
+            parts[phase, "attention"] = attention = min(whole, scale * (inside or 0.0))
+            parts[phase, "rest"] = whole - attention
         else:
-            parts[f"the {phase} pass"] = whole
-    return parts | {"waiting for the host": max(0.0, step_ms - sum(parts.values()))}
+            parts[phase, "whole"] = whole
+    return parts | {("idle", "whole"): max(0.0, step_ms - sum(parts.values()))}

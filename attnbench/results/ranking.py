@@ -6,19 +6,32 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import TypeVar
 
-from attnbench.results.record import Cell, Comparison, Method, Results, StoredStanding, Verdict
+from attnbench.results.record import Cell, Comparison, Method, Results, StoredStanding, Unit, Verdict, common_unit
 from attnbench.results.statistics import ALPHA, Estimate, SharedRounds, judge_by_welch, mean_interval, next_look
 
 AnyCell = TypeVar("AnyCell")  # planned, or with results
 
 
-def speeds(cell: Cell) -> list[float]:
-    return [trial.speed for trial in cell.trials]
+def choose_units(cells: list[Cell]) -> None:
+    """Rank a group in tokens a second if all its measured trials have tokens, and otherwise in steps a second."""
+    in_steps = {cell.group for cell in cells if cell.status == "ok" and not all(trial.tokens for trial in cell.trials)}
+    for cell in cells:
+        cell.unit = "steps" if cell.group in in_steps else "tokens"
 
 
-def ranked_speeds(cell: Cell) -> list[float]:
-    """Give the speeds for ranking a cell among others than its baseline, which may be of other shards."""
-    return cell.levelled_speeds or speeds(cell)
+def speeds(cell: Cell, unit: Unit) -> list[float]:
+    return [trial.speed(unit) for trial in cell.trials]
+
+
+def speed_ratio(ours: Cell, theirs: Cell) -> float:
+    unit = common_unit((ours, theirs))
+    return geometric_mean(speeds(ours, unit)) / geometric_mean(speeds(theirs, unit))
+
+
+def ranked_speeds(cell: Cell, unit: Unit) -> list[float]:
+    """Give a cell's speeds. In merged shards they are levelled, so that the cards' own paces do not count."""
+    pairs = zip(cell.levelled_speeds, cell.trials, strict=False)
+    return [speed * (trial.speed(unit) / trial.speed(cell.unit)) for speed, trial in pairs] or speeds(cell, unit)
 
 
 def partition(cells: Iterable[AnyCell], key: Callable[[AnyCell], str]) -> dict[str, list[AnyCell]]:
@@ -39,19 +52,21 @@ class Judge:
 
     def __call__(self, ours: Cell, theirs: Cell, comparisons: int) -> Estimate:
         if self.method == "welch":
-            return judge_by_welch(ranked_speeds(ours), ranked_speeds(theirs), self.max_trials, comparisons)
+            unit = common_unit((ours, theirs))
+            return judge_by_welch(ranked_speeds(ours, unit), ranked_speeds(theirs, unit), self.max_trials, comparisons)
         return self._rounds_of(ours.group, theirs.group).judge(ours.id, theirs.id, comparisons)
 
     def level(self, cell: Cell) -> float:
         """What the cells of a group are ordered by."""
         if self.method == "welch":
-            return geometric_mean(ranked_speeds(cell))
+            return geometric_mean(ranked_speeds(cell, cell.unit))
         return self._rounds_of(cell.group).level(cell.id)
 
     def _rounds_of(self, *groups: str) -> SharedRounds:
         if (key := frozenset(groups)) not in self._rounds:
-            timed = {cell.id: ranked_speeds(cell) for group in sorted(key) for cell in self.groups[group]}
-            self._rounds[key] = SharedRounds(timed, self.max_trials)
+            cells = [cell for group in sorted(key) for cell in self.groups[group]]
+            unit = common_unit(cells)
+            self._rounds[key] = SharedRounds({cell.id: ranked_speeds(cell, unit) for cell in cells}, self.max_trials)
         return self._rounds[key]
 
 
@@ -139,7 +154,7 @@ def _standing(group: list[Cell], judge: Judge) -> Standing:
 
 def _lowest_plausible_speed(cell: Cell, comparisons: int) -> float:
     """About as strict as the verdicts, for which a few scattered trials are worth far less than at 95%."""
-    _, interval = mean_interval(ranked_speeds(cell), ALPHA / comparisons)
+    _, interval = mean_interval(ranked_speeds(cell, cell.unit), ALPHA / comparisons)
     return interval[0] if interval else 0.0
 
 
@@ -149,7 +164,7 @@ def _is_open(estimate: Estimate | Comparison) -> bool:
 
 
 def next_round(cells: list[Cell], max_trials: int) -> list[Cell]:
-    """The cells to time next: all up to the first look, then those in a comparison that is still open."""
+    """Choose which summarised cells to time next: all until the first verdicts, then those that are undecided."""
     alive = [cell for cell in cells if cell.status == "ok" or (cell.status == "pending" and cell.check)]
     first_look = next_look(max_trials, done=0)
     due = [cell for cell in alive if len(cell.trials) < first_look]

@@ -48,6 +48,7 @@ Phase = Literal["data", "forward", "backward", "optimizer"]
 Kind = Literal["run", "fit"]
 # How verdicts are drawn: `SharedRounds`, or the unpaired test of schema 1.
 Method = Literal["rounds", "welch"]
+Unit = Literal["tokens", "steps"]  # a speed is so many of these a second
 Interval = tuple[float, float]
 
 
@@ -135,10 +136,8 @@ class Trial(Record):
     def tokens_per_s(self) -> float | None:
         return None if self.tokens is None else self.tokens / self.seconds
 
-    @property
-    def speed(self) -> float:
-        """What cells are ranked by: tokens a second, or steps where tokens are not known."""
-        return self.tokens_per_s or self.it_per_s
+    def speed(self, unit: Unit) -> float:
+        return _speed(self, unit)
 
 
 class Check(Record):
@@ -215,7 +214,7 @@ class StepTimes(Record):
 class Metrics(Record):
     it_per_s: float
     it_per_s_ci: Interval | None
-    tokens_per_s: float | None
+    tokens_per_s: float | None  # None where the cell's unit is steps
     step_ms: float  # the mean
     step_ms_percentiles: StepTimes
     peak_memory_bytes: int | None
@@ -229,13 +228,19 @@ class Metrics(Record):
     sm_mhz: float | None = None
     limited_by: list[str] = []
 
-    @property
-    def speed(self) -> float:
-        return self.tokens_per_s or self.it_per_s
+    def speed(self, unit: Unit) -> float:
+        return _speed(self, unit)
+
+
+def _speed(rates: Trial | Metrics, unit: Unit) -> float:
+    speed = rates.tokens_per_s if unit == "tokens" else rates.it_per_s
+    if not speed:
+        raise ValueError("a speed in tokens is asked of a cell whose tokens are not known")
+    return speed
 
 
 class Comparison(Record):
-    ratio: float  # of real tokens/s; above 1 is faster
+    ratio: float  # of the speeds, in the two cells' `common_unit`; above 1 is faster
     ci: Interval | None
     verdict: Verdict | None  # None after a single trial
     cell: str
@@ -311,7 +316,8 @@ class Cell(Record):
     batch: str | None = None  # in words, where the data keys do not say it
     footprint: Footprint | None = None
     trials: list[Trial] = []
-    levelled_speeds: list[float] = []  # in merged shards: each trial's tokens/s, at the pace of the baseline's row
+    unit: Unit = "tokens"  # that its whole group is ranked in; `summarise` chooses it
+    levelled_speeds: list[float] = []  # in merged shards: each trial's speed, at the pace of the baseline's row
     metrics: Metrics | None = None
     vs_baseline: Comparison | None = None
     compile: Compile | None = None
@@ -343,6 +349,11 @@ class Cell(Record):
 
     def add_notes(self, notes: Iterable[str]) -> None:
         self.notes = list(dict.fromkeys([*self.notes, *notes]))
+
+
+def common_unit(cells: Iterable[Cell]) -> Unit:
+    """The unit in which cells of different groups or runs are compared."""
+    return "tokens" if all(cell.unit == "tokens" for cell in cells) else "steps"
 
 
 class Shard(Record):

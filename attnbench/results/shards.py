@@ -11,6 +11,7 @@ from attnbench.numbers import counted
 from attnbench.results.compare import differences
 from attnbench.results.ranking import partition, speeds, store_standings
 from attnbench.results.record import Cell, Method, Results, Shard
+from attnbench.results.summary import summarise
 
 
 def parse_shard(text: str) -> Shard:
@@ -47,6 +48,10 @@ def _as_one(parts: list[Results]) -> Results:
     by_index = {part.shard.index: part.model_copy(deep=True) for part in parts if part.shard}
     indices = sorted(by_index)
     shards = [by_index[index] for index in indices]
+    everyone = [cell for shard in shards for cell in shard.cells]
+    if len({(cell.group, cell.unit) for cell in everyone}) > len({cell.group for cell in everyone}):
+        for shard in shards:  # each chose its groups' units from its own cells, and they disagree
+            summarise(shard, everyone)
     cells: dict[str, Cell] = {}
     for shard in shards:
         for cell in shard.cells:
@@ -70,14 +75,14 @@ def _level(shards: list[Results], kept: dict[str, Cell], method: Method) -> None
         timed = [(s, c) for s in shards for c in s.cells if c.id == baseline_id and c.status == "ok"]
         if len(timed) < 2:
             continue
-        pace = speeds(kept[baseline_id])
+        pace = speeds(kept[baseline_id], kept[baseline_id].unit)
         if method == "welch":  # which knows no rounds
             pace = [geometric_mean(pace)]
         for shard, baseline in timed:
             for cell in shard.cells:
                 if cell.baseline == baseline_id and cell.id != baseline_id and cell.status == "ok":
                     # Round by round, so that the baseline's scatter counts too.
-                    rounds = zip(speeds(cell), cycle(speeds(baseline)), cycle(pace))
+                    rounds = zip(speeds(cell, cell.unit), cycle(speeds(baseline, baseline.unit)), cycle(pace))
                     cell.levelled_speeds = [shown * own / theirs for own, theirs, shown in rounds]
 
 

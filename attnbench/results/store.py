@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from attnbench.atomic import replacing
 from attnbench.errors import InputError
+from attnbench.results.ranking import choose_units
 from attnbench.results.record import SCHEMA_VERSION, Invocation, Results
 from attnbench.results.secrets import renew_ids, without_secrets
 
@@ -36,6 +37,8 @@ def load(path: str | Path) -> Results:
         raise InputError(f"{file} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
     if version == 1:
         results.invocation = _invocation_in(results.command)
+    if any("unit" not in cell.model_fields_set for cell in results.cells):
+        choose_units(results.cells)
     renew_ids(results)
     return without_secrets(results)
 

@@ -1,15 +1,17 @@
 """Derives each cell's metrics and comparison from the raw trials."""
 
+from collections.abc import Sequence
 from statistics import fmean, geometric_mean, median, quantiles
 from typing import Any
 
 from attnbench.results.findings import add_findings
-from attnbench.results.ranking import against_baselines, partition, speeds, store_standings
+from attnbench.results.ranking import against_baselines, choose_units, partition, speed_ratio, speeds, store_standings
 from attnbench.results.record import Cell, Metrics, Peak, Results, StepTimes, peak_key
 from attnbench.results.statistics import mean_interval
 
 
-def summarise(results: Results) -> None:
+def summarise(results: Results, other_shards: Sequence[Cell] = ()) -> None:
+    choose_units([*results.cells, *other_shards])
     comparisons = against_baselines(results.cells, results.measure.trials, results.method)
     threads = results.environment.device.threads
     for cell in results.cells:
@@ -32,31 +34,32 @@ def summarise(results: Results) -> None:
 
 
 def _add_attention_ratios(cells: list[Cell]) -> None:
-    ms_a_token = {
-        cell.id: cell.profile.attention_ms * cell.metrics.it_per_s / cell.metrics.speed
+    shares = {
+        cell.id: cell.profile.attention_ms * cell.metrics.it_per_s
         for cell in cells
         if cell.metrics and cell.profile and cell.profile.attention_ms
     }
+    by_id = {cell.id: cell for cell in cells}
     for cell in cells:
-        if (versus := cell.vs_baseline) and cell.id in ms_a_token and versus.cell in ms_a_token:
-            versus.attention_ratio = ms_a_token[versus.cell] / ms_a_token[cell.id]
+        if (versus := cell.vs_baseline) and cell.id in shares and versus.cell in shares:
+            versus.attention_ratio = speed_ratio(cell, by_id[versus.cell]) * shares[versus.cell] / shares[cell.id]
 
 
 def _add_scaling_efficiency(cells: list[Cell]) -> None:
     for twins in partition(cells, lambda cell: cell.config.model_dump_json(exclude={"devices", "strategy"})).values():
-        alone = next((c.metrics for c in twins if c.config.devices == 1 and c.config.strategy == "ddp"), None)
+        alone = next((c for c in twins if c.metrics and c.config.devices == 1 and c.config.strategy == "ddp"), None)
         for cell in twins:
             if alone and cell.metrics and cell.config.devices > 1:
-                cell.metrics.scaling_efficiency = cell.metrics.speed / alone.speed / cell.config.devices
+                cell.metrics.scaling_efficiency = speed_ratio(cell, alone) / cell.config.devices
 
 
 def _add_break_even_steps(cells: list[Cell]) -> None:
     for twins in partition(cells, lambda cell: cell.config.model_dump_json(exclude={"compile"})).values():
-        eager = next((cell.metrics for cell in twins if not cell.config.compile.enabled), None)
+        eager = next((cell for cell in twins if cell.metrics and not cell.config.compile.enabled), None)
         for cell in twins:
             if cell.compile and cell.metrics and eager and not cell.config.script:
                 # In tokens, since `batch_size: max` can give the two different steps.
-                gain = (cell.metrics.speed / eager.speed - 1) / cell.metrics.it_per_s
+                gain = (speed_ratio(cell, eager) - 1) / cell.metrics.it_per_s
                 cell.compile.break_even_steps = max(1.0, cell.compile.seconds / gain) if gain > 0 else None
 
 
@@ -72,7 +75,7 @@ def _metrics(cell: Cell, peak: Peak | None, threads: int | None) -> Metrics:
     return Metrics(
         it_per_s=it_per_s,
         it_per_s_ci=interval,
-        tokens_per_s=geometric_mean(speeds(cell)) if cell.trials[0].tokens else None,
+        tokens_per_s=geometric_mean(speeds(cell, "tokens")) if cell.unit == "tokens" else None,
         step_ms=1000 / it_per_s,
         step_ms_percentiles=StepTimes(p50=cuts[49], p90=cuts[89], p99=cuts[98]),
         peak_memory_bytes=memory.peak_bytes if memory else None,
@@ -87,7 +90,7 @@ def _metrics(cell: Cell, peak: Peak | None, threads: int | None) -> Metrics:
 def _energy(cell: Cell) -> dict[str, Any]:
     powers = [(trial, trial.power) for trial in cell.trials if trial.power]
     watts = [power.watts for _, power in powers if power.watts]
-    joules = [power.watts / trial.tokens_per_s for trial, power in powers if power.watts and trial.tokens_per_s]
+    joules = [power.watts / trial.speed("tokens") for trial, power in powers if power.watts and cell.unit == "tokens"]
     clocks = [power.sm_mhz for _, power in powers if power.sm_mhz]
     figures = {"watts": watts, "joules_per_token": joules, "sm_mhz": clocks}
     limits = sorted({limit for _, power in powers for limit in power.limited_by})

@@ -84,13 +84,13 @@ def speed_against_memory(table: Table, looks: Looks) -> Chart | None:
         Chart("Speed against memory. Hollow marks are eager, filled ones compiled. The axes do not start at zero."),
         set(),
     )
-    with _axes(chart, "peak memory, GiB", "tokens/s" if points[0][1].tokens_per_s else "it/s", from_zero=False) as axes:
+    with _axes(chart, "peak memory, GiB", "tokens/s" if table.unit == "tokens" else "it/s", from_zero=False) as axes:
         for cell, metrics in points:
             name = cell.config.attention_name
             label = None if name in named else _label(name)
             axes.plot(
                 (metrics.peak_memory_bytes or 0) / 2**30,
-                metrics.speed,
+                metrics.speed(table.unit),
                 ls="",
                 ms=7,
                 label=label,
@@ -109,7 +109,7 @@ def ratios_to_the_fastest(table: Table, looks: Looks) -> Chart | None:
     chart = Chart("Speed as a share of the fastest row's, with each row's 95% interval.")
     with _axes(chart, "% of the fastest", "", from_zero=False, height=max(2.0, 0.6 + 0.21 * len(points))) as axes:
         for place, (cell, metrics) in enumerate(points):
-            share = 100 * metrics.speed / table.fastest
+            share = 100 * metrics.speed(table.unit) / table.fastest
             ends = [min(150, share * end / metrics.it_per_s) for end in metrics.it_per_s_ci or ()]
             axes.plot(ends, [-place] * len(ends), lw=1, color=looks[cell.config.attention_name].colour)
             axes.plot(share, -place, ls="", ms=6, **_style(cell, looks))

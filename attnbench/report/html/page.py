@@ -96,7 +96,7 @@ def _row(row: Row, table: Table) -> dict[str, Any]:
     metrics = row.cell.metrics
     assert metrics
     low, high = (x / metrics.it_per_s for x in metrics.it_per_s_ci or (metrics.it_per_s,) * 2)
-    speed = 90 * metrics.speed / table.fastest
+    speed = 90 * metrics.speed(table.unit) / table.fastest
     parts = metrics.memory_split_bytes or {}
     return {
         "row": row,
