@@ -2,33 +2,29 @@
 
 import sysconfig
 import traceback
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
-import torch
-
+_MEASURING = ("source_lines.py", "processes", "profiling", "script", "timing", "verify", "attention/intercept")
+_MEASURING_FILES = ("attention/backend.py", "workloads/unswapped.py", "workloads/flop_count.py")
 _PLUMBING = (
-    str(Path(torch.__file__).parent),
-    *(
-        str(Path(__file__).with_name(name))
-        for name in ("source_lines.py", "profiling", "script", "timing", "verify", "workers")
-    ),
-    "/lightning/",
-    "/attention/backend.py",
-    "/attention/intercept/",
-    "/workloads/script.py",
-    "/workloads/unswapped.py",
-    "/workloads/flop_count.py",
-    "<",
+    *(Path(spec.origin).parent for spec in map(find_spec, ("torch", "lightning")) if spec and spec.origin),
+    *(Path(__file__).parent / name for name in (*_MEASURING, *_MEASURING_FILES)),
 )
 
 
 def calling_line(stack: traceback.StackSummary | None = None) -> str:
-    """The innermost line of the stack that is not Python's, torch's, Lightning's or the measuring code's."""
-    for frame in reversed(stack := stack or traceback.extract_stack()):
-        if not any(part in frame.filename for part in _PLUMBING) and not _is_pythons(frame.filename):
-            return f"{Path(frame.filename).name}:{frame.lineno}"
-    return f"{Path(stack[-1].filename).name}:{stack[-1].lineno}"
+    """Name the stack's innermost line that is not plumbing, or else its innermost line."""
+    stack = stack or traceback.extract_stack()
+    frame = next((frame for frame in reversed(stack) if not is_plumbing(frame.filename)), stack[-1])
+    return f"{Path(frame.filename).name}:{frame.lineno}"
 
 
-def _is_pythons(file: str) -> bool:
-    return file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file
+@cache
+def is_plumbing(file: str) -> bool:
+    """Whether a file is generated, or is part of Python, torch, Lightning or the code that measures."""
+    path = Path(file)
+    is_installed = {"site-packages", "dist-packages"}.intersection(path.parts)
+    is_pythons = path.is_relative_to(sysconfig.get_path("stdlib")) and not is_installed
+    return file.startswith("<") or is_pythons or any(map(path.is_relative_to, _PLUMBING))

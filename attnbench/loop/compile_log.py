@@ -11,6 +11,7 @@ import torch._inductor.cudagraph_utils
 
 from attnbench.attention.compat import graphs_compiled
 from attnbench.results.record import CodeEvent, Compile
+from attnbench.source_lines import is_plumbing
 
 _BREAK = re.compile(r"in user code at (.+?):(\d+)\s+(?:Graph Break )?Reason: (.*)", re.DOTALL)
 _RECOMPILE = re.compile(r"Recompiling function \S+ in (.+?):(\d+).*?\n\s+- (?:\S+: )?([^\n]*)", re.DOTALL)
@@ -84,12 +85,14 @@ class CompileLog(logging.Handler):
             where = _where(found[1], found[2])
             self.breaks.setdefault(where, CodeEvent(where=_users_line(text) or where, reason=_cause(found[3])))
         elif found := _RECOMPILE.search(text):
-            if self._switched is not None and (function := _where(found[1], found[2])) not in self._switched:
+            function = _where(found[1], found[2])
+            if self._switched is not None and function not in self._switched:
                 self._switched.add(function)
                 return
             guard, _, comment = found[3].partition("  # ")
             line = re.search(r"# (\S+\.py):(\d+)", "# " + comment)
-            where = _where(*line.groups()) if line and "_dynamo" not in line[1] else _where(found[1], found[2])
+            # Dynamo's own guards name its files, by their paths within torch.
+            where = _where(line[1], line[2]) if line and "_dynamo" not in Path(line[1]).parts else function
             self.recompiles.append(CodeEvent(where=where, reason=guard.strip()[:200]))
         elif "hit config." in text:
             self.gave_up = "it recompiled up to the limit, and runs the rest in eager mode"
@@ -127,10 +130,8 @@ def _where(file: str, line: str) -> str:
 
 
 def _users_line(text: str) -> str | None:
-    """The last line outside torch and our stand-ins, for a break that lies inside those."""
-    inside = (str(Path(torch.__file__).parent), "/attention/intercept/")
-    frames = _FRAME.findall(text.rpartition("User code traceback")[2])
-    frames = [frame for frame in frames if not any(folder in frame[0] for folder in inside)]
+    """Name the user's line that led to a graph break, which may itself lie in torch or in one of our stand-ins."""
+    frames = [frame for frame in _FRAME.findall(text.rpartition("User code traceback")[2]) if not is_plumbing(frame[0])]
     return _where(*frames[-1]) if frames else None
 
 
