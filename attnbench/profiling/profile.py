@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from attnbench.attention.backend import Backend, Kernels
+from attnbench.attention.backends.sdpa import MATH
 from attnbench.attention.intercept.flex_calls import UNCOMPILED
 from attnbench.loop import phases
 from attnbench.processes.messages import Profiled
@@ -35,7 +36,8 @@ def profile_steps(
     uncompiled = UNCOMPILED.calls
     trace = yield from traced(device, _STEPS, file)
     fused = {family: names for family, names in families(trace.kernels).items() if not family.fallback}
-    fallback, hint = _fallback(backend, trace, list(fused)), backend.fallback_hint
+    unfused, hint = _unfused_fallback(backend, trace), backend.fallback_hint
+    fallback = unfused.fallback if unfused else _other_kernels(backend, trace, list(fused))
     if UNCOMPILED.calls > uncompiled:
         fallback, hint = _UNCOMPILED_FLEX
     profile = Profile(
@@ -45,11 +47,13 @@ def profile_steps(
         host_syncs=syncs,
         fallback=fallback,
         fallback_hint=hint,
+        fell_back_to_math=unfused == MATH,
+        kernel_families=sorted(family.family for family in fused),
         generated_kernels=any(family.generated for family in (*fused, *(backend.kernels or ()))),
         **(attention.measure_within(trace.phases_ms) if attention and trace.kernels else {}),
     )
     kernels = sorted({short_name(name) for names in fused.values() for name in names})
-    family = " + ".join(sorted(family.family for family in fused)) or None
+    family = " + ".join(profile.kernel_families) or None
     note = attention and attention.failure and f"{backend.name} has no time for attention alone: {attention.failure}"
     memory = None
     if not on_gpu:
@@ -70,16 +74,20 @@ def _launch_ms(device: torch.device) -> Generator[None, None, float]:
     return 1000 * min(times)
 
 
-def _fallback(backend: Backend, trace: Trace, ran: list[Kernels]) -> str | None:
-    """Say so if the kernels that ran are not those that the backend states."""
-    own = backend.kernels
-    is_unfused = own is not None and all(family.fallback for family in own)
-    for family in families(trace.operators):
-        if family.fallback and not is_unfused:
-            return family.fallback
-    if own is None or not trace.kernels:
+def _is_unfused(backend: Backend) -> bool:
+    return backend.kernels is not None and all(family.fallback for family in backend.kernels)
+
+
+def _unfused_fallback(backend: Backend, trace: Trace) -> Kernels | None:
+    """Find an unfused path that ran although the backend is meant to be fused."""
+    return None if _is_unfused(backend) else next((x for x in families(trace.operators) if x.fallback), None)
+
+
+def _other_kernels(backend: Backend, trace: Trace, ran: list[Kernels]) -> str | None:
+    """Say so if the fused kernels that ran are not those that the backend states."""
+    if (own := backend.kernels) is None or not trace.kernels:
         return None
-    if not is_unfused and not ran:
+    if not _is_unfused(backend) and not ran:
         return "no fused attention kernel ran"
     strangers = sorted(family.family for family in ran if family.pattern not in {each.pattern for each in own})
     return f"{' and '.join(strangers)} kernels ran, which are not this backend's" if strangers else None

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from statistics import geometric_mean
+from typing import NamedTuple
 
 from attnbench import numbers
 from attnbench.attention.catalog import AS_IS
@@ -16,7 +17,6 @@ from attnbench.results.ranking import Standing, partition, ranked_speeds, standi
 from attnbench.results.record import Cell, Results, common_unit
 from attnbench.results.statistics import TIE, next_look
 
-TO_TRAIN = "To train with it"
 _UNMEASURED = ("missing", "broken", "pending", "timeout")
 WAITING = ("launch_bound", "input_bound")
 _CLEARLY_LESS = 0.85
@@ -34,19 +34,24 @@ def recommendations(results: Results, tables: list[Table]) -> dict[str, str]:
     return {table.group: _recommend(found.get(table.group), table) for table in tables}
 
 
-def next_steps(results: Results) -> dict[str, list[tuple[str, str]]]:
-    """For each group, how to train with the recommended cell: what each piece of code is for, and the code."""
-    found: dict[str, list[tuple[str, str]]] = defaultdict(list)
+class NextStep(NamedTuple):
+    purpose: str
+    code: str
+    is_command: bool  # for a shell; otherwise it is Python
+
+
+def next_steps(results: Results) -> dict[str, list[NextStep]]:
+    """Say for each group how to train with the recommended cell."""
+    found: dict[str, list[NextStep]] = defaultdict(list)
     varying = varying_by_part(results.cells)
     for group, standing in standings_of(results).items() if results.kind == "run" else ():
         cell = standing.recommended
         command = exec_command(results, cell) if cell.config.script else fit_command(results, cell, varying[cell.part])
-        if cell.call_to_write:
-            found[group].append(("To edit the script instead, call", cell.call_to_write))
         if command:
-            found[group].insert(
-                0, (TO_TRAIN + what_to_fill_in(command, cell.config.env if cell.config.script else {}), command)
-            )
+            first = what_to_fill_in(command, cell.config.env if cell.config.script else {})
+            found[group].append(NextStep(f"To train with it{first}", command, is_command=True))
+        if cell.call_to_write:
+            found[group].append(NextStep("To edit the script instead, call", cell.call_to_write, is_command=False))
     return found
 
 
@@ -54,7 +59,7 @@ def next_steps(results: Results) -> dict[str, list[tuple[str, str]]]:
 class Answer:
     groups: list[str]  # what sets apart each group that it holds for; nothing if the run has one
     advice: str
-    steps: list[tuple[str, str]]  # as `next_steps` gives them
+    steps: list[NextStep]
 
     @property
     def text(self) -> str:
@@ -148,7 +153,7 @@ def _against_as_is(chosen: Cell, cells: list[Cell]) -> list[str]:
 def _absent_rivals(cells: list[Cell]) -> list[str]:
     """Backends that often win, and that have neither a row nor their kernels in a plugin's or another library's."""
     named = {cell.config.attention_name for cell in cells}
-    ran = {family for cell in cells if cell.metrics for family in (cell.kernel_family or "").split(" + ")}
+    ran = {family for cell in cells if cell.metrics and cell.profile for family in cell.profile.kernel_families}
     rivals = {name: families for cell in cells for name, families in cell.rivals.items()}
     return [name for name, families in rivals.items() if name not in named and not ran.intersection(families)]
 

@@ -15,8 +15,8 @@ FEW_CROSSOVERS = 6  # more would bury the answer
 _LENGTH_KEYS = ("data.seq_len", "data.batch_size", "model.grid", "op.grid")
 
 
-def profile_grid(table: Table) -> Grid | None:
-    """The operator's own table already splits its time."""
+def _phases_grid(table: Table, title: str) -> Grid | None:
+    """Split each row's step into its phases. Operator rows are left out, since their ranking already does that."""
     rows = []
     for row in table.rows:
         cell = row.cell
@@ -28,22 +28,8 @@ def profile_grid(table: Table) -> Grid | None:
         share = cell.profile.attention_share
         figures = ["" if not ms else numbers.significant(ms) for ms in times]
         rows.append([*row.labels, *figures, "" if share is None else f"{share:.0%}", *_gains(cell)])
-    headings = [
-        "loader",
-        "forward",
-        "backward",
-        "optimizer",
-        "attn fwd",
-        "attn bwd",
-        "share",
-        "attn gain",
-        "model gain",
-    ]
-    return (
-        Grid(f"Milliseconds of a step: {table.title}", table.label_headings + headings, rows).without_blank_columns()
-        if rows
-        else None
-    )
+    headings = ["loader", *get_args(Phase)[1:], "attn fwd", "attn bwd", "share", "attn gain", "model gain"]
+    return Grid(title, table.label_headings + headings, rows).without_blank_columns() if rows else None
 
 
 def kinds_grid(table: Table) -> Grid | None:
@@ -56,8 +42,9 @@ def kinds_grid(table: Table) -> Grid | None:
     return Grid("Attention's milliseconds in a step, by kind of call", [*table.label_headings, *kinds], figures)
 
 
-def profile_grids(table: Table) -> list[Grid]:
-    return [grid for grid in (profile_grid(table), kinds_grid(table)) if grid]
+def profile_grids(table: Table, *, with_title: bool = True) -> list[Grid]:
+    title = "Milliseconds of a step" + (f": {table.title}" if with_title else "")
+    return [grid for grid in (_phases_grid(table, title), kinds_grid(table)) if grid]
 
 
 def _gains(cell: Cell) -> list[str]:

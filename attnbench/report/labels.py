@@ -130,22 +130,20 @@ def _batch(config: CellConfig, varying: list[str]) -> str:
 
 def group_title(
     members: list[CellConfig], varying_in_run: list[str], batch: str | None = None, left_out: str | None = None
-) -> str:
+) -> list[str]:
     first, within = members[0], varying_keys(members)
     if first.script:
-        return " · ".join([shlex.join(first.script.filled(first.vars)), *([batch] if batch else [])])
+        return [shlex.join(first.script.filled(first.vars)), *([batch] if batch else [])]
     own = [key for key, value in _chosen(first).items() if key.startswith(("model.", "op.")) and value is not None]
     keys = [key for key in dict.fromkeys([*own, *varying_in_run]) if key not in within and key not in _SAID_ELSEWHERE]
     keys += [key for key in ("data.seq_len",) if first.data.own and key in varying_in_run]
     keys = [key for key in keys if not key.startswith(("options.", "tiles.", "compile.", "env."))]
     if len(sizes := [key for key in keys if key.startswith("model.args.") and key not in varying_in_run]) > 3:
         keys = [key for key in keys if key not in sizes]  # a whole architecture; the report holds the config
-    return " · ".join(
-        [
-            f"{first.workload.title} without {left_out}" if left_out else first.workload.title,
-            *_assignments(first, keys),
-            batch or _batch(first, within),
-            first.precision,
-            *([] if first.trains else [{"both": "forward + backward"}.get(first.pass_, first.pass_)]),
-        ]
-    )
+    return [
+        f"{first.workload.title} without {left_out}" if left_out else first.workload.title,
+        *_assignments(first, keys),
+        batch or _batch(first, within),
+        first.precision,
+        *([] if first.trains else [{"both": "forward + backward"}.get(first.pass_, first.pass_)]),
+    ]

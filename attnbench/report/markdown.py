@@ -54,7 +54,7 @@ def _run_lines(results: Results) -> list[str]:
         lines += _bullets([f"{row.name}: {row.failure}" for row in table.rows if not row.figures])
     for answer in answers(results, shown):
         lines += [escape(answer.text), ""]
-        for purpose, code in answer.steps:
+        for purpose, code, _ in answer.steps:
             lines += [f"{escape(purpose)}:", "", f"    {printable(code)}", ""]
     lines += _bullets(crossover_sentences(results) + chief_findings(results) + run_notes(results))
     for grid in (

@@ -19,9 +19,9 @@ class Sheet:
 
 
 def sheets(results: Results) -> list[Sheet]:
-    by_part = partition(tables(results), lambda table: f"{table.figure_headings[0]} {_part(table)}")
+    by_part = partition(tables(results), lambda table: (table.figure_headings[0], _part(table)))
     small = {key for key, own in by_part.items() if sum(len(table.rows) for table in own) <= _FEW_ROWS}
-    joined = partition(by_part, lambda key: key.partition(" ")[0] if key in small else key)
+    joined = partition(by_part, lambda key: key[0] if key in small else key)
     return [_sheet([table for key in keys for table in by_part[key]]) for keys in joined.values()]
 
 
@@ -39,23 +39,20 @@ def _sheet(members: list[Table]) -> Sheet:
     figures = [dict(zip(table.figure_headings, row.figures, strict=False)) for *_, table, row in cells]
     label_headings = list(dict.fromkeys(name for _, labels, *_ in cells for name in labels))
     figure_headings = list(dict.fromkeys(name for table in members for name in table.figure_headings))
-    if all(own.get("vs baseline", "baseline") == "baseline" for own in figures) and "vs baseline" in figure_headings:
+    ratios = [cell.vs_baseline for cell, *_ in cells if cell.vs_baseline]
+    if all(x.verdict == "baseline" and not x.stand_in for x in ratios) and "vs baseline" in figure_headings:
         figure_headings.remove("vs baseline")
-    titles = [
-        table.title.removeprefix(f"{_part(table)}: " if len(members) > 1 else "").split(" · ") for table in members
-    ]
-    title = [words for words in titles[0] if all(words in other for other in titles)]
-    if len(parts := {_part(table) for table in members}) == 1 < len(members) and (part := parts.pop()):
-        title[0] = f"{part}: {title[0]}"
+    facts = [fact for fact in members[0].facts if all(fact in table.facts for table in members)]
+    parts = [part for part in members[0].parts if all(part in table.parts for table in members)]
     if len(modes := {labels.get("compile") for _, labels, *_ in cells}) == 1 and (mode := modes.pop()):
         label_headings.remove("compile")
-        title.insert(-1, mode)
+        facts.insert(-1, mode)
     rows = [
         Row(cell, [labels.get(x, "") for x in label_headings], [own.get(x, "") for x in figure_headings] if own else [])
         for (cell, labels, *_), own in zip(cells, figures, strict=True)
     ]
     names = [_group_name(apart[table.group]) for table in members]
-    whole = Table(members[0].group, " · ".join(title), members[0].keys, label_headings, figure_headings, rows)
+    whole = Table(members[0].group, parts, facts, members[0].keys, label_headings, figure_headings, rows)
     return Sheet(whole, list(zip(names, members, strict=True)))
 
 

@@ -48,11 +48,16 @@ class Row:
 @dataclass(frozen=True)
 class Table:
     group: str
-    title: str
+    parts: list[str]  # of the config, that its title names
+    facts: list[str]  # that all its rows share, with the device last
     keys: list[str]  # in which its cells differ
     label_headings: list[str]
     figure_headings: list[str]
     rows: list[Row]
+
+    @property
+    def title(self) -> str:
+        return (f"{', '.join(self.parts)}: " if self.parts else "") + " · ".join(self.facts)
 
     @property
     def grid(self) -> Grid:
@@ -96,15 +101,14 @@ def tables(results: Results) -> list[Table]:
         part = cells[0].part
         batch = next((cell.batch for cell in cells if cell.batch), None)
         left_out = next((cell.left_out for cell in cells if cell.left_out), None)
-        title = f"{group_title(configs, varying[part], batch, left_out)} · {results.environment.device.name}"
-        if parts := dict.fromkeys(cell.part for cell in cells if cell.part):
-            title = f"{', '.join(parts)}: {title}"
+        facts = [*group_title(configs, varying[part], batch, left_out), results.environment.device.name]
+        parts = list(dict.fromkeys(cell.part for cell in cells if cell.part))
         labels = [
             "attention",
             *([] if configs[0].script else ["compile"]),
             *(key.partition(".")[2] or key for key in extra),
         ]
-        found.append(Table(group, title, keys, labels, headings, rows))
+        found.append(Table(group, parts, facts, keys, labels, headings, rows))
     return found
 
 

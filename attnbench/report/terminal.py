@@ -11,7 +11,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from attnbench.report.advice import TO_TRAIN, answers, run_notes
+from attnbench.report.advice import answers, run_notes
 from attnbench.report.commands import training_grid
 from attnbench.report.explanations import (
     FEW_CROSSOVERS,
@@ -140,9 +140,9 @@ def print_results(console: Console, results: Results, files: Sequence[str] = ())
         paragraph(console, sentence, "bold", "  ")
     for answer in answers(results, shown):
         paragraph(console, answer.text, "bold green", "  ")
-        for purpose, code in answer.steps:
+        for purpose, code, is_command in answer.steps:
             paragraph(console, f"{purpose}:")
-            if purpose.startswith(TO_TRAIN):
+            if is_command:
                 print_command(console, code)
             else:
                 paragraph(console, f"  {code}", indent="      ")

@@ -20,14 +20,10 @@ class Change:
         """The graph breaks that the old run lacks. They are matched by file and cause, since lines move."""
         if not self.new.compile:
             return []
-        known = (
-            [(event.where.partition(":")[0], event.reason) for event in self.old.compile.breaks]
-            if self.old.compile
-            else []
-        )
+        known = [(event.file, event.reason) for event in self.old.compile.breaks] if self.old.compile else []
         found = []
         for event in self.new.compile.breaks:
-            if (key := (event.where.partition(":")[0], event.reason)) in known:
+            if (key := (event.file, event.reason)) in known:
                 known.remove(key)
             else:
                 found.append(event)

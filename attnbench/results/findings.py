@@ -37,7 +37,7 @@ def add_findings(results: Results) -> None:
 
 def _put_the_measured_winners_first(cells: list[Cell]) -> None:
     """Advice names few backends. Those that this run found faster come first, and those that it found slower last."""
-    for group in partition(cells, lambda cell: f"{cell.group} {cell.config.compile.mode}").values():
+    for group in partition(cells, lambda cell: (cell.group, cell.config.compile.mode)).values():
         measured = sorted((c.metrics.speed(c.unit), c.config.attention_name) for c in group if c.metrics)
         best_speeds = {name: speed for speed, name in measured}  # a backend's last entry is its fastest
         for cell in group:
@@ -184,7 +184,7 @@ def _noisy(cell: Cell) -> Iterator[str]:
 def _fallback(cell: Cell) -> Iterator[str]:
     if cell.profile and cell.profile.fallback:
         advice = _try(cell.causes.fused) if cell.causes and cell.causes.fused else "The row's speed is that of what ran"
-        if cell.causes and cell.causes.unfused_because and "math kernel" in cell.profile.fallback:
+        if cell.causes and cell.causes.unfused_because and cell.profile.fell_back_to_math:
             advice = f"Its fused kernels are ruled out since {', and '.join(cell.causes.unfused_because)}. Change that"
         yield f"{cell.profile.fallback}. {cell.profile.fallback_hint or advice}"
     if (record := cell.compile) and record.back_to_eager:

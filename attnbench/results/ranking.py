@@ -10,6 +10,7 @@ from attnbench.results.record import Cell, Comparison, Method, Results, StoredSt
 from attnbench.results.statistics import ALPHA, Estimate, SharedRounds, judge_by_welch, mean_interval, next_look
 
 AnyCell = TypeVar("AnyCell")  # planned, or with results
+Key = TypeVar("Key")
 
 
 def choose_units(cells: list[Cell]) -> None:
@@ -34,7 +35,7 @@ def ranked_speeds(cell: Cell, unit: Unit) -> list[float]:
     return [speed * (trial.speed(unit) / trial.speed(cell.unit)) for speed, trial in pairs] or speeds(cell, unit)
 
 
-def partition(cells: Iterable[AnyCell], key: Callable[[AnyCell], str]) -> dict[str, list[AnyCell]]:
+def partition(cells: Iterable[AnyCell], key: Callable[[AnyCell], Key]) -> dict[Key, list[AnyCell]]:
     parts = defaultdict(list)
     for cell in cells:
         parts[key(cell)].append(cell)

@@ -94,6 +94,10 @@ class CodeEvent(Record):
     reason: str
     count: int = 1
 
+    @property
+    def file(self) -> str:
+        return self.where.partition(":")[0]
+
 
 class Power(Record):
     """The cards during a window."""
@@ -186,6 +190,8 @@ class Profile(Record):
     host_syncs: list[CodeEvent] = []
     fallback: str | None = None
     fallback_hint: str | None = None  # what the backend suggests in that case
+    fell_back_to_math: bool = False  # what ran in place of its own kernels was SDPA's math kernel
+    kernel_families: list[str] = []  # of the fused attention kernels that ran
     generated_kernels: bool = False  # by a compiler, so their names do not identify them
 
     @property

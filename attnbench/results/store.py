@@ -39,6 +39,9 @@ def load(path: str | Path) -> Results:
         results.invocation = _invocation_in(results.command)
     if any("unit" not in cell.model_fields_set for cell in results.cells):
         choose_units(results.cells)
+    for cell in results.cells:
+        if cell.profile and cell.kernel_family and not cell.profile.kernel_families:
+            cell.profile.kernel_families = cell.kernel_family.split(" + ")  # older files have only the label
     renew_ids(results)
     return without_secrets(results)
 

@@ -206,7 +206,7 @@ def test_only_what_did_not_run_is_called_not_measured():
     assert "Not measured: flash_attn_4 (missing), flash_attn_3 (not in this run)." in markdown([results]).replace(
         "\\", ""
     )
-    results.cells[1].kernel_family = "flash-attn 3"
+    results.cells[1].profile = Profile(phases_ms={"forward": 1.0}, kernel_families=["cuDNN", "flash-attn 3"])
     assert "Not measured: flash_attn_4 (missing)." in markdown([results]).replace("\\", "")
 
 
@@ -235,7 +235,7 @@ def test_the_terminal_fits_80_columns_and_ends_with_a_command_that_can_be_copied
     assert max(map(len, text.splitlines())) <= 80
     advice, _, command = text.partition("To train with it:\n")
     assert advice.splitlines()[-1].startswith("Use sdpa_efficient, inductor.")
-    ((_, whole),) = next_steps(results)[results.cells[0].group]
+    ((_, whole, _),) = next_steps(results)[results.cells[0].group]
     assert shlex.split(command.replace("\\\n", "")) == shlex.split(whole)
 
 

@@ -173,6 +173,8 @@ def test_as_is_shows_the_kernel_that_the_model_gets_as_written(tmp_path):
     cells = by_backend(tiny_run(tmp_path, **net("five dimensions"), sweep={"attention": ["sdpa", "as_is"]}))
     assert (cells["sdpa"].kernel_family, cells["as_is"].kernel_family) == ("CPU flash", None)
     assert "math kernel" in cells["as_is"].profile.fallback
+    assert [cells[name].profile.fell_back_to_math for name in ("as_is", "sdpa")] == [True, False]
+    assert cells["sdpa"].profile.kernel_families == ["CPU flash"]
     assert f"math kernel at {line('five dimensions')}." in cells["sdpa"].notes[0]
 
 

@@ -65,7 +65,7 @@ def _run(name: str, results: Results, backends: dict[str, Look]) -> dict[str, An
             {
                 "table": table,
                 "rows": [_row(row, table) for row in table.rows if row.figures],
-                "profiles": explanations.profile_grids(table),
+                "profiles": explanations.profile_grids(table, with_title=False),
                 "charts": [chart for draw in pictures if (chart := draw(table, backends))],
             }
         )
