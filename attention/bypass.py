@@ -20,7 +20,7 @@ def unredirected(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def call_plugin(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """A plugin's own calls to SDPA or flash-attn are meant for the real ones."""
+    """Call a plugin with redirection off, since its own calls to SDPA or flash-attn are meant for the real ones."""
     if not REDIRECTION.active:
         return function(*arguments)
     REDIRECTION.inside_plugin = True

@@ -199,8 +199,8 @@ class Pattern:
         return self.causal
 
     @property
-    def fades(self) -> bool:
-        """Whether a key that is seen can have a weight too small to show, even where q and k give equal scores."""
+    def weights_can_underflow(self) -> bool:
+        """Whether ALiBi or a score_mod can round a visible key's weight to zero, even where q and k score all alike."""
         return bool(self.alibi) or self.score_mod is not None
 
     @property

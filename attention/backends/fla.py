@@ -41,7 +41,7 @@ def _call(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> Tensor:
 
 @custom_ops.fused_on_cuda
 def _with_ones(v: Tensor) -> Tensor:
-    """Its own normaliser casts everything to fp32. Channels of ones give the same sums in the same pass."""
+    """Append channels of ones, whose outputs are the normaliser. fla's own would cast everything to fp32."""
     return pad(v, (0, _ONES), value=1.0)
 
 

@@ -168,7 +168,7 @@ class _ContiguousGradient(torch.autograd.Function):
 
 
 def _with_contiguous_gradient(output: Tensor) -> Tensor:
-    """A hook costs the host less and works under torch.func, but it would break a compiled graph."""
+    """Make the output's gradient contiguous. A hook is cheaper and works under torch.func, but breaks a graph."""
     if torch.compiler.is_compiling():
         return _ContiguousGradient.apply(output)  # type: ignore[no-any-return,no-untyped-call]
     output.register_hook(lambda gradient: None if gradient is None else gradient.contiguous())

@@ -42,7 +42,7 @@ def _one_hot(case: Case, like: Tensor) -> Tensor:
 def check_mask(case: Case) -> None:
     inputs = probe_inputs(case)
     results = case.candidate(inputs)
-    faint = _FAINT if case.problem.pattern.fades else 0.0
+    faint = _FAINT if case.problem.pattern.weights_can_underflow else 0.0
     parts = (case.oracle(inputs, rows) for rows in case.parts)
     seen = [{name: (x != 0, x.abs() >= faint) for name, x in part.items()} for part in parts]
     for name, marked in ((OUTPUT, inputs.v), (DV, inputs.output_gradient)):

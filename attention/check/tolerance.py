@@ -90,14 +90,14 @@ def compare_rows(
 
 
 def check_values(case: Case) -> float:
-    """Gentle scores spread the weight over many keys, so that a small error in any of them shows."""
+    """Compare on small scores, which spread the weight over many keys, so that an error in any of them shows."""
     inputs = case.random_inputs()
     results = case.candidate(inputs, between=case.random_inputs() if case.interleaves else None)
     return compare_rows(case, inputs, results, case.parts, cancels=case.problem.gradients_cancel)
 
 
 def check_sharp_values(case: Case) -> float:
-    """Trained models have large scores and values, on which a clamp or a mask that only subtracts shows."""
+    """Compare on scores and values as large as a trained model's, which show a clamp or a mask that only subtracts."""
     if case.problem.pattern.test_score_deviation is None:
         return 0.0
     inputs = case.random_inputs(SHARPNESS)

@@ -1,4 +1,12 @@
-"""Where this process's calls to a library's attention go: to the real function, or to a router."""
+"""Decides where this process's calls to a library's attention go: to the real function, or to a router.
+
+A model calls `flash_attn_func(q, k, v, causal=True)`:
+1. `replace_functions` has put a stand-in under that name, which calls `dispatch`.
+2. A plugin's own call, or one on fake or empty tensors, goes straight to the real function.
+3. An eager call goes to the observer, if one is set. A call that is being compiled is noted in `traced_graphs`.
+4. `forward` calls the real function if no router is set. Otherwise it calls the library's route, here in
+   flash_calls.py, which turns the arguments into a Pattern for the router.
+"""
 
 import inspect
 import sys
@@ -18,7 +26,7 @@ Observer = Callable[[Route, Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 
 class _Target:
-    """Compiled code is guarded on these as attributes of an instance. On those of a class, torch 2.11 sets no guard."""
+    """Where calls go. It is an instance, since torch 2.11 does not recompile when a class's attribute changes."""
 
     def __init__(self) -> None:
         self.router: Router | None = None
@@ -66,7 +74,7 @@ def _while_tracing(first: tuple[Any, ...]) -> None:
 
 
 def _is_only_described(first: Any) -> bool:
-    """Whether a call that Dynamo does not trace is exported, traced or sized up, and so is no part of a training."""
+    """Whether an eager call is no part of a training, but of an export, a trace or a pass that finds shapes."""
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         return True
     return not isinstance(first, Tensor) or isinstance(first, FakeTensor) or first.is_meta or not first.numel()

@@ -119,7 +119,7 @@ def _shared_tensor(block_mask: BlockMask, shape: Shape, q: Tensor) -> Tensor:
 
 
 def as_written(*arguments: Any, **named: Any) -> Any:
-    """Where attnbench keeps a compiled model eager, this is still compiled on a GPU: or it would hold all scores."""
+    """Call the real function. On a GPU, compile it even in a pass that we keep eager, or it would hold all scores."""
     if not torch.compiler.is_compiling():
         if is_forced_eager():
             with torch.compiler.set_stance("default")():

@@ -1,7 +1,7 @@
 """Recognises a mask tensor that only says causal, a window, padding, packed documents or nothing.
 
-Such a tensor shuts out every flash kernel. A reading is exact: it is accepted only if it gives each query the very
-keys that the tensor does, padding's queries too.
+Such a tensor shuts out every flash kernel. `read_mask` reduces it to the span of keys that each query sees, and guesses
+patterns from those spans. It accepts a guess only if that gives every query, padding too, the very same span.
 """
 
 import weakref
@@ -65,7 +65,7 @@ def _spans(mask: Tensor, keys: int) -> Tensor:
 
 
 def _guesses(first: Tensor, stop: Tensor, blind: Tensor, keys: int) -> Iterator[tuple[bool, int | None, Lengths]]:
-    """The simplest first. A wrong guess costs nothing, since each is proved against the spans."""
+    """Yield (causal, window, lengths) that may explain the spans, the simplest first. The caller tests each."""
     rows, queries = first.shape
     whole, place = Lengths.fixed(rows, queries, keys), torch.arange(queries)
     yield False, None, whole
@@ -122,6 +122,6 @@ class MaskReader:
             return reading
 
     def _forget(self, _: Any) -> None:
-        """A copy that outlived its mask would count as the model's memory, even in another backend's turn."""
+        """Drop the copies of masks that are gone, which would otherwise count as the model's memory."""
         # A new deque, since this can run in the middle of a look through the old one.
         self._latest = deque((entry for entry in self._latest if entry[0]() is not None), maxlen=_REMEMBERED)

@@ -1,7 +1,13 @@
-"""Takes attention calls from a model that brings no plan, and finds one for each.
+"""Serves the attention calls of a model that brings no plan, by finding or making a plan for each.
 
-Planning cannot be traced. So a router plans ahead of the forward pass for the calls that it knows of, and inside a
-graph only looks them up. A call that it has not met is planned on the spot, which breaks the graph.
+One call, `router.attend(q, k, v, Pattern(causal=True))`, with [batch, tokens, heads, head_dim] tensors:
+1. The pattern, head counts, dtype and device make its `Signature`.
+2. Under `recording()`, the call is only noted, and gets a dummy result. `learn` then plans for each noted call, and
+   `begin` plans again for each batch's documents.
+3. Otherwise its plan is looked up by signature. Dynamo can trace that, but it cannot trace planning.
+4. A call without a plan is planned on the spot, which breaks the graph. After `plan_while_tracing()` it is planned
+   from inside Dynamo, which then traces again.
+5. The plan's backend computes the result.
 """
 
 import dataclasses
@@ -85,7 +91,7 @@ class Router:
         self._planned: dict[tuple[Problem, str], Lengths] = {}  # the last lengths of each problem, and the longest
 
     def plan_while_tracing(self) -> None:
-        """For code that is compiled before any pass could note its calls. New ones then break no graph."""
+        """Plan new calls from inside Dynamo, for code that is compiled before any pass could record them."""
         self.number = len(_routers)
         _routers.append(self)
 
@@ -162,14 +168,14 @@ class Router:
                 return self._note(q, k, v, signature, Lengths.fixed(*shape), "rows", operands)
             return self._note(q, k, v, signature, documents.lengths, "documents", operands)
         if self.number is not None and documents is None and torch.compiler.is_compiling():
-            _meet(self.number, q, k, v, tuple(getattr(pattern, name) for name in _PATTERN_FIELDS))
+            _plan_at_trace_time(self.number, q, k, v, tuple(getattr(pattern, name) for name in _PATTERN_FIELDS))
         plan = self._known(signature, shape) if documents is None else _find(documents.plans, signature)
         if plan is None:
             plan = self._plan_now(signature, shape, documents)
         return attend_in_order(q, k, v, plan, **operands)
 
     def reads_masks(self, device: torch.device) -> bool:
-        """Reading a mask takes time and breaks a graph. A backend that can do without is spared where it can be."""
+        """Whether to look for a pattern in mask tensors, which takes time and breaks a graph."""
         if not self.backend.may_get_patterns:
             return False
         if not self._takes_masks(device):
@@ -197,7 +203,7 @@ class Router:
     def attend_as_read(
         self, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, lengths: Lengths, **operands: Any
     ) -> Tensor:
-        """Outside a graph, for the pattern and lengths that were read off a mask."""
+        """Attend with the pattern and lengths that were read off a mask. This cannot be traced."""
         signature, self._has_used_a_reading = _signature(q, k, v, pattern), True
         if self.recorded is not None:
             return self._note(q, k, v, signature, lengths, "mask", operands)
@@ -206,7 +212,7 @@ class Router:
     def attend_between(
         self, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, cu_seqlens: Tensor, max_seqlen: int, **operands: Any
     ) -> Tensor:
-        """One row, whose documents only the device knows: they lie between `cu_seqlens`."""
+        """Attend within the documents of one row. They lie between `cu_seqlens`, which is on the device."""
         signature = _signature(q, k, v, pattern)
         if self.recorded is not None:
             return self._note(q, k, v, signature, self._read_back(cu_seqlens, q.shape[1]), "cu_seqlens", operands)
@@ -295,12 +301,12 @@ class Router:
 _routers: list[Router] = []  # Dynamo hands a callback constants, and no objects
 
 
-def _meet(number: int, q: Tensor, k: Tensor, v: Tensor, fields: tuple[Any, ...]) -> None:
-    comptime(_plan_while_tracing)
+def _plan_at_trace_time(number: int, q: Tensor, k: Tensor, v: Tensor, fields: tuple[Any, ...]) -> None:
+    comptime(_plan_and_restart)
 
 
-def _plan_while_tracing(context: Any) -> None:
-    """Runs inside Dynamo, in the frame of `_meet`. A new call is planned, and the tracing starts again."""
+def _plan_and_restart(context: Any) -> None:
+    """Runs inside Dynamo, in the frame of `_plan_at_trace_time`. It plans a new call and restarts the trace."""
     router, fields = _routers[context.get_local("number").as_python_constant()], context.get_local("fields")
     if not fields.is_python_constant():
         return
@@ -356,7 +362,7 @@ def _signature(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Signature:
 
 
 def pattern_of_call(**fields: Any) -> Pattern:
-    """A library takes values that a pattern does not, such as a negative scale. The model is not at fault for those."""
+    """Make a call's Pattern. A value that only its library takes, such as a negative scale, is `unsupported`."""
     try:
         return Pattern(**fields)
     except ValueError as error:

@@ -90,7 +90,7 @@ def _route(
 
 
 def _slow_paths(mask: Tensor | None) -> tuple[str, ...]:
-    """A mask for each head and query is as large as the scores, which a fused kernel is there to avoid."""
+    """Point out a boolean mask for each head and query, which SDPA turns into floats as large as the scores."""
     if mask is None or mask.dtype != torch.bool or 1 in mask.shape[1:3]:
         return ()
     return (

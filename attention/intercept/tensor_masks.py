@@ -46,9 +46,10 @@ def attend_with_tensor(
 def _attend_as_pattern(
     router: Router, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, plain: Pattern, operands: dict[str, Any]
 ) -> Tensor | None:
-    """None where the backend is to get the tensor."""
+    """Attend with the pattern that the mask stands for. Return None if the backend is to get the tensor."""
     reading = router.read_mask(mask, q.shape[0], q.shape[1], k.shape[1])
-    if reading is None or (plain.fades and reading.lengths.key_lengths):  # taking keys out would move them
+    # ALiBi and a score_mod go by a key's position, which taking the padded keys out would change.
+    if reading is None or (plain.weights_can_underflow and reading.lengths.key_lengths):
         return None
     q, k, v = map(autocast_input, (q, k, v))
     lengths = reading.lengths

@@ -47,7 +47,7 @@ def block_mask(pattern: Pattern, lengths: Lengths, device: torch.device, tile: T
 
 
 def block_mask_of_mod(mask_mod: MaskMod, shape: Shape, device: torch.device) -> BlockMask:
-    """This visits every pair, but holds only a strip of them at a time."""
+    """Make a mask_mod's BlockMask. This visits every pair, but holds only a strip of them at a time."""
     seen = []
     for strip in mask_in_strips(mask_mod, shape, device, BLOCK):
         blocks = pad(strip, (0, -shape[3] % BLOCK, 0, -strip.shape[2] % BLOCK))

@@ -45,7 +45,7 @@ def real_tokens(lengths: Lengths) -> Tensor:
 
 
 def sequence_span(pattern: Pattern, lengths: Lengths, device: torch.device = _HOST) -> Span:
-    """Neither end of the span ever falls from one query to the next. Only the documents' sizes are uploaded."""
+    """Give the keys that each query sees. Neither end of the span ever falls from one query to the next."""
     query = torch.arange(lengths.width, dtype=torch.int32, device=device)[None]
     if lengths.key_lengths:
         stop = upload(torch.tensor(lengths.key_lengths, dtype=torch.int32), device)[:, None].repeat(1, lengths.width)

@@ -9,7 +9,7 @@ from attnbench.attention.lengths import Lengths
 
 
 class Order:
-    """Tokens stay where they are."""
+    """The order in which a backend wants its tokens. The default leaves them where they are."""
 
     def enter(self, x: Tensor, fill: float | None = None) -> Tensor:
         """Rearrange [batch, tokens, ...]. New padding slots hold `fill`, or else a copy of some token."""

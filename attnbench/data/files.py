@@ -59,7 +59,7 @@ def is_compressed(file: Path) -> bool:
 
 @contextmanager
 def opened(file: Path) -> Iterator[io.BufferedReader]:
-    """Whatever goes wrong in reading it names the file."""
+    """Open a corpus file, so that any error in reading it names the file."""
     try:
         with _OPENERS.get(file.suffix.lower(), io.FileIO)(file) as stream:
             yield io.BufferedReader(stream, 1 << 16)

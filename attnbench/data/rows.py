@@ -68,7 +68,7 @@ def _inverse_cdf(spread: Distribution, quantiles: NDArray[np.float64], width: in
 
 
 def pack(documents: Row, width: int) -> list[Row]:
-    """Each document goes into the first row that has room."""
+    """Put each document into the first row that has room."""
     rows: list[Row] = []
     room = np.full(len(documents), width)
     for document in documents:

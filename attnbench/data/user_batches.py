@@ -18,7 +18,7 @@ _SLOW_TO_OPEN = 0.01  # seconds
 
 
 class _RandomStream:
-    """The loader's own state of the global generators. So it neither moves the model's, nor depends on them."""
+    """The loader's own state of the global generators, so that its draws and the model's do not affect each other."""
 
     def __init__(self, seed: int) -> None:
         self.seed = seed

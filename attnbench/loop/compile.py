@@ -40,7 +40,7 @@ def allow_warm_starts() -> None:
 
 
 def key_the_cache_by_sdpa_kernels() -> None:
-    """The compiler's key leaves out which kernels SDPA may use, and a model's file can switch them by any rule."""
+    """Add SDPA's enabled kernels to the compile cache's key, which lacks them although a model can switch them."""
     torch.compiler.config.cache_key_tag = " ".join(kernel.name for kernel in enabled_sdpa_kernels())
 
 

@@ -23,7 +23,7 @@ _GENERAL = (
 
 
 class CompileTimer(logging.Handler):
-    """It also sees what a library compiles by itself, inside an eager model."""
+    """Times all compiling in this process, including what a library compiles by itself inside an eager model."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)

@@ -41,7 +41,7 @@ def trainer_options(
 
 
 def fsdp_precision(precision: str) -> MixedPrecision:
-    """Lightning's own, but for the buffers: it would round those too, and RoPE's frequencies with them."""
+    """Lightning's FSDP precision, but without casting buffers, which would round RoPE's frequencies."""
     dtype = PRECISIONS[precision].compute
     return MixedPrecision(param_dtype=dtype, reduce_dtype=dtype, buffer_dtype=None)
 

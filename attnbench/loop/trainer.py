@@ -45,7 +45,7 @@ def make_optimizer(matrices: list[nn.Parameter], others: list[nn.Parameter], lr:
 
 
 class Arguments:
-    """Opaque, since Lightning's strategies would take a plan apart to cast and move it."""
+    """Hides a batch's arguments from Lightning, whose strategies would take a plan apart to cast and move it."""
 
     def __init__(self, named: dict[str, Any]) -> None:
         self.named = named
@@ -176,4 +176,4 @@ _DONE = object()
 
 
 class _NoStepsError(Exception):
-    """Lightning would make one step before it looks at `should_stop`."""
+    """Ends a fit that is to make no step. Lightning would make one before it looks at `should_stop`."""

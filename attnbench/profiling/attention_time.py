@@ -33,7 +33,7 @@ Step = Callable[[], None]
 
 
 class AttentionTimer:
-    """It compiles when it is made, and holds no memory until it measures."""
+    """Times a workload's attention calls alone. It compiles when it is made, and holds no memory until it measures."""
 
     def __init__(self, workload: Workload, calls: list[Call] | None = None) -> None:
         """By default it takes the calls of a typical forward pass."""
@@ -45,12 +45,12 @@ class AttentionTimer:
         if workload.needs_second_derivative:
             self.failure = "the training takes its second derivative, which is only timed in the whole step"
             return
-        with self._at_its_own_cost():
+        with self._ignoring_failures():
             self._compile(workload.attention_calls() if calls is None else calls)
 
     @contextmanager
-    def _at_its_own_cost(self) -> Iterator[None]:
-        """The operator alone can fail where the model does not, as by running out of memory. That costs no row."""
+    def _ignoring_failures(self) -> Iterator[None]:
+        """If timing attention alone fails, as by running out of memory, note that and keep the row."""
         try:
             with many_graphs():
                 yield
@@ -90,7 +90,7 @@ class AttentionTimer:
         """Return attention's milliseconds in one step, as fields of `Profile`."""
         if not self._terms or self.failure:
             return {}
-        with self._at_its_own_cost():
+        with self._ignoring_failures():
             by_kind = {kind: self._sum(terms) for kind, terms in partition(self._terms, lambda x: x.kind).items()}
             known = self._unswapped and len(self._unswapped) == len(self.workload.unswapped())
             return {
@@ -102,7 +102,7 @@ class AttentionTimer:
         return {}
 
     def measure_within(self, phases_ms: Mapping[Phase, float]) -> dict[str, Any]:
-        """On CPU the clock also counts other jobs' turns. A part that takes longer than its whole was disturbed."""
+        """Measure, and on CPU try again if attention took longer than its whole pass, as when other jobs disturb it."""
         if self.workload.device.type == "cuda" or self.workload.config.op:
             return self.measure()
         for _ in range(_REPEATS):
@@ -136,7 +136,7 @@ class AttentionTimer:
         return self._step(function, arguments, backward if call.problem.backward else lambda output: None)
 
     def _binding(self, case: Case, call: Call, function: Callable[..., Tensor]) -> Step:
-        """Layers that share a trained operand, such as T5's bias, pay for binding it once."""
+        """Make a step that binds a trained operand, such as T5's bias, which all layers then share."""
         inputs = case.random_inputs()
         arguments: dict[str, Any] = {"plan": case.plan, **inputs.operands, **case.trained_operands(inputs)}
         leaves = [x for x in arguments.values() if isinstance(x, Tensor) and x.requires_grad]

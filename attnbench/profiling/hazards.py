@@ -39,7 +39,7 @@ def syncs_in_a_step() -> Generator[None, None, list[CodeEvent]]:
 
 
 def _syncs_of_one_step() -> Generator[None, None, Counter[tuple[str, str]]]:
-    """As CUDA's own debug mode reports them."""
+    """Count one step's syncs, as CUDA's own debug mode reports them."""
     found: Counter[tuple[str, str]] = Counter()
     real_synchronize = torch.cuda.synchronize
 
@@ -67,7 +67,7 @@ def _syncs_of_one_step() -> Generator[None, None, Counter[tuple[str, str]]]:
 
 
 def _for_the_backend() -> str | None:
-    """Say so if it is we who read a tensor just now, since the user's line has no such call."""
+    """Give the reason if attnbench itself is reading a tensor just now, since the user's line shows no such read."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
     return next(filter(None, (_OUR_READERS.get(frame.f_code) for frame in frames)), None)
 

@@ -31,7 +31,7 @@ def forget_peak(device: torch.device) -> None:
 
 
 def footprint_at_rest(workload: Workload) -> Footprint:
-    """Gives back what the allocator only keeps for the next step."""
+    """Free the allocator's cache, and return the trial's footprint while it works and while it waits."""
     device, working = workload.device, most_taken(workload.device)
     if device.type != "cuda":
         return Footprint(working_bytes=working, waiting_bytes=working)
@@ -51,7 +51,7 @@ def projected_footprint(workload: Workload, growth: float) -> Footprint:
 
 
 def lasting_parts(workload: Workload) -> Memory:
-    """Count what lives between steps. The peak is only the sum of that."""
+    """Count the memory that lives between steps. The result's `peak_bytes` is only the sum of those parts."""
     weights, optimizers = tensor_bytes(workload.weights()), workload.optimizers()
     states = [value for optimizer in optimizers for state in optimizer.state.values() for value in state.values()]
     optimizer = tensor_bytes(value for value in states if isinstance(value, Tensor))

@@ -20,7 +20,7 @@ _MARK = "phase: "
 
 @dataclass
 class Trace:
-    """Each figure is for one step."""
+    """What the profiler saw, with each figure averaged to one step."""
 
     phases_ms: dict[Phase, float] = field(default_factory=dict)  # the GPU's own time, or the clock's on CPU
     kernels: set[str] = field(default_factory=set)  # on CPU, the operators
@@ -64,7 +64,7 @@ def _mark(phase: Phase) -> None:
 
 
 def _add_gpu_work(trace: Trace, events: list[Any], steps: int) -> None:
-    """A kernel belongs to the phase in which the host launched it."""
+    """Add each kernel's time to the phase in which the host launched it."""
     host = [event for event in events if event.device_type() == DeviceType.CPU]
     marks = sorted((e.start_ns(), e.name().removeprefix(_MARK)) for e in host if e.name().startswith(_MARK))
     launched = {

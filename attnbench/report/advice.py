@@ -67,7 +67,7 @@ class Answer:
 
 
 def answers(results: Results, shown: list[Sheet]) -> list[Answer]:
-    """One for each group, but none for a lone row in a sweep, which is no choice. A large sweep gets no commands."""
+    """Give an answer for each group that offers a choice. A large sweep's are joined, and have no commands."""
     groups = [
         (" · ".join(filter(None, [_sheet_name(sheet) if len(shown) > 1 else "", name])), table)
         for sheet in shown
@@ -102,10 +102,8 @@ def _recommend(standing: Standing | None, table: Table) -> str:
         elif len(standing.best.trials) < 2:
             sentences = [f"Fastest in one trial: {best}. That is no verdict; run more trials for one."]
         elif rivals:
-            sentences = [
-                f"Use {best}. Not shown to be over {TIE:.0%} slower: {'; '.join(rivals)}.",
-                *_wide_gap(standing),
-            ]
+            listed = ("; " if any("," in rival for rival in rivals) else ", ").join(rivals)
+            sentences = [f"Use {best}. About as fast, as far as this run can tell: {listed}.", *_wide_gap(standing)]
         else:
             sentences = [f"Use {best}."]
         sentences += _against_as_is(chosen, cells)
@@ -131,7 +129,7 @@ def _recommend(standing: Standing | None, table: Table) -> str:
 
 
 def _wide_gap(standing: Standing) -> list[str]:
-    """On a noisy machine a far slower row gets no verdict, and would pass for a close second."""
+    """Warn if a row that counts as about as fast was far slower, and only noise kept it from a verdict."""
     speeds = {cell.id: geometric_mean(ranked_speeds(cell, cell.unit)) for cell in standing.contenders}
     if speeds[standing.recommended.id] <= (1 + _WIDE_GAP) * min(speeds.values()):
         return []
@@ -139,7 +137,7 @@ def _wide_gap(standing: Standing) -> list[str]:
 
 
 def _against_as_is(chosen: Cell, cells: list[Cell]) -> list[str]:
-    """Some row is always the fastest, which alone is no reason to change one's code."""
+    """Warn if the winner is not clearly faster than `as_is`, so that changing one's code may not pay."""
     versus = chosen.vs_baseline
     if not versus or not any(cell.id == versus.cell and cell.config.attention == AS_IS for cell in cells):
         return []
@@ -235,10 +233,10 @@ def _script_notes(results: Results) -> list[str]:
         notes.append("A script's tokens are the queries of the first trained attention call, once a backward pass.")
     if any(trial.tokens for trial in trials) and common_unit(results.cells) == "steps":
         notes.append("Some rows' tokens are not known, so their groups, and ratios to those groups, go by it/s.")
-    if left_out := [ms for trial in trials for ms in trial.left_out_ms]:
-        share = sum(left_out) / (sum(left_out) + 1000 * sum(trial.seconds for trial in trials))
+    if untimed_ms := [ms for trial in trials for ms in trial.left_out_ms]:
+        share = sum(untimed_ms) / (sum(untimed_ms) + 1000 * sum(trial.seconds for trial in trials))
         notes.append(
-            f"Left out of the speeds: {numbers.counted(len(left_out), 'step')} in which the script also evaluated, "
+            f"Left out of the speeds: {numbers.counted(len(untimed_ms), 'step')} in which the script also evaluated, "
             f"sampled, saved or skipped an update, with {share:.0%} of the time."
         )
     for reason, names in partition(results.left_out, results.left_out.__getitem__).items():

@@ -33,7 +33,7 @@ def _phases_grid(table: Table, title: str) -> Grid | None:
 
 
 def kinds_grid(table: Table) -> Grid | None:
-    """Where the calls are of several kinds, each may have its own winner."""
+    """Split attention's time by kind of call, if there are several, since each may have its own winner."""
     rows = [(row, row.cell.profile.attention_by_kind_ms) for row in table.rows if row.figures and row.cell.profile]
     if not any(len(times) > 1 for _, times in rows):
         return None
@@ -95,7 +95,7 @@ class LabelledFinding:
 
 
 def findings(results: Results) -> list[LabelledFinding]:
-    """The weightiest kind first, and in it the fastest cell. A slow path matters most where it costs most."""
+    """Sort the findings by their kind's weight, and then the fastest cell first, but for slow paths the slowest."""
     name = CellNames(results.cells)
     ranked = sorted(results.cells, key=lambda cell: -cell.vs_baseline.ratio if cell.vs_baseline else 0)
     found = [LabelledFinding(name(cell), x) for cell in ranked for x in cell.findings if x.kind != "slow_path"]

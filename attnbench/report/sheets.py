@@ -72,6 +72,6 @@ def _what_sets_apart(members: list[Table]) -> dict[str, dict[str, str]]:
             found[table.group] = ({"part": part} if len(parts) > 1 else {}) | {
                 key.partition(".")[2] or key: value for key, value in settings.items()
             }
-            if len(members) > 1 and (left_out := next(filter(None, (row.cell.left_out for row in table.rows)), None)):
-                found[table.group]["without"] = left_out
+            if len(members) > 1 and (unmeasured := next(filter(None, (row.cell.left_out for row in table.rows)), None)):
+                found[table.group]["without"] = unmeasured
     return found

@@ -37,7 +37,7 @@ class Row:
 
     @property
     def name(self) -> str:
-        """A setting that has no effect on this cell has a blank label."""
+        """The row's labels, less the blank ones of settings that have no effect on its cell."""
         return ", ".join(filter(None, self.labels))
 
     @property
@@ -100,8 +100,8 @@ def tables(results: Results) -> list[Table]:
         ]
         part = cells[0].part
         batch = next((cell.batch for cell in cells if cell.batch), None)
-        left_out = next((cell.left_out for cell in cells if cell.left_out), None)
-        facts = [*group_title(configs, varying[part], batch, left_out), results.environment.device.name]
+        unmeasured = next((cell.left_out for cell in cells if cell.left_out), None)
+        facts = [*group_title(configs, varying[part], batch, unmeasured), results.environment.device.name]
         parts = list(dict.fromkeys(cell.part for cell in cells if cell.part))
         labels = [
             "attention",

@@ -36,7 +36,7 @@ _CELLS_WITH_PROFILES = 24  # beyond this, they are left to the report
 
 class Output(Console):
     def on_broken_pipe(self) -> None:
-        """A reader that has gone, such as `head`, is no reason to give up a run."""
+        """Go on without output if the reader has gone, as `head` does, so that the run is not lost."""
         self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
@@ -47,7 +47,7 @@ def say(console: Console, text: str, style: str = "") -> None:
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """A row may be short. Its last entry then runs on, without widening a column."""
+    """Lay rows out in columns. A short row's last entry runs on, without widening a column."""
     rows = [list(map(printable, row)) for row in rows]
     widths = [max(len(row[n]) for row in rows if len(row) > n + 1) for n in range(max(map(len, rows)) - 1)]
     return [_GAP.join([*map(str.ljust, row[:-1], widths), row[-1]]).rstrip() for row in rows]

@@ -36,7 +36,7 @@ def add_findings(results: Results) -> None:
 
 
 def _put_the_measured_winners_first(cells: list[Cell]) -> None:
-    """Advice names few backends. Those that this run found faster come first, and those that it found slower last."""
+    """Sort the backends that advice suggests by their speed in this run, since it names only the first few."""
     for group in partition(cells, lambda cell: (cell.group, cell.config.compile.mode)).values():
         measured = sorted((c.metrics.speed(c.unit), c.config.attention_name) for c in group if c.metrics)
         best_speeds = {name: speed for speed, name in measured}  # a backend's last entry is its fastest
@@ -80,7 +80,7 @@ def _attention_matters(cell: Cell) -> bool:
 
 
 def _planning_share(cell: Cell) -> float:
-    """The host's part counts where a GPU waits for it. The plan's kernels run in the phase `data`."""
+    """Planning's share of a step: the host's time if the device waits for it, or the kernels of the phase `data`."""
     host = sum(trial.planning_seconds for trial in cell.trials) / sum(trial.seconds for trial in cell.trials)
     if _gpu_busy(cell) is None or not (cell.profile and cell.metrics and host):
         return host
@@ -154,7 +154,7 @@ def _swapped_axes(cell: Cell) -> Iterator[str]:
         )
 
 
-def _left_out(cell: Cell) -> Iterator[str]:
+def _unmeasured_part(cell: Cell) -> Iterator[str]:
     if cell.metrics and cell.left_out:
         yield (
             f"the model runs without {cell.left_out}. To time all of it, set model.task to image_text_to_text or "
@@ -227,7 +227,7 @@ def _data_share(cell: Cell) -> float:
 
 
 def _waits_for_the_loader(cell: Cell) -> bool:
-    """A loader may take long and still hide behind a busy GPU, or be the lesser part of an idle one's wait."""
+    """Whether the loader takes much of a step and, on a GPU, also explains most of the time that it is idle."""
     share, busy = _data_share(cell), _gpu_busy(cell)
     return share > _DATA and (busy is None or (_gpu_waits(cell) and share > (1 - busy) / 2))
 
@@ -321,7 +321,7 @@ _FINDERS: dict[FindingKind, Callable[[Cell], Iterator[str]]] = {
     "swapped_axes": _swapped_axes,
     "document_leak": _document_leak,
     "fragile": _fragile,
-    "left_out": _left_out,
+    "left_out": _unmeasured_part,
     "not_swapped": _not_swapped,
     "noisy": _noisy,
     "busy_host": _busy_host,

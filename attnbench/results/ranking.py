@@ -107,7 +107,7 @@ class Standing:
 
     @property
     def recommended(self) -> Cell:
-        """The best. If that is fragile, the fastest that ties with it, or may, and is not."""
+        """The best cell or, if that is fragile, the fastest sound one that may tie with it."""
         sound = (cell for cell, verdict in self.others if verdict in ("tied", "undecided") and not cell.is_fragile)
         return next(sound, self.best) if self.best.is_fragile else self.best
 
@@ -129,7 +129,7 @@ def store_standings(results: Results) -> None:
 
 
 def standings_of(results: Results) -> dict[str, Standing]:
-    """As they were stored. Schema 1 stored none, and gets those of its own method."""
+    """Return the stored standings. Schema 1 stored none, so its are computed with its own method."""
     if results.standings is None:
         return standings(results.cells, results.measure.trials, results.method)
     cells = {cell.id: cell for cell in results.cells}
@@ -154,13 +154,13 @@ def _standing(group: list[Cell], judge: Judge) -> Standing:
 
 
 def _lowest_plausible_speed(cell: Cell, comparisons: int) -> float:
-    """About as strict as the verdicts, for which a few scattered trials are worth far less than at 95%."""
+    """The lower end of a cell's speed, at the verdicts' strictness, which a few scattered trials pull far down."""
     _, interval = mean_interval(ranked_speeds(cell, cell.unit), ALPHA / comparisons)
     return interval[0] if interval else 0.0
 
 
 def _is_open(estimate: Estimate | Comparison) -> bool:
-    """A difference that is shown, and seems under 2%, is known well enough. Near 2%, it might never get a verdict."""
+    """Whether more trials are due. An interval that excludes 1 needs none, since near 2% no verdict may ever come."""
     return estimate.verdict == "undecided" and (not estimate.ci or estimate.ci[0] <= 1 <= estimate.ci[1])
 
 

@@ -70,7 +70,7 @@ def _as_one(parts: list[Results]) -> Results:
 
 
 def _level(shards: list[Results], kept: dict[str, Cell], method: Method) -> None:
-    """Cards differ, so cells that share a baseline across shards are ranked by their ratios to it."""
+    """Rescale speeds by each shard's own timing of the baseline, so that a faster card wins its cells nothing."""
     for baseline_id in {cell.baseline for cell in kept.values()}:
         timed = [(s, c) for s in shards for c in s.cells if c.id == baseline_id and c.status == "ok"]
         if len(timed) < 2:

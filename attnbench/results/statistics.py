@@ -20,7 +20,7 @@ class Estimate:
 
 
 def looks(max_trials: int) -> dict[int, float]:
-    """List after how many trials a verdict may be drawn, and the α spent there. More looks would find more."""
+    """Map each trial count at which we test to its share of α. Testing more often would add false positives."""
     first = max(3, math.ceil(0.6 * max_trials))
     if first >= max_trials:
         return {max_trials: ALPHA} if max_trials > 1 else {}

@@ -79,7 +79,7 @@ def probe(job: BackendsJob, connection: Connection) -> Probed:
 
 
 def usable_card(index: int) -> Any:
-    """Its properties. Raises InputError where every row would crash."""
+    """Return the card's properties, or raise InputError if every row would crash on it."""
     if torch.version.hip:
         raise InputError("this torch is built for ROCm, and attnbench runs on NVIDIA's GPUs. Use device=cpu")
     older = "Install a build for an older CUDA, such as cu126 from pytorch.org, or use device=cpu"

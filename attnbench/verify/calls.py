@@ -79,7 +79,7 @@ class CallCheck:
 
 
 class CheckAfterWindow:
-    """A backend can keep state that goes stale, or fail on a batch that the first check did not see."""
+    """Checks a backend again after it was timed: its state can go stale, or a later batch can break it."""
 
     def __init__(self, workload: Workload, *, first: bool) -> None:
         """The first trial is checked in full. Later ones differ only in their batches' extremes."""

@@ -29,7 +29,7 @@ def causes_of(backend: Backend, calls: list[Call]) -> Causes:
 
 
 def causes_of_own_calls(calls: list[Call]) -> Causes:
-    """For `as_is`, whose kernel is not known. One that is handed a mask tensor computes every pair."""
+    """Find the causes for `as_is`. Its kernel is not known, so one that gets a mask is taken to compute every pair."""
     masked = [call for call in calls if call.visible_share is not None]
     as_written = dict.fromkeys(cause for call in calls for cause in call.unfused_because)
     return Causes(

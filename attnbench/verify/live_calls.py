@@ -64,7 +64,7 @@ class Watching(Backend):
 
 
 class Compared(Watching):
-    """Its plans hold the backend's plan, and those of the truth and of the plain formula."""
+    """Compares each call's results with the oracle's. Its plans hold the backend's, the truth's and the formula's."""
 
     def __init__(self, backend: Backend, *, with_gradients: bool = True) -> None:
         """Gradients can only be told apart where a single backward pass goes through each call."""

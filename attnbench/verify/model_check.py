@@ -1,4 +1,9 @@
-"""The second part of the check: the model's gradients, against the same weights in fp32 with plain attention."""
+"""The second part of the check: the model's gradients, against the same weights in fp32 with plain attention.
+
+`candidate_of` takes one batch's gradients as the cell computes them. `check_model` takes them again with the plain
+formula: in fp32 for the truth, and in the cell's precision for the error that rounding alone makes. Each parameter may
+be off by a few times that error. Where that test fails or sees too little, each attention call is compared as well.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -30,14 +35,14 @@ Pieces = list[tuple[Batch, float]]
 _FACTOR = 3
 _FP16_SCALES = (2.0**14, 2.0**10, 2.0**5, 1.0)
 _NUDGE = 0.02  # GPT-2's deviation for new weights
-_TREMBLES = 8
+_PERTURBED_PASSES = 8
 _BLIND = 0.1  # a plain formula that is this far off, for its size, leaves a tolerance that hides real faults
 _DRIFT = 0.25  # of the plain formula's error, between two of its passes
 _NOISE = (torch.randn, torch.rand, torch.randn_like, torch.rand_like)
 
 
 def nudge_zeros(workload: ModelWorkload) -> None:
-    """Weights that start at zero, as in adaLN-Zero and LoRA, would keep all gradient from attention."""
+    """Randomise weights that start at zero, as in adaLN-Zero and LoRA, which would keep all gradient from attention."""
     generator = torch.Generator().manual_seed(0)
     trained = [parameter for parameter in workload.module.parameters() if parameter.requires_grad]
     with torch.no_grad():
@@ -47,7 +52,7 @@ def nudge_zeros(workload: ModelWorkload) -> None:
 
 
 class _NoiseInFp32(TorchFunctionMode):
-    """One random state gives other numbers in each dtype, and the reference runs in another than the cell."""
+    """Draws noise in fp32 and casts it, so that the cell and the reference get the same numbers in their two dtypes."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -122,7 +127,7 @@ def _has_drawn(device: torch.device) -> bool:
     return not all(map(torch.equal, after, torch_state(device)))
 
 
-class _Trembling(Oracle):
+class _PerturbedOracle(Oracle):
     """The plain formula, with other rounding errors in each pass."""
 
     def __init__(self, seed: int) -> None:
@@ -164,10 +169,10 @@ def check_model(workload: ModelWorkload, candidate: Candidate) -> float:
         return share
     # A model that routes tokens to experts, or rounds them to codes, can turn one rounding error into a large one.
     # So its tolerance is what other rounding errors do to it, and each call is compared by itself as well.
-    for seed in range(_TREMBLES if math.isfinite(share) else 0):
+    for seed in range(_PERTURBED_PASSES if math.isfinite(share) else 0):
         if share > 1:
-            trembled = _distances(reference(_Trembling(seed)), truth)
-            rounding = {name: max(rounding[name], trembled[name]) for name in rounding}
+            perturbed = _distances(reference(_PerturbedOracle(seed)), truth)
+            rounding = {name: max(rounding[name], perturbed[name]) for name in rounding}
             worst, share = _worst(workload, candidate.gradients, truth, rounding)
     if share > 1:
         fault = "is not finite" if math.isinf(share) else f"is off by {times(share)} the tolerance"

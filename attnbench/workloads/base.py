@@ -123,7 +123,7 @@ class Workload(ABC):
         return []
 
     def own_attention(self) -> list[Term]:
-        """Its kinds of call, where no backend gets them."""
+        """List the terms of attention's time where no backend gets the calls."""
         return []
 
     def open_batches(self, seed: int) -> Callable[[], None]:

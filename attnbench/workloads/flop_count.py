@@ -16,12 +16,12 @@ _UNCOUNTED = ("grouped_mm", "attention", "rnn", "lstm", "gru")
 
 
 def has_frozen_layers(module: nn.Module) -> bool:
-    """With frozen weights, the backward pass is not twice the forward pass."""
+    """Whether some layers are frozen, so that the backward pass is not twice the forward pass."""
     return any(isinstance(part, nn.Linear) and not part.weight.requires_grad for part in module.modules())
 
 
 class FlopCount(TorchDispatchMode):
-    """torch's own counter ignores causality, and takes what it does not know for zero."""
+    """Counts FLOPs. torch's own counter ignores causality, and counts operators that it does not know as zero."""
 
     supports_higher_order_operators = True
 

@@ -103,7 +103,7 @@ class ModelWorkload(SteppableWorkload):
         """Do any upkeep between optimizer steps, outside the graph."""
 
     def kept_as_it_is(self) -> AbstractContextManager[None]:
-        """For getting ready to train for real: passes that only look at the model must leave no trace in it."""
+        """Undo what passes inside do to the model, so that a real training starts from it as it was built."""
         return nullcontext()
 
     def rehearse(self, batch: Batch) -> None:

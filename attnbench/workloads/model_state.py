@@ -83,7 +83,7 @@ def state_kept(model: nn.Module, *, with_parameters: bool = False) -> Iterator[N
 
 @contextmanager
 def unnoticed(model: nn.Module, *, with_parameters: bool = False) -> Iterator[None]:
-    """For passes that a training must not notice. Every row and every rank gets the same random draws in them."""
+    """Run passes without a trace in the model or the random state. All rows and ranks get the same draws in them."""
     before = generators.states()
     try:
         with state_kept(model, with_parameters=with_parameters):

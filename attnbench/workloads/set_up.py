@@ -65,7 +65,7 @@ def set_up(job: CellJob) -> SteppableWorkload:
 
 
 def _limit_memory(limit: int | None, device: torch.device, *, enforce: bool) -> None:
-    """What the check takes is no part of training, so it may go beyond."""
+    """Apply `memory_limit`, which the check may exceed since it is no part of training."""
     total = torch.cuda.get_device_properties(device).total_memory
     if limit and limit > total:
         raise UnavailableError("unsupported", f"memory_limit is above this card's {total / 2**30:.0f} GiB")

@@ -34,7 +34,7 @@ def use(model: nn.Module, backend: str | Mapping[str, str]) -> None:
 
 
 def transformers_models(module: nn.Module) -> list[nn.Module]:
-    """The outermost ones."""
+    """Find the outermost transformers models in a module."""
     # Lightning imports transformers, but not this module, which takes seconds.
     modeling = sys.modules.get("transformers.modeling_utils")
     if modeling and isinstance(module, modeling.PreTrainedModel):

@@ -80,7 +80,10 @@ def test_each_verdict_and_the_recommendation():
     assert results.cells[2].vs_baseline.ratio == pytest.approx(1.2)
     assert not next_round(results.cells, 5)
     (advice,) = recommendations(results, tables(results)).values()
-    assert advice == "Use quick, eager. Not shown to be over 2% slower: close, eager. Not measured: absent (missing)."
+    assert (
+        advice
+        == "Use quick, eager. About as fast, as far as this run can tell: close, eager. Not measured: absent (missing)."
+    )
 
 
 @pytest.mark.parametrize(("rival", "due"), [([10.19, 10.2, 10.18], 0), ([10.0, 10.4, 10.17], 2)])
@@ -94,7 +97,7 @@ def test_a_small_difference_that_is_shown_needs_no_more_trials(rival, due):
 def test_a_far_slower_row_without_a_verdict_does_not_pass_for_a_close_second(rival, is_said):
     results = timed({"steady": 10, "scattered": rival}, {"measure": {"trials": 3}})
     (advice,) = recommendations(results, tables(results)).values()
-    assert advice.startswith("Use steady, eager. Not shown to be over 2% slower: scattered, eager.")
+    assert advice.startswith("Use steady, eager. About as fast, as far as this run can tell: scattered, eager.")
     assert ("That includes a gap of over 10%, which more trials" in advice) == is_said
 
 
@@ -153,7 +156,7 @@ def test_a_steady_runner_up_rules_out_what_a_scattered_leader_cannot(leader, ste
     results = timed(speeds, {"measure": {"trials": 3}})
     assert results.cells[2].vs_baseline.verdict == "undecided"
     (advice,) = recommendations(results, tables(results)).values()
-    assert advice == "Use scattered, eager. Not shown to be over 2% slower: steady, eager." + caveat
+    assert advice == "Use scattered, eager. About as fast, as far as this run can tell: steady, eager." + caveat
 
 
 @pytest.mark.slow

@@ -162,7 +162,7 @@ def losses(results: Results, looks: Looks) -> Iterator[Chart]:
 
 
 def _smoothed(curve: list[Point]) -> list[Point]:
-    """One batch's loss scatters more than two models differ. Each stretch's mean stands at its end."""
+    """Average the losses over stretches of steps, since one batch's scatters more than two models differ."""
     stride = max(1, len(curve) // _POINTS_OF_A_LOSS)
     stretches = [curve[start : start + stride] for start in range(0, len(curve), stride)]
     return [each[-1].model_copy(update={"loss": fmean(point.loss for point in each)}) for each in stretches]

@@ -78,7 +78,7 @@ def _run(name: str, results: Results, backends: dict[str, Look]) -> dict[str, An
         "few_crossovers": len(crossovers) <= explanations.FEW_CROSSOVERS,
         "notes": run_notes(results),
         "curves": curves[:_CURVES],
-        "charts_left_out": len(curves) > _CURVES or len(ranked) > _GROUPS_WITH_CHARTS,
+        "too_many_charts": len(curves) > _CURVES or len(ranked) > _GROUPS_WITH_CHARTS,
         "training": training_grid(results),
         "losses": list(charts.losses(results, backends)),
         "matrix": explanations.compile_matrix(results),

@@ -65,7 +65,7 @@ def _require_known(config: Any, args: dict[str, Any], section: str) -> None:
 
 
 def _is_read(config: Any, key: str) -> bool:
-    """Models read optional keys that their configs do not list, such as `head_dim`."""
+    """Whether the model reads this key, which may be an optional one that its config does not list, as `head_dim`."""
     if key in ("rope_theta", "partial_rotary_factor"):
         return hasattr(config, "rope_parameters")
     reading = re.compile(rf"""(config\.|config, "|kwargs\.(get|pop)\(\s*"){re.escape(key)}\b""")
@@ -131,7 +131,7 @@ def model_of(settings: HfSettings, config: Any, task: str) -> Any:
 
 
 def _built(settings: HfSettings, config: Any, task: str) -> Any:
-    """With transformers' own attention, which a model that cannot be switched later must get now."""
+    """Build the model with transformers' own attention, since some models cannot be switched to it later."""
     if not settings.weights:
         return _ALL_HEADS[task].from_config(config, dtype="float32")
     try:
