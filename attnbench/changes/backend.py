@@ -17,7 +17,7 @@ class BackendChange(Change):
     @property
     def label(self) -> str:
         """Compiled code keeps a graph for each label."""
-        return f"{self.config.attention_name} {json.dumps(self.config.backend_options, sort_keys=True)}"
+        return f"{self.config.attention_name} {json.dumps(self.config.options, sort_keys=True)}"
 
     @cached_property
     def router(self) -> "Router | None":
@@ -26,9 +26,7 @@ class BackendChange(Change):
 
         if self.config.attention == AS_IS:
             return None
-        router = (self.router_kind or Router)(
-            get_backend(self.config.attention).with_options(**self.config.backend_options)
-        )
+        router = (self.router_kind or Router)(get_backend(self.config.attention).with_options(**self.config.options))
         router.plan_while_tracing()
         return router
 

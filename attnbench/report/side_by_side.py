@@ -3,6 +3,7 @@
 from attnbench.report.labels import cell_label, varying_keys
 from attnbench.report.table import Grid, speeds_or_statuses
 from attnbench.results.compare import facts
+from attnbench.results.matching import same_cells
 from attnbench.results.record import Results
 
 _TOO_FINE = ("platform", "driver", "power limit", "cuda", "cudnn", "triton", "python")
@@ -21,10 +22,10 @@ def run_names(runs: list[Results]) -> list[str]:
 
 
 def side_by_side(runs: list[Results]) -> Grid:
-    configs = {cell.id: cell.config for run in runs for cell in run.cells}
-    keys = varying_keys(configs.values())
-    columns, rows = [{cell.id: cell for cell in run.cells} for run in runs], []
-    for own, config in configs.items():
-        speeds = iter(speeds_or_statuses([column[own] for column in columns if own in column]))
-        rows.append([cell_label(config, keys), *(next(speeds) if own in column else "" for column in columns)])
+    matched = same_cells(runs)
+    configs = [same[min(same)].config for same in matched]
+    keys, rows = varying_keys(configs), []
+    for config, same in zip(configs, matched, strict=True):
+        speeds = dict(zip(same, speeds_or_statuses(list(same.values())), strict=True))
+        rows.append([cell_label(config, keys), *(speeds.get(n, "") for n in range(len(runs)))])
     return Grid("Tokens a second in each run. `attnbench compare` gives intervals", ["cell", *run_names(runs)], rows)
