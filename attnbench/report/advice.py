@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from statistics import geometric_mean
+from typing import NamedTuple
 
 from attnbench import numbers
 from attnbench.attention.catalog import AS_IS
@@ -13,10 +14,9 @@ from attnbench.report.labels import cell_label, varying_by_part
 from attnbench.report.sheets import Sheet
 from attnbench.report.table import Table
 from attnbench.results.ranking import Standing, partition, ranked_speeds, standings_of
-from attnbench.results.record import Cell, Results
+from attnbench.results.record import Cell, Results, common_unit
 from attnbench.results.statistics import TIE, next_look
 
-TO_TRAIN = "To train with it"
 _UNMEASURED = ("missing", "broken", "pending", "timeout")
 WAITING = ("launch_bound", "input_bound")
 _CLEARLY_LESS = 0.85
@@ -34,19 +34,24 @@ def recommendations(results: Results, tables: list[Table]) -> dict[str, str]:
     return {table.group: _recommend(found.get(table.group), table) for table in tables}
 
 
-def next_steps(results: Results) -> dict[str, list[tuple[str, str]]]:
-    """For each group, how to train with the recommended cell: what each piece of code is for, and the code."""
-    found: dict[str, list[tuple[str, str]]] = defaultdict(list)
+class NextStep(NamedTuple):
+    purpose: str
+    code: str
+    is_command: bool  # for a shell; otherwise it is Python
+
+
+def next_steps(results: Results) -> dict[str, list[NextStep]]:
+    """Say for each group how to train with the recommended cell."""
+    found: dict[str, list[NextStep]] = defaultdict(list)
     varying = varying_by_part(results.cells)
     for group, standing in standings_of(results).items() if results.kind == "run" else ():
         cell = standing.recommended
         command = exec_command(results, cell) if cell.config.script else fit_command(results, cell, varying[cell.part])
-        if cell.call_to_write:
-            found[group].append(("To edit the script instead, call", cell.call_to_write))
         if command:
-            found[group].insert(
-                0, (TO_TRAIN + what_to_fill_in(command, cell.config.env if cell.config.script else {}), command)
-            )
+            first = what_to_fill_in(command, cell.config.env if cell.config.script else {})
+            found[group].append(NextStep(f"To train with it{first}", command, is_command=True))
+        if cell.call_to_write:
+            found[group].append(NextStep("To edit the script instead, call", cell.call_to_write, is_command=False))
     return found
 
 
@@ -54,7 +59,7 @@ def next_steps(results: Results) -> dict[str, list[tuple[str, str]]]:
 class Answer:
     groups: list[str]  # what sets apart each group that it holds for; nothing if the run has one
     advice: str
-    steps: list[tuple[str, str]]  # as `next_steps` gives them
+    steps: list[NextStep]
 
     @property
     def text(self) -> str:
@@ -62,7 +67,7 @@ class Answer:
 
 
 def answers(results: Results, shown: list[Sheet]) -> list[Answer]:
-    """One for each group, but none for a lone row in a sweep, which is no choice. A large sweep gets no commands."""
+    """Give an answer for each group that offers a choice. A large sweep's are joined, and have no commands."""
     groups = [
         (" · ".join(filter(None, [_sheet_name(sheet) if len(shown) > 1 else "", name])), table)
         for sheet in shown
@@ -97,10 +102,8 @@ def _recommend(standing: Standing | None, table: Table) -> str:
         elif len(standing.best.trials) < 2:
             sentences = [f"Fastest in one trial: {best}. That is no verdict; run more trials for one."]
         elif rivals:
-            sentences = [
-                f"Use {best}. Not shown to be over {TIE:.0%} slower: {'; '.join(rivals)}.",
-                *_wide_gap(standing),
-            ]
+            listed = ("; " if any("," in rival for rival in rivals) else ", ").join(rivals)
+            sentences = [f"Use {best}. About as fast, as far as this run can tell: {listed}.", *_wide_gap(standing)]
         else:
             sentences = [f"Use {best}."]
         sentences += _against_as_is(chosen, cells)
@@ -126,15 +129,15 @@ def _recommend(standing: Standing | None, table: Table) -> str:
 
 
 def _wide_gap(standing: Standing) -> list[str]:
-    """On a noisy machine a far slower row gets no verdict, and would pass for a close second."""
-    speeds = {cell.id: geometric_mean(ranked_speeds(cell)) for cell in standing.contenders}
+    """Warn if a row that counts as about as fast was far slower, and only noise kept it from a verdict."""
+    speeds = {cell.id: geometric_mean(ranked_speeds(cell, cell.unit)) for cell in standing.contenders}
     if speeds[standing.recommended.id] <= (1 + _WIDE_GAP) * min(speeds.values()):
         return []
     return [f"That includes a gap of over {_WIDE_GAP:.0%}, which more trials (measure.trials) could settle."]
 
 
 def _against_as_is(chosen: Cell, cells: list[Cell]) -> list[str]:
-    """Some row is always the fastest, which alone is no reason to change one's code."""
+    """Warn if the winner is not clearly faster than `as_is`, so that changing one's code may not pay."""
     versus = chosen.vs_baseline
     if not versus or not any(cell.id == versus.cell and cell.config.attention == AS_IS for cell in cells):
         return []
@@ -148,7 +151,7 @@ def _against_as_is(chosen: Cell, cells: list[Cell]) -> list[str]:
 def _absent_rivals(cells: list[Cell]) -> list[str]:
     """Backends that often win, and that have neither a row nor their kernels in a plugin's or another library's."""
     named = {cell.config.attention_name for cell in cells}
-    ran = {family for cell in cells if cell.metrics for family in (cell.kernel_family or "").split(" + ")}
+    ran = {family for cell in cells if cell.metrics and cell.profile for family in cell.profile.kernel_families}
     rivals = {name: families for cell in cells for name, families in cell.rivals.items()}
     return [name for name, families in rivals.items() if name not in named and not ran.intersection(families)]
 
@@ -156,11 +159,11 @@ def _absent_rivals(cells: list[Cell]) -> list[str]:
 def _held_back(standing: Standing, table: Table) -> list[str]:
     """Warn where the host sets the pace, since the ranking can then hide the best kernel."""
     waiting = [cell for cell, _ in standing.others if any(finding.kind in WAITING for finding in cell.findings)]
-    measured = [cell for cell in waiting if _gpu_ms_a_token(cell)]
-    if not measured or not (leader := _gpu_ms_a_token(standing.best)):
+    measured = [cell for cell in waiting if _gpu_ms_a_unit(cell)]
+    if not measured or not (leader := _gpu_ms_a_unit(standing.best)):
         return []
-    cell = min(measured, key=_gpu_ms_a_token)
-    if (share := _gpu_ms_a_token(cell) / leader) > _CLEARLY_LESS:
+    cell = min(measured, key=_gpu_ms_a_unit)
+    if (share := _gpu_ms_a_unit(cell) / leader) > _CLEARLY_LESS:
         return []
     return [
         f"But {cell_label(cell.config, table.keys)} needs only {share:.0%} of the fastest's GPU time, and waits for "
@@ -168,11 +171,11 @@ def _held_back(standing: Standing, table: Table) -> list[str]:
     ]
 
 
-def _gpu_ms_a_token(cell: Cell) -> float:
-    """The kernels' time for one token, or 0 where that was not measured."""
+def _gpu_ms_a_unit(cell: Cell) -> float:
+    """The kernels' time for one token or step, as the group is ranked, or 0 where that was not measured."""
     if not (cell.metrics and cell.profile and cell.profile.launches):
         return 0.0
-    return cell.profile.total_ms * cell.metrics.it_per_s / cell.metrics.speed
+    return cell.profile.total_ms * cell.metrics.it_per_s / cell.metrics.speed(cell.unit)
 
 
 def run_notes(results: Results) -> list[str]:
@@ -226,12 +229,14 @@ def _script_notes(results: Results) -> list[str]:
     if results.protection == "none":
         notes.append("With script.protect=false, the script's files stay, from a training that was cut short.")
     trials = [trial for cell in results.cells if cell.config.script for trial in cell.trials]
-    if any(trial.tokens for trial in trials):
+    if any(cell.metrics and cell.unit == "tokens" for cell in results.cells):
         notes.append("A script's tokens are the queries of the first trained attention call, once a backward pass.")
-    if left_out := [ms for trial in trials for ms in trial.left_out_ms]:
-        share = sum(left_out) / (sum(left_out) + 1000 * sum(trial.seconds for trial in trials))
+    if any(trial.tokens for trial in trials) and common_unit(results.cells) == "steps":
+        notes.append("Some rows' tokens are not known, so their groups, and ratios to those groups, go by it/s.")
+    if untimed_ms := [ms for trial in trials for ms in trial.left_out_ms]:
+        share = sum(untimed_ms) / (sum(untimed_ms) + 1000 * sum(trial.seconds for trial in trials))
         notes.append(
-            f"Left out of the speeds: {numbers.counted(len(left_out), 'step')} in which the script also evaluated, "
+            f"Left out of the speeds: {numbers.counted(len(untimed_ms), 'step')} in which the script also evaluated, "
             f"sampled, saved or skipped an update, with {share:.0%} of the time."
         )
     for reason, names in partition(results.left_out, results.left_out.__getitem__).items():

@@ -15,8 +15,8 @@ FEW_CROSSOVERS = 6  # more would bury the answer
 _LENGTH_KEYS = ("data.seq_len", "data.batch_size", "model.grid", "op.grid")
 
 
-def profile_grid(table: Table) -> Grid | None:
-    """The operator's own table already splits its time."""
+def _phases_grid(table: Table, title: str) -> Grid | None:
+    """Split each row's step into its phases. Operator rows are left out, since their ranking already does that."""
     rows = []
     for row in table.rows:
         cell = row.cell
@@ -28,26 +28,12 @@ def profile_grid(table: Table) -> Grid | None:
         share = cell.profile.attention_share
         figures = ["" if not ms else numbers.significant(ms) for ms in times]
         rows.append([*row.labels, *figures, "" if share is None else f"{share:.0%}", *_gains(cell)])
-    headings = [
-        "loader",
-        "forward",
-        "backward",
-        "optimizer",
-        "attn fwd",
-        "attn bwd",
-        "share",
-        "attn gain",
-        "model gain",
-    ]
-    return (
-        Grid(f"Milliseconds of a step: {table.title}", table.label_headings + headings, rows).without_blank_columns()
-        if rows
-        else None
-    )
+    headings = ["loader", *get_args(Phase)[1:], "attn fwd", "attn bwd", "share", "attn gain", "model gain"]
+    return Grid(title, table.label_headings + headings, rows).without_blank_columns() if rows else None
 
 
 def kinds_grid(table: Table) -> Grid | None:
-    """Where the calls are of several kinds, each may have its own winner."""
+    """Split attention's time by kind of call, if there are several, since each may have its own winner."""
     rows = [(row, row.cell.profile.attention_by_kind_ms) for row in table.rows if row.figures and row.cell.profile]
     if not any(len(times) > 1 for _, times in rows):
         return None
@@ -56,8 +42,9 @@ def kinds_grid(table: Table) -> Grid | None:
     return Grid("Attention's milliseconds in a step, by kind of call", [*table.label_headings, *kinds], figures)
 
 
-def profile_grids(table: Table) -> list[Grid]:
-    return [grid for grid in (profile_grid(table), kinds_grid(table)) if grid]
+def profile_grids(table: Table, *, with_title: bool = True) -> list[Grid]:
+    title = "Milliseconds of a step" + (f": {table.title}" if with_title else "")
+    return [grid for grid in (_phases_grid(table, title), kinds_grid(table)) if grid]
 
 
 def _gains(cell: Cell) -> list[str]:
@@ -108,7 +95,7 @@ class LabelledFinding:
 
 
 def findings(results: Results) -> list[LabelledFinding]:
-    """The weightiest kind first, and in it the fastest cell. A slow path matters most where it costs most."""
+    """Sort the findings by their kind's weight, and then the fastest cell first, but for slow paths the slowest."""
     name = CellNames(results.cells)
     ranked = sorted(results.cells, key=lambda cell: -cell.vs_baseline.ratio if cell.vs_baseline else 0)
     found = [LabelledFinding(name(cell), x) for cell in ranked for x in cell.findings if x.kind != "slow_path"]

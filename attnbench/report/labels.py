@@ -131,11 +131,11 @@ def _batch(config: CellConfig, varying: list[str]) -> str:
 
 
 def group_title(
-    members: list[CellConfig], varying_in_run: list[str], batch: str | None = None, left_out: str | None = None
-) -> str:
+    members: list[CellConfig], varying_in_run: list[str], batch: str | None = None, unmeasured: str | None = None
+) -> list[str]:
     first, within = members[0], varying_keys(members)
     if first.script:
-        return " · ".join([shlex.join(first.script.filled(first.vars)), *([batch] if batch else [])])
+        return [shlex.join(first.script.filled(first.vars)), *([batch] if batch else [])]
     own = [key for key, value in _chosen(first).items() if key.startswith(("model.", "op.")) and value is not None]
     of_rows = tuple(".".join(key) + "." for key in keys_that_set_apart(first, "compared rows"))
     keys = [key for key in dict.fromkeys([*own, *varying_in_run]) if key not in within and key not in _SAID_ELSEWHERE]
@@ -143,12 +143,10 @@ def group_title(
     keys = [key for key in keys if not key.startswith(of_rows)]
     if len(sizes := [key for key in keys if key.startswith("model.args.") and key not in varying_in_run]) > 3:
         keys = [key for key in keys if key not in sizes]  # too many for a title; the report lists them
-    return " · ".join(
-        [
-            f"{first.workload.title} without {left_out}" if left_out else first.workload.title,
-            *_assignments(first, keys),
-            batch or _batch(first, within),
-            first.precision,
-            *([] if first.trains else [{"both": "forward + backward"}.get(first.pass_, first.pass_)]),
-        ]
-    )
+    return [
+        f"{first.workload.title} without {unmeasured}" if unmeasured else first.workload.title,
+        *_assignments(first, keys),
+        batch or _batch(first, within),
+        first.precision,
+        *([] if first.trains else [{"both": "forward + backward"}.get(first.pass_, first.pass_)]),
+    ]

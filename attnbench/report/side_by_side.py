@@ -1,7 +1,7 @@
 """Several runs in one report: two GPUs, or two versions of torch."""
 
 from attnbench.report.labels import cell_label, varying_keys
-from attnbench.report.table import Grid, speed_or_status
+from attnbench.report.table import Grid, speeds_or_statuses
 from attnbench.results.compare import facts
 from attnbench.results.matching import same_cells
 from attnbench.results.record import Results
@@ -24,9 +24,8 @@ def run_names(runs: list[Results]) -> list[str]:
 def side_by_side(runs: list[Results]) -> Grid:
     matched = same_cells(runs)
     configs = [same[min(same)].config for same in matched]
-    keys = varying_keys(configs)
-    rows = [
-        [cell_label(config, keys), *(speed_or_status(same[n]) if n in same else "" for n in range(len(runs)))]
-        for config, same in zip(configs, matched, strict=True)
-    ]
+    keys, rows = varying_keys(configs), []
+    for config, same in zip(configs, matched, strict=True):
+        speeds = dict(zip(same, speeds_or_statuses(list(same.values())), strict=True))
+        rows.append([cell_label(config, keys), *(speeds.get(n, "") for n in range(len(runs)))])
     return Grid("Tokens a second in each run. `attnbench compare` gives intervals", ["cell", *run_names(runs)], rows)

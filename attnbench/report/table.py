@@ -8,7 +8,7 @@ from functools import cached_property
 from attnbench import numbers
 from attnbench.report.labels import group_title, shown_settings, varying_by_part, varying_keys
 from attnbench.results.ranking import partition, standings_of
-from attnbench.results.record import Cell, Comparison, Compile, Results
+from attnbench.results.record import Cell, Comparison, Compile, Results, Unit, common_unit
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Row:
 
     @property
     def name(self) -> str:
-        """A setting that has no effect on this cell has a blank label."""
+        """The row's labels, less the blank ones of settings that have no effect on its cell."""
         return ", ".join(filter(None, self.labels))
 
     @property
@@ -48,11 +48,16 @@ class Row:
 @dataclass(frozen=True)
 class Table:
     group: str
-    title: str
+    parts: list[str]  # of the config, that its title names
+    facts: list[str]  # that all its rows share, with the device last
     keys: list[str]  # in which its cells differ
     label_headings: list[str]
     figure_headings: list[str]
     rows: list[Row]
+
+    @property
+    def title(self) -> str:
+        return (f"{', '.join(self.parts)}: " if self.parts else "") + " · ".join(self.facts)
 
     @property
     def grid(self) -> Grid:
@@ -60,8 +65,12 @@ class Table:
         return Grid(self.title, self.label_headings + self.figure_headings, rows)
 
     @cached_property
+    def unit(self) -> Unit:
+        return common_unit(row.cell for row in self.rows)
+
+    @cached_property
     def fastest(self) -> float:
-        return max((row.cell.metrics.speed for row in self.rows if row.cell.metrics), default=0)
+        return max((row.cell.metrics.speed(self.unit) for row in self.rows if row.cell.metrics), default=0)
 
     @cached_property
     def largest(self) -> int:
@@ -91,16 +100,15 @@ def tables(results: Results) -> list[Table]:
         ]
         part = cells[0].part
         batch = next((cell.batch for cell in cells if cell.batch), None)
-        left_out = next((cell.left_out for cell in cells if cell.left_out), None)
-        title = f"{group_title(configs, varying[part], batch, left_out)} · {results.environment.device.name}"
-        if parts := dict.fromkeys(cell.part for cell in cells if cell.part):
-            title = f"{', '.join(parts)}: {title}"
+        unmeasured = next((cell.left_out for cell in cells if cell.left_out), None)
+        facts = [*group_title(configs, varying[part], batch, unmeasured), results.environment.device.name]
+        parts = list(dict.fromkeys(cell.part for cell in cells if cell.part))
         labels = [
             "attention",
             *([] if configs[0].script else ["compile"]),
             *(key.partition(".")[2] or key for key in extra),
         ]
-        found.append(Table(group, title, keys, labels, headings, rows))
+        found.append(Table(group, parts, facts, keys, labels, headings, rows))
     return found
 
 
@@ -189,8 +197,8 @@ def _what_is_known(interval: tuple[float, float]) -> str:
     return f"unclear, {low:+.{places}f} to {high:+.{places}f}%"
 
 
-def speed_or_status(cell: Cell) -> str:
-    """For a column of tokens a second."""
-    if not cell.metrics:
-        return cell.status
-    return numbers.scaled(cell.metrics.speed) + ("" if cell.metrics.tokens_per_s else " it/s")
+def speeds_or_statuses(cells: list[Cell]) -> list[str]:
+    """Show one cell of several runs in one unit. The column's heading says tokens, so steps are marked."""
+    unit = common_unit(cells)
+    mark = "" if unit == "tokens" else " it/s"
+    return [numbers.scaled(cell.metrics.speed(unit)) + mark if cell.metrics else cell.status for cell in cells]

@@ -11,7 +11,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from attnbench.report.advice import TO_TRAIN, answers, run_notes
+from attnbench.report.advice import answers, run_notes
 from attnbench.report.commands import training_grid
 from attnbench.report.explanations import (
     FEW_CROSSOVERS,
@@ -36,7 +36,7 @@ _CELLS_WITH_PROFILES = 24  # beyond this, they are left to the report
 
 class Output(Console):
     def on_broken_pipe(self) -> None:
-        """A reader that has gone, such as `head`, is no reason to give up a run."""
+        """Go on without output if the reader has gone, as `head` does, so that the run is not lost."""
         self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
@@ -47,7 +47,7 @@ def say(console: Console, text: str, style: str = "") -> None:
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """A row may be short. Its last entry then runs on, without widening a column."""
+    """Lay rows out in columns. A short row's last entry runs on, without widening a column."""
     rows = [list(map(printable, row)) for row in rows]
     widths = [max(len(row[n]) for row in rows if len(row) > n + 1) for n in range(max(map(len, rows)) - 1)]
     return [_GAP.join([*map(str.ljust, row[:-1], widths), row[-1]]).rstrip() for row in rows]
@@ -140,9 +140,9 @@ def print_results(console: Console, results: Results, files: Sequence[str] = ())
         paragraph(console, sentence, "bold", "  ")
     for answer in answers(results, shown):
         paragraph(console, answer.text, "bold green", "  ")
-        for purpose, code in answer.steps:
+        for purpose, code, is_command in answer.steps:
             paragraph(console, f"{purpose}:")
-            if purpose.startswith(TO_TRAIN):
+            if is_command:
                 print_command(console, code)
             else:
                 paragraph(console, f"  {code}", indent="      ")

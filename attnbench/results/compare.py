@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from attnbench.results.matching import same_cells
 from attnbench.results.ranking import speeds
-from attnbench.results.record import Cell, CodeEvent, Environment, Results
+from attnbench.results.record import Cell, CodeEvent, Environment, Results, common_unit
 from attnbench.results.statistics import ALPHA, Estimate, welch
 
 
@@ -21,14 +21,10 @@ class Change:
         """The graph breaks that the old run lacks. They are matched by file and cause, since lines move."""
         if not self.new.compile:
             return []
-        known = (
-            [(event.where.partition(":")[0], event.reason) for event in self.old.compile.breaks]
-            if self.old.compile
-            else []
-        )
+        known = [(event.file, event.reason) for event in self.old.compile.breaks] if self.old.compile else []
         found = []
         for event in self.new.compile.breaks:
-            if (key := (event.where.partition(":")[0], event.reason)) in known:
+            if (key := (event.file, event.reason)) in known:
                 known.remove(key)
             else:
                 found.append(event)
@@ -42,7 +38,8 @@ def changes(old: Results, new: Results, fail_slower: float, run_noise: float) ->
     for a, b in pairs:
         speed, regression = None, a.status == "ok" and b.status != "ok"
         if a.status == "ok" and b.status == "ok":
-            speed = welch(speeds(b), speeds(a), ALPHA / timed, math.log1p(run_noise))
+            unit = common_unit((a, b))
+            speed = welch(speeds(b, unit), speeds(a, unit), ALPHA / timed, math.log1p(run_noise))
             regression = speed.ci is not None and speed.ci[1] < 1 and speed.ratio < 1 - fail_slower
         found.append(Change(a, b, speed, regression))
     return found

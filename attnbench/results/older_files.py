@@ -4,6 +4,7 @@
 |---|---|---|
 | results.json | 1 | No `invocation`: the arguments are only in the text `command`. Verdicts are by `method: welch` |
 | results.json | 2 | A cell's config has `tiles`, now among its `options`. Secrets are stored, and hashed into ids |
+| results.json | 2 | A cell has no `unit`, and its kernels' families are only in the label `kernel_family` |
 | results.json | 3 | Today's |
 | checkpoint | 1 | Today's. Early ones have `tiles` in their config, and no `other_random` |
 
@@ -22,6 +23,7 @@ from typing import Any
 from attnbench.config.identity import absolute_paths, cell_id, digest, group_id, settings_in_id
 from attnbench.config.schema import CellConfig
 from attnbench.config.secrets import hidden
+from attnbench.results.ranking import choose_units
 from attnbench.results.record import Invocation, Results
 
 
@@ -35,6 +37,10 @@ def results_from(raw: dict[str, Any]) -> Results:
     results = Results.model_validate(raw)
     if results.schema_version == 1:
         results.invocation = _invocation_in(results.command)
+    choose_units(results.cells)
+    for cell in results.cells:
+        if cell.profile and cell.kernel_family:
+            cell.profile.kernel_families = cell.kernel_family.split(" + ")
     _renew_ids(results)
     return results
 

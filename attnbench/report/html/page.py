@@ -65,7 +65,7 @@ def _run(name: str, results: Results, backends: dict[str, Look]) -> dict[str, An
             {
                 "table": table,
                 "rows": [_row(row, table) for row in table.rows if row.figures],
-                "profiles": explanations.profile_grids(table),
+                "profiles": explanations.profile_grids(table, with_title=False),
                 "charts": [chart for draw in pictures if (chart := draw(table, backends))],
             }
         )
@@ -78,7 +78,7 @@ def _run(name: str, results: Results, backends: dict[str, Look]) -> dict[str, An
         "few_crossovers": len(crossovers) <= explanations.FEW_CROSSOVERS,
         "notes": run_notes(results),
         "curves": curves[:_CURVES],
-        "charts_left_out": len(curves) > _CURVES or len(ranked) > _GROUPS_WITH_CHARTS,
+        "too_many_charts": len(curves) > _CURVES or len(ranked) > _GROUPS_WITH_CHARTS,
         "training": training_grid(results),
         "losses": list(charts.losses(results, backends)),
         "matrix": explanations.compile_matrix(results),
@@ -96,7 +96,7 @@ def _row(row: Row, table: Table) -> dict[str, Any]:
     metrics = row.cell.metrics
     assert metrics
     low, high = (x / metrics.it_per_s for x in metrics.it_per_s_ci or (metrics.it_per_s,) * 2)
-    speed = 90 * metrics.speed / table.fastest
+    speed = 90 * metrics.speed(table.unit) / table.fastest
     parts = metrics.memory_split_bytes or {}
     return {
         "row": row,
