@@ -7,7 +7,7 @@ import pytest
 from tests.helpers import by_backend
 from tests.script.helpers import PLAIN, rank
 
-pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.alone]
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 ON_THE_GPU = ["--cuda", "--width=256", "--ctx=1024", "--compile", "--inductor", "--log=log.txt"]
 TOKENS = 4 * 1024
