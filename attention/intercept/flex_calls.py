@@ -122,7 +122,7 @@ def as_written(*arguments: Any, **named: Any) -> Any:
     """Call the real function. On a GPU, compile it even in a pass that we keep eager, or it would hold all scores."""
     if not torch.compiler.is_compiling():
         if is_forced_eager():
-            with torch.compiler.set_stance("default")():
+            with torch.compiler.set_stance("default"), without_dispatch_modes():
                 on_gpu = any(x.is_cuda for x in tree_leaves((arguments, named)) if isinstance(x, Tensor))
                 return (compiled_flex_attention() if on_gpu else _real)(*arguments, **named)
         UNCOMPILED.calls += 1
