@@ -1,6 +1,8 @@
 """The global random generators that users' code draws from: Python's, NumPy's and torch's."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -39,6 +41,16 @@ def restore(python: Any, numpy: Any, of_torch: list[Tensor]) -> None:
     random.setstate(python)
     np.random.set_state(numpy)
     restore_torch(of_torch, _device_in_use())
+
+
+@contextmanager
+def kept() -> Iterator[None]:
+    """Undo all draws that are made inside."""
+    before = states()
+    try:
+        yield
+    finally:
+        restore(*before)
 
 
 def besides_torch() -> dict[str, Any]:

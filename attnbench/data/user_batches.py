@@ -26,16 +26,15 @@ class _RandomStream:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        outer = generators.states()
-        if self.state is None:
-            generators.seed_all(self.seed)
-        else:
-            generators.restore(*self.state)
-        try:
-            yield
-        finally:
-            self.state = generators.states()
-            generators.restore(*outer)
+        with generators.kept():
+            if self.state is None:
+                generators.seed_all(self.seed)
+            else:
+                generators.restore(*self.state)
+            try:
+                yield
+            finally:
+                self.state = generators.states()
 
 
 class OwnBatches:

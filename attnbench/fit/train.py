@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
-from itertools import pairwise
+from itertools import islice, pairwise
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -142,12 +142,9 @@ class Fitting:
         workload.module.eval()
         feed = Feed(self.ranks)
         feed.switch_to(self.validation_batches)
-        state, batches = generators.states(), iter(feed)
-        losses: Any = [
-            strategy.validation_step(Arguments(workload.arguments(next(batches))))
-            for _ in range(self.settings.validation_batches)
-        ]
-        generators.restore(*state)
+        with generators.kept():
+            batches = islice(feed, self.settings.validation_batches)
+            losses: Any = [strategy.validation_step(Arguments(workload.arguments(batch))) for batch in batches]
         for module, training in modes.items():
             module.training = training
         return float(strategy.reduce(torch.stack(losses).float().mean()))
@@ -195,7 +192,8 @@ class Fitting:
 
     def _report(self) -> None:
         if self.logs:
-            self.logs.write()
+            with generators.kept():  # the first write imports tensorboardX, and with it Comet, which draws numbers
+                self.logs.write()
         self.connection.send(self._record())
         self._reported = time.monotonic()
 

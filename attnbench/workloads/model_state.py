@@ -84,10 +84,6 @@ def state_kept(model: nn.Module, *, with_parameters: bool = False) -> Iterator[N
 @contextmanager
 def unnoticed(model: nn.Module, *, with_parameters: bool = False) -> Iterator[None]:
     """Run passes without a trace in the model or the random state. All rows and ranks get the same draws in them."""
-    before = generators.states()
-    try:
-        with state_kept(model, with_parameters=with_parameters):
-            generators.seed_all(0)
-            yield
-    finally:
-        generators.restore(*before)
+    with generators.kept(), state_kept(model, with_parameters=with_parameters):
+        generators.seed_all(0)
+        yield
