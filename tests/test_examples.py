@@ -11,6 +11,7 @@ QUICK = ("device=cpu", "data.seq_len=200", "measure={trials: 1, seconds: 0.02, m
 
 
 @pytest.mark.parametrize(("name", "rows"), [("own_model", 2), ("own_backend", 3)])
+@pytest.mark.extended
 def test_an_example_config(name, rows, tmp_path):
     run = attnbench.run(ROOT / "examples" / f"{name}.yaml", *QUICK, out=tmp_path)
     assert [row["status"] for row in run.rows()] == ["ok"] * rows

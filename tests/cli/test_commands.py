@@ -61,6 +61,7 @@ def test_what_only_a_plugin_can_tell_exits_2_too(attnbench, tmp_path, plugin, me
     assert not (tmp_path / "runs/own").exists()
 
 
+@pytest.mark.extended
 def test_backends_says_what_works_and_what_is_wrong(attnbench, tmp_path, monkeypatch):
     monkeypatch.setattr("attnbench.runner.machine.probe", _only("sdpa_math", "natten", "scale_dropped"))
     code, out, _ = attnbench("backends", "--check", "--plugin", FAULTS)

@@ -19,7 +19,6 @@ pytestmark = pytest.mark.slow
 ENDLESS = ["train.steps=1000000", "train.checkpoint_every=1000000", "train.validate_every=5"]
 
 
-@pytest.mark.extended
 def test_closing_the_terminal_writes_a_checkpoint(tmp_path):
     window, terminal = os.openpty()
 

@@ -163,6 +163,7 @@ def test_a_checkpoint_says_how_its_settings_differ(tmp_path):
         notes("long", "init", data={"batch_size": 1, "seq_len": 1100})
 
 
+@pytest.mark.extended
 def test_cells_that_differ_only_in_their_backend_try_their_start_once(tmp_path, monkeypatch):
     tiny_fit(tmp_path / "a", train={"steps": 2})
     jobs, start = [], RunState.start
@@ -195,6 +196,7 @@ def test_an_interrupted_fit_keeps_its_notes_and_no_longer_needs_its_source(tmp_p
         tiny_fit(tmp_path / "c", train={"resume": tmp_path / "b"})
 
 
+@pytest.mark.extended
 def test_a_fit_names_the_keys_that_it_does_not_use_and_its_csv_has_the_losses(tmp_path):
     said, progress = [], Progress()
     progress.note = said.append
@@ -320,6 +322,7 @@ def test_a_bad_start_or_export_is_refused_before_the_check_and_leaves_the_folder
     ("theirs", "seq_len", "note"),
     [(32, 32, None), (32, 64, "the other 32 start untrained"), (2048, 64, "keeps the first 1024")],
 )
+@pytest.mark.extended
 def test_positions_that_do_not_carry_over_from_transformers_are_named(theirs, seq_len, note, tmp_path):
     sizes = {"n_layer": 1, "n_head": 1, "n_embd": 8, "vocab_size": 16, "bos_token_id": 0, "eos_token_id": 0}
     transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, n_positions=theirs)).save_pretrained(tmp_path / "hf")
@@ -339,6 +342,7 @@ def write_clip(file, colour):
         container.mux(stream.encode())
 
 
+@pytest.mark.extended
 def test_the_video_model_learns_a_folder_of_clips(tmp_path):
     for label, name in enumerate(("red", "green", "blue")):
         for number in range(3):

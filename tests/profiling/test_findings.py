@@ -110,7 +110,6 @@ def test_a_slow_loader(data_seconds, words):
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_a_graph_break_and_its_error_under_fullgraph(tmp_path):
     sweep = {"attention": ["clean", "breaks"], "add": [{"attention": "breaks", "compile.fullgraph": True}]}
     clean, broken, strict = tiny_run(
@@ -123,7 +122,6 @@ def test_a_graph_break_and_its_error_under_fullgraph(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_recompiles_and_the_return_to_eager(tmp_path):
     config = {"model": f"{CAUSES}:Model", "data": f"{CAUSES}:batches", "compile": "aot_eager"}
     names = [["even"], ["even", "odd"], list("abcdefghij")]
@@ -231,7 +229,6 @@ if log:
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_counts_equal_torchs_own_logs(tmp_path):
     (script := tmp_path / "planted.py").write_text(PLANTED)
 
@@ -259,6 +256,7 @@ def test_attention_that_is_not_swapped_counts_in_the_share_and_bounds_no_gain():
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_slow_plan_is_named_and_so_is_where_a_far_slower_row_loses(tmp_path):
     data = {"batch_size": 2, "seq_len": 64, "batching": "padded"}
     sweep = {"attention": ["clean", "plans_slowly"]}

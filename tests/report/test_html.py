@@ -58,6 +58,7 @@ def test_names_and_errors_stay_text(opened):
     assert "</svg><b>$^$" in page.locator("svg").first.text_content()
 
 
+@pytest.mark.extended
 def test_200_cells_with_curves_and_two_runs(opened):
     def speed(cell):
         full = cell.attention == "a" and cell.data.seq_len > 4096

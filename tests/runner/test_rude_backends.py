@@ -66,7 +66,6 @@ def test_a_token_beyond_one_cells_vocabulary(tmp_path):
     assert (small.status, "token 600" in small.reason, large.status) == ("unsupported", True, "ok")
 
 
-@pytest.mark.extended
 def test_a_closed_pipe_costs_no_report(tmp_path):
     reader, writer = os.pipe()
     os.close(reader)

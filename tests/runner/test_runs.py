@@ -113,7 +113,6 @@ def test_the_check_meets_the_compiled_code(tmp_path):
     assert (eager.status, compiled.status) == ("ok", "wrong")
 
 
-@pytest.mark.extended
 def test_inductor_does_not_turn_naive_into_sdpa(tmp_path):
     model = {"name": "gpt2", "preset": "tiny", "layers": 1}
     (cell,) = tiny_run(tmp_path, model=model, attention="naive", compile="inductor").cells
@@ -138,7 +137,6 @@ def tells(q, k, v, plan):
 """
 
 
-@pytest.mark.extended
 def test_a_cell_has_its_env_and_can_be_spawned_as_on_macos(tmp_path, monkeypatch):
     def command(*arguments, forking=processes.python_calling):
         return [

@@ -21,6 +21,7 @@ class Model(torch.nn.Embedding):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_model_is_ranked_without_the_libraries_that_it_imports(tmp_path):
     (tmp_path / "model.py").write_text(MODEL)
     (cell,) = tiny_run(tmp_path / "run", model=f"{tmp_path}/model.py:Model").cells

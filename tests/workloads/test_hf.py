@@ -251,7 +251,6 @@ def test_a_hub_name_with_fewer_layers(weights, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_a_folder_is_ranked_and_a_leak_is_wrong(tmp_path):
     tiny("llama").config.save_pretrained(tmp_path / "mine")
     data = {"batch_size": 2, "seq_len": 64, "batching": "packed"}
@@ -300,6 +299,7 @@ VISION = {"depth": 1, "hidden_size": 32, "num_heads": 2, "out_hidden_size": 128,
         ),
     ],
 )
+@pytest.mark.extended
 def test_whole_models_of_sound_and_images(kind, args, task, kinds, tmp_path):
     model = {"name": "hf", "id": kind, "args": args, "task": task}
     workload = workload_of(tmp_path, model=model, data={"batch_size": 2, "seq_len": 32})

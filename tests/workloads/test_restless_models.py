@@ -144,7 +144,6 @@ def test_a_transformers_model_with_layerdrop_says_why_it_has_no_mfu(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_fit_starts_from_the_model_as_it_was_built_and_resumes_exactly(tmp_path):
     def fitted(name, **train):
         train |= {"warmup": 3, "validate_every": 3}

@@ -74,7 +74,6 @@ def halved(q, k, v, plan):
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_a_lightning_module_keeps_its_step_and_its_optimizer_and_args_are_swept(tmp_path):
     (cell,) = tiny_run(tmp_path / "lit", model=own("Lit"), compile=WHOLE).cells
     assert cell.metrics.memory_split_bytes["optimizer"] == cell.metrics.memory_split_bytes["gradients"]
@@ -103,6 +102,7 @@ def test_unequal_lengths_compile_whole(model, batching, backend, device, tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_shapes_that_change_become_dynamic(tmp_path):
     data = {"name": f"{OWN}:signals", "args": {"lengths": list(range(20, 30))}}
     record = prepare_workload(workload_of(tmp_path, model=own("Perceiver"), data=data, compile=WHOLE)).compile
