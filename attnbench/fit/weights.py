@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -162,7 +161,7 @@ def export(workload: ModelWorkload, weights: dict[str, Tensor], folder: Path) ->
         tokenizer.save_pretrained(folder)
 
 
-def try_start(job: CellJob, connection: Connection) -> tuple[str, ...]:
+def try_start(job: CellJob) -> tuple[str, ...]:
     """Load the weights that `fit` starts from, so that their errors come before any work. Returns notes."""
     workload = set_up(job)
     assert isinstance(workload, ModelWorkload)

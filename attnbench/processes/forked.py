@@ -19,7 +19,7 @@ from attnbench.errors import InputError
 from attnbench.processes import server
 from attnbench.processes.child import Child, first_with_news
 from attnbench.processes.launchers import Rank
-from attnbench.processes.messages import BadInput, CellJob, Envelope, Failed, Job, TrainingJob
+from attnbench.processes.messages import BadInput, CellJob, Failed, Job, TrainingJob
 from attnbench.redaction import ambient_secrets, redact_message
 
 Answer = TypeVar("Answer")
@@ -73,7 +73,7 @@ class Forked(Child):
             super().__init__(keeper, log, secrets, timeout)
             with suppress(ConnectionError):
                 socket.send_fds(self.server.control, [b"j"], [their_worker.fileno(), their_keeper.fileno()])
-                worker.send(Envelope(job, Path.cwd()))
+                worker.send((job, Path.cwd()))
         self._inside.append(worker)
 
     def _take(self, message: Any, sender: Connection) -> None:

@@ -38,7 +38,7 @@ class Workplace:
 
 
 class Task(StrEnum):
-    """What a child can do, as MODULE:FUNCTION. That takes the job and the connection, and returns the answer."""
+    """What a child can do, as MODULE:FUNCTION. That takes the job, and returns the answer."""
 
     PROBE = "verify.backends:probe"
     REPORT_BACKEND = "verify.backends:report_backend"
@@ -73,23 +73,20 @@ class BackendsJob(Job):
 class CellJob(Job):
     id: str
     config: CellConfig
-
-
-@dataclass(frozen=True)
-class ScriptJob(CellJob):
-    recording: Path  # the folder of what the script's first start recorded
+    recording: Path | None = field(default=None, kw_only=True)  # the folder of what a script's first start recorded
 
 
 @dataclass(frozen=True)
 class CandidateJob(CellJob):
     candidate: str  # a backend that `best` might choose
-    recording: Path | None
     in_company: bool
     fastest: Path  # a file of the candidates', with each kind's least time that has passed the check
 
 
 @dataclass(frozen=True)
 class TrainingJob(CellJob):
+    """Its task also gets the connection, since it sends events as it goes."""
+
     rank: Rank | None  # None until a cell with several devices is given its processes
 
 
@@ -117,12 +114,6 @@ class ScriptOrders:
     config: CellConfig  # of one of its cells
     turns: list[TrialJob] = field(default_factory=list)
     ahead: list[str] | None = None  # in a wave, it first compiles its turns, in the order of these ids
-
-
-@dataclass(frozen=True)
-class Envelope:
-    job: Job
-    directory: Path
 
 
 @dataclass(frozen=True)

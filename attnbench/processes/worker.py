@@ -43,15 +43,15 @@ def preload() -> None:
 
 
 def work(connection: Connection) -> None:
-    envelope: jobs.Envelope = connection.recv()
-    os.chdir(envelope.directory)
-    if isinstance(envelope.job, jobs.CellJob):
-        remember(secrets_of(envelope.job.config))
+    job, directory = connection.recv()
+    os.chdir(directory)
+    if isinstance(job, jobs.CellJob):
+        remember(secrets_of(job.config))
     faulthandler.enable()
-    if envelope.job.workplace.device == "cpu":
+    if job.workplace.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or Lightning would start CUDA, to save its random state
     try:
-        connection.send(_answer(envelope.job, connection))
+        connection.send(_answer(job, connection))
     except (Exception, SystemExit, KeyboardInterrupt) as error:  # Ctrl-C never reaches a child
         traceback.print_exc()
         connection.send(failure_of(error))
@@ -62,7 +62,8 @@ def _answer(job: jobs.Job, connection: Connection) -> object:
         intercept.install()  # a plugin's file can be the model's, too
     for plugin in job.workplace.plugins:
         run_file(Path(plugin))
-    return _function(job.task)(job, connection)
+    task = _function(job.task)
+    return task(job, connection) if isinstance(job, jobs.TrainingJob) else task(job)
 
 
 def _function(task: jobs.Task) -> Any:

@@ -69,7 +69,7 @@ class StopError(Exception):
 
 
 class StartAgainError(Exception):
-    """The command must start again, under these rules."""
+    """The command must start again, under these rules. Its keeper passes this on to the main process."""
 
     def __init__(self, rules: Rules, note: str | None = None) -> None:
         self.rules, self.note = rules, note

@@ -64,7 +64,8 @@ def _time(run: RunState, cell: Cell, recording: Path | None, names: list[str], w
     task = Task.TIME_SCRIPTS_KINDS if recording else Task.TIME_KINDS
 
     def start(name: str, at_once: int) -> Launched:
-        job = CandidateJob(task, run.workplace, f"{cell.id}-{name}", config, name, recording, at_once > 1, fastest)
+        own = f"{cell.id}-{name}"
+        job = CandidateJob(task, run.workplace, own, config, name, at_once > 1, fastest, recording=recording)
         return run.start(job, cell.id)
 
     for name, answer in answers(names, width, start):

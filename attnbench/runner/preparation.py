@@ -5,7 +5,7 @@ from pathlib import Path
 
 from attnbench.attention.catalog import BEST
 from attnbench.processes.child import Launched
-from attnbench.processes.messages import CellJob, Failed, Prepared, ScriptJob, Task
+from attnbench.processes.messages import CellJob, Failed, Prepared, Task
 from attnbench.results.record import Cell
 from attnbench.runner import compile_cache
 from attnbench.runner.batch_size import size_cells
@@ -76,9 +76,8 @@ def _check(run: RunState, cells: list[Cell], width: int, recording: Path | None)
             shutil.rmtree(run.folder.cache / cell.id, ignore_errors=True)
             run.restored.pop(cell.id, None)
         company[cell.id] = at_once
-        if recording:
-            return run.start(ScriptJob(Task.PREPARE_SCRIPT, run.workplace, cell.id, cell.sized_config, recording))
-        return run.start(CellJob(Task.PREPARE, run.workplace, cell.id, cell.sized_config))
+        task = Task.PREPARE_SCRIPT if recording else Task.PREPARE
+        return run.start(CellJob(task, run.workplace, cell.id, cell.sized_config, recording=recording))
 
     tuned = []
     for cell, answer in answers(cells, width, start):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from attnbench.config.schema import CellConfig
 from attnbench.errors import InputError
 from attnbench.processes.forked import Forked, Team
-from attnbench.processes.messages import CellJob, Failed, Job, Profiled, Timed, TrainingJob, Workplace
+from attnbench.processes.messages import CellJob, Failed, Profiled, Timed, TrainingJob, Workplace
 from attnbench.report.progress import Progress
 from attnbench.results import store
 from attnbench.results.record import Cell, Results
@@ -47,8 +47,7 @@ class RunState:
             self.results.timeline[title] = round(self.results.timeline.get(title, 0) + now - since, 3)
             self._stage = title, now
 
-    def start(self, job: Job, log: str | None = None) -> Forked | Team:
-        assert isinstance(job, CellJob)
+    def start(self, job: CellJob, log: str | None = None) -> Forked | Team:
         file, timeout = self.folder.logs / f"{log or job.id}.log", self.results.measure.timeout
         if isinstance(job, TrainingJob) and not job.rank and job.config.devices > 1:
             return Team(job, file, timeout)

@@ -2,9 +2,6 @@
 
 import os
 import sys
-from functools import partial
-from multiprocessing.connection import Connection
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -18,7 +15,7 @@ from attnbench.attention.check.tolerance import OUTPUT_FACTOR, epsilon, row_erro
 from attnbench.attention.intercept.router import Router
 from attnbench.attention.problem import Call
 from attnbench.attention.registry import get_backend
-from attnbench.processes.messages import CandidateJob, CellJob, Prepared, ScriptJob
+from attnbench.processes.messages import CandidateJob, CellJob, Prepared
 from attnbench.profiling.hazards import layout_copies
 from attnbench.results.record import Check
 from attnbench.script.recording import Kind, RecordedScript, Recording
@@ -31,31 +28,31 @@ from attnbench.workloads.base import AsIs
 _NO_BACKWARD = "The script does not call `backward`, so the profile counts its backward pass as `forward`."
 
 
-def try_loading(job: CellJob, connection: Connection) -> None:
+def try_loading(job: CellJob) -> None:
     """All that can be said against a backend before the script has run."""
     if job.config.attention not in (AS_IS, BEST):
         get_backend(job.config.attention).load()
 
 
-def recorded_script(job: CellJob, folder: Path) -> RecordedScript:
+def recorded_script(job: CellJob) -> RecordedScript:
     """Set this process up as the script's was."""
-    device, recording = torch.device(job.workplace.device), Recording.load(folder)
+    assert job.recording
+    device, recording = torch.device(job.workplace.device), Recording.load(job.recording)
     assert job.workplace.cache
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(job.workplace.cache / job.id)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     sys.path += [folder for folder in recording.library_folders if folder not in sys.path]
     torch.set_float32_matmul_precision(recording.matmul_precision)
-    return RecordedScript(job.config, recording, folder, device)
+    return RecordedScript(job.config, recording, job.recording, device)
 
 
-def time_a_scripts_kinds(job: CandidateJob, connection: Connection) -> dict[str, float | None]:
-    assert job.recording
-    return time_kinds(job, partial(recorded_script, job, job.recording))
+def time_a_scripts_kinds(job: CandidateJob) -> dict[str, float | None]:
+    return time_kinds(job, recorded_script)
 
 
-def prepare(job: ScriptJob, connection: Connection) -> Prepared:
-    script = recorded_script(job, job.recording)
+def prepare(job: CellJob) -> Prepared:
+    script = recorded_script(job)
     recording = script.recording
     backend, calls = script.backend, script.attention_calls()
     checker = CallCheck(script, script.config.compile)

@@ -18,12 +18,6 @@ from attnbench.script.names import KEEPER
 
 
 @dataclass(frozen=True)
-class StartAgain:
-    rules: Rules
-    note: str | None
-
-
-@dataclass(frozen=True)
 class MadeANamedFile:
     """A guarded command has made a file that another start of it would find."""
 
@@ -49,7 +43,7 @@ class Command(Kept):
                     self.rules, self.directory, self._tell_of_a_file, lookups=not self.is_timed
                 )
         except StartAgainError as again:
-            tell(self._main, StartAgain(again.rules, again.note))
+            tell(self._main, again)
             return False
         return True
 
@@ -73,7 +67,7 @@ class Command(Kept):
         except StopError as stop:
             tell(self._main, Stopped(str(stop)))
         except StartAgainError as again:
-            tell(self._main, StartAgain(again.rules, again.note))
+            tell(self._main, again)
         else:
             return True
         return False

@@ -26,10 +26,10 @@ from attnbench.processes.child import Child
 from attnbench.processes.keeper import Gone
 from attnbench.processes.messages import Began, Ended, Failed, Recorded, ScriptOrders
 from attnbench.protection.repeated_work import RepeatedWork
-from attnbench.protection.rules import Rules
+from attnbench.protection.rules import Rules, StartAgainError
 from attnbench.script import offline
 from attnbench.script.channel import AsksForOrders, Stopped, SwitchedOff
-from attnbench.script.command import Command, MadeANamedFile, StartAgain, keep
+from attnbench.script.command import Command, MadeANamedFile, keep
 from attnbench.script.names import ORDERS
 
 
@@ -54,7 +54,7 @@ class Start(Child):
         self.steps = self.backward_passes = 0  # if it has ended by itself
         self.switched_off: list[str] = []
         self.repeated_work: list[RepeatedWork] = []
-        self.start_again: StartAgain | None = None  # if its keeper has ended it, to start it under other rules
+        self.start_again: StartAgainError | None = None  # if its keeper has ended it, to start it under other rules
         self._training_began: float | None = None
         self._is_beside_others = orders.ahead is not None
         self._door = _door()
@@ -153,7 +153,7 @@ class Start(Child):
                 self.switched_off.append(message.name)
             case RepeatedWork():
                 self.repeated_work.append(message)
-            case StartAgain():
+            case StartAgainError():
                 self.start_again = message
             case MadeANamedFile():
                 self.made_a_named_file = True

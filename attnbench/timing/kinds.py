@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from multiprocessing.connection import Connection
 
 import torch
 
@@ -13,30 +12,25 @@ from attnbench.attention.check.case import WrongError
 from attnbench.attention.registry import get_backend
 from attnbench.config.schema import CompileSettings
 from attnbench.loop.tuning import tuning_lock
-from attnbench.processes.messages import CandidateJob
+from attnbench.processes.messages import CandidateJob, CellJob
 from attnbench.profiling.attention_time import AttentionTimer
 from attnbench.results.ranking import partition
 from attnbench.verify.calls import CallCheck
 from attnbench.workloads.base import Workload
-from attnbench.workloads.set_up import set_up
+from attnbench.workloads.set_up import ready_workload
 
 
-def time_a_models_kinds(job: CandidateJob, connection: Connection) -> dict[str, float | None]:
-    def model() -> Workload:
-        workload = set_up(job)
-        workload.use(workload.backend)
-        return workload
-
-    return time_kinds(job, model)
+def time_a_models_kinds(job: CandidateJob) -> dict[str, float | None]:
+    return time_kinds(job, ready_workload)
 
 
-def time_kinds(job: CandidateJob, make_workload: Callable[[], Workload]) -> dict[str, float | None]:
+def time_kinds(job: CandidateJob, make_workload: Callable[[CellJob], Workload]) -> dict[str, float | None]:
     """Give each kind its milliseconds in a step, or None. Only a time that could win has passed the check."""
     candidate = get_backend(job.candidate)
     candidate.load()
     if torch.device(job.workplace.device).type not in candidate.limits.supports:
         return {}
-    workload = make_workload()
+    workload = make_workload(job)
     kinds = partition(workload.attention_calls(), lambda call: call.problem.kind)
     workload.backend, timers = candidate.with_options(), {}
     workload.backend.under_cuda_graphs = workload.config.compile.cuda_graphs

@@ -1,7 +1,6 @@
 """Tries one batch size, for `batch_size: max`."""
 
 from collections.abc import Iterator
-from multiprocessing.connection import Connection
 
 from attnbench.processes.messages import CellJob
 from attnbench.profiling.memory import lasting_parts, require_within_limit, with_cuda_peak
@@ -12,7 +11,7 @@ from attnbench.workloads.set_up import accepted_backend, set_up
 _STEPS = {"fixed": 3, "padded": 16, "packed": 6}
 
 
-def peak_bytes(job: CellJob, connection: Connection) -> int:
+def peak_bytes(job: CellJob) -> int:
     """Try one batch size for a few real steps. This raises what a trial would raise if they do not fit."""
     workload = set_up(job)
     config, device, peaks = workload.config, workload.device, []

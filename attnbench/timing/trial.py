@@ -13,15 +13,13 @@ from attnbench.timing.peak_flops import peak_flops
 from attnbench.timing.window import clock_of, timed_trial, wait_at_the_gate
 from attnbench.verify.calls import CheckAfterWindow
 from attnbench.workloads.base import Workload
-from attnbench.workloads.set_up import set_up
+from attnbench.workloads.set_up import ready_workload, set_up
 
 _WARM_UP_SEED = 1 << 32
 
 
 def run_trial(job: TrialJob, connection: Connection) -> None:
-    workload = set_up(job)
-    workload.use(workload.backend)
-    time_workload(workload, job, connection)
+    time_workload(ready_workload(job), job, connection)
 
 
 def time_workload(workload: Workload, job: TrialJob, connection: Connection) -> None:
@@ -51,6 +49,6 @@ def _steps(
         connection.send(profiled)
 
 
-def find_peak_flops(job: CellJob, connection: Connection) -> Peak:
+def find_peak_flops(job: CellJob) -> Peak:
     workload = set_up(job)
     return peak_flops(workload.precision.compute, workload.device)

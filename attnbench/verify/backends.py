@@ -5,7 +5,6 @@ import re
 import subprocess
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, entry_points, version
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +26,7 @@ from attnbench.results.record import Device, Environment
 _PACKAGES = ("lightning", "transformers")
 
 
-def probe(job: BackendsJob, connection: Connection) -> Probed:
+def probe(job: BackendsJob) -> Probed:
     wanted = job.workplace.device
     for name in job.names:
         with suppress(ValueError, UnavailableError):  # the config's check, or the backend's own row, says why
@@ -114,7 +113,7 @@ def _git_commit() -> str | None:
         return None
 
 
-def report_backend(job: BackendsJob, connection: Connection) -> BackendReport:
+def report_backend(job: BackendsJob) -> BackendReport:
     backend, device = get_backend(job.names[0]), torch.device(job.workplace.device)
     features = [name for name in FEATURES if name in backend.limits.supports.get(device.type, backend.limits.features)]
     try:

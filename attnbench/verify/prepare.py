@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import cycle
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
@@ -37,11 +36,11 @@ _REFERENCE_ACTIVATIONS = 24 << 30
 _REFERENCE_BYTES_A_WEIGHT = 32  # itself and several sets of gradients, in fp32
 
 
-def prepare(job: CellJob, connection: Connection) -> Prepared:
+def prepare(job: CellJob) -> Prepared:
     return prepare_workload(set_up(job))
 
 
-def tune_again(job: CellJob, connection: Connection) -> None:
+def tune_again(job: CellJob) -> None:
     """Repeat the choice of kernels that a cell made beside busy neighbours. All its trials inherit that choice.
 
     Cells load their compiled code side by side, and each takes its turn from its first choice on.

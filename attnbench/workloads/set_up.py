@@ -1,7 +1,6 @@
 """Sets a process up for one cell, and builds its workload."""
 
 import os
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
@@ -61,6 +60,13 @@ def set_up(job: CellJob) -> SteppableWorkload:
     return make_workload(config, device, cache / "data", Ranks(job.rank if isinstance(job, TrainingJob) else None))
 
 
+def ready_workload(job: CellJob) -> SteppableWorkload:
+    """As `set_up`, with the cell's backend in use."""
+    workload = set_up(job)
+    workload.use(workload.backend)
+    return workload
+
+
 def _limit_memory(limit: int | None, device: torch.device, *, enforce: bool) -> None:
     """Apply `memory_limit`, which the check may exceed since it is no part of training."""
     total = torch.cuda.get_device_properties(device).total_memory
@@ -92,11 +98,11 @@ def accepted_backend(workload: SteppableWorkload) -> Backend:
     return backend
 
 
-def try_backend(job: CellJob, connection: Connection) -> None:
+def try_backend(job: CellJob) -> None:
     accepted_backend(set_up(job))
 
 
-def try_data(job: CellJob, connection: Connection) -> None:
+def try_data(job: CellJob) -> None:
     workload = set_up(job)
     workload.problems()
     workload.batches(0)[0]
