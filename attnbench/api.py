@@ -10,7 +10,7 @@ from attnbench.config.experiment import Experiment
 from attnbench.errors import require_a_platform_with_fork
 from attnbench.report.flat import records
 from attnbench.report.markdown import markdown
-from attnbench.report.progress import TerminalProgress
+from attnbench.report.progress import Progress
 from attnbench.results import store
 from attnbench.results.record import Results
 from attnbench.results.store import write_whole
@@ -39,13 +39,13 @@ def run(config: str | Path | Mapping[str, Any], *overrides: str, out: str | Path
     require_a_platform_with_fork()
     experiment = Experiment(config, overrides)
     folder = RunFolder(Path(out)) if out else RunFolder.unused(experiment.name)
-    with TerminalProgress(Console(stderr=True)) as progress:
+    with Progress(Console(stderr=True)) as progress:
         write_report(run_experiment(experiment, folder, progress), folder)
     return load(folder.path)
 
 
 def write_report(results: Results, folder: RunFolder) -> Path:
-    from attnbench.report import html  # matplotlib takes a second to import, and a bad config should fail at once
+    from attnbench.report.html import page  # matplotlib takes a second to import, and a bad config should fail at once
 
-    write_whole(file := folder.path / html.FILE_NAME, html.render([results]))
+    write_whole(file := folder.path / page.FILE_NAME, page.render([results]))
     return file

@@ -11,7 +11,6 @@ from attnbench.attention.registry import backend_names, get_backend, known_backe
 from attnbench.config.expand import Machine
 from attnbench.config.experiment import Experiment
 from attnbench.fit.run import fit_experiment
-from attnbench.report.progress import Progress
 from attnbench.runner.folder import RunFolder
 from attnbench.runner.run import run_experiment
 from attnbench.workloads.set_up import make_workload
@@ -26,6 +25,25 @@ needs_the_interpreter = pytest.mark.skipif(
     torch.cuda.is_available() or not find_spec("triton") or Version(version("triton")) < Version("3.7"),
     reason="needs Triton 3.7 or newer, and no GPU",
 )
+
+
+class Unwatched:
+    """Stands for a run's `Progress`, and ignores all its events."""
+
+    def planned(self, cells):
+        pass
+
+    def stage(self, title, total=None):
+        pass
+
+    def finished(self, cell, outcome):
+        pass
+
+    def reached(self, cell, step, outcome):
+        pass
+
+    def note(self, text):
+        pass
 
 
 def usual_dtype(device):
@@ -79,11 +97,11 @@ TINY = {
 
 def tiny_run(folder, shard=None, **config):
     """Through real child processes."""
-    return run_experiment(Experiment(TINY | config), RunFolder(Path(folder)), Progress(), shard)
+    return run_experiment(Experiment(TINY | config), RunFolder(Path(folder)), Unwatched(), shard)
 
 
 def tiny_fit(folder, progress=None, **config):
-    return fit_experiment(Experiment(TINY | config), RunFolder(Path(folder)), progress or Progress())
+    return fit_experiment(Experiment(TINY | config), RunFolder(Path(folder)), progress or Unwatched())
 
 
 def by_backend(results):

@@ -5,7 +5,7 @@ import pytest
 import attnbench
 from attnbench.config.overrides import SHIPPED
 from attnbench.report.advice import recommendations
-from attnbench.report.html import FILE_NAME
+from attnbench.report.html.page import FILE_NAME
 from attnbench.report.table import tables
 from tests.helpers import ROOT
 from tests.script.helpers import rank

@@ -28,7 +28,7 @@ from attnbench.report.commands import what_to_fill_in
 from attnbench.report.flat import as_csv
 from attnbench.report.labels import printable, shown_settings, varying_keys
 from attnbench.report.markdown import markdown
-from attnbench.report.progress import TerminalProgress
+from attnbench.report.progress import Progress
 from attnbench.report.terminal import Output, aligned, print_results, say
 from attnbench.results.compare import changes
 from attnbench.results.ranking import partition
@@ -60,7 +60,7 @@ def run_and_print(experiment: Experiment, out: Path | None, strict: bool, shard:
     folder = RunFolder(out) if out else RunFolder.unused(name)
     console, errors = Output(), Output(stderr=True)
     try:
-        with TerminalProgress(errors) as progress, terminating_as_interrupt():
+        with Progress(errors) as progress, terminating_as_interrupt():
             results = run_experiment(experiment, folder, progress, shard)
     except KeyboardInterrupt:
         return interrupted(errors, _shown_invocation(experiment).command("run", shard, folder.path))
@@ -72,7 +72,7 @@ def run_and_print(experiment: Experiment, out: Path | None, strict: bool, shard:
 def list_cells(experiment: Experiment, strict: bool, shard: Shard | None) -> int:
     found = survey(experiment)
     cells = cells_of_shard(found.plan.cells, shard) if shard else found.plan.cells
-    refused = refusals(found, cells, TerminalProgress(Output(stderr=True)))
+    refused = refusals(found, cells, Progress(Output(stderr=True)))
     unreachable = [cell for cell in cells if cell.id in refused and refused[cell.id].unreachable]
     for alike in partition(unreachable, lambda cell: source_of(cell.config)).values():
         added = as_is_rows(alike, experiment.folder)
@@ -108,7 +108,7 @@ def fit_and_print(config: str, overrides: Sequence[str], out: Path | None) -> in
     folder = RunFolder(out) if out else RunFolder.unused(f"{experiment.name}-fit")
     console, errors = Output(), Output(stderr=True)
     try:
-        with TerminalProgress(errors) as progress, terminating_as_interrupt():
+        with Progress(errors) as progress, terminating_as_interrupt():
             if rank and rank.index:
                 if not is_told_to_train(folder.path, rank.index):
                     return 0  # the first rank says why. A launcher would kill it as soon as another one failed
@@ -185,7 +185,7 @@ def print_cache(clear: bool) -> None:
 
 
 def print_backends(plugins: tuple[str, ...], check: bool) -> int:
-    environment, reports = backend_reports("auto", plugins, check, TerminalProgress(Output(stderr=True)))
+    environment, reports = backend_reports("auto", plugins, check, Progress(Output(stderr=True)))
     rows = [["backend", "status", ""]]
     for name, report in reports.items():
         lines = [report.summary, report.features and f"supports: {', '.join(report.features)}", report.detail]

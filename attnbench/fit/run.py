@@ -17,7 +17,6 @@ from attnbench.report.progress import Progress
 from attnbench.results import store
 from attnbench.results.ranking import partition
 from attnbench.results.record import Cell, Results
-from attnbench.results.secrets import without_secrets
 from attnbench.runner.folder import RunFolder
 from attnbench.runner.machine import survey
 from attnbench.runner.preparation import keep_compiled_code, prepare_cells
@@ -52,7 +51,7 @@ def fit_experiment(
                 before_training()
                 _fit(run, cell, rank)
         folder.tidy(finished=all(cell.status == "ok" or not cell.fit for cell in cells))
-    return without_secrets(run.results)
+    return store.without_secrets(run.results)
 
 
 def require_fit(experiment: Experiment, rank: Rank | None) -> None:

@@ -1,6 +1,5 @@
 """Why the ranking is what it is: profiles, the compile matrix, findings and crossovers."""
 
-from dataclasses import dataclass
 from typing import get_args
 
 from attnbench import numbers
@@ -88,29 +87,21 @@ def _compile_outcome(cell: Cell) -> str:
     return ", ".join([*parts, cold, f"{record.warm_seconds or 0:.1f} s warm"])
 
 
-@dataclass(frozen=True)
-class LabelledFinding:
-    label: str
-    finding: Finding
-
-
-def findings(results: Results) -> list[LabelledFinding]:
-    """Sort the findings by their kind's weight, and then the fastest cell first, but for slow paths the slowest."""
+def findings(results: Results) -> list[tuple[str, Finding]]:
+    """Give each with its cell's name, by its kind's weight and the fastest cell first. For slow paths, the slowest."""
     name = CellNames(results.cells)
     ranked = sorted(results.cells, key=lambda cell: -cell.vs_baseline.ratio if cell.vs_baseline else 0)
-    found = [LabelledFinding(name(cell), x) for cell in ranked for x in cell.findings if x.kind != "slow_path"]
-    found += [LabelledFinding(name(cell), x) for cell in ranked[::-1] for x in cell.findings if x.kind == "slow_path"]
-    return sorted(found, key=lambda each: KINDS_BY_WEIGHT.index(each.finding.kind))
+    found = [(name(cell), x) for cell in ranked for x in cell.findings if x.kind != "slow_path"]
+    found += [(name(cell), x) for cell in ranked[::-1] for x in cell.findings if x.kind == "slow_path"]
+    return sorted(found, key=lambda each: KINDS_BY_WEIGHT.index(each[1].kind))
 
 
 def chief_findings(results: Results, count: int = 5) -> list[str]:
-    by_kind: dict[str, list[LabelledFinding]] = {}
-    for each in findings(results):
-        by_kind.setdefault(each.finding.kind, []).append(each)
+    by_kind = partition(findings(results), lambda each: each[1].kind)
     lines = []
-    for first, *rest in list(by_kind.values())[:count]:
+    for (label, first), *rest in list(by_kind.values())[:count]:
         more = f" (The report has {len(rest)} more of this kind.)" if rest else ""
-        lines.append(f"{first.label}: {first.finding.message}.{more}")
+        lines.append(f"{label}: {first.message}.{more}")
     return lines
 
 

@@ -8,6 +8,10 @@ from attnbench.report.labels import printable, settings_by_key, show
 from attnbench.report.side_by_side import run_names
 from attnbench.results.record import Cell, Fit, Results
 
+# Fields of `Metrics`, in the order of their columns.
+_SPEED = ("it_per_s", "tokens_per_s", "step_ms")
+_COST = ("peak_memory_bytes", "tflops", "mfu", "scaling_efficiency", "watts", "joules_per_token")
+
 
 def records(results: Results) -> list[dict[str, Any]]:
     environment = {"device": results.environment.device.name, "torch": results.environment.versions.get("torch")}
@@ -25,19 +29,9 @@ def _figures(cell: Cell) -> dict[str, Any]:
     metrics, versus = cell.metrics, cell.vs_baseline
     low, high = (metrics and metrics.it_per_s_ci) or (None, None)
     ratio_low, ratio_high = (versus and versus.ci) or (None, None)
-    measured: tuple[str, ...] = (
-        "it_per_s",
-        "tokens_per_s",
-        "step_ms",
-        "peak_memory_bytes",
-        "tflops",
-        "mfu",
-        "scaling_efficiency",
-    )
-    measured += ("watts", "joules_per_token")
     return {
         "status": cell.status,
-        **{name: getattr(metrics, name, None) for name in measured},
+        **{name: getattr(metrics, name, None) for name in (*_SPEED, *_COST)},
         "it_per_s_low": low,
         "it_per_s_high": high,
         "ratio": versus and versus.ratio,

@@ -57,11 +57,8 @@ def _run_lines(results: Results) -> list[str]:
         for purpose, code, _ in answer.steps:
             lines += [f"{escape(purpose)}:", "", f"    {printable(code)}", ""]
     lines += _bullets(crossover_sentences(results) + chief_findings(results) + run_notes(results))
-    for grid in (
-        training_grid(results),
-        *(grid for table in ranked for grid in profile_grids(table)),
-        compile_matrix(results),
-    ):
+    profiles = [grid for table in ranked for grid in profile_grids(table)]
+    for grid in (training_grid(results), *profiles, compile_matrix(results)):
         lines += grid_lines(grid) if grid else []
     environment = " · ".join(f"{name} {value}" for name, value in facts(results.environment).items())
     return [*lines, escape(environment), "", f"    {printable(results.command)}", ""]

@@ -15,25 +15,6 @@ _SECONDS_FOR_A_PACE = 2  # results that come in one burst say nothing about it
 
 
 class Progress:
-    """The events of a run. This class ignores them all."""
-
-    def planned(self, cells: list[Cell]) -> None:
-        pass
-
-    def stage(self, title: str, total: int | None = None) -> None:
-        pass
-
-    def finished(self, cell: Cell, outcome: str) -> None:
-        pass
-
-    def reached(self, cell: Cell, step: int, outcome: str) -> None:
-        pass
-
-    def note(self, text: str) -> None:
-        pass
-
-
-class TerminalProgress(Progress):
     def __init__(self, console: Console) -> None:
         self.console, self.started = console, time.monotonic()
         self.name = CellNames([])
@@ -67,12 +48,10 @@ class TerminalProgress(Progress):
         self._log(title)
 
     def finished(self, cell: Cell, outcome: str) -> None:
-        text = f"{self.name(cell)}: {outcome}"
-        self._advance(self._done + 1, text)
+        self._advance(self._done + 1, f"{self.name(cell)}: {outcome}")
 
     def reached(self, cell: Cell, step: int, outcome: str) -> None:
-        text = f"{self.name(cell)}: step {step}, {outcome}"
-        self._advance(step, text)
+        self._advance(step, f"{self.name(cell)}: step {step}, {outcome}")
 
     def _advance(self, done: int, text: str) -> None:
         self._done, left = done, self._time_left(done)

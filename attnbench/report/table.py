@@ -8,7 +8,7 @@ from functools import cached_property
 from attnbench import numbers
 from attnbench.report.labels import group_title, shown_settings, varying_by_part, varying_keys
 from attnbench.results.ranking import partition, standings_of
-from attnbench.results.record import Cell, Comparison, Compile, Results, Unit, common_unit
+from attnbench.results.record import Cell, Comparison, Results, Unit, common_unit
 
 
 @dataclass(frozen=True)
@@ -103,11 +103,8 @@ def tables(results: Results) -> list[Table]:
         unmeasured = next((cell.left_out for cell in cells if cell.left_out), None)
         facts = [*group_title(configs, varying[part], batch, unmeasured), results.environment.device.name]
         parts = list(dict.fromkeys(cell.part for cell in cells if cell.part))
-        labels = [
-            "attention",
-            *([] if configs[0].script else ["compile"]),
-            *(key.partition(".")[2] or key for key in extra),
-        ]
+        labels = ["attention"] if configs[0].script else ["attention", "compile"]
+        labels += [key.partition(".")[2] or key for key in extra]
         found.append(Table(group, parts, facts, keys, labels, headings, rows))
     return found
 
@@ -121,11 +118,8 @@ def _labels(cell: Cell, keys: list[str]) -> list[str]:
     if cell.metrics and cell.is_fragile:
         remarks.append("fragile")
     name = cell.config.attention_name + (f" ({', '.join(remarks)})" if remarks else "")
-    return [
-        name,
-        *([] if cell.config.script else [cell.config.compile.mode]),
-        *shown_settings(cell.sized_config, keys).values(),
-    ]
+    mode = [] if cell.config.script else [cell.config.compile.mode]
+    return [name, *mode, *shown_settings(cell.sized_config, keys).values()]
 
 
 def _words(name: str) -> set[str]:
@@ -155,13 +149,10 @@ def _figures(cell: Cell) -> dict[str, str]:
         figures["GPU ms"] = numbers.significant(profile.total_ms)
         figures["launch ms"] = numbers.significant(profile.launch_ms, 2)
     if record := cell.compile:
-        figures["compiling"] = f"{cold_seconds(record)}, {numbers.counted(record.graph_breaks, 'break')}"
+        cold = f"{record.seconds:.0f} s" + (" (cached)" if record.cached else "")
+        figures["compiling"] = f"{cold}, {numbers.counted(record.graph_breaks, 'break')}"
         figures["compiling"] += f", {numbers.counted(record.recompiles, 'recompile')}" if record.recompiles else ""
     return figures
-
-
-def cold_seconds(record: Compile) -> str:
-    return f"{record.seconds:.0f} s" + (" (cached)" if record.cached else "")
 
 
 def _with_interval(value: float, interval: tuple[float, float] | None) -> str:

@@ -6,10 +6,11 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from attnbench.atomic import replacing
+from attnbench.config.secrets import hidden
 from attnbench.errors import InputError
+from attnbench.redaction import secrets_in_tree
 from attnbench.results.older_files import results_from
 from attnbench.results.record import SCHEMA_VERSION, Results
-from attnbench.results.secrets import without_secrets
 
 FILE_NAME = "results.json"
 
@@ -38,6 +39,19 @@ def load(path: str | Path) -> Results:
 
 def save(results: Results, folder: Path) -> None:
     write_whole(folder / FILE_NAME, without_secrets(results).model_dump_json(indent=1))
+
+
+def without_secrets(results: Results) -> Results:
+    """Give a copy with placeholders, or the results themselves if they hold no secret."""
+    whole = results.model_dump(mode="json")
+    given = secrets_in_tree([whole["config"], whole["invocation"]])
+    redacted = hidden(whole, (cell.config for cell in results.cells), given)
+    if redacted == whole:
+        return results
+    copy = Results.model_validate(redacted)
+    if results.invocation and copy.invocation and results.command == results.invocation.command(copy.kind, copy.shard):
+        copy.command = copy.invocation.command(copy.kind, copy.shard)  # a shell needs the placeholders quoted
+    return copy
 
 
 def write_whole(file: Path, text: str) -> None:

@@ -16,7 +16,6 @@ from attnbench.config.secrets import hidden
 from attnbench.errors import InputError
 from attnbench.results import store
 from attnbench.results.record import Cell, Environment, Invocation, Kind, Results, Shard
-from attnbench.results.secrets import without_secrets
 from attnbench.results.shards import cells_of_shard
 from attnbench.runner.resume import config_to_resume, imported_versions, setup_changes, source_digests
 
@@ -90,7 +89,7 @@ class RunFolder:
             self.cache.mkdir()
             return fresh
         stored = store.load(self.path)
-        if changes := setup_changes(stored, without_secrets(fresh)):
+        if changes := setup_changes(stored, store.without_secrets(fresh)):
             hint = ", where train.resume can name a checkpoint of this one" if stored.kind == "fit" else ""
             raise InputError(f"cannot resume {self.path}: {'; '.join(changes)}. Use a new --out folder{hint}")
         stored.measure = fresh.measure

@@ -16,8 +16,8 @@ from attnbench.processes.messages import CellJob, Failed, Task
 from attnbench.report.progress import Progress
 from attnbench.results.ranking import next_round, partition
 from attnbench.results.record import Cell, Kind, Peak, Results, Shard, peak_key
-from attnbench.results.secrets import without_secrets
 from attnbench.results.statistics import next_look
+from attnbench.results.store import without_secrets
 from attnbench.runner.folder import RunFolder, new_results
 from attnbench.runner.gpu_lock import locked
 from attnbench.runner.launcher import Launcher, ModelLauncher

@@ -24,10 +24,9 @@ from attnbench.fit.train import learning_rate
 from attnbench.processes.messages import Task
 from attnbench.report.flat import as_csv
 from attnbench.report.html.page import render
-from attnbench.report.progress import Progress
 from attnbench.results.store import load
 from attnbench.runner.state import RunState
-from tests.helpers import ROOT, TINY, tiny_fit, workload_of
+from tests.helpers import ROOT, TINY, Unwatched, tiny_fit, workload_of
 
 pytestmark = pytest.mark.slow
 
@@ -55,7 +54,7 @@ if pathlib.Path(__file__).with_name("wait").exists():
 """
 
 
-class Interrupting(Progress):
+class Interrupting(Unwatched):
     """Presses Ctrl-C at the first report."""
 
     pressed = False
@@ -196,7 +195,7 @@ def test_an_interrupted_fit_keeps_its_notes_and_no_longer_needs_its_source(tmp_p
 
 
 def test_a_fit_names_the_keys_that_it_does_not_use_and_its_csv_has_the_losses(tmp_path):
-    said, progress = [], Progress()
+    said, progress = [], Unwatched()
     progress.note = said.append
     results = tiny_fit(tmp_path, progress, train={"steps": 3}, measure={"budget": 1, "timeout": 500})
     assert "Only `run` uses measure.budget." in said

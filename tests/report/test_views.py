@@ -20,7 +20,7 @@ from attnbench.report.html import charts
 from attnbench.report.html.page import render
 from attnbench.report.html.palette import looks
 from attnbench.report.markdown import markdown
-from attnbench.report.progress import TerminalProgress
+from attnbench.report.progress import Progress
 from attnbench.report.sheets import sheets
 from attnbench.report.table import tables, versus
 from attnbench.report.terminal import print_results
@@ -287,7 +287,7 @@ def test_a_winner_that_may_be_no_faster_than_the_script_as_it_is_says_so(speeds,
 def test_the_time_left_leaves_out_the_wait_for_the_first_result(monkeypatch):
     now, console = [0], Console(file=io.StringIO(), width=200)
     monkeypatch.setattr("attnbench.report.progress.time", SimpleNamespace(monotonic=lambda: now[0]))
-    progress, cells = TerminalProgress(console), timed({"a": 10}).cells
+    progress, cells = Progress(console), timed({"a": 10}).cells
     progress.planned(cells)
     progress.stage("Timing", 12)
     for now[0] in (40, 41, 42, 43):

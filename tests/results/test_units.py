@@ -6,7 +6,7 @@ import pytest
 
 from attnbench.report.advice import recommendations, run_notes
 from attnbench.report.changes import change_grid
-from attnbench.report.html import render
+from attnbench.report.html.page import render
 from attnbench.report.side_by_side import side_by_side
 from attnbench.report.table import tables
 from attnbench.results import store

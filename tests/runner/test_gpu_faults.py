@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from attnbench.config.experiment import Experiment
-from attnbench.report.progress import Progress
 from attnbench.runner.folder import RunFolder
 from attnbench.runner.run import run_experiment
+from tests.helpers import Unwatched
 
 pytestmark = [pytest.mark.gpu, pytest.mark.alone]
 
@@ -32,7 +32,7 @@ while True:
 """
 
 
-class Timeline(Progress):
+class Timeline(Unwatched):
     def __init__(self):
         self.stages, self.notes, self.ended = {}, [], None
 
@@ -47,7 +47,7 @@ class Timeline(Progress):
 
 
 def run(folder, progress=None, **config):
-    return run_experiment(Experiment(BUSY | config), RunFolder(folder), progress or Progress()).cells
+    return run_experiment(Experiment(BUSY | config), RunFolder(folder), progress or Unwatched()).cells
 
 
 @pytest.fixture(scope="module")

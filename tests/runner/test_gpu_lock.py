@@ -10,12 +10,11 @@ from threading import Event
 import pytest
 
 from attnbench.config.experiment import Experiment
-from attnbench.report.progress import Progress
 from attnbench.runner import gpu_lock
 from attnbench.runner import machine as survey
 from attnbench.runner.folder import RunFolder
 from attnbench.runner.run import _gpus_to_ourselves, run_experiment
-from tests.helpers import ROOT, TINY
+from tests.helpers import ROOT, TINY, Unwatched
 
 pytestmark = pytest.mark.slow
 
@@ -23,7 +22,7 @@ GPU = "GPU-made-up"
 OWN = {"model": f"{ROOT}/tests/workloads/own_models.py:Lit"}
 
 
-class Watching(Progress):
+class Watching(Unwatched):
     def __init__(self):
         self.waited, self.news = False, Event()
 
@@ -66,7 +65,7 @@ def backends(check):
 def test_only_work_that_needs_the_gpu_waits_for_the_run_that_has_it(work, waits, tmp_path):
     progress = Watching()
     with ThreadPoolExecutor(1) as pool, ExitStack() as first_run:
-        first_run.enter_context(gpu_lock.locked([GPU], Progress()))
+        first_run.enter_context(gpu_lock.locked([GPU], Unwatched()))
         second = pool.submit(work, progress, tmp_path / "run")
         second.add_done_callback(lambda _: progress.news.set())
         assert progress.news.wait(240)
@@ -77,11 +76,11 @@ def test_only_work_that_needs_the_gpu_waits_for_the_run_that_has_it(work, waits,
 
 def test_the_second_holder_enters_only_when_the_first_has_left():
     def enter(*uuids):
-        with gpu_lock.locked(uuids, Progress()):
+        with gpu_lock.locked(uuids, Unwatched()):
             return True
 
     with ThreadPoolExecutor(2) as pool:
-        with gpu_lock.locked([GPU], Progress()):
+        with gpu_lock.locked([GPU], Unwatched()):
             both = pool.submit(enter, "GPU-next", GPU)
             assert pool.submit(enter, "GPU-other").result(60)
             with pytest.raises(TimeoutError):
@@ -90,14 +89,14 @@ def test_the_second_holder_enters_only_when_the_first_has_left():
 
 
 def test_a_run_that_waits_is_told_who_holds_the_gpu():
-    notes, progress = Queue(), Progress()
+    notes, progress = Queue(), Unwatched()
     progress.note = notes.put
 
     def enter():
         with gpu_lock.locked([GPU], progress):
             pass
 
-    with ThreadPoolExecutor(1) as pool, gpu_lock.locked([GPU], Progress()):
+    with ThreadPoolExecutor(1) as pool, gpu_lock.locked([GPU], Unwatched()):
         pool.submit(enter)
         assert notes.get(timeout=60).startswith("Waiting")
         assert f"process {os.getpid()} of" in notes.get(timeout=10)

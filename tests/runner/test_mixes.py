@@ -7,7 +7,7 @@ import pytest
 
 from attnbench.errors import InputError
 from attnbench.processes.messages import Failed, Workplace
-from attnbench.report.html import render
+from attnbench.report.html.page import render
 from attnbench.runner import best
 from attnbench.runner.machine import Survey
 from tests.helpers import cells_of, tiny_run

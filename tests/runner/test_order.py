@@ -8,12 +8,12 @@ import pytest
 
 from attnbench import host
 from attnbench.processes.messages import AtGate, Built, Failed, Prepared, Task, Timed, Workplace
-from attnbench.report.progress import Progress
 from attnbench.results.record import Causes, Footprint, Trial
 from attnbench.runner import preparation, schedule, waves
 from attnbench.runner.folder import RunFolder
 from attnbench.runner.launcher import Launcher, ModelLauncher, Needs
 from attnbench.runner.state import RunState
+from tests.helpers import Unwatched
 from tests.results.made_up import planned
 
 SMALL = Footprint(working_bytes=2, waiting_bytes=1)
@@ -60,7 +60,7 @@ def make_run(tmp_path, monkeypatch):
     monkeypatch.setattr(schedule, "_REST_SECONDS", 0)
 
     def make(backends, outcome, real=None):
-        run = RunState(planned({"sweep": {"attention": backends}}), RunFolder(tmp_path), Workplace("cpu"), Progress())
+        run = RunState(planned({"sweep": {"attention": backends}}), RunFolder(tmp_path), Workplace("cpu"), Unwatched())
         events = []
         run.start = lambda job: Child(job, events, outcome, (real or {}).get(job.config.attention, SMALL))
         for cell in run.results.cells:

@@ -10,7 +10,7 @@ import pytest
 from attnbench.errors import InputError
 from attnbench.report.advice import next_steps, run_notes
 from attnbench.report.flat import records
-from attnbench.report.html import render
+from attnbench.report.html.page import render
 from attnbench.results import store
 from attnbench.results.compare import changes
 from attnbench.runner.scripts import ScriptLauncher

@@ -80,10 +80,8 @@ def speed_against_memory(table: Table, looks: Looks) -> Chart | None:
     points = [(row.cell, m) for row in table.rows if (m := row.cell.metrics) and m.peak_memory_bytes]
     if len(points) < 2:
         return None
-    chart, named = (
-        Chart("Speed against memory. Hollow marks are eager, filled ones compiled. The axes do not start at zero."),
-        set(),
-    )
+    chart = Chart("Speed against memory. Hollow marks are eager, filled ones compiled. The axes do not start at zero.")
+    named = set()
     with _axes(chart, "peak memory, GiB", "tokens/s" if table.unit == "tokens" else "it/s", from_zero=False) as axes:
         for cell, metrics in points:
             name = cell.config.attention_name

@@ -50,7 +50,7 @@ def _run(name: str, results: Results, backends: dict[str, Look]) -> dict[str, An
     shown = sheets(results)
     ranked = [sheet.table for sheet in shown]
     curves = list(islice(charts.curves(results, backends), _CURVES + 1))
-    findings = [[each.finding.kind, each.label, f"{each.finding.message}."] for each in explanations.findings(results)]
+    findings = [[finding.kind, label, f"{finding.message}."] for label, finding in explanations.findings(results)]
     failures = [
         [row.name, *([table.title] if len(ranked) > 1 else []), row.cell.status, row.cell.reason or ""]
         for table in ranked
