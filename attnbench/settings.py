@@ -168,17 +168,13 @@ def _device(value: str) -> str:
     return value
 
 
-def _backend_name(value: str) -> str:
-    return value.strip().lower().replace("-", "_")
-
-
 Precision = Annotated[Literal["32-true", "bf16-mixed", "16-mixed", "bf16-true"], BeforeValidator(_precision)]
 CompileMode = Annotated[
     Literal["eager", "inductor", "reduce-overhead", "max-autotune", "aot_eager"], BeforeValidator(_compile_mode)
 ]
 Seconds = Annotated[Positive, BeforeValidator(lambda value: _with_unit(value, _SECONDS, "90s, 10m or 2h"))]
 Bytes = Annotated[int, BeforeValidator(_size)]
-BackendName = Annotated[str, AfterValidator(_backend_name)]
+BackendName = Annotated[str, Named]
 DeviceName = Annotated[str, Lowered, AfterValidator(_device)]
 
 

@@ -40,10 +40,6 @@ class WorkloadSettings(Settings):
         """The keys that have no effect beside the others' values, each with the reason."""
         return {}
 
-    def with_classes(self, classes: int) -> Self:
-        """These settings for data that has so many classes."""
-        return self
-
 
 class PatternKeys(Settings):
     """The keys that `op` and `gpt2` share. Each is the field of `Pattern` that has its name."""

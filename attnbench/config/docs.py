@@ -79,10 +79,8 @@ def keys_page() -> str:
         "",
     ]
     top = {key: value for key, value in schema["properties"].items() if not _references(value)}
-    for title, properties in {
-        "Top level": top,
-        **{t: schema["$defs"][n]["properties"] for t, n in _SECTIONS.items()},
-    }.items():
+    sections = {title: schema["$defs"][name]["properties"] for title, name in _SECTIONS.items()}
+    for title, properties in ({"Top level": top} | sections).items():
         lines += [f"## {title}", "", "| key | default | meaning |", "|---|---|---|"]
         presets = MODELS[name].presets if (name := title[7:-1]) in MODELS else {}
         for key, value in properties.items():

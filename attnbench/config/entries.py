@@ -17,6 +17,9 @@ _SHORTHANDS = {"model": "name", "data": "name", "compile": "mode"}
 # A name in these sections can contain dots.
 _FREE_FORM = (("compile", "options"), ("env",))
 _FUNCTION_KEYS = (("model", "name"), ("data", "name"), *product(("model", "op"), ("mask_mod", "score_mod")))
+_PATHS = (("data", "path"), ("train", "resume"), ("script", "directory"))
+_LISTS_OF_PATHS = (("plugins",), ("script", "may_write"))
+_MAY_BE_MISSING = (("train", "resume"), ("script", "may_write"))  # a resumed fit no longer needs its first file
 _MEANT_WHEN_EMPTY = (("op",), ("model", "lora"))
 _RIVALS = ({("data", "batch_size"), ("data", "tokens_per_batch")},)
 
@@ -49,12 +52,7 @@ def flatten(node: Node, key: Key = ()) -> Entries:
     for leaf_key, leaf in leaves(node, key):
         if len(entries) == MAX_KEYS:
             raise leaf.place.error(f"more than {MAX_KEYS} keys, the limit for a config")
-        clash = (
-            leaf_key
-            if leaf_key in entries
-            else next((k for k in entries if within(k, leaf_key) or within(leaf_key, k)), None)
-        )
-        if clash:
+        if clash := next((other for other in entries if within(other, leaf_key) or within(leaf_key, other)), None):
             raise leaf.place.error(f'"{dotted(clash)}" is set twice, first at {entries[clash].place.label}. Keep one')
         entries[leaf_key] = leaf
     return entries
@@ -83,29 +81,23 @@ def nest(entries: Entries) -> dict[str, Any]:
 
 def _resolved(key: Key, node: Node) -> Any:
     """The plain value, with paths made absolute: a relative one starts at the file that names it."""
-    if key == ("plugins",):
-        return [existing_path(item, "plugins") for item in node.items() if item.value is not None]
-    if key == ("data", "path") and node.value is not None:
-        return existing_path(node, "data.path")
-    if key == ("train", "resume") and node.value is not None:
-        return existing_path(node, "train.resume", strict=False)  # a resumed fit no longer needs the file
-    if key == ("train", "init") and isinstance(node.value, str) and (node.place.folder / node.value).exists():
-        return existing_path(node, "train.init")
-    if key == ("data", "tokenizer") and isinstance(node.value, str) and (node.place.folder / node.value).is_dir():
-        return existing_path(node, "data.tokenizer") if node.value != "bytes" else node.value
-    if key == ("model", "id") and isinstance(node.value, str) and (node.place.folder / node.value).is_dir():
-        return existing_path(node, "model.id")
+    name, strict = dotted(key), key not in _MAY_BE_MISSING
+    if key in _LISTS_OF_PATHS:
+        return [existing_path(item, name, strict) for item in node.items() if item.value is not None]
+    if (key in _PATHS and node.value is not None) or (isinstance(node.value, str) and _is_here(key, node)):
+        return existing_path(node, name, strict)
     if key in _FUNCTION_KEYS and (parts := split_function(node.value)):
-        return f"{existing_path(Node(parts[0], node.place), dotted(key))}:{parts[1]}"
-    if key == ("script", "directory") and node.value is not None:
-        return existing_path(node, "script.directory")
-    if key == ("script", "may_write"):
-        return [
-            existing_path(item, "script.may_write", strict=False) for item in node.items() if item.value is not None
-        ]
+        return f"{existing_path(Node(parts[0], node.place), name)}:{parts[1]}"
     if key == ("script", "command") and isinstance(node.value, list):
         return [_as_typed(item) for item in node.value]
     return _as_typed(node) if key[0] in ("vars", "env") else node.plain()
+
+
+def _is_here(key: Key, node: Node) -> bool:
+    """Say whether a value that could also be a name on the hub is a path."""
+    if key == ("model", "id") or (key == ("data", "tokenizer") and node.value != "bytes"):
+        return (node.place.folder / str(node.value)).is_dir()
+    return key == ("train", "init") and (node.place.folder / str(node.value)).exists()
 
 
 def _as_typed(node: Node) -> Any:

@@ -1,7 +1,7 @@
 """Expands a config's sweep into cells, each with its group and its baseline."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -66,28 +66,15 @@ class Expansion:
         """Give each point's settings twice: as they were written, and validated."""
         return [(entries, self._on_machine(entries)) for entries in map(self._entries, self.points)]
 
-    def cells(self) -> list[PlannedCell]:
-        points = self.points
-        baseline = self._baseline(points)
-        cells: dict[str, PlannedCell] = {}
-        for point in points:
+    def cells(self, part: str | None) -> Iterator[PlannedCell]:
+        """Give a cell for each point. Several points can come to the same one."""
+        baseline = self._baseline(self.points)
+        for point in self.points:
             config = self._effective(point)
             compared = keys_that_set_apart(config, "compared rows")
             reference = cell_id(self._baseline_config(point, baseline, compared), self.folder)
             ids = cell_id(config, self.folder), group_id(config, self.folder), reference
-            cell = PlannedCell(*ids, config, by_default=self.names_no_backend and config.attention != AS_IS)
-            self.add(cell, cells)
-        return list(cells.values())
-
-    def add(self, cell: PlannedCell, cells: dict[str, PlannedCell]) -> None:
-        """Add the cell, unless it is there already."""
-        first = cells.setdefault(cell.id, cell)
-        if first is not cell and differ_in_a_secret(first.config, cell.config, self.folder):
-            secrets = ", ".join(unfilled(stored_form(cell.config)))
-            raise self.place.error(
-                f"two cells differ only in a secret ({secrets}). Secrets are not stored, so their rows could not be "
-                "told apart. Give each a run of its own"
-            )
+            yield PlannedCell(*ids, config, part, by_default=self.names_no_backend and config.attention != AS_IS)
 
     def _named_backends(self) -> list[Node]:
         if self.names_no_backend:
@@ -297,8 +284,14 @@ def cells_of_parts(expansions: dict[str | None, Expansion]) -> list[PlannedCell]
     _refuse_idle_keys(settings)
     cells: dict[str, PlannedCell] = {}
     for name, expansion in expansions.items():
-        for cell in expansion.cells():
-            expansion.add(replace(cell, part=name), cells)
+        for cell in expansion.cells(name):
+            first = cells.setdefault(cell.id, cell)
+            if first is not cell and differ_in_a_secret(first.config, cell.config, expansion.folder):
+                secrets = ", ".join(unfilled(stored_form(cell.config)))
+                raise expansion.place.error(
+                    f"two cells differ only in a secret ({secrets}). Secrets are not stored, so their rows could not "
+                    "be told apart. Give each a run of its own"
+                )
     return list(cells.values())
 
 

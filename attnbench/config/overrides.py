@@ -1,7 +1,8 @@
 """A config in layers: the files that it extends, the file, its `on_cpu` section, and the command line."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 
 from attnbench.config.document import Node, Place, read_argument, read_file
@@ -13,14 +14,7 @@ from attnbench.settings import Key, did_you_mean, within
 SHIPPED = Path(__file__).parent.parent / "configs"
 _MAX_EXTENDS = 8
 _MAX_PARTS = 16
-_TAKE_LISTS = {
-    ("data", "lengths"),
-    *(
-        (section, key)
-        for section in ("model", "op")
-        for key in ("grid", "kernel_size", "dilation", "stride", "tubelet")
-    ),
-}
+_TAKE_LISTS = {("data", "lengths"), *product(("model", "op"), ("grid", "kernel_size", "dilation", "stride", "tubelet"))}
 
 
 @dataclass(frozen=True)
@@ -147,7 +141,7 @@ def argument_layers(arguments: Sequence[str]) -> list[Layer]:
         if several and key[0] not in ("sweep", "plugins") and key != ("script", "may_write"):
             name = f"sweep.{name}"
         layer = _layer({name: values if several else values.value[0]}, values.place)
-        layers.append(Layer(layer.settings, layer.axes, layer.baseline, layer.add, layer.skip, pinned=layer.settings))
+        layers.append(replace(layer, pinned=layer.settings))
     return layers
 
 

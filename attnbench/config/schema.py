@@ -275,7 +275,7 @@ class CellConfig(Settings):
             raise SettingError("data.tokens_per_batch", "a grid takes `batch_size`")
 
     def _with_clips(self) -> Self:
-        if not self.model or not self.model.token_grid or not self.data.path:
+        if not isinstance(self.model, VideoSettings) or not self.data.path:
             raise SettingError("data.name", "`clips` needs `model: video`, and a folder in `data.path`")
         self._refuse_text_keys("seq_len", "batching")
         classes = max(2, len(class_folders(Path(self.data.path))))
