@@ -14,6 +14,7 @@ from torch._dynamo.exc import RestartAnalysis
 from torch._guards import CompileContext, TracingContext
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.nn.attention import _cur_sdpa_kernel_backends as enabled_sdpa_kernels
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
 
@@ -23,6 +24,16 @@ inside_torch_func = torch._C._are_functorch_transforms_active
 sdpa_choice = torch._fused_sdp_choice
 torch_sdpa = torch._C._nn.scaled_dot_product_attention  # people, and our redirection, replace torch.nn.functional's
 tracing_stack = TracingContext.extract_stack  # of the code that Dynamo is tracing
+
+
+class OperatorWatch(TorchDispatchMode):
+    """A mode that sees the operators that run, and lets the code under it compile."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
 
 
 def is_tracing() -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib import import_module
 from importlib.metadata import entry_points
 from typing import Any, TypeVar
@@ -32,40 +32,35 @@ Function = TypeVar("Function", bound=Callable[[Tensor, Tensor, Tensor, Plan], Te
 _registered: dict[str, Backend] = {}
 
 
-@dataclass(frozen=True)
-class _Hooks:
-    """The optional methods of a backend, as a plugin's functions."""
-
-    refuse: Callable[[Problem], Iterable[str]] | None
-    order: Callable[[Problem, Lengths], Order] | None
-    prepare: Callable[[Plan, Problem, Lengths], Any] | None
-
-
 class FunctionBackend(Backend):
     """The backend that `register` makes of a plugin's function."""
 
-    def __init__(self, name: str, function: Callable[[Tensor, Tensor, Tensor, Plan], Tensor], hooks: _Hooks) -> None:
-        self.name, self.function, self.hooks = name, function, hooks
+    unpads: bool
+    own_refuse: Callable[[Problem], Iterable[str]] | None
+    own_prepare: Callable[[Plan, Problem, Lengths], Any] | None
+
+    def __init__(self, name: str, function: Callable[[Tensor, Tensor, Tensor, Plan], Tensor]) -> None:
+        self.name, self.function = name, function
         self.summary = (function.__doc__ or "a plugin").strip().partition("\n")[0]
 
     def refuse(self, problem: Problem) -> list[str]:
         if problem.pattern.bias == "constant" and "bias" not in self.limits.features:
             return ["this mask is additive and comes as plan.bias, so `supports` must name `bias` too"]
-        reasons = self.hooks.refuse(problem) if self.hooks.refuse else None
+        reasons = self.own_refuse(problem) if self.own_refuse else None
         return [reasons] if isinstance(reasons, str) else list(reasons or ())
 
     def builds_dense_mask(self, problem: Problem) -> bool:
         return problem.padded_keys or (problem.needs_mask and "mask" in self.limits.features)
 
     def order(self, problem: Problem, lengths: Lengths) -> Order:
-        return self.hooks.order(problem, lengths) if self.hooks.order else Order()
+        return varlen.unpad(lengths, problem.device) if self.unpads else Order()
 
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
         if lengths.batching != "fixed" or problem.pattern.chunk:
             plan = varlen.planned(plan, lengths, problem.device)
         if self.builds_dense_mask(problem):
             plan = replace(plan, mask=dense_mask(problem.pattern, lengths, problem.device, problem.heads))
-        return replace(plan, state=self.hooks.prepare(plan, problem, lengths)) if self.hooks.prepare else plan
+        return replace(plan, state=self.own_prepare(plan, problem, lengths)) if self.own_prepare else plan
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         return call_plugin(self.function, q, k, v, plan)
@@ -115,7 +110,8 @@ def register(
     def add(function: Function) -> Function:
         if name in _registered or name in RESERVED:
             raise ValueError(f'there already is a backend named "{name}". Choose another name')
-        backend = FunctionBackend(name, function, _Hooks(refuse, _unpadded if unpads else None, prepare))
+        backend = FunctionBackend(name, function)
+        backend.unpads, backend.own_refuse, backend.own_prepare = unpads, refuse, prepare
         backend.limits, backend.library, backend.options = limits, library, dict(options or {})
         backend.kernels = None if kernels is None else tuple(kernels)
         backend.computes_in_fp32, backend.tunes_itself = computes_in_fp32, tunes_itself
@@ -124,10 +120,6 @@ def register(
         return function
 
     return add
-
-
-def _unpadded(problem: Problem, lengths: Lengths) -> Order:
-    return varlen.unpad(lengths, problem.device)
 
 
 def _features_by_device(

@@ -1,9 +1,7 @@
 """The operator check: does a backend compute its problem's function, and that function's gradients?"""
 
-import torch
-
 from attnbench.attention.backend import Backend
-from attnbench.attention.check.case import Case, Wrapper, WrongError
+from attnbench.attention.check.case import Case, WrongError
 from attnbench.attention.check.dropout import check_dropout
 from attnbench.attention.check.hostile import fragilities
 from attnbench.attention.check.mask_probe import check_mask
@@ -14,23 +12,9 @@ from attnbench.attention.problem import Problem, Strides
 __all__ = ["Case", "WrongError", "check_case", "check_operator", "fragilities"]
 
 
-def check_operator(
-    backend: Backend,
-    problem: Problem,
-    lengths: Lengths,
-    *,
-    strides: Strides | None = None,
-    wrap: Wrapper | None = None,
-    seed: int = 0,
-    packed: bool = False,
-) -> float:
-    """Return the largest error as a share of its tolerance, or raise WrongError.
-
-    `strides` are those of q, k and v in the model, and `packed` says that it passes them as one tensor.
-    `wrap` applies the cell's compile mode and autocast.
-    """
-    generator = torch.Generator(problem.device).manual_seed(seed)
-    return check_case(Case(backend, problem, lengths, strides, wrap, generator, packed))
+def check_operator(backend: Backend, problem: Problem, lengths: Lengths, *, strides: Strides | None = None) -> float:
+    """Return the largest error as a share of its tolerance, or raise WrongError. `strides` are the model's."""
+    return check_case(Case(backend, problem, lengths, strides))
 
 
 def check_case(case: Case, *, sharp: bool = True) -> float:

@@ -56,7 +56,11 @@ def with_strides(x: Tensor, strides: tuple[int, ...] | None) -> Tensor:
 
 
 class Case:
-    """A backend with its plan for one problem and one set of lengths, and random inputs for it."""
+    """A backend with its plan for one problem and one set of lengths, and random inputs for it.
+
+    `strides` are those of q, k and v in the model, and `packed` says that it passes them as one tensor.
+    `wrap` applies the cell's compile mode and autocast.
+    """
 
     def __init__(
         self,

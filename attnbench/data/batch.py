@@ -26,6 +26,16 @@ class Batches(Protocol):
     def __getitem__(self, index: int) -> Batch: ...
 
 
+class Rotation:
+    """A few batches, served in turn."""
+
+    def __init__(self, batches: list[Batch]) -> None:
+        self.batches = batches
+
+    def __getitem__(self, index: int) -> Batch:
+        return self.batches[index % len(self.batches)]
+
+
 class Converted:
     def __init__(self, source: Batches, convert: Callable[[Batch], Batch]) -> None:
         self.source, self.convert = source, convert

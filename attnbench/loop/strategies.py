@@ -2,26 +2,42 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecision
 
 from attnbench.config.schema import CellConfig
+from attnbench.data.batch import Batch
 from attnbench.loop.precision import PRECISIONS
 from attnbench.processes.launchers import Rank
 
 
-def trainer_options(
-    rank: Rank,
-    config: CellConfig,
-    device: torch.device,
-    blocks: Callable[[], Sequence[nn.Module]],
-    has_unused_weights: Callable[[], bool],
-) -> dict[str, Any]:
+class Trainable(Protocol):
+    """What the loop needs of a model. `ModelWorkload` says what each of these is."""
+
+    config: CellConfig
+    device: torch.device
+
+    @property
+    def module(self) -> nn.Module: ...
+    @property
+    def entry(self) -> Callable[..., Any]: ...
+    def blocks(self) -> Sequence[nn.Module]: ...
+    def own_optimizers(self) -> Any: ...
+
+    def has_unused_weights(self) -> bool: ...
+    def arguments(self, batch: Batch) -> dict[str, Any]: ...
+    def before_step(self, step: int) -> None: ...
+    def loss(self, arguments: dict[str, Any]) -> Tensor: ...
+    def loss_in(self, output: Any) -> Tensor: ...
+
+
+def trainer_options(rank: Rank, workload: Trainable) -> dict[str, Any]:
+    config, device = workload.config, workload.device
     first = (device.index or 0) - rank.local
     options: dict[str, Any] = {
         "accelerator": device.type,
@@ -30,10 +46,10 @@ def trainer_options(
         "plugins": [_environment(rank)],
     }
     if config.strategy == "fsdp":
-        kinds: Any = {type(block) for block in blocks()}
+        kinds: Any = {type(block) for block in workload.blocks()}
         options["strategy"] = FSDPStrategy(auto_wrap_policy=kinds, mixed_precision=fsdp_precision(config.precision))
     elif rank.count > 1:
-        unused = has_unused_weights() if config.train.unused_weights is None else config.train.unused_weights
+        unused = workload.has_unused_weights() if config.train.unused_weights is None else config.train.unused_weights
         options["strategy"] = DDPStrategy(
             gradient_as_bucket_view=True, broadcast_buffers=False, find_unused_parameters=unused
         )

@@ -2,9 +2,9 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -12,31 +12,10 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.optim import Optimizer
 
-from attnbench.config.schema import CellConfig
 from attnbench.data.batch import Batch
 from attnbench.loop import phases
 from attnbench.loop.feed import Feed
-from attnbench.loop.strategies import trainer_options
-
-
-class Trainable(Protocol):
-    """What the loop needs of a model. `ModelWorkload` says what each of these is."""
-
-    config: CellConfig
-    device: torch.device
-
-    @property
-    def module(self) -> nn.Module: ...
-    @property
-    def entry(self) -> Callable[..., Any]: ...
-    def blocks(self) -> Sequence[nn.Module]: ...
-    def own_optimizers(self) -> Any: ...
-
-    def has_unused_weights(self) -> bool: ...
-    def arguments(self, batch: Batch) -> dict[str, Any]: ...
-    def before_step(self, step: int) -> None: ...
-    def loss(self, arguments: dict[str, Any]) -> Tensor: ...
-    def loss_in(self, output: Any) -> Tensor: ...
+from attnbench.loop.strategies import Trainable, trainer_options
 
 
 def make_optimizer(matrices: list[nn.Parameter], others: list[nn.Parameter], lr: float) -> Optimizer:
@@ -137,13 +116,7 @@ class TrainingLoop(Callback):
         warnings.filterwarnings("ignore", module="lightning")
         self._steps = steps
         self.trainer = Trainer(
-            **trainer_options(
-                self.feed.ranks.rank,
-                config,
-                self.workload.device,
-                self.workload.blocks,
-                self.workload.has_unused_weights,
-            ),
+            **trainer_options(self.feed.ranks.rank, self.workload),
             precision=config.precision,
             accumulate_grad_batches=config.train.accumulate,
             max_epochs=1,

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from attnbench.attention.backend import Backend, attend
 from attnbench.attention.check.case import Case, step_arguments
+from attnbench.attention.compat import OperatorWatch
 from attnbench.attention.intercept.mask_reading import read_mask
 from attnbench.attention.intercept.router import Router
 from attnbench.attention.problem import Call
@@ -110,19 +110,13 @@ def _events(found: Counter[tuple[str, str]]) -> list[CodeEvent]:
     return [CodeEvent(where=where, reason=reason, count=count) for (where, reason), count in found.most_common()]
 
 
-class _Copies(TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class _Copies(OperatorWatch):
     def __init__(self, inputs: list[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.storages = {x.untyped_storage().data_ptr() for x in inputs}
         self.sizes = {x.numel() for x in inputs}
         self.calls: Counter[str] = Counter()
         self.bytes: Counter[str] = Counter()
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         source = args[0] if func is torch.ops.aten.clone.default else None

@@ -3,10 +3,10 @@
 from typing import Any
 
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from attnbench.attention import Lengths, Pattern
+from attnbench.attention.compat import OperatorWatch
 from attnbench.attention.flops import score_pairs
 from attnbench.attention.intercept.gradients import is_outside_training
 
@@ -20,19 +20,13 @@ def has_frozen_layers(module: nn.Module) -> bool:
     return any(isinstance(part, nn.Linear) and not part.weight.requires_grad for part in module.modules())
 
 
-class FlopCount(TorchDispatchMode):
+class FlopCount(OperatorWatch):
     """Counts FLOPs. torch's own counter ignores causality, and counts operators that it does not know as zero."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, *, trains: bool = True) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.trains, self.total = trains, 0.0
         self.unknown: str | None = None
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

@@ -15,7 +15,7 @@ from attnbench.attention.flops import forward_flops
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Call, Problem
 from attnbench.config.workloads import OpSettings
-from attnbench.data.batch import Batch, Batches, Split
+from attnbench.data.batch import Batch, Batches, Rotation, Split
 from attnbench.data.sources import token_batches
 from attnbench.loop import phases
 from attnbench.loop.compile import compiled
@@ -26,14 +26,6 @@ _CPU_CACHE = 32 << 20
 _MAX_SETS = 16
 _SETS_OF_CHANGING_LENGTHS = 4
 _ANY_VOCAB = 1 << 31
-
-
-class _Rotation:
-    def __init__(self, batches: list[Batch]) -> None:
-        self.batches = batches
-
-    def __getitem__(self, index: int) -> Batch:
-        return self.batches[index % len(self.batches)]
 
 
 class OperatorWorkload(SteppableWorkload):
@@ -113,7 +105,7 @@ class OperatorWorkload(SteppableWorkload):
 
     def batches(self, seed: int, split: Split | None = None) -> Batches:
         """The same for every seed, so that nothing is made inside the window."""
-        return _Rotation(self.sets)
+        return Rotation(self.sets)
 
     @property
     def starting_steps(self) -> int:

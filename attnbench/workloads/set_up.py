@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch.nn.attention import current_flash_attention_impl, restore_flash_attention_impl
 
+from attnbench.attention import intercept
 from attnbench.attention.backend import Backend, UnavailableError
 from attnbench.attention.catalog import BUILT_IN
 from attnbench.config.schema import CellConfig
@@ -27,6 +28,7 @@ def make_workload(
     if config.op:
         kind = OperatorWorkload
     elif isinstance(config.model, OwnSettings):
+        intercept.install()
         kind = UserModelWorkload
     elif isinstance(config.model, HfSettings):
         from attnbench.workloads.hf.workload import HfWorkload  # transformers takes seconds to import

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from attnbench.attention.compat import OperatorWatch
 from attnbench.attention.intercept.gradients import in_a_backward_pass
 from attnbench.results.record import CodeEvent
 from attnbench.source_lines import calling_line
@@ -29,23 +29,17 @@ class _Scores:
     place: tuple[str, str] | None = None
 
 
-class UnswappedSearch(TorchDispatchMode):
+class UnswappedSearch(OperatorWatch):
     """It follows each batched product of two activations through a softmax and into a second product.
 
     It runs in a recording pass, so any attention operator that no stand-in has called is someone else's.
     """
-
-    supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.paused = False  # inside a stand-in
         self._scores: Any = WeakIdKeyDictionary()
         self._found: Counter[tuple[str, str, Any]] = Counter()
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
 
     def found(self) -> list[Unswapped]:
         return [

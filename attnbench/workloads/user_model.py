@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,20 +11,17 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
-from attnbench.attention import intercept
 from attnbench.attention.intercept.absent import provide_for
 from attnbench.attention.intercept.dispatch import redirect_to
 from attnbench.attention.layout.masks import real_tokens
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.module import Attention, connect
 from attnbench.attention.problem import Problem
-from attnbench.config.schema import CellConfig
 from attnbench.config.workloads import OwnSettings
 from attnbench.data.batch import Batch, Batches, Converted, Split
 from attnbench.data.sources import token_batches
 from attnbench.data.tokens import Objective
 from attnbench.errors import InputError
-from attnbench.loop.ranks import Ranks
 from attnbench.user_code import call_with, function_named
 from attnbench.workloads.hf.batches import for_text
 from attnbench.workloads.intercepted import InterceptedWorkload
@@ -37,10 +33,6 @@ _BYTES = 256
 
 class UserModelWorkload(InterceptedWorkload):
     is_users_code = True
-
-    def __init__(self, config: CellConfig, device: torch.device, data_cache: Path, ranks: Ranks | None = None) -> None:
-        super().__init__(config, device, data_cache, ranks)
-        intercept.install()
 
     def build(self) -> nn.Module:
         settings = self.config.model

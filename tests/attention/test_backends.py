@@ -11,12 +11,12 @@ from attnbench.attention import Lengths, Neighborhood, Pattern
 from attnbench.attention.backend import UnavailableError, attend
 from attnbench.attention.backends.flex import _with_sinks
 from attnbench.attention.catalog import BUILT_IN
-from attnbench.attention.check import check_operator
 from attnbench.attention.check.examples import EXAMPLES, example
 from attnbench.attention.layout.bias import bucket_of_distance
 from attnbench.attention.pattern import Buckets, any_score_mod
 from attnbench.attention.problem import Problem
 from attnbench.attention.registry import get_backend
+from tests.attention.helpers import check_operator
 from tests.helpers import CPU, accepting, installed, usual_dtype
 
 

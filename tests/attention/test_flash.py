@@ -13,12 +13,12 @@ from torch.profiler import ProfilerActivity, profile
 from attnbench.attention.backend import Library, Limits, UnavailableError, repeat_kv
 from attnbench.attention.backends import flash_attn_4
 from attnbench.attention.backends.flash_common import FLASH_FEATURES, FlashWithOurOp, define_op
-from attnbench.attention.check import check_operator
 from attnbench.attention.check.case import Case
 from attnbench.attention.check.examples import example
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.registry import get_backend
 from attnbench.profiling.kernels import families
+from tests.attention.helpers import check_operator
 from tests.attention.test_backends import matrix, refuses
 from tests.helpers import CPU, accepting, installed
 

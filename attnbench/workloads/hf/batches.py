@@ -10,7 +10,7 @@ from torch import Tensor
 from attnbench.attention.layout.masks import real_tokens
 from attnbench.attention.lengths import Lengths
 from attnbench.config.data import DataSettings
-from attnbench.data.batch import Batch
+from attnbench.data.batch import Batch, Rotation
 from attnbench.errors import InputError
 from attnbench.models.fast.loss import IGNORE
 
@@ -36,18 +36,12 @@ def for_text(batch: Batch, task: str) -> Batch:
     return Batch(tensors, lengths)
 
 
-class Images:
+def images(shape: tuple[int, ...], classes: int, tokens: int, seed: int, pin: bool) -> Rotation:
     """Noise, drawn once: drawing it for each step would take longer than the step."""
-
-    def __init__(self, shape: tuple[int, ...], classes: int, tokens: int, seed: int, pin: bool) -> None:
-        generator = torch.Generator().manual_seed(seed)
-        self.pixels = torch.randn(_IMAGE_BATCHES, *shape, generator=generator, pin_memory=pin)
-        self.labels = torch.randint(classes, (_IMAGE_BATCHES, shape[0]), generator=generator)
-        self.lengths = Lengths.fixed(shape[0], tokens)
-
-    def __getitem__(self, index: int) -> Batch:
-        index %= _IMAGE_BATCHES
-        return Batch({"pixel_values": self.pixels[index], "labels": self.labels[index]}, self.lengths)
+    generator, lengths = torch.Generator().manual_seed(seed), Lengths.fixed(shape[0], tokens)
+    pixels = torch.randn(_IMAGE_BATCHES, *shape, generator=generator, pin_memory=pin)
+    labels = torch.randint(classes, (_IMAGE_BATCHES, shape[0]), generator=generator)
+    return Rotation([Batch({"pixel_values": pixels[n], "labels": labels[n]}, lengths) for n in range(_IMAGE_BATCHES)])
 
 
 def _noise(shape: tuple[int, ...], seed: int, device: torch.device) -> Tensor:

@@ -17,7 +17,7 @@ from attnbench.data.batch import Batch, Batches, Converted, Split
 from attnbench.data.sources import token_batches
 from attnbench.data.user_batches import lengths_in
 from attnbench.errors import InputError
-from attnbench.workloads.hf.batches import Images, WithImages, WithSpeech, for_text
+from attnbench.workloads.hf.batches import WithImages, WithSpeech, for_text, images
 from attnbench.workloads.hf.building import config_of, model_of, task_of, whole_task_of
 from attnbench.workloads.hf.interface import Interface
 from attnbench.workloads.intercepted import InterceptedWorkload
@@ -152,7 +152,7 @@ class HfWorkload(InterceptedWorkload):
         sizes = (getattr(vision, "image_size", 224), getattr(vision, "patch_size", 16))
         (height, width), (high, wide) = ((size, size) if isinstance(size, int) else size for size in sizes)
         shape = (data.rows, vision.num_channels, height, width)
-        return Images(shape, config.num_labels, (height // high) * (width // wide), seed, self.device.type == "cuda")
+        return images(shape, config.num_labels, (height // high) * (width // wide), seed, self.device.type == "cuda")
 
     def batch_in_words(self) -> str | None:
         besides = {"speech_seq2seq": "a clip of sound", "image_text_to_text": "an image"}.get(self._task)
