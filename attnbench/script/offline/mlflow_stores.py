@@ -6,13 +6,14 @@ registries hand out ours. It is made of MLflow's file stores, the only local one
 
 from __future__ import annotations
 
-import fcntl
 import os
 from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 from attnbench.script.offline.wrapping import Tell, wrap
 
@@ -58,7 +59,7 @@ class _Store:
 class _Runs(_Store):
     def get_experiment_by_name(self, name: str) -> Any:
         """Say that every experiment exists, so that a script which only logs never reaches its server."""
-        with _locked(Path(self._local.root_directory)):
+        with FileLock(f"{self._local.root_directory}.lock"):
             found = self._local.get_experiment_by_name(name)
             return found or self._local.get_experiment(self._local.create_experiment(name))
 
@@ -98,18 +99,11 @@ class _Models(_Store):
         return self._theirs().search_registered_models(*arguments, **named)
 
 
-def _locked(folder: Path) -> Any:
-    """Return an open file that keeps the script's other processes from setting up `folder` until it is closed."""
-    lock = folder.with_suffix(".lock").open("w")
-    fcntl.flock(lock, fcntl.LOCK_EX)
-    return lock
-
-
 def _hand_out(registry: type, kind: type[_Store], module: str, folder: Path, tell: Tell) -> None:
     @cache
     def local() -> Any:
         os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
-        with _locked(folder):
+        with FileLock(f"{folder}.lock"):  # or another process of the script could be setting it up too
             return import_module(module).FileStore(str(folder))
 
     def get_store(original: Callable[..., Any], /, *arguments: Any, **named: Any) -> _Store:
