@@ -1,12 +1,12 @@
 """Sets a process up for one cell, and builds its workload."""
 
 import os
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
 from torch.nn.attention import current_flash_attention_impl, restore_flash_attention_impl
 
+from attnbench.attention import intercept
 from attnbench.attention.backend import Backend, UnavailableError
 from attnbench.attention.catalog import BUILT_IN
 from attnbench.config.schema import CellConfig
@@ -28,6 +28,7 @@ def make_workload(
     if config.op:
         kind = OperatorWorkload
     elif isinstance(config.model, OwnSettings):
+        intercept.install()
         kind = UserModelWorkload
     elif isinstance(config.model, HfSettings):
         from attnbench.workloads.hf.workload import HfWorkload  # transformers takes seconds to import
@@ -61,6 +62,13 @@ def set_up(job: CellJob) -> SteppableWorkload:
     return make_workload(config, device, cache / "data", Ranks(job.rank if isinstance(job, TrainingJob) else None))
 
 
+def ready_workload(job: CellJob) -> SteppableWorkload:
+    """As `set_up`, with the cell's backend in use."""
+    workload = set_up(job)
+    workload.use(workload.backend)
+    return workload
+
+
 def _limit_memory(limit: int | None, device: torch.device, *, enforce: bool) -> None:
     """Apply `memory_limit`, which the check may exceed since it is no part of training."""
     total = torch.cuda.get_device_properties(device).total_memory
@@ -92,11 +100,11 @@ def accepted_backend(workload: SteppableWorkload) -> Backend:
     return backend
 
 
-def try_backend(job: CellJob, connection: Connection) -> None:
+def try_backend(job: CellJob) -> None:
     accepted_backend(set_up(job))
 
 
-def try_data(job: CellJob, connection: Connection) -> None:
+def try_data(job: CellJob) -> None:
     workload = set_up(job)
     workload.problems()
     workload.batches(0)[0]
