@@ -60,9 +60,9 @@ def test_the_argument_that_it_names_allows_this_file_and_the_earlier_ones(place)
 @pytest.mark.parametrize("place", ["bare"], indirect=True)
 def test_where_nothing_can_protect_the_files_the_run_is_refused_until_the_user_agrees(place):
     script = Path(__file__).parent.parent / "script/scripts/plain.py"
-    refused = place.rank(sys.executable, script, "--log=new.txt")
+    refused = place.rank(sys.executable, script, "--write=new.txt")
     assert (refused.returncode, Path("new.txt").exists()) == (2, False)
     assert "script.protect=false" in refused.stderr
-    done = place.rank(sys.executable, script, "--log=new.txt", keys=["attention=as_is", "script.protect=false"])
+    done = place.rank(sys.executable, script, "--write=new.txt", keys=["attention=as_is", "script.protect=false"])
     assert (done.returncode, Path("new.txt").exists()) == (0, True), done.stderr
     assert "the script's files stay" in done.stdout

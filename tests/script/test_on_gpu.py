@@ -9,7 +9,7 @@ from tests.script.helpers import PLAIN, rank
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
-ON_THE_GPU = ["--cuda", "--width=256", "--ctx=1024", "--compile", "--inductor", "--log=log.txt"]
+ON_THE_GPU = ["--cuda", "--width=256", "--ctx=1024", "--compile", "--inductor"]
 TOKENS = 4 * 1024
 
 
@@ -38,6 +38,6 @@ def test_under_cuda_graphs_only_a_rounds_first_row_has_a_memory_figure():
 
 def test_a_compiled_script_under_torchrun(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=1"]
-    cells = ranked([*torchrun, PLAIN[1], *ON_THE_GPU])
+    cells = ranked([*torchrun, PLAIN[1], *ON_THE_GPU, "--write=written.txt"])
     assert "flash" in cells["sdpa_flash"].kernel_family.lower()
-    assert not (tmp_path / "log.txt").exists()
+    assert not list(tmp_path.glob("written*"))

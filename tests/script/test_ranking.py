@@ -25,7 +25,7 @@ def tokens_a_step(cell):
 
 
 def test_by_default_all_backends_that_can_run_are_ranked_and_a_fault_costs_its_row(tmp_path):
-    flags = ["--two_optimizers", "--accumulate=3", "--checkpoint", "--log=log.txt", f"--daemon={tmp_path}"]
+    flags = ["--two_optimizers", "--accumulate=3", "--checkpoint", "--write=log.txt", f"--daemon={tmp_path}"]
     results = rank([*PLAIN, *flags], f"plugins={BACKENDS}")
     cells = by_backend(results)
     assert {name: cell.status for name, cell in cells.items()} == {

@@ -23,7 +23,7 @@ for flag in ("inductor", "cuda", "cuda_graphs"):
 parser.add_argument("--width", type=int, default=32)
 parser.add_argument("--dropout", type=float, default=0.0)
 parser.add_argument("--by_hand", action="store_true", help="call SDPA's math kernel")
-parser.add_argument("--log")
+parser.add_argument("--write")
 parser.add_argument("--daemon", help="start a process with this word, in a session of its own")
 args = parser.parse_args()
 ROWS, WIDTH = 4, args.width
@@ -65,8 +65,8 @@ def batch():
 
 if args.daemon:
     subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)", args.daemon], start_new_session=True)
-if args.log:
-    Path(args.log).write_text(f"wandb is {os.environ.get('WANDB_MODE')}")
+if args.write:
+    Path(args.write).write_text(f"wandb is {os.environ.get('WANDB_MODE')}")
 print("the script has started", flush=True)
 if args.hang:
     time.sleep(600)
