@@ -1,7 +1,5 @@
 """Changes a module as soon as someone has imported it. Importing it ourselves could take seconds, or start CUDA."""
 
-from __future__ import annotations  # a script's Python loads this file by its path, and may be old
-
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec

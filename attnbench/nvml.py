@@ -73,16 +73,3 @@ class Gpu:
                 return load
             time.sleep(0.02)
         return 0
-
-
-class Gpus:
-    """Those that a run uses. Cells with one device use the first."""
-
-    def __init__(self, uuids: list[str]) -> None:
-        self.all = [Gpu(uuid) for uuid in uuids]
-
-    def free_bytes(self) -> int | None:
-        return self.all[0].free_bytes()
-
-    def foreign_load(self) -> int:
-        return max(gpu.foreign_load() for gpu in self.all)

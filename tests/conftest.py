@@ -56,5 +56,5 @@ def _sharing_the_gpu(request):
     """Tests that time nothing run side by side, so they take no turns and do not mind each other's load."""
     with pytest.MonkeyPatch.context() as patch:
         if not request.node.get_closest_marker("alone"):
-            patch.setattr("attnbench.runner.run._gpus_to_ourselves", lambda run, uuids: contextlib.nullcontext())
+            patch.setattr("attnbench.runner.run._gpus_to_ourselves", lambda run, uuids: contextlib.nullcontext([]))
         yield

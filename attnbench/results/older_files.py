@@ -13,7 +13,9 @@ A field that was only added has a default in `record.py`. A file keeps its `sche
 """
 
 import hashlib
+import json
 import os
+import re
 import shlex
 from collections import Counter
 from contextlib import suppress
@@ -41,8 +43,7 @@ def results_from(raw: dict[str, Any]) -> Results:
     for cell in results.cells:
         if cell.profile and cell.kernel_family:
             cell.profile.kernel_families = cell.kernel_family.split(" + ")
-    _renew_ids(results)
-    return results
+    return _with_renewed_ids(results)
 
 
 def checkpoint_from(contents: dict[str, Any]) -> dict[str, Any]:
@@ -65,30 +66,18 @@ def _invocation_in(command: str) -> Invocation | None:
     return None
 
 
-def _renew_ids(results: Results) -> None:
+def _with_renewed_ids(results: Results) -> Results:
     """Replace the ids that are hashes of secrets by those that a new run of the same cells gets."""
     cells, groups = {}, {}
     for cell in results.cells:
         if renewed := _ids_without_secrets(cell.config, cell.id):
             cells[cell.id], groups[cell.group] = renewed
     if not cells:
-        return
-    cells, groups = _kept_apart(cells), _kept_apart(groups)
-    present = {cell.id for cell in results.cells}
-    for cell in results.cells:
-        if cell.id in cells and cell.baseline not in present:
-            # Its baseline has no row, so that cell's settings are not known, but for the secret in them.
-            cells.setdefault(cell.baseline, _derived(groups[cell.group], 0))
-    for cell in results.cells:
-        cell.id, cell.baseline = cells.get(cell.id, cell.id), cells.get(cell.baseline, cell.baseline)
-        cell.group = groups.get(cell.group, cell.group)
-        if cell.vs_baseline:
-            cell.vs_baseline.cell = cells.get(cell.vs_baseline.cell, cell.vs_baseline.cell)
-    for standing in (results.standings or {}).values():
-        standing.best, standing.recommended = (cells.get(own, own) for own in (standing.best, standing.recommended))
-        standing.others = {cells.get(own, own): verdict for own, verdict in standing.others.items()}
-    if results.standings:
-        results.standings = {groups.get(group, group): standing for group, standing in results.standings.items()}
+        return results
+    # A baseline may have no row. Its settings are then not known, but for the secret in them.
+    new = {cell.baseline: _derived(groups[cell.group], 0) for cell in results.cells if cell.id in cells}
+    new |= {cell.id: cell.id for cell in results.cells} | _kept_apart(cells) | _kept_apart(groups)
+    return Results.model_validate(json.loads(re.sub("|".join(new), lambda old: new[old[0]], results.model_dump_json())))
 
 
 def _ids_without_secrets(config: CellConfig, stored_id: str) -> tuple[str, str] | None:

@@ -45,7 +45,7 @@ FindingKind = Literal[
 # mask as pattern: the model's mask tensor was recognised, and the backend got what it says.
 Remark = Literal["unpadded", "in fp32", "mask as pattern"]
 Phase = Literal["data", "forward", "backward", "optimizer"]
-Kind = Literal["run", "fit"]
+RunKind = Literal["run", "fit"]
 # How verdicts are drawn: `SharedRounds`, or the unpaired test of schema 1.
 Method = Literal["rounds", "welch"]
 Unit = Literal["tokens", "steps"]  # a speed is so many of these a second
@@ -375,7 +375,7 @@ class Invocation(Record):
     overrides: list[str] = []
     script: list[str] = []  # the words after `--`
 
-    def command(self, kind: Kind, shard: Shard | None = None, out: Path | None = None) -> str:
+    def command(self, kind: RunKind, shard: Shard | None = None, out: Path | None = None) -> str:
         words = ["attnbench", kind, *([self.config] if self.config else []), *self.overrides]
         words += ["--shard", f"{shard.index}/{shard.count}"] if shard else []
         words += ["--out", str(out)] if out else []
@@ -384,7 +384,7 @@ class Invocation(Record):
 
 class Results(Record):
     schema_version: int = SCHEMA_VERSION
-    kind: Kind = "run"
+    kind: RunKind = "run"
     name: str
     command: str
     invocation: Invocation | None = None  # None where the config was a dict

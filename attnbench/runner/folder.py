@@ -15,7 +15,7 @@ from attnbench.config.experiment import Experiment, RunPlan
 from attnbench.config.secrets import hidden
 from attnbench.errors import InputError
 from attnbench.results import store
-from attnbench.results.record import Cell, Environment, Invocation, Kind, Results, Shard
+from attnbench.results.record import Cell, Environment, Invocation, Results, RunKind, Shard
 from attnbench.results.shards import cells_of_shard
 from attnbench.runner.resume import config_to_resume, imported_versions, setup_changes, source_digests
 
@@ -107,7 +107,7 @@ class RunFolder:
 
 
 def new_results(
-    kind: Kind, experiment: Experiment, plan: RunPlan, environment: Environment, shard: Shard | None
+    kind: RunKind, experiment: Experiment, plan: RunPlan, environment: Environment, shard: Shard | None
 ) -> Results:
     cells = cells_of_shard(plan.cells, shard) if shard else plan.cells
     invocation = invocation_of(experiment)

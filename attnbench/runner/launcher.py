@@ -1,8 +1,10 @@
 """What the scheduler needs to know about a kind of cell, and the launcher of models. `scripts.py` has the other."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from attnbench.nvml import Gpu
 from attnbench.processes.child import Launched
 from attnbench.processes.messages import Failed, TrialJob
 from attnbench.results.record import Cell, Footprint
@@ -25,16 +27,11 @@ class Launcher(ABC):
     """Starts the processes that time some cells. A launch is one such process, in which cells take turns."""
 
     most_turns = 1  # in one launch
+    gpus: Sequence[Gpu] = ()  # those that it trains on
 
-    @property
     @abstractmethod
     def needs(self) -> Needs | None:
-        """None if a launch must start alone."""
-
-    @property
-    @abstractmethod
-    def gpus(self) -> list[str]:
-        """The UUIDs of those that it trains on."""
+        """Return None if a launch must start alone."""
 
     @abstractmethod
     def start(self, turns: list[TrialJob], place: int, wave: int) -> Launched:
@@ -48,18 +45,13 @@ class Launcher(ABC):
 class ModelLauncher(Launcher):
     """A model or the operator gets a fresh process for each trial, since no row may inherit anything from another."""
 
-    def __init__(self, run: RunState, cell: Cell, gpus: list[str]) -> None:
-        self.run, self.cell, self._gpus = run, cell, gpus
+    def __init__(self, run: RunState, cell: Cell, gpus: list[Gpu]) -> None:
+        self.run, self.cell, self.gpus = run, cell, gpus[: cell.config.devices]
 
-    @property
     def needs(self) -> Needs | None:
         if not self.cell.footprint or self.cell.config.devices > 1:
             return None
         return Needs(self.cell.footprint, HOST_BYTES_OF_A_JOB, 1 / _TRIALS_FOR_A_CORE)
-
-    @property
-    def gpus(self) -> list[str]:
-        return self._gpus[: self.cell.config.devices]
 
     def start(self, turns: list[TrialJob], place: int, wave: int) -> Launched:
         return self.run.start(turns[0])

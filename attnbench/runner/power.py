@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Sequence
 from statistics import median
 from typing import NamedTuple, Self
 
@@ -22,7 +23,7 @@ class _Reading(NamedTuple):
 class PowerWatch:
     """The energy counter moves in steps. Readings are taken as it moves, so that each belongs to its moment."""
 
-    def __init__(self, gpus: list[Gpu]) -> None:
+    def __init__(self, gpus: Sequence[Gpu]) -> None:
         self._readings: dict[Gpu, list[_Reading]] = {gpu: [] for gpu in gpus}
         self._stop, self._thread = threading.Event(), threading.Thread(target=self._watch, daemon=True)
 

@@ -10,12 +10,12 @@ from attnbench.config.expand import PlannedCell, as_is_rows
 from attnbench.config.experiment import Experiment
 from attnbench.config.schema import FIT_KEYS
 from attnbench.errors import InputError
-from attnbench.nvml import Gpus
+from attnbench.nvml import Gpu
 from attnbench.processes.forked import ask
 from attnbench.processes.messages import CellJob, Failed, Task
 from attnbench.report.progress import Progress
 from attnbench.results.ranking import next_round, partition
-from attnbench.results.record import Cell, Kind, Peak, Results, Shard, peak_key
+from attnbench.results.record import Cell, Peak, Results, RunKind, Shard, peak_key
 from attnbench.results.statistics import next_look
 from attnbench.results.store import without_secrets
 from attnbench.runner.folder import RunFolder, new_results
@@ -52,9 +52,9 @@ def opened_run(
     folder: RunFolder,
     progress: Progress,
     *,
-    kind: Kind = "run",
+    kind: RunKind = "run",
     shard: Shard | None = None,
-) -> Iterator[tuple[RunState, Gpus | None]]:
+) -> Iterator[tuple[RunState, list[Gpu]]]:
     """Hold the run's folder and its GPUs, and read its data. The folder stays once the run has been saved."""
     with folder.held():
         progress.stage("Loading torch")
@@ -107,18 +107,17 @@ def _read_data(run: RunState, experiment: Experiment) -> None:
 
 
 @contextmanager
-def _gpus_to_ourselves(run: RunState, uuids: list[str]) -> Iterator[Gpus | None]:
+def _gpus_to_ourselves(run: RunState, uuids: list[str]) -> Iterator[list[Gpu]]:
     with locked(uuids, run.progress):
-        run.started, gpus = time.monotonic(), Gpus(uuids) if uuids else None
-        if gpus and any(gpu.utilisation() is None for gpu in gpus.all):
+        run.started, gpus = time.monotonic(), [Gpu(uuid) for uuid in uuids]
+        if any(gpu.utilisation() is None for gpu in gpus):
             run.progress.note("NVML gives no utilisation for this GPU, so another job on it would go unnoticed.")
         yield gpus
 
 
-def _measure(run: RunState, of_scripts: dict[str, Launcher], gpus: Gpus | None) -> None:
+def _measure(run: RunState, of_scripts: dict[str, Launcher], gpus: list[Gpu]) -> None:
     cells, settings = run.results.cells, run.results.measure
-    uuids = [gpu.uuid for gpu in gpus.all] if gpus else []
-    of_models = {cell.id: ModelLauncher(run, cell, uuids) for cell in cells if not cell.config.script}
+    of_models = {cell.id: ModelLauncher(run, cell, gpus) for cell in cells if not cell.config.script}
     scheduler = Scheduler(run, {**of_models, **of_scripts}, gpus)
     unprepared = [cell for cell in cells if cell.status == "pending" and not cell.check]
     # On a budget, a few at a time get their first trial, so that preparing cannot use it all up.

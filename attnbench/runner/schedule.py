@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from attnbench import host
-from attnbench.nvml import Gpu, Gpus
+from attnbench.nvml import Gpu
 from attnbench.processes.child import Launched
 from attnbench.processes.messages import AtGate, Failed, Profiled, Task, Timed, TrialJob
 from attnbench.results.record import Cell
@@ -42,7 +42,7 @@ class _Launch:
 
 
 class Scheduler:
-    def __init__(self, run: RunState, launchers: Mapping[str, Launcher], gpus: Gpus | None) -> None:
+    def __init__(self, run: RunState, launchers: Mapping[str, Launcher], gpus: list[Gpu]) -> None:
         """`launchers` holds each cell's, by the cell's id."""
         self.run, self.launchers, self.gpus = run, launchers, gpus
         self._cells = {cell.id: cell for cell in run.results.cells}
@@ -94,13 +94,13 @@ class Scheduler:
 
     def _needs(self, launch: _Launch) -> Needs | None:
         is_alone = launch.launcher in self._alone or self.run.results.environment.device.exclusive
-        return None if is_alone else launch.launcher.needs
+        return None if is_alone else launch.launcher.needs()
 
     def _room(self) -> float:
         if not self.gpus:
             return _SHARE_OF_FREE_MEMORY * host.available_bytes() / 2
         # Under MIG and WSL, NVML gives no free memory. The size is then the best guess, and an `oom` is repeated.
-        return _SHARE_OF_FREE_MEMORY * (self.gpus.free_bytes() or self.run.results.environment.device.memory_bytes)
+        return _SHARE_OF_FREE_MEMORY * (self.gpus[0].free_bytes() or self.run.results.environment.device.memory_bytes)
 
     def _attempt(self, turns: Sequence[TrialJob], width: int) -> Iterator[tuple[TrialJob, Outcome]]:
         waiting = list(turns)
@@ -134,7 +134,7 @@ class Scheduler:
     ) -> Iterator[tuple[TrialJob, Outcome]]:
         loads: list[int] = []  # of other jobs on the GPU, before and after each window
         windows: list[tuple[Timed, Profiled | Failed | None]] = []
-        with PowerWatch(list(map(Gpu, launch.launcher.gpus))) as power:
+        with PowerWatch(launch.launcher.gpus) as power:
             while isinstance(message, AtGate | Timed):
                 if isinstance(message, AtGate):
                     self._cells[launch.turns[len(loads)].id].footprint = message.footprint
@@ -145,7 +145,7 @@ class Scheduler:
                 message = child.receive() if len(windows) < len(launch.turns) else None
                 self._idle_since = time.monotonic()
         child.close()
-        loads.append(self.gpus.foreign_load() if self.gpus and windows else 0)
+        loads.append(self._foreign_load() if windows else 0)
         for place, (turn, window) in enumerate(zip(launch.turns, windows, strict=False)):
             trial, profiled = window[0].trial, window[1]
             if load := loads[place] or loads[place + 1]:
@@ -162,11 +162,13 @@ class Scheduler:
 
     def _rest(self) -> int:
         """Let the card rest, and return the percentage of it that other jobs use."""
-        if not self.gpus:
-            return 0
-        load = self.gpus.foreign_load()
-        time.sleep(max(0.0, self._idle_since + _REST_SECONDS - time.monotonic()))
+        load = self._foreign_load()
+        if self.gpus:
+            time.sleep(max(0.0, self._idle_since + _REST_SECONDS - time.monotonic()))
         return load
+
+    def _foreign_load(self) -> int:
+        return max((gpu.foreign_load() for gpu in self.gpus), default=0)
 
     def _keep(self, turn: TrialJob, outcome: Outcome) -> None:
         cell = self._cells[turn.id]

@@ -45,8 +45,8 @@ def prepare_scripts(run: RunState, locks: ExitStack) -> dict[str, Launcher]:
         if failure := script.record():
             failures.append((script, *failure))
             continue
-        locks.enter_context(locked(set(script.gpus) - used, run.progress))
-        used.update(script.gpus)
+        locks.enter_context(locked(more := {gpu.uuid for gpu in script.gpus} - used, run.progress))
+        used |= more
         script.check()
     # In a sweep, a command that does not train costs only its own rows.
     if failures and sum(len(script.cells) for script, *_ in failures) == len(results.cells):
@@ -73,16 +73,10 @@ class ScriptLauncher(Launcher):
         self.script, self.most_turns = self.config.script, len(cells)
         self.cache, self.log = run.folder.cache / name, run.folder.logs / f"{name}.log"
         self._needs: Needs | None = None
-        self._gpus: list[str] = []
         self._numbers: Iterator[int] = count(1)
 
-    @property
     def needs(self) -> Needs | None:
         return self._needs
-
-    @property
-    def gpus(self) -> list[str]:
-        return self._gpus
 
     @cached_property
     def rules(self) -> Rules | None:
@@ -113,9 +107,9 @@ class ScriptLauncher(Launcher):
         if isinstance(answer, Failed):
             return self._why_it_does_not_train(start, answer), start.last_lines()
         self._require_this_machine(answer)
-        self._gpus = list(dict.fromkeys(answer.gpus))
+        self.gpus = [Gpu(uuid) for uuid in dict.fromkeys(answer.gpus)]
         # Process groups would meet on one port. Autotuning needs a quiet card, and CUDA graphs hide a row's memory.
-        is_alone = answer.distributed or answer.tuned_compile or any(Gpu(uuid).is_exclusive() for uuid in self._gpus)
+        is_alone = answer.distributed or answer.tuned_compile or any(gpu.is_exclusive() for gpu in self.gpus)
         shares_files = not self.rules or self.rules.may_write or start.made_a_named_file
         if not is_alone and not shares_files:
             footprint = Footprint(working_bytes=answer.gpu_bytes, waiting_bytes=answer.gpu_bytes)

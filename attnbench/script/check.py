@@ -18,7 +18,7 @@ from attnbench.attention.registry import get_backend
 from attnbench.processes.messages import CandidateJob, CellJob, Prepared
 from attnbench.profiling.hazards import layout_copies
 from attnbench.results.record import Check
-from attnbench.script.recording import Kind, RecordedScript, Recording
+from attnbench.script.recording import CallKind, RecordedScript, Recording
 from attnbench.timing.kinds import time_kinds
 from attnbench.verify.calls import CallCheck, idle_keys_of, remarks_on, rivals_for
 from attnbench.verify.causes import causes_of, causes_of_own_calls, size_limits_as_refusals
@@ -77,7 +77,7 @@ def prepare(job: CellJob) -> Prepared:
     )
 
 
-def _on_real_activations(script: RecordedScript, kind: Kind) -> list[float]:
+def _on_real_activations(script: RecordedScript, kind: CallKind) -> list[float]:
     with circumstances(f"on the script's own activations at {kind.where}"):
         if isinstance(script.backend, AsIs):
             return _against_the_real_result(script, kind)
@@ -96,7 +96,7 @@ class _SeeingOracle(Oracle):
         return output if seeing is None else output * seeing
 
 
-def _against_the_real_result(script: RecordedScript, kind: Kind) -> list[float]:
+def _against_the_real_result(script: RecordedScript, kind: CallKind) -> list[float]:
     """The other rows are compared with the oracle. This shows that it computes what the script's own call does."""
     calls, shares = _calls_as_written(script, kind), []
     if not calls or any(call.problem.pattern.dropout for call in calls):
@@ -113,7 +113,7 @@ def _against_the_real_result(script: RecordedScript, kind: Kind) -> list[float]:
     return shares
 
 
-def _calls_as_written(script: RecordedScript, kind: Kind) -> list[Call]:
+def _calls_as_written(script: RecordedScript, kind: CallKind) -> list[Call]:
     """No calls for one that no backend can be given. The script can still make it itself."""
     try:
         return script.calls_of(kind, Router(AsIs()))

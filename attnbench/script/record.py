@@ -20,7 +20,7 @@ from attnbench.config.schema import TUNING_OPTIONS
 from attnbench.processes.messages import Recorded
 from attnbench.profiling.memory import most_taken
 from attnbench.script.channel import Stopped
-from attnbench.script.recording import Kind, Recording, Sample, first_tensor, library_folders
+from attnbench.script.recording import CallKind, Recording, Sample, first_tensor, library_folders
 from attnbench.script.steps import StepHooks, frames, wrap
 from attnbench.script.tokens import TokenCount
 from attnbench.source_lines import calling_line
@@ -49,7 +49,7 @@ class FirstStart(StepHooks):
     def __init__(self, folder: Path) -> None:
         self._needed = 0  # optimizers in a step, once the first has shown it
         self._idle: set[int] = set()
-        self._kinds: dict[Any, Kind] | None = None  # while a step is recorded
+        self._kinds: dict[Any, CallKind] | None = None  # while a step is recorded
         self._recorder = Recorder(Router(_TakesNoMask()))
         self._tokens = TokenCount()
         self._compilers: set[str] = set()
@@ -145,7 +145,9 @@ class FirstStart(StepHooks):
             self.halt(Stopped(reason=f"a step has more than {_MAX_KINDS} kinds of attention call, the limit"))
         kind = self._kinds.setdefault(
             key,
-            Kind(len(self._kinds), where, tuple(q.shape), q.device, [x.name for x in compat.enabled_sdpa_kernels()]),
+            CallKind(
+                len(self._kinds), where, tuple(q.shape), q.device, [x.name for x in compat.enabled_sdpa_kernels()]
+            ),
         )
         # Whether a call needs gradients does not tell: checkpointing makes a trained one twice, or first without them.
         when_differentiated(first_tensor(sample.output), partial(_count_backward_pass, kind))
@@ -182,7 +184,7 @@ class FirstStart(StepHooks):
         )
 
 
-def _count_backward_pass(kind: Kind, builds_a_graph: bool) -> None:
+def _count_backward_pass(kind: CallKind, builds_a_graph: bool) -> None:
     kind.backward_passes += 1
     kind.twice |= builds_a_graph
 

@@ -109,7 +109,7 @@ class Sample:
 
 
 @dataclass
-class Kind:
+class CallKind:
     """The calls of one line that have one shape and one pattern."""
 
     number: int
@@ -137,7 +137,7 @@ class Kind:
 
 @dataclass(frozen=True)
 class Recording:
-    kinds: list[Kind]
+    kinds: list[CallKind]
     optimizers: int  # that step in a step
     idle_optimizers: set[int]  # by their numbers: those that it had made, and that did not step
     backward_passes: int
@@ -169,7 +169,7 @@ class RecordedScript(Workload):
         self.recording, self.folder = recording, folder
         self.precision = Precision(torch.float32, torch.float32)  # each call has its own dtype
 
-    def samples(self, kind: Kind, *, frozen: bool = False) -> Iterator[Sample]:
+    def samples(self, kind: CallKind, *, frozen: bool = False) -> Iterator[Sample]:
         for file in filter(Path.exists, kind.files(self.folder)):
             sample: Sample = torch.load(file, self.device, weights_only=False)
             for x in sample.given[:3]:  # under reentrant checkpointing, the forward pass has no gradients
@@ -183,7 +183,7 @@ class RecordedScript(Workload):
     def work(self, steps: int) -> Work:
         return Work(None, None)
 
-    def calls_of(self, kind: Kind, router: Router) -> list[Call]:
+    def calls_of(self, kind: CallKind, router: Router) -> list[Call]:
         """A mask that is a pattern can make two calls of one."""
         try:
             calls = Recorder(router).calls_in(next(self.samples(kind)).through)
@@ -218,7 +218,7 @@ class RecordedScript(Workload):
             for trains, count in kind.counts.items()
         ]
 
-    def _as_written(self, kind: Kind, *, frozen: bool) -> Callable[[], None]:
+    def _as_written(self, kind: CallKind, *, frozen: bool) -> Callable[[], None]:
         sample = next(self.samples(kind, frozen=frozen))
         gradient = torch.randn_like(sample.output)
 

@@ -119,7 +119,7 @@ def prepare_workload(workload: SteppableWorkload) -> Prepared:
         footprint=needed,
         tuned=backend.tunes_itself or bool(_inductors_choices()),
         not_swapped=[each.event for each in workload.unswapped()],
-        left_out=workload.left_out(),
+        left_out=workload.unmeasured_part(),
         rivals=rivals_for(workload.problems()),
         causes=causes_of(backend, calls) if calls else causes_of_own_calls(workload.calls_as_written()),
         generated_code=torch._dynamo.utils.counters["inductor"]["fxgraph_cache_miss"] > 0,

@@ -86,7 +86,7 @@ class SteppableWorkload(Workload):
         """What a reader of this cell's figures should know about the model."""
         return []
 
-    def left_out(self) -> str | None:
+    def unmeasured_part(self) -> str | None:
         """Say what part of the model that the config names is not measured."""
         return None
 

@@ -12,6 +12,7 @@ from attnbench.errors import InputError
 from attnbench.report.commands import exec_command
 from attnbench.report.labels import cell_label, varying_keys
 from attnbench.results import store
+from attnbench.results.summary import summarise
 from attnbench.settings import Role
 from tests import helpers
 from tests.results.made_up import add_trial, planned
@@ -80,6 +81,7 @@ class TestAKeyThatNamesAChange:
         results = planned(SCRIPT, "attention=as_is", "train.tf32=true")
         for cell, speed in zip(results.cells, (1, 9), strict=True):
             add_trial(cell, speed)
+        summarise(results)
         store.save(results, tmp_path)
         winner = _winner(store.load(tmp_path), SCRIPT["script"]["command"], "runs/train")
         assert roles.settings_of_changes(winner.config) == {

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from queue import Queue
 from threading import Event
+from types import SimpleNamespace
 
 import pytest
 
@@ -38,7 +39,7 @@ def _a_gpu(monkeypatch, tmp_path):
     monkeypatch.setattr(survey, "probe", lambda *job: replace(real(*job), gpus=[GPU], backends=["sdpa"]))
     monkeypatch.setattr(gpu_lock, "_SHARED", tmp_path)
     monkeypatch.setattr("attnbench.runner.run._gpus_to_ourselves", _gpus_to_ourselves)  # conftest took it out
-    monkeypatch.setattr("attnbench.runner.run.Gpus", lambda uuids: None)
+    monkeypatch.setattr("attnbench.runner.run.Gpu", lambda uuid: SimpleNamespace(utilisation=lambda: 0))
 
 
 def run(progress, folder):

@@ -75,7 +75,9 @@ def trial(job):
 
 
 def scheduler(run, gpus):
-    return schedule.Scheduler(run, {cell.id: ModelLauncher(run, cell, []) for cell in run.results.cells}, gpus)
+    return schedule.Scheduler(
+        run, {cell.id: ModelLauncher(run, cell, []) for cell in run.results.cells}, [gpus] if gpus else []
+    )
 
 
 def timed(events):
@@ -95,7 +97,7 @@ def test_three_rounds_start_together_and_are_timed_in_turn(make_run):
 
 def card(free):
     share = schedule._SHARE_OF_FREE_MEMORY
-    return SimpleNamespace(free_bytes=lambda: free / share, all=[], foreign_load=lambda: 0)
+    return SimpleNamespace(free_bytes=lambda: free / share, foreign_load=lambda: 0)
 
 
 def test_first_steps_overlap_as_far_as_memory_allows(make_run, monkeypatch):
@@ -125,7 +127,7 @@ def test_waves_are_few_and_of_even_size(make_run):
 def test_trials_start_together_where_nvml_gives_no_free_memory(make_run):
     run, events = make_run(["a", "b"], trial)
     run.results.environment.device.memory_bytes = 100
-    scheduler(run, SimpleNamespace(free_bytes=lambda: None, all=[], foreign_load=lambda: 0)).time(run.results.cells)
+    scheduler(run, SimpleNamespace(free_bytes=lambda: None, foreign_load=lambda: 0)).time(run.results.cells)
     assert [kind for kind, *_ in events if kind in ("start", "release")] == ["start", "start", "release", "release"]
 
 
@@ -142,7 +144,7 @@ def test_a_wave_whose_footprints_were_too_low_still_starts(make_run):
 
 def test_a_disturbed_trial_is_repeated_before_the_cells_later_ones(make_run):
     loads = iter([90])
-    gpu = SimpleNamespace(free_bytes=lambda: 1000, all=[], foreign_load=lambda: next(loads, 0))
+    gpu = SimpleNamespace(free_bytes=lambda: 1000, foreign_load=lambda: next(loads, 0))
     run, events = make_run(["a", "b"], trial)
     scheduler(run, gpu).time(run.results.cells, 3)
     disturbed = timed(events)[0][0]
@@ -177,10 +179,13 @@ def test_a_library_that_tunes_itself_does_so_again_alone(make_run):
 class Script(Launcher):
     """Its launches make all turns in one process. `fails` says whether a turn fails after these others."""
 
-    needs, gpus, most_turns = None, (), 3
+    most_turns = 3
 
     def __init__(self, fails=lambda name, before: False):
         self.fails, self.launches, self.releases = fails, [], []
+
+    def needs(self):
+        return None
 
     def start(self, turns, place, wave):
         self.launches.append([turn.config.attention for turn in turns])
@@ -203,7 +208,9 @@ class Script(Launcher):
 
 
 def time_a_script(run, script, gpus=None, rounds=1):
-    schedule.Scheduler(run, {cell.id: script for cell in run.results.cells}, gpus).time(run.results.cells, rounds)
+    schedule.Scheduler(run, {cell.id: script for cell in run.results.cells}, [gpus] if gpus else []).time(
+        run.results.cells, rounds
+    )
 
 
 def test_a_scripts_rows_take_turns_in_one_start_and_in_a_new_order_each_round(make_run):

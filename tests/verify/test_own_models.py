@@ -188,7 +188,7 @@ def test_a_title_says_what_was_left_out(tmp_path):
     sizes = {"d_model": 32, "decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 32}
     workload = workload_of(tmp_path, model={"name": "hf", "id": "whisper", "args": sizes}, data={"seq_len": 8})
     results = timed({"sdpa": 10})
-    results.cells[0].left_out = workload.left_out()
+    results.cells[0].left_out = workload.unmeasured_part()
     assert tables(results)[0].title.startswith("gpt2-small without its encoder")
 
 

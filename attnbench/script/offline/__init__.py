@@ -6,8 +6,6 @@ attnbench adds `environment(...)` to the variables of the script's command, and 
 Every Python pays for this file's imports. So the code for a library is loaded only once the script imports the library.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Callable, Mapping

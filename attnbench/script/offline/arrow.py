@@ -4,8 +4,6 @@ Those file systems are native code, so they are caught where Python calls them o
 stay native, and so do not see what was held back.
 """
 
-from __future__ import annotations
-
 import ctypes
 import gc
 from collections.abc import Callable

@@ -3,8 +3,6 @@
 google-cloud-storage, and smart_open through it, send those with requests. gcsfs sends them in one method of its own.
 """
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import io

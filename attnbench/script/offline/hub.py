@@ -4,8 +4,6 @@ The methods of `HfApi` that send files are skipped whole, since Xet uploads from
 through the library's one HTTP session, and is answered there.
 """
 
-from __future__ import annotations
-
 import json
 import re
 import sys

@@ -4,8 +4,6 @@ MLflow has no switch. But every client gets its store from a registry, whichever
 registries hand out ours. It is made of MLflow's file stores, the only local ones that mlflow-skinny has.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from functools import cache, partial

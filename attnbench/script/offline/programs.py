@@ -4,8 +4,6 @@ A stand-in comes first on PATH. It ends with success if its command would change
 becomes the real program.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

@@ -3,14 +3,12 @@
 That covers boto3, s3transfer, s3fs and smart_open. Calls and answers are the dicts that boto3 documents.
 """
 
-from __future__ import annotations
-
 import io
 import uuid
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from urllib.parse import unquote
 
 from attnbench.script.offline.shelf import Held, Shelf
@@ -60,7 +58,7 @@ class _AsyncBody:
     async def read(self, amt: int | None = None) -> bytes:
         return self._content.read(amt)
 
-    async def __aenter__(self) -> _AsyncBody:
+    async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *error: object) -> None:

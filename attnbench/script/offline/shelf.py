@@ -4,8 +4,6 @@ Scripts check that a checkpoint has arrived, rename it, and list a folder to rem
 GCS answer such calls from here, and ask the real bucket only about objects that the script has not touched.
 """
 
-from __future__ import annotations
-
 import hashlib
 import io
 import shutil

@@ -1,7 +1,5 @@
 """Switches experiment trackers off where a run begins, since an argument in the script's code beats their variables."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from functools import partial

@@ -1,7 +1,5 @@
 """Replaces a library's function with one of ours, which gets the original to call."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable

@@ -98,7 +98,7 @@ class HfWorkload(InterceptedWorkload):
             "gets the lengths instead. attention=as_is times the model as transformers runs it."
         ]
 
-    def left_out(self) -> str | None:
+    def unmeasured_part(self) -> str | None:
         whole = config_of(self._settings)  # building a model changes its config
         if self._task == whole_task_of(whole):
             return None
