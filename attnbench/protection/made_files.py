@@ -62,7 +62,8 @@ class MadeFiles:
                 while data:
                     watch, event, _, length = _EVENT.unpack_from(data)
                     name, data = data[_EVENT.size :][:length].rstrip(b"\0"), data[_EVENT.size + length :]
-                    if watch in self._folders:
+                    # An event without a name is about the watched folder, and its parent's watch reports it too.
+                    if name and watch in self._folders:
                         self._notice(self._folders[watch] / os.fsdecode(name), event & _WATCHED)
 
     def _notice(self, path: Path, event: int) -> None:

@@ -66,3 +66,10 @@ def test_where_nothing_can_protect_the_files_the_run_is_refused_until_the_user_a
     done = place.rank(sys.executable, script, "--write=new.txt", keys=["attention=as_is", "script.protect=false"])
     assert (done.returncode, Path("new.txt").exists()) == (0, True), done.stderr
     assert "the script's files stay" in done.stdout
+
+
+@with_the_guard
+def test_a_folder_that_tar_has_given_its_time_is_still_the_scripts_own(place):
+    """Setting the time of modification alone is reported twice: by the folder's watch and by its parent's."""
+    line = "mkdir -p own/a && touch own/a/file && touch -m -d 2020-01-01 own/a && mv own/a own/b"
+    succeeded(place.start_unharmed(["sh", "-c", line]))
