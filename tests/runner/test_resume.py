@@ -16,7 +16,11 @@ from tests.helpers import QUICK, cells_of, tiny_run
 
 pytestmark = pytest.mark.slow
 
-PLUGIN = "import helper\nfrom attnbench.attention import register\nregister('mine', supports='causal')(helper.attend)"
+PLUGIN = """
+import helper
+from attnbench.attention import register
+register("mine", supports={"causal"})(helper.attend)
+"""
 HELPER = """
 import torch
 def attend(q, k, v, plan):

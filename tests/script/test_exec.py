@@ -9,6 +9,7 @@ import pytest
 from attnbench.cli.execute import _winner
 from attnbench.errors import InputError
 from attnbench.results import store
+from attnbench.results.summary import summarise
 from tests.results.made_up import add_trial, planned
 from tests.script.helpers import BACKENDS, PLAIN
 
@@ -81,6 +82,7 @@ def test_a_built_in_winner_needs_none_of_the_runs_plugins(tmp_path):
     results.config["plugins"] = [str(tmp_path / "moved.py")]
     for cell, speed in zip(results.cells, (1, 9), strict=True):
         add_trial(cell, speed)
+    summarise(results)
     store.save(results, tmp_path)
     command[2] = "import os; print('moved.py' in os.environ['ATTNBENCH_ORDERS'])"
     assert ran(*EXEC, str(tmp_path), "--", *command).stdout == "False\n"
@@ -93,6 +95,7 @@ def test_a_folder_gives_the_winner_of_the_same_command(tmp_path):
         add_trial(
             cell, 9 if (cell.config.vars["ctx"], cell.config.attention) in ((1024, "naive"), (4096, "sdpa_math")) else 1
         )
+    summarise(results)
     store.save(results, tmp_path)
     code = "import json, os; print(json.loads(os.environ['ATTNBENCH_ORDERS'])['config']['attention'])"
     (tmp_path / "train.py").write_text(code)

@@ -48,8 +48,8 @@ def test_by_default_all_backends_that_can_run_are_ranked_and_a_fault_costs_its_r
     assert (results.switched_off, Path("log.txt").exists()) == ([], False)
     assert not processes_with(str(tmp_path))
 
-    (_, command), *_ = next_steps(results)[results.cells[0].group]
-    assert shlex.split(command)[-len(flags) :] == flags
+    first_step, *_ = next_steps(results)[results.cells[0].group]
+    assert shlex.split(first_step.code)[-len(flags) :] == flags
     assert "plain.py" in render([stored := store.load("run")])
     assert len(changes(stored, results, 0.03, 0.02)) == len(cells)
     resumed = rank([*PLAIN, *flags], f"plugins={BACKENDS}")

@@ -180,7 +180,7 @@ def test_as_is_shows_the_kernel_that_the_model_gets_as_written(tmp_path):
 
 def test_as_is_needs_a_model_with_attention_of_its_own_and_is_no_part_of_all():
     assert "as_is" not in [cell.config.attention for cell in cells_of(net("plain"), "attention=all")]
-    with pytest.raises(InputError, match="as_is is for a transformers model or your own"):
+    with pytest.raises(InputError, match="as_is is for a script, a transformers model or your own"):
         cells_of({"model": "gpt2", "attention": "as_is"})
 
 
