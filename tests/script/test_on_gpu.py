@@ -38,6 +38,7 @@ def test_under_cuda_graphs_only_a_rounds_first_row_has_a_memory_figure():
 
 def test_a_compiled_script_under_torchrun(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=1"]
-    cells = ranked([*torchrun, PLAIN[1], *ON_THE_GPU, "--write=written.txt"])
+    # Dynamo cannot trace DistributedDataParallel whole, so the script would fail by itself with fullgraph.
+    cells = ranked([*torchrun, PLAIN[1], *ON_THE_GPU, "--may_break", "--write=written.txt"])
     assert "flash" in cells["sdpa_flash"].kernel_family.lower()
     assert not list(tmp_path.glob("written*"))
