@@ -12,7 +12,7 @@ from attnbench.protection.made_files import CREATED, MODIFIED, WRITTEN, MadeFile
 from attnbench.protection.private_folders import is_folder
 from attnbench.protection.requests import Listener, Request
 from attnbench.protection.rules import SHARED_MEMORY, Rules, StopError, argument_to_allow, holds_no_files, is_within
-from attnbench.protection.system_calls import AT_REMOVEDIR, Action
+from attnbench.protection.system_calls import AT_REMOVEDIR, RENAME_EXCHANGE, Action
 
 
 class Guard:
@@ -35,7 +35,7 @@ class Guard:
             raise linux.error(errno.ENOENT)
         if action == Action.RENAME:
             assert request.source
-            self._rename(request.source, path)
+            self._rename(request.source, path, exchanges=bool(request.flags & RENAME_EXCHANGE))
         elif not exists:
             self._create(request)
         elif action == Action.REMOVE:
@@ -83,11 +83,13 @@ class Guard:
         elif request.action != Action.OPEN and path in self.made:
             self.made.expect(path, MODIFIED)
 
-    def _rename(self, source: Path, target: Path) -> None:
+    def _rename(self, source: Path, target: Path, *, exchanges: bool) -> None:
         for path in (source, *(source.rglob("*") if is_folder(source) else ())):
             self._require_its_own(path, "rename" if path == source else "move")
         if os.path.lexists(target):
             self._require_its_own(target, "replace")
+        if not exchanges and _cannot_be_renamed(source, target):
+            return  # the kernel refuses it, so the record of the command's files must stay as it is
         if not self._is_allowed(target):
             if source not in self.made:  # it comes out of a place that may be written
                 for path in (source, *(source.rglob("*") if is_folder(source) else ())):
@@ -112,6 +114,14 @@ class Guard:
             "a private view of its files here, so move its earlier output away, or give it another place to write "
             f"to. If the file may be lost, add before `--`: {argument_to_allow([*self.rules.may_write, path])}"
         )
+
+
+def _cannot_be_renamed(source: Path, target: Path) -> bool:
+    if not target.parent.is_dir() or is_within(target, source):
+        return True
+    if not os.path.lexists(target):
+        return False
+    return is_folder(source) != is_folder(target) or (is_folder(target) and any(target.iterdir()))
 
 
 def _inode(path: Path) -> tuple[int, int]:

@@ -23,11 +23,10 @@ from attnbench.protection import linux
 from attnbench.protection.private_folders import PrivateFolders, is_folder, remove
 from attnbench.protection.requests import Listener, Request
 from attnbench.protection.rules import SHARED_MEMORY, Rules, StartAgainError, holds_no_files, is_within
-from attnbench.protection.system_calls import AT_REMOVEDIR, Action
+from attnbench.protection.system_calls import AT_REMOVEDIR, RENAME_EXCHANGE, RENAME_NOREPLACE, Action
 
 _MOST_ENTRIES = 50_000  # each is a mount, and Linux allows 100,000
 _FEW_ENTRIES = 2_000  # such a folder is made private ahead of need
-_NO_REPLACE, _EXCHANGE = 1, 2
 _PARTIAL = ".attnbench-partial"
 
 
@@ -209,10 +208,10 @@ class View:
                     raise
             else:
                 return
-        if flags & _EXCHANGE or is_within(target, source):
+        if flags & RENAME_EXCHANGE or is_within(target, source):
             raise linux.error(errno.EINVAL)
         if os.path.lexists(target):
-            if flags & _NO_REPLACE:
+            if flags & RENAME_NOREPLACE:
                 raise linux.error(errno.EEXIST)
             self._remove(target, as_folder=is_a_folder)
         if self._is_real(target):  # whoever reads it must never find half of it

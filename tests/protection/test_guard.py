@@ -73,3 +73,10 @@ def test_a_folder_that_tar_has_given_its_time_is_still_the_scripts_own(place):
     """Setting the time of modification alone is reported twice: by the folder's watch and by its parent's."""
     line = "mkdir -p own/a && touch own/a/file && touch -m -d 2020-01-01 own/a && mv own/a own/b"
     succeeded(place.start_unharmed(["sh", "-c", line]))
+
+
+@with_the_guard
+@pytest.mark.parametrize("names", ["'own', 'own.log'", "'own.log', 'own'", "'own.log', 'missing/own.log'"])
+def test_a_rename_that_fails_leaves_an_open_file_the_scripts_own(place, names):
+    code = f"os.mkdir('own'); log = open('own.log', 'w')\ntry: os.rename({names})\nexcept OSError: print('refused')"
+    assert "refused" in succeeded(place.start_unharmed(code))
