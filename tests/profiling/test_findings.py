@@ -110,6 +110,7 @@ def test_a_slow_loader(data_seconds, words):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_graph_break_and_its_error_under_fullgraph(tmp_path):
     sweep = {"attention": ["clean", "breaks"], "add": [{"attention": "breaks", "compile.fullgraph": True}]}
     clean, broken, strict = tiny_run(
@@ -122,6 +123,7 @@ def test_a_graph_break_and_its_error_under_fullgraph(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_recompiles_and_the_return_to_eager(tmp_path):
     config = {"model": f"{CAUSES}:Model", "data": f"{CAUSES}:batches", "compile": "aot_eager"}
     names = [["even"], ["even", "odd"], list("abcdefghij")]

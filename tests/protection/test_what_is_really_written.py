@@ -120,6 +120,7 @@ def test_no_process_outlives_attnbench(place, number):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_costly_preprocessing_is_named_with_the_path_that_keeps_it(place):
     Path("train.py").write_text(
         "import os, time\n"

@@ -205,6 +205,7 @@ def test_other_kinds_of_script(command, tokens, tmp_path):
         ("--written_out", r"no attention call.*plain.py:\d+ \(written out"),
     ],
 )
+@pytest.mark.extended
 def test_a_script_that_cannot_be_ranked_is_told_why(flag, message):
     with pytest.raises(InputError, match=f"{message}(?s:.*)the script has started"):
         rank([*PLAIN, flag], "attention=naive")
