@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from queue import Queue
 from threading import Event
-from types import SimpleNamespace
 
 import pytest
 
@@ -39,8 +38,6 @@ def _a_gpu(monkeypatch, tmp_path):
     monkeypatch.setattr(survey, "probe", lambda *job: replace(real(*job), gpus=[GPU], backends=["sdpa"]))
     monkeypatch.setattr(gpu_lock, "_SHARED", tmp_path)
     monkeypatch.setattr("attnbench.runner.run._gpus_to_ourselves", _gpus_to_ourselves)  # conftest took it out
-    idle = SimpleNamespace(utilisation=lambda: 0, free_bytes=lambda: 80 << 30)
-    monkeypatch.setattr("attnbench.runner.run.Gpu", lambda uuid: idle)
 
 
 def run(progress, folder):
