@@ -1,15 +1,19 @@
 """What the protection of files costs a step whose loader opens many small files.
 
-    python benchmarks/protection.py [--files 256] [--workers 0] [--pairs 12]
+    python benchmarks/protection.py [--files 256] [--workers 0] [--starts 12] [--width 128]
 
-It starts the same loop with and without protection, in turns, and compares the median steps of each pair.
+The same loop runs unprotected, in the private view and under the guard. The three stay alive and take short turns on
+the same cores, since a host's pace drifts by more than is to be measured. Each start gives one ratio of median steps.
 """
 
 import argparse
+import socket
 import statistics
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
+from typing import TextIO
 
 from attnbench.config.schema import CellConfig, MeasureSettings
 from attnbench.processes.messages import ScriptOrders, Task, TrialJob, Workplace
@@ -17,53 +21,86 @@ from attnbench.protection.rules import Rules
 from attnbench.results.statistics import mean_interval
 from attnbench.script.launch import Start
 
-# It does nothing but load, and append to its log, so all of a step is exposed to the protection.
+MECHANISMS = (None, "view", "guard")
+TURNS = 20
+# With a width of 0 it trains nothing, so that all of a step is exposed to the protection.
 LOOP = """
-import os, statistics, sys, time, torch
-files, workers = map(int, sys.argv[1:])
+import os, socket, statistics, sys, time
+data, (port, files, workers, width) = sys.argv[1], map(int, sys.argv[2:])
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-1 - workers :])
+import torch
 class Files(torch.utils.data.Dataset):
-    names = sorted(os.listdir("data"))
-    def __len__(self): return 400 * files
+    names = sorted(os.listdir(data))
+    def __len__(self): return 10**6 * files
     def __getitem__(self, index):
-        with open(f"data/{self.names[index % len(self.names)]}", "rb") as file:
+        with open(f"{data}/{self.names[index % len(self.names)]}", "rb") as file:
             return torch.frombuffer(bytearray(file.read()), dtype=torch.uint8)
-times = [time.perf_counter()]
-with open("log.txt", "w") as log:
-    for batch in torch.utils.data.DataLoader(Files(), batch_size=files, num_workers=workers):
-        print(batch.float().mean().item(), file=log, flush=True)
-        times.append(time.perf_counter())
-print(statistics.median(b - a for a, b in zip(times, times[1:])))
+model = torch.nn.Sequential(torch.nn.Linear(1024, width), torch.nn.ReLU(), torch.nn.Linear(width, 1024))
+optimizer = torch.optim.AdamW(model.parameters())
+def step(batch):
+    if not width:
+        return batch.float().mean().item()
+    (loss := (model(batch / 255) - batch / 255).square().mean()).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.item()
+batches = iter(torch.utils.data.DataLoader(Files(), batch_size=files, num_workers=workers))
+with open("log.txt", "w") as log, socket.create_connection(("127.0.0.1", port)).makefile("rw") as turns:
+    while turns.readline():
+        for _ in range(2 * workers + 1):  # these were loaded while the other loops had their turns
+            next(batches)
+        began, steps = time.perf_counter(), 4 * max(1, workers)
+        for _ in range(steps):
+            print(step(next(batches)), file=log, flush=True)
+        seconds = (time.perf_counter() - began) / steps
+        time.sleep(3 * workers * seconds)  # the workers fill their queues
+        print(seconds, file=turns, flush=True)
 """
 
 
-def median_step(folder: Path, mechanism: str | None, arguments: list[str]) -> float:
-    # Without our variable attnbench stays out of the loop, which leaves the protection alone to be measured.
-    command = ["env", "-u", "ATTNBENCH_ORDERS", sys.executable, "-c", LOOP, *arguments]
-    config = CellConfig(script={"command": command, "directory": str(folder)})
-    turn = TrialJob(Task.TRIAL, Workplace("cpu"), "loop", config, None, MeasureSettings(), 0, False, None)
-    cache, log = folder / "run/cache", folder / "run.log"
-    with Start(ScriptOrders(config, [turn]), cache / "start", log, mechanism and Rules(mechanism, cache), 600) as start:
-        start.receive()
-    (folder / "log.txt").unlink(missing_ok=True)
-    return float(start.last_lines()[-1])
+def start_loop(stack: ExitStack, folder: Path, mechanism: str | None, arguments: list[str]) -> TextIO:
+    """Return the connection on which it takes its turns."""
+    (own := Path(tempfile.mkdtemp(dir=folder)) / "script").mkdir()
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        loop = [sys.executable, "-c", LOOP, str(folder / "data"), str(server.getsockname()[1]), *arguments]
+        # Without our variable attnbench stays out of the loop, which leaves the protection alone to be measured.
+        config = CellConfig(script={"command": ["env", "-u", "ATTNBENCH_ORDERS", *loop], "directory": str(own)})
+        turn = TrialJob(Task.TRIAL, Workplace("cpu"), "loop", config, None, MeasureSettings(), 0, False, None)
+        cache, log = own.with_name("cache"), own.with_name("log")
+        rules = Rules(mechanism, cache) if mechanism else None
+        stack.enter_context(Start(ScriptOrders(config, [turn]), cache / "start", log, rules, 600))
+        server.settimeout(60)
+        return stack.enter_context(server.accept()[0].makefile("rw"))
+
+
+def step_seconds(folder: Path, arguments: list[str]) -> list[dict[str | None, float]]:
+    """Start the three loops, and give each one's step in every turn."""
+    with ExitStack() as stack:
+        loops = {mechanism: start_loop(stack, folder, mechanism, arguments) for mechanism in MECHANISMS}
+
+        def turn(mechanism: str | None) -> float:
+            print(file=loops[mechanism], flush=True)
+            return float(loops[mechanism].readline())
+
+        orders = (MECHANISMS[:: -1 if number % 2 else 1] for number in range(TURNS))
+        return [{mechanism: turn(mechanism) for mechanism in order} for order in orders]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in (("files", 256), ("workers", 0), ("pairs", 12)):
+    for name, default in (("files", 256), ("workers", 0), ("starts", 12), ("width", 128)):
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         (data := Path(name, "data")).mkdir()
         for number in range(20_000):
             (data / str(number)).write_bytes(number.to_bytes(4) * 256)
-        steps: dict[str | None, list[float]] = {None: [], "view": [], "guard": []}
-        for pair in range(args.pairs):
-            for mechanism in list(steps)[:: -1 if pair % 2 else 1]:
-                steps[mechanism].append(median_step(Path(name), mechanism, [str(args.files), str(args.workers)]))
-    print(f"unprotected: {1000 * statistics.median(steps[None]):.3f} ms a step")
-    for mechanism in ("view", "guard"):
-        ratio, (low, high) = mean_interval([a / b for a, b in zip(steps[mechanism], steps[None], strict=True)])
+        arguments = [str(args.files), str(args.workers), str(args.width)]
+        starts = [step_seconds(Path(name), arguments) for _ in range(args.starts)]
+    print(f"unprotected: {1000 * statistics.median(turn[None] for turns in starts for turn in turns):.3f} ms a step")
+    for mechanism in MECHANISMS[1:]:
+        ratios = [statistics.median(turn[mechanism] / turn[None] for turn in turns) for turns in starts]
+        ratio, (low, high) = mean_interval(ratios)
         print(f"{mechanism}: {ratio - 1:+.1%} ({low - 1:+.1%} to {high - 1:+.1%})")
 
 
