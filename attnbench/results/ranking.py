@@ -164,6 +164,11 @@ def _is_open(estimate: Estimate | Comparison) -> bool:
     return estimate.verdict == "undecided" and (not estimate.ci or estimate.ci[0] <= 1 <= estimate.ci[1])
 
 
+def is_finished(results: Results) -> bool:
+    cells = results.cells
+    return all(cell.status != "pending" for cell in cells) and not next_round(cells, results.measure.trials)
+
+
 def next_round(cells: list[Cell], max_trials: int) -> list[Cell]:
     """Choose which summarised cells to time next: all until the first verdicts, then those that are undecided."""
     alive = [cell for cell in cells if cell.status == "ok" or (cell.status == "pending" and cell.check)]

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from itertools import count
@@ -15,9 +15,10 @@ from attnbench.config.experiment import Experiment, RunPlan
 from attnbench.config.secrets import hidden
 from attnbench.errors import InputError
 from attnbench.results import store
+from attnbench.results.ranking import is_finished
 from attnbench.results.record import Cell, Environment, Invocation, Results, RunKind, Shard
 from attnbench.results.shards import cells_of_shard
-from attnbench.runner.resume import config_to_resume, imported_versions, setup_changes, source_digests
+from attnbench.runner.resume import config_to_resume, has_other_code, imported_versions, setup_changes, source_digests
 
 RANKS = ".ranks"  # where the ranks of a `fit` meet, perhaps before the first has made the rest
 _OURS = {store.FILE_NAME, partial_name(store.FILE_NAME), ".lock", "cache", "logs", "traces"}
@@ -83,19 +84,28 @@ class RunFolder:
             with suppress(OSError):
                 self.path.rmdir()
 
-    def resumed(self, fresh: Results) -> Results:
+    def resumed(self, fresh: Results, note: Callable[[str], None]) -> Results:
         if not (self.path / store.FILE_NAME).exists():
-            shutil.rmtree(self.cache)  # of a run that was killed before it saved, perhaps with other data
-            self.cache.mkdir()
+            self._empty_the_cache()  # of a run that was killed before it saved, perhaps with other data
             return fresh
         stored = store.load(self.path)
         if changes := setup_changes(stored, store.without_secrets(fresh)):
             hint = ", where train.resume can name a checkpoint of this one" if stored.kind == "fit" else ""
             raise InputError(f"cannot resume {self.path}: {'; '.join(changes)}. Use a new --out folder{hint}")
+        if has_other_code(stored, fresh) and stored.kind == "run" and not is_finished(stored):
+            kept = self.path / f"results-{stored.started[:19].replace(':', '')}.json"
+            store.write_whole(kept, stored.model_dump_json(indent=1))
+            note(f"attnbench has changed since this run began, so its rows are timed anew. {kept} has their trials.")
+            self._empty_the_cache()
+            return fresh
         stored.measure = fresh.measure
         for cell in stored.cells:
             cell.config = config_to_resume(cell, fresh)
         return stored
+
+    def _empty_the_cache(self) -> None:
+        shutil.rmtree(self.cache)
+        self.cache.mkdir()
 
     def tidy(self, finished: bool) -> None:
         if finished:

@@ -17,13 +17,13 @@ from attnbench.errors import InputError
 from attnbench.results.record import Cell, Results
 from attnbench.settings import split_function
 
+_OURS = "attnbench"  # among the versions and the sources
+
 
 def source_digests(plan: RunPlan) -> dict[str, str]:
     package = Path(attnbench.__file__).parent
     measuring = ("attention", "models", "data", "workloads", "loop", "verify", "timing", "profiling", "fit", "script")
-    contents = {
-        "attnbench": [file.read_bytes() for part in measuring for file in sorted((package / part).rglob("*.py"))]
-    }
+    contents = {_OURS: [file.read_bytes() for part in measuring for file in sorted((package / part).rglob("*.py"))]}
     names = {part.name for cell in plan.cells for part in (cell.config.model, cell.config.data) if part}
     names |= {getattr(cell.config.workload, key, "") for cell in plan.cells for key in ("mask_mod", "score_mod")}
     files = [*plan.settings.plugins, *(parts[0] for name in names if (parts := split_function(name)))]
@@ -84,7 +84,7 @@ def setup_changes(stored: Results, fresh: Results) -> list[str]:
     changes = [
         f"{name} was {old.versions.get(name, 'not installed')} and is {new.versions.get(name, 'not installed')}"
         for name in sorted(old.versions.keys() | new.versions.keys())
-        if old.versions.get(name) != new.versions.get(name)
+        if old.versions.get(name) != new.versions.get(name) and name != _OURS
     ]
     if (old.device.type, new.device.type) == ("cpu", "cpu") and old.device.threads != new.device.threads:
         changes.append(f"the number of threads was {old.device.threads} and is {new.device.threads}")
@@ -102,7 +102,12 @@ def setup_changes(stored: Results, fresh: Results) -> list[str]:
     changed = [
         name for name in old.sources.keys() | new.sources.keys() if old.sources.get(name) != new.sources.get(name)
     ]
-    return changes + [f"{Path(name).name} has changed" for name in sorted(changed)]
+    return changes + [f"{Path(name).name} has changed" for name in sorted(changed) if name != _OURS]
+
+
+def has_other_code(stored: Results, fresh: Results) -> bool:
+    """Say whether attnbench's own measuring code has changed, as in an upgrade."""
+    return stored.environment.sources.get(_OURS) != fresh.environment.sources[_OURS]
 
 
 def config_to_resume(cell: Cell, fresh: Results) -> CellConfig:

@@ -14,7 +14,7 @@ from attnbench.nvml import Gpu
 from attnbench.processes.forked import ask
 from attnbench.processes.messages import CellJob, Failed, Task
 from attnbench.report.progress import Progress
-from attnbench.results.ranking import next_round, partition
+from attnbench.results.ranking import is_finished, next_round, partition
 from attnbench.results.record import Cell, Peak, Results, RunKind, Shard, peak_key
 from attnbench.results.statistics import next_look
 from attnbench.results.store import without_secrets
@@ -41,8 +41,7 @@ def run_experiment(
             progress.note(f"Only `fit` uses {', '.join(f'train.{key}' for key in sorted(for_fit))}.")
         _measure(run, launchers, gpus)
         keep_compiled_code(run)
-        unfinished = any(cell.status == "pending" for cell in results.cells)
-        folder.tidy(finished=not unfinished and not next_round(results.cells, results.measure.trials))
+        folder.tidy(finished=is_finished(results))
     return without_secrets(results)
 
 
@@ -60,7 +59,7 @@ def opened_run(
         progress.stage("Loading torch")
         start = time.monotonic()
         found = survey(experiment)
-        results = folder.resumed(new_results(kind, experiment, found.plan, found.environment, shard))
+        results = folder.resumed(new_results(kind, experiment, found.plan, found.environment, shard), progress.note)
         results.timeline.setdefault("Loading torch", round(time.monotonic() - start, 3))
         run = RunState(results, folder, found.workplace(folder.cache), progress)
         if scripts := [cell.config.script for cell in results.cells if cell.config.script]:

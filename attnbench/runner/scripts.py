@@ -19,7 +19,7 @@ from attnbench.processes.messages import NO_OPTIMIZER, Failed, Recorded, ScriptO
 from attnbench.protection.probe import best_mechanism
 from attnbench.protection.rules import Rules, caches_for
 from attnbench.report.advice import repeated_work_note
-from attnbench.results.ranking import next_round, partition
+from attnbench.results.ranking import is_finished, partition
 from attnbench.results.record import Cell, Footprint
 from attnbench.runner.gpu_lock import locked
 from attnbench.runner.launcher import Launcher, Needs
@@ -34,9 +34,7 @@ _best_mechanism = cache(best_mechanism)
 def prepare_scripts(run: RunState, locks: ExitStack) -> dict[str, Launcher]:
     """Record each command's calls, and check its cells on them. Return each cell's launcher, by the cell's id."""
     results = run.results
-    if not any(cell.status == "pending" for cell in results.cells) and not next_round(
-        results.cells, results.measure.trials
-    ):
+    if is_finished(results):
         return {}
     by_start = partition((cell for cell in results.cells if cell.config.script), _start_of)
     scripts = [ScriptLauncher(run, f"script-{number}", cells) for number, cells in enumerate(by_start.values(), 1)]

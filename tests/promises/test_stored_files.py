@@ -123,3 +123,26 @@ def test_a_checkpoint_resumes_to_the_losses_of_the_unbroken_training(release, ca
         losses = {point.step: point.loss for point in getattr(after.fit, curve)}
         assert losses == pytest.approx({point["step"]: point["loss"] for point in before["fit"][curve]}, rel=1e-5)
     assert not [note for note in after.notes if note.startswith("train.resume")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", [pytest.param("391f2f3", marks=pytest.mark.extended), "adceae0"])
+def test_an_unfinished_run_resumes_and_its_trials_are_kept_apart(release, capsys, tmp_path):
+    config, old = HERE / release / "run.yaml", stored(f"{release}/run")
+    arguments = ("run", config, "part=gpt2", "measure.trials=1", "--out")
+    printed(capsys, *arguments, tmp_path / "new")
+    # As the release would have left it on this machine, with one row still to be timed.
+    here = json.loads((tmp_path / "new/results.json").read_bytes())
+    ours = {"attnbench": old["environment"]["sources"]["attnbench"]}
+    old["environment"] = here["environment"] | {"sources": here["environment"]["sources"] | ours}
+    old["cells"] = [cell for cell in old["cells"] if cell["id"] in {new["id"] for new in here["cells"]}]
+    old["measure"]["trials"], old["standings"] = 1, None
+    old["cells"][-1] |= {"status": "pending", "trials": [], "metrics": None}
+    (tmp_path / "results.json").write_text(json.dumps(old))
+
+    printed(capsys, *arguments, tmp_path)
+    (kept,) = tmp_path.glob("results-*.json")
+    before, after = attnbench.load(kept).cells, attnbench.load(tmp_path).cells
+    assert [trial.step_ms for trial in before[0].trials] == [x["step_ms"] for x in old["cells"][0]["trials"]] != []
+    assert [(cell.id, cell.status) for cell in after] == [(cell["id"], cell["status"]) for cell in here["cells"]]
+    assert after[0].trials[0].step_ms != before[0].trials[0].step_ms
