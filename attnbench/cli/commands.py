@@ -34,7 +34,7 @@ from attnbench.results.compare import changes
 from attnbench.results.ranking import partition
 from attnbench.results.record import Invocation, Results, Shard
 from attnbench.results.shards import cells_of_shard, merged
-from attnbench.results.store import load, write_whole
+from attnbench.results.store import FILE_NAME, load, write_whole
 from attnbench.runner import compile_cache
 from attnbench.runner.folder import RunFolder, invocation_of
 from attnbench.runner.machine import backend_reports, refusals, survey
@@ -63,6 +63,8 @@ def run_and_print(experiment: Experiment, out: Path | None, strict: bool, shard:
         with Progress(errors) as progress, terminating_as_interrupt():
             results = run_experiment(experiment, folder, progress, shard)
     except KeyboardInterrupt:
+        if (folder.path / FILE_NAME).exists():
+            say(errors, f"Report so far: {write_report(load(folder.path), folder)}")
         return interrupted(errors, _shown_invocation(experiment).command("run", shard, folder.path))
     print_results(console, results, [f"Report: {write_report(results, folder)}"])
     ok = [cell.status == "ok" for cell in results.cells]

@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from attnbench.attention.lengths import Lengths
 
@@ -16,6 +16,10 @@ class Batch:
 
     def __init__(self, tensors: dict[str, Any], lengths: Lengths) -> None:
         self.tensors, self.lengths = tensors, lengths
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        return tuple(x.shape for x in self.tensors.values() if isinstance(x, Tensor))
 
     def take(self, rows: slice) -> "Batch":
         tensors = {name: x[rows] if isinstance(x, Tensor) and x.ndim else x for name, x in self.tensors.items()}

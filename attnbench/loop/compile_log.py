@@ -3,13 +3,14 @@
 import logging
 import re
 import time
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch._inductor.cudagraph_utils
 
-from attnbench.attention.compat import graphs_compiled
+from attnbench.attention.compat import compile_id, graphs_compiled
 from attnbench.results.record import CodeEvent, Compile
 from attnbench.source_lines import is_plumbing
 
@@ -56,7 +57,7 @@ class CompileLog(logging.Handler):
         self._switched: set[str] | None = set() if after_a_switch else None
         self.timer = CompileTimer()
         self.breaks: dict[str, CodeEvent] = {}
-        self.recompiles: list[CodeEvent] = []
+        self.recompiles: list[tuple[str, CodeEvent]] = []  # each with its graph's id
         self.gave_up: str | None = None
         self.cuda_graphs_skipped: str | None = None
         self._graphs_before = graphs_compiled()
@@ -93,17 +94,19 @@ class CompileLog(logging.Handler):
             line = re.search(r"# (\S+\.py):(\d+)", "# " + comment)
             # Dynamo's own guards name its files, by their paths within torch.
             where = _where(line[1], line[2]) if line and "_dynamo" not in Path(line[1]).parts else function
-            self.recompiles.append(CodeEvent(where=where, reason=guard.strip()[:200]))
+            self.recompiles.append((compile_id(), CodeEvent(where=where, reason=guard.strip()[:200])))
         elif "hit config." in text:
             self.gave_up = "it recompiled up to the limit, and runs the rest in eager mode"
         elif "skipping cudagraph" in text:
             self.cuda_graphs_skipped = text.partition("due to ")[2].partition("\n")[0][:200] or text[:200]
 
-    def summary(self, earlier: Compile | None = None) -> Compile:
-        """`earlier` is what the same code compiled, whole, before this log began."""
+    def summary(self, earlier: Compile | None = None, only: Container[str] | None = None) -> Compile:
+        """`earlier` is what the same code compiled, whole, before this log began. `only` has the graphs that count."""
         captured = earlier is not None or graphs_compiled() != self._graphs_before
         nothing = None if captured else "no graph was captured, so everything runs in eager mode"
-        recompiles = (earlier.failed_guards if earlier else []) + self.recompiles
+        recompiles = (earlier.failed_guards if earlier else []) + [
+            event for graph, event in self.recompiles if only is None or graph in only
+        ]
         return Compile(
             seconds=(earlier.seconds if earlier else 0) + self.timer.seconds,
             graph_breaks=len(self.breaks),

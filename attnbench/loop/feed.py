@@ -1,7 +1,7 @@
 """Hands a loop its batches, and remembers what it has handed out."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, Literal
 
 from torch import Tensor
@@ -26,9 +26,9 @@ class Feed:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks, self.position = ranks, 0
         self.served: deque[tuple[Lengths, float]] = deque(maxlen=_REMEMBERED)  # with the seconds that each took
-        self._notable: dict[
-            Served, tuple[tuple[int, ...], int, Batch | None]
-        ] = {}  # its merit, its position, and itself
+        self.shapes: deque[Hashable] = deque(maxlen=_REMEMBERED)  # also of those before a switch
+        # Each with its merit, its position, and itself.
+        self._notable: dict[Served, tuple[tuple[int, ...], int, Batch | None]] = {}
 
     def switch_to(self, batches: Batches, position: int = 0) -> None:
         self.batches, self.position = batches, position
@@ -42,6 +42,11 @@ class Feed:
         """Let a source that can only be read in order reach the position."""
         if self.position:
             self.at(self.position - 1)
+
+    def skip(self, count: int) -> list[Hashable]:
+        """Pass over some batches, and give their shapes."""
+        self.position += count
+        return [self.at(position).shape for position in range(self.position - count, self.position)]
 
     def latest(self, count: int) -> list[tuple[Lengths, float]]:
         """The last entries of `served`. If nothing was served, the batch before the position stands for them."""
@@ -64,7 +69,7 @@ class Feed:
             # Among equals the latest counts, since state that a backend keeps has had the most time to go stale.
             longest, documents = max(max(row, default=0) for row in rows), sum(map(len, rows))
             merits |= {"longest": (longest, documents, self.position), "most": (documents, longest, self.position)}
-        shape = tuple(x.shape for x in tensors)
+        self.shapes.append(shape := batch.shape)
         if shape in self._notable or sum(isinstance(why, tuple) for why in self._notable) < _SHAPES:
             merits[shape] = (self.position,)
         # One that is on the device is read again later, since holding it would add to the peak memory.

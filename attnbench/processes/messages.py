@@ -50,6 +50,7 @@ class Task(StrEnum):
     PREPARE = "verify.prepare:prepare"
     LOAD_BACKEND = "script.check:try_loading"
     PREPARE_SCRIPT = "script.check:prepare"
+    TIME_ALONE = "script.check:time_alone"
     TIME_KINDS = "timing.kinds:time_a_models_kinds"
     TIME_SCRIPTS_KINDS = "script.check:time_a_scripts_kinds"
     TUNE_AGAIN = "verify.prepare:tune_again"
@@ -114,6 +115,7 @@ class ScriptOrders:
     config: CellConfig  # of one of its cells
     turns: list[TrialJob] = field(default_factory=list)
     ahead: list[str] | None = None  # in a wave, it first compiles its turns, in the order of these ids
+    is_short: bool = False  # the training has no steps to spare for a profile
 
 
 @dataclass(frozen=True)
@@ -158,7 +160,19 @@ class Recorded:
     distributed: bool  # even with one rank
     gpu_bytes: int  # the most that it has held, with CUDA's context
     tuned_compile: bool  # with autotuning or CUDA graphs
+    step_ms: float  # of its quickest step that was not recorded
+    compiles: bool
+    shapes_change: bool  # in its first steps
     training_began: float  # its first attention call once it had an optimizer, in seconds since 1970
+
+
+@dataclass(frozen=True)
+class AttentionAlone:
+    """One step's attention calls, without the script."""
+
+    ms: float
+    launch_ms: float  # the host's, on a GPU
+    kernels: frozenset[str]  # the fused ones
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ Inside a compiled model it cannot be told apart, since the compiler fuses across
 
 import math
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,8 @@ from attnbench.attention.check.case import Case, differentiate, step_arguments
 from attnbench.attention.problem import Call
 from attnbench.loop import phases
 from attnbench.loop.compile import compiled, many_graphs, without_cuda_graphs
+from attnbench.processes.messages import AttentionAlone
+from attnbench.profiling.kernels import families
 from attnbench.profiling.trace import clocked, traced
 from attnbench.results.ranking import partition
 from attnbench.results.record import Phase
@@ -30,6 +32,7 @@ _SCATTER = 1.25
 
 
 Step = Callable[[], None]
+Result = TypeVar("Result")
 
 
 class AttentionTimer:
@@ -101,6 +104,21 @@ class AttentionTimer:
             }
         return {}
 
+    def alone(self) -> AttentionAlone | None:
+        """Give the least of a few times, since a neighbour may disturb one, and what else tells two backends apart."""
+        device, kernels, launch_ms = self.workload.device, set[str](), 0.0
+        times = [self.measure() for _ in range(_REPEATS)]
+        if not all(times):
+            return None
+        with many_graphs():
+            for make, count, *_ in self._terms:
+                step = make()
+                launch_ms += count * sum(_run(clocked(_REPEATS), step).values()) if device.type == "cuda" else 0
+                ran = families(_run(traced(device, 1), step).kernels)
+                kernels.update(name for family, names in ran.items() if not family.fallback for name in names)
+        ms = min(each["attention_forward_ms"] + each["attention_backward_ms"] for each in times)
+        return AttentionAlone(ms, launch_ms, frozenset(kernels))
+
     def measure_within(self, phases_ms: Mapping[Phase, float]) -> dict[str, Any]:
         """Measure, and on CPU try again if attention took longer than its whole pass, as when other jobs disturb it."""
         if self.workload.device.type == "cuda" or self.workload.config.op:
@@ -118,13 +136,8 @@ class AttentionTimer:
         for make, count, trains, _ in terms:
             step = make()
             step()
-            steps: Any = traced(device, _REPEATS) if device.type == "cuda" else clocked(_REPEATS)
-            try:
-                while True:
-                    next(steps)
-                    step()
-            except StopIteration as stop:
-                times = stop.value.phases_ms if device.type == "cuda" else stop.value
+            on_gpu = device.type == "cuda"
+            times = _run(traced(device, _REPEATS), step).phases_ms if on_gpu else _run(clocked(_REPEATS), step)
             forward += count * train.accumulate * times.get("forward", 0.0)
             repeated = times.get("forward", 0.0) if train.checkpointing and trains else 0.0
             backward += count * train.accumulate * (times.get("backward", 0.0) + repeated)
@@ -181,6 +194,17 @@ class AttentionTimer:
                 backward(output)
 
         return step
+
+
+def _run(timer: Generator[None, None, Result], step: Step) -> Result:
+    """Make a step for each `yield` of the timer."""
+    try:
+        while True:
+            next(timer)
+            step()
+    except StopIteration as stop:
+        result: Result = stop.value
+        return result
 
 
 def _trained(plan: Plan) -> list[str]:

@@ -2,11 +2,12 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
 from attnbench import numbers
 from attnbench.attention.catalog import AS_IS
+from attnbench.config import roles
 from attnbench.config.workloads import ScriptSettings
 from attnbench.protection.rules import argument_to_allow
 from attnbench.report.commands import exec_command, fit_command, what_to_fill_in
@@ -14,13 +15,14 @@ from attnbench.report.labels import cell_label, varying_by_part
 from attnbench.report.sheets import Sheet
 from attnbench.report.table import Table
 from attnbench.results.ranking import Standing, partition, ranked_speeds, standings_of
-from attnbench.results.record import Cell, Results, common_unit
-from attnbench.results.statistics import TIE, next_look
+from attnbench.results.record import Cell, FirstAnswer, Results, common_unit
+from attnbench.results.statistics import next_look
 
 _UNMEASURED = ("missing", "broken", "pending", "timeout")
 WAITING = ("launch_bound", "input_bound")
 _CLEARLY_LESS = 0.85
 _WIDE_GAP = 0.1
+_SHARE_THAT_IS_NO_ESTIMATE = 0.95
 _FILES_NAMED = 8
 _GROUPS_WITH_COMMANDS = 6
 _GROUPS_NAMED = 4  # the table shows the rest
@@ -95,18 +97,7 @@ def _recommend(standing: Standing | None, table: Table) -> str:
     sentences = ["No cell was measured."]
     if standing:
         chosen = standing.recommended
-        best = cell_label(chosen.config, table.keys)
-        rivals = [cell_label(cell.config, table.keys) for cell in standing.contenders if cell is not chosen]
-        if not standing.others:
-            sentences = [f"Only {best} was measured."]
-        elif len(standing.best.trials) < 2:
-            sentences = [f"Fastest in one trial: {best}. That is no verdict; run more trials for one."]
-        elif rivals:
-            listed = ("; " if any("," in rival for rival in rivals) else ", ").join(rivals)
-            sentences = [f"Use {best}. About as fast, as far as this run can tell: {listed}.", *_wide_gap(standing)]
-        else:
-            sentences = [f"Use {best}."]
-        sentences += _against_as_is(chosen, cells)
+        sentences = _which_to_use(standing, table)
         if standing.best.is_fragile:
             sentences.append(f"{standing.best.config.attention_name} is fragile: see the findings.")
         if "mask as pattern" in chosen.remarks and chosen.vs_baseline and chosen.vs_baseline.verdict == "faster":
@@ -128,24 +119,33 @@ def _recommend(standing: Standing | None, table: Table) -> str:
     return " ".join(sentences)
 
 
+def _which_to_use(standing: Standing, table: Table) -> list[str]:
+    chosen = standing.recommended
+    name, fastest = (cell_label(cell.config, table.keys) for cell in (chosen, standing.best))
+    stays = roles.is_unchanged(chosen.config)
+    if not standing.others:
+        return [f"Only {name} was measured."]
+    if len(standing.best.trials) < 2:
+        keep = f" Until then, keep {AS_IS}." if stays and chosen is not standing.best else ""
+        return [f"Fastest in one trial: {fastest}. That is no verdict; run more trials for one.{keep}"]
+    if any(trial.had_other_work for row in table.rows for trial in row.cell.trials):
+        return [
+            f"Use {name}. Some rows have no verdict: the script's batches differ too much in size, and from one "
+            "start to the next, to give all rows the same work. Seed the order of its data."
+        ]
+    rivals = [cell_label(cell.config, table.keys) for cell in standing.contenders if cell is not chosen]
+    if not rivals:
+        return [f"Use {name}."]
+    listed = ("; " if any("," in rival for rival in rivals) else ", ").join(rivals)
+    return [f"Use {name}. About as fast, as far as this run can tell: {listed}.", *_wide_gap(standing)]
+
+
 def _wide_gap(standing: Standing) -> list[str]:
     """Warn if a row that counts as about as fast was far slower, and only noise kept it from a verdict."""
-    speeds = {cell.id: geometric_mean(ranked_speeds(cell, cell.unit)) for cell in standing.contenders}
-    if speeds[standing.recommended.id] <= (1 + _WIDE_GAP) * min(speeds.values()):
+    speeds = [geometric_mean(ranked_speeds(cell, cell.unit)) for cell in standing.contenders]
+    if max(speeds) <= (1 + _WIDE_GAP) * min(speeds):
         return []
     return [f"That includes a gap of over {_WIDE_GAP:.0%}, which more trials (measure.trials) could settle."]
-
-
-def _against_as_is(chosen: Cell, cells: list[Cell]) -> list[str]:
-    """Warn if the winner is not clearly faster than `as_is`, so that changing one's code may not pay."""
-    versus = chosen.vs_baseline
-    if not versus or not any(cell.id == versus.cell and cell.config.attention == AS_IS for cell in cells):
-        return []
-    if versus.verdict == "tied":
-        return [f"It ties with {AS_IS}, so switching gains under {TIE:.0%}."]
-    if versus.verdict == "undecided" and (not versus.ci or versus.ci[0] <= 1):
-        return [f"It was not shown to be faster than {AS_IS}, so switching may gain nothing."]
-    return []
 
 
 def _absent_rivals(cells: list[Cell]) -> list[str]:
@@ -230,15 +230,22 @@ def _script_notes(results: Results) -> list[str]:
         notes.append("With script.protect=false, the script's files stay, from a training that was cut short.")
     trials = [trial for cell in results.cells if cell.config.script for trial in cell.trials]
     if any(cell.metrics and cell.unit == "tokens" for cell in results.cells):
-        notes.append("A script's tokens are the queries of the first trained attention call, once a backward pass.")
+        notes.append("A script's tokens are the queries of the first trained attention call of each forward pass.")
     if any(trial.tokens for trial in trials) and common_unit(results.cells) == "steps":
         notes.append("Some rows' tokens are not known, so their groups, and ratios to those groups, go by it/s.")
     if untimed_ms := [ms for trial in trials for ms in trial.left_out_ms]:
-        share = sum(untimed_ms) / (sum(untimed_ms) + 1000 * sum(trial.seconds for trial in trials))
+        # Where it is not stored, all other timed steps counted.
+        share = fmean(x.left_out_share or sum(x.left_out_ms) / (sum(x.left_out_ms) + 1000 * x.seconds) for x in trials)
         notes.append(
             f"Left out of the speeds: {numbers.counted(len(untimed_ms), 'step')} in which the script also evaluated, "
             f"sampled, saved or skipped an update, with {share:.0%} of the time."
         )
+    if cycles := [trial.cycle for trial in trials if trial.cycle]:
+        notes.append(
+            f"One step in {fmean(cycles):.3g} also samples, or does other work. The speeds are of whole cycles."
+        )
+    if not trials:
+        notes += map(first_answer_note, results.first_answers.values())
     for reason, names in partition(results.left_out, results.left_out.__getitem__).items():
         notes.append(f"No row for {', '.join(names)}: {reason}.")
     if allowed := dict.fromkeys(path for script in scripts for path in script.may_write):
@@ -247,6 +254,16 @@ def _script_notes(results: Results) -> list[str]:
         more = f" and {len(made) - _FILES_NAMED} more, all in results.json" if len(made) > _FILES_NAMED else ""
         notes.append(f"The script made these files, which are still there: {', '.join(made[:_FILES_NAMED])}{more}.")
     return notes
+
+
+def first_answer_note(answer: FirstAnswer) -> str:
+    text = (
+        f"A step takes about {numbers.significant(answer.step_ms, 2)} ms{', uncompiled' if answer.uncompiled else ''}."
+    )
+    if answer.attention_ms is None or (share := answer.attention_ms / answer.step_ms) > _SHARE_THAT_IS_NO_ESTIMATE:
+        return text
+    gain = "" if answer.uncompiled else f", so no kernel can gain more than {1 / (1 - share):.2f}×"
+    return f"{text} Attention is {share:.0%} of that{gain}."
 
 
 def repeated_work_note(path: str, seconds: float, script: ScriptSettings) -> str:

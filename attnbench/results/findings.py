@@ -1,10 +1,10 @@
 """What stands out about a cell: the measured evidence, and what to do. The most telling kinds come first."""
 
 from collections.abc import Callable, Iterator
-from statistics import median
+from statistics import fmean, median
 
 from attnbench.attention.catalog import AS_IS, BUILT_IN
-from attnbench.numbers import counted, significant
+from attnbench.numbers import counted, roughly, significant
 from attnbench.results.gaps import gaps_to_softmax, gaps_to_the_leaders, ran_at_lower_clocks
 from attnbench.results.ranking import partition
 from attnbench.results.record import Cell, CodeEvent, Finding, FindingKind, Results
@@ -20,6 +20,8 @@ _STALLED = 0.05  # of the window
 _PLANNING = 0.1  # of the step
 _VISIBLE = 0.4  # of the pairs; a causal mask shows half
 _WITHOUT_A_CORE = 0.05  # of the window
+_OTHER_WORK = 0.25
+_SHAPE_MS = 5.0
 _NAMED = 3  # backends in a piece of advice
 
 
@@ -28,6 +30,8 @@ def add_findings(results: Results) -> None:
     twins, gaps = _same_kernels(results.cells), gaps_to_the_leaders(results) | gaps_to_softmax(results)
     for cell in results.cells:
         cell.findings = [Finding(kind=kind, message=text) for kind, find in _FINDERS.items() for text in find(cell)]
+        if cost := _shape_cost(cell, next((x for x in results.cells if x.id == cell.baseline), cell)):
+            cell.findings.append(Finding(kind="shape_cost", message=cost))
         if gap := gaps.get(cell.id):
             cell.findings.append(Finding(kind="gap", message=gap))
         if twin := twins.get(cell.id):
@@ -144,6 +148,15 @@ def _document_leak(cell: Cell) -> Iterator[str]:
         yield cell.check.document_leak
 
 
+def _other_work(cell: Cell) -> Iterator[str]:
+    shares = [trial.left_out_share or 0 for trial in cell.trials]
+    if cell.metrics and fmean(shares) > _OTHER_WORK:
+        yield (
+            f"steps that also evaluate, sample or save take {fmean(shares):.0%} of the training's time, and no row's "
+            "speed has them. Do that less often, or on less data"
+        )
+
+
 def _swapped_axes(cell: Cell) -> Iterator[str]:
     if cell.metrics and not cell.config.op and cell.causes and cell.causes.swapped_axes:
         heads, tokens = cell.causes.swapped_axes
@@ -258,7 +271,7 @@ def _stall(cell: Cell) -> Iterator[str]:
     if not cell.metrics:
         return
     stalls = []
-    for trial in cell.trials:
+    for trial in (trial for trial in cell.trials if not trial.cycle):
         usual = median(trial.step_ms)
         stalls += [(ms, usual) for ms in trial.step_ms if ms > _STALL * usual]
     lost = sum(ms - usual for ms, usual in stalls) / sum(sum(trial.step_ms) for trial in cell.trials)
@@ -269,6 +282,26 @@ def _stall(cell: Cell) -> Iterator[str]:
             f"{counted(len(stalls), 'step')} took up to {significant(max(stalls)[0])} ms, against a median of "
             f"{significant(max(stalls)[1])}, which cost {lost:.0%} of the time. {remedy}"
         )
+
+
+def _cost_of_a_shape(cell: Cell) -> float:
+    """A trial whose shapes other rows had met before shows too little, so the dearest counts."""
+    return max((trial.shape_cost_ms or 0 for trial in cell.trials), default=0)
+
+
+def _shape_cost(cell: Cell, baseline: Cell) -> str | None:
+    if not cell.metrics or (cost := _cost_of_a_shape(cell)) < max(_SHAPE_MS, cell.metrics.step_ms / 2):
+        return None
+    shapes = max(trial.shapes or 0 for trial in cell.trials)
+    text = (
+        f"each new shape costs it {roughly(cost)} ms, once, which its speed leaves out. "
+        f"With about {roughly(shapes)} shapes, that is {significant(cost * shapes / 1000, 2)} s in all"
+    )
+    gain = baseline.metrics.step_ms - cell.metrics.step_ms if baseline.metrics else 0
+    more = shapes * (cost - _cost_of_a_shape(baseline))
+    if gain > 0 and more > 0:
+        return f"{text}, which it has won back from {baseline.config.attention_name} after {roughly(more / gain)} steps"
+    return f"{text}. Padding to a multiple of 64 gives fewer shapes"
 
 
 def _padding_waste(cell: Cell) -> Iterator[str]:
@@ -320,6 +353,7 @@ def _same_kernels(cells: list[Cell]) -> dict[str, str]:
 _FINDERS: dict[FindingKind, Callable[[Cell], Iterator[str]]] = {
     "swapped_axes": _swapped_axes,
     "document_leak": _document_leak,
+    "other_work": _other_work,
     "fragile": _fragile,
     "left_out": _unmeasured_part,
     "not_swapped": _not_swapped,
@@ -342,3 +376,4 @@ _FINDERS: dict[FindingKind, Callable[[Cell], Iterator[str]]] = {
 }
 KINDS_BY_WEIGHT = [*_FINDERS, "same_kernel"]
 KINDS_BY_WEIGHT.insert(KINDS_BY_WEIGHT.index("host_sync"), "gap")
+KINDS_BY_WEIGHT.insert(KINDS_BY_WEIGHT.index("gap"), "shape_cost")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import TypeVar
 
+from attnbench.config import roles
 from attnbench.results.record import Cell, Comparison, Method, Results, StoredStanding, Unit, Verdict, common_unit
 from attnbench.results.statistics import ALPHA, Estimate, SharedRounds, judge_by_welch, mean_interval, next_look
 
@@ -52,6 +53,8 @@ class Judge:
         self._rounds: dict[frozenset[str], SharedRounds] = {}
 
     def __call__(self, ours: Cell, theirs: Cell, comparisons: int) -> Estimate:
+        if any(trial.had_other_work for cell in (ours, theirs) for trial in cell.trials):
+            return Estimate(speed_ratio(ours, theirs), None, None)
         if self.method == "welch":
             unit = common_unit((ours, theirs))
             return judge_by_welch(ranked_speeds(ours, unit), ranked_speeds(theirs, unit), self.max_trials, comparisons)
@@ -99,17 +102,12 @@ class Standing:
 
     best: Cell
     others: list[tuple[Cell, Verdict | None]]
+    recommended: Cell
 
     @property
     def contenders(self) -> list[Cell]:
         """The best, and all that were not shown to be slower."""
         return [self.best, *(cell for cell, verdict in self.others if verdict != "slower")]
-
-    @property
-    def recommended(self) -> Cell:
-        """The best cell or, if that is fragile, the fastest sound one that may tie with it."""
-        sound = (cell for cell, verdict in self.others if verdict in ("tied", "undecided") and not cell.is_fragile)
-        return next(sound, self.best) if self.best.is_fragile else self.best
 
 
 def standings(cells: list[Cell], max_trials: int, method: Method = "rounds") -> dict[str, Standing]:
@@ -134,7 +132,11 @@ def standings_of(results: Results) -> dict[str, Standing]:
         return standings(results.cells, results.measure.trials, results.method)
     cells = {cell.id: cell for cell in results.cells}
     return {
-        group: Standing(cells[stored.best], [(cells[own], verdict) for own, verdict in stored.others.items()])
+        group: Standing(
+            cells[stored.best],
+            [(cells[own], verdict) for own, verdict in stored.others.items()],
+            cells[stored.recommended],
+        )
         for group, stored in results.standings.items()
     }
 
@@ -150,7 +152,26 @@ def _standing(group: list[Cell], judge: Judge) -> Standing:
         verdicts = [judge(cell, leader, comparisons).verdict for leader in leaders]
         return "slower" if "slower" in verdicts else verdicts[0]
 
-    return Standing(best, [(cell, verdict(cell)) for cell in rest])
+    others = [(cell, verdict(cell)) for cell in rest]
+    return Standing(best, others, _recommended(best, others, judge))
+
+
+def _recommended(best: Cell, others: list[tuple[Cell, Verdict | None]], judge: Judge) -> Cell:
+    """Choose the best cell, or a sound one that may tie with a fragile best. `as_is` stays unless that is faster."""
+    sound = (cell for cell, verdict in others if verdict in ("tied", "undecided") and not cell.is_fragile)
+    chosen = next(sound, best) if best.is_fragile else best
+    ranked = [best, *(cell for cell, _ in others)]
+    as_is = next((cell for cell in ranked if roles.is_unchanged(cell.config)), None)
+    if as_is is None:
+        return chosen
+
+    def is_faster(cell: Cell) -> bool:
+        estimate = judge(cell, as_is, judge.runners_up)
+        return estimate.verdict in ("faster", "undecided") and bool(estimate.ci and estimate.ci[0] > 1)
+
+    # The best one's trials may scatter too much to show what a steadier runner-up's do.
+    candidates = [chosen, *(cell for cell in ranked if not cell.is_fragile)]
+    return next((cell for cell in candidates if cell is not as_is and is_faster(cell)), as_is)
 
 
 def _lowest_plausible_speed(cell: Cell, comparisons: int) -> float:

@@ -40,6 +40,8 @@ FindingKind = Literal[
     "unsettled",
     "busy_host",
     "swapped_axes",
+    "shape_cost",
+    "other_work",
 ]
 # unpadded: padding was taken out for the whole model. in fp32: attention casts its inputs up.
 # mask as pattern: the model's mask tensor was recognised, and the backend got what it says.
@@ -131,6 +133,11 @@ class Trial(Record):
     recompile_limit: CodeEvent | None = None  # a function that Dynamo stopped compiling
     power: Power | None = None
     left_out_ms: list[float] = []  # a script's steps that also did other things, and count in no figure
+    left_out_share: float | None = None  # of the time of all its timed steps
+    cycle: float | None = None  # its steps are whole cycles of so many, one of which also samples or the like
+    shape_cost_ms: float | None = None  # what it paid once for each new shape, which counts in no figure
+    shapes: int | None = None  # an estimate for the whole training
+    had_other_work: bool = False  # its batches were of another size than the other rows', so it gets no verdict
 
     @property
     def it_per_s(self) -> float:
@@ -362,6 +369,14 @@ def common_unit(cells: Iterable[Cell]) -> Unit:
     return "tokens" if all(cell.unit == "tokens" for cell in cells) else "steps"
 
 
+class FirstAnswer(Record):
+    """What a script's first start showed, before any row was timed."""
+
+    step_ms: float
+    attention_ms: float | None
+    uncompiled: bool  # although the script compiles
+
+
 class Shard(Record):
     index: int  # from 1
     count: int
@@ -399,6 +414,7 @@ class Results(Record):
     protection: Literal["view", "guard", "none"] | None = None  # of the user's files, while a script was ranked
     files_made: list[str] = []  # by a script, and left behind, in a ranking that had no `protection` yet
     switched_off: list[str] = []  # the trackers and uploads that a script used, and that were held back
+    first_answers: dict[str, FirstAnswer] = {}  # by the id of the script's `as_is` row
     repeated_work: dict[str, float] = {}  # files that every start of a script made anew, each with its seconds
     left_out: dict[str, str] = {}  # backends that a script would have got by default, each with why it has no row
     method: Method = "welch"

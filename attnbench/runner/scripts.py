@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -12,22 +13,29 @@ from pathlib import Path
 from attnbench import numbers
 from attnbench.changes import Changes
 from attnbench.config import roles
+from attnbench.config.schema import MeasureSettings
 from attnbench.errors import InputError
 from attnbench.nvml import Gpu
 from attnbench.processes.child import Launched
 from attnbench.processes.messages import NO_OPTIMIZER, Failed, Recorded, ScriptOrders, TrialJob
 from attnbench.protection.probe import best_mechanism
 from attnbench.protection.rules import Rules, caches_for
-from attnbench.report.advice import repeated_work_note
+from attnbench.report.advice import first_answer_note, repeated_work_note
 from attnbench.results.ranking import is_finished, partition
-from attnbench.results.record import Cell, Footprint
+from attnbench.results.record import Cell, FirstAnswer, Footprint
+from attnbench.results.statistics import next_look
+from attnbench.runner.first_answer import time_attention_alone
 from attnbench.runner.gpu_lock import locked
 from attnbench.runner.launcher import Launcher, Needs
 from attnbench.runner.preparation import prepare_cells
 from attnbench.runner.state import RunState
 from attnbench.script.launch import Start
+from attnbench.script.own_starts import FEWEST_STEPS, SameSteps
 
 _CORES_OF_A_START = 4  # with its loader's and its compiler's workers
+_SLOW_STEP_MS, _FEWEST_SLOW_STEPS = 1000, 3
+_STEPS_OF_A_TURN = 30  # to start, warm up, time and profile one row
+_WINDOWS_IN_A_TURN = 2  # with its warm-up and its profile
 _best_mechanism = cache(best_mechanism)
 
 
@@ -71,6 +79,7 @@ class ScriptLauncher(Launcher):
         self.script, self.most_turns = self.config.script, len(cells)
         self.cache, self.log = run.folder.cache / name, run.folder.logs / f"{name}.log"
         self._needs: Needs | None = None
+        self._is_short = False
         self._numbers: Iterator[int] = count(1)
 
     def needs(self) -> Needs | None:
@@ -97,6 +106,8 @@ class ScriptLauncher(Launcher):
     def record(self) -> tuple[Failed, list[str]] | None:
         """Start the script as it is. If it does not train, return why, and its last lines."""
         self.run.stage("Recording the script's calls")
+        SameSteps.forget(self.cache)  # a resumed run finds out again
+        began = time.monotonic()
         with self._start("recording", ScriptOrders(self.config)) as start:
             answer = start.receive()
             host_bytes = start.host_bytes()
@@ -105,6 +116,7 @@ class ScriptLauncher(Launcher):
         if isinstance(answer, Failed):
             return self._why_it_does_not_train(start, answer), start.last_lines()
         self._require_this_machine(answer)
+        self._recorded, self._seconds_to_start = answer, time.monotonic() - began
         self.gpus = [Gpu(uuid) for uuid in dict.fromkeys(answer.gpus)]
         # Process groups would meet on one port. Autotuning needs a quiet card, and CUDA graphs hide a row's memory.
         is_alone = answer.distributed or answer.tuned_compile or any(gpu.is_exclusive() for gpu in self.gpus)
@@ -115,22 +127,48 @@ class ScriptLauncher(Launcher):
         return None
 
     def check(self) -> None:
-        run, results = self.run, self.run.results
+        run, recording = self.run, self.cache / "recording"
         unchecked = [cell for cell in self.cells if cell.status == "pending" and not cell.check]
-        prepare_cells(run, unchecked, self.cache / "recording")
+        changing = self._recorded.shapes_change
+        attention_ms, cannot_win = time_attention_alone(run, unchecked, recording, shapes_change=changing)
+        for cell in (cell for cell in unchecked if cell.id in cannot_win):
+            self._leave_out(cell, cannot_win[cell.id])
+        self._give_a_first_answer(attention_ms)
+        prepare_cells(run, [x for x in unchecked if x.id not in cannot_win and x.status == "pending"], recording)
         unusable = [cell for cell in unchecked if cell.by_default and cell.status in ("missing", "unsupported")]
-        if len(unusable) < sum(cell.by_default for cell in self.cells):  # or else their reasons are the answer
+        # If no backend can take the script's calls, their reasons are the answer.
+        if cannot_win or len(unusable) < sum(cell.by_default for cell in self.cells):
             for cell in unusable:
-                why = "not installed" if cell.status == "missing" else run.failures[cell.id].cause
-                results.left_out[cell.config.attention_name] = why
-                results.cells.remove(cell)
-                self.cells.remove(cell)
+                self._leave_out(cell, "not installed" if cell.status == "missing" else run.failures[cell.id].cause)
         run.save()
+
+    def _leave_out(self, cell: Cell, why: str) -> None:
+        self.run.results.left_out[cell.config.attention_name] = why
+        self.run.results.cells.remove(cell)
+        self.cells.remove(cell)
+
+    def _give_a_first_answer(self, attention_ms: float | None) -> None:
+        results, recorded = self.run.results, self._recorded
+        answer = FirstAnswer(step_ms=recorded.step_ms, attention_ms=attention_ms, uncompiled=recorded.compiles)
+        answer = results.first_answers.setdefault(self.cells[0].baseline, answer)
+        self.run.save()
+        measure, rows = self._measure(results.measure), sum(cell.status in ("ok", "pending") for cell in self.cells)
+        window = _WINDOWS_IN_A_TURN * max(measure.seconds, measure.min_steps * recorded.step_ms / 1000)
+        seconds = next_look(measure.trials, done=0) * (self._seconds_to_start + rows * window)
+        compiling = ", and the time to compile" if recorded.compiles else ""
+        rest = f"Timing {numbers.counted(rows, 'row')} takes about {numbers.roughly(seconds)} s{compiling}."
+        self.run.progress.note(f"{first_answer_note(answer)} {rest}")
+
+    def _measure(self, measure: MeasureSettings) -> MeasureSettings:
+        """Steps of seconds need few to be timed well, unless the user has said how many."""
+        is_slow = self._recorded.step_ms > _SLOW_STEP_MS and "min_steps" not in measure.model_fields_set
+        return measure.model_copy(update={"min_steps": _FEWEST_SLOW_STEPS}) if is_slow else measure
 
     def start(self, turns: list[TrialJob], place: int, wave: int) -> Launched:
         ids = sorted(turn.id for turn in turns)
         first = place * len(ids) // wave  # so that each start of a wave compiles other rows first
-        orders = ScriptOrders(self.config, turns, ids[first:] + ids[:first] if wave > 1 else None)
+        turns = [replace(turn, measure=self._measure(turn.measure)) for turn in turns]
+        orders = ScriptOrders(self.config, turns, ids[first:] + ids[:first] if wave > 1 else None, self._is_short)
         return self._start(f"start-{next(self._numbers)}", orders)
 
     def blame(self, turns: list[TrialJob], child: Launched, failure: Failed) -> tuple[TrialJob, Failed] | None:
@@ -139,20 +177,29 @@ class ScriptLauncher(Launcher):
             return None
         turn = next((turn for turn in turns if child.began[-1:] == [turn.id]), turns[0])
         is_the_backends = failure.in_attention and failure.status in ("wrong", "unsupported")
+        if child.has_ended_well and child.orders.is_short == self._is_short:
+            self._make_do_with(child, len(turns))
+        if child.has_ended_well:
+            return None
         if child.orders.ahead is not None and not is_the_backends:
             self.run.progress.note(f"The script now starts alone, since one of several failed: {failure.reason}.")
             return turn, replace(failure, in_doubt=True)
-        if child.has_ended_well:
-            if len(turns) == 1:
-                raise InputError(_too_few(child.steps), details=child.last_lines())
-            self.most_turns = max(1, min(len(child.began) // 2, len(turns) - 1))
-            return None
         if not child.began:
             reason = self._why_it_does_not_train(child, failure).reason
             raise InputError(f"when it was started again, {reason}", details=child.last_lines())
         # The script may have failed for a reason of its own, or for what an earlier row left behind.
         in_doubt = len(turns) > 1 and not failure.in_attention and failure.status != "timeout"
         return turn, replace(failure, in_doubt=in_doubt, log=self.log.name)
+
+    def _make_do_with(self, start: Start, turns: int) -> None:
+        """The script has ended before its rows were timed."""
+        if self._is_short or start.steps < FEWEST_STEPS:
+            raise InputError(_too_few(start.steps), details=start.last_lines())
+        self.most_turns = max(1, min(len(set(start.began)) // 2, turns - 1))
+        if turns == 1 or start.steps < _STEPS_OF_A_TURN:
+            self._is_short, self.most_turns = True, 1
+            SameSteps.of_a_short_training(start.steps, _STEPS_OF_A_TURN).save(self.cache)
+            self.run.progress.note(f"The script has only {start.steps} steps, so each row gets starts of its own.")
 
     def _start(self, name: str, orders: ScriptOrders) -> Start:
         results = self.run.results
@@ -168,6 +215,8 @@ class ScriptLauncher(Launcher):
             path = str(work.path.relative_to(Path.cwd()) if work.path.is_relative_to(Path.cwd()) else work.path)
             results.repeated_work[path] = round(work.seconds, 1)
             note(repeated_work_note(path, work.seconds, self.script))
+        if SameSteps.load(self.cache):
+            self.most_turns = 1
         if start.start_again:
             self.rules = start.start_again.rules
             if start.start_again.note:
@@ -207,6 +256,6 @@ class ScriptLauncher(Launcher):
 
 def _too_few(steps: int) -> str:
     return (
-        f"the script ends after {numbers.counted(steps, 'step')}, which is too few to warm up, time and profile even "
-        "one backend. Let it train for longer: attnbench stops it when it is done"
+        f"the script ends after {numbers.counted(steps, 'step')}, and timing one backend takes {FEWEST_STEPS}. "
+        "Let it train for longer: attnbench stops it when it is done"
     )

@@ -15,7 +15,9 @@ from attnbench.attention.check.tolerance import OUTPUT_FACTOR, epsilon, row_erro
 from attnbench.attention.intercept.router import Router
 from attnbench.attention.problem import Call
 from attnbench.attention.registry import get_backend
-from attnbench.processes.messages import CandidateJob, CellJob, Prepared
+from attnbench.loop.tuning import let_inductor_take, tuning_lock
+from attnbench.processes.messages import AttentionAlone, CandidateJob, CellJob, Prepared
+from attnbench.profiling.attention_time import AttentionTimer
 from attnbench.profiling.hazards import layout_copies
 from attnbench.results.record import Check
 from attnbench.script.recording import CallKind, RecordedScript, Recording
@@ -45,6 +47,17 @@ def recorded_script(job: CellJob) -> RecordedScript:
     sys.path += [folder for folder in recording.library_folders if folder not in sys.path]
     torch.set_float32_matmul_precision(recording.matmul_precision)
     return RecordedScript(job.config, recording, job.recording, device)
+
+
+def time_alone(job: CellJob) -> AttentionAlone | None:
+    """Time the recorded calls under this cell's backend. That has not been checked yet, so no row shows this time."""
+    script = recorded_script(job)
+    script.attention_calls()  # it may refuse them
+    assert job.workplace.cache
+    let_inductor_take(lock := tuning_lock(job.workplace.cache), for_good=False)
+    timer = AttentionTimer(script)
+    with lock:  # the backends compile side by side, and are timed in turn
+        return timer.alone()
 
 
 def time_a_scripts_kinds(job: CandidateJob) -> dict[str, float | None]:

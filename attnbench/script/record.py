@@ -1,7 +1,7 @@
 """A script's first start: it runs as it is, uncompiled, and a few of its steps are recorded."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -20,14 +20,17 @@ from attnbench.config.schema import TUNING_OPTIONS
 from attnbench.processes.messages import Recorded
 from attnbench.profiling.memory import most_taken
 from attnbench.script.channel import Stopped
+from attnbench.script.passes import PassFinder
 from attnbench.script.recording import CallKind, Recording, Sample, first_tensor, library_folders
 from attnbench.script.steps import StepHooks, frames, wrap
 from attnbench.script.tokens import TokenCount
 from attnbench.source_lines import calling_line
+from attnbench.timing.timer import Clock
 from attnbench.workloads.recorder import Recorder
 
 _OPTIMIZER_STEPS = 15  # repeated ones, after which an optimizer that has not stepped is taken to be unused
 _STEPS_FOR_TOKENS = 3
+_SECONDS_FOR_A_FIRST_ANSWER = 2
 _MAX_KINDS = 32
 _TUNINGS = (*TUNING_OPTIONS, "triton.cudagraphs")
 _UNDER_TORCH_FUNC = (
@@ -52,6 +55,9 @@ class FirstStart(StepHooks):
         self._kinds: dict[Any, CallKind] | None = None  # while a step is recorded
         self._recorder = Recorder(Router(_TakesNoMask()))
         self._tokens = TokenCount()
+        self._finder = PassFinder()
+        self._passes: list[tuple[list[int], int]] = []  # one for each backward pass of the recorded step
+        self._shapes: set[torch.Size] = set()  # of the calls with gradients, in all steps
         self._compilers: set[str] = set()
         self._compiled = self._recomputed = self._tuned = False
         self._training_began: float | None = None
@@ -67,11 +73,14 @@ class FirstStart(StepHooks):
 
     def after_backward(self) -> None:
         self._tokens.end_pass()
+        if self._kinds is not None:
+            self._passes.append(self._finder.summary())
+            self._finder = PassFinder()
 
-    def steps(self) -> Iterator[None]:
+    def steps(self) -> Generator[None, None, None]:
         # A step that also evaluates has calls that training has not. One of the next few will do without.
         for _ in range(_STEPS_FOR_TOKENS):
-            self._kinds, before = {}, self.backward_passes
+            self._kinds, self._passes, before = {}, [], self.backward_passes
             with self._recorder.watching():
                 yield
             if not self.non_training_events:
@@ -79,12 +88,15 @@ class FirstStart(StepHooks):
         kinds, self._kinds, passes = list((self._kinds or {}).values()), None, self.backward_passes - before
         if not kinds:
             self.halt(Stopped(reason=self._why_no_call()))
-        counts = []
-        for _ in range(_STEPS_FOR_TOKENS if self._compiled else 0):
-            counts.append(tokens := TokenCount())
-            self._tokens = tokens
+        self._finder, device = PassFinder(), kinds[0].device  # the old one holds the step's graph
+        shared = next((each for each in self._passes if each[0] not in ([], [0])), None)
+        counts, seconds, clock = [], list[float](), Clock(device)
+        while len(seconds) < _STEPS_FOR_TOKENS and (self._compiled or sum(seconds) < _SECONDS_FOR_A_FIRST_ANSWER):
+            counts.append(tokens := TokenCount(*shared or ()))
+            self._tokens, began = tokens, clock.settled()
             yield
-        steady = all(x.known and isinstance(x.real, int) and x.slots == counts[0].slots for x in counts)
+            seconds.append(self.ranks.highest(clock.settled() - began))
+        steady = all(x.is_right and isinstance(x.real, int) and x.slots == counts[0].slots for x in counts)
         recording = Recording(
             kinds=kinds,
             optimizers=self._needed,
@@ -93,12 +105,12 @@ class FirstStart(StepHooks):
             compile_mode=self._compile_mode(),
             recomputes=self._recomputed,
             matmul_precision="high" if _uses_tf32() else "highest",
-            tokens=counts[0].slots if counts and steady else None,
+            shared_pass=shared,
+            tokens=counts[0].slots if steady else None,
             unswapped=self._recorder.unswapped,
             ranks=self.ranks.count,
             library_folders=library_folders(),
         )
-        device = kinds[0].device
         gpus = self.ranks.gather(
             f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else ""
         )
@@ -111,6 +123,9 @@ class FirstStart(StepHooks):
                 distributed=torch.distributed.is_available() and torch.distributed.is_initialized(),
                 gpu_bytes=most_taken(device) if device.type == "cuda" else 0,
                 tuned_compile=self._tuned or any(attrgetter(*_TUNINGS)(inductor)),
+                step_ms=1000 * min(seconds),
+                compiles=self._compiled,
+                shapes_change=len(self._shapes) > len({kind.shape for kind in kinds}),
                 training_began=self._training_began or time.time(),
             )
         )
@@ -120,6 +135,8 @@ class FirstStart(StepHooks):
             self.halt(Stopped(reason=f"at {calling_line()}, {_UNDER_TORCH_FUNC}"))
         if not self._training_began and self.optimizers:  # an earlier call may be preprocessing, by a frozen encoder
             self._training_began = time.time()
+        if torch.is_grad_enabled() and not (q := first_tensor(arguments, named)).is_nested:
+            self._shapes.add(q.shape)
         with self._recorder.not_watching():
             with compat.without_dispatch_modes():  # selective checkpointing counts the operators that it sees
                 self._tokens.add(route, arguments, named)
@@ -155,6 +172,8 @@ class FirstStart(StepHooks):
             self._recomputed = True
             return
         kind.count += 1
+        if sample.output.grad_fn:
+            self._finder.add(sample.given, sample.output)
         self._compiled |= any(frame.f_code.co_name == "compile_wrapper" for frame in frames())
         # The first layer's, and a late one's: scores grow with depth.
         if not self.ranks.index and kind.count.bit_count() == 1:

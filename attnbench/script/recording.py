@@ -144,6 +144,7 @@ class Recording:
     compile_mode: Any
     recomputes: bool
     matmul_precision: str
+    shared_pass: tuple[list[int], int] | None  # where forward passes share a backward pass: what `TokenCount` takes
     tokens: int | None  # in each step of a compiled script, if that is one number
     unswapped: list[Unswapped]
     ranks: int

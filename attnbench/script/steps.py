@@ -13,10 +13,12 @@ So in `steps`, each `yield` lets the script make one step, as it does for a mode
 import atexit
 import os
 import sys
+import time
 import traceback
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import wraps
 from itertools import count
@@ -81,6 +83,7 @@ class StepHooks(ABC):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.step = 0  # how many have ended
+        self.step_began = time.perf_counter()
         self.backward_passes = 0
         self.passes_a_step = 1
         self.loader_seconds = 0.0
@@ -99,7 +102,7 @@ class StepHooks(ABC):
         torch.compiler.set_stance("force_eager")
 
     @abstractmethod
-    def steps(self) -> Iterator[None]:
+    def steps(self) -> Generator[None, None, None]:
         """This generator starts when the first step has ended. When it returns, the script is stopped."""
 
     @abstractmethod
@@ -113,6 +116,9 @@ class StepHooks(ABC):
     @property
     def passes_in_this_step(self) -> int:
         return self.backward_passes - self._passes_before
+
+    def on_batch(self, batch: Any) -> None:  # noqa: B027 (optional)
+        """Called with each batch of a DataLoader."""
 
     def after_backward(self) -> None:  # noqa: B027 (optional)
         """Called when a backward pass has ended."""
@@ -171,7 +177,9 @@ class StepHooks(ABC):
         start = phases.timed_seconds()
         phases.begin("data")
         try:
-            return load(loader)
+            batch = load(loader)
+            self.on_batch(batch)
+            return batch
         finally:
             self._open_loaders -= 1
             if not self._open_loaders:
@@ -215,6 +223,7 @@ class StepHooks(ABC):
             traceback.print_exc()
             self.halt(failure_in_the_script(error))
         self.stepped, self.non_training_events, self._passes_before = [], 0, self.backward_passes
+        self.step_began = time.perf_counter()
         phases.begin("forward")
 
     def _take_a_rank(self) -> None:
@@ -232,4 +241,6 @@ class StepHooks(ABC):
         self.say(failure_in_the_script(error))
 
     def _at_exit(self) -> None:
+        with suppress(ValueError):  # the generator is running if the script exits from inside one of our checks
+            self._steps.close()  # it may be in the profiler, which crashes a process that ends around it
         self.say(Ended(steps=self.step, backward_passes=self.backward_passes))

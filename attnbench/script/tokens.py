@@ -1,5 +1,6 @@
-"""Counts a script's tokens: the queries of the first attention call that each backward pass goes through."""
+"""Counts a script's tokens: the queries of the first trained attention call of each forward pass."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -47,29 +48,39 @@ class TokenCount:
 
     _router = _Counting(_AsGiven())
 
-    def __init__(self) -> None:
+    def __init__(self, beginnings: Sequence[int] = (0,), calls: int | None = None) -> None:
+        """Where forward passes share a backward pass, that has `calls` trained calls, and `beginnings` begin one."""
+        self._beginnings, self._calls, self._trained = beginnings, calls, 0
         self.slots = 0
         self.real: Any = 0
-        self.known = True
+        self.is_right = True
         self._pass: tuple[int, Any, bool] | None = None  # the same three, for the pass that is under way
         self._standing = _Standing.NONE
 
     def add(self, route: Route, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
-        if self._standing == _Standing.TRAINED or not torch.is_grad_enabled():
+        if (self._standing == _Standing.TRAINED and self._calls is None) or not torch.is_grad_enabled():
             return
         standing = _Standing.FROZEN
         if in_a_backward_pass():
             standing = _Standing.RECOMPUTED
         elif any(isinstance(x, Tensor) and x.requires_grad for x in (*arguments, *named.values())):
             standing = _Standing.TRAINED
-        if standing > self._standing or standing == _Standing.RECOMPUTED:
+        self._trained += standing == _Standing.TRAINED
+        if self._standing == _Standing.TRAINED:
+            if standing == _Standing.TRAINED and self._trained - 1 in self._beginnings:
+                self._add(self._count(route, arguments, named))
+        elif standing > self._standing or standing == _Standing.RECOMPUTED:
             self._standing, self._pass = standing, self._count(route, arguments, named)
 
     def end_pass(self) -> None:
         if self._pass:
-            slots, real, known = self._pass
-            self.slots, self.real, self.known = self.slots + slots, self.real + real, self.known and known
-        self._standing, self._pass = _Standing.NONE, None
+            self._add(self._pass)
+        self.is_right &= self._calls in (None, self._trained)
+        self._standing, self._pass, self._trained = _Standing.NONE, None, 0
+
+    def _add(self, counted: tuple[int, Any, bool]) -> None:
+        slots, real, known = counted
+        self.slots, self.real, self.is_right = self.slots + slots, self.real + real, self.is_right and known
 
     def _count(self, route: Route, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[int, Any, bool]:
         try:

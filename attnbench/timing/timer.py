@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Generator, Set
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
@@ -81,11 +81,6 @@ class WarmUp:
 class Window:
     seconds: float
     step_ms: list[float]
-
-    def without(self, steps: Set[int]) -> "Window":
-        """Leave out the steps at these places."""
-        kept = [ms for place, ms in enumerate(self.step_ms) if place not in steps]
-        return Window(sum(kept) / 1000, kept) if steps else self
 
 
 def warm_up(clock: Clock, settings: MeasureSettings, compiles: Callable[[], int]) -> Generator[None, None, WarmUp]:

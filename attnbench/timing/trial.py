@@ -1,21 +1,26 @@
 """One trial: start up, wait for the device, warm up, time a window."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from multiprocessing.connection import Connection
 
 from attnbench.loop.compile_log import CompileTimer
 from attnbench.processes.messages import Built, CellJob, Timed, TrialJob
 from attnbench.profiling.attention_time import AttentionTimer
 from attnbench.profiling.profile import profile_steps
-from attnbench.results.record import Peak
+from attnbench.results.record import Peak, Trial
 from attnbench.timing.peak_flops import peak_flops
+from attnbench.timing.shapes import hardly_any_repeat, shapes_in_all
 from attnbench.timing.window import clock_of, timed_trial, wait_at_the_gate
 from attnbench.verify.calls import CheckAfterWindow
 from attnbench.workloads.base import Workload
 from attnbench.workloads.set_up import ready_workload, set_up
+from attnbench.workloads.steppable import SteppableWorkload
 
 _WARM_UP_SEED = 1 << 32
+_SHOWS = 1.05  # a window that is so much longer than its repetition has paid for its new shapes
+_BATCHES_FOR_SHAPES = 128
 
 
 def run_trial(job: TrialJob, connection: Connection) -> None:
@@ -41,12 +46,34 @@ def _steps(
         yield
     wait_at_the_gate(workload, clock, connection.send, connection.recv)
     gc.freeze()  # a full collection of all that was imported would take a good part of a second
-    trial = yield from timed_trial(workload, clock, job.measure, compiling, take_timed_batches, job.round)
+    time = partial(timed_trial, workload, clock, job.measure, compiling, take_timed_batches, job.round)
+    trial = yield from time()
+    if isinstance(workload, SteppableWorkload):
+        trial = yield from _in_the_long_run(workload, trial, time)
     check.run()
     connection.send(Timed(trial))
     if job.profile:
         profiled, _ = yield from profile_steps(workload, attention, None if ranks.index else job.trace)
         connection.send(profiled)
+
+
+def _in_the_long_run(
+    workload: SteppableWorkload, first: Trial, time_exactly: Callable[[int], Generator[None, None, Trial]]
+) -> Generator[None, None, Trial]:
+    """Time the same batches again if the window met new shapes, since a long training pays for each only once."""
+    feed, highest, steps = workload.feed, workload.ranks.highest, len(first.step_ms)
+    met = list(feed.shapes)
+    new = highest(len(set(met) - set(met[: -steps * workload.config.train.accumulate])))
+    if not new:
+        return first
+    again = yield from time_exactly(steps)
+    again.warmup_steps, again.steady = first.warmup_steps + steps, first.steady
+    if first.seconds > _SHOWS * again.seconds:
+        shapes = met + feed.skip(_BATCHES_FOR_SHAPES)
+        if highest(hardly_any_repeat(shapes)):
+            return first
+        again.shape_cost_ms, again.shapes = 1000 * (first.seconds - again.seconds) / new, shapes_in_all(shapes)
+    return again
 
 
 def find_peak_flops(job: CellJob) -> Peak:

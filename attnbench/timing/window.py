@@ -15,7 +15,7 @@ from attnbench.loop.compile_log import CompileTimer
 from attnbench.processes.messages import AtGate
 from attnbench.profiling.memory import footprint_at_rest, forget_peak, lasting_parts, with_cuda_peak
 from attnbench.results.record import Trial
-from attnbench.timing.timer import Clock, SharedClock, Window, time_window, warm_up
+from attnbench.timing.timer import Clock, SharedClock, WarmUp, Window, time_window, warm_up
 from attnbench.workloads.base import Workload
 
 _MAX_WINDOWS = 4
@@ -44,14 +44,18 @@ def timed_trial(
     compiling: CompileTimer,
     take_timed_batches: Callable[[], None],
     number: int,
+    exactly: int | None = None,
 ) -> Generator[None, None, Trial]:
-    """Warm up, and time the window of round `number`."""
+    """Warm up, and time the window of round `number`. With `exactly`, time the very next steps, and so many."""
     device, ranks = workload.device, workload.ranks
 
     def compilations() -> int:
         return int(ranks.highest(compiling.events + workload.backend.compilations()))
 
-    warm = yield from warm_up(clock, measure, compilations)
+    if exactly:
+        warm, measure = WarmUp(0, True, 1.0), measure.model_copy(update={"min_steps": exactly, "seconds": 0})
+    else:
+        warm = yield from warm_up(clock, measure, compilations)
     # A batch of a new kind can compile once more. That is no part of a long training's pace, so it is timed again.
     for _ in range(_MAX_WINDOWS):
         take_timed_batches()
@@ -59,19 +63,15 @@ def timed_trial(
         compile_seconds, compiles = compiling.seconds, compilations()
         began, planned, waited = time.time(), PLANNING.seconds, _seconds_without_a_core()
         window = yield from time_window(clock, measure, warm.step_seconds)
-        if not (compiles := compilations() - compiles):
+        if not (compiles := compilations() - compiles) or exactly:
             break
     host = {"planning_seconds": PLANNING.seconds - planned, "waiting_seconds": _seconds_without_a_core() - waited}
-    apart = workload.steps_apart(len(window.step_ms))
-    left_out, window = [window.step_ms[place] for place in sorted(apart)], window.without(apart)
     loss = None if workload.last_loss is None else float(workload.last_loss)
     if loss is not None and not math.isfinite(loss):
         raise WrongError(f"the loss became {loss}, and NaNs are not timed. Lower the learning rate if all rows say so")
     warming = {"warmup_steps": workload.starting_steps + warm.steps, "steady": warm.steady}
     compiled = {"compile_seconds": compile_seconds, "compiles_in_window": compiles, "recompile_limit": compiling.limit}
-    return trial_of(
-        workload, window, round=number, loss=loss, began=began, left_out_ms=left_out, **warming, **compiled, **host
-    )
+    return trial_of(workload, window, round=number, loss=loss, began=began, **warming, **compiled, **host)
 
 
 def _seconds_without_a_core() -> float:

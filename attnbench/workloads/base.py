@@ -115,10 +115,6 @@ class Workload(ABC):
         """List the calls of the batches to check again after a window."""
         return {"last": self.attention_calls()}
 
-    def steps_apart(self, steps: int) -> set[int]:
-        """Give the places, among the latest steps, of those that also did something else than train."""
-        return set()
-
     def unswapped(self) -> list[Unswapped]:
         return []
 

@@ -21,4 +21,4 @@ def test_tokens_are_counted_only_where_the_layout_is_clear(shape, tokens):
     count, q = TokenCount(), torch.randn(shape, requires_grad=True)
     count.add(sdpa_calls._route, (q, q, q, None, 0.0, True, None, False), {})
     count.end_pass()
-    assert (count.real if count.known else None) == tokens
+    assert (count.real if count.is_right else None) == tokens

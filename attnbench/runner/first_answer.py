@@ -1,0 +1,56 @@
+"""What the recorded calls say before any window is timed: how much there is to gain, and which backends cannot win."""
+
+from pathlib import Path
+
+from attnbench.attention.catalog import BUILT_IN
+from attnbench.config import roles
+from attnbench.processes.child import Launched
+from attnbench.processes.messages import AttentionAlone, CellJob, Failed, Task
+from attnbench.results.record import Cell
+from attnbench.runner.side_by_side import answers
+from attnbench.runner.state import RunState
+
+# A call that is timed alone differs from one inside the model by about so much. The CPU's clock scatters more.
+_MARGIN = {"cuda": 0.1, "cpu": 0.3}
+
+
+def time_attention_alone(
+    run: RunState, cells: list[Cell], recording: Path, *, shapes_change: bool
+) -> tuple[float | None, dict[str, str]]:
+    """Return the milliseconds of the script's own attention, and why some cells cannot win, by their ids.
+
+    Only a built-in backend that nobody named can lose its row.
+    """
+
+    def start(cell: Cell, at_once: int) -> Launched:
+        return run.start(CellJob(Task.TIME_ALONE, run.workplace, cell.id, cell.config, recording=recording))
+
+    as_is = next((cell for cell in cells if roles.is_unchanged(cell.config)), None)
+    if as_is is None:
+        return None, {}
+    candidates = [cell for cell in cells if cell.by_default and cell.config.attention in BUILT_IN]
+    run.stage("Timing attention alone")
+    found = {}
+    for cell, answer in answers([as_is, *candidates], run.capacity, start):
+        if isinstance(answer, AttentionAlone):
+            found[cell.id] = answer
+        elif isinstance(answer, Failed) and answer.status in ("missing", "unsupported") and cell is not as_is:
+            run.fail(cell, answer)  # any other failure is for the check to explain
+    if (own := found.pop(as_is.id, None)) is None:
+        return None, {}
+    margin = _MARGIN[run.results.environment.device.type]
+    reasons = {cell: why for cell, alone in found.items() if (why := why_it_cannot_win(alone, own, margin))}
+    others = [cell for cell, alone in found.items() if alone.kernels and alone.kernels != own.kernels]
+    if shapes_change and others:  # cuDNN, for one, plans for each new shape, which a call that is repeated hides
+        reasons.pop(min(others, key=lambda cell: found[cell].ms), None)
+    return own.ms, reasons
+
+
+def why_it_cannot_win(backend: AttentionAlone, as_is: AttentionAlone, margin: float) -> str | None:
+    """Where the host sets the pace, a backend that is quicker to launch can win with slower kernels."""
+    loss = backend.ms - as_is.ms - max(0.0, as_is.launch_ms - backend.launch_ms)
+    if backend.kernels and backend.kernels == as_is.kernels and loss > -margin * as_is.ms:
+        return "the script runs those very kernels already"
+    if loss > margin * as_is.ms:
+        return f"by itself, that attention takes {backend.ms / as_is.ms:.1f}× as long as the script's own"
+    return None

@@ -1,0 +1,115 @@
+"""One row in a start of a script: the script with that row's changes, as a workload that the timer can time."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import mean
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from attnbench.attention.intercept.dispatch import traced_graphs
+from attnbench.changes import Changes
+from attnbench.changes.backend import BackendChange
+from attnbench.processes.messages import TrialJob
+from attnbench.results.record import Compile, Trial
+from attnbench.script.recording import RecordedScript, Recording
+from attnbench.script.same_work import Row, Step
+from attnbench.script.steps import StepHooks
+from attnbench.script.tokens import TokenCount
+
+_ALIKE = 1.2
+
+
+@dataclass
+class Counts:
+    """What a step did on this rank."""
+
+    tokens: TokenCount
+    calls: int = 0  # of attention, without those that are compiled or that checkpointing repeats
+    backward_passes: int = 0
+    loader_seconds: float = 0.0
+    shapes: list[torch.Size] = field(default_factory=list)  # of its trained calls' first tensors
+
+
+class ScriptRow(RecordedScript):
+    """It is the script that makes the steps."""
+
+    def __init__(
+        self,
+        turn: TrialJob,
+        recording: Recording,
+        folder: Path,
+        device: torch.device,
+        hooks: StepHooks,
+        weights: list[Tensor],
+    ) -> None:
+        super().__init__(turn.config, recording, folder, device, hooks.ranks)
+        self.turn, self._hooks, self._weights = turn, hooks, weights
+        self.compiled_ahead: Compile | None = None
+        self.planned_bytes = 0
+        self.changes = Changes(turn.config)
+        backend = self.changes["backend"]
+        assert isinstance(backend, BackendChange)
+        self.router, self.label = backend.router, backend.label
+        if self.router:
+            self.backend = self.router.backend
+
+    @property
+    def last_loss(self) -> Tensor | None:
+        return self._hooks.last_loss
+
+    def weights(self) -> list[Tensor]:
+        return self._weights
+
+    def optimizers(self) -> list[Optimizer]:
+        return list(self._hooks.optimizers)
+
+    @property
+    def compiles_other_shapes(self) -> bool:
+        """Whether compiled code has trained on other shapes than were recorded."""
+        shapes = {(), *(kind.shape for kind in self.recording.kinds)}
+        return any(graph.shape not in shapes for graph in traced_graphs if graph.trains)
+
+    def tokens_in(self, steps: list[Step]) -> tuple[int, int] | None:
+        """Count the real tokens of these steps, and their places with padding. This is all ranks' sum, where known."""
+        counts: list[Counts] = [step.counts for step in steps]
+        own: tuple[int, int] | None = None
+        if not self.config.compile.enabled:
+            if all(x.tokens.is_right and x.tokens.slots for x in counts):
+                own = int(sum(x.tokens.real for x in counts)), sum(x.tokens.slots for x in counts)
+        elif self.recording.tokens and not self.compiles_other_shapes:  # no call is seen, so only that number is known
+            tokens = round(
+                self.recording.tokens * sum(x.backward_passes for x in counts) / max(1, self.recording.backward_passes)
+            )
+            own = (tokens, tokens) if tokens else None
+        ranks = [counted for counted in self.ranks.gather(own) if counted]
+        if len(ranks) < self.ranks.count:
+            return None
+        return sum(real for real, _ in ranks), sum(slots for _, slots in ranks)
+
+    def narrowed(self, trial: Trial, row: Row, steps: list[Step]) -> Trial:
+        """Make the trial of a row's first window into that of these steps."""
+        is_that_window = steps == row.timed[: row.first_window]
+        seconds = trial.seconds if is_that_window else sum(step.ms for step in steps) / 1000
+        share = seconds / trial.seconds
+        return trial.model_copy(
+            update={
+                "seconds": seconds,
+                "step_ms": [step.ms for step in steps],
+                "data_seconds": self.ranks.highest(sum(step.counts.loader_seconds for step in steps)),
+                "planning_seconds": share * trial.planning_seconds,
+                "waiting_seconds": share * trial.waiting_seconds,
+                "loss": None,  # what is differentiated may be scaled, and the steps before it were other rows'
+            }
+        )
+
+    def how_the_steps_differ(self, steps: list[Step]) -> str | None:
+        """Attention is timed on the recorded calls, so its time only holds for steps that make about as many."""
+        recorded, made = sum(kind.count for kind in self.recording.kinds), mean(step.counts.calls for step in steps)
+        if self.config.compile.enabled or max(recorded, made) <= _ALIKE * min(recorded, made):
+            return None
+        return (
+            "The timed steps make another number of attention calls than the first, which was recorded and checked. "
+            "So attention's time is left out."
+        )

@@ -1,0 +1,232 @@
+"""Chooses the steps of each row that count, so that all rows of a start are timed on the same work. It needs no torch.
+
+The rows take turns in one training, so each gets other steps. For a script whose steps are all alike, that is fair as
+it is. For any other, `SameWork` sorts the steps:
+
+| step | what happens to it |
+|---|---|
+| It evaluates, saves, or does something that is rarer than every 32 steps | It is left out of all rows |
+| It is the row's first with its shape | It is left out, since a long training pays that once. It gives `shape_cost` |
+| It does something that recurs, such as sampling | Each row gets whole cycles of such steps and plain ones |
+| Its batch has another size than others | It counts only if every row has a step of about that size |
+
+`row_that_needs_more` says which row has too few steps left after that, and is to be timed for longer.
+"""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from operator import attrgetter
+from statistics import fmean, median, median_low
+from typing import Any
+
+from attnbench.timing.shapes import hardly_any_repeat, shapes_in_all
+
+LONGEST_CYCLE = 32
+_ALIKE, _ALIKE_IN_ALL = 1.05, 1.02  # the sizes of two steps, and of two rows' steps together
+_MOST_STEPS, _MOST_SECONDS = 128, 20  # that are added to a row's window
+_ENOUGH_MATCHES = 0.7  # of the steps that the earlier rows have in common
+_NEARLY_ALL = 0.75  # what so many steps do is no cycle, but part of a plain step
+_SLOW = 1.5  # times a like step
+
+
+@dataclass(eq=False)
+class Step:
+    number: int = 0  # in the script's training, from 1
+    ms: float = 0.0
+    shape: Hashable = None  # of its batch, where that is known
+    size: float = 1.0  # its tokens with padding, or some other measure of its batch
+    calls_without_gradients: int = 0
+    other_events: int = 0  # how often it saved, put a module into eval mode or skipped an update
+    is_new: bool = False  # no earlier step of the start had its shape
+    is_first_use: bool = False  # no earlier step of its row had its shape
+    compiled: bool = False  # something was compiled in it
+    counts: Any = None  # whatever else the caller wants to add up
+
+
+@dataclass
+class Row:
+    """One row's steps in a start."""
+
+    steps: list[Step] = field(default_factory=list)  # all of them, with those that warm it up
+    timed: list[Step] = field(default_factory=list)
+    first_window: int = 0  # how many of the timed ones came before any were added
+
+    def is_exhausted(self, cycle: float | None = None) -> bool:
+        """Say whether it is to get no more steps. It gets two cycles, however long they take."""
+        added = self.timed[self.first_window :]
+        is_long = len(added) >= _MOST_STEPS or _seconds(added) >= _MOST_SECONDS
+        return is_long and len(self.timed) >= 2 * (cycle or 0)
+
+
+class SameWork:
+    def __init__(self, history: Sequence[Step], rows: Sequence[Row], min_steps: int, seconds: float) -> None:
+        """`history` has every step of the start so far. The first of `rows` sets the work for the others."""
+        self.history, self.rows, self.min_steps, self.seconds = history, rows, min_steps, seconds
+        self.has_a_trend = rows[0].is_exhausted() and _has_a_trend([step.size for step in history])
+        hardly_repeat = hardly_any_repeat([step.shape for step in history])
+        self.new_shapes_are_usual = self.has_a_trend or any(
+            row.is_exhausted() and (hardly_repeat or all(step.is_first_use for step in row.timed)) for row in rows
+        )
+        self._usual_events = median_low(step.other_events for row in rows for step in row.timed)
+        self._special, self.cycle, self._is_unsure = self._find_special_steps()
+        if any(row.is_exhausted(self.cycle) and not self._whole_cycles(self._usable_of(row)) for row in rows):
+            self.cycle = None  # what one row cannot get is left out of all
+        self._usable = [self._usable_of(row) for row in rows]
+
+    def chosen(self) -> list[list[Step]]:
+        """Give the steps that count, for each row. A row has none if it had no steps like the first row's."""
+        if len({step.size for steps in self._usable for step in steps}) <= 1:
+            return [self._whole_cycles(steps) or steps for steps in self._usable]
+        common, matches = self._paired()
+        return [[pairs[step] for step in common] if pairs else [] for pairs in matches]
+
+    def shortest_window(self) -> list[Step]:
+        """Give the fewest of the first row's steps that make a window, for rows that need starts of their own."""
+        steps = self._usable[0]
+        windows = (self._whole_cycles(steps[:count]) for count in range(self.min_steps, len(steps)))
+        long_enough = (x for x in windows if len(x) >= self.min_steps and _seconds(x) >= self.seconds)
+        return next(long_enough, self._whole_cycles(steps) or steps)
+
+    def row_that_needs_more(self) -> int | None:
+        sizes_vary = len({step.size for steps in self._usable for step in steps}) > 1
+        matches = self._paired()[1] if sizes_vary else []
+        for place, (row, steps) in enumerate(zip(self.rows, self._usable, strict=True)):
+            if row.is_exhausted(self.cycle) or self.has_a_trend:
+                continue
+            counting = [step for step in self._whole_cycles(steps) if self._counts(step)]
+            is_cut = len(counting) < len(row.timed)
+            if is_cut and (len(counting) < self.min_steps or _seconds(counting) < self.seconds / 2):
+                return place
+            if (self._is_unsure and row is self.rows[-1]) or (matches and not matches[place]):
+                return place
+        return None
+
+    def left_out(self, row: Row) -> list[Step]:
+        """List the row's timed steps that did other work than training."""
+        return [step for step in row.timed if self._does_other_work(step)]
+
+    def shape_cost_ms(self, row: Row) -> float | None:
+        """Say what the row pays once for a new shape. A shape that another row has met may come cheaper."""
+        repeats = [step for step in row.timed if self._counts(step) and step not in self._special]
+        firsts = [x for x in row.steps if x.is_first_use and not x.compiled and x not in self._special]
+        firsts = [step for step in firsts[1:] if not self._does_other_work(step)]  # the very first pays for much else
+        if self.new_shapes_are_usual or not repeats or not firsts:
+            return None
+        costs = [x.ms - min(repeats, key=lambda like: abs(like.size - x.size)).ms for x in firsts]
+        return max(0.0, median([cost for cost, x in zip(costs, firsts, strict=True) if x.is_new] or costs))
+
+    def shapes(self) -> int:
+        return shapes_in_all([step.shape for step in self.history])
+
+    def _does_other_work(self, step: Step) -> bool:
+        return step.other_events > self._usual_events or (step in self._special and not self.cycle)
+
+    def _counts(self, step: Step) -> bool:
+        is_paid_once = (step.is_first_use or step.compiled) and not self.new_shapes_are_usual
+        return not is_paid_once and not self._does_other_work(step)
+
+    def _usable_of(self, row: Row) -> list[Step]:
+        return [step for step in row.timed if self._counts(step)] or row.timed
+
+    def _find_special_steps(self) -> tuple[set[Step], float | None, bool]:
+        """Find the steps that do more than plain ones, their cycle, and whether it is too soon to know that."""
+        training = [step for step in self.history if step.other_events <= self._usual_events]
+        usual = min(step.calls_without_gradients for step in training)
+        special = [step for step in training if step.calls_without_gradients > usual]
+        since = self.history[-1].number
+        if len(special) > _NEARLY_ALL * len(training):
+            return set(), None, False
+        if len(special) > 1:
+            gap = (special[-1].number - special[0].number) / (len(special) - 1)
+            goes_on = since - special[-1].number <= LONGEST_CYCLE
+            return set(special), gap if gap <= LONGEST_CYCLE and goes_on else None, False
+        slow, cycle, is_unsure = self._find_slow_steps()
+        if cycle:
+            return slow, cycle, False
+        return set(special), None, is_unsure or any(since - step.number <= LONGEST_CYCLE for step in special)
+
+    def _find_slow_steps(self) -> tuple[set[Step], float | None, bool]:
+        """Work that makes no call of attention, or a compiled one, shows only in the time of every n-th step."""
+        slow, all_steps, matters = list[Step](), list[Step](), False
+        for row in self.rows:
+            steps = [x for x in row.timed if not (x.is_first_use or x.compiled or x.other_events > self._usual_events)]
+            if steps:
+                usual, per_size = median_low(x.ms for x in steps), median_low(x.ms / x.size for x in steps)
+                own = [step for step in steps if step.ms > _SLOW * max(usual, per_size * step.size)]
+                matters |= sum(step.ms - usual for step in own) > 0.1 * sum(step.ms for step in steps)
+                slow, all_steps = slow + own, all_steps + steps
+        for cycle in range(2, LONGEST_CYCLE + 1):
+            for phase, count in Counter(step.number % cycle for step in slow).most_common(1):
+                in_phase = {step for step in all_steps if step.number % cycle == phase}
+                if count >= 3 and count == len(in_phase) and 2 * count > len(slow):
+                    return {step for step in self.history if step.number % cycle == phase}, cycle, False
+        first = min((step.number for step in slow), default=0)
+        return set(), None, matters and self.history[-1].number - first <= 2 * LONGEST_CYCLE
+
+    def _whole_cycles(self, steps: list[Step]) -> list[Step]:
+        """Keep as many special and plain steps as make whole cycles."""
+        if not self.cycle:
+            return steps
+        special = [step for step in steps if step in self._special]
+        plain = [step for step in steps if step not in self._special]
+        cycles = min(len(special), int(len(plain) / (self.cycle - 1) + 1e-9))
+        kept = {*special[:cycles], *plain[: round(cycles * (self.cycle - 1))]}
+        return [step for step in steps if step in kept]
+
+    def _paired(self) -> tuple[list[Step], list[dict[Step, Step]]]:
+        """Give the first row's steps that every row has a like of, and for each row those likes, if it has enough."""
+        common = self._usable[0]
+        matches = [{step: step for step in common}]
+        for row, steps in zip(self.rows[1:], self._usable[1:], strict=True):
+            pairs = self._matches(common, steps)
+            paired = self._whole_cycles(list(pairs))
+            enough = _ENOUGH_MATCHES * len(self._whole_cycles(common))
+            if row.is_exhausted(self.cycle):
+                enough = min(enough, self.min_steps)
+            if paired and len(paired) >= enough and have_size([pairs[step] for step in paired], mean_size(paired)):
+                common = paired
+            else:
+                pairs = {}
+            matches.append(pairs)
+        return self._whole_cycles(common) or common, matches
+
+    def _matches(self, first: list[Step], other: list[Step]) -> dict[Step, Step]:
+        """Pair the first row's steps with the other row's of the nearest size.
+
+        Special steps are few, and their time is mostly their other work, so those need not be as near.
+        """
+        found, size = {}, attrgetter("size")
+        unused = {kind: sorted((x for x in other if (x in self._special) == kind), key=size) for kind in (False, True)}
+        for step in first:
+            like = unused[step in self._special]
+            above = bisect_left(like, step.size, key=size)
+            nearest = min(like[max(0, above - 1) : above + 1], key=lambda x: abs(x.size - step.size), default=None)
+            if nearest and (step in self._special or _are_within(nearest.size, step.size, _ALIKE)):
+                found[step] = nearest
+                like.remove(nearest)
+        return found
+
+
+def _seconds(steps: Sequence[Step]) -> float:
+    return sum(step.ms for step in steps) / 1000
+
+
+def mean_size(steps: Sequence[Step]) -> float:
+    return fmean(step.size for step in steps)
+
+
+def have_size(steps: Sequence[Step], size: float) -> bool:
+    return _are_within(mean_size(steps), size, _ALIKE_IN_ALL)
+
+
+def _are_within(first: float, second: float, factor: float) -> bool:
+    return max(first, second) <= factor * min(first, second)
+
+
+def _has_a_trend(sizes: list[float]) -> bool:
+    """Say whether each batch is larger than the last, or each smaller, as in data that is sorted by length."""
+    moves = {(later > earlier) - (later < earlier) for earlier, later in pairwise(sizes)}
+    return moves in ({1}, {-1})
