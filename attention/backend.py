@@ -98,9 +98,11 @@ class Plan:
         """Add the operands that the pattern announces. Layers that share them can share the result."""
         given = {name: x for name, x in {"bias": bias, "mask": mask, **others}.items() if x is not None}
         announced = [operand.name for operand in self.pattern.operands]
+        if not given and not announced:
+            return self
         if sorted(given.keys() - {"score_mod"}) != sorted(announced):
             raise ValueError(f"{self.pattern} announces the tensors {announced}, and the call brings {list(given)}")
-        return self.backend.bind(self, given) if given else self
+        return self.backend.bind(self, given)
 
 
 class UnavailableError(RuntimeError):

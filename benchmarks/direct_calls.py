@@ -1,6 +1,6 @@
 """Each library through its backend, beside the call that its maintainer would write: forward + backward in bf16.
 
-python benchmarks/direct_calls.py [BACKEND ...]
+python benchmarks/direct_calls.py [BACKEND ...] [SHAPE ...] [compiled]
 
 Where documents change from batch to batch, both sides plan them in every step. Each backend compiles in processes of
 its own, side by side, and is then timed alone. It needs a GPU.
@@ -9,6 +9,7 @@ its own, side by side, and is then timed alone. It needs a GPU.
 import multiprocessing
 import os
 import random
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -34,7 +35,7 @@ from attnbench.attention.registry import get_backend
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that this process can still fork
 DEVICE = torch.device("cuda", 0)
-REPEATS = 10
+REPEATS, LAUNCHES = 10, 50
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
@@ -229,7 +230,7 @@ def problem_of(name: str, shape: Shape) -> tuple[Problem, Lengths]:
     return Problem(pattern, *sizes, torch.bfloat16, DEVICE, lengths.batching), lengths
 
 
-def steps_of(name: str, shape: Shape) -> list[Callable[[], Any]]:
+def steps_of(name: str, shape: Shape, compiled: bool) -> list[Callable[[], Any]]:
     """Ours, and the direct call's."""
     backend, (problem, lengths) = get_backend(name), problem_of(name, shape)
     backend.require(problem)
@@ -239,10 +240,8 @@ def steps_of(name: str, shape: Shape) -> list[Callable[[], Any]]:
     def ours(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return attend_in_order(q, k, v, backend.plan(problem, lengths) if shape.documents else once)
 
-    steps = [
-        lambda call=call: torch.autograd.grad(call(*qkv), qkv, inputs.output_gradient)
-        for call in (ours, DIRECT[name](name, shape))
-    ]
+    calls = [torch.compile(call) if compiled else call for call in (ours, DIRECT[name](name, shape))]
+    steps = [lambda call=call: torch.autograd.grad(call(*qkv), qkv, inputs.output_gradient) for call in calls]
     for our, their in zip(*(step() for step in steps), strict=True):
         assert (our - their).float().norm() < 0.1 * our.float().norm(), "the two calls compute different functions"
     return steps
@@ -265,41 +264,43 @@ def gpu_ms(step: Callable[[], Any]) -> float:
     return sum(event.duration_ns() for event in events if event.device_type().name == "CUDA") / REPEATS / 1e6
 
 
-def measure(name: str, labels: list[str], parent: Connection) -> None:
+def measure(name: str, labels: list[str], compiled: bool, parent: Connection) -> None:
     torch.set_num_threads(1)
     torch.autograd.set_multithreading_enabled(False)
     pairs, lines = {}, []
     for label in labels:
         try:
-            pairs[label] = steps_of(name, SHAPES[label])
+            pairs[label] = steps_of(name, SHAPES[label], compiled)
         except UnavailableError as error:
             lines.append(f"{name}, {label}: {error}")
     torch.cuda.empty_cache()
     parent.send("ready")
     parent.recv()
     # Launches first, since they stay slower once the profiler has been attached.
-    launches = {label: [min(launch_ms(step) for _ in range(5)) for step in steps] for label, steps in pairs.items()}
+    launches = {label: [list(map(launch_ms, steps)) for _ in range(LAUNCHES)] for label, steps in pairs.items()}
     for label, steps in pairs.items():
         first, second, third, fourth = (gpu_ms(steps[side]) for side in (0, 1, 1, 0))
         ours, direct = min(first, fourth), min(second, third)
-        launch = "launch {:.2f} and {:.2f}".format(*launches[label])
+        our_launch, direct_launch = map(statistics.median, zip(*launches[label], strict=True))
+        launch = f"launch {our_launch:.3f} and {direct_launch:.3f} ({our_launch / direct_launch:.2f}×)"
         lines.append(f"{name}, {label}: {ours:.3f} ms, direct {direct:.3f} ({ours / direct - 1:+.1%}); {launch}")
     parent.send("\n".join(lines))
 
 
-def main(*names: str) -> None:
-    if unknown := set(names) - DIRECT.keys():
-        sys.exit(f"{', '.join(sorted(unknown))}: choose from {', '.join(DIRECT)}.")
+def main(*words: str) -> None:
+    if unknown := set(words) - {*DIRECT, *SHAPES, "compiled"}:
+        sys.exit(f"{', '.join(sorted(unknown))}: choose from {', '.join([*DIRECT, *SHAPES])}.")
+    names, shapes = ([x for x in known if x in words] or list(known) for known in (DIRECT, SHAPES))
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU.")
     context, children = multiprocessing.get_context("fork"), []
-    for name in names or DIRECT:
+    for name in names:
         backend = get_backend(name)
-        labels = [x for x, shape in SHAPES.items() if not backend.limits.refuse_anywhere(problem_of(name, shape)[0])]
+        labels = [x for x in shapes if not backend.limits.refuse_anywhere(problem_of(name, SHAPES[x])[0])]
         compiles = backend.tunes_itself or DIRECT[name] in (flex, fast_transformers) or name == "flash_attn_4"
         for some in [[label] for label in labels] if compiles else [labels]:
             ours, theirs = context.Pipe()
-            context.Process(target=measure, args=(name, some, theirs)).start()
+            context.Process(target=measure, args=(name, some, "compiled" in words, theirs)).start()
             theirs.close()
             children.append((f"{name}, {', '.join(some)}", ours))
     ready = [answer(child) for _, child in children]

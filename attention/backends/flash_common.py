@@ -1,12 +1,12 @@
 """What FlashAttention 2, 3 and 4 share: their plans, and custom ops for the versions that bring none."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch.library import custom_op
 
 from attnbench.attention.backend import LAYOUT, Backend, Plan, keywords, split_heads
 from attnbench.attention.backends import varlen
@@ -76,6 +76,7 @@ class KernelArguments(NamedTuple):
     deterministic: bool
 
 
+_OPERATORS = torch.library.Library("attnbench", "FRAGMENT")
 _ARGUMENTS = (
     "Tensor? sinks, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, SymInt? max_seqlen_q, SymInt? max_seqlen_k, "
     "float scale, bool causal, SymInt reach, float softcap, bool deterministic"
@@ -96,8 +97,12 @@ def gradient_of_sinks(d_out: Tensor, out: Tensor, lse: Tensor, sinks: Tensor) ->
     return -terms.flatten(0, -2).sum(0)
 
 
-def define_op(name: str, forward: Forward, backward: Backward) -> Callable[..., tuple[Tensor, Tensor]]:
-    """Make a custom op of a library's two kernels. It takes [q, k, v], or [qkv] and then gives one gradient."""
+def define_op(name: str, forward: Forward, backward: Backward) -> Callable[..., Tensor]:
+    """Make an operator of a library's two kernels. It takes [q, k, v], or [qkv] and then gives one gradient.
+
+    `torch.library.custom_op` would take longer to launch than the library itself. So each kernel is a bare operator,
+    and an autograd function joins them. The compiler gets that function as a third operator, which it takes apart.
+    """
 
     def unpacked(tensors: Sequence[Tensor], kv_heads: int) -> Sequence[Tensor]:
         if len(tensors) == 1:
@@ -121,33 +126,59 @@ def define_op(name: str, forward: Forward, backward: Backward) -> Callable[..., 
         *rows, tokens, heads, _ = q.shape
         return q.new_empty(*rows, tokens, heads, v.shape[-1]), q.new_empty(*rows, heads, tokens, dtype=torch.float32)
 
-    def remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        tensors, ctx.kv_heads, sinks, cu_seqlens_q, cu_seqlens_k, *ctx.numbers = inputs
-        ctx.save_for_backward(*output, sinks, cu_seqlens_q, cu_seqlens_k, *tensors)
-        ctx.mark_non_differentiable(output[1])
-        ctx.set_materialize_grads(False)
-
-    def differentiate(ctx: Any, d_out: Tensor, _: Tensor | None) -> tuple[Any, ...]:
-        out, lse, sinks, cu_seqlens_q, cu_seqlens_k, *tensors = ctx.saved_tensors
-        found = backward_op(d_out, out, lse, tensors, ctx.kv_heads, sinks, cu_seqlens_q, cu_seqlens_k, *ctx.numbers)
-        d_sinks = None if sinks is None else found[-1]
-        return found[: len(tensors)], None, d_sinks, *[None] * (len(KernelArguments._fields) - 1)
-
     inputs = f"Tensor[] tensors, SymInt kv_heads, {_ARGUMENTS}"
-    op = custom_op(f"attnbench::{name}", run_forward, mutates_args=(), schema=f"({inputs}) -> (Tensor, Tensor)")
+    forward_op = _operator(f"{name}_forward", f"({inputs}) -> (Tensor, Tensor)", run_forward, outputs)
     schema = f"(Tensor d_out, Tensor out, Tensor lse, {inputs}) -> Tensor[]"
-    backward_op = custom_op(f"attnbench::{name}_backward", run_backward, mutates_args=(), schema=schema)
-    op.register_fake(outputs)
-    backward_op.register_fake(gradient_shapes)
-    op.register_autograd(differentiate, setup_context=remember)
-    return op
+    backward_op = _operator(f"{name}_backward", schema, run_backward, gradient_shapes)
+
+    class Attend(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, settings: tuple[Any, ...], sinks: Tensor | None, *tensors: Tensor) -> Tensor:
+            kv_heads, *others = ctx.settings = settings
+            out, lse = forward_op(tensors, kv_heads, sinks, *others)
+            ctx.save_for_backward(out, lse, sinks, *tensors)
+            return out  # type: ignore[no-any-return]
+
+        @staticmethod
+        def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+            (out, lse, sinks, *tensors), (kv_heads, *others) = ctx.saved_tensors, ctx.settings
+            gradients = partial(backward_op, d_out, out, lse, tensors, kv_heads, sinks, *others)
+            found = _Final.apply(gradients, d_out, *tensors) if torch.is_grad_enabled() else gradients()  # type: ignore[no-untyped-call]
+            return None, None if sinks is None else found[-1], *found[: len(tensors)]
+
+    def attend(tensors: list[Tensor], kv_heads: int, sinks: Tensor | None, *others: Any) -> Tensor:
+        return Attend.apply((kv_heads, *others), sinks, *tensors)  # type: ignore[no-any-return,no-untyped-call]
+
+    whole_op = _operator(name, f"({inputs}) -> Tensor", attend)
+    return lambda *arguments: (whole_op if torch.compiler.is_compiling() else attend)(*arguments)
+
+
+class _Final(torch.autograd.Function):
+    """Gradients that a training may differentiate again. That must fail, and not give zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, gradients: Callable[[], list[Tensor]], *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(gradients())
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
+        raise NotImplementedError("FlashAttention has no second derivative")
+
+
+def _operator(name: str, schema: str, run: Callable[..., Any], shapes: Callable[..., Any] | None = None) -> Any:
+    """One without `shapes` is made of other operators."""
+    _OPERATORS.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+    _OPERATORS.impl(name, run, "CompositeExplicitAutograd" if shapes else "CompositeImplicitAutograd")
+    if shapes:
+        torch.library.register_fake(f"attnbench::{name}", shapes, lib=_OPERATORS)
+    return getattr(torch.ops.attnbench, name).default
 
 
 class FlashWithOurOp(Flash):
     """A version whose kernels a compiler can only take as a custom op of ours."""
 
     often_fastest = True
-    op: Callable[..., tuple[Tensor, Tensor]]
+    op: Callable[..., Tensor]
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         return self._attend([q, k, v], k.shape[2], plan)
@@ -159,6 +190,6 @@ class FlashWithOurOp(Flash):
         options = (plan.scale, plan.causal, reach(plan), plan.softcap or 0.0, self.option("deterministic"))
         sinks = None if plan.sinks is None else plan.sinks.float().contiguous()
         if plan.cu_seqlens is None:
-            return self.op(tensors, kv_heads, sinks, None, None, None, None, *options)[0]
-        output = self.op([x.flatten(0, 1) for x in tensors], kv_heads, sinks, *plan.varlen_arguments, *options)[0]
+            return self.op(tensors, kv_heads, sinks, None, None, None, None, *options)
+        output = self.op([x.flatten(0, 1) for x in tensors], kv_heads, sinks, *plan.varlen_arguments, *options)
         return output.view(*tensors[0].shape[:2], *output.shape[1:])

@@ -14,6 +14,7 @@ import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import lru_cache
 from traceback import StackSummary
 from typing import Any, NamedTuple, Self
 
@@ -87,6 +88,9 @@ class Router:
         self._on_documents: list[Signature] = []
         self._latest_cu_seqlens: tuple[Tensor, int, Lengths] | None = None
         self._planner = Planner(backend)
+        # All layers of a pass ask for the same plan, so the latest answers are kept.
+        self._widened: dict[int, Plan] = {}
+        self._as_read: dict[Signature, tuple[Lengths, Plan]] = {}
         self._accepts: dict[Problem, bool] = {}
         self._planned: dict[tuple[Problem, str], Lengths] = {}  # the last lengths of each problem, and the longest
 
@@ -207,7 +211,9 @@ class Router:
         signature, self._has_used_a_reading = _signature(q, k, v, pattern), True
         if self.recorded is not None:
             return self._note(q, k, v, signature, lengths, "mask", operands)
-        return attend_in_order(q, k, v, self._plan(signature, lengths), **operands)
+        if (latest := self._as_read.get(signature)) is None or latest[0] is not lengths:
+            latest = self._as_read[signature] = lengths, self._plan(signature, lengths)
+        return attend_in_order(q, k, v, latest[1], **operands)
 
     def attend_between(
         self, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, cu_seqlens: Tensor, max_seqlen: int, **operands: Any
@@ -226,10 +232,17 @@ class Router:
     def _known(self, signature: Signature, shape: Shape) -> Plan | None:
         for known, known_shape, plan in self._for_rows:
             if known == signature and known_shape is None:
-                return replace(plan, width=shape[1], max_seqlen=shape[1])
+                return self._as_wide_as(plan, shape[1])
             if known == signature and known_shape == shape:
                 return plan
         return None
+
+    def _as_wide_as(self, plan: Plan, width: int) -> Plan:
+        if torch.compiler.is_compiling():  # where the width can be a symbol
+            return replace(plan, width=width, max_seqlen=width)
+        if (widened := self._widened.get(id(plan), plan)).width != width:
+            widened = self._widened[id(plan)] = replace(plan, width=width, max_seqlen=width)
+        return widened
 
     def _note(
         self,
@@ -361,15 +374,19 @@ def _signature(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Signature:
     return Signature(pattern, q.shape[2], k.shape[2], q.shape[3], v.shape[3], q.dtype, q.device, cross)
 
 
+_kept_pattern = lru_cache(maxsize=64, typed=True)(Pattern)
+
+
 def pattern_of_call(**fields: Any) -> Pattern:
     """Make a call's Pattern. A value that only its library takes, such as a negative scale, is `unsupported`."""
     try:
-        return Pattern(**fields)
+        is_traced = torch.compiler.is_compiling()
+        return Pattern(**fields) if is_traced else _kept_pattern(**fields)
     except ValueError as error:
         raise UnavailableError("unsupported", f"no backend is given the model's call, since {error}") from None
 
 
 def autocast_input(x: Tensor) -> Tensor:
     """Cast an input as SDPA does under autocast. Rotary embeddings often leave q and k in fp32."""
-    kind = x.device.type
+    kind = "cuda" if x.is_cuda else x.device.type  # the first is ten times as quick
     return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) and x.dtype != torch.float64 else x

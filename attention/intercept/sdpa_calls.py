@@ -66,10 +66,9 @@ def _route(
     if query.is_nested:
         raise UnavailableError("unsupported", "the model hands SDPA nested tensors, which cannot be redirected")
     leading = query.shape[:-3]
-    q, k, v = (_as_4d(x, leading).transpose(1, 2) for x in (query, key, value))
-    rows, kv_heads = max(len(q), len(k), len(v)), max(k.shape[2], v.shape[2])
-    q = q.expand(rows, -1, max(q.shape[2], kv_heads), -1)
-    k, v = (x.expand(rows, -1, kv_heads, -1) for x in (k, v))
+    q, k, v = [_as_4d(x, leading).transpose(1, 2) for x in (query, key, value)]
+    if key.shape[:-2] != query.shape[:-2] or value.shape[:-2] != key.shape[:-2]:
+        q, k, v = _broadcast(q, k, v)
     mask = None if attn_mask is None else _as_4d(attn_mask, leading)
     before = len(router.recorded or ())
     pattern = pattern_of_call(causal=is_causal, scale=scale, dropout=dropout_p)
@@ -87,6 +86,15 @@ def _route(
     if len(leading) > 1:
         return output.reshape(*leading, *output.shape[1:])
     return output[(0,) * (4 - max(query.ndim, key.ndim))] if max(query.ndim, key.ndim) < 4 else output
+
+
+def _broadcast(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    """Expand only what must be, since each view costs the host time in both passes."""
+    rows, kv_heads = max(q.shape[0], k.shape[0], v.shape[0]), max(k.shape[2], v.shape[2])
+    return [
+        x if (x.shape[0], x.shape[2]) == (rows, heads) else x.expand(rows, -1, heads, -1)
+        for x, heads in ((q, max(q.shape[2], kv_heads)), (k, kv_heads), (v, kv_heads))
+    ]
 
 
 def _slow_paths(mask: Tensor | None) -> tuple[str, ...]:

@@ -53,12 +53,13 @@ def _attend_as_pattern(
         return None
     q, k, v = map(autocast_input, (q, k, v))
     lengths = reading.lengths
-    parts = [(q, replace(plain, causal=reading.causal, window=reading.window), lengths)]
+    read = replace(plain, causal=reading.causal, window=reading.window) if reading.causal or reading.window else plain
+    parts = [(q, read, lengths)]
     if reading.causal and lengths.key_lengths:
         # Real queries never look at padding, so they are plainly causal. Those of the padding see all real keys.
         start = min(lengths.key_lengths)
         tail = replace(Lengths.fixed(len(q), lengths.width - start, lengths.width), key_lengths=lengths.key_lengths)
-        parts = [(q, parts[0][1], Lengths.fixed(len(q), lengths.width)), (q[:, start:], plain, tail)]
+        parts = [(q, read, Lengths.fixed(len(q), lengths.width)), (q[:, start:], plain, tail)]
     if not all(router.prefers_pattern(queries, k, v, pattern, each) for queries, pattern, each in parts):
         return None
     output, *padding = (

@@ -3,8 +3,6 @@
 from collections.abc import Generator
 from pathlib import Path
 
-import torch
-
 from attnbench.attention.backend import Backend, Kernels
 from attnbench.attention.backends.sdpa import MATH
 from attnbench.attention.intercept.flex_calls import UNCOMPILED
@@ -19,6 +17,7 @@ from attnbench.results.record import Profile
 from attnbench.workloads.base import Workload
 
 _STEPS = 2
+_MOST_LAUNCHES, _SECONDS_OF_LAUNCHES = 16, 0.15
 _UNCOMPILED_FLEX = (
     "flex_attention was called outside of torch.compile, so it ran unfused and held the whole score matrix",
     "Call torch.compile(flex_attention) in its place",
@@ -31,7 +30,7 @@ def profile_steps(
     device, backend = workload.device, workload.backend
     on_gpu = device.type == "cuda"
     # Before the profiler, which leaves launches slower once it has been attached.
-    launch_ms = (yield from _launch_ms(device)) if on_gpu else None
+    launch_ms = (yield from _launch_ms(workload)) if on_gpu else None
     syncs = (yield from syncs_in_a_step()) if on_gpu else syncs_that_a_gpu_would_have(workload)
     uncompiled = UNCOMPILED.calls
     trace = yield from traced(device, _STEPS, file)
@@ -63,11 +62,13 @@ def profile_steps(
     return Profiled(kernels, family, profile, trace.graph_launches > 0, memory, note or None), trace
 
 
-def _launch_ms(device: torch.device) -> Generator[None, None, float]:
-    """Time how long the host takes to hand an idle GPU one step."""
-    times = []
-    for _ in range(_STEPS + 1):
-        synchronize(device)
+def _launch_ms(workload: Workload) -> Generator[None, None, float]:
+    """Time how long the host takes to hand an idle GPU one step. Other jobs only add to that, so the least counts."""
+    times, began = list[float](), phases.timed_seconds()
+    while len(times) < _MOST_LAUNCHES:
+        synchronize(workload.device)
+        if len(times) > _STEPS and workload.ranks.highest(phases.timed_seconds() - began) > _SECONDS_OF_LAUNCHES:
+            break
         start = phases.timed_seconds()
         yield
         times.append(phases.timed_seconds() - start)

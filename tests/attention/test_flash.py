@@ -164,6 +164,15 @@ def test_our_custom_op_traces_whole_with_its_gradients(label, packed):
     check_operator(OnTheFormula(), *example(label, torch.float32, CPU), wrap=wrap, packed=packed)
 
 
+def test_our_custom_op_refuses_a_second_derivative_even_of_a_plain_sum():
+    problem, lengths = example("grouped", torch.float32, CPU)
+    q, k, v = (torch.randn(1, 8, 2, 4, requires_grad=True) for _ in "qkv")
+    output = OnTheFormula().call(q, k, v, OnTheFormula().plan(problem, lengths))
+    (gradient,) = torch.autograd.grad(output.sum(), q, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        gradient.square().sum().backward()
+
+
 def install(site, version, *, loads=True):
     """The files that matter of each version's package, written over what is there, as pip does."""
     name = {2: "flash_attn", 4: "flash_attn_4"}[version]
