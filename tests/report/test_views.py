@@ -268,20 +268,32 @@ def test_without_a_verdict_it_says_what_is_known(interval, words):
     assert versus(Comparison(ratio=1, ci=interval, verdict="undecided", cell="")) == words
 
 
-@pytest.mark.parametrize(("speed", "is_said"), [(10.1, True), (11, False)])
-def test_a_winner_that_ties_with_the_script_as_it_is_says_so(speed, is_said):
-    text = markdown([timed({"as_is": 10, "flex": speed}, {"script": {"command": ["python", "train.py"]}})])
-    assert "Use flex." in text
-    assert ("ties with as_is, so switching gains under 2%" in text) == is_said
+@pytest.mark.parametrize(
+    ("speeds", "advice", "command"),
+    [
+        (11, "Use flex.", "attnbench exec"),
+        ([10.19, 10.2, 10.18], "Use flex.", "attnbench exec"),  # surely faster, though perhaps by under 2%
+        (10.1, "Use as_is. About as fast, as far as this run can tell: flex.", "python train.py"),
+        ([9, 11, 12], "Use as_is. About as fast", "python train.py"),
+        (
+            [20],
+            "Fastest in one trial: flex. That is no verdict; run more trials for one. Until then, keep as_is.",
+            "python",
+        ),
+    ],
+)
+def test_the_script_stays_as_it_is_unless_a_row_is_shown_to_be_faster(speeds, advice, command):
+    own = [10] if speeds == [20] else 10
+    results = timed({"as_is": own, "flex": speeds}, {"script": {"command": ["python", "train.py"]}})
+    assert advice in markdown([results])
+    assert next_steps(results)[results.cells[0].group][0].code.startswith(command)
 
 
-@pytest.mark.parametrize(("speeds", "is_said"), [([9, 11, 12], True), ([10.19, 10.2, 10.18], False)])
-def test_a_winner_that_may_be_no_faster_than_the_script_as_it_is_says_so(speeds, is_said):
-    results = timed({"as_is": 10, "flex": speeds}, {"script": {"command": ["python", "train.py"]}})
-    assert results.cells[1].vs_baseline.verdict == "undecided"
-    text = markdown([results])
-    assert "Use flex." in text
-    assert ("not shown to be faster than as_is, so switching may gain nothing" in text) == is_said
+def test_one_scattered_row_does_not_hide_that_another_is_faster():
+    speeds = {"as_is": 10, "flex": [8, 13, 22], "sdpa_flash": 11}
+    results = timed(speeds, {"script": {"command": ["python", "train.py"]}})
+    assert results.cells[2].vs_baseline.verdict == "faster"
+    assert "Use sdpa_flash." in markdown([results])
 
 
 def test_the_time_left_leaves_out_the_wait_for_the_first_result(monkeypatch):

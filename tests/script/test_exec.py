@@ -9,8 +9,7 @@ import pytest
 from attnbench.cli.execute import _winner
 from attnbench.errors import InputError
 from attnbench.results import store
-from attnbench.results.summary import summarise
-from tests.results.made_up import add_trial, planned
+from tests.results.made_up import timed
 from tests.script.helpers import BACKENDS, PLAIN
 
 EXEC = [sys.executable, "-m", "attnbench", "exec"]
@@ -78,11 +77,8 @@ def test_as_is_trains_without_the_plugins_that_are_named():
 
 def test_a_built_in_winner_needs_none_of_the_runs_plugins(tmp_path):
     command = [sys.executable, "-c", "print('trained')"]
-    results = planned({"script": {"command": command}}, "attention=flash_attn_3")
+    results = timed({"as_is": 1, "flash_attn_3": 9}, {"script": {"command": command}})
     results.config["plugins"] = [str(tmp_path / "moved.py")]
-    for cell, speed in zip(results.cells, (1, 9), strict=True):
-        add_trial(cell, speed)
-    summarise(results)
     store.save(results, tmp_path)
     command[2] = "import os; print('moved.py' in os.environ['ATTNBENCH_ORDERS'])"
     assert ran(*EXEC, str(tmp_path), "--", *command).stdout == "False\n"
@@ -90,12 +86,10 @@ def test_a_built_in_winner_needs_none_of_the_runs_plugins(tmp_path):
 
 def test_a_folder_gives_the_winner_of_the_same_command(tmp_path):
     command = [sys.executable, "train.py", "--ctx={ctx}"]
-    results = planned({"script": {"command": command}}, "vars.ctx=1k,4k", "attention=naive,sdpa_math")
-    for cell in results.cells:
-        add_trial(
-            cell, 9 if (cell.config.vars["ctx"], cell.config.attention) in ((1024, "naive"), (4096, "sdpa_math")) else 1
-        )
-    summarise(results)
+    winners, sweep = {1024: "naive", 4096: "sdpa_math"}, ("vars.ctx=1k,4k", "attention=naive,sdpa_math")
+    results = timed(
+        lambda x: 9 if winners[x.vars["ctx"]] == x.attention else 1, {"script": {"command": command}}, *sweep
+    )
     store.save(results, tmp_path)
     code = "import json, os; print(json.loads(os.environ['ATTNBENCH_ORDERS'])['config']['attention'])"
     (tmp_path / "train.py").write_text(code)

@@ -24,12 +24,17 @@ def tokens_a_step(cell):
     return {trial.tokens / len(trial.step_ms) for trial in cell.trials}
 
 
-def test_by_default_all_backends_that_can_run_are_ranked_and_a_fault_costs_its_row(tmp_path):
+def test_by_default_the_backends_that_can_win_are_ranked_and_a_fault_costs_its_row(tmp_path):
     flags = ["--two_optimizers", "--accumulate=3", "--checkpoint", "--write=log.txt", f"--daemon={tmp_path}"]
     results = rank([*PLAIN, *flags], f"plugins={BACKENDS}")
     cells = by_backend(results)
-    assert {name: cell.status for name, cell in cells.items()} == {
-        **dict.fromkeys(["as_is", "sdpa", "sdpa_flash", "sdpa_math", "naive", "takes_no_mask"], "ok"),
+    unfused = {"naive", "sdpa_math"}  # at this size they come near enough to keep their rows now and then
+    assert all("as long as the script's own" in results.left_out[name] for name in unfused - cells.keys())
+    assert results.left_out["sdpa_flash"] == "the script runs those very kernels already"
+    (answer,) = results.first_answers.values()
+    assert 0 < answer.attention_ms < answer.step_ms
+    assert {name: cell.status for name, cell in cells.items() if name not in unfused} == {
+        **dict.fromkeys(["as_is", "takes_no_mask"], "ok"),
         **dict.fromkeys(["wrong_gradient", "wrong_on_real_activations"], "wrong"),
         "dies_in_the_script": "crashed",
     }
@@ -38,8 +43,8 @@ def test_by_default_all_backends_that_can_run_are_ranked_and_a_fault_costs_its_r
     assert "SIGSEGV" in cells["dies_in_the_script"].reason
     assert (results.left_out["flash_attn_3"], results.left_out["flex"]) == ("not installed", "it needs CUDA")
     assert cells["as_is"].vs_baseline.verdict == "baseline"
-    for name, family in {"as_is": "CPU flash", "sdpa_flash": "CPU flash", "naive": None}.items():
-        assert cells[name].kernel_family == family
+    assert cells["as_is"].kernel_family == "CPU flash"
+    for name in ("as_is", "takes_no_mask"):
         assert tokens_a_step(cells[name]) == {3 * 4 * 32}
         assert cells[name].metrics.peak_memory_bytes
         assert cells[name].profile.attention_share
@@ -153,8 +158,8 @@ def test_steps_and_tokens_are_counted_whatever_the_scripts_habits():
     for cell in results.cells:
         # The second window of a start would have longer rows, so each row gets a start of its own.
         assert (cell.status, tokens_a_step(cell)) == ("ok", {2 * 32})
-        assert len(cell.trials[0].step_ms) == 18  # two of twenty evaluate
-    assert "Left out of the speeds: 4 steps" in " ".join(run_notes(results))
+        assert [ms > 500 for ms in cell.trials[0].step_ms].count(True) * 10 == len(cell.trials[0].step_ms)
+    assert "One step in 10 also samples" in " ".join(run_notes(results))
 
 
 def test_a_compiled_script_whose_shapes_change_gets_no_tokens():

@@ -1,0 +1,32 @@
+"""A training whose steps differ. Sleeps set its time: 2 ms for each token of a call. The arguments name its habits."""
+
+import functools
+import random
+import sys
+import time
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+weight = torch.nn.Parameter(torch.ones(8))
+optimizer = torch.optim.SGD([weight], 1e-4)
+first_use = functools.cache(lambda length: time.sleep(0.1))
+random.seed(0)
+
+
+def attend(length):
+    x = torch.randn(1, 2, length, 8) * weight
+    time.sleep(length / 500)
+    return scaled_dot_product_attention(x, x, x).sum()
+
+
+for step in range(10 if "short" in sys.argv else 100_000):
+    length = random.randrange(16, 36, 2) if "lengths" in sys.argv else 25
+    length = 16 + step % 10 * 2 if "buckets" in sys.argv else 16 + step // 2 if "sorted" in sys.argv else length
+    if "first_uses" in sys.argv:
+        first_use(length)
+    if "sampling" in sys.argv and step % 4 == 0:
+        with torch.no_grad():
+            attend(100)
+    attend(length).backward()
+    optimizer.step()

@@ -1,0 +1,49 @@
+"""Real rankings of a script whose steps differ, with sleeps as the truth. REAL_RUNS=3 repeats those with verdicts."""
+
+import os
+import sys
+
+import pytest
+
+from attnbench.report.advice import run_notes
+from attnbench.results.ranking import standings_of
+from tests.helpers import by_backend
+from tests.script.helpers import SCRIPTS, rank
+
+pytestmark = pytest.mark.slow
+
+
+def ranked(habits, backends, **measure):
+    command = [sys.executable, str(SCRIPTS / "uneven.py"), *habits.split()]
+    return rank(command, f"attention={backends}", f"plugins={SCRIPTS / 'sleeping_backends.py'}", **measure)
+
+
+def test_rows_get_whole_cycles_of_the_same_sizes_and_pay_no_first_use():
+    results = ranked("buckets first_uses sampling", "plans_once", min_steps=8)
+    own, planning = (cell.trials[0] for cell in results.cells)
+    assert (own.tokens, own.cycle, len(own.step_ms) % 4) == (planning.tokens, 4, 0)
+    for trial in (own, planning):
+        slept = (trial.tokens + 100 * len(trial.step_ms) / 4) / 500
+        assert slept < trial.seconds < 1.25 * slept  # with their first uses, they would take twice as long
+    assert planning.shape_cost_ms > 80
+    assert "shape_cost" in [finding.kind for finding in by_backend(results)["plans_once"].findings]
+    (standing,) = standings_of(results).values()
+    assert standing.recommended.config.attention == "as_is"  # one trial recommends no change
+
+
+def test_a_training_of_ten_steps_gets_an_answer():
+    results = ranked("short", "equal")
+    assert [(cell.status, len(cell.trials[0].step_ms)) for cell in results.cells] == [("ok", 5)] * 2
+    assert all(50 < cell.metrics.step_ms < 75 for cell in results.cells)
+    assert "the training is too short" in " ".join(run_notes(results))
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("run", range(int(os.environ.get("REAL_RUNS", "1"))))
+@pytest.mark.parametrize("habits", ["lengths", "sampling", "lengths first_uses", "sorted"])
+def test_an_equal_row_is_not_told_apart_and_a_tenth_is(habits, run):
+    cells = by_backend(ranked(habits, "equal,slower", trials=3, seconds=0.5, min_steps=8))
+    assert cells["equal"].vs_baseline.verdict in ("tied", "undecided")
+    assert cells["equal"].vs_baseline.ratio == pytest.approx(1, abs=0.02)
+    assert cells["slower"].vs_baseline.verdict == "slower"
+    assert cells["slower"].vs_baseline.ratio == pytest.approx(1 / 1.1, abs=0.02)
