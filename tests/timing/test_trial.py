@@ -1,7 +1,9 @@
 """Timing and profiling need only a workload's steps, its attention calls and its tokens."""
 
 import gc
+from statistics import median
 
+import pytest
 import torch
 
 from attnbench.attention.backend import attend
@@ -12,7 +14,7 @@ from attnbench.config.schema import MeasureSettings
 from attnbench.processes.messages import Task, TrialJob, Workplace
 from attnbench.timing.trial import time_workload
 from attnbench.workloads.base import Work, Workload
-from tests.helpers import CPU, cells_of
+from tests.helpers import CPU, cells_of, workload_of
 
 
 class Bare(Workload):
@@ -78,3 +80,37 @@ def test_a_window_in_which_a_library_compiled_is_timed_again(monkeypatch):
         workload, TrialJob(Task.TRIAL, Workplace("cpu"), "id", cell.config, None, measure, 0, False, None), said
     )
     assert (workload.windows, said[-1].trial.compiles_in_window) == (2, 0)
+
+
+PAYS_FOR_SHAPES = """
+import functools, time, torch
+first_use = functools.cache(lambda shape: time.sleep(0.04))
+class Model(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+    def forward(self, x, sized):
+        first_use(sized.shape)
+        time.sleep(0.005)
+        x = super().forward(x)
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x).square().mean()
+def batches(batch_size, shapes):
+    while True:
+        yield {"x": torch.randn(batch_size, 2, 8, 8), "sized": torch.empty(batch_size, 0, torch.randint(shapes, ()))}
+"""
+
+
+@pytest.mark.parametrize("shapes", [100, 10**9])
+def test_an_own_model_pays_for_a_new_shape_only_where_shapes_never_repeat(shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr(gc, "freeze", lambda: None)
+    (file := tmp_path / "pays.py").write_text(PAYS_FOR_SHAPES)
+    data = {"name": f"{file}:batches", "batch_size": 2, "args": {"shapes": shapes}}
+    workload, said = workload_of(tmp_path, model=f"{file}:Model", data=data), Listener()
+    measure = MeasureSettings(seconds=0.001, min_steps=10)
+    job = TrialJob(Task.TRIAL, Workplace("cpu"), "id", workload.config, None, measure, 0, False, None)
+    time_workload(workload, job, said)
+    trial = said[-1].trial
+    if shapes == 100:
+        assert median(trial.step_ms) < 25
+        assert (trial.shape_cost_ms, trial.shapes) == pytest.approx((40, 100), rel=0.4)
+    else:
+        assert (median(trial.step_ms) > 45, trial.shape_cost_ms) == (True, None)
