@@ -160,9 +160,10 @@ class Recorded:
     distributed: bool  # even with one rank
     gpu_bytes: int  # the most that it has held, with CUDA's context
     tuned_compile: bool  # with autotuning or CUDA graphs
-    step_ms: float  # of its quickest step that was not recorded
+    step_ms: float  # of the steps that were not recorded
     compiles: bool
     shapes_change: bool  # in its first steps
+    calls_change: bool  # some of them make far more attention calls than others, as when they sample
     training_began: float  # its first attention call once it had an optimizer, in seconds since 1970
 
 

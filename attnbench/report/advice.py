@@ -33,7 +33,7 @@ def recommendations(results: Results, tables: list[Table]) -> dict[str, str]:
     found = standings_of(results)
     if results.kind == "fit":
         return dict.fromkeys((table.group for table in tables), "These speeds are of one training each, so no verdict.")
-    return {table.group: _recommend(found.get(table.group), table) for table in tables}
+    return {table.group: _recommend(found.get(table.group), table, bool(results.left_out)) for table in tables}
 
 
 class NextStep(NamedTuple):
@@ -92,12 +92,14 @@ def _sheet_name(sheet: Sheet) -> str:
     return (parts.pop() or sheet.table.title) if len(parts) == 1 else ""
 
 
-def _recommend(standing: Standing | None, table: Table) -> str:
+def _recommend(standing: Standing | None, table: Table, some_have_no_row: bool) -> str:
     cells = [row.cell for row in table.rows]
     sentences = ["No cell was measured."]
     if standing:
         chosen = standing.recommended
         sentences = _which_to_use(standing, table)
+        if some_have_no_row and len(cells) == 1 and roles.is_unchanged(chosen.config):
+            sentences = [f"Use {AS_IS}. No backend that is installed can beat it, and the notes say why."]
         if standing.best.is_fragile:
             sentences.append(f"{standing.best.config.attention_name} is fragile: see the findings.")
         if "mask as pattern" in chosen.remarks and chosen.vs_baseline and chosen.vs_baseline.verdict == "faster":

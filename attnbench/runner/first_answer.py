@@ -15,7 +15,7 @@ _MARGIN = {"cuda": 0.1, "cpu": 0.3}
 
 
 def time_attention_alone(
-    run: RunState, cells: list[Cell], recording: Path, *, shapes_change: bool
+    run: RunState, cells: list[Cell], recording: Path, *, steps_differ: bool
 ) -> tuple[float | None, dict[str, str]]:
     """Return the milliseconds of the script's own attention, and why some cells cannot win, by their ids.
 
@@ -41,7 +41,7 @@ def time_attention_alone(
     margin = _MARGIN[run.results.environment.device.type]
     reasons = {cell: why for cell, alone in found.items() if (why := why_it_cannot_win(alone, own, margin))}
     others = [cell for cell, alone in found.items() if alone.kernels and alone.kernels != own.kernels]
-    if shapes_change and others:  # cuDNN, for one, plans for each new shape, which a call that is repeated hides
+    if steps_differ and others:  # the recorded calls then hide some costs, such as cuDNN's plan for each new shape
         reasons.pop(min(others, key=lambda cell: found[cell].ms), None)
     return own.ms, reasons
 

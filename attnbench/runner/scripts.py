@@ -129,11 +129,11 @@ class ScriptLauncher(Launcher):
     def check(self) -> None:
         run, recording = self.run, self.cache / "recording"
         unchecked = [cell for cell in self.cells if cell.status == "pending" and not cell.check]
-        changing = self._recorded.shapes_change
-        attention_ms, cannot_win = time_attention_alone(run, unchecked, recording, shapes_change=changing)
+        differ = self._recorded.shapes_change or self._recorded.calls_change
+        attention_ms, cannot_win = time_attention_alone(run, unchecked, recording, steps_differ=differ)
         for cell in (cell for cell in unchecked if cell.id in cannot_win):
             self._leave_out(cell, cannot_win[cell.id])
-        self._give_a_first_answer(attention_ms)
+        self._give_a_first_answer(None if self._recorded.calls_change else attention_ms)
         prepare_cells(run, [x for x in unchecked if x.id not in cannot_win and x.status == "pending"], recording)
         unusable = [cell for cell in unchecked if cell.by_default and cell.status in ("missing", "unsupported")]
         # If no backend can take the script's calls, their reasons are the answer.

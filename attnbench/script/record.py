@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from attnbench.processes.messages import Recorded
 from attnbench.profiling.memory import most_taken
 from attnbench.script.channel import Stopped
 from attnbench.script.passes import PassFinder
-from attnbench.script.recording import CallKind, Recording, Sample, first_tensor, library_folders
+from attnbench.script.recording import ALIKE_CALLS, CallKind, Recording, Sample, first_tensor, library_folders
 from attnbench.script.steps import StepHooks, frames, wrap
 from attnbench.script.tokens import TokenCount
 from attnbench.source_lines import calling_line
@@ -58,6 +59,7 @@ class FirstStart(StepHooks):
         self._finder = PassFinder()
         self._passes: list[tuple[list[int], int]] = []  # one for each backward pass of the recorded step
         self._shapes: set[torch.Size] = set()  # of the calls with gradients, in all steps
+        self._calls, self._calls_of_steps = 0, list[int]()  # in this step, and in each earlier one that only trained
         self._compilers: set[str] = set()
         self._compiled = self._recomputed = self._tuned = False
         self._training_began: float | None = None
@@ -69,7 +71,11 @@ class FirstStart(StepHooks):
         if not self._needed and (stepped >= len(self.optimizers) or len(self.stepped) - stepped >= _OPTIMIZER_STEPS):
             self._needed = stepped
             self._idle = {number for optimizer, number in self.optimizers.items() if optimizer not in self.stepped}
-        return bool(self._needed) and stepped >= self._needed
+        if not self._needed or stepped < self._needed:
+            return False
+        self._calls_of_steps += [] if self.non_training_events else [self._calls]
+        self._calls = 0
+        return True
 
     def after_backward(self) -> None:
         self._tokens.end_pass()
@@ -111,6 +117,7 @@ class FirstStart(StepHooks):
             ranks=self.ranks.count,
             library_folders=library_folders(),
         )
+        calls_change = max(self._calls_of_steps, default=0) > ALIKE_CALLS * min(self._calls_of_steps, default=0)
         gpus = self.ranks.gather(
             f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else ""
         )
@@ -123,7 +130,8 @@ class FirstStart(StepHooks):
                 distributed=torch.distributed.is_available() and torch.distributed.is_initialized(),
                 gpu_bytes=most_taken(device) if device.type == "cuda" else 0,
                 tuned_compile=self._tuned or any(attrgetter(*_TUNINGS)(inductor)),
-                step_ms=1000 * min(seconds),
+                step_ms=1000 * (fmean(seconds) if calls_change else min(seconds)),
+                calls_change=calls_change,
                 compiles=self._compiled,
                 shapes_change=len(self._shapes) > len({kind.shape for kind in kinds}),
                 training_began=self._training_began or time.time(),
@@ -135,6 +143,7 @@ class FirstStart(StepHooks):
             self.halt(Stopped(reason=f"at {calling_line()}, {_UNDER_TORCH_FUNC}"))
         if not self._training_began and self.optimizers:  # an earlier call may be preprocessing, by a frozen encoder
             self._training_began = time.time()
+        self._calls += 1
         if torch.is_grad_enabled() and not (q := first_tensor(arguments, named)).is_nested:
             self._shapes.add(q.shape)
         with self._recorder.not_watching():

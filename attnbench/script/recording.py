@@ -33,6 +33,7 @@ from attnbench.script import discreet_pickle
 from attnbench.workloads.base import AsIs, Term, Unswapped, Work, Workload
 from attnbench.workloads.recorder import Recorder
 
+ALIKE_CALLS = 1.2  # a step with so many times the recorded calls, or so few, is not like the recorded one
 _LIBRARIES = ("flash_attn", "xformers", "natten")
 _OURS = ("attnbench", "torch", *_LIBRARIES)  # wherever they are installed
 

@@ -13,12 +13,10 @@ from attnbench.changes import Changes
 from attnbench.changes.backend import BackendChange
 from attnbench.processes.messages import TrialJob
 from attnbench.results.record import Compile, Trial
-from attnbench.script.recording import RecordedScript, Recording
+from attnbench.script.recording import ALIKE_CALLS, RecordedScript, Recording
 from attnbench.script.same_work import Row, Step
 from attnbench.script.steps import StepHooks
 from attnbench.script.tokens import TokenCount
-
-_ALIKE = 1.2
 
 
 @dataclass
@@ -107,7 +105,7 @@ class ScriptRow(RecordedScript):
     def how_the_steps_differ(self, steps: list[Step]) -> str | None:
         """Attention is timed on the recorded calls, so its time only holds for steps that make about as many."""
         recorded, made = sum(kind.count for kind in self.recording.kinds), mean(step.counts.calls for step in steps)
-        if self.config.compile.enabled or max(recorded, made) <= _ALIKE * min(recorded, made):
+        if self.config.compile.enabled or max(recorded, made) <= ALIKE_CALLS * min(recorded, made):
             return None
         return (
             "The timed steps make another number of attention calls than the first, which was recorded and checked. "
