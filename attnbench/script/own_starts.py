@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Self
 
 from attnbench.atomic import replacing
-from attnbench.script.same_work import Step, have_size
+from attnbench.script.same_work import have_size
+from attnbench.script.timed_steps import Step
 
 _FILE_NAME = "same-steps.json"
 _FIRST = 4  # the first step runs uncompiled, and the next two compile

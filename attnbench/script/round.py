@@ -44,8 +44,9 @@ from attnbench.script.own_starts import SameSteps
 from attnbench.script.record import FirstStart
 from attnbench.script.recording import Recording
 from attnbench.script.row import Counts, ScriptRow
-from attnbench.script.same_work import Step, mean_size
+from attnbench.script.same_work import mean_size
 from attnbench.script.steps import StepHooks, failure_in_the_script
+from attnbench.script.timed_steps import Step
 from attnbench.script.tokens import TokenCount
 from attnbench.script.turns import Turns
 from attnbench.source_lines import calling_line

@@ -14,8 +14,8 @@ from attnbench.changes.backend import BackendChange
 from attnbench.processes.messages import TrialJob
 from attnbench.results.record import Compile, Trial
 from attnbench.script.recording import ALIKE_CALLS, RecordedScript, Recording
-from attnbench.script.same_work import Row, Step
 from attnbench.script.steps import StepHooks
+from attnbench.script.timed_steps import Row, Step
 from attnbench.script.tokens import TokenCount
 
 

@@ -14,51 +14,17 @@ it is. For any other, `SameWork` sorts the steps:
 """
 
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from itertools import pairwise
 from operator import attrgetter
 from statistics import fmean, median, median_low
-from typing import Any
 
+from attnbench.script.special_steps import special_steps
+from attnbench.script.timed_steps import Row, Step, seconds_of
 from attnbench.timing.shapes import hardly_any_repeat, shapes_in_all
 
-LONGEST_CYCLE = 32
 _ALIKE, _ALIKE_IN_ALL = 1.05, 1.02  # the sizes of two steps, and of two rows' steps together
-_MOST_STEPS, _MOST_SECONDS = 128, 20  # that are added to a row's window
 _ENOUGH_MATCHES = 0.7  # of the steps that the earlier rows have in common
-_NEARLY_ALL = 0.75  # what so many steps do is no cycle, but part of a plain step
-_SLOW = 1.5  # times a like step
-
-
-@dataclass(eq=False)
-class Step:
-    number: int = 0  # in the script's training, from 1
-    ms: float = 0.0
-    shape: Hashable = None  # of its batch, where that is known
-    size: float = 1.0  # its tokens with padding, or some other measure of its batch
-    calls_without_gradients: int = 0
-    other_events: int = 0  # how often it saved, put a module into eval mode or skipped an update
-    is_new: bool = False  # no earlier step of the start had its shape
-    is_first_use: bool = False  # no earlier step of its row had its shape
-    compiled: bool = False  # something was compiled in it
-    counts: Any = None  # whatever else the caller wants to add up
-
-
-@dataclass
-class Row:
-    """One row's steps in a start."""
-
-    steps: list[Step] = field(default_factory=list)  # all of them, with those that warm it up
-    timed: list[Step] = field(default_factory=list)
-    first_window: int = 0  # how many of the timed ones came before any were added
-
-    def is_exhausted(self, cycle: float | None = None) -> bool:
-        """Say whether it is to get no more steps. It gets two cycles, however long they take."""
-        added = self.timed[self.first_window :]
-        is_long = len(added) >= _MOST_STEPS or _seconds(added) >= _MOST_SECONDS
-        return is_long and len(self.timed) >= 2 * (cycle or 0)
 
 
 class SameWork:
@@ -71,7 +37,7 @@ class SameWork:
             row.is_exhausted() and (hardly_repeat or all(step.is_first_use for step in row.timed)) for row in rows
         )
         self._usual_events = median_low(step.other_events for row in rows for step in row.timed)
-        self._special, self.cycle, self._is_unsure = self._find_special_steps()
+        self._special, self.cycle, self._would_tell = special_steps(history, rows, self._usual_events)
         if any(row.is_exhausted(self.cycle) and not self._whole_cycles(self._usable_of(row)) for row in rows):
             self.cycle = None  # what one row cannot get is left out of all
         self._usable = [self._usable_of(row) for row in rows]
@@ -87,7 +53,7 @@ class SameWork:
         """Give the fewest of the first row's steps that make a window, for rows that need starts of their own."""
         steps = self._usable[0]
         windows = (self._whole_cycles(steps[:count]) for count in range(self.min_steps, len(steps)))
-        long_enough = (x for x in windows if len(x) >= self.min_steps and _seconds(x) >= self.seconds)
+        long_enough = (x for x in windows if len(x) >= self.min_steps and seconds_of(x) >= self.seconds)
         return next(long_enough, self._whole_cycles(steps) or steps)
 
     def row_that_needs_more(self) -> int | None:
@@ -98,9 +64,9 @@ class SameWork:
                 continue
             counting = [step for step in self._whole_cycles(steps) if self._counts(step)]
             is_cut = len(counting) < len(row.timed)
-            if is_cut and (len(counting) < self.min_steps or _seconds(counting) < self.seconds / 2):
+            if is_cut and (len(counting) < self.min_steps or seconds_of(counting) < self.seconds / 2):
                 return place
-            if (self._is_unsure and row is self.rows[-1]) or (matches and not matches[place]):
+            if row is self._would_tell or (matches and not matches[place]):
                 return place
         return None
 
@@ -130,41 +96,6 @@ class SameWork:
 
     def _usable_of(self, row: Row) -> list[Step]:
         return [step for step in row.timed if self._counts(step)] or row.timed
-
-    def _find_special_steps(self) -> tuple[set[Step], float | None, bool]:
-        """Find the steps that do more than plain ones, their cycle, and whether it is too soon to know that."""
-        training = [step for step in self.history if step.other_events <= self._usual_events]
-        usual = min(step.calls_without_gradients for step in training)
-        special = [step for step in training if step.calls_without_gradients > usual]
-        since = self.history[-1].number
-        if len(special) > _NEARLY_ALL * len(training):
-            return set(), None, False
-        if len(special) > 1:
-            gap = (special[-1].number - special[0].number) / (len(special) - 1)
-            goes_on = since - special[-1].number <= LONGEST_CYCLE
-            return set(special), gap if gap <= LONGEST_CYCLE and goes_on else None, False
-        slow, cycle, is_unsure = self._find_slow_steps()
-        if cycle:
-            return slow, cycle, False
-        return set(special), None, is_unsure or any(since - step.number <= LONGEST_CYCLE for step in special)
-
-    def _find_slow_steps(self) -> tuple[set[Step], float | None, bool]:
-        """Work that makes no call of attention, or a compiled one, shows only in the time of every n-th step."""
-        slow, all_steps, matters = list[Step](), list[Step](), False
-        for row in self.rows:
-            steps = [x for x in row.timed if not (x.is_first_use or x.compiled or x.other_events > self._usual_events)]
-            if steps:
-                usual, per_size = median_low(x.ms for x in steps), median_low(x.ms / x.size for x in steps)
-                own = [step for step in steps if step.ms > _SLOW * max(usual, per_size * step.size)]
-                matters |= sum(step.ms - usual for step in own) > 0.1 * sum(step.ms for step in steps)
-                slow, all_steps = slow + own, all_steps + steps
-        for cycle in range(2, LONGEST_CYCLE + 1):
-            for phase, count in Counter(step.number % cycle for step in slow).most_common(1):
-                in_phase = {step for step in all_steps if step.number % cycle == phase}
-                if count >= 3 and count == len(in_phase) and 2 * count > len(slow):
-                    return {step for step in self.history if step.number % cycle == phase}, cycle, False
-        first = min((step.number for step in slow), default=0)
-        return set(), None, matters and self.history[-1].number - first <= 2 * LONGEST_CYCLE
 
     def _whole_cycles(self, steps: list[Step]) -> list[Step]:
         """Keep as many special and plain steps as make whole cycles."""
@@ -208,10 +139,6 @@ class SameWork:
                 found[step] = nearest
                 like.remove(nearest)
         return found
-
-
-def _seconds(steps: Sequence[Step]) -> float:
-    return sum(step.ms for step in steps) / 1000
 
 
 def mean_size(steps: Sequence[Step]) -> float:

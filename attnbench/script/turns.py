@@ -4,7 +4,8 @@ from collections.abc import Callable, Generator, Hashable, Iterator
 from dataclasses import replace
 
 from attnbench.config.schema import MeasureSettings
-from attnbench.script.same_work import Row, SameWork, Step
+from attnbench.script.same_work import SameWork
+from attnbench.script.timed_steps import Row, Step
 
 Gather = Callable[[list[Step]], list[list[Step]]]
 

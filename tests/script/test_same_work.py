@@ -14,7 +14,7 @@ from attnbench.results.record import Footprint, Trial
 from attnbench.results.summary import summarise
 from attnbench.runner.launcher import Launcher
 from attnbench.runner.schedule import Scheduler
-from attnbench.script.same_work import Step
+from attnbench.script.timed_steps import Step
 from attnbench.script.turns import Turns
 from attnbench.timing.timer import time_window, warm_up
 from tests.results.made_up import planned
@@ -32,9 +32,11 @@ class Script:
     evaluates_every: int | None = None
     scripts_shape_ms: float = 0  # paid once for each shape, by whichever row meets it
     rows_shape_ms: float = 0  # paid once for each shape by the row `equal`
+    stalls_every: int | None = None  # steps of the row `equal`, for two seconds
 
     def long_run_ms(self, factor):
-        return factor * (40 + 0.2 * fmean(self.lengths) + (600 / self.samples_every if self.samples_every else 0))
+        sampling = 600 / self.samples_every if self.samples_every and self.samples_every <= 32 else 0
+        return factor * (40 + 0.2 * fmean(self.lengths) + sampling)
 
 
 FACTORS = {"as_is": 1, "equal": 1, "slower": 1.1}
@@ -44,6 +46,8 @@ KINDS = {
     "sampling": Script(samples_every=4),
     "rare sampling": Script(samples_every=24),
     "unseen sampling": Script(samples_every=7, is_seen_sampling=False),
+    "sampling every 45 steps": Script(samples_every=45),
+    "unseen work every 45 steps": Script(samples_every=45, is_seen_sampling=False),
     "evaluation": Script(evaluates_every=6),
     "the script's first uses": Script(range(200, 400, 16), scripts_shape_ms=300),
     "a row's first uses": Script(range(200, 400), rows_shape_ms=200),
@@ -63,7 +67,7 @@ class Start(Launcher):
         return None
 
     def start(self, turns, place, wave):
-        self.batches, self.number, self.met = random.Random(self.seed), 0, set()
+        self.batches, self.number, self.own_steps, self.met = random.Random(self.seed), 0, 0, set()
         self.events = self.round(turns)
         return self
 
@@ -107,6 +111,8 @@ class Start(Launcher):
         )
         ms += script.scripts_shape_ms * (length not in self.met)
         ms += script.rows_shape_ms * (self.row == "equal" and (self.row, length) not in self.met)
+        self.own_steps += self.row == "equal"
+        ms += 2000 * bool(script.stalls_every and self.row == "equal" and self.own_steps % script.stalls_every == 15)
         self.met |= {length, (self.row, length)}
         self.now += ms / 1000
         return Step(self.number, ms, length, length, 8 * (samples and script.is_seen_sampling), int(evaluates))
@@ -165,3 +171,8 @@ def test_what_a_row_pays_for_each_new_shape_is_shown_beside_its_speed():
 def test_a_cost_for_shapes_that_never_repeat_is_part_of_the_long_run():
     cells = ranked(Script(range(100_000, 110_000), rows_shape_ms=20_000), 0)
     assert cells["equal"].vs_baseline.ratio == pytest.approx(21 / 41, rel=0.05)
+
+
+@pytest.mark.parametrize("every", [20, 40])
+def test_a_rows_own_stalls_count(every):
+    assert ranked(Script(stalls_every=every), 0)["equal"].vs_baseline.ratio < 0.8
