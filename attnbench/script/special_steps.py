@@ -67,5 +67,6 @@ def _without_a_cycle(slow: set[Step], rows: Sequence[Row], now: int) -> Special:
     others = [row for row in rows if slow.isdisjoint(row.timed)]
     if gaps and others and len(others) == len(rows) - 1:
         longest = max(others, key=lambda row: len(row.timed))
-        return Special(set()) if len(longest.timed) > max(gaps) else Special(slow, None, longest)
+        has_shown_it = len(longest.timed) > 2 * max(gaps)  # twice, since its windows do not all follow each other
+        return Special(set()) if has_shown_it else Special(slow, None, longest)
     return Special(slow, None, would_tell)
