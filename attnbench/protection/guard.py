@@ -22,6 +22,13 @@ class Guard:
         self._temporary = (SHARED_MEMORY, Path(tempfile.gettempdir()).resolve())
         self._linked: set[tuple[int, int]] = set()  # old files that have got a second name, by device and inode
 
+    def attend(self) -> None:
+        self.made.notice_other_writers()
+
+    def clean_up(self, clean_the_caches: Callable[[], None]) -> None:
+        clean_the_caches()  # first, so that a folder that was made for them is empty
+        self.made.remove_all()
+
     def answer(self, request: Request, listener: Listener) -> int | None:
         path, action = request.path, request.action
         if holds_no_files(path) or action in (Action.ASK_TO_WRITE, Action.ENTER):

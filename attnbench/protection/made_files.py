@@ -7,13 +7,15 @@ write in it must match one that the guard has let through. A file with any other
 import os
 import struct
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from attnbench.protection import linux
 from attnbench.protection.private_folders import remove
-from attnbench.protection.rules import is_within
+from attnbench.protection.rules import holds_no_files, is_within
 
 MODIFIED, WRITTEN, MOVED_IN, CREATED = 0x2, 0x8, 0x80, 0x100  # inotify's events. WRITTEN comes as a writer closes
 _WATCHED = MODIFIED | WRITTEN | MOVED_IN | CREATED
@@ -29,9 +31,6 @@ class MadeFiles:
 
     def __contains__(self, path: Path) -> bool:
         return path in self._expected
-
-    def __iter__(self) -> Iterator[Path]:
-        return iter(self._expected)
 
     def expect(self, path: Path, *events: int) -> None:
         """Call this before the change."""
@@ -75,8 +74,9 @@ class MadeFiles:
         else:
             del self._expected[path]
 
-    def remove_all(self, being_written: Container[Path]) -> None:
+    def remove_all(self) -> None:
         """A folder stays if somebody else has put a file into it."""
+        being_written = files_being_written(psutil.process_iter()) if self._expected else set()
         self.notice_other_writers()
         for folder in filter(Path.is_dir, sorted(self._expected)):
             if not folder.is_symlink() and not os.access(folder, os.W_OK | os.X_OK):
@@ -85,3 +85,14 @@ class MadeFiles:
             if path not in being_written:
                 with suppress(OSError):
                     remove(path)
+
+
+def files_being_written(processes: Iterable[psutil.Process]) -> set[Path]:
+    found = set()
+    for process in processes:
+        with suppress(OSError):
+            for link in Path(f"/proc/{process.pid}/fd").iterdir():
+                with suppress(OSError):
+                    if link.lstat().st_mode & 0o200:  # the link's mode says how the file was opened
+                        found.add(link.readlink())
+    return {file for file in found if file.is_absolute() and not holds_no_files(file)}

@@ -81,8 +81,12 @@ class PrivateFolders:
         twin.mkdir()
         linux.bind(twin, twin)  # so that it can be moved with its mounts. Copies of them would keep their places busy
         for name in os.listdir(folder):
+            source, target = folder / name, twin / name
             try:
-                self._show(folder / name, twin / name)
+                if source.is_symlink():
+                    target.symlink_to(source.readlink())
+                else:
+                    self.mount(source, target)
             except OSError as error:
                 if error.errno not in _OUT_OF_REACH:
                     raise
@@ -101,12 +105,6 @@ class PrivateFolders:
             twin.touch()
         _copy_attributes(file, twin)
         linux.bind(twin, file)
-
-    def _show(self, source: Path, target: Path) -> None:
-        if source.is_symlink():
-            target.symlink_to(source.readlink())
-        else:
-            self.mount(source, target)
 
     def mount(self, source: Path, target: Path) -> None:
         if not os.path.lexists(target):

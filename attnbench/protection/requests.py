@@ -50,6 +50,10 @@ class Request:
         return self.action in made or (self.action == Action.OPEN and bool(self.flags & os.O_CREAT))
 
     @property
+    def empties(self) -> bool:
+        return self.action == Action.OPEN and bool(self.flags & os.O_TRUNC)
+
+    @property
     def needs_a_free_name(self) -> bool:
         made = (Action.MAKE_FOLDER, Action.MAKE_OTHER, Action.LINK)
         return self.action in made or (self.creates and self.action == Action.OPEN and bool(self.flags & os.O_EXCL))

@@ -6,16 +6,16 @@ import shutil
 import socket
 import tempfile
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from attnbench.protection import linux, system_calls
 from attnbench.protection.guard import Guard
+from attnbench.protection.made_files import files_being_written
 from attnbench.protection.repeated_work import Lookups, RepeatedWork
 from attnbench.protection.requests import Listener, Request
-from attnbench.protection.rules import Rules, holds_no_files
+from attnbench.protection.rules import Rules
 from attnbench.protection.system_calls import Action
 from attnbench.protection.view import View
 
@@ -56,16 +56,13 @@ class Protection:
         """Call this many times a second. It can raise StopError or StartAgainError, and then leaves the call held."""
         if has_a_call:
             self._listener.serve(self._answer, self.lookups.looked_for if self.lookups else lambda process, path: None)
-        if isinstance(self.mechanism, View):
-            self.mechanism.require_room()
-        else:
-            self.mechanism.made.notice_other_writers()
+        self.mechanism.attend()
 
     def _answer(self, request: Request) -> int | None:
         path = request.path
         if request.action not in (Action.ASK_TO_WRITE, Action.ENTER):
             if self.rules.cache_entry(path):
-                if (request.creates and not os.path.lexists(path)) or _empties(request):
+                if (request.creates and not os.path.lexists(path)) or request.empties:
                     self._begun_in_caches.add(path)
             elif not self.rules.allowed_root(path):
                 if "__pycache__" in path.parts and (request.creates or request.action == Action.OPEN):
@@ -76,43 +73,23 @@ class Protection:
 
     def note_open_files(self, processes: Iterable[psutil.Process]) -> None:
         """Call this when the command's processes have been stopped, and before they are killed."""
-        self._being_written |= _files_being_written(processes)
+        self._being_written |= files_being_written(processes)
 
     def repeated_work(self, training_began: float) -> list[RepeatedWork]:
         return self.lookups.repeated_work(training_began, self._being_written) if self.lookups else []
 
     def clean_up(self) -> None:
         """Call this when all of the command's processes are gone."""
-        if isinstance(self.mechanism, View):
-            self.mechanism.private.leave()
-        unfinished = self._being_written & self._begun_in_caches
-        made = self.mechanism.made if isinstance(self.mechanism, Guard) else None
-        others = _files_being_written(psutil.process_iter()) if unfinished or (made and any(made)) else set()
-        for file in unfinished - others:
-            self._remove_from_its_cache(file, others)
-        if made:
-            made.remove_all(being_written=others)
+        self.mechanism.clean_up(self._clean_the_caches)
 
-    def _remove_from_its_cache(self, file: Path, others: set[Path]) -> None:
+    def _clean_the_caches(self) -> None:
         """An entry that this start began goes whole, since its other files would pass for all of it."""
-        entry = self.rules.cache_entry(file)
-        assert entry
-        if entry != file and entry in self._begun_in_caches and not any(entry in other.parents for other in others):
-            shutil.rmtree(entry, ignore_errors=True)
-        else:
-            file.unlink(missing_ok=True)
-
-
-def _empties(request: Request) -> bool:
-    return request.action == Action.OPEN and bool(request.flags & os.O_TRUNC)
-
-
-def _files_being_written(processes: Iterable[psutil.Process]) -> set[Path]:
-    found = set()
-    for process in processes:
-        with suppress(OSError):
-            for link in Path(f"/proc/{process.pid}/fd").iterdir():
-                with suppress(OSError):
-                    if link.lstat().st_mode & 0o200:  # the link's mode says how the file was opened
-                        found.add(link.readlink())
-    return {file for file in found if file.is_absolute() and not holds_no_files(file)}
+        unfinished = self._being_written & self._begun_in_caches
+        others = files_being_written(psutil.process_iter()) if unfinished else set()
+        for file in unfinished - others:
+            entry = self.rules.cache_entry(file)
+            assert entry
+            if entry != file and entry in self._begun_in_caches and not any(entry in x.parents for x in others):
+                shutil.rmtree(entry, ignore_errors=True)
+            else:
+                file.unlink(missing_ok=True)

@@ -11,7 +11,7 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -46,7 +46,14 @@ class View:
         for root in sorted(rules.may_write):
             self._attach(root)
 
-    def require_room(self, more_bytes: int = 0) -> None:
+    def attend(self) -> None:
+        self._require_room()
+
+    def clean_up(self, clean_the_caches: Callable[[], None]) -> None:
+        self.private.leave()
+        clean_the_caches()  # only now, since an entry is a mount in the view
+
+    def _require_room(self, more_bytes: int = 0) -> None:
         if self.private.is_too_full(more_bytes):
             raise StartAgainError(replace(self.rules, on_disk=True))
 
@@ -91,9 +98,8 @@ class View:
         elif stat.S_ISREG(status.st_mode) and not self._is_writable(path):
             if request.action != Action.SET_ATTRIBUTE and (error := self._write_error(path)):
                 raise linux.error(error)
-            keeps_contents = not (is_open and request.flags & os.O_TRUNC)
-            self.require_room(status.st_size if keeps_contents else 0)
-            self.private.make_file_private(path, with_contents=keeps_contents)
+            self._require_room(0 if request.empties else status.st_size)
+            self.private.make_file_private(path, with_contents=not request.empties)
 
     def _with_a_fresh_descriptor(self, request: Request, listener: Listener) -> int | None:
         """A descriptor that was opened before its folder became private still leads to the read-only one."""
@@ -250,15 +256,12 @@ class View:
         if not real.exists() or real.is_symlink():
             return
         if not os.path.lexists(root):
-            self._open_up_all(root.parents)
+            for folder in reversed(root.parents):
+                if not folder.exists():
+                    self._open_up(folder.parent)
+                    folder.mkdir()
+            self._open_up(root.parent)
         self.private.mount(real, root)
-
-    def _open_up_all(self, parents: Iterable[Path]) -> None:
-        for folder in reversed(list(parents)):
-            if not folder.exists():
-                self._open_up(folder.parent)
-                folder.mkdir()
-        self._open_up(folder)
 
     def _create_for_real(self, request: Request, listener: Listener) -> int:
         real = self.private.real(request.path)
