@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attnbench.attention.kernels.tiles import Tiles, document, is_roomy, load, locate, padded, store, strided
+from attnbench.attention.kernels.tiles import Tiles, connect, document, is_roomy, load, locate, padded, store, strided
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -295,6 +295,7 @@ def _run(
     )
 
 
+@torch.library.custom_op("attnbench::fused_bias", mutates_args=())
 def forward(
     q: Tensor,
     k: Tensor,
@@ -312,6 +313,7 @@ def forward(
     return out, lse
 
 
+@torch.library.custom_op("attnbench::fused_bias_backward", mutates_args=())
 def backward(
     d_out: Tensor,
     out: Tensor,
@@ -336,3 +338,6 @@ def backward(
     _run(_fused_bias_dq, [q, k, v, out, d_out, dq], [lse, means, relative_bias, d_line], *shared)
     _run(_fused_bias_dkv, [q, k, v, d_out, dk, dv], [lse, means, relative_bias], *shared)
     return dq, dk, dv, d_line
+
+
+connect(forward, backward, trained=4)

@@ -20,7 +20,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attnbench.attention.kernels.tiles import Tiles, document, is_roomy, load, locate, padded, store, strided
+from attnbench.attention.kernels.tiles import Tiles, connect, document, is_roomy, load, locate, padded, store, strided
 
 Result = Literal["out", "dq", "dk", "dv"]
 
@@ -199,12 +199,14 @@ def _run(
     return found
 
 
+@torch.library.custom_op("attnbench::fused_linear", mutates_args=())
 def forward(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, max_seqlen: int) -> tuple[Tensor, Tensor]:
     """The output, and the [heads, tokens] normalisers."""
     z = q.new_empty(q.shape[1], q.shape[0], dtype=torch.float32)
     return _run("out", q, k, v, z, cu_seqlens, max_seqlen), z
 
 
+@torch.library.custom_op("attnbench::fused_linear_backward", mutates_args=())
 def backward(
     d_out: Tensor, out: Tensor, z: Tensor, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, max_seqlen: int
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -216,3 +218,6 @@ def backward(
     )
     shared = (t, cu_seqlens, max_seqlen)
     return _run("dq", g, v, k, *shared), _run("dk", v, g, q, *shared), _run("dv", k, q, g, *shared)
+
+
+connect(forward, backward, trained=3)

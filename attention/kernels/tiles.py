@@ -1,7 +1,7 @@
-"""What the kernels share: tile sizes, and moving the rows of one head of one document."""
+"""What the kernels share: their link to autograd, tile sizes, and moving the rows of one head of one document."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -9,6 +9,24 @@ import triton.language as tl
 from torch import Tensor
 
 _ROOMY_BYTES = 200 << 10
+
+
+def connect(forward: Any, backward: Any, trained: int) -> None:
+    """`backward` takes the output's gradient, both outputs and all inputs, of which the first `trained` get one."""
+
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.save_for_backward(*output, *inputs[: trained + 1])  # the cu_seqlens follow those
+        ctx.numbers = inputs[trained + 1 :]
+        ctx.set_materialize_grads(False)
+
+    def differentiate(ctx: Any, d_out: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
+        return *backward(d_out, *ctx.saved_tensors, *ctx.numbers), None, *[None] * len(ctx.numbers)
+
+    forward.register_autograd(differentiate, setup_context=remember)
+    forward.register_fake(
+        lambda q, k, v, *_: (v.new_empty(v.shape), v.new_empty(v.shape[1], v.shape[0], dtype=torch.float32))
+    )
+    backward.register_fake(lambda *inputs: tuple(x.new_empty(x.shape) for x in inputs[3 : 3 + trained]))
 
 
 class Tiles(NamedTuple):
