@@ -67,7 +67,8 @@ class Buckets:
 
     def __post_init__(self) -> None:
         if self.count < 4 or self.count % 2 or self.max_distance <= self.count // 4:
-            raise ValueError("the bucket count must be even and at least 4, and max_distance above a quarter of it")
+            message = "the bucket count must be even and at least 4, and max_distance above a quarter of it"
+            raise PatternError("buckets", message)
 
     @property
     def reach(self) -> int:

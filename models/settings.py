@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
 
-from attnbench.attention.pattern import Buckets, Neighborhood, Pattern, PatternError
+from attnbench.attention.pattern import Buckets, Neighborhood, Pattern
 from attnbench.settings import (
     Count,
     FunctionName,
@@ -63,10 +63,7 @@ class PatternKeys(Settings):
         """`load` gives the function that a key names, from its value and the key."""
         fields = {name: getattr(self, name) for name in PatternKeys.model_fields}
         fields |= {name: load(fields[name], name) for name in ("mask_mod", "score_mod") if fields[name]}
-        try:
-            return Pattern(**fields, **others)
-        except PatternError as error:
-            raise SettingError("kernel_size" if error.field == "kernel" else error.field, str(error)) from None
+        return Pattern(**fields, **others)
 
 
 def not_loaded(name: str, key: str) -> Callable[..., Any]:
@@ -182,10 +179,7 @@ class T5Settings(LanguageSettings):
     def _check(self) -> Self:
         if self.position == "rope" and self.head_dim % 2:
             raise SettingError("head_dim", "rope turns pairs of channels, so this must be even")
-        try:
-            Buckets(self.buckets, self.max_distance)
-        except ValueError as error:
-            raise SettingError("buckets", str(error)) from None
+        Buckets(self.buckets, self.max_distance)
         return self
 
 
@@ -206,10 +200,7 @@ def neighborhood_of(grid: tuple[int, ...], kernel: tuple[int, ...] | None, *othe
     if kernel is None:
         return None
     per_axis: Any = [x * len(grid) if len(x) == 1 else x for x in (kernel, *others)]
-    try:
-        return Neighborhood(grid, *per_axis)
-    except PatternError as error:
-        raise SettingError("kernel_size" if error.field == "kernel" else error.field, str(error)) from None
+    return Neighborhood(grid, *per_axis)
 
 
 class VideoSettings(TransformerSettings):

@@ -4,6 +4,7 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, Tag, ValidationError
 
+from attnbench.attention.pattern import PatternError
 from attnbench.config.document import Place
 from attnbench.config.entries import Entries, dotted, nest
 from attnbench.config.schema import LAYOUT_KEYS, CellConfig, RunSettings
@@ -27,6 +28,8 @@ def validate(record: type[Record], entries: Entries, fallback: Place) -> Record:
         key = tuple(part for part in error["loc"] if isinstance(part, str) and not part.startswith("<"))
         if isinstance(cause := error.get("ctx", {}).get("error"), SettingError):
             key = (*key, *cause.key.split("."))
+        elif isinstance(cause, PatternError):
+            key = (*key, "kernel_size" if cause.field == "kernel" else cause.field)
         if error["type"] == "union_tag_invalid":
             key = (*key, "name")
         raise place_of(key, entries, fallback).error(_describe(record, key, error)) from None

@@ -13,7 +13,7 @@ from attnbench.attention.catalog import AS_IS, BEST, Option, checked_options, un
 from attnbench.config.document import Node, Place, wrap
 from attnbench.config.entries import Entries, dotted, flatten, leaves, nest, overlap, overlay, split
 from attnbench.config.errors import place_of, validate
-from attnbench.config.identity import cell_id, differ_in_a_secret, group_id, idle_keys
+from attnbench.config.identity import cell_id, group_id, idle_keys, settings_in_id
 from attnbench.config.overrides import Layer
 from attnbench.config.roles import is_a_change, keys_that_set_apart
 from attnbench.config.schema import CellConfig, RunSettings
@@ -285,8 +285,9 @@ def cells_of_parts(expansions: dict[str | None, Expansion]) -> list[PlannedCell]
     cells: dict[str, PlannedCell] = {}
     for name, expansion in expansions.items():
         for cell in expansion.cells(name):
-            first = cells.setdefault(cell.id, cell)
-            if first is not cell and differ_in_a_secret(first.config, cell.config, expansion.folder):
+            first, folder = cells.setdefault(cell.id, cell), expansion.folder
+            # An id leaves the secrets out.
+            if first is not cell and settings_in_id(first.config, folder) != settings_in_id(cell.config, folder):
                 secrets = ", ".join(unfilled(stored_form(cell.config)))
                 raise expansion.place.error(
                     f"two cells differ only in a secret ({secrets}). Secrets are not stored, so their rows could not "

@@ -50,11 +50,12 @@ class Experiment:
         if command:
             words: Entries = {("script", "command"): wrap(self.command, Place("the command", Path.cwd()))}
             arguments.append(Layer(words, pinned=words))
+        on_gpu = {name: [layer for layer in stack if not layer.only_on_cpu] for name, stack in stacks.items()}
         self._layers = {
-            "cuda": chosen_parts({name: reduce(Layer.under, (*x.gpu, *arguments)) for name, x in stacks.items()}),
-            "cpu": chosen_parts({name: reduce(Layer.under, (*x.cpu, *arguments)) for name, x in stacks.items()}),
+            device: chosen_parts({name: reduce(Layer.under, stack + arguments) for name, stack in own.items()})
+            for device, own in (("cuda", on_gpu), ("cpu", stacks))
         }
-        self._has_cpu_section = any(len(stack.cpu) > len(stack.gpu) for stack in stacks.values())
+        self._has_cpu_section = on_gpu != stacks
         self.settings = self._settings("cuda")
         self._check_early()
         names = {name for cell in self.early_cells for name in cell.config.backend_names}

@@ -21,11 +21,6 @@ def cell_id(config: CellConfig, folder: Path) -> str:
     return digest(hidden(settings_in_id(config, folder), [config]))
 
 
-def differ_in_a_secret(a: CellConfig, b: CellConfig, folder: Path) -> bool:
-    """Say whether two cells that have the same id differ in a secret, which the id leaves out."""
-    return settings_in_id(a, folder) != settings_in_id(b, folder)
-
-
 def group_id(config: CellConfig, folder: Path) -> str:
     """Give an id that is equal for cells that train the same function on the same data in the same precision."""
     settings = hidden(settings_in_id(config, folder), [config])

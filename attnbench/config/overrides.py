@@ -25,6 +25,7 @@ class Layer:
     add: list[Node] | None = None
     skip: list[Node] | None = None
     pinned: Entries = field(default_factory=dict)  # settings that beat even a sweep's values
+    only_on_cpu: bool = False
     # What later layers changed, so that `baseline` and `skip` may find no cell without being in error.
     changed_after_baseline: frozenset[Key] = frozenset()
     changed_after_skip: frozenset[Key] = frozenset()
@@ -70,25 +71,12 @@ def find_config(name: str | Path) -> Path:
     raise InputError(f'"{name}" is no config file, and no shipped config. {did_you_mean(path.stem, shipped)}')
 
 
-@dataclass(frozen=True)
-class Stack:
-    """One sweep's layers, the lowest first."""
-
-    gpu: tuple[Layer, ...] = ()
-    cpu: tuple[Layer, ...] = ()
-
-    def under(self, *sections: tuple[Layer, ...]) -> "Stack":
-        """Put these sections on top. Each is a layer, followed by its `on_cpu` layer if it has one."""
-        plain = [section[0] for section in sections]
-        return Stack((*self.gpu, *plain), (*self.cpu, *plain, *(x for section in sections for x in section[1:])))
-
-
-def read_stacks(root: Node, depth: int = 0) -> dict[str | None, Stack]:
-    """Give each part's layers by its name. A config without parts has the one name None."""
+def read_stacks(root: Node, depth: int = 0) -> dict[str | None, list[Layer]]:
+    """Give each part's layers by its name, the lowest first. A config without parts has the one name None."""
     if not isinstance(root.value, dict):
         raise root.place.error("a config holds keys and values; start with `model: gpt2`")
     sections = dict(root.value)
-    below: dict[str | None, Stack] = {None: Stack()}
+    below: dict[str | None, list[Layer]] = {None: []}
     if parent := sections.pop("extends", None):
         if depth == _MAX_EXTENDS:
             raise parent.place.error(f"extends: more than {_MAX_EXTENDS} files deep, or in a circle")
@@ -101,24 +89,26 @@ def read_stacks(root: Node, depth: int = 0) -> dict[str | None, Stack]:
     parts = sections.pop("parts", None)
     own = _with_cpu_section(sections, root.place)
     if parts is None:
-        return {name: stack.under(own) for name, stack in below.items()}
+        return {name: stack + own for name, stack in below.items()}
     if None not in below:
         raise parts.place.error("parts: the config that this one extends has parts already")
     if not 1 <= len(named := _mapping(parts, "parts")) <= _MAX_PARTS:
         raise parts.place.error(f"parts: expected 1 to {_MAX_PARTS} names, each with its keys")
+    stacks: dict[str | None, list[Layer]] = {}
     for name, part in named.items():
-        for key, node in _mapping(part, f"parts.{name}").items():
+        sections = _mapping(part, f"parts.{name}")
+        for key, node in sections.items():
             if key in ("extends", "parts", "part"):
                 raise node.place.error(f"{key} belongs at the top of the file, not in a part")
-    return {
-        name: below[None].under(own, _with_cpu_section(_mapping(part, f"parts.{name}"), part.place))
-        for name, part in named.items()
-    }
+        layers = own + _with_cpu_section(sections, part.place)
+        stacks[name] = below[None] + sorted(layers, key=lambda layer: layer.only_on_cpu)  # `on_cpu` beats a part's keys
+    return stacks
 
 
-def _with_cpu_section(sections: dict[str, Node], place: Place) -> tuple[Layer, ...]:
-    on_cpu = sections.pop("on_cpu", None)
-    return _layer(sections, place), *([_layer(_mapping(on_cpu, "on_cpu"), on_cpu.place)] if on_cpu else [])
+def _with_cpu_section(sections: dict[str, Node], place: Place) -> list[Layer]:
+    if not (on_cpu := sections.pop("on_cpu", None)):
+        return [_layer(sections, place)]
+    return [_layer(sections, place), replace(_layer(_mapping(on_cpu, "on_cpu"), on_cpu.place), only_on_cpu=True)]
 
 
 def argument_layers(arguments: Sequence[str]) -> list[Layer]:

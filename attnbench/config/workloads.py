@@ -1,6 +1,5 @@
 """What a cell can time besides the built-in models: a transformers model, the user's own, a script, the operator."""
 
-import math
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
@@ -116,10 +115,6 @@ class OpSettings(PatternKeys, WorkloadSettings):
 
     def idle_keys(self) -> dict[str, str]:
         return {} if self.kernel_size else dict.fromkeys(("dilation", "stride"), "it needs a `kernel_size`")
-
-    @property
-    def tokens(self) -> int | None:
-        return math.prod(self.grid) if self.grid else None
 
     def pattern(self, load: Callable[[str, str], Any]) -> Pattern:
         biases: dict[str, Any] = {"none": None, "t5": Buckets(), "dense": "dense"}

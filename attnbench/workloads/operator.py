@@ -80,7 +80,7 @@ class OperatorWorkload(SteppableWorkload):
     def _lengths(self) -> list[Lengths]:
         """Enough sets that a step never finds its inputs in the cache."""
         op, data, (problem,) = self._settings, self.config.data, self.problems()
-        keys = op.tokens or data.seq_len
+        keys = math.prod(op.grid) if op.grid else data.seq_len
         assert keys
         on_gpu = self.device.type == "cuda"
         cache = torch.cuda.get_device_properties(self.device).L2_cache_size if on_gpu else _CPU_CACHE
