@@ -8,25 +8,16 @@ if __name__ != "attnbench.attention":
     raise ImportError(f"import this package as `attnbench.attention`, not as `{__name__}`")
 
 if TYPE_CHECKING:
-    from attnbench.attention.backend import Kernels, Library, Plan
-    from attnbench.attention.catalog import Option
-    from attnbench.attention.lengths import Lengths
-    from attnbench.attention.module import Attention
-    from attnbench.attention.pattern import Buckets, Neighborhood, Pattern
-    from attnbench.attention.registry import register
-
-__all__ = [
-    "Attention",
-    "Buckets",
-    "Kernels",
-    "Lengths",
-    "Library",
-    "Neighborhood",
-    "Option",
-    "Pattern",
-    "Plan",
-    "register",
-]
+    from attnbench.attention.backend import Kernels as Kernels
+    from attnbench.attention.backend import Library as Library
+    from attnbench.attention.backend import Plan as Plan
+    from attnbench.attention.catalog import Option as Option
+    from attnbench.attention.lengths import Lengths as Lengths
+    from attnbench.attention.module import Attention as Attention
+    from attnbench.attention.pattern import Buckets as Buckets
+    from attnbench.attention.pattern import Neighborhood as Neighborhood
+    from attnbench.attention.pattern import Pattern as Pattern
+    from attnbench.attention.registry import register as register
 
 _HOMES = {
     "Attention": "module",
@@ -40,6 +31,7 @@ _HOMES = {
     "Plan": "backend",
     "register": "registry",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
