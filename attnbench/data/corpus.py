@@ -131,12 +131,8 @@ def _encoder(name: str) -> Callable[[str], NDArray[Any]]:
 
 def _documents(settings: DataSettings, files: Files, limit: int | None) -> Iterator[str]:
     if settings.path is None:
-        yield from _standard_library()
+        # The standard library's top-level definitions: real text of very unequal lengths, on every machine.
+        for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
+            yield from file.read_text(encoding="utf-8", errors="replace").split("\n\n\n")
     for file, form in files.items():
         yield from documents_in(file, form, settings.text_field, limit)
-
-
-def _standard_library() -> Iterator[str]:
-    """Its top-level definitions: real text of very unequal lengths, on every machine."""
-    for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
-        yield from file.read_text(encoding="utf-8", errors="replace").split("\n\n\n")

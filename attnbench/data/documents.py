@@ -166,22 +166,28 @@ def _rows_of(source: Any, form: Format, field: str) -> Records:
 
 def _texts(records: Records, file: Path, field: str) -> Iterator[str]:
     for place, record in records:
-        text = _text_of(record, field)
-        if text is None:
-            raise InputError(f"{file}, {place}: {_why_no_text(record, field)}")
+        text = _text_of(record, field, f"{file}, {place}")
         if len(text) > MAX_RECORD:
             raise _too_long(file, place)
         yield text
 
 
-def _text_of(record: Any, field: str) -> str | None:
-    value = record
+def _text_of(record: Any, field: str, where: str) -> str:
+    value, key = record, None
     if isinstance(record, dict):
-        value = record.get(next((key for key in (field, *_CHATS) if key in record), field))
-    if isinstance(value, list):
-        turns = list(map(_turn, value))
-        return None if None in turns else "".join(filter(None, turns))
-    return value if isinstance(value, str) else None
+        key = next((key for key in (field, *_CHATS) if key in record), None)
+        if key is None:
+            hint = f"It has: {', '.join(record)}. `data.text_field` names the key{_IF_PROSE}"
+            raise InputError(f'{where}: no text under "{field}". {hint}')
+        value = record[key]
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list) and None not in (turns := list(map(_turn, value))):
+        return "".join(filter(None, turns))
+    shown = json.dumps(value, default=str)[:60]
+    if key is None:
+        raise InputError(f"{where}: the record is {shown}, which is no text and no object")
+    raise InputError(f'{where}: "{key}" is {shown}, which is no text and no chat. Mend or remove that record')
 
 
 def _turn(message: Any) -> str | None:
@@ -192,14 +198,3 @@ def _turn(message: Any) -> str | None:
     if isinstance(content, list):
         content = "".join(part.get("text") or "" if isinstance(part, dict) else str(part) for part in content)
     return f"{role}: {content}\n"
-
-
-def _why_no_text(record: Any, field: str) -> str:
-    if not isinstance(record, dict):
-        return f"the record is {json.dumps(record)[:60]}, which is no text and no object"
-    key = next((key for key in (field, *_CHATS) if key in record), None)
-    if key is None:
-        keys = ", ".join(record)
-        return f'no text under "{field}". It has: {keys}. `data.text_field` names the key{_IF_PROSE}'
-    value = json.dumps(record[key], default=str)[:60]
-    return f'"{key}" is {value}, which is no text and no chat. Mend or remove that record'

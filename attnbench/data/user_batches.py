@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 from typing import Any
 
@@ -17,26 +17,6 @@ from attnbench.errors import InputError
 _SLOW_TO_OPEN = 0.01  # seconds
 
 
-class _RandomStream:
-    """The loader's own state of the global generators, so that its draws and the model's do not affect each other."""
-
-    def __init__(self, seed: int) -> None:
-        self.seed = seed
-        self.state: tuple[Any, ...] | None = None
-
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        with generators.kept():
-            if self.state is None:
-                generators.seed_all(self.seed)
-            else:
-                generators.restore(*self.state)
-            try:
-                yield
-            finally:
-                self.state = generators.states()
-
-
 class OwnBatches:
     """They are read as training would read them, so a slow loader shows. At its end, the iterable is made again.
 
@@ -48,18 +28,23 @@ class OwnBatches:
         make: Callable[[], Any],
         seed: int,
         measure: Callable[[dict[str, Any]], Lengths],
-        untimed: Callable[[], AbstractContextManager[None]] = nullcontext,
+        untimed: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self.make, self.seed, self.measure, self.untimed = make, seed, measure, untimed
         self._latest: tuple[int, Batch] | None = None
 
     def __getitem__(self, index: int) -> Batch:
         if self._latest is None or index < self._latest[0]:
-            self._random, self._stream = _RandomStream(self.seed), self._endless()
-            self._latest = None
+            self._stream, self._latest = self._endless(), None
+            with generators.kept():
+                generators.seed_all(self.seed)
+                self._random = generators.states()
         while self._latest is None or self._latest[0] < index:
-            with self._random.in_use():
+            # The loader has its own state of the global generators, so its draws and the model's do not mix.
+            with generators.kept():
+                generators.restore(*self._random)
                 tensors = next(self._stream)
+                self._random = generators.states()
             self._latest = (self._latest[0] + 1 if self._latest else 0, Batch(tensors, self.measure(tensors)))
         return self._latest[1]
 
