@@ -12,6 +12,7 @@ from attnbench.config.secrets import unfilled
 from attnbench.report.labels import cell_label, settings_by_key, varying_keys
 from attnbench.report.table import Grid
 from attnbench.results.record import Cell, Invocation, Results
+from attnbench.settings import picked
 
 _SECTIONS = {"model": "model.name", "data": "data.name", "compile": "compile.mode"}
 
@@ -68,12 +69,7 @@ def what_to_fill_in(command: str, env: Mapping[str, str]) -> str:
 
 def _changed_keys(config: CellConfig) -> set[str]:
     changed = config.model_dump(mode="json", exclude_defaults=True)
-    return {key for key in settings_by_key(config) if _holds(changed, key.split(".", 2)[:2])}
-
-
-def _holds(tree: dict[str, object], path: list[str]) -> bool:
-    branch = tree.get(path[0], ())
-    return path[0] in tree and (len(path) == 1 or (isinstance(branch, dict) and path[1] in branch))
+    return {key for key in settings_by_key(config) if picked(changed, [tuple(key.split(".")[:2])])}
 
 
 def _key(argument: str) -> str:

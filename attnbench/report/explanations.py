@@ -26,7 +26,10 @@ def _phases_grid(table: Table, title: str) -> Grid | None:
         times += [cell.profile.attention_forward_ms, cell.profile.attention_backward_ms]
         share = cell.profile.attention_share
         figures = ["" if not ms else numbers.significant(ms) for ms in times]
-        rows.append([*row.labels, *figures, "" if share is None else f"{share:.0%}", *_gains(cell)])
+        versus = cell.vs_baseline
+        ratios = (versus.attention_ratio, versus.ratio) if versus and versus.cell != cell.id else (None, None)
+        gains = [f"{ratio:.2f}×" if ratio else "" for ratio in ratios]
+        rows.append([*row.labels, *figures, "" if share is None else f"{share:.0%}", *gains])
     headings = ["loader", *get_args(Phase)[1:], "attn fwd", "attn bwd", "share", "attn gain", "model gain"]
     return Grid(title, table.label_headings + headings, rows).without_blank_columns() if rows else None
 
@@ -44,12 +47,6 @@ def kinds_grid(table: Table) -> Grid | None:
 def profile_grids(table: Table, *, with_title: bool = True) -> list[Grid]:
     title = "Milliseconds of a step" + (f": {table.title}" if with_title else "")
     return [grid for grid in (_phases_grid(table, title), kinds_grid(table)) if grid]
-
-
-def _gains(cell: Cell) -> list[str]:
-    if not (versus := cell.vs_baseline) or versus.cell == cell.id:
-        return ["", ""]
-    return [f"{versus.attention_ratio:.2f}×" if versus.attention_ratio else "", f"{versus.ratio:.2f}×"]
 
 
 def compile_matrix(results: Results) -> Grid | None:

@@ -73,11 +73,6 @@ def command_lines(command: str, width: int) -> list[str]:
     return lines
 
 
-def print_command(console: Console, command: str) -> None:
-    for line in command_lines(command, console.width):
-        say(console, line)
-
-
 def print_grid(console: Console, grid: Grid, spare: Sequence[str] = ()) -> None:
     """To fit the terminal, the `spare` columns go in their order, and then the widest entries wrap."""
     grid = Grid(grid.title, grid.headings, [list(map(printable, row)) for row in grid.rows])
@@ -143,7 +138,8 @@ def print_results(console: Console, results: Results, files: Sequence[str] = ())
         for purpose, code, is_command in answer.steps:
             paragraph(console, f"{purpose}:")
             if is_command:
-                print_command(console, code)
+                for line in command_lines(code, console.width):
+                    say(console, line)
             else:
                 paragraph(console, f"  {code}", indent="      ")
 
