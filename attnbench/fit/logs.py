@@ -49,13 +49,8 @@ class Logs:
         self._csv.writerow(["step", "seconds", "lr", "loss", "validation_loss"])
         self._board: TensorBoardLogger | None = None
         self.write()
-        try:
-            options: Any = {"default_hp_metric": False, "purge_step": len(history.losses) + 1}
-            self._board = TensorBoardLogger(folder, name="", version="tensorboard", **options)
-        except ModuleNotFoundError:
-            self.notes = ["No TensorBoard log was written: pip install tensorboardX"]
-        else:
-            self.notes = []
+        options: Any = {"default_hp_metric": False, "purge_step": len(history.losses) + 1}
+        self._board = TensorBoardLogger(folder, name="", version="tensorboard", **options)
 
     def write(self) -> None:
         history = self.history

@@ -147,17 +147,16 @@ def to_transformers(model: Any, weights: dict[str, Tensor]) -> Any:
     config = their_config(model)
     theirs: Any = GPT2LMHeadModel(config) if isinstance(model, GPT2) else T5EncoderModel(config)
     named = dict(theirs.named_parameters(remove_duplicate=False))
-    homes = _gpt2_views if isinstance(model, GPT2) else _t5_parts
-    for name, parts in homes(named, model.settings.layers).items():
+    if isinstance(model, GPT2):
+        homes = {name: [view] for name, view in gpt2_tensors(named, model.settings.layers).items()}
+    else:
+        homes = _t5_parts(named, model.settings.layers)
+    for name, parts in homes.items():
         start = 0
         for part in parts:
             part.copy_(weights[name][start : start + len(part)])
             start += len(part)
     return theirs.eval()
-
-
-def _gpt2_views(theirs: dict[str, Any], layers: int) -> dict[str, list[Tensor]]:
-    return {name: [view] for name, view in gpt2_tensors(theirs, layers).items()}
 
 
 def _require(config: Any, **allowed: tuple[object, ...]) -> None:

@@ -60,8 +60,7 @@ class Fitting:
         self.workload, self.job, self.connection = workload, job, connection
         self.settings, self.ranks, self.clock = workload.config.train, workload.ranks, Clock(workload.device)
         own = job.folder / CHECKPOINT
-        start = weights.start(workload, own if own.exists() else None)
-        self.stored, self.notes = start.stored, list(start.notes)
+        self.stored, self.notes = weights.start(workload, own if own.exists() else None)
         self.history = History(**self.stored["history"]) if self.stored else History()
         self.step = len(self.history.losses)
         with workload.kept_as_it_is():
@@ -213,7 +212,6 @@ class Fitting:
         )
         if self.step >= self.settings.steps:
             self.check.run()
-        notes = self.notes + (self.logs.notes if self.logs else [])
         if self.step == first:
-            notes.append(f"Nothing was trained: the checkpoint is at step {first}, and train.steps is the total.")
-        self.connection.send(Fitted(self._record(), trial, notes))
+            self.notes.append(f"Nothing was trained: the checkpoint is at step {first}, and train.steps is the total.")
+        self.connection.send(Fitted(self._record(), trial, self.notes))

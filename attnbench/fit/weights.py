@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -54,36 +53,29 @@ def _by_key(config: dict[str, Any]) -> dict[str, Any]:
     return {key: short_name(value) if isinstance(value, str) else value for key, value in flat.items()}
 
 
-@dataclass(frozen=True)
-class Start:
-    stored: dict[str, Any] | None = None  # a checkpoint to go on from, less its weights
-    notes: tuple[str, ...] = ()
+def start(workload: ModelWorkload, own_checkpoint: Path | None = None) -> tuple[dict[str, Any] | None, list[str]]:
+    """Give the model its first weights. Return the rest of a checkpoint to go on from, if there is one, and notes.
 
-
-def start(workload: ModelWorkload, own_checkpoint: Path | None = None) -> Start:
-    """Gives the model its first weights. Raises InputError if it cannot start, or cannot be exported at the end."""
+    Raises InputError if it cannot start, or cannot be exported at the end.
+    """
     settings = workload.config.train
     if settings.export:
         _require_exportable(workload)
     if source := own_checkpoint or settings.resume:
-        return _resumed(source, workload)
+        stored, origin = _load(source, workload, "train.resume")
+        if origin.of_the_function:
+            raise InputError(
+                f"it was trained with {origin.had(origin.of_the_function)}. "
+                "Set that, or give its weights to another function with train.init",
+                key="train.resume",
+            )
+        note = f"train.resume: the steps up to {stored['step']} had {origin.had(origin.changed)}."
+        return stored, [note] if origin.changed else []
     if settings.init and Path(settings.init).is_file():
         _, origin = _load(settings.init, workload, "train.init")
         note = f"train.init: these weights were trained with {origin.had(origin.of_the_model)}."
-        return Start(notes=(note,) if origin.of_the_model else ())
-    return Start(notes=_from_transformers(settings.init, workload)) if settings.init else Start()
-
-
-def _resumed(source: str | Path, workload: ModelWorkload) -> Start:
-    stored, origin = _load(source, workload, "train.resume")
-    if origin.of_the_function:
-        raise InputError(
-            f"it was trained with {origin.had(origin.of_the_function)}. "
-            "Set that, or give its weights to another function with train.init",
-            key="train.resume",
-        )
-    note = f"train.resume: the steps up to {stored['step']} had {origin.had(origin.changed)}."
-    return Start(stored, (note,) if origin.changed else ())
+        return None, [note] if origin.of_the_model else []
+    return None, _from_transformers(settings.init, workload) if settings.init else []
 
 
 def _load(file: str | Path, workload: ModelWorkload, key: str) -> tuple[dict[str, Any], Origin]:
@@ -100,7 +92,7 @@ def _load(file: str | Path, workload: ModelWorkload, key: str) -> tuple[dict[str
     return stored, origin
 
 
-def _from_transformers(source: str, workload: ModelWorkload) -> tuple[str, ...]:
+def _from_transformers(source: str, workload: ModelWorkload) -> list[str]:
     """Load the weights of a hub name or a folder, and return notes on them."""
     settings, module = workload.config.model, workload.module
     if not isinstance(settings, GPT2Settings | T5Settings):
@@ -111,20 +103,20 @@ def _from_transformers(source: str, workload: ModelWorkload) -> tuple[str, ...]:
         pretrained.copy_from(source, module)
     except (OSError, ValueError) as error:
         raise InputError(f"{str(error).splitlines()[0]}", key="train.init") from error
-    return _notes_on_positions(source, workload) if isinstance(settings, GPT2Settings) else ()
+    return _notes_on_positions(source, workload) if isinstance(settings, GPT2Settings) else []
 
 
-def _notes_on_positions(source: str, workload: ModelWorkload) -> tuple[str, ...]:
+def _notes_on_positions(source: str, workload: ModelWorkload) -> list[str]:
     from transformers import GPT2Config
 
     theirs = GPT2Config.from_pretrained(source).n_positions
     ours, used = len(workload.module.get_parameter("positions.weight")), workload.config.data.seq_len or 0
     has = f"train.init: {source} has {theirs} positions"
     if theirs < used:
-        return (f"{has} and data.seq_len is {used}, so the other {used - theirs} start untrained.",)
+        return [f"{has} and data.seq_len is {used}, so the other {used - theirs} start untrained."]
     if theirs > ours:
-        return (f"{has}, and this model keeps the first {ours}. A longer data.seq_len keeps more.",)
-    return ()
+        return [f"{has}, and this model keeps the first {ours}. A longer data.seq_len keeps more."]
+    return []
 
 
 def _tokenizer(workload: ModelWorkload) -> Any:
@@ -161,8 +153,8 @@ def export(workload: ModelWorkload, weights: dict[str, Tensor], folder: Path) ->
         tokenizer.save_pretrained(folder)
 
 
-def try_start(job: CellJob) -> tuple[str, ...]:
+def try_start(job: CellJob) -> list[str]:
     """Load the weights that `fit` starts from, so that their errors come before any work. Returns notes."""
     workload = set_up(job)
     assert isinstance(workload, ModelWorkload)
-    return start(workload).notes
+    return start(workload)[1]
