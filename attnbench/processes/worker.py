@@ -6,7 +6,7 @@ import traceback
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from pkgutil import resolve_name
 
 import torch
 
@@ -32,7 +32,7 @@ _ADVICE = ("Hint:", "Search for `", "CUDA kernel errors might", "For debugging",
 def preload() -> None:
     """Import what every child would otherwise spend seconds on."""
     for task in jobs.Task:
-        _function(task)
+        resolve_name(f"attnbench.{task}")
     known_backends()
     for module in ("torch._dynamo", "torch._inductor.compile_fx", "torch.nn.attention.flex_attention"):
         import_module(module)
@@ -62,13 +62,8 @@ def _answer(job: jobs.Job, connection: Connection) -> object:
         intercept.install()  # a plugin's file can be the model's, too
     for plugin in job.workplace.plugins:
         run_file(Path(plugin))
-    task = _function(job.task)
+    task = resolve_name(f"attnbench.{job.task}")
     return task(job, connection) if isinstance(job, jobs.TrainingJob) else task(job)
-
-
-def _function(task: jobs.Task) -> Any:
-    module, _, name = task.partition(":")
-    return getattr(import_module(f"attnbench.{module}"), name)
 
 
 def failure_of(error: BaseException) -> jobs.Failed | jobs.BadInput:

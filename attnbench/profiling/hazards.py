@@ -6,6 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Generator
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -53,16 +54,14 @@ def _syncs_of_one_step() -> Generator[None, None, Counter[tuple[str, str]]]:
         found[calling_line(), "torch.cuda.synchronize"] += 1
         real_synchronize(device)
 
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), patch.object(torch.cuda, "synchronize", synchronize):
         warnings.simplefilter("always")
         warnings.showwarning = show  # type: ignore[assignment]
         torch.cuda.set_sync_debug_mode("warn")
-        torch.cuda.synchronize = synchronize
         try:
             yield
         finally:
             torch.cuda.set_sync_debug_mode("default")
-            torch.cuda.synchronize = real_synchronize
     return found
 
 

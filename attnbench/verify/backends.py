@@ -4,7 +4,7 @@ import platform
 import re
 import subprocess
 from contextlib import suppress
-from importlib.metadata import PackageNotFoundError, entry_points, version
+from importlib.metadata import entry_points, version
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +23,6 @@ from attnbench.nvml import Gpu
 from attnbench.processes.messages import BackendReport, BackendsJob, Probed
 from attnbench.results.record import Device, Environment
 
-_PACKAGES = ("lightning", "transformers")
-
 
 def probe(job: BackendsJob) -> Probed:
     wanted = job.workplace.device
@@ -40,10 +38,9 @@ def probe(job: BackendsJob) -> Probed:
         "attnbench": attnbench.__version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
+        "lightning": version("lightning"),
+        "transformers": version("transformers"),
     }
-    for package in _PACKAGES:
-        with suppress(PackageNotFoundError):
-            versions[package] = version(package)
     for library in (backend.library for backend in backends if backend.library):
         if found := library.version():
             versions[library.name] = found

@@ -2,9 +2,10 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -53,18 +54,11 @@ class ModelWorkload(SteppableWorkload):
             block.compile(**compile_arguments(settings))
         return self.entry
 
-    @contextmanager
-    def uncompiled(self) -> Iterator[None]:
+    def uncompiled(self) -> AbstractContextManager[Any]:
         """Run the model eagerly. A backend that compiles its own kernel still does, where that can be told apart."""
         if self.config.compile.scope == "block" and self.config.compile.enabled:
-            with torch.compiler.set_stance("force_eager"):
-                yield
-            return
-        compiled_forward, self.forward = self.forward, self.entry
-        try:
-            yield
-        finally:
-            self.forward = compiled_forward
+            return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
+        return patch.object(self, "forward", self.entry)
 
     def run(self, steps: Iterator[None]) -> None:
         if not self.config.trains:
