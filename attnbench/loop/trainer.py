@@ -18,11 +18,6 @@ from attnbench.loop.feed import Feed
 from attnbench.loop.strategies import Trainable, trainer_options
 
 
-def make_optimizer(matrices: list[nn.Parameter], others: list[nn.Parameter], lr: float) -> Optimizer:
-    groups = [{"params": matrices, "weight_decay": 0.1}, {"params": others, "weight_decay": 0.0}]
-    return torch.optim.AdamW(groups, lr=lr, betas=(0.9, 0.95), fused=True)
-
-
 class Arguments:
     """Hides a batch's arguments from Lightning, whose strategies would take a plan apart to cast and move it."""
 
@@ -55,7 +50,8 @@ class TrainingModule(LightningModule):
     def configure_optimizers(self) -> Any:
         own = self.workload.own_optimizers()
         self.has_own_optimizer = own is not None
-        return own or make_optimizer(self._matrices, self._others, self.settings.lr)
+        groups = [{"params": self._matrices, "weight_decay": 0.1}, {"params": self._others, "weight_decay": 0.0}]
+        return own or torch.optim.AdamW(groups, lr=self.settings.lr, betas=(0.9, 0.95), fused=True)
 
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Arguments:
         return Arguments(self.workload.arguments(batch))

@@ -36,7 +36,9 @@ def profile_steps(
     uncompiled = UNCOMPILED.calls
     trace = yield from traced(device, _STEPS, file)
     fused = {family: names for family, names in families(trace.kernels).items() if not family.fallback}
-    unfused, hint = _unfused_fallback(backend, trace), backend.fallback_hint
+    # An unfused path that ran although the backend is meant to be fused.
+    unfused = None if _is_unfused(backend) else next((x for x in families(trace.operators) if x.fallback), None)
+    hint = backend.fallback_hint
     fallback = unfused.fallback if unfused else _other_kernels(backend, trace, list(fused))
     if UNCOMPILED.calls > uncompiled:
         fallback, hint = _UNCOMPILED_FLEX
@@ -76,11 +78,6 @@ def _launch_ms(device: torch.device) -> Generator[None, None, float]:
 
 def _is_unfused(backend: Backend) -> bool:
     return backend.kernels is not None and all(family.fallback for family in backend.kernels)
-
-
-def _unfused_fallback(backend: Backend, trace: Trace) -> Kernels | None:
-    """Find an unfused path that ran although the backend is meant to be fused."""
-    return None if _is_unfused(backend) else next((x for x in families(trace.operators) if x.fallback), None)
 
 
 def _other_kernels(backend: Backend, trace: Trace, ran: list[Kernels]) -> str | None:

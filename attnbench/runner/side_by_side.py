@@ -1,7 +1,6 @@
 """Runs jobs side by side, and gives one that may have failed for its company another try with less."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 from typing import Any, TypeVar
 
 from attnbench import host
@@ -38,23 +37,21 @@ def with_retries(
 
 def answers(work: Sequence[Work], width: int, start: Callable[[Work, int], Launched]) -> Iterator[tuple[Work, Any]]:
     """Yield each piece of work with its child's one answer. `start` is also told how many run at once."""
-    return with_retries(work, width, partial(_side_by_side, start))
 
+    def attempt(pieces: Sequence[Work], at_once: int) -> Iterator[tuple[Work, Any]]:
+        waiting = list(pieces)
+        running: dict[Launched, Work] = {}
+        try:
+            while waiting or running:
+                while waiting and len(running) < at_once:
+                    running[start(waiting[0], at_once)] = waiting[0]
+                    waiting.pop(0)
+                child = first_with_news(running)
+                answer = child.receive()
+                child.close()
+                yield running.pop(child), answer
+        finally:
+            for child in running:
+                child.close()
 
-def _side_by_side(
-    start: Callable[[Work, int], Launched], work: Sequence[Work], width: int
-) -> Iterator[tuple[Work, Any]]:
-    waiting = list(work)
-    running: dict[Launched, Work] = {}
-    try:
-        while waiting or running:
-            while waiting and len(running) < width:
-                running[start(waiting[0], width)] = waiting[0]
-                waiting.pop(0)
-            child = first_with_news(running)
-            answer = child.receive()
-            child.close()
-            yield running.pop(child), answer
-    finally:
-        for child in running:
-            child.close()
+    return with_retries(work, width, attempt)

@@ -42,16 +42,12 @@ def causes_of_own_calls(calls: list[Call]) -> Causes:
 
 def _of_the_model(calls: list[Call]) -> dict[str, Any]:
     """The fields of `Causes` that no backend changes."""
+    sizes = ((call.problem.heads, call.lengths.width) for call in calls)
     return {
-        "swapped_axes": _swapped_axes(calls),
+        "swapped_axes": next(((heads, tokens) for heads, tokens in sizes if seems_swapped(heads, tokens)), None),
         "linear": any("linear" in call.problem.features for call in calls),
         "own_cu_seqlens": any(call.bounds == "cu_seqlens" for call in calls),
     }
-
-
-def _swapped_axes(calls: list[Call]) -> tuple[int, int] | None:
-    sizes = ((call.problem.heads, call.lengths.width) for call in calls)
-    return next(((heads, tokens) for heads, tokens in sizes if seems_swapped(heads, tokens)), None)
 
 
 def _strided(calls: list[Call]) -> list[str]:

@@ -108,15 +108,13 @@ class Candidate:
 
 
 def candidate_of(workload: ModelWorkload, batch: Batch) -> Candidate:
-    workload.rehearse(batch)
-    found = gradients(workload, [(batch, 1.0)])
-    if not _has_drawn(workload.device):
-        return Candidate(batch, found, noisy=False)
-    workload.module.eval()  # only now, since it is another graph than the one that is timed
-    workload.rehearse(batch)
-    found = gradients(workload, [(batch, 1.0)])
-    if not _has_drawn(workload.device):
-        return Candidate(batch, found, noisy=False)
+    for is_second_try in (False, True):
+        if is_second_try:
+            workload.module.eval()  # only now, since it is another graph than the one that is timed
+        workload.rehearse(batch)
+        found = gradients(workload, [(batch, 1.0)])
+        if not _has_drawn(workload.device):
+            return Candidate(batch, found, noisy=False)
     torch.compiler.reset()
     return Candidate(batch, gradients(workload, [(batch, 1.0)], noisy=True), noisy=True)
 

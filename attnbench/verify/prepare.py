@@ -88,14 +88,14 @@ def prepare_workload(workload: SteppableWorkload) -> Prepared:
         with size_limits_as_refusals(backend, calls):
             compile_record = _compile(workload, calls, steps)
         needed, candidate = _step_to_check(workload, batch)
-        _release_graphs(workload)
+        _release_graphs()
     checker = CallCheck(workload, config.compile)
     with size_limits_as_refusals(backend, calls):
         operator_share = checker.check(calls)
     fragile = checker.fragilities(calls)
     checker.check(other_calls, sharp=False)
     if config.compile.enabled:
-        _release_graphs(workload)
+        _release_graphs()
     else:
         copies = layout_copies(backend, calls)
     with _with_room_for_the_reference(workload):
@@ -189,7 +189,6 @@ def _compile(workload: SteppableWorkload, calls: list[Call], steps: list[Batch])
     return log.summary()
 
 
-def _release_graphs(workload: SteppableWorkload) -> None:
+def _release_graphs() -> None:
     torch.compiler.reset()
-    if workload.device.type == "cuda":
-        torch.cuda.empty_cache()
+    torch.cuda.empty_cache()

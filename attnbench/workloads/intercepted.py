@@ -41,6 +41,7 @@ _VARIES = (
 
 
 class InterceptedWorkload(ModelWorkload):
+    may_run_unswapped = False  # if no backend gets its attention, it is timed as it is, in place of an error
     _as_is = False
     _other_scalars: Sequence[int] = ()  # places in the model's output that could also be the loss
 
@@ -64,11 +65,9 @@ class InterceptedWorkload(ModelWorkload):
         return Router(self.backend, compiled=self.config.compile.enabled, backward=self.backward)
 
     def batches(self, seed: int, split: Split | None = None) -> Batches:
-        return (
-            self._own_batches(seed, self._measure, split)
-            if self.config.data.own
-            else self.built_in_batches(seed, split)
-        )
+        if self.config.data.own:
+            return self._own_batches(seed, self._measure, split)
+        return self.built_in_batches(seed, split)
 
     def has_validation(self) -> bool:
         data = self.config.data
@@ -250,7 +249,7 @@ class InterceptedWorkload(ModelWorkload):
         else:
             source = self.built_in_batches(seed)
         recording = self._passes.first(source[0])
-        if not recording.calls and not self.may_run_unswapped:
+        if not recording.calls and not (self.may_run_unswapped or isinstance(self.backend, AsIs)):
             raise InputError(self._unreached(recording), key="model.name")
         if self.config.data.own and not token_lengths(recording.batch.tensors):
             queries = recording.first_lengths
@@ -263,11 +262,6 @@ class InterceptedWorkload(ModelWorkload):
         return f"no attention call reached a backend, so all rows would tie. {self.why_no_call()}" + (
             f". It has attention at {lines}" if lines else ""
         )
-
-    @property
-    def may_run_unswapped(self) -> bool:
-        """Whether a model whose attention no backend gets is timed as it is, in place of an error."""
-        return isinstance(self.backend, AsIs)
 
     def require_reachable(self) -> None:
         if not self._first.calls:

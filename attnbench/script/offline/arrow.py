@@ -7,6 +7,7 @@ stay native, and so do not see what was held back.
 import ctypes
 import gc
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from tempfile import mkdtemp
@@ -23,22 +24,16 @@ def change_file_systems(fs: Any, scratch: Path, tell: Tell) -> None:
         target, path = _target(system, path, scratch, tell)
         return original(target, path, *more, **named)
 
-    def changing(original: Callable[..., None], system: Any, /, *arguments: Any, **named: Any) -> None:
-        if service := _service(system):
+    def changing(original: Callable[..., None], /, *arguments: Any, system_at: int = 0, **named: Any) -> None:
+        if service := _service(arguments[system_at]):
             tell(service)
         else:
-            original(system, *arguments, **named)
-
-    def copy(original: Callable[..., None], source: Any, what: Any, system: Any, path: str, *more: Any) -> None:
-        if service := _service(system):
-            tell(service)
-        else:
-            original(source, what, system, path, *more)
+            original(*arguments, **named)
 
     for name in _OPENING + _CHANGING:
         _wrap_native(fs.FileSystem, name, opening if name in _OPENING else changing)
-    wrap(fs, "_copy_files", copy)
-    wrap(fs, "_copy_files_selector", copy)
+    for name in ("_copy_files", "_copy_files_selector"):  # the source's system and path come before the target's
+        wrap(fs, name, partial(changing, system_at=2))
 
 
 def change_datasets(dataset: Any, scratch: Path, tell: Tell) -> None:

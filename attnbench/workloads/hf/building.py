@@ -28,7 +28,8 @@ _ALL_HEADS = _HEADS | _WHOLE_HEADS
 
 
 def config_of(settings: HfSettings) -> Any:
-    saved: dict[str, Any] = {"model_type": settings.id} if _is_a_type(settings) else _saved_config(settings.id)
+    is_a_type = settings.id in CONFIG_MAPPING and not settings.weights and not Path(settings.id).is_dir()
+    saved: dict[str, Any] = {"model_type": settings.id} if is_a_type else _saved_config(settings.id)
     if saved.get("model_type") not in CONFIG_MAPPING:
         raise InputError(
             f"transformers {transformers.__version__} has no model type {saved.get('model_type')!r}. "
@@ -75,10 +76,6 @@ def _is_read(config: Any, key: str) -> bool:
 
 def whole_task_of(config: Any) -> str | None:
     return next((task for task, head in _WHOLE_HEADS.items() if type(config) in head._model_mapping), None)
-
-
-def _is_a_type(settings: HfSettings) -> bool:
-    return settings.id in CONFIG_MAPPING and not settings.weights and not Path(settings.id).is_dir()
 
 
 def _saved_config(name: str) -> dict[str, Any]:

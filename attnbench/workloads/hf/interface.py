@@ -38,11 +38,13 @@ class Interface:
         self.told = False  # whether the router has this forward pass's padding and packing
         self.literal = False  # take every mask as transformers computes it, as the check's reference does
         # A name with `flash` or `sdpa` in it would be taken for one of theirs.
-        name = f"attnbench_{next(_numbers)}"
-        AttentionInterface.register(name, self.attend)
-        AttentionMaskInterface.register(name, self.describe)
-        self.name = name
-        set_implementation(model, name)
+        self.name = f"attnbench_{next(_numbers)}"
+        AttentionInterface.register(self.name, self.attend)
+        AttentionMaskInterface.register(self.name, self.describe)
+        # `set_attn_implementation` misses copies of the config, such as T5's stacks hold.
+        for module in model.modules():
+            if hasattr(config := getattr(module, "config", None), "_attn_implementation"):
+                config._attn_implementation = self.name  # type: ignore[union-attr]
 
     def describe(
         self, *, mask_function: Callable[..., Any], attention_mask: Tensor | None = None, **given: Any
@@ -137,13 +139,6 @@ class Interface:
 def _is_chunked(given: dict[str, Any]) -> bool:
     size = given.get("local_size")
     return size is not None and size == getattr(given["config"], "attention_chunk_size", None)
-
-
-def set_implementation(model: nn.Module, name: str) -> None:
-    # `set_attn_implementation` misses copies of the config, such as T5's stacks hold.
-    for module in model.modules():
-        if hasattr(config := getattr(module, "config", None), "_attn_implementation"):
-            config._attn_implementation = name  # type: ignore[union-attr]
 
 
 def has_one_sequence(model: PreTrainedModel) -> bool:

@@ -27,6 +27,8 @@ _KINDS_OF_INPUT = ("text", "vision", "audio", "video", "image", "speech")
 
 
 class HfWorkload(InterceptedWorkload):
+    may_run_unswapped = True
+
     @property
     def _settings(self) -> HfSettings:
         assert isinstance(self.config.model, HfSettings)
@@ -70,10 +72,6 @@ class HfWorkload(InterceptedWorkload):
     def intercept(self, on: bool) -> None:
         for module, default in self._default_attention.items():
             module.config._attn_implementation = self.interface.name if on and self._can_switch else default
-
-    @property
-    def may_run_unswapped(self) -> bool:
-        return True
 
     def calls_as_written(self) -> list[Call]:
         """transformers hands SDPA and its eager attention every pattern but the causal one as a mask tensor."""
