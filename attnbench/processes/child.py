@@ -5,9 +5,10 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from attnbench.errors import InputError
 from attnbench.processes.keeper import Gone, Log, Running
@@ -131,21 +132,47 @@ class Child:
         return Failed("crashed", f"{self.subject} {how}{said}", in_doubt=number == signal.SIGKILL)
 
 
-class Launched(Protocol):
-    """A child, or a team of them that answers as one."""
+class Team:
+    """The ranks of one cell, which answer as one child does."""
+
+    def __init__(self, members: Iterable[Child]) -> None:
+        self.members = list(members)
 
     @property
-    def pipes(self) -> list[Any]: ...
+    def pipes(self) -> list[Any]:
+        return [pipe for member in self.members for pipe in member.pipes]
 
-    def has_news(self) -> bool: ...
+    def has_news(self) -> bool:
+        return any(member.has_news() for member in self.members)
 
-    def receive(self) -> Any: ...
+    def release(self) -> None:
+        for member in self.members:
+            member.release()
 
-    def release(self) -> None: ...
+    def receive(self) -> Any:
+        """Return the first rank's message, once all have sent theirs. One failure ends all, or the rest would wait."""
+        answers: dict[Child, Any] = {}
+        while waiting := [member for member in self.members if member not in answers]:
+            member = first_with_news(waiting)
+            answers[member] = member.receive()
+            if isinstance(answers[member], Failed):
+                return self._first_cause(answers)
+        return answers[self.members[0]]
 
-    def close(self) -> None: ...
+    def _first_cause(self, answers: dict[Child, Any]) -> Failed:
+        time.sleep(0.5)
+        answers |= {member: member.receive() for member in self.members if member not in answers and member.has_news()}
+        self.close()
+        failures = [(self.members.index(member), said) for member, said in answers.items() if isinstance(said, Failed)]
+        rank, failure = min(failures, key=lambda each: each[1].lost_another_rank)
+        return replace(failure, rank=rank)
+
+    def close(self) -> None:
+        for member in self.members:
+            member.close()
 
 
+Launched = Child | Team
 AnyLaunched = TypeVar("AnyLaunched", bound=Launched)
 
 

@@ -4,25 +4,22 @@ import os
 import socket
 import subprocess
 import tempfile
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from attnbench.command_line import python_calling
 from attnbench.config.secrets import secrets_of
 from attnbench.errors import InputError
 from attnbench.processes import server
-from attnbench.processes.child import Child, first_with_news
+from attnbench.processes.child import Child, Team
 from attnbench.processes.launchers import Rank
 from attnbench.processes.messages import BadInput, CellJob, Failed, Job, TrainingJob
 from attnbench.redaction import ambient_secrets, redact_message
-
-Answer = TypeVar("Answer")
 
 _DEFAULTS = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking CUDA itself for a GPU would spoil the server for forking
@@ -94,53 +91,10 @@ class Forked(Child):
         return InputError(f"torch or Lightning does not load: {self.server.last_line()}")
 
 
-def ask(job: Job, log: Path, expected: type[Answer], timeout: float | None = None) -> Answer | Failed:
-    with Forked(job, log, timeout) as child:
-        answer = child.receive()
-    assert isinstance(answer, expected | Failed)
-    return answer
-
-
-class Team:
-    """The ranks of one cell, which answer as one child does."""
-
-    def __init__(self, job: TrainingJob, log: Path, timeout: float | None) -> None:
-        count = job.config.devices
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        ranks = [Rank(index, count, index, count, port) for index in range(count)]
-        self.members = [Forked(replace(job, rank=rank), log, timeout) for rank in ranks]
-
-    @property
-    def pipes(self) -> list[Any]:
-        return [pipe for member in self.members for pipe in member.pipes]
-
-    def has_news(self) -> bool:
-        return any(member.has_news() for member in self.members)
-
-    def release(self) -> None:
-        for member in self.members:
-            member.release()
-
-    def receive(self) -> Any:
-        """Return the first rank's message, once all have sent theirs. One failure ends all, or the rest would wait."""
-        answers: dict[Forked, Any] = {}
-        while waiting := [member for member in self.members if member not in answers]:
-            member = first_with_news(waiting)
-            answers[member] = member.receive()
-            if isinstance(answers[member], Failed):
-                return self._first_cause(answers)
-        return answers[self.members[0]]
-
-    def _first_cause(self, answers: dict[Forked, Any]) -> Failed:
-        time.sleep(0.5)
-        answers |= {member: member.receive() for member in self.members if member not in answers and member.has_news()}
-        self.close()
-        failures = [(self.members.index(member), said) for member, said in answers.items() if isinstance(said, Failed)]
-        rank, failure = min(failures, key=lambda each: each[1].lost_another_rank)
-        return replace(failure, rank=rank)
-
-    def close(self) -> None:
-        for member in self.members:
-            member.close()
+def team_for(job: TrainingJob, log: Path, timeout: float | None) -> Team:
+    count = job.config.devices
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    ranks = [Rank(index, count, index, count, port) for index in range(count)]
+    return Team(Forked(replace(job, rank=rank), log, timeout) for rank in ranks)

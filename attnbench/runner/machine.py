@@ -7,7 +7,7 @@ from pathlib import Path
 from attnbench.config.expand import Machine, PlannedCell
 from attnbench.config.experiment import Experiment, RunPlan
 from attnbench.errors import InputError
-from attnbench.processes.forked import Forked, ask
+from attnbench.processes.forked import Forked
 from attnbench.processes.messages import BackendReport, BackendsJob, CellJob, Failed, Job, Probed, Task, Workplace
 from attnbench.report.progress import Progress
 from attnbench.results.record import Environment
@@ -34,8 +34,9 @@ def device_name(environment: Environment) -> str:
 
 
 def probe(workplace: Workplace, timeout: float = _TIMEOUT, with_options: tuple[str, ...] = ()) -> Probed:
-    with tempfile.TemporaryDirectory() as scratch:
-        answer = ask(BackendsJob(Task.PROBE, workplace, with_options), Path(scratch) / "log", Probed, timeout)
+    job = BackendsJob(Task.PROBE, workplace, with_options)
+    with tempfile.TemporaryDirectory() as scratch, Forked(job, Path(scratch) / "log", timeout) as child:
+        answer: Probed | Failed = child.receive()
     if isinstance(answer, Failed):
         raise InputError(f"cannot {'load the plugins' if workplace.plugins else 'query the device'}: {answer.reason}")
     return answer
@@ -50,12 +51,10 @@ def survey(experiment: Experiment) -> Survey:
         found = probe(Workplace(settings.device, settings.plugins), max(60, settings.measure.timeout), with_options)
     except InputError as error:
         raise experiment.located(error) from None
-    plan = experiment.plan(
-        Machine(found.environment.device.type, found.precision, found.backends, options=found.options)
-    )
-    return Survey(
-        found.environment, plan, found.gpus[: max(cell.config.devices for cell in plan.cells)], found.backends
-    )
+    machine = Machine(found.environment.device.type, found.precision, found.backends, options=found.options)
+    plan = experiment.plan(machine)
+    gpus = found.gpus[: max(cell.config.devices for cell in plan.cells)]
+    return Survey(found.environment, plan, gpus, found.backends)
 
 
 def refusals(found: Survey, cells: list[PlannedCell], progress: Progress) -> dict[str, Failed]:

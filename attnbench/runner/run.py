@@ -11,7 +11,7 @@ from attnbench.config.experiment import Experiment
 from attnbench.config.schema import FIT_KEYS
 from attnbench.errors import InputError
 from attnbench.nvml import Gpu
-from attnbench.processes.forked import ask
+from attnbench.processes.forked import Forked
 from attnbench.processes.messages import CellJob, Failed, Task
 from attnbench.report.progress import Progress
 from attnbench.results.ranking import is_finished, next_round, partition
@@ -77,28 +77,22 @@ def opened_run(
 def _read_data(run: RunState, experiment: Experiment) -> None:
     """End the run before any work if none of its models and data can be used."""
     by_source = partition(run.results.cells, lambda cell: source_of(cell.config))
-    jobs = {}
+    jobs = []
     for cells in by_source.values():
         first = next((cell for cell in cells if cell.status == "pending"), None)
-        if (
-            first
-            and (config := first.config.smallest).model
-            and (config.is_intercepted or config.data.name != "synthetic")
-        ):
-            jobs[first.id] = CellJob(Task.DATA, run.workplace, first.id, config)
+        if first and first.config.model and (first.config.is_intercepted or first.config.data.name != "synthetic"):
+            jobs.append(CellJob(Task.DATA, run.workplace, first.id, first.config.smallest))
     if not jobs:
         return
     run.stage("Reading the data")
-    found = list(answers(list(jobs.values()), run.capacity, lambda job, _: run.start(job, "data")))
+    found = list(answers(jobs, run.capacity, lambda job, _: run.start(job, "data")))
     if len(found) == len(by_source):
         require_a_usable_source([answer for _, answer in found])
     for job, answer in found:
         cells = by_source[source_of(job.config)]
         if answer and answer.unreachable:
-            added = as_is_rows(
-                [PlannedCell(c.id, c.group, c.baseline, c.config, c.part) for c in cells], experiment.folder
-            )
-            run.results.cells += [Cell(**vars(cell)) for cell in added]
+            planned = [PlannedCell(c.id, c.group, c.baseline, c.config, c.part) for c in cells]
+            run.results.cells += [Cell(**vars(cell)) for cell in as_is_rows(planned, experiment.folder)]
         for cell in cells if answer and (answer.bad_input or answer.unreachable) else ():
             if answer.bad_input or cell.config.attention != AS_IS:
                 cell.status, cell.reason = answer.status, answer.reason
@@ -141,7 +135,8 @@ def find_peaks(run: RunState) -> None:
     for cell in run.results.cells:
         if cell.check and not cell.config.script and (key := peak_key(cell.config)) not in run.results.peaks:
             job = CellJob(Task.PEAK_FLOPS, run.workplace, cell.id, cell.sized_config)
-            peak = ask(job, run.folder.logs / "peak.log", Peak, max(60, run.results.measure.timeout))
+            with Forked(job, run.folder.logs / "peak.log", max(60, run.results.measure.timeout)) as child:
+                peak: Peak | Failed = child.receive()
             if isinstance(peak, Failed):
                 run.progress.note(f"MFU stays blank, since a large matmul failed: {peak.reason}")
                 return

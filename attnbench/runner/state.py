@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from attnbench.config.schema import CellConfig
 from attnbench.errors import InputError
-from attnbench.processes.forked import Forked, Team
+from attnbench.processes.child import Launched
+from attnbench.processes.forked import Forked, team_for
 from attnbench.processes.messages import CellJob, Failed, Profiled, Timed, TrainingJob, Workplace
 from attnbench.report.progress import Progress
 from attnbench.results import store
@@ -47,10 +48,10 @@ class RunState:
             self.results.timeline[title] = round(self.results.timeline.get(title, 0) + now - since, 3)
             self._stage = title, now
 
-    def start(self, job: CellJob, log: str | None = None) -> Forked | Team:
+    def start(self, job: CellJob, log: str | None = None) -> Launched:
         file, timeout = self.folder.logs / f"{log or job.id}.log", self.results.measure.timeout
         if isinstance(job, TrainingJob) and not job.rank and job.config.devices > 1:
-            return Team(job, file, timeout)
+            return team_for(job, file, timeout)
         return Forked(job, file, timeout, forgiving=len({source_of(cell.config) for cell in self.results.cells}) > 1)
 
     def fail(self, cell: Cell, failure: Failed) -> None:
@@ -90,7 +91,6 @@ def source_of(config: CellConfig) -> str:
 
 
 def require_a_usable_source(failures: Sequence[Failed | None]) -> None:
-    if failures and all(failure and failure.bad_input for failure in failures):
-        first = failures[0] and failures[0].bad_input
-        assert first
-        raise InputError(first.message, key=first.key)
+    errors = [failure.bad_input for failure in failures if failure and failure.bad_input]
+    if errors and len(errors) == len(failures):
+        raise InputError(errors[0].message, key=errors[0].key)
