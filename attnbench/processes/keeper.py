@@ -153,9 +153,9 @@ class Keeper:
     def _kill_all(self) -> None:
         while processes := psutil.Process().children(recursive=True):
             # All are stopped first, so that none runs a handler or its next command when another dies.
-            _send_to_all(processes, signal.SIGSTOP)
+            send_to_all(processes, signal.SIGSTOP)
             self.kept.before_the_kill(processes)
-            _send_to_all(processes, signal.SIGKILL)
+            send_to_all(processes, signal.SIGKILL)
             with suppress(ChildProcessError):
                 os.wait()
         if self._child and sys.platform != "linux":  # where orphans are no longer among the descendants
@@ -169,7 +169,7 @@ class Keeper:
         self.log.close()
 
 
-def _send_to_all(processes: list[psutil.Process], number: signal.Signals) -> None:
+def send_to_all(processes: list[psutil.Process], number: signal.Signals) -> None:
     for process in processes:
         with suppress(psutil.Error):
             process.send_signal(number)

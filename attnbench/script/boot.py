@@ -76,9 +76,9 @@ def _enter_with_torch(orders: dict[str, Any]) -> None:
 
     intercept.install()
     if orders["task"] == "exec":
-        from attnbench.script.execute import Execution
+        from attnbench.script.execute import make_changes
 
-        Execution(orders["config"], orders["plugins"])
+        make_changes(orders["config"], orders["plugins"])
     else:
         from attnbench.script.round import follow_orders
 

@@ -4,12 +4,13 @@ import os
 import shutil
 import signal
 from dataclasses import dataclass
+from functools import cache, partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import psutil
 
-from attnbench.processes.keeper import Keeper, Kept, tell
+from attnbench.processes.keeper import Keeper, Kept, Log, tell
 from attnbench.protection.rules import Rules, StartAgainError, StopError
 from attnbench.protection.start import Protection
 from attnbench.script.channel import Stopped
@@ -31,17 +32,16 @@ class Command(Kept):
     scratch: Path  # a folder that goes when the command has ended
     is_timed: bool  # the keeper then does no more than it must
 
-    def keep(self, main: Connection, keeper: Keeper) -> None:
-        self._main, self._escapes, self._has_told_of_a_file = main, Escapes(), False
+    def keep(self, main: Connection, log: Log) -> None:
+        self._main, self._escapes = main, Escapes()
         self._protection: Protection | None = None
-        keeper.keep()
+        Keeper(main, log, self).keep()
 
     def set_up(self) -> bool:
+        tell_once = cache(partial(tell, self._main, MadeANamedFile()))
         try:
             if self.rules:
-                self._protection = Protection(
-                    self.rules, self.directory, self._tell_of_a_file, lookups=not self.is_timed
-                )
+                self._protection = Protection(self.rules, self.directory, tell_once, lookups=not self.is_timed)
         except StartAgainError as again:
             tell(self._main, again)
             return False
@@ -86,14 +86,9 @@ class Command(Kept):
                 self._protection.clean_up()
         shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def _tell_of_a_file(self) -> None:
-        if not self._has_told_of_a_file:
-            self._has_told_of_a_file = True
-            tell(self._main, MadeANamedFile())
-
 
 def keep(descriptor: int) -> None:
     """Be the keeper. The main process sends the log first, and then the command."""
     main = Connection(descriptor)
     log, command = main.recv(), main.recv()
-    command.keep(main, Keeper(main, log, command))
+    command.keep(main, log)

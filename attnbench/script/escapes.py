@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from attnbench.command_line import why_it_skips_the_pth_file, why_it_trains_elsewhere
+from attnbench.processes.keeper import send_to_all
 from attnbench.script.names import MARK, ORDERS
 
 _TORCH = b"libtorch_python"
@@ -92,8 +93,6 @@ def _watch(command: psutil.Process) -> None:
     while command.is_running() and command.status() != psutil.STATUS_ZOMBIE:
         if why := escapes.look(command, with_itself=True):
             print(f"attnbench exec: nothing would be swapped, since {why}.", file=sys.stderr, flush=True)
-            for process in (command, *command.children(recursive=True)):
-                with suppress(psutil.Error):
-                    process.send_signal(signal.SIGKILL)
+            send_to_all([command, *command.children(recursive=True)], signal.SIGKILL)
             return
         time.sleep(_LEAST_PAUSE / 2)

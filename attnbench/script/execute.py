@@ -4,7 +4,7 @@ import atexit
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -101,28 +101,22 @@ def _check(backend: Backend, call: Call) -> None:
         check_operator(backend, replace(call.problem, backward=False), few, strides=call.strides)
 
 
-class Execution:
-    def __init__(self, config: dict[str, Any], plugins: list[str]) -> None:
-        self.changes = Changes(CellConfig.model_validate(config))
-        backend = self.changes["backend"]
-        assert isinstance(backend, BackendChange)
-        backend.router_kind = _CheckingRouter
-        try:
-            for plugin in plugins:
-                run_file(Path(plugin))
-            self.changes.apply_at_the_start()
-            self.changes.begin_turn()
-        except (InputError, ValueError, UnavailableError) as error:
-            _stop(str(error))
-        self._has_stepped = False
-        register_optimizer_step_post_hook(torch.compiler.disable(self._after_the_first_step))
-        if isinstance(backend.router, _CheckingRouter):
-            _CheckedCalls(backend.router)
-
-    def _after_the_first_step(self, *_: Any) -> None:
-        if not self._has_stepped:
-            self._has_stepped = True
-            self.changes.begin_turn()
+def make_changes(config: dict[str, Any], plugins: list[str]) -> None:
+    changes = Changes(CellConfig.model_validate(config))
+    backend = changes["backend"]
+    assert isinstance(backend, BackendChange)
+    backend.router_kind = _CheckingRouter
+    try:
+        for plugin in plugins:
+            run_file(Path(plugin))
+        changes.apply_at_the_start()
+        changes.begin_turn()
+    except (InputError, ValueError, UnavailableError) as error:
+        _stop(str(error))
+    once_more = cache(changes.begin_turn)  # after the first step
+    register_optimizer_step_post_hook(torch.compiler.disable(lambda *_: once_more()))
+    if isinstance(backend.router, _CheckingRouter):
+        _CheckedCalls(backend.router)
 
 
 class _CheckedCalls:

@@ -54,8 +54,7 @@ def time_kinds(job: CandidateJob, make_workload: Callable[[CellJob], Workload]) 
                         fastest[kind] = ms
                     found[kind] = ms
         job.fastest.write_text(json.dumps(fastest))
-        if workload.device.type == "cuda":
-            torch.cuda.empty_cache()
+        torch.cuda.empty_cache()
     if job.in_company and any(timer.out_of_memory for timer in timers.values()):
         raise torch.OutOfMemoryError("out of memory beside other candidates")
     return found
