@@ -1,16 +1,13 @@
 """Stand-ins for the dense and varlen functions of FlashAttention 2, 3 and 4."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnbench.attention.after_import import after_import
 from attnbench.attention.backend import UnavailableError, split_heads
-from attnbench.attention.intercept.dispatch import Route, replace_functions
+from attnbench.attention.intercept.dispatch import Route
 from attnbench.attention.intercept.router import Router, pattern_of_call
 from attnbench.attention.pattern import Pattern
 
@@ -202,14 +199,9 @@ _ROUTES_3: dict[str, Route] = {
     "flash_attn_varlen_func": _varlen_3,
 }
 # By the module that defines them. Its package then imports the stand-ins.
-_ROUTES_BY_MODULE: dict[str, Mapping[str, Route]] = {
+BY_MODULE: dict[str, dict[str, Route]] = {
     "flash_attn.flash_attn_interface": ROUTES,
     "flash_attn_interface": _ROUTES_3,
     "flash_attn_3.flash_attn_interface": _ROUTES_3,
     "flash_attn.cute.interface": {"flash_attn_func": _dense_4, "flash_attn_varlen_func": _varlen_4},
 }
-
-
-def redirect_flash_attn() -> None:
-    for name, routes in _ROUTES_BY_MODULE.items():
-        after_import(name, partial(replace_functions, routes))

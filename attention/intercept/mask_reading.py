@@ -102,16 +102,8 @@ class MaskReader:
             owner = mask if mask._base is None else mask._base
             # torch counts writes to a tensor, but not NumPy's, nor in inference mode. There the values are compared.
             counted = mask.is_cuda and not mask.is_inference()
-            view = (
-                mask.data_ptr(),
-                mask.shape,
-                mask.stride(),
-                mask.dtype,
-                counted and mask._version,
-                rows,
-                queries,
-                keys,
-            )
+            contents = (mask.data_ptr(), mask.shape, mask.stride(), mask.dtype, counted and mask._version)
+            view = (contents, rows, queries, keys)
             for known, known_view, values, reading in self._latest:
                 if known() is owner and known_view == view and (values is None or values.equal(_unexpanded(mask))):
                     return reading

@@ -1,13 +1,10 @@
 """Stand-ins for NATTEN's na1d, na2d and na3d, and for the function that its modules call."""
 
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from attnbench.attention.after_import import after_import
 from attnbench.attention.backend import UnavailableError
-from attnbench.attention.intercept.dispatch import replace_functions
 from attnbench.attention.intercept.router import Router, pattern_of_call
 from attnbench.attention.pattern import Neighborhood
 
@@ -42,8 +39,4 @@ def _route(
 
 
 ROUTES = dict.fromkeys(("na1d", "na2d", "na3d"), _route)
-
-
-def redirect_natten() -> None:
-    after_import("natten.functional", partial(replace_functions, ROUTES))
-    after_import("natten.modules", partial(replace_functions, {"neighborhood_attention_generic": _route}))
+BY_MODULE = {"natten.functional": ROUTES, "natten.modules": {"neighborhood_attention_generic": _route}}

@@ -1,14 +1,11 @@
 """A stand-in for xformers' memory_efficient_attention."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnbench.attention.after_import import after_import
-from attnbench.attention.intercept.dispatch import replace_functions
 from attnbench.attention.intercept.router import Router, pattern_of_call
 from attnbench.attention.intercept.tensor_masks import attend_with_tensor
 
@@ -57,7 +54,4 @@ def _with_heads(x: Tensor) -> Tensor:
 
 
 ROUTES = {"memory_efficient_attention": _route}
-
-
-def redirect_xformers() -> None:
-    after_import("xformers.ops.fmha", partial(replace_functions, ROUTES))
+BY_MODULE = {"xformers.ops.fmha": ROUTES}
