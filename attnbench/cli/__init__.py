@@ -3,9 +3,8 @@
 import io
 import json
 import sys
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args
 
 import typer
 from typer.core import TyperGroup
@@ -55,18 +54,7 @@ Out = Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder, or 
 Plugins = Annotated[
     list[Path] | None, typer.Option(exists=True, dir_okay=False, resolve_path=True, help="A file of backends.")
 ]
-
-
-class ReportFormat(StrEnum):
-    html = "html"
-    md = "md"
-    csv = "csv"
-    json = "json"
-
-
-class SchemaFormat(StrEnum):
-    json = "json"
-    md = "md"
+ReportFormat = Literal["html", "md", "csv", "json"]
 
 
 @app.command()
@@ -131,8 +119,8 @@ def report(
     """Write the report of finished or unfinished runs."""
     from attnbench.cli.commands import report_runs
 
-    by_suffix = ReportFormat.__members__.get(out.suffix[1:].lower()) if out else None
-    report_runs(runs, (format or by_suffix or ReportFormat.html).value, out)
+    suffix = out.suffix[1:].lower() if out else ""
+    report_runs(runs, format or (suffix if suffix in get_args(ReportFormat) else "html"), out)
 
 
 @app.command()
@@ -157,11 +145,11 @@ def cache(clear: Annotated[bool, typer.Option("--clear", help="Remove all of it.
 
 
 @app.command()
-def schema(format: Annotated[SchemaFormat, typer.Option()] = SchemaFormat.json) -> None:
+def schema(format: Literal["json", "md"] = "json") -> None:
     """Print the config's JSON Schema, for editors, or its keys as a page."""
     from attnbench.config.docs import json_schema, keys_page
 
-    print(json.dumps(json_schema(), indent=1) if format == SchemaFormat.json else keys_page().rstrip())
+    print(json.dumps(json_schema(), indent=1) if format == "json" else keys_page().rstrip())
 
 
 @app.command()
