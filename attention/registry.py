@@ -142,16 +142,11 @@ def _features_by_device(
 
 def known_backends() -> list[Backend]:
     """The built-in backends and those registered so far. A package's are only loaded once they are asked for."""
-    return [*map(built_in_backend, BUILT_IN), *_registered.values()]
+    return [*map(get_backend, BUILT_IN), *_registered.values()]
 
 
 def backend_names() -> list[str]:
     return list(dict.fromkeys([*BUILT_IN, *sorted(entry_points(group=ENTRY_POINT_GROUP).names), *_registered]))
-
-
-def built_in_backend(name: str) -> Backend:
-    backends: list[Backend] = import_module(f"attnbench.attention.backends.{BUILT_IN[name]}").BACKENDS
-    return next(backend for backend in backends if backend.name == name)
 
 
 def get_backend(name: str | Mapping[str, str]) -> Backend:
@@ -159,7 +154,8 @@ def get_backend(name: str | Mapping[str, str]) -> Backend:
     if not isinstance(name, str):
         return Mix({key: get_backend(member) for key, member in checked_mix(name).items()})
     if name in BUILT_IN:
-        return built_in_backend(name)
+        backends: list[Backend] = import_module(f"attnbench.attention.backends.{BUILT_IN[name]}").BACKENDS
+        return next(backend for backend in backends if backend.name == name)
     if name not in _registered:
         _load_entry_point(name)
     return _registered[name]

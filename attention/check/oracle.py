@@ -119,6 +119,7 @@ class Kept:
         return Kept(self.keys, self.gains[rows])
 
 
+@dataclass(eq=False)
 class Oracle(Backend):
     """In float64 this is the truth. In a lower dtype it is the plain formula, whose error sets the tolerance."""
 
@@ -127,18 +128,10 @@ class Oracle(Backend):
     may_get_patterns = False
     limits = Limits({"cpu": _FEATURES, "cuda": _FEATURES})
 
-    def __init__(
-        self,
-        dtype: torch.dtype | None = torch.float64,
-        *,
-        hold_normaliser: bool = False,
-        kept: Kept | None = None,
-        first_row: int = 0,
-    ) -> None:
-        self.first_row = first_row  # of the batch, where it gets only some rows: a mod may depend on the row
-        self.kept = kept
-        self.dtype = dtype  # None: that of the inputs
-        self.hold_normaliser = hold_normaliser  # so that gradients flow through the numerator alone
+    dtype: torch.dtype | None = torch.float64  # None: that of the inputs
+    hold_normaliser: bool = False  # so that gradients flow through the numerator alone
+    kept: Kept | None = None
+    first_row: int = 0  # of the batch, where it gets only some rows: a mod may depend on the row
 
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
         return replace(plan, state=Visibility(problem.pattern, lengths, problem.device))
@@ -148,13 +141,12 @@ class Oracle(Backend):
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         batch, width, heads, _ = q.shape
-        dtype = self.dtype or q.dtype
         pairs = _SCORES_IN_A_SLICE // heads
         row_step = max(1, pairs // (width * k.shape[1]))
         # Slices add up their gradients in a wide type, as one large matmul would.
-        wide = torch.promote_types(dtype, torch.float32)
+        wide = torch.promote_types(self.dtype or q.dtype, torch.float32)
         k, v = k.to(wide), v.to(wide)
-        bias = None if plan.bias is None else plan.bias.to(wide)
+        plan = plan if plan.bias is None else replace(plan, bias=plan.bias.to(wide))
         outputs = []
         by_rows = zip(range(0, batch, row_step), *(x.split(row_step) for x in (q, k, v)), strict=True)
         for row, row_q, row_k, row_v in by_rows:
@@ -163,23 +155,13 @@ class Oracle(Backend):
             blocks = plan.state.blocks(rows, pairs)
             split = row_q.split([len(range(width)[queries]) for queries, _ in blocks], dim=1)
             for part, (queries, keys) in zip(split, blocks, strict=True):
-                arguments = (part, row_k[:, keys], row_v[:, keys], bias, plan, rows, queries, keys, dtype)
+                arguments = (part, row_k[:, keys], row_v[:, keys], plan, rows, queries, keys)
                 parts.append(checkpoint(self._attend, *arguments, use_reentrant=False, preserve_rng_state=False))
             outputs.append(torch.cat(parts, dim=1))
         return torch.cat(outputs).to(q.dtype)
 
-    def _attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        bias: Tensor | None,
-        plan: Plan,
-        rows: slice,
-        queries: slice,
-        keys: slice,
-        dtype: torch.dtype,
-    ) -> Tensor:
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, rows: slice, queries: slice, keys: slice) -> Tensor:
+        dtype, bias = self.dtype or q.dtype, plan.bias
         if plan.pattern.score == "linear" and dtype == torch.float16:
             dtype = torch.float32  # its sums overflow fp16
         kv_head = torch.arange(q.shape[2], device=q.device) // (q.shape[2] // k.shape[2])
