@@ -5,7 +5,6 @@ reads these files too, so each imports torch only inside its methods.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from importlib import import_module
 from typing import ClassVar
 
@@ -43,28 +42,21 @@ class Changes:
     """All that one row makes."""
 
     def __init__(self, config: CellConfig) -> None:
-        self._by_name = {name: _kind(name)(config) for name in roles.changes_in(config)}
-
-    def __iter__(self) -> Iterator[Change]:
-        return iter(self._by_name.values())
-
-    def __getitem__(self, name: str) -> Change:
-        return self._by_name[name]
+        self.by_name = {name: _kind(name)(config) for name in roles.changes_in(config)}
+        self.of_the_start = [change for change in self.by_name.values() if change.needs_own_start]
+        self._of_the_turn = [change for change in self.by_name.values() if not change.needs_own_start]
 
     def apply_at_the_start(self) -> None:
-        for change in self:
-            if change.needs_own_start:
-                change.apply()
+        for change in self.of_the_start:
+            change.apply()
 
     def begin_turn(self) -> None:
-        for change in self:
-            if not change.needs_own_start:
-                change.apply()
+        for change in self._of_the_turn:
+            change.apply()
 
     def end_turn(self) -> None:
-        for change in reversed(list(self)):
-            if not change.needs_own_start:
-                change.undo()
+        for change in reversed(self._of_the_turn):
+            change.undo()
 
 
 def _kind(name: str) -> type[Change]:

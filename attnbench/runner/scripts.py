@@ -60,7 +60,7 @@ def prepare_scripts(run: RunState, locks: ExitStack) -> dict[str, Launcher]:
 
 def _start_of(cell: Cell) -> str:
     """Equal for the cells that can take turns in one start of a script."""
-    own_start = [change.name for change in Changes(cell.config) if change.needs_own_start]
+    own_start = [change.name for change in Changes(cell.config).of_the_start]
     return json.dumps([roles.settings_of_the_start(cell.config), roles.settings_of_changes(cell.config, own_start)])
 
 

@@ -103,7 +103,7 @@ def _check(backend: Backend, call: Call) -> None:
 
 def make_changes(config: dict[str, Any], plugins: list[str]) -> None:
     changes = Changes(CellConfig.model_validate(config))
-    backend = changes["backend"]
+    backend = changes.by_name["backend"]
     assert isinstance(backend, BackendChange)
     backend.router_kind = _CheckingRouter
     try:

@@ -74,7 +74,7 @@ class _RunningScript(RecordedScript):
         self.compiled_ahead: Compile | None = None
         self.planned_bytes = 0
         self.changes = Changes(turn.config)
-        backend = self.changes["backend"]
+        backend = self.changes.by_name["backend"]
         assert isinstance(backend, BackendChange)
         self.router, self.label = backend.router, backend.label
         if self.router:
