@@ -31,9 +31,6 @@ class Tiling:
         """The kernels expect zeros in padding slots, and do not write zeros there."""
         return tiled.flatten(0, 1).index_fill_(0, self.padding, 0).view(tiled.shape)
 
-    def leave(self, tiled: Tensor) -> Tensor:
-        return self.order.leave(tiled)
-
 
 def _tiling(neighborhood: Neighborhood, tile: Shape, lengths: Lengths, device: torch.device) -> Tiling:
     from natten.token_permute import token_permute_operation
@@ -81,7 +78,7 @@ class TiledAttention(torch.autograd.Function):
         out, lse = launch.run("forward", launch.forward, q, k, v)
         context.save_for_backward(q, k, v, queries.clear(out), queries.clear(lse))
         context.launch = launch
-        return queries.leave(out)
+        return queries.order.leave(out)
 
     @staticmethod
     def backward(context: Any, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
@@ -91,8 +88,8 @@ class TiledAttention(torch.autograd.Function):
         q, out, lse = (_retiled(x, launch.forward[0], queries) for x in (q, out, lse))
         k, v = (_retiled(x, launch.forward[1], keys) for x in (k, v))
         dq, dk, dv = launch.run("backward", launch.backward, q, k, v, out, queries.enter(d_out), lse)
-        return queries.leave(dq), keys.leave(dk), keys.leave(dv), None
+        return queries.order.leave(dq), keys.order.leave(dk), keys.order.leave(dv), None
 
 
 def _retiled(x: Tensor, old: Tiling, new: Tiling) -> Tensor:
-    return x if old.tile == new.tile else new.enter(old.leave(x))
+    return x if old.tile == new.tile else new.enter(old.order.leave(x))

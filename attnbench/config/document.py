@@ -108,12 +108,9 @@ class _Reader:
     def _place(self, line: int) -> Place:
         return Place(f"{self.name}, line {line + 1}" if self.numbered else self.name, self.folder)
 
-    def _line_of(self, event: Any) -> Place:
-        return self._place(event.start_mark.line)
-
     def _node(self, event: Any, depth: int, key: str) -> Node:
         """Read the value that begins with `event`. `key` is its dotted key, counted from the file or the part."""
-        place, before = self._line_of(event), self.count
+        place, before = self._place(event.start_mark.line), self.count
         if depth > MAX_DEPTH:
             raise place.error(f"nested deeper than {MAX_DEPTH} levels")
         if isinstance(event, yaml.AliasEvent):
@@ -160,7 +157,7 @@ class _Reader:
         own: dict[str, Node] = {}
         merged: dict[str, Node] = {}
         while not isinstance(event := next(self.events), yaml.MappingEndEvent):
-            place = self._line_of(event)
+            place = self._place(event.start_mark.line)
             if not isinstance(event, yaml.ScalarEvent):
                 raise place.error("a key must be plain text")
             inner = key if event.value == "<<" else f"{key}.{event.value}".removeprefix(".")

@@ -1,7 +1,6 @@
 """What a cell can time besides the built-in models: a transformers model, the user's own, a script, the operator."""
 
 import re
-import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -172,10 +171,6 @@ class ScriptSettings(WorkloadSettings):
     """Keep the script from changing your files while it is ranked. `false` is for machines that cannot."""
     directory: Annotated[str, Role(in_labels=False)]
     """Where it is started. Default: the config's folder, or the working directory for a command after `--`."""
-
-    @property
-    def title(self) -> str:
-        return shlex.join(self.command)
 
     def filled(self, variables: Mapping[str, int | str]) -> list[str]:
         return filled(self.command, variables)

@@ -6,9 +6,11 @@ from contextlib import contextmanager
 
 import torch
 
+from attnbench.attention.backend import Stopwatch
 from attnbench.results.record import Phase
 
 _listeners: list[Callable[[Phase], None]] = []
+UNTIMED = Stopwatch()
 
 
 def begin(phase: Phase) -> None:
@@ -25,26 +27,15 @@ def listening(listener: Callable[[Phase], None]) -> Iterator[None]:
         _listeners.remove(listener)
 
 
-class _Untimed:
-    seconds = 0.0
-
-
 @contextmanager
 def untimed() -> Iterator[None]:
     """Stop the timer's clock. The device finishes its work first, so that none of it is hidden."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
-    start = time.perf_counter()
-    try:
+    with UNTIMED.running():
         yield
-    finally:
-        _Untimed.seconds += time.perf_counter() - start
-
-
-def untimed_seconds() -> float:
-    return _Untimed.seconds
 
 
 def timed_seconds() -> float:
     """The host's clock, less the time for which it was stopped."""
-    return time.perf_counter() - _Untimed.seconds
+    return time.perf_counter() - UNTIMED.seconds

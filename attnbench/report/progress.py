@@ -18,9 +18,7 @@ class Progress:
     def __init__(self, console: Console) -> None:
         self.console, self.started = console, time.monotonic()
         self.name = CellNames([])
-        self._done = 0
-        self._first: tuple[float, int] | None = None  # when the stage's first result came, and what was done by then
-        self._total: int | None = None
+        self._first: tuple[float, float] | None = None  # when the stage's first result came, and what was done by then
         title, latest = TextColumn("{task.description}"), TextColumn("{task.fields[latest]}", "dim", markup=False)
         left = TextColumn("{task.fields[left]}")
         columns = (SpinnerColumn(), title, BarColumn(20), MofNCompleteColumn(), left, latest)
@@ -44,27 +42,27 @@ class Progress:
     def stage(self, title: str, total: int | None = None) -> None:
         self.bars.remove_task(self.task)
         self.task = self.bars.add_task(title, total=total, latest="", left="")
-        self._first, self._total, self._done = None, total, 0
+        self._first = None
         self._log(title)
 
     def finished(self, cell: Cell, outcome: str) -> None:
-        self._advance(self._done + 1, f"{self.name(cell)}: {outcome}")
+        self._advance(self.bars.tasks[0].completed + 1, f"{self.name(cell)}: {outcome}")
 
     def reached(self, cell: Cell, step: int, outcome: str) -> None:
         self._advance(step, f"{self.name(cell)}: step {step}, {outcome}")
 
-    def _advance(self, done: int, text: str) -> None:
-        self._done, left = done, self._time_left(done)
+    def _advance(self, done: float, text: str) -> None:
+        left = self._time_left(done, self.bars.tasks[0].total)
         self.bars.update(self.task, completed=done, latest=printable(text), left=left)
         self._log(f"  {text}" + (f" ({left})" if left else ""))
 
-    def _time_left(self, done: int) -> str:
+    def _time_left(self, done: float, total: float | None) -> str:
         """By the pace since the first result, which alone has to wait for processes to start and for compiling."""
         self._first = self._first or (time.monotonic(), done)
         passed, since = time.monotonic() - self._first[0], done - self._first[1]
-        if not self._total or done >= self._total or not since or passed < _SECONDS_FOR_A_PACE:
+        if not total or done >= total or not since or passed < _SECONDS_FOR_A_PACE:
             return ""
-        seconds = passed / since * (self._total - done)
+        seconds = passed / since * (total - done)
         left = f"{max(1, seconds):.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"
         return f"about {left} left of this stage"
 

@@ -12,12 +12,8 @@ _SLOWEST_CLOCK = 0.8  # at the power cap, over that of a rested card
 
 
 def gaps_to_the_leaders(results: Results) -> dict[str, str]:
-    gaps = {}
-    for standing in standings_of(results).values():
-        for cell, _ in standing.others:
-            if gap := _gap(cell, standing.best):
-                gaps[cell.id] = gap
-    return gaps
+    pairs = ((cell, standing.best) for standing in standings_of(results).values() for cell, _ in standing.others)
+    return {cell.id: gap for cell, leader in pairs if (gap := _gap(cell, leader))}
 
 
 def gaps_to_softmax(results: Results) -> dict[str, str]:

@@ -1,6 +1,5 @@
 """Splits a run's cells for several GPUs, and puts the parts together again."""
 
-import json
 import re
 from itertools import cycle
 from statistics import geometric_mean
@@ -91,4 +90,4 @@ def _same_run(a: Results, b: Results) -> bool:
         return False
     setup = differences(a.environment, b.environment).keys() - {"platform", "driver"}
     same_code = a.environment.sources == b.environment.sources
-    return same_code and not setup and json.dumps(a.config, sort_keys=True) == json.dumps(b.config, sort_keys=True)
+    return same_code and not setup and a.config == b.config

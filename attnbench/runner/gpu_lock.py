@@ -33,11 +33,8 @@ def _holders(file: str) -> list[str]:
     """Linux lists each lock with its process, and with its file as device:inode."""
     locks = Path("/proc/locks")
     rows = [line.split() for line in locks.read_text().splitlines()] if locks.exists() else []
-    holders = []
     with suppress(psutil.Error, OSError):
         inode = Path(file).stat().st_ino
-        for process in (
-            psutil.Process(int(row[4])) for row in rows if row[1] == "FLOCK" and row[5].endswith(f":{inode}")
-        ):
-            holders.append(f"It is held by process {process.pid} of {process.username()}.")
-    return holders
+        holders = (psutil.Process(int(row[4])) for row in rows if row[1] == "FLOCK" and row[5].endswith(f":{inode}"))
+        return [f"It is held by process {process.pid} of {process.username()}." for process in holders]
+    return []

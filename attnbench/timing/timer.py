@@ -43,7 +43,7 @@ class Clock:
             return self.host()
         event = torch.cuda.Event(enable_timing=True)
         event.record()
-        return event, phases.untimed_seconds()
+        return event, phases.UNTIMED.seconds
 
     def passed(self, mark: Any) -> bool:
         return bool(self.device.type != "cuda" or mark[0].query())

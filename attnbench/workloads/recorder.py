@@ -1,7 +1,8 @@
 """Finds the attention in code that is not ours: a foreign model's forward pass, or a script's step."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from unittest.mock import patch
 
 from attnbench.attention.intercept.router import Router
 from attnbench.attention.problem import Call
@@ -27,14 +28,9 @@ class Recorder:
             self._search = search
             yield
 
-    @contextmanager
-    def not_watching(self) -> Iterator[None]:
+    def not_watching(self) -> AbstractContextManager[object]:
         """Use this around a real attention call, whose insides would look like attention that is written out."""
-        self._search.paused = True
-        try:
-            yield
-        finally:
-            self._search.paused = False
+        return patch.object(self._search, "paused", True)
 
     @property
     def unswapped(self) -> list[Unswapped]:

@@ -15,7 +15,7 @@ from attnbench.attention.intercept.absent import provide_for
 from attnbench.attention.intercept.dispatch import redirect_to
 from attnbench.attention.layout.masks import real_tokens
 from attnbench.attention.lengths import Lengths
-from attnbench.attention.module import Attention, connect
+from attnbench.attention.module import Attention
 from attnbench.attention.problem import Problem
 from attnbench.config.workloads import OwnSettings
 from attnbench.data.batch import Batch, Batches, Converted, Split
@@ -49,16 +49,14 @@ class UserModelWorkload(InterceptedWorkload):
                 )
             enable()
         self._own_routers = {module: module.router for module in model.modules() if isinstance(module, Attention)}
-        connect(model, self.router)
-        redirect_to(self.router)
-        torch.backends.mha.set_fastpath_enabled(False)  # it never calls SDPA
+        self.intercept(True)
         return model
 
     def intercept(self, on: bool) -> None:
         for module, own in self._own_routers.items():
             module.router = self.router if on else own
         redirect_to(self.router if on else None)
-        torch.backends.mha.set_fastpath_enabled(not on)
+        torch.backends.mha.set_fastpath_enabled(not on)  # that path never calls SDPA
 
     def arguments(self, batch: Batch) -> dict[str, Any]:
         for router in self._own_routers.values() if self._as_is else ():

@@ -101,18 +101,12 @@ class Interface:
             )
         else:
             given = Described({}, attention_mask, None)
+        q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+        pattern = pattern_of_call(
+            **given.pattern, scale=scaling, dropout=dropout, softcap=softcap or None, sinks=s_aux is not None
+        )
         output = attend_with_tensor(
-            self.router,
-            query.transpose(1, 2),
-            key.transpose(1, 2),
-            value.transpose(1, 2),
-            given.mask,
-            pattern_of_call(
-                **given.pattern, scale=scaling, dropout=dropout, softcap=softcap or None, sinks=s_aux is not None
-            ),
-            sinks=s_aux,
-            bias=position_bias,
-            documents=given.documents,
+            self.router, q, k, v, given.mask, pattern, sinks=s_aux, bias=position_bias, documents=given.documents
         )
         return output.contiguous(), None
 
