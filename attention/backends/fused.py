@@ -5,10 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from attnbench.attention.backend import Backend, Kernels, Library, Limits, Plan
+from attnbench.attention.backend import Kernels, Library, Limits, Plan
 from attnbench.attention.backends import varlen
 from attnbench.attention.layout.bias import bucket_of_distance, by_distance
-from attnbench.attention.layout.order import Order
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Buckets
 from attnbench.attention.problem import Problem
@@ -17,19 +16,13 @@ from attnbench.attention.problem import Problem
 _MARGIN = 257
 
 
-class _Fused(Backend):
+class _Fused(varlen.VarlenBackend):
     library = Library(
         "triton",
         "triton",
         "pip install triton",
         "A CUDA build of torch for Linux brings it. It needs a C compiler on the PATH.",
     )
-
-    def order(self, problem: Problem, lengths: Lengths) -> Order:
-        return varlen.unpad(lengths, problem.device)
-
-    def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
-        return varlen.planned(plan, lengths, problem.device)
 
 
 class FusedBias(_Fused):

@@ -4,18 +4,17 @@ import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from attnbench.attention.backend import Backend, Limits, Plan, repeat_kv
+from attnbench.attention.backend import Limits, Plan, repeat_kv
 from attnbench.attention.backends import varlen
 from attnbench.attention.backends.sdpa import CUDNN, FLASH, FUSED_KERNELS
 from attnbench.attention.compat import torch_sdpa
-from attnbench.attention.layout.order import Order
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Problem
 
 _HAS_GQA = "enable_gqa" in (varlen_attn.__kwdefaults__ or {})
 
 
-class TorchVarlen(Backend):
+class TorchVarlen(varlen.VarlenBackend):
     name = "torch_varlen"
     summary = "torch.nn.attention.varlen: PyTorch's FlashAttention 2 or cuDNN over `cu_seqlens`"
     limits = Limits(
@@ -27,9 +26,6 @@ class TorchVarlen(Backend):
         capability=(8, 0),
     )
     kernels = (FLASH, CUDNN)
-
-    def order(self, problem: Problem, lengths: Lengths) -> Order:
-        return varlen.unpad(lengths, problem.device)
 
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
         # From 2.14 on such a call can go to cuDNN, which takes empty documents only from its 9.25 on.
@@ -48,7 +44,7 @@ class TorchVarlen(Backend):
         return output.view(q.shape)
 
 
-class Nested(Backend):
+class Nested(varlen.VarlenBackend):
     name = "nested"
     summary = "SDPA over jagged nested tensors"
     limits = Limits(
@@ -63,9 +59,6 @@ class Nested(Backend):
 
     def refuse(self, problem: Problem) -> list[str]:
         return ["on CPU it cannot be compiled"] if problem.device.type == "cpu" and problem.compiled else []
-
-    def order(self, problem: Problem, lengths: Lengths) -> Order:
-        return varlen.unpad(lengths, problem.device)
 
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
         # An empty document would rule out its fused kernels.

@@ -6,10 +6,11 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from attnbench.attention.backend import Plan
+from attnbench.attention.backend import Backend, Plan
 from attnbench.attention.layout.masks import real_tokens
 from attnbench.attention.layout.order import Gathered, Order, gathered, upload
 from attnbench.attention.lengths import Lengths
+from attnbench.attention.problem import Problem
 
 # Sizes come in steps, so that the allocator and CUDA graphs meet few of them.
 _SIZES_OF_A_BATCH = 32
@@ -68,6 +69,16 @@ def planned(plan: Plan, lengths: Lengths, device: torch.device, *, spare: bool =
     return replace(
         plan, key_order=order, cu_seqlens_k=cu_seqlens(keys, order, device, spare=False), max_seqlen_k=keys.max_seqlen
     )
+
+
+class VarlenBackend(Backend):
+    """Its kernel always takes cu_seqlens, and gets no padding."""
+
+    def order(self, problem: Problem, lengths: Lengths) -> Order:
+        return unpad(lengths, problem.device)
+
+    def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
+        return planned(plan, lengths, problem.device)
 
 
 def _round_up(value: int, step: int) -> int:
