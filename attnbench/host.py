@@ -37,9 +37,8 @@ def _groups(controller: str) -> Iterator[Path]:
     for line in _MEMBERSHIPS.read_text().splitlines() if _MEMBERSHIPS.exists() else ():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            yield from (
-                _MOUNT / controllers / group for group in (Path(path.lstrip("/")), *Path(path.lstrip("/")).parents)
-            )
+            own = Path(path.lstrip("/"))
+            yield from (_MOUNT / controllers / group for group in (own, *own.parents))
 
 
 def _words(file: Path) -> list[str]:

@@ -29,11 +29,8 @@ def rotate(x: Tensor, by: Rotation) -> Tensor:
 class Block(nn.Module):
     def __init__(self, settings: T5Settings, pattern: Pattern) -> None:
         super().__init__()
-        width, inner, hidden = (
-            settings.width,
-            settings.heads * settings.head_dim,
-            settings.mlp_width or 4 * settings.width,
-        )
+        width, inner = settings.width, settings.heads * settings.head_dim
+        hidden = settings.mlp_width or 4 * width
         self.head_dim, self.gated = settings.head_dim, settings.activation == "gated_gelu"
         self.attention_norm = nn.RMSNorm(width, eps=1e-6)
         self.qkv = nn.Linear(width, 3 * inner, bias=False)

@@ -43,12 +43,10 @@ class Mix(Backend):
     def with_options(self, **chosen: Any) -> Self:
         """Each member gets the options that it knows."""
         checked_options(self.name, self.options, chosen)
-        return type(self)(
-            {
-                key: backend.with_options(**{name: x for name, x in chosen.items() if name in backend.options})
-                for key, backend in self.members.items()
-            }
-        )
+        members = {}
+        for key, backend in self.members.items():
+            members[key] = backend.with_options(**{name: x for name, x in chosen.items() if name in backend.options})
+        return type(self)(members)
 
     def load(self) -> None:
         for backend in self.members.values():

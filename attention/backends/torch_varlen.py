@@ -72,12 +72,9 @@ class Nested(varlen.VarlenBackend):
             return nested.transpose(1, 2)
 
         cu_seqlens, cu_seqlens_k, max_seqlen, max_seqlen_k = plan.varlen_arguments
-        nested = (
-            jagged(q, cu_seqlens, max_seqlen),
-            jagged(k, cu_seqlens_k, max_seqlen_k),
-            jagged(v, cu_seqlens_k, max_seqlen_k),
-        )
-        output = torch_sdpa(*nested, dropout_p=plan.dropout, is_causal=plan.causal, scale=plan.scale)
+        queries = jagged(q, cu_seqlens, max_seqlen)
+        keys, values = (jagged(x, cu_seqlens_k, max_seqlen_k) for x in (k, v))
+        output = torch_sdpa(queries, keys, values, dropout_p=plan.dropout, is_causal=plan.causal, scale=plan.scale)
         return output.transpose(1, 2).values().reshape(q.shape)
 
 

@@ -225,10 +225,8 @@ def _with_document_mask(plan: Plan) -> Plan:
     # Not `from_seqlens`: its list of lengths would compile anew for each batch. The kernels read only the tensor, and
     # the list only serves to compare the queries' lengths with the keys', under a causal mask, where they are the same.
     cu_seqlens, cu_seqlens_k, max_seqlen, max_seqlen_k = plan.varlen_arguments
-    queries, keys = (
-        attn_bias._SeqLenInfo(cu_seqlens, max_seqlen, 0, []),
-        attn_bias._SeqLenInfo(cu_seqlens_k, max_seqlen_k, 0, []),
-    )
+    queries = attn_bias._SeqLenInfo(cu_seqlens, max_seqlen, 0, [])
+    keys = attn_bias._SeqLenInfo(cu_seqlens_k, max_seqlen_k, 0, [])
     mask = attn_bias.BlockDiagonalMask(queries, keys)
     if plan.window:
         return replace(plan, state=mask.make_local_attention(plan.window))

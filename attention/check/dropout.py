@@ -110,11 +110,8 @@ def _check_rate(output: Tensor, whole: Tensor, seen: Tensor, rate: float, weight
     allowed = _DEVIATIONS * scatter + _RATE_STEP + 1 / draws
     if abs(dropped - rate) > allowed or (dropped == 0 and rate > _DEVIATIONS * scatter):
         raise WrongError(f"{OUTPUT} shows {dropped:.1%} of the weights dropped, but dropout is {rate:.1%}")
-    if (
-        (gains != 0).any()
-        and abs(float(gains[gains != 0].median()) - 1) < rate / 4
-        and rate > 8 * epsilon(output.dtype)
-    ):
+    of_the_kept = gains[gains != 0]
+    if len(of_the_kept) and abs(float(of_the_kept.median()) - 1) < rate / 4 and rate > 8 * epsilon(output.dtype):
         raise WrongError(f"{OUTPUT} does not scale the weights that are kept by 1 / (1 - {rate:g})")
 
 

@@ -39,9 +39,8 @@ def _twice(case: Case, backend: Backend, dtype: torch.dtype, inputs: Inputs, wei
     output = attend_in_order(q, k, v, backend.plan(case.problem, case.lengths), **inputs.operands)
     first = torch.autograd.grad(output, (q, k, v), output_gradient * real[0], create_graph=True)
     factors = (weights.q, weights.k, weights.v)
-    total = torch.stack(
-        [(x * factor * mask).sum() for x, factor, mask in zip(first, factors, real, strict=False)]
-    ).sum()
+    terms = [(x * factor * mask).sum() for x, factor, mask in zip(first, factors, real, strict=False)]
+    total = torch.stack(terms).sum()
     second = torch.autograd.grad(total, leaves, materialize_grads=True)
     return [x * mask for x, mask in zip(second, real, strict=True)]
 

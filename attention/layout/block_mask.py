@@ -144,12 +144,9 @@ def _blocks(span: Span, size: int) -> tuple[Tensor, Tensor]:
     key = blocked(span.key, _UNSEEN)
     lowest, highest = key.amin(2)[:, None], key.amax(2)[:, None]
     highest_real = key.masked_fill(key == _UNSEEN, -1).amax(2)[:, None]
-    touched = (blocked(span.first, _UNSEEN).amin(2)[..., None] <= highest_real) & (
-        lowest < blocked(span.stop, 0).amax(2)[..., None]
-    )
-    filled = (blocked(span.first, 0).amax(2)[..., None] <= lowest) & (
-        highest < blocked(span.stop, 0).amin(2)[..., None]
-    )
+    stop = blocked(span.stop, 0)
+    touched = (blocked(span.first, _UNSEEN).amin(2)[..., None] <= highest_real) & (lowest < stop.amax(2)[..., None])
+    filled = (blocked(span.first, 0).amax(2)[..., None] <= lowest) & (highest < stop.amin(2)[..., None])
     return touched, filled
 
 

@@ -66,9 +66,8 @@ def sequence_span(pattern: Pattern, lengths: Lengths, device: torch.device = _HO
         first, stop = first.maximum(query - (pattern.window - 1)), stop.minimum(query + pattern.window)
     if pattern.causal:
         stop = stop.minimum(query + 1)
-    return Span(
-        query if lengths.keys == lengths.width else torch.arange(lengths.keys, device=device)[None], first, stop
-    )
+    key = query if lengths.keys == lengths.width else torch.arange(lengths.keys, device=device)[None]
+    return Span(key, first, stop)
 
 
 def axis_span(size: int, kernel: int, dilation: int, stride: int, causal: bool) -> Span:

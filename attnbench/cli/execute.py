@@ -40,16 +40,12 @@ def execute(choice: str, plugins: list[str], command: list[str]) -> NoReturn:
     if config.attention_name not in known and (Path(choice).exists() or os.sep in choice):
         results = store.load(choice)
         if latest := _latest_namesake(Path(choice)):
-            print(
-                printable(f"attnbench exec: {latest} is another run, made after {choice}."),
-                file=sys.stderr,
-            )
+            _say(f"{latest} is another run, made after {choice}.")
         config = _with_secrets(_winner(results, command, choice).sized_config, choice)
         # Plugins are code, so they are only run where the winner may be theirs.
         if set(config.backend_names) - set(known):
             plugins = [*_plugins_of(results), *plugins]
-        said = f"attnbench exec: training with {config.attention_name}, as {choice} recommends."
-        print(printable(said), file=sys.stderr)
+        _say(f"training with {config.attention_name}, as {choice} recommends.")
     elif config.attention == BEST:
         raise InputError(
             "best is found by timing. Rank the script with attention=best, and name that run's folder here"
@@ -57,7 +53,7 @@ def execute(choice: str, plugins: list[str], command: list[str]) -> NoReturn:
     elif not plugins and (unknown := [name for name in config.backend_names if name not in known]):
         raise InputError(f"{unknown_backend(unknown[0], known)} For one of your own, add --plugin FILE.")
     if config.attention == AS_IS and plugins:
-        print(f"attnbench exec: {AS_IS} uses no backend, so no plugin is loaded.", file=sys.stderr)
+        _say(f"{AS_IS} uses no backend, so no plugin is loaded.")
     env = config.env
     require_startable(command, str(Path.cwd()), env)
     if not roles.is_unchanged(config):
@@ -69,6 +65,10 @@ def execute(choice: str, plugins: list[str], command: list[str]) -> NoReturn:
         signal.signal(number, signal.SIG_DFL)
     sys.stderr.flush()
     os.execvpe(command[0], command, os.environ | env)
+
+
+def _say(text: str) -> None:
+    print(printable(f"attnbench exec: {text}"), file=sys.stderr)
 
 
 def _latest_namesake(folder: Path) -> Path | None:

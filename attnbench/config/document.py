@@ -108,9 +108,12 @@ class _Reader:
     def _place(self, line: int) -> Place:
         return Place(f"{self.name}, line {line + 1}" if self.numbered else self.name, self.folder)
 
+    def _line_of(self, event: Any) -> Place:
+        return self._place(event.start_mark.line)
+
     def _node(self, event: Any, depth: int, key: str) -> Node:
         """Read the value that begins with `event`. `key` is its dotted key, counted from the file or the part."""
-        place, before = self._place(event.start_mark.line), self.count
+        place, before = self._line_of(event), self.count
         if depth > MAX_DEPTH:
             raise place.error(f"nested deeper than {MAX_DEPTH} levels")
         if isinstance(event, yaml.AliasEvent):
@@ -145,11 +148,8 @@ class _Reader:
         while not isinstance(event := next(self.events), yaml.SequenceEndEvent):
             nodes.append(self._node(event, depth + 1, key))
             # `1,024` in a list would pass as the two numbers 1 and 24.
-            if (
-                isinstance(event, yaml.ScalarEvent)
-                and type(nodes[-1].value) is int
-                and _THOUSANDS.fullmatch(event.value)
-            ):
+            is_an_integer = type(nodes[-1].value) is int
+            if is_an_integer and isinstance(event, yaml.ScalarEvent) and _THOUSANDS.fullmatch(event.value):
                 raise nodes[-1].place.error(f'",{event.value}" looks like a thousands separator; write it without')
         return nodes
 
@@ -157,7 +157,7 @@ class _Reader:
         own: dict[str, Node] = {}
         merged: dict[str, Node] = {}
         while not isinstance(event := next(self.events), yaml.MappingEndEvent):
-            place = self._place(event.start_mark.line)
+            place = self._line_of(event)
             if not isinstance(event, yaml.ScalarEvent):
                 raise place.error("a key must be plain text")
             inner = key if event.value == "<<" else f"{key}.{event.value}".removeprefix(".")

@@ -40,6 +40,7 @@ class Layer:
                 axes[key] = values
         still_pinned = {k: node for k, node in self.pinned.items() if not any(overlap(k, new) for new in touched)}
         dropped = {key for rule in self.add or () for key in flatten(rule)} if above.add is not None else set()
+        changed = self.changed_after_baseline | touched | dropped
         return Layer(
             settings=overlay(self.settings, above.settings),
             axes=axes | above.axes,
@@ -48,9 +49,7 @@ class Layer:
             skip=self.skip if above.skip is None else above.skip,
             pinned=still_pinned | above.pinned,
             changed_after_baseline=frozenset(
-                key
-                for key in self.changed_after_baseline | touched | dropped
-                if not any(overlap(key, b) for b in above.baseline)
+                key for key in changed if not any(overlap(key, b) for b in above.baseline)
             ),
             changed_after_skip=self.changed_after_skip | touched if above.skip is None else frozenset(),
         )

@@ -38,9 +38,8 @@ class Documents:
         numbers = np.arange(first, first + count)
         quantiles = (self.offset + numbers * _GOLDEN) % 1
         if self.pieces is not None:
-            return [
-                (start, length) for start, length in self.pieces[(quantiles * len(self.pieces)).astype(int)].tolist()
-            ]
+            chosen = self.pieces[(quantiles * len(self.pieces)).astype(int)]
+            return [(start, length) for start, length in chosen.tolist()]
         if isinstance(self.lengths, tuple):
             lengths = np.array(self.lengths)[numbers % len(self.lengths)]
         else:

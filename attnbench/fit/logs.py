@@ -94,7 +94,6 @@ class Recorder:
         while self._pending and self.clock.passed(self._pending[0][1]):
             start, end, loss, rate = self._pending.popleft()
             history.losses.append(float(loss))
-            history.seconds.append(
-                (history.seconds[-1] if history.seconds else 0) + self.clock.between(start, end) / 1000
-            )
+            so_far = history.seconds[-1] if history.seconds else 0
+            history.seconds.append(so_far + self.clock.between(start, end) / 1000)
             history.rates.append(rate)

@@ -98,14 +98,8 @@ def cell_folder(folder: RunFolder, cell_id: str, cells: int) -> Path:
 def _fit(run: RunState, cell: Cell, rank: Rank | None) -> None:
     total = cell.config.train.steps
     run.stage("Training", total)
-    job = FitJob(
-        Task.FIT,
-        run.workplace,
-        cell.id,
-        cell.sized_config,
-        rank,
-        cell_folder(run.folder, cell.id, len(run.results.cells)),
-    )
+    folder = cell_folder(run.folder, cell.id, len(run.results.cells))
+    job = FitJob(Task.FIT, run.workplace, cell.id, cell.sized_config, rank, folder)
     interrupted = False
     with closing(run.start(job)) as child:
         while True:

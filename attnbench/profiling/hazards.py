@@ -118,12 +118,9 @@ class _Copies(OperatorWatch):
         self.bytes: Counter[str] = Counter()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        source = args[0] if func is torch.ops.aten.clone.default else None
-        if (
-            type(source) is Tensor
-            and source.numel() in self.sizes
-            and source.untyped_storage().data_ptr() in self.storages
-        ):
+        source: Any = args[0] if func is torch.ops.aten.clone.default else None
+        has_their_size = type(source) is Tensor and source.numel() in self.sizes
+        if has_their_size and source.untyped_storage().data_ptr() in self.storages:
             self.calls[where := calling_line()] += 1
             self.bytes[where] += source.nbytes
         return func(*args, **(kwargs or {}))

@@ -77,9 +77,8 @@ def _add_gpu_work(trace: Trace, events: list[Any], steps: int) -> None:
         if event.name().startswith("nccl"):  # they run beside the others, and spin while they wait for a rank
             continue
         at = launched.get(event.correlation_id(), event.start_ns())
-        totals[marks[max(0, bisect_right(times, at) - 1)][1] if marks else "forward"] += (
-            event.duration_ns() / 1e6 / steps
-        )
+        phase = marks[max(0, bisect_right(times, at) - 1)][1] if marks else "forward"
+        totals[phase] += event.duration_ns() / 1e6 / steps
         trace.kernels.add(event.name())
         trace.launches += 1 / steps
     trace.phases_ms = dict(totals)

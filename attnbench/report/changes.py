@@ -48,10 +48,8 @@ def context_lines(old: Results, new: Results, found: list[Change]) -> list[str]:
         else f"{name}: {a} → {b}"
         for name, (a, b) in differences(old.environment, new.environment).items()
     ]
-    if (
-        old.environment.device.name == new.environment.device.name
-        and old.environment.device.uuid != new.environment.device.uuid
-    ):
+    old_device, new_device = old.environment.device, new.environment.device
+    if old_device.name == new_device.name and old_device.uuid != new_device.uuid:
         lines.append("Warning: this is another card of the same model. Cards can differ by a few percent.")
     before, after = (
         {Path(name).name: digest for name, digest in run.environment.sources.items()} for run in (old, new)

@@ -29,14 +29,8 @@ def grid_lines(grid: Grid) -> list[str]:
     def line(entries: list[str]) -> str:
         return "| " + " | ".join([*map(escape, entries), *[""] * (len(grid.headings) - len(entries))]) + " |"
 
-    return [
-        f"**{escape(grid.title)}**",
-        "",
-        line(grid.headings),
-        "|" + "---|" * len(grid.headings),
-        *map(line, grid.rows),
-        "",
-    ]
+    table = [line(grid.headings), "|" + "---|" * len(grid.headings), *map(line, grid.rows)]
+    return [f"**{escape(grid.title)}**", "", *table, ""]
 
 
 def markdown(runs: list[Results]) -> str:

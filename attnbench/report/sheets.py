@@ -69,9 +69,8 @@ def _what_sets_apart(members: list[Table]) -> dict[str, dict[str, str]]:
         keys = [key for key in keys if key not in ("attention", "compile.mode")]
         for table in own:
             settings = shown_settings(table.rows[0].cell.config, keys)
-            found[table.group] = ({"part": part} if len(parts) > 1 else {}) | {
-                key.partition(".")[2] or key: value for key, value in settings.items()
-            }
+            labels = {key.partition(".")[2] or key: value for key, value in settings.items()}
+            found[table.group] = ({"part": part} if len(parts) > 1 else {}) | labels
             if len(members) > 1 and (unmeasured := next(filter(None, (row.cell.left_out for row in table.rows)), None)):
                 found[table.group]["without"] = unmeasured
     return found

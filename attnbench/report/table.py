@@ -21,9 +21,8 @@ class Grid:
 
     def without(self, headings: Container[str]) -> "Grid":
         kept = [place for place, heading in enumerate(self.headings) if heading not in headings]
-        return Grid(
-            self.title, [self.headings[n] for n in kept], [[x[n] for n in kept if n < len(x)] for x in self.rows]
-        )
+        rows = [[row[n] for n in kept if n < len(row)] for row in self.rows]
+        return Grid(self.title, [self.headings[n] for n in kept], rows)
 
     def without_blank_columns(self) -> "Grid":
         return self.without([name for n, name in enumerate(self.headings) if not any(row[n] for row in self.rows)])

@@ -15,9 +15,8 @@ def summarise(results: Results, other_shards: Sequence[Cell] = ()) -> None:
     comparisons = against_baselines(results.cells, results.measure.trials, results.method)
     threads = results.environment.device.threads
     for cell in results.cells:
-        cell.metrics = (
-            _metrics(cell, results.peaks.get(peak_key(cell.config)), threads) if cell.status == "ok" else None
-        )
+        peak = results.peaks.get(peak_key(cell.config))
+        cell.metrics = _metrics(cell, peak, threads) if cell.status == "ok" else None
         cell.vs_baseline = comparisons.get(cell.id)
         if cell.compile and cell.trials:
             cell.compile.warm_seconds = median(trial.compile_seconds for trial in cell.trials)

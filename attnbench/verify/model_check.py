@@ -178,9 +178,8 @@ def check_model(workload: ModelWorkload, candidate: Candidate) -> float:
     if isinstance(workload.backend, AsIs):
         return share
     few = [(workload.cut(candidate.batch), 1.0)]
-    return max(
-        share, check_live_calls(workload, workload.backend, lambda: gradients(workload, few, noisy=candidate.noisy))
-    )
+    of_the_calls = check_live_calls(workload, workload.backend, lambda: gradients(workload, few, noisy=candidate.noisy))
+    return max(share, of_the_calls)
 
 
 def check_forward(workload: ModelWorkload, batch: Batch) -> float | None:

@@ -192,11 +192,8 @@ class InterceptedWorkload(ModelWorkload):
         )
         scalars = [x for x in candidates if isinstance(x, Tensor) and x.numel() == 1]
         if not scalars:
-            got = (
-                f"a tensor of shape {list(output.shape)}"
-                if isinstance(output, Tensor)
-                else f"a {type(output).__name__}"
-            )
+            is_a_tensor = isinstance(output, Tensor)
+            got = f"a tensor of shape {list(output.shape)}" if is_a_tensor else f"a {type(output).__name__}"
             raise InputError(
                 f'the model must return its loss, alone or under "loss", and it returns {got}. '
                 "Does the batch hold its labels?",

@@ -86,14 +86,8 @@ def speed_against_memory(table: Table, looks: Looks) -> Chart | None:
         for cell, metrics in points:
             name = cell.config.attention_name
             label = None if name in named else _label(name)
-            axes.plot(
-                (metrics.peak_memory_bytes or 0) / 2**30,
-                metrics.speed(table.unit),
-                ls="",
-                ms=7,
-                label=label,
-                **_style(cell, looks),
-            )
+            gibibytes = (metrics.peak_memory_bytes or 0) / 2**30
+            axes.plot(gibibytes, metrics.speed(table.unit), ls="", ms=7, label=label, **_style(cell, looks))
             named.add(name)
         axes.margins(0.12)
     return chart
@@ -146,11 +140,9 @@ def losses(results: Results, looks: Looks) -> Iterator[Chart]:
             uses = Counter[str]()
             with _axes(chart, x, "loss", from_zero=False) as axes:
                 for cell, curve, marks in part:
-                    style = _style(cell, looks) | {
-                        "ls": _LINES[uses[cell.config.attention_name] % len(_LINES)],
-                        "lw": 1.1,
-                    }
-                    uses[cell.config.attention_name] += 1
+                    name = cell.config.attention_name
+                    style = _style(cell, looks) | {"ls": _LINES[uses[name] % len(_LINES)], "lw": 1.1}
+                    uses[name] += 1
                     for points, extra in ((curve, {"marker": ""}), (marks, {"ls": "", "zorder": 3})):
                         axes.plot([getattr(p, field) for p in points], [p.loss for p in points], **style | extra)
                     axes.plot([], [], label=_label(cell_label(cell.config, keys)), **style)

@@ -96,9 +96,8 @@ class Interface:
         if isinstance(attention_mask, Described):
             given = attention_mask
         elif attention_mask is None and query.shape[2] > 1:
-            given = Described(
-                {"causal": getattr(module, "is_causal", True) if is_causal is None else is_causal}, None, None
-            )
+            causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+            given = Described({"causal": causal}, None, None)
         else:
             given = Described({}, attention_mask, None)
         q, k, v = (x.transpose(1, 2) for x in (query, key, value))

@@ -81,11 +81,8 @@ class HfWorkload(InterceptedWorkload):
         return [replace(x, visible_share=x.visible_share or 1.0) if x.problem.needs_mask else x for x in calls]
 
     def notes_on_calls(self) -> list[str]:
-        if (
-            self._as_is
-            and "sdpa" in self._default_attention.values()
-            and any(x.pattern.softcap for x in self.problems())
-        ):
+        runs_their_sdpa = self._as_is and "sdpa" in self._default_attention.values()
+        if runs_their_sdpa and any(x.pattern.softcap for x in self.problems()):
             return [
                 "as_is is transformers' default, SDPA, which leaves this model's soft cap out. The other rows have it."
             ]
