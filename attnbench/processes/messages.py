@@ -50,7 +50,7 @@ class Task(StrEnum):
     PREPARE = "verify.prepare:prepare"
     LOAD_BACKEND = "script.check:try_loading"
     PREPARE_SCRIPT = "script.check:prepare"
-    TIME_KINDS = "timing.kinds:time_a_models_kinds"
+    TIME_KINDS = "timing.kinds:time_kinds"
     TIME_SCRIPTS_KINDS = "script.check:time_a_scripts_kinds"
     TUNE_AGAIN = "verify.prepare:tune_again"
     TRIAL = "timing.trial:run_trial"

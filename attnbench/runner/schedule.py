@@ -20,6 +20,7 @@ from attnbench import host
 from attnbench.nvml import Gpu
 from attnbench.processes.child import Launched
 from attnbench.processes.messages import AtGate, Failed, Profiled, Task, Timed, TrialJob
+from attnbench.results.ranking import partition
 from attnbench.results.record import Cell
 from attnbench.runner.launcher import Launcher, Needs
 from attnbench.runner.power import PowerWatch
@@ -77,15 +78,10 @@ class Scheduler:
         return TrialJob(Task.TRIAL, run.workplace, cell.id, cell.sized_config, None, measure, number, not number, trace)
 
     def _first_wave(self, turns: Sequence[TrialJob]) -> list[_Launch]:
-        launches: list[_Launch] = []
-        latest: dict[tuple[Launcher, int], _Launch] = {}
-        for turn in turns:
-            launcher = self.launchers[turn.id]
-            launch = latest.get((launcher, turn.round))
-            if not launch or len(launch.turns) >= launcher.most_turns:
-                launches.append(launch := _Launch(launcher, []))
-                latest[launcher, turn.round] = launch
-            launch.turns.append(turn)
+        launches = []
+        for (launcher, _), own in partition(turns, lambda turn: (self.launchers[turn.id], turn.round)).items():
+            size = launcher.most_turns
+            launches += [_Launch(launcher, own[start : start + size]) for start in range(0, len(own), size)]
         return launches[: first_wave([self._needs(launch) for launch in launches], self._room())]
 
     def _needs(self, launch: _Launch) -> Needs | None:

@@ -20,11 +20,9 @@ from attnbench.workloads.base import Workload
 from attnbench.workloads.set_up import ready_workload
 
 
-def time_a_models_kinds(job: CandidateJob) -> dict[str, float | None]:
-    return time_kinds(job, ready_workload)
-
-
-def time_kinds(job: CandidateJob, make_workload: Callable[[CellJob], Workload]) -> dict[str, float | None]:
+def time_kinds(
+    job: CandidateJob, make_workload: Callable[[CellJob], Workload] = ready_workload
+) -> dict[str, float | None]:
     """Give each kind its milliseconds in a step, or None. Only a time that could win has passed the check."""
     candidate = get_backend(job.candidate)
     candidate.load()
