@@ -148,11 +148,8 @@ class _Reader:
         while not isinstance(event := next(self.events), yaml.SequenceEndEvent):
             nodes.append(self._node(event, depth + 1, key))
             # `1,024` in a list would pass as the two numbers 1 and 24.
-            if (
-                isinstance(event, yaml.ScalarEvent)
-                and type(nodes[-1].value) is int
-                and _THOUSANDS.fullmatch(event.value)
-            ):
+            is_an_integer = type(nodes[-1].value) is int
+            if is_an_integer and isinstance(event, yaml.ScalarEvent) and _THOUSANDS.fullmatch(event.value):
                 raise nodes[-1].place.error(f'",{event.value}" looks like a thousands separator; write it without')
         return nodes
 

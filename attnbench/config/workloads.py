@@ -1,8 +1,6 @@
 """What a cell can time besides the built-in models: a transformers model, the user's own, a script, the operator."""
 
-import math
 import re
-import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -117,10 +115,6 @@ class OpSettings(PatternKeys, WorkloadSettings):
     def idle_keys(self) -> dict[str, str]:
         return {} if self.kernel_size else dict.fromkeys(("dilation", "stride"), "it needs a `kernel_size`")
 
-    @property
-    def tokens(self) -> int | None:
-        return math.prod(self.grid) if self.grid else None
-
     def pattern(self, load: Callable[[str, str], Any]) -> Pattern:
         biases: dict[str, Any] = {"none": None, "t5": Buckets(), "dense": "dense"}
         return self.pattern_with(
@@ -177,10 +171,6 @@ class ScriptSettings(WorkloadSettings):
     """Keep the script from changing your files while it is ranked. `false` is for machines that cannot."""
     directory: Annotated[str, Role(in_labels=False)]
     """Where it is started. Default: the config's folder, or the working directory for a command after `--`."""
-
-    @property
-    def title(self) -> str:
-        return shlex.join(self.command)
 
     def filled(self, variables: Mapping[str, int | str]) -> list[str]:
         return filled(self.command, variables)

@@ -49,13 +49,8 @@ class Logs:
         self._csv.writerow(["step", "seconds", "lr", "loss", "validation_loss"])
         self._board: TensorBoardLogger | None = None
         self.write()
-        try:
-            options: Any = {"default_hp_metric": False, "purge_step": len(history.losses) + 1}
-            self._board = TensorBoardLogger(folder, name="", version="tensorboard", **options)
-        except ModuleNotFoundError:
-            self.notes = ["No TensorBoard log was written: pip install tensorboardX"]
-        else:
-            self.notes = []
+        options: Any = {"default_hp_metric": False, "purge_step": len(history.losses) + 1}
+        self._board = TensorBoardLogger(folder, name="", version="tensorboard", **options)
 
     def write(self) -> None:
         history = self.history
@@ -99,7 +94,6 @@ class Recorder:
         while self._pending and self.clock.passed(self._pending[0][1]):
             start, end, loss, rate = self._pending.popleft()
             history.losses.append(float(loss))
-            history.seconds.append(
-                (history.seconds[-1] if history.seconds else 0) + self.clock.between(start, end) / 1000
-            )
+            so_far = history.seconds[-1] if history.seconds else 0
+            history.seconds.append(so_far + self.clock.between(start, end) / 1000)
             history.rates.append(rate)

@@ -6,6 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Generator
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -53,16 +54,14 @@ def _syncs_of_one_step() -> Generator[None, None, Counter[tuple[str, str]]]:
         found[calling_line(), "torch.cuda.synchronize"] += 1
         real_synchronize(device)
 
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), patch.object(torch.cuda, "synchronize", synchronize):
         warnings.simplefilter("always")
         warnings.showwarning = show  # type: ignore[assignment]
         torch.cuda.set_sync_debug_mode("warn")
-        torch.cuda.synchronize = synchronize
         try:
             yield
         finally:
             torch.cuda.set_sync_debug_mode("default")
-            torch.cuda.synchronize = real_synchronize
     return found
 
 
@@ -119,12 +118,9 @@ class _Copies(OperatorWatch):
         self.bytes: Counter[str] = Counter()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        source = args[0] if func is torch.ops.aten.clone.default else None
-        if (
-            type(source) is Tensor
-            and source.numel() in self.sizes
-            and source.untyped_storage().data_ptr() in self.storages
-        ):
+        source: Any = args[0] if func is torch.ops.aten.clone.default else None
+        has_their_size = type(source) is Tensor and source.numel() in self.sizes
+        if has_their_size and source.untyped_storage().data_ptr() in self.storages:
             self.calls[where := calling_line()] += 1
             self.bytes[where] += source.nbytes
         return func(*args, **(kwargs or {}))

@@ -108,15 +108,13 @@ class Candidate:
 
 
 def candidate_of(workload: ModelWorkload, batch: Batch) -> Candidate:
-    workload.rehearse(batch)
-    found = gradients(workload, [(batch, 1.0)])
-    if not _has_drawn(workload.device):
-        return Candidate(batch, found, noisy=False)
-    workload.module.eval()  # only now, since it is another graph than the one that is timed
-    workload.rehearse(batch)
-    found = gradients(workload, [(batch, 1.0)])
-    if not _has_drawn(workload.device):
-        return Candidate(batch, found, noisy=False)
+    for is_second_try in (False, True):
+        if is_second_try:
+            workload.module.eval()  # only now, since it is another graph than the one that is timed
+        workload.rehearse(batch)
+        found = gradients(workload, [(batch, 1.0)])
+        if not _has_drawn(workload.device):
+            return Candidate(batch, found, noisy=False)
     torch.compiler.reset()
     return Candidate(batch, gradients(workload, [(batch, 1.0)], noisy=True), noisy=True)
 
@@ -180,9 +178,8 @@ def check_model(workload: ModelWorkload, candidate: Candidate) -> float:
     if isinstance(workload.backend, AsIs):
         return share
     few = [(workload.cut(candidate.batch), 1.0)]
-    return max(
-        share, check_live_calls(workload, workload.backend, lambda: gradients(workload, few, noisy=candidate.noisy))
-    )
+    of_the_calls = check_live_calls(workload, workload.backend, lambda: gradients(workload, few, noisy=candidate.noisy))
+    return max(share, of_the_calls)
 
 
 def check_forward(workload: ModelWorkload, batch: Batch) -> float | None:

@@ -38,11 +38,13 @@ class Interface:
         self.told = False  # whether the router has this forward pass's padding and packing
         self.literal = False  # take every mask as transformers computes it, as the check's reference does
         # A name with `flash` or `sdpa` in it would be taken for one of theirs.
-        name = f"attnbench_{next(_numbers)}"
-        AttentionInterface.register(name, self.attend)
-        AttentionMaskInterface.register(name, self.describe)
-        self.name = name
-        set_implementation(model, name)
+        self.name = f"attnbench_{next(_numbers)}"
+        AttentionInterface.register(self.name, self.attend)
+        AttentionMaskInterface.register(self.name, self.describe)
+        # `set_attn_implementation` misses copies of the config, such as T5's stacks hold.
+        for module in model.modules():
+            if hasattr(config := getattr(module, "config", None), "_attn_implementation"):
+                config._attn_implementation = self.name  # type: ignore[union-attr]
 
     def describe(
         self, *, mask_function: Callable[..., Any], attention_mask: Tensor | None = None, **given: Any
@@ -94,23 +96,16 @@ class Interface:
         if isinstance(attention_mask, Described):
             given = attention_mask
         elif attention_mask is None and query.shape[2] > 1:
-            given = Described(
-                {"causal": getattr(module, "is_causal", True) if is_causal is None else is_causal}, None, None
-            )
+            causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+            given = Described({"causal": causal}, None, None)
         else:
             given = Described({}, attention_mask, None)
+        q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+        pattern = pattern_of_call(
+            **given.pattern, scale=scaling, dropout=dropout, softcap=softcap or None, sinks=s_aux is not None
+        )
         output = attend_with_tensor(
-            self.router,
-            query.transpose(1, 2),
-            key.transpose(1, 2),
-            value.transpose(1, 2),
-            given.mask,
-            pattern_of_call(
-                **given.pattern, scale=scaling, dropout=dropout, softcap=softcap or None, sinks=s_aux is not None
-            ),
-            sinks=s_aux,
-            bias=position_bias,
-            documents=given.documents,
+            self.router, q, k, v, given.mask, pattern, sinks=s_aux, bias=position_bias, documents=given.documents
         )
         return output.contiguous(), None
 
@@ -137,13 +132,6 @@ class Interface:
 def _is_chunked(given: dict[str, Any]) -> bool:
     size = given.get("local_size")
     return size is not None and size == getattr(given["config"], "attention_chunk_size", None)
-
-
-def set_implementation(model: nn.Module, name: str) -> None:
-    # `set_attn_implementation` misses copies of the config, such as T5's stacks hold.
-    for module in model.modules():
-        if hasattr(config := getattr(module, "config", None), "_attn_implementation"):
-            config._attn_implementation = name  # type: ignore[union-attr]
 
 
 def has_one_sequence(model: PreTrainedModel) -> bool:

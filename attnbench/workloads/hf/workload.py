@@ -27,6 +27,8 @@ _KINDS_OF_INPUT = ("text", "vision", "audio", "video", "image", "speech")
 
 
 class HfWorkload(InterceptedWorkload):
+    may_run_unswapped = True
+
     @property
     def _settings(self) -> HfSettings:
         assert isinstance(self.config.model, HfSettings)
@@ -71,10 +73,6 @@ class HfWorkload(InterceptedWorkload):
         for module, default in self._default_attention.items():
             module.config._attn_implementation = self.interface.name if on and self._can_switch else default
 
-    @property
-    def may_run_unswapped(self) -> bool:
-        return True
-
     def calls_as_written(self) -> list[Call]:
         """transformers hands SDPA and its eager attention every pattern but the causal one as a mask tensor."""
         calls = super().calls_as_written()
@@ -83,11 +81,8 @@ class HfWorkload(InterceptedWorkload):
         return [replace(x, visible_share=x.visible_share or 1.0) if x.problem.needs_mask else x for x in calls]
 
     def notes_on_calls(self) -> list[str]:
-        if (
-            self._as_is
-            and "sdpa" in self._default_attention.values()
-            and any(x.pattern.softcap for x in self.problems())
-        ):
+        runs_their_sdpa = self._as_is and "sdpa" in self._default_attention.values()
+        if runs_their_sdpa and any(x.pattern.softcap for x in self.problems()):
             return [
                 "as_is is transformers' default, SDPA, which leaves this model's soft cap out. The other rows have it."
             ]
