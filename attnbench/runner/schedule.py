@@ -7,14 +7,15 @@ for a model, and all of a command's for a script. As many launches as fit start 
 2. It times a window. A script then goes on to its next turn, and says `AtGate` again.
 3. It sends `Timed` for each turn, in the first round followed by `Profiled`, and is closed.
 
-A turn that got no trial is still owed. If its failure may be another's fault, it comes next, in a launch of its own.
+A failure that may be another's fault is tried again with less company. Any other turn that got no trial is still owed.
 """
 
 import random
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 from attnbench import host
 from attnbench.nvml import Gpu
@@ -24,12 +25,15 @@ from attnbench.results.ranking import partition
 from attnbench.results.record import Cell
 from attnbench.runner.launcher import Launcher, Needs
 from attnbench.runner.power import PowerWatch
+from attnbench.runner.side_by_side import with_retries
 from attnbench.runner.state import RunState
 from attnbench.runner.waves import first_wave, start_wave
 
 _SHARE_OF_FREE_MEMORY = 0.92
 # A card at its power cap is fast after a pause. Without one before each window, some would be 5% slower than others.
 _REST_SECONDS = 0.2
+
+Outcome = tuple[Timed, Profiled | Failed | None] | Failed
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,6 @@ class Scheduler:
         self._cells = {cell.id: cell for cell in run.results.cells}
         self._order = random.sample(list(self._cells), len(self._cells))
         self._alone: set[Launcher] = set()  # those that have failed in a wave
-        self._in_doubt: set[tuple[str, int]] = set()  # turns that have failed in company, by id and round
         self._repeated: set[tuple[str, int]] = set()
         self._idle_since = 0.0
 
@@ -55,8 +58,9 @@ class Scheduler:
         title = f"Timing, round {first + 1}" if rounds == 1 else f"Timing, rounds {first + 1} to {first + rounds}"
         self.run.stage(title, rounds * len(cells))
         while not self.run.out_of_time and (owed := self._owed(cells, range(first, first + rounds))):
-            in_doubt = [turn for turn in owed if (turn.id, turn.round) in self._in_doubt]
-            self._time_wave(self._first_wave(in_doubt[:1] or owed))
+            turns = [turn for launch in self._first_wave(owed) for turn in launch.turns]
+            for turn, outcome in with_retries(turns, len(turns), self._attempt):
+                self._keep(turn, outcome)
 
     def _owed(self, cells: list[Cell], rounds: range) -> list[TrialJob]:
         """List the turns, round by round.
@@ -94,19 +98,28 @@ class Scheduler:
         # Under MIG and WSL, NVML gives no free memory. The size is then the best guess, and an `oom` is repeated.
         return _SHARE_OF_FREE_MEMORY * (self.gpus[0].free_bytes() or self.run.results.environment.device.memory_bytes)
 
-    def _time_wave(self, wave: list[_Launch]) -> None:
-        def start(place: int) -> Launched:
-            return stack.enter_context(closing(wave[place].launcher.start(wave[place].turns, place, len(wave))))
+    def _attempt(self, turns: Sequence[TrialJob], width: int) -> Iterator[tuple[TrialJob, Outcome]]:
+        waiting = list(turns)
+        while waiting:
+            wave = self._first_wave(waiting[:width])
+            yield from self._time_wave(wave)
+            waiting = [turn for turn in waiting if not any(turn in launch.turns for launch in wave)]
+
+    def _time_wave(self, wave: list[_Launch]) -> Iterator[tuple[TrialJob, Outcome]]:
+        def start(stack: ExitStack, place: int) -> Launched:
+            child = wave[place].launcher.start(wave[place].turns, place, len(wave))
+            stack.callback(child.close)
+            return child
 
         # The compiled ones start first, since they take longest.
         order = sorted(range(len(wave)), key=lambda place: not wave[place].turns[0].config.compile.enabled)
         with ExitStack() as stack:
-            started = start_wave([self._needs(launch) for launch in wave], order, self._room(), start)
+            started = start_wave([self._needs(launch) for launch in wave], order, self._room(), partial(start, stack))
             self._idle_since = time.monotonic()
             for launch, (child, gate) in zip(wave, started, strict=True):
                 # A cell may have failed since the wave began, or have an earlier turn to repeat.
                 if all(map(self._is_next, launch.turns)):
-                    self._time_launch(launch, child, gate, in_company=len(wave) > 1)
+                    yield from self._time_launch(launch, child, gate, in_company=len(wave) > 1)
                 child.close()
 
     def _is_next(self, turn: TrialJob) -> bool:
@@ -114,7 +127,7 @@ class Scheduler:
 
     def _time_launch(
         self, launch: _Launch, child: Launched, message: AtGate | Timed | Failed | None, *, in_company: bool
-    ) -> None:
+    ) -> Iterator[tuple[TrialJob, Outcome]]:
         loads: list[int] = []  # of other jobs on the GPU, before and after each window
         windows: list[tuple[Timed, Profiled | Failed | None]] = []
         with PowerWatch(launch.launcher.gpus) as power:
@@ -129,26 +142,19 @@ class Scheduler:
                 self._idle_since = time.monotonic()
         child.close()
         loads.append(self._foreign_load() if windows else 0)
-        for place, (turn, (timed, profiled)) in enumerate(zip(launch.turns, windows, strict=False)):
-            trial = timed.trial
+        for place, (turn, window) in enumerate(zip(launch.turns, windows, strict=False)):
+            trial, profiled = window[0].trial, window[1]
             if load := loads[place] or loads[place + 1]:
                 trial.noise = f"another job kept the GPU {load}% busy"
             power.add_to(trial)
             if isinstance(profiled, Failed) and trial.memory is None and turn.config.memory_limit:
                 message = profiled  # on CPU it is the profile that holds a cell to that limit
-            elif trial.noise and (turn.id, turn.round) not in self._repeated:
-                self._repeated.add((turn.id, turn.round))
-                self.run.progress.note(f"Repeating a trial: {trial.noise}")
             else:
-                self.run.keep(self._cells[turn.id], timed, profiled)
+                yield turn, window
         if message and (blamed := launch.launcher.blame(launch.turns, child, message)):
-            turn, failure = blamed
-            if failure.may_be_anothers_fault and (in_company or len(launch.turns) > 1):
-                self._in_doubt.add((turn.id, turn.round))
-                if in_company:
-                    self._alone.add(launch.launcher)
-            else:
-                self.run.fail(self._cells[turn.id], failure)
+            if in_company and blamed[1].may_be_anothers_fault:
+                self._alone.add(launch.launcher)
+            yield blamed
 
     def _rest(self) -> int:
         """Let the card rest, and return the percentage of it that other jobs use."""
@@ -159,6 +165,16 @@ class Scheduler:
 
     def _foreign_load(self) -> int:
         return max((gpu.foreign_load() for gpu in self.gpus), default=0)
+
+    def _keep(self, turn: TrialJob, outcome: Outcome) -> None:
+        cell = self._cells[turn.id]
+        if isinstance(outcome, Failed):
+            self.run.fail(cell, outcome)
+        elif (noise := outcome[0].trial.noise) and (turn.id, turn.round) not in self._repeated:
+            self._repeated.add((turn.id, turn.round))
+            self.run.progress.note(f"Repeating a trial: {noise}")
+        else:
+            self.run.keep(cell, *outcome)
 
 
 def _is_alive(cell: Cell) -> bool:

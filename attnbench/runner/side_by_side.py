@@ -1,7 +1,6 @@
 """Runs jobs side by side, and gives one that may have failed for its company another try with less."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from attnbench import host
@@ -19,25 +18,40 @@ def capacity(device: Device) -> int:
     return 1 if device.exclusive else min(host.cores(), max(1, host.available_bytes() // HOST_BYTES_OF_A_JOB))
 
 
-def answers(work: Sequence[Work], width: int, start: Callable[[Work, int], Launched]) -> Iterator[tuple[Work, Any]]:
-    """Yield each piece of work with its child's one answer. `start` is also told how many run at once.
+def with_retries(
+    work: Sequence[Work], width: int, attempt: Callable[[Sequence[Work], int], Iterable[tuple[Work, Any]]]
+) -> Iterator[tuple[Work, Any]]:
+    """Yield each piece of work with its answer. `attempt` does so too, with at most `width` pieces at once.
 
     A failure that the others may have caused, such as running out of memory, only counts for a piece that ran alone.
     """
-    waiting = list(work)
-    while waiting:
-        width, again = min(width, len(waiting)), []
+    while work:
+        width, again = min(width, len(work)), []
+        for piece, answer in attempt(work, width):
+            if width > 1 and isinstance(answer, Failed) and answer.may_be_anothers_fault:
+                again.append(piece)
+            else:
+                yield piece, answer
+        work, width = again, max(1, width // 4)
+
+
+def answers(work: Sequence[Work], width: int, start: Callable[[Work, int], Launched]) -> Iterator[tuple[Work, Any]]:
+    """Yield each piece of work with its child's one answer. `start` is also told how many run at once."""
+
+    def attempt(pieces: Sequence[Work], at_once: int) -> Iterator[tuple[Work, Any]]:
+        waiting = list(pieces)
         running: dict[Launched, Work] = {}
-        with ExitStack() as children:
+        try:
             while waiting or running:
-                while waiting and len(running) < width:
-                    piece = waiting.pop(0)
-                    running[children.enter_context(closing(start(piece, width)))] = piece
+                while waiting and len(running) < at_once:
+                    running[start(waiting[0], at_once)] = waiting[0]
+                    waiting.pop(0)
                 child = first_with_news(running)
-                piece, answer = running.pop(child), child.receive()
+                answer = child.receive()
                 child.close()
-                if width > 1 and isinstance(answer, Failed) and answer.may_be_anothers_fault:
-                    again.append(piece)
-                else:
-                    yield piece, answer
-        waiting, width = again, max(1, width // 4)
+                yield running.pop(child), answer
+        finally:
+            for child in running:
+                child.close()
+
+    return with_retries(work, width, attempt)
