@@ -57,7 +57,6 @@ class CompileLog(logging.Handler):
         self.timer = CompileTimer()
         self.breaks: dict[str, CodeEvent] = {}
         self.recompiles: list[CodeEvent] = []
-        self.gave_up: str | None = None
         self.cuda_graphs_skipped: str | None = None
         self._graphs_before = graphs_compiled()
 
@@ -94,8 +93,6 @@ class CompileLog(logging.Handler):
             # Dynamo's own guards name its files, by their paths within torch.
             where = _where(line[1], line[2]) if line and "_dynamo" not in Path(line[1]).parts else function
             self.recompiles.append(CodeEvent(where=where, reason=guard.strip()[:200]))
-        elif "hit config." in text:
-            self.gave_up = "it recompiled up to the limit, and runs the rest in eager mode"
         elif "skipping cudagraph" in text:
             self.cuda_graphs_skipped = text.partition("due to ")[2].partition("\n")[0][:200] or text[:200]
 
@@ -103,6 +100,7 @@ class CompileLog(logging.Handler):
         """`earlier` is what the same code compiled, whole, before this log began."""
         captured = earlier is not None or graphs_compiled() != self._graphs_before
         nothing = None if captured else "no graph was captured, so everything runs in eager mode"
+        gave_up = "it recompiled up to the limit, and runs the rest in eager mode" if self.timer.limit else None
         recompiles = (earlier.failed_guards if earlier else []) + self.recompiles
         return Compile(
             seconds=(earlier.seconds if earlier else 0) + self.timer.seconds,
@@ -111,7 +109,7 @@ class CompileLog(logging.Handler):
             fullgraph=not self.breaks and captured,
             breaks=list(self.breaks.values()),
             failed_guards=recompiles,
-            back_to_eager=self.gave_up or nothing,
+            back_to_eager=gave_up or nothing,
             cuda_graphs_skipped=(earlier.cuda_graphs_skipped if earlier else None) or self.cuda_graphs_skipped,
         )
 
@@ -120,7 +118,6 @@ _LOGGERS = (
     "torch._dynamo.symbolic_convert.__graph_breaks",
     "torch._dynamo.convert_frame.__graph_breaks",
     "torch._dynamo.guards.__recompiles",
-    "torch._dynamo.convert_frame",
     "torch._inductor.cudagraph_utils.__cudagraphs",
 )
 

@@ -12,8 +12,7 @@ _MAX_GROWTH = 8
 
 
 class _NoSizeError(Exception):
-    def __init__(self, failure: Failed) -> None:
-        self.failure = failure
+    """Ends a search, with the failure as its argument."""
 
 
 def size_cells(run: RunState, cells: list[Cell]) -> None:
@@ -22,7 +21,7 @@ def size_cells(run: RunState, cells: list[Cell]) -> None:
         try:
             cell.batch_size = _largest_batch(run, cell)
         except _NoSizeError as error:
-            run.fail(cell, error.failure)
+            run.fail(cell, *error.args)
         else:
             run.save()
             run.progress.finished(cell, f"{cell.batch_size} rows")

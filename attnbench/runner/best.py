@@ -59,7 +59,6 @@ def _at_once(run: RunState, rivals: list[Cell]) -> int:
 def _time(run: RunState, cell: Cell, recording: Path | None, names: list[str], width: int, times: Times) -> None:
     config = cell.config.smallest.model_copy(update={"devices": 1, "strategy": "ddp"})
     fastest = run.folder.cache / f"{cell.id}-fastest.json"
-    fastest.parent.mkdir(parents=True, exist_ok=True)
     fastest.write_text(json.dumps({kind: min(found.values()) for kind, found in times.items() if found}))
     task = Task.TIME_SCRIPTS_KINDS if recording else Task.TIME_KINDS
 

@@ -13,9 +13,8 @@ A failure that may be another's fault is tried again with less company. Any othe
 import random
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import partial
 
 from attnbench import host
 from attnbench.nvml import Gpu
@@ -106,15 +105,13 @@ class Scheduler:
             waiting = [turn for turn in waiting if not any(turn in launch.turns for launch in wave)]
 
     def _time_wave(self, wave: list[_Launch]) -> Iterator[tuple[TrialJob, Outcome]]:
-        def start(stack: ExitStack, place: int) -> Launched:
-            child = wave[place].launcher.start(wave[place].turns, place, len(wave))
-            stack.callback(child.close)
-            return child
+        def start(place: int) -> Launched:
+            return stack.enter_context(closing(wave[place].launcher.start(wave[place].turns, place, len(wave))))
 
         # The compiled ones start first, since they take longest.
         order = sorted(range(len(wave)), key=lambda place: not wave[place].turns[0].config.compile.enabled)
         with ExitStack() as stack:
-            started = start_wave([self._needs(launch) for launch in wave], order, self._room(), partial(start, stack))
+            started = start_wave([self._needs(launch) for launch in wave], order, self._room(), start)
             self._idle_since = time.monotonic()
             for launch, (child, gate) in zip(wave, started, strict=True):
                 # A cell may have failed since the wave began, or have an earlier turn to repeat.

@@ -1,6 +1,7 @@
 """Runs jobs side by side, and gives one that may have failed for its company another try with less."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from typing import Any, TypeVar
 
 from attnbench import host
@@ -39,19 +40,15 @@ def answers(work: Sequence[Work], width: int, start: Callable[[Work, int], Launc
     """Yield each piece of work with its child's one answer. `start` is also told how many run at once."""
 
     def attempt(pieces: Sequence[Work], at_once: int) -> Iterator[tuple[Work, Any]]:
-        waiting = list(pieces)
-        running: dict[Launched, Work] = {}
-        try:
+        waiting, running = list(pieces), dict[Launched, Work]()
+        with ExitStack() as children:
             while waiting or running:
                 while waiting and len(running) < at_once:
-                    running[start(waiting[0], at_once)] = waiting[0]
-                    waiting.pop(0)
+                    piece = waiting.pop(0)
+                    running[children.enter_context(closing(start(piece, at_once)))] = piece
                 child = first_with_news(running)
                 answer = child.receive()
                 child.close()
                 yield running.pop(child), answer
-        finally:
-            for child in running:
-                child.close()
 
     return with_retries(work, width, attempt)
