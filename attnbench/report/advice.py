@@ -1,6 +1,7 @@
 """What to use, and what the figures do not say."""
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean, geometric_mean
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from attnbench.report.labels import cell_label, varying_by_part
 from attnbench.report.sheets import Sheet
 from attnbench.report.table import Table
 from attnbench.results.ranking import Standing, partition, ranked_speeds, standings_of
-from attnbench.results.record import Cell, FirstAnswer, Results, common_unit
+from attnbench.results.record import NOT_INSTALLED, Cell, FirstAnswer, Results, common_unit
 from attnbench.results.statistics import next_look
 
 _UNMEASURED = ("missing", "broken", "pending", "timeout")
@@ -33,7 +34,7 @@ def recommendations(results: Results, tables: list[Table]) -> dict[str, str]:
     found = standings_of(results)
     if results.kind == "fit":
         return dict.fromkeys((table.group for table in tables), "These speeds are of one training each, so no verdict.")
-    return {table.group: _recommend(found.get(table.group), table, bool(results.left_out)) for table in tables}
+    return {table.group: _recommend(found.get(table.group), table, results.left_out) for table in tables}
 
 
 class NextStep(NamedTuple):
@@ -92,13 +93,13 @@ def _sheet_name(sheet: Sheet) -> str:
     return (parts.pop() or sheet.table.title) if len(parts) == 1 else ""
 
 
-def _recommend(standing: Standing | None, table: Table, some_have_no_row: bool) -> str:
+def _recommend(standing: Standing | None, table: Table, left_out: Mapping[str, str]) -> str:
     cells = [row.cell for row in table.rows]
     sentences = ["No cell was measured."]
     if standing:
         chosen = standing.recommended
         sentences = _which_to_use(standing, table)
-        if some_have_no_row and len(cells) == 1 and roles.is_unchanged(chosen.config):
+        if left_out and len(cells) == 1 and roles.is_unchanged(chosen.config):
             sentences = [f"Use {AS_IS}. No backend that is installed can beat it, and the notes say why."]
         if standing.best.is_fragile:
             sentences.append(f"{standing.best.config.attention_name} is fragile: see the findings.")
@@ -116,7 +117,7 @@ def _recommend(standing: Standing | None, table: Table, some_have_no_row: bool) 
     unmeasured = list(
         dict.fromkeys(f"{c.config.attention_name} ({c.status})" for c in cells if c.status in _UNMEASURED)
     )
-    if unmeasured := unmeasured + [f"{name} (not in this run)" for name in _absent_rivals(cells)]:
+    if unmeasured := unmeasured + [f"{name} (not in this run)" for name in _absent_rivals(cells, left_out)]:
         sentences.append(f"Not measured: {', '.join(unmeasured)}.")
     return " ".join(sentences)
 
@@ -150,9 +151,10 @@ def _wide_gap(standing: Standing) -> list[str]:
     return [f"That includes a gap of over {_WIDE_GAP:.0%}, which more trials (measure.trials) could settle."]
 
 
-def _absent_rivals(cells: list[Cell]) -> list[str]:
+def _absent_rivals(cells: list[Cell], left_out: Mapping[str, str]) -> list[str]:
     """Backends that often win, and that have neither a row nor their kernels in a plugin's or another library's."""
     named = {cell.config.attention_name for cell in cells}
+    named |= {name for name, why in left_out.items() if why != NOT_INSTALLED}  # the notes say why
     ran = {family for cell in cells if cell.metrics and cell.profile for family in cell.profile.kernel_families}
     rivals = {name: families for cell in cells for name, families in cell.rivals.items()}
     return [name for name, families in rivals.items() if name not in named and not ran.intersection(families)]
@@ -249,7 +251,8 @@ def _script_notes(results: Results) -> list[str]:
     if not trials:
         notes += map(first_answer_note, results.first_answers.values())
     for reason, names in partition(results.left_out, results.left_out.__getitem__).items():
-        notes.append(f"No row for {', '.join(names)}: {reason}.")
+        some = " with some of the commands" if any(cell.config.attention in names for cell in results.cells) else ""
+        notes.append(f"No row for {', '.join(names)}{some}: {reason}.")
     if allowed := dict.fromkeys(path for script in scripts for path in script.may_write):
         notes.append(f"What the script wrote to {', '.join(allowed)} is from a training that was cut short.")
     if made := results.files_made:

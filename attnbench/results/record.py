@@ -16,6 +16,7 @@ Status = Literal[
     "ok", "missing", "broken", "unsupported", "wrong", "compile_failed", "oom", "timeout", "crashed", "pending"
 ]
 Verdict = Literal["baseline", "faster", "slower", "tied", "undecided"]
+NOT_INSTALLED = "not installed"  # one of the reasons in `Results.left_out`
 FindingKind = Literal[
     "host_sync",
     "graph_break",

@@ -22,7 +22,7 @@ from attnbench.protection.probe import best_mechanism
 from attnbench.protection.rules import Rules, caches_for
 from attnbench.report.advice import first_answer_note, repeated_work_note
 from attnbench.results.ranking import is_finished, partition
-from attnbench.results.record import Cell, FirstAnswer, Footprint
+from attnbench.results.record import NOT_INSTALLED, Cell, FirstAnswer, Footprint
 from attnbench.results.statistics import next_look
 from attnbench.runner.first_answer import time_attention_alone
 from attnbench.runner.gpu_lock import locked
@@ -139,7 +139,7 @@ class ScriptLauncher(Launcher):
         # If no backend can take the script's calls, their reasons are the answer.
         if cannot_win or len(unusable) < sum(cell.by_default for cell in self.cells):
             for cell in unusable:
-                self._leave_out(cell, "not installed" if cell.status == "missing" else run.failures[cell.id].cause)
+                self._leave_out(cell, NOT_INSTALLED if cell.status == "missing" else run.failures[cell.id].cause)
         run.save()
 
     def _leave_out(self, cell: Cell, why: str) -> None:

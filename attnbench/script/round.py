@@ -4,7 +4,7 @@ After the script's first step, `Round.steps` goes through the turns twice:
 
 1. It applies the row's changes, lets the script compile, waits at the gate, and times a window. If the steps differ,
    `turns.py` then times this row or an earlier one for longer, until all have had the same work.
-2. It applies them again, profiles a step to prove which graph and kernels ran, checks the backend, and sends `Timed`.
+2. It applies them again, has `after_windows.py` prove what ran and check the backend, and sends `Timed`.
 
 All windows come first, since the profiler leaves launches slower once it has been attached.
 """
@@ -13,9 +13,8 @@ import gc
 import math
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
-from statistics import median
+from statistics import median, median_low
 from typing import Any
 
 import torch
@@ -24,22 +23,16 @@ from torch.utils._pytree import tree_leaves
 
 from attnbench.attention import compat
 from attnbench.attention.backend import UnavailableError
-from attnbench.attention.check.case import circumstances
 from attnbench.attention.intercept.dispatch import Route, forward, traced_graphs
 from attnbench.attention.intercept.gradients import in_a_backward_pass
 from attnbench.changes import Changes
-from attnbench.config.schema import CompileSettings
-from attnbench.loop.compile import allow_warm_starts, many_graphs
+from attnbench.loop.compile import allow_warm_starts
 from attnbench.loop.compile_log import CompileLog
 from attnbench.loop.tuning import let_inductor_take, tuning_lock
-from attnbench.processes.messages import Began, Failed, Profiled, ScriptOrders, Timed
-from attnbench.profiling.attention_time import AttentionTimer
-from attnbench.profiling.kernels import families
-from attnbench.profiling.profile import profile_steps
-from attnbench.profiling.trace import Trace, traced
+from attnbench.processes.messages import Began, Failed, ScriptOrders, Timed
 from attnbench.results.record import Compile, Trial
 from attnbench.script import channel
-from attnbench.script.apart import apart_from_the_script
+from attnbench.script.after_windows import verify_and_profile
 from attnbench.script.own_starts import SameSteps
 from attnbench.script.record import FirstStart
 from attnbench.script.recording import Recording
@@ -53,7 +46,6 @@ from attnbench.source_lines import calling_line
 from attnbench.timing.timer import time_window
 from attnbench.timing.window import clock_of, timed_trial, wait_at_the_gate
 from attnbench.user_code import run_file
-from attnbench.verify.calls import CallCheck
 
 _STEPS_AFTER_THE_GATE = 3  # where the window has its fixed place
 _NO_PROFILE = Failed("unsupported", "the training is too short for one")
@@ -77,8 +69,8 @@ class Round(StepHooks):
         self.recording = Recording.load(self.recorded_in)
         self.turns = Turns(orders.turns[0].measure, lambda steps: self.ranks.gather(steps))
         self._same_steps = SameSteps.load(folder.parent)
-        self._applied: Changes | None = None
-        self._current, self._eager_calls, self._graphs = self._new_step(), 0, 0
+        self._applied: ScriptRow | None = None
+        self._current, self._graphs = self._new_step(), 0
         super().__init__(folder)
         self.passes_a_step = self.recording.backward_passes
 
@@ -110,7 +102,8 @@ class Round(StepHooks):
 
     def on_call(self, route: Route, original: Callable[..., Any], arguments: Any, named: Any) -> Any:
         step, q = self._current, (*arguments, *named.values())[0]
-        self._eager_calls += 1
+        if self._applied:
+            self._applied.eager_calls += 1
         step.counts.calls += not in_a_backward_pass()
         if not torch.is_grad_enabled():
             step.calls_without_gradients += 1
@@ -137,7 +130,11 @@ class Round(StepHooks):
             if len(trials) > 1:
                 self._switch_to(row)
                 yield
-            profiled = yield from self._verify_and_profile(row, trial, compiled, steps, first=row is rows[0])
+            profile = row.turn.profile and not self.orders.is_short
+            profiled, trace = yield from verify_and_profile(row, steps, self.folder, profile=profile)
+            if trace.graph_launches and compiled:
+                compiled.cuda_graphs = True
+                trial.memory = trial.memory if row is rows[0] else None  # all backends' CUDA graphs share one pool
             self.say(Timed(trial, compiled))
             if row.turn.profile:
                 self.say(profiled or _NO_PROFILE)
@@ -180,7 +177,8 @@ class Round(StepHooks):
         if not self._same_steps:
             return self.turns.work.chosen()[:rows]
         steps = [step for step in self.turns.rows[0].timed if step.number in self._same_steps.numbers]
-        return [[step for step in steps if not step.compiled] or steps]
+        usual_events = median_low(step.other_events for step in steps)
+        return [[step for step in steps if not step.compiled and step.other_events <= usual_events] or steps]
 
     def _trials(self, rows: list[ScriptRow], first_windows: list[Trial], chosen: list[list[Step]]) -> list[Trial]:
         work, trials = self.turns.work, []
@@ -194,7 +192,8 @@ class Round(StepHooks):
             trial.left_out_ms = [step.ms for step in work.left_out(own) if step not in steps]
             trial.left_out_share = sum(trial.left_out_ms) / sum(step.ms for step in own.timed)
             trial.had_other_work = bool(self._same_steps and self._same_steps.differ_from(steps))
-            trial.cycle, trial.shape_cost_ms = work.cycle, work.shape_cost_ms(own)
+            if not self.orders.is_short:  # or its steps are what they are
+                trial.cycle, trial.shape_cost_ms = work.cycle, work.shape_cost_ms(own)
             trial.shapes = None if trial.shape_cost_ms is None else work.shapes()
         return trials
 
@@ -211,19 +210,17 @@ class Round(StepHooks):
         self._limits = compat.recompile_limits()
         torch.compiler.set_stance("default")
 
-    def _compile_ahead(self, scripts: list[ScriptRow]) -> Iterator[None]:
+    def _compile_ahead(self, rows: list[ScriptRow]) -> Iterator[None]:
         """Other starts do this at the same time. Each finds in the cache what the others have compiled."""
         let_inductor_take(tuning_lock(self.folder.parent), for_good=False)
-        for script in scripts if self.recording.compile_mode != "eager" and not self._same_steps else ():
+        for row in rows if self.recording.compile_mode != "eager" and not self._same_steps else ():
             before = self._allocated()
-            with self._compiling(script) as log:
-                for _ in range(script.starting_steps):
+            with self._compiling(row) as log:
+                for _ in range(row.starting_steps):
                     yield
-            script.compiled_ahead, script.planned_bytes = (
-                log.summary(only=_graphs_with_attention()),
-                max(0, self._allocated() - before),
-            )
-            if _spoils_the_compiler(script.compiled_ahead):
+            row.compiled_ahead = log.summary(only=_graphs_with_attention())
+            row.planned_bytes = max(0, self._allocated() - before)
+            if _spoils_the_compiler(row.compiled_ahead):
                 raise RuntimeError("it breaks a graph, or meets the recompile limit")
 
     def _allocated(self) -> int:
@@ -232,95 +229,51 @@ class Round(StepHooks):
     def _ran_short_of_memory(self) -> bool:
         return self.device.type == "cuda" and bool(torch.cuda.memory_stats(self.device)["num_alloc_retries"])
 
-    def _switch_to(self, script: ScriptRow) -> None:
-        self.say(Began(id=script.turn.id))
+    def _switch_to(self, row: ScriptRow) -> None:
+        self.say(Began(id=row.turn.id))
         if self._applied:
-            self._applied.end_turn()
-        self._applied = script.changes
-        script.changes.begin_turn()
+            self._applied.changes.end_turn()
+        self._applied = row
+        row.changes.begin_turn()
 
-    def _compiling(self, script: ScriptRow) -> CompileLog:
-        self._switch_to(script)
+    def _compiling(self, row: ScriptRow) -> CompileLog:
+        self._switch_to(row)
         # Each backend gets the room for graphs that the script has, on top of those that the others have taken.
         taken = max(self._graphs_of_each_function(), default=0)
         compat.set_recompile_limits(*(limit + taken for limit in self._limits))
-        return CompileLog(after_a_switch=bool(traced_graphs) and not script.compiled_ahead)
+        return CompileLog(after_a_switch=bool(traced_graphs) and not row.compiled_ahead)
 
-    def _first_window(self, script: ScriptRow) -> Generator[None, None, tuple[Trial, Compile | None]]:
-        log = self._compiling(script)
+    def _first_window(self, row: ScriptRow) -> Generator[None, None, tuple[Trial, Compile | None]]:
+        log = self._compiling(row)
         gc.collect()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
-        clock, turn = clock_of(script), script.turn
+        clock, turn = clock_of(row), row.turn
         with log:
             numbers = self._same_steps.numbers if self._same_steps else []
             first, exactly = (numbers[0], numbers[-1] - numbers[0] + 1) if numbers else (0, None)
-            for _ in range(max(script.starting_steps, first - 1 - _STEPS_AFTER_THE_GATE - self.step)):
+            for _ in range(max(row.starting_steps, first - 1 - _STEPS_AFTER_THE_GATE - self.step)):
                 yield
-            wait_at_the_gate(script, clock, self.say, channel.receive)
+            wait_at_the_gate(row, clock, self.say, channel.receive)
             while self.step < first - 1:
                 yield
-            trial = yield from timed_trial(script, clock, turn.measure, log.timer, lambda: None, turn.round, exactly)
+            trial = yield from timed_trial(row, clock, turn.measure, log.timer, lambda: None, turn.round, exactly)
         self.turns.add_window(trial.step_ms)
-        trial.compile_seconds += script.compiled_ahead.seconds if script.compiled_ahead else 0
-        return trial, log.summary(
-            script.compiled_ahead, _graphs_with_attention()
-        ) if script.config.compile.enabled else None
+        trial.compile_seconds += row.compiled_ahead.seconds if row.compiled_ahead else 0
+        compiled = log.summary(row.compiled_ahead, _graphs_with_attention())
+        return trial, compiled if row.config.compile.enabled else None
 
-    def _further_window(self, script: ScriptRow) -> Generator[None, None, list[float]]:
-        if self._applied is not script.changes:
-            self._switch_to(script)
+    def _further_window(self, row: ScriptRow) -> Generator[None, None, list[float]]:
+        if self._applied is not row:
+            self._switch_to(row)
             yield
         step_seconds = median(step.ms for step in self.turns.rows[0].timed) / 1000
-        window = yield from time_window(clock_of(script), script.turn.measure, step_seconds)
+        window = yield from time_window(clock_of(row), row.turn.measure, step_seconds)
         return window.step_ms
 
     def _graphs_of_each_function(self) -> Iterator[int]:
         for graph in traced_graphs:
             yield 1 + int(graph.compile_id.rpartition("/")[2].partition("_")[0])
-
-    def _verify_and_profile(
-        self, script: ScriptRow, trial: Trial, compiled: Compile | None, steps: list[Step], *, first: bool
-    ) -> Generator[None, None, Profiled | None]:
-        turn, profiled, self._eager_calls = script.turn, None, 0
-        if turn.profile and not self.orders.is_short:
-            file = self.folder / turn.trace.name if turn.trace and not self.ranks.index else None
-            profiled, trace = yield from profile_steps(script, None, file)
-        else:
-            trace = yield from traced(self.device, 1)
-        self._require_proof(script, trace)
-        if trace.graph_launches and compiled:
-            compiled.cuda_graphs = True
-            trial.memory = trial.memory if first else None  # all backends' CUDA graphs share one pool
-        apart_from_the_script(self.device, lambda: self._check_again(script))
-        if profiled and (difference := script.how_the_steps_differ(steps)):
-            profiled = replace(profiled, note=difference)
-        elif profiled:
-            phases_ms = profiled.profile.phases_ms
-            times = apart_from_the_script(self.device, lambda: AttentionTimer(script).measure_within(phases_ms))
-            profiled = replace(profiled, profile=profiled.profile.model_copy(update=times))
-        self.ranks.gather(None)  # no rank's check has failed
-        return profiled
-
-    def _require_proof(self, script: ScriptRow, trace: Trace) -> None:
-        """Switching compiled code can fail without a sign, and then every row would time the first one's graph."""
-        prefix = "Torch-Compiled Region: "
-        ran = {name.removeprefix(prefix) for name in trace.operators if name.startswith(prefix)}
-        labels = {graph.label for graph in traced_graphs if graph.compile_id in ran}
-        if labels - {script.label}:
-            raise RuntimeError("the script ran a graph that was compiled for another backend")
-        if not labels and not self._eager_calls:
-            raise RuntimeError("no attention call reached this backend, as where a script replays its own CUDA graph")
-        own = {family.pattern for family in script.backend.kernels or () if not family.fallback}
-        found = {family.pattern: family.family for family in families(trace.kernels) if not family.fallback}
-        if own and found and not own & found.keys() and not self.recording.unswapped:
-            raise RuntimeError(f"{' and '.join(sorted(found.values()))} kernels ran, and none of this backend's")
-
-    def _check_again(self, script: ScriptRow) -> None:
-        if script.router:
-            calls = script.router.calls_planned()
-            with circumstances("on a batch that it has just trained on"), many_graphs():
-                CallCheck(script, CompileSettings()).check(calls, sharp=script.turn.profile)
 
 
 def _graphs_with_attention() -> set[str]:

@@ -45,7 +45,7 @@ class ScriptRow(RecordedScript):
         super().__init__(turn.config, recording, folder, device, hooks.ranks)
         self.turn, self._hooks, self._weights = turn, hooks, weights
         self.compiled_ahead: Compile | None = None
-        self.planned_bytes = 0
+        self.planned_bytes = self.eager_calls = 0
         self.changes = Changes(turn.config)
         backend = self.changes.by_name["backend"]
         assert isinstance(backend, BackendChange)

@@ -1,0 +1,63 @@
+"""Once all of a start's windows have closed: prove what each row ran, check its backend again, and profile it."""
+
+from collections.abc import Generator
+from dataclasses import replace
+from pathlib import Path
+
+from attnbench.attention.check.case import circumstances
+from attnbench.attention.intercept.dispatch import traced_graphs
+from attnbench.config.schema import CompileSettings
+from attnbench.loop.compile import many_graphs
+from attnbench.processes.messages import Profiled
+from attnbench.profiling.attention_time import AttentionTimer
+from attnbench.profiling.kernels import families
+from attnbench.profiling.profile import profile_steps
+from attnbench.profiling.trace import Trace, traced
+from attnbench.script.apart import apart_from_the_script
+from attnbench.script.row import ScriptRow
+from attnbench.script.timed_steps import Step
+from attnbench.verify.calls import CallCheck
+
+
+def verify_and_profile(
+    row: ScriptRow, steps: list[Step], folder: Path, *, profile: bool
+) -> Generator[None, None, tuple[Profiled | None, Trace]]:
+    """`steps` are those that count for the row. A Chrome trace goes into `folder`."""
+    profiled, calls_before = None, row.eager_calls
+    if profile:
+        file = folder / row.turn.trace.name if row.turn.trace and not row.ranks.index else None
+        profiled, trace = yield from profile_steps(row, None, file)
+    else:
+        trace = yield from traced(row.device, 1)
+    _require_proof(row, trace, row.eager_calls - calls_before)
+    apart_from_the_script(row.device, lambda: _check_again(row))
+    if profiled and (difference := row.how_the_steps_differ(steps)):
+        profiled = replace(profiled, note=difference)
+    elif profiled:
+        phases_ms = profiled.profile.phases_ms
+        times = apart_from_the_script(row.device, lambda: AttentionTimer(row).measure_within(phases_ms))
+        profiled = replace(profiled, profile=profiled.profile.model_copy(update=times))
+    row.ranks.gather(None)  # no rank's check has failed
+    return profiled, trace
+
+
+def _require_proof(row: ScriptRow, trace: Trace, eager_calls: int) -> None:
+    """Switching compiled code can fail without a sign, and then every row would time the first one's graph."""
+    prefix = "Torch-Compiled Region: "
+    ran = {name.removeprefix(prefix) for name in trace.operators if name.startswith(prefix)}
+    labels = {graph.label for graph in traced_graphs if graph.compile_id in ran}
+    if labels - {row.label}:
+        raise RuntimeError("the script ran a graph that was compiled for another backend")
+    if not labels and not eager_calls:
+        raise RuntimeError("no attention call reached this backend, as where a script replays its own CUDA graph")
+    own = {family.pattern for family in row.backend.kernels or () if not family.fallback}
+    found = {family.pattern: family.family for family in families(trace.kernels) if not family.fallback}
+    if own and found and not own & found.keys() and not row.recording.unswapped:
+        raise RuntimeError(f"{' and '.join(sorted(found.values()))} kernels ran, and none of this backend's")
+
+
+def _check_again(row: ScriptRow) -> None:
+    if row.router:
+        calls = row.router.calls_planned()
+        with circumstances("on a batch that it has just trained on"), many_graphs():
+            CallCheck(row, CompileSettings()).check(calls, sharp=row.turn.profile)
