@@ -29,7 +29,7 @@ def time_attention_alone(
     if as_is is None:
         return None, {}
     candidates = [cell for cell in cells if cell.by_default and cell.config.attention in BUILT_IN]
-    run.stage("Timing attention alone")
+    run.stage("Trying each backend on its calls")
     found = {}
     for cell, answer in answers([as_is, *candidates], run.capacity, start):
         if isinstance(answer, AttentionAlone):
