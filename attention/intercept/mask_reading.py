@@ -70,8 +70,10 @@ def _guesses(first: Tensor, stop: Tensor, blind: Tensor, keys: int) -> Iterator[
     whole, place = Lengths.fixed(rows, queries, keys), torch.arange(queries)
     yield False, None, whole
     key_lengths = tuple(stop.masked_fill(blind, 1).amax(1).tolist())
-    if queries != keys:
+    # An encoder's padding mask is the commonest of all, and the GPU stands idle while the others are tried.
+    if queries != keys or (stop == stop[:, :1]).all():
         yield False, None, replace(whole, key_lengths=key_lengths)
+    if queries != keys:
         return
     causal = bool(((stop <= place + 1) | blind).all())
     window = max(1, int((place + 1 - first).maximum(stop - place).masked_fill(blind, 0).max()))
