@@ -23,6 +23,8 @@ from attnbench.script.launch import Start
 
 MECHANISMS = (None, "view", "guard")
 TURNS = 20
+# Whether glibc hands freed memory back in every step is chance, and moves a whole start by 10%.
+STEADY_MALLOC = [f"MALLOC_MMAP_THRESHOLD_={1 << 25}", f"MALLOC_TRIM_THRESHOLD_={1 << 30}"]
 # With a width of 0 it trains nothing, so that all of a step is exposed to the protection.
 LOOP = """
 import os, socket, statistics, sys, time
@@ -64,7 +66,8 @@ def start_loop(stack: ExitStack, folder: Path, mechanism: str | None, arguments:
     with socket.create_server(("127.0.0.1", 0)) as server:
         loop = [sys.executable, "-c", LOOP, str(folder / "data"), str(server.getsockname()[1]), *arguments]
         # Without our variable attnbench stays out of the loop, which leaves the protection alone to be measured.
-        config = CellConfig(script={"command": ["env", "-u", "ATTNBENCH_ORDERS", *loop], "directory": str(own)})
+        command = ["env", "-u", "ATTNBENCH_ORDERS", *STEADY_MALLOC, *loop]
+        config = CellConfig(script={"command": command, "directory": str(own)})
         turn = TrialJob(Task.TRIAL, Workplace("cpu"), "loop", config, None, MeasureSettings(), 0, False, None)
         cache, log = own.with_name("cache"), own.with_name("log")
         rules = Rules(mechanism, cache) if mechanism else None
