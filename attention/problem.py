@@ -109,6 +109,32 @@ Bounds = Literal["plan", "rows", "documents", "cu_seqlens", "mask"]
 
 
 @dataclass(frozen=True)
+class Use:
+    """How a training uses a call, beyond its strides. A kernel can be right in the plain case, and wrong in this."""
+
+    offsets: tuple[int, ...] = field(default=(0, 0, 0), compare=False)  # of q, k and v in their storage
+    trained: tuple[bool, ...] = (True, True, True)  # which of them need a gradient
+    gradient_strides: tuple[int, ...] | None = None  # of the output's, where that is not contiguous
+    repeated: bool = False  # a second backward pass goes through it
+
+    @classmethod
+    def of(cls, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> "Use":
+        """Reentrant checkpointing first makes a trained call with no gradients at all, so then all three count."""
+        trained = (q.requires_grad, k.requires_grad, v.requires_grad)
+        offsets = (q.storage_offset(), k.storage_offset(), v.storage_offset())
+        return cls(tuple(map(int, offsets)), trained if any(trained) else cls.trained)
+
+    def after(self, gradient: torch.Tensor, earlier_passes: int) -> "Use":
+        """Add what a backward pass shows."""
+        strides = self.gradient_strides if gradient.is_contiguous() else gradient.stride()
+        return replace(self, gradient_strides=strides, repeated=earlier_passes > 0)
+
+    def in_another_order(self) -> "Use":
+        """Tokens that are put into another order lose their layout."""
+        return Use(trained=self.trained, repeated=self.repeated)
+
+
+@dataclass(frozen=True)
 class Call:
     """Attention as a workload calls it: enough to repeat the call without the workload."""
 
@@ -120,6 +146,7 @@ class Call:
     packed: bool = False  # q, k and v come as one tensor
     frozen: bool = False  # no gradient passes through it, although the model trains
     twice: bool = False  # its gradients are differentiated too
+    use: Use = Use()
     visible_share: float | None = field(default=None, compare=False)  # of the pairs in its mask tensor
     unfused_because: tuple[str, ...] = field(default=(), compare=False)  # as a model wrote it, and no longer here
     slow_as_written: tuple[str, ...] = field(default=(), compare=False)

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from attnbench.api import load, run
     from attnbench.errors import InputError
     from attnbench.timing.callback import Throughput
-    from attnbench.workloads.use import use
+    from attnbench.verify.use import use
 
 __version__ = "0.1.0"
 __all__ = ["InputError", "Throughput", "load", "run", "use"]
@@ -17,7 +17,7 @@ _HOMES = {
     "Throughput": "timing.callback",
     "load": "api",
     "run": "api",
-    "use": "workloads.use",
+    "use": "verify.use",
 }
 
 

@@ -15,7 +15,7 @@ from attnbench.attention.check.oracle import Kept, Oracle, Visibility
 from attnbench.attention.layout.bias import alibi_slopes
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Operand
-from attnbench.attention.problem import Problem, Strides
+from attnbench.attention.problem import Problem, Strides, Use
 
 Operator = Callable[..., Tensor]  # with the arguments of `attend`
 Wrapper = Callable[[Operator], Operator]
@@ -49,10 +49,12 @@ class Inputs:
     operands: dict[str, Tensor]
 
 
-def with_strides(x: Tensor, strides: tuple[int, ...] | None) -> Tensor:
+def with_strides(x: Tensor, strides: tuple[int, ...] | None, offset: int = 0) -> Tensor:
+    """Copy a tensor into this layout. Its gaps hold ones, so that a kernel that reads them is always wrong."""
     if strides is None or 0 in strides:
         return x.clone()
-    return torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device).copy_(x)
+    size = offset + 1 + sum((length - 1) * stride for length, stride in zip(x.shape, strides, strict=True))
+    return x.new_ones(size).as_strided(x.shape, strides, offset).copy_(x).detach()
 
 
 class Case:
@@ -75,7 +77,7 @@ class Case:
         self.backend, self.problem, self.lengths = backend, problem, lengths
         self.generator = generator or torch.Generator(problem.device).manual_seed(0)
         self.strides = strides or (None, None, None)
-        self.plan = backend.plan(problem, lengths)
+        self.plan, self.use = backend.plan(problem, lengths), Use()
         # A CUDA graph cannot make a second call before the backward pass of the first.
         self.interleaves = problem.backward and not backend.under_cuda_graphs
         operator = attend_packed if packed else attend
@@ -90,6 +92,12 @@ class Case:
         steady.problem = replace(self.problem, pattern=replace(self.problem.pattern, dropout=0.0))
         steady.plan = self.backend.plan(steady.problem, self.lengths)
         return steady
+
+    def used(self, use: Use) -> "Case":
+        """The same case, with the backend used as a training uses it."""
+        used = copy(self)
+        used.use = use
+        return used
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator, device=self.problem.device, dtype=torch.float32)
@@ -134,8 +142,8 @@ class Case:
 
     def leaves(self, inputs: Inputs) -> list[Tensor]:
         """q, k and v as the backend gets them from the model."""
-        tensors = zip((inputs.q, inputs.k, inputs.v), self.plan.orders, self.strides, strict=True)
-        return [with_strides(order.enter(x), strides) for x, order, strides in tensors]
+        tensors = zip((inputs.q, inputs.k, inputs.v), self.plan.orders, self.strides, self.use.offsets, strict=True)
+        return [with_strides(order.enter(x), strides, offset) for x, order, strides, offset in tensors]
 
     def candidate(self, inputs: Inputs, *, between: Inputs | None = None) -> dict[str, Tensor]:
         """The backend's results. With `between`, another call comes before the backward pass, as in a model."""
@@ -148,7 +156,11 @@ class Case:
             return output
 
         orders = dict(zip(_BY_TOKEN, (self.plan.order, *self.plan.orders), strict=True))
-        results = self._run(operator, self.plan, self.leaves(inputs), inputs)
+        leaves = self.leaves(inputs)
+        results = self._run(operator, self.plan, leaves, inputs, self.use)
+        for name, leaf, order in zip("qkv", leaves, self.plan.orders, strict=True):
+            if not leaf.equal(order.enter(getattr(inputs, name))):
+                raise WrongError(f"it changes {name} in place, which the model may read again")
         for name, result in results.items():
             # Padding counts here: a NaN in it reaches the gradients of the weights.
             if not result.isfinite().all():
@@ -194,19 +206,19 @@ class Case:
             operands[operand.name] = x.double() if x.is_floating_point() and dtype == torch.float64 else x
         inputs = Inputs(inputs.q[rows], inputs.k[rows], inputs.v[rows], inputs.output_gradient[rows], operands)
         leaves = [x.to(dtype, copy=True) for x in (inputs.q, inputs.k, inputs.v)]
-        return self._real_part(self._run(attend, plan, leaves, inputs), rows)
+        return self._real_part(self._run(attend, plan, leaves, inputs, Use()), rows)
 
     def trained_operands(self, inputs: Inputs) -> dict[str, Tensor]:
         """Fresh leaves for the operands that get a gradient."""
         names = [operand.name for operand in self.problem.pattern.operands if operand.trained]
         return {name: inputs.operands[name].clone().requires_grad_(self.problem.backward) for name in names}
 
-    def _run(self, function: Operator, plan: Plan, leaves: list[Tensor], inputs: Inputs) -> dict[str, Tensor]:
+    def _run(self, function: Operator, plan: Plan, leaves: list[Tensor], inputs: Inputs, use: Use) -> dict[str, Tensor]:
         backward = self.problem.backward
-        q, k, v = (leaf.requires_grad_(backward) for leaf in leaves)
+        q, k, v = (x.requires_grad_(backward and needs) for x, needs in zip(leaves, use.trained, strict=True))
         trained = self.trained_operands(inputs)
-        leaves = [q, k, v, *trained.values()]
-        names = [DQ, DK, DV, *(f"the gradient of the {name}" for name in trained)]
+        wanted = {DQ: q, DK: k, DV: v} | {f"the gradient of the {name}": x for name, x in trained.items()}
+        wanted = {name: x for name, x in wanted.items() if x.requires_grad}
         with torch.set_grad_enabled(backward):
             output = function(q, k, v, plan, **(inputs.operands | trained))
         shape = (*q.shape[:3], v.shape[3])
@@ -218,9 +230,15 @@ class Case:
         if backward:
             if not output.requires_grad:
                 raise WrongError(f"{DQ} is missing: {OUTPUT} is cut off from autograd")
-            output_gradient = plan.order.enter(inputs.output_gradient, fill=0).to(output.dtype)
+            leaves = list(wanted.values())
+            given = plan.order.enter(inputs.output_gradient, fill=0).to(output.dtype)
+            output_gradient = with_strides(given, use.gradient_strides)
+            if use.repeated:
+                torch.autograd.grad(output, leaves, 2 * output_gradient, retain_graph=True, allow_unused=True)
             gradients = torch.autograd.grad(output, leaves, output_gradient, allow_unused=True, materialize_grads=True)
-            results |= {name: gradient.clone() for name, gradient in zip(names, gradients, strict=True)}
+            results |= {name: gradient.clone() for name, gradient in zip(wanted, gradients, strict=True)}
+            if not output_gradient.equal(given):
+                raise WrongError(f"it changes the gradient of {OUTPUT} in place, which other layers may read again")
         return results
 
     def _real_part(self, results: dict[str, Tensor], rows: slice = slice(None)) -> dict[str, Tensor]:

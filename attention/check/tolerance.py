@@ -51,7 +51,7 @@ def _compared(
     # Where two terms cancel, rounding errors have the size of the terms.
     terms = case.oracle(inputs, rows, hold_normaliser=True, kept=kept) if cancels and case.problem.backward else {}
     found = {}
-    for name, true in truth.items():
+    for name, true in ((name, truth[name]) for name in results):
         sizes = true.norm(dim=-1)
         if terms:
             sizes = sizes.maximum(terms[name].norm(dim=-1))

@@ -1,6 +1,7 @@
 """Tells what a foreign training does with an attention call's gradients."""
 
 from collections.abc import Callable
+from itertools import count
 
 import torch
 from torch import Tensor
@@ -20,8 +21,17 @@ def is_outside_training() -> bool:
     return not torch.is_grad_enabled() and (torch.is_inference_mode_enabled() or forward_gradients_enabled())
 
 
-def when_differentiated(output: Tensor, note: Callable[[bool], None]) -> None:
-    """Call `note` for each backward pass through an attention call, and tell it whether that pass builds a graph."""
+def when_differentiated(output: Tensor, note: Callable[[Tensor, int], None]) -> None:
+    """Call `note` for each backward pass through an attention call, with the gradient and the passes before it.
+
+    If gradients are enabled inside `note`, that pass builds a graph.
+    """
+    passes = count()
+
+    def hook(gradient: Tensor | None) -> None:
+        if gradient is not None:
+            note(gradient, next(passes))
+
     # The transforms of torch.func always build one.
     if output.requires_grad and not inside_torch_func():
-        output.register_hook(unserializable_hook(lambda _: note(torch.is_grad_enabled())))
+        output.register_hook(unserializable_hook(hook))

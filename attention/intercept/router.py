@@ -11,10 +11,10 @@ One call, `router.attend(q, k, v, Pattern(causal=True))`, with [batch, tokens, h
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from traceback import StackSummary
 from typing import Any, NamedTuple, Self
 
@@ -33,7 +33,7 @@ from attnbench.attention.intercept.gradients import is_outside_training, when_di
 from attnbench.attention.intercept.mask_reading import HIDDEN, MaskReader
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Pattern
-from attnbench.attention.problem import Bounds, Call, Problem
+from attnbench.attention.problem import Bounds, Call, Problem, Use
 from attnbench.attention.registry import get_backend
 
 _PATTERN_FIELDS = tuple(field.name for field in dataclasses.fields(Pattern))
@@ -173,10 +173,31 @@ class Router:
             return self._note(q, k, v, signature, documents.lengths, "documents", operands)
         if self.number is not None and documents is None and torch.compiler.is_compiling():
             _plan_at_trace_time(self.number, q, k, v, tuple(getattr(pattern, name) for name in _PATTERN_FIELDS))
+        if torch.compiler.is_compiling():
+            return self._attend_by_rows(q, k, v, signature, shape, documents, operands)
+        run = partial(self._attend_by_rows, q, k, v, signature, shape, documents, operands)
+        return self.watch((q, k, v), signature, partial(_lengths_of, shape, documents), run)
+
+    def _attend_by_rows(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        signature: Signature,
+        shape: Shape,
+        documents: BatchPlans | None,
+        operands: dict[str, Any],
+    ) -> Tensor:
         plan = self._known(signature, shape) if documents is None else _find(documents.plans, signature)
         if plan is None:
             plan = self._plan_now(signature, shape, documents)
         return attend_in_order(q, k, v, plan, **operands)
+
+    def watch(
+        self, qkv: tuple[Tensor, ...], signature: Signature, lengths: Callable[[], Lengths], run: Callable[[], Tensor]
+    ) -> Tensor:
+        """Make an eager call. A subclass can look at it first; asking for its lengths may wait for the device."""
+        return run()
 
     def reads_masks(self, device: torch.device) -> bool:
         """Whether to look for a pattern in mask tensors, which takes time and breaks a graph."""
@@ -211,9 +232,13 @@ class Router:
         signature, self._has_used_a_reading = _signature(q, k, v, pattern), True
         if self.recorded is not None:
             return self._note(q, k, v, signature, lengths, "mask", operands)
-        if (latest := self._as_read.get(signature)) is None or latest[0] is not lengths:
-            latest = self._as_read[signature] = lengths, self._plan(signature, lengths)
-        return attend_in_order(q, k, v, latest[1], **operands)
+
+        def run() -> Tensor:
+            if (latest := self._as_read.get(signature)) is None or latest[0] is not lengths:
+                latest = self._as_read[signature] = lengths, self._plan(signature, lengths)
+            return attend_in_order(q, k, v, latest[1], **operands)
+
+        return self.watch((q, k, v), signature, lambda: lengths, run)
 
     def attend_between(
         self, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, cu_seqlens: Tensor, max_seqlen: int, **operands: Any
@@ -222,6 +247,21 @@ class Router:
         signature = _signature(q, k, v, pattern)
         if self.recorded is not None:
             return self._note(q, k, v, signature, self._read_back(cu_seqlens, q.shape[1]), "cu_seqlens", operands)
+        if torch.compiler.is_compiling():
+            return self._attend_between(q, k, v, signature, cu_seqlens, max_seqlen, operands)
+        run = partial(self._attend_between, q, k, v, signature, cu_seqlens, max_seqlen, operands)
+        return self.watch((q, k, v), signature, partial(self._read_back, cu_seqlens, q.shape[1]), run)
+
+    def _attend_between(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        signature: Signature,
+        cu_seqlens: Tensor,
+        max_seqlen: int,
+        operands: dict[str, Any],
+    ) -> Tensor:
         plan = _find(self._for_cu_seqlens, signature)
         if plan is not None:
             plan = plan.backend.with_cu_seqlens(plan, cu_seqlens, max_seqlen)
@@ -261,17 +301,18 @@ class Router:
         calls, number = self.recorded, len(self.recorded)
         visible = _visible_share(signature.pattern, operands) if bounds == "rows" else None
         problem, strides = self._problem(signature, lengths), (q.stride(), k.stride(), v.stride())
-        frozen = problem.backward and _is_frozen(q, k, v, problem.pattern)
-        calls.append(Call(problem, lengths, strides, bounds=bounds, frozen=frozen, visible_share=visible))
+        frozen, use = problem.backward and _is_frozen(q, k, v, problem.pattern), Use.of(q, k, v)
+        calls.append(Call(problem, lengths, strides, bounds=bounds, frozen=frozen, use=use, visible_share=visible))
         if problem.backward and not frozen and not v.requires_grad:  # or the next layer could seem frozen
             v = v.detach().requires_grad_()
         trained = [x for x in (q, k, *operands.values()) if isinstance(x, Tensor) and x.requires_grad]
         zero = sum(x[None][:0].sum() for x in trained)
         output = repeat_kv(v[:, :1] + zero, q.shape[2]).expand(-1, q.shape[1], -1, -1).contiguous()
 
-        def note_backward_pass(builds_a_graph: bool) -> None:
-            if builds_a_graph:
-                calls[number] = replace(calls[number], twice=True)
+        def note_backward_pass(gradient: Tensor, earlier_passes: int) -> None:
+            call = calls[number]
+            use, twice = call.use.after(gradient, earlier_passes), call.twice or torch.is_grad_enabled()
+            calls[number] = replace(call, use=use, twice=twice)
 
         when_differentiated(output, note_backward_pass)
         return output
@@ -349,6 +390,10 @@ def _visible_share(pattern: Pattern, operands: dict[str, Any]) -> float | None:
         return None
     with without_dispatch_modes(), torch.no_grad():
         return int((mask if mask.dtype == torch.bool else mask > HIDDEN).count_nonzero()) / mask.numel()
+
+
+def _lengths_of(shape: Shape, documents: BatchPlans | None) -> Lengths:
+    return Lengths.fixed(*shape) if documents is None else documents.lengths
 
 
 def _shape_of(lengths: Lengths) -> Shape:

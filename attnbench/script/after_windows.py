@@ -13,9 +13,9 @@ from attnbench.profiling.attention_time import AttentionTimer
 from attnbench.profiling.kernels import families
 from attnbench.profiling.profile import profile_steps
 from attnbench.profiling.trace import Trace, traced
-from attnbench.script.apart import apart_from_the_script
 from attnbench.script.row import ScriptRow
 from attnbench.script.timed_steps import Step
+from attnbench.verify.apart import apart_from_the_script
 from attnbench.verify.calls import CallCheck
 
 

@@ -212,9 +212,11 @@ class FirstStart(StepHooks):
         )
 
 
-def _count_backward_pass(kind: CallKind, builds_a_graph: bool) -> None:
+def _count_backward_pass(kind: CallKind, gradient: Tensor, earlier_passes: int) -> None:
     kind.backward_passes += 1
-    kind.twice |= builds_a_graph
+    kind.twice |= torch.is_grad_enabled()
+    kind.repeated |= earlier_passes > 0
+    kind.gradient_layout = gradient.stride()
 
 
 def _uses_tf32() -> bool:

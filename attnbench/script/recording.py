@@ -18,18 +18,19 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
-from attnbench.attention.backend import Backend, UnavailableError
+from attnbench.attention.backend import UnavailableError
 from attnbench.attention.bypass import unredirected
+from attnbench.attention.check.case import with_strides
 from attnbench.attention.intercept import flex_calls
 from attnbench.attention.intercept.dispatch import Route
 from attnbench.attention.intercept.router import Router
-from attnbench.attention.layout.order import Gathered
 from attnbench.attention.problem import Call
 from attnbench.config.schema import CellConfig, CompileSettings, TrainSettings
 from attnbench.loop import phases
 from attnbench.loop.precision import Precision
 from attnbench.loop.ranks import Ranks
 from attnbench.script import discreet_pickle
+from attnbench.verify.calls import as_the_kernel_gets_it
 from attnbench.workloads.base import AsIs, Term, Unswapped, Work, Workload
 from attnbench.workloads.recorder import Recorder
 
@@ -47,14 +48,6 @@ def library_folders() -> list[str]:
 
 def first_tensor(*values: Any) -> Tensor:
     return next(x for x in tree_leaves(values) if isinstance(x, Tensor))
-
-
-def as_the_kernel_gets_it(call: Call, backend: Backend) -> Call:
-    """Tokens that are put into another order lose the script's strides."""
-    reordered = call.lengths.of_keys.batching != "fixed" or isinstance(
-        backend.order(call.problem, call.lengths), Gathered
-    )
-    return replace(call, strides=()) if reordered else call
 
 
 @dataclass(frozen=True)
@@ -100,10 +93,10 @@ class Sample:
                 (flex_calls.compiled_flex_attention() if compiled else function)(*self.arguments, **self.named)
             )
 
-    def differentiate(self, output: Tensor, gradient: Tensor) -> None:
+    def differentiate(self, output: Tensor, gradient: Tensor, *, keep_graph: bool = False) -> None:
         if output.requires_grad:
             leaves = [x for x in self.given if isinstance(x, Tensor) and x.requires_grad]
-            torch.autograd.grad(output, leaves, gradient, allow_unused=True)
+            torch.autograd.grad(output, leaves, gradient, retain_graph=keep_graph, allow_unused=True)
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.output.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None)
@@ -121,6 +114,8 @@ class CallKind:
     count: int = 0  # in a step, without those that checkpointing repeats
     backward_passes: int = 0  # through those calls
     twice: bool = False  # one of them is differentiated in its turn, as for a gradient penalty
+    repeated: bool = False  # a second backward pass goes through one of them
+    gradient_layout: tuple[int, ...] | None = None  # the strides of an output's gradient
 
     @property
     def trains(self) -> bool:
@@ -171,11 +166,14 @@ class RecordedScript(Workload):
         self.recording, self.folder = recording, folder
         self.precision = Precision(torch.float32, torch.float32)  # each call has its own dtype
 
-    def samples(self, kind: CallKind, *, frozen: bool = False) -> Iterator[Sample]:
+    def samples(self, kind: CallKind, *, frozen: bool = False, as_used: bool = False) -> Iterator[Sample]:
+        """With `as_used`, only those of q, k and v need a gradient that did in the script."""
         for file in filter(Path.exists, kind.files(self.folder)):
             sample: Sample = torch.load(file, self.device, weights_only=False)
-            for x in sample.given[:3]:  # under reentrant checkpointing, the forward pass has no gradients
-                if isinstance(x, Tensor) and x.is_floating_point():
+            qkv = [x for x in sample.given[:3] if isinstance(x, Tensor) and x.is_floating_point()]
+            # Under reentrant checkpointing, the forward pass has no gradients.
+            if not (as_used and kind.trains and any(x.requires_grad for x in qkv)):
+                for x in qkv:
                     x.requires_grad_(kind.trains and not frozen)
             yield sample
 
@@ -187,8 +185,16 @@ class RecordedScript(Workload):
 
     def calls_of(self, kind: CallKind, router: Router) -> list[Call]:
         """A mask that is a pattern can make two calls of one."""
+        sample = next(self.samples(kind, as_used=True))
+
+        def as_in_the_script(router: Router) -> None:
+            output = sample.through(router)
+            gradient = with_strides(torch.ones_like(output), kind.gradient_layout)
+            for _ in range(1 + kind.repeated):
+                sample.differentiate(output, gradient, keep_graph=True)
+
         try:
-            calls = Recorder(router).calls_in(next(self.samples(kind)).through)
+            calls = Recorder(router).calls_in(as_in_the_script)
         except UnavailableError as error:
             raise error.at(kind.where) from None
         return [replace(call, count=kind.count) for call in calls]

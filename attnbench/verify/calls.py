@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from copy import copy
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -61,7 +62,9 @@ class CallCheck:
     def _check_one(self, call: Call, *, sharp: bool) -> float:
         is_frozen = self.workload.backward and not call.problem.backward
         with circumstances("without gradients") if is_frozen else nullcontext():
-            return check_case(self.case(call), sharp=sharp)
+            # Compiled code gives its saved tensors away in a backward pass, unless it was compiled for a second one.
+            use = replace(call.use, repeated=False) if self.settings.enabled else call.use
+            return check_case(self.case(call), sharp=sharp, use=use)
 
     def fragilities(self, calls: Iterable[Call]) -> list[str]:
         """Name the hostile inputs that it fails on, and an odd dropout. Raise WrongError if that hurts this cell."""
@@ -108,6 +111,14 @@ class CheckAfterWindow:
         calls = dict.fromkeys(call for why in chosen for call in served[why])
         with circumstances("on a batch that it has just trained on"):
             self.checker.check(calls, sharp=self.first)
+
+
+def as_the_kernel_gets_it(call: Call, backend: Backend) -> Call:
+    """Tokens that are put into another order lose the training's layout."""
+    reordered = call.lengths.of_keys.batching != "fixed" or isinstance(
+        backend.order(call.problem, call.lengths), Gathered
+    )
+    return replace(call, strides=(), use=call.use.in_another_order()) if reordered else call
 
 
 def remarks_on(backend: Backend, calls: list[Call]) -> list[Remark]:

@@ -102,7 +102,8 @@ class InterceptedWorkload(ModelWorkload):
         for call, count in self._passes.mean_counts(batch, varies=self._first.varies).items():
             gathers = isinstance(self.router.backend.order(call.problem, call.lengths), Gathered)
             problem = replace(call.problem, backward=False) if call.frozen else call.problem
-            calls.append(replace(call, problem=problem, strides=() if gathers else call.strides, count=count))
+            call = replace(call, strides=(), use=call.use.in_another_order()) if gathers else call
+            calls.append(replace(call, problem=problem, count=count))
         return calls
 
     @property

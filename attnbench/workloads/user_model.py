@@ -24,9 +24,9 @@ from attnbench.data.tokens import Objective
 from attnbench.errors import InputError
 from attnbench.user_code import call_with, function_named
 from attnbench.workloads.hf.batches import for_text
+from attnbench.workloads.hf.finding import transformers_models
 from attnbench.workloads.intercepted import InterceptedWorkload
 from attnbench.workloads.passes import RecordAgainError
-from attnbench.workloads.use import transformers_models
 
 _BYTES = 256
 

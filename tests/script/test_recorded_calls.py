@@ -5,7 +5,7 @@ import pytest
 from attnbench.attention import Lengths, Neighborhood, Pattern
 from attnbench.attention.problem import Call, Problem
 from attnbench.attention.registry import get_backend
-from attnbench.script.recording import as_the_kernel_gets_it
+from attnbench.verify.calls import as_the_kernel_gets_it
 
 
 @pytest.mark.parametrize(("name", "keeps_them"), [("naive", True), ("flex", False)])
