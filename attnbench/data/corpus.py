@@ -14,18 +14,16 @@ from numpy.typing import NDArray
 
 from attnbench import numbers
 from attnbench.atomic import replacing
-from attnbench.config.data import TOKEN_FORMATS, DataSettings, Format
+from attnbench.config.data import TOKEN_FORMATS, DataSettings
 from attnbench.data.batch import Split
+from attnbench.data.corpus_files import Files, corpus_files
 from attnbench.data.documents import documents_in
-from attnbench.data.files import corpus_files
 from attnbench.data.token_files import Shards, shard_in
 from attnbench.errors import InputError
 
 _SYNTHETIC_TOKENS = 1 << 20
 _SYNTHETIC_RUN = 16
 _HELD_OUT = 20
-
-Files = dict[Path, Format | None]
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ def synthetic_corpus(vocab: int, seq_len: int) -> Corpus:
 
 def text_corpus(settings: DataSettings, cache: Path, *, whole: bool) -> Corpus:
     """Unless the `whole` is needed, only about `read_limit` bytes are read. A mapped file costs nothing either way."""
-    files, beside = corpus_files(settings) if settings.path else ({}, [])
+    files, left_out = corpus_files(settings) if settings.path else ({}, [])
     limit = None if whole else settings.read_limit
     if any(form in TOKEN_FORMATS for form in files.values()):
         corpus, is_cut = _mapped(settings, files, cache, limit)
@@ -67,9 +65,10 @@ def text_corpus(settings: DataSettings, cache: Path, *, whole: bool) -> Corpus:
         notes.append(
             f"Only `fit` reads beyond the first {numbers.size(settings.read_limit)} of {name}: see data.read_limit."
         )
-    if beside:
-        names = ", ".join(file.name for file in beside[:5]) + (" and more" if len(beside) > 5 else "")
-        notes.append(f"Of {name}, only the shards are read, and not {names}.")
+    if left_out:
+        names = ", ".join(str(file.relative_to(settings.path or "")) for file in left_out[:5])
+        more = f" and {len(left_out) - 5} more" if len(left_out) > 5 else ""
+        notes.append(f"Of {name}, only the training data is read, and not {names}{more}.")
     return replace(corpus, notes=tuple(notes))
 
 

@@ -1,6 +1,7 @@
-"""Finds the files of a corpus, and opens them through their compression."""
+"""Lists a folder's files, and opens them through their compression."""
 
 import bz2
+import codecs
 import gzip
 import io
 import lzma
@@ -11,10 +12,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from attnbench.config.data import TOKEN_FORMATS, DataSettings, Format, format_by_suffix
 from attnbench.errors import InputError
 
-_BINARY = (*TOKEN_FORMATS, "parquet", "arrow")
+_LARGEST_POINTER = 1024  # bytes
+_POINTERS = {
+    b"version https://git-lfs.github.com/spec/": ("Git LFS", "git lfs pull"),
+    b"/annex/objects/": ("git-annex", "git annex get"),
+}
 
 
 def _through_arrow(codec: str, file: Path) -> Any:
@@ -34,23 +38,37 @@ _OPENERS: dict[str, Callable[[Path], Any]] = {
 
 
 def visible_files(path: Path) -> list[Path]:
+    """Links to folders are followed. A broken link is listed too, so that it is not passed over in silence."""
     if not path.is_dir():
         return [path]
-    files = sorted(file for file in path.rglob("*") if file.is_file())
-    return [file for file in files if not any(part.startswith(".") for part in file.relative_to(path).parts)]
+    files, folders, seen = [], [path], set()
+    while folders:
+        folder = folders.pop(0)
+        if folder.resolve() in seen:
+            continue
+        seen.add(folder.resolve())
+        try:
+            entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+        except OSError as error:
+            raise InputError(f"cannot read {folder}: {error.strerror}") from error
+        folders += [entry for entry in entries if entry.is_dir()]
+        files += [entry for entry in entries if entry.is_file() or not entry.exists()]
+    return sorted(files)
 
 
-def corpus_files(settings: DataSettings) -> tuple[dict[Path, Format | None], list[Path]]:
-    """Each file to read with its format, if that is known; and the files that only lie beside binary shards."""
-    assert settings.path
-    files = {file: format_by_suffix(file) for file in visible_files(Path(settings.path))}
-    if settings.format:
-        chosen = [file for file, form in files.items() if form == settings.format and form in _BINARY] or list(files)
-        return dict.fromkeys(chosen, settings.format), [file for file in files if file not in chosen]
-    shards: dict[Path, Format | None] = {file: form for file, form in files.items() if form in _BINARY}
-    if len({form in TOKEN_FORMATS for form in shards.values()}) > 1:
-        raise InputError(f"{settings.path} holds both tokens and tables. Say which to read", key="data.format")
-    return shards or files, [file for file in files if shards and file not in shards]
+def require_content(file: Path) -> None:
+    """Refuse a file that only stands for data that was never downloaded."""
+    if file.is_symlink() and not file.exists():
+        raise InputError(f"{file} links to {file.readlink()}, which is missing. Fetch that, or remove the link")
+    if file.suffix == ".dvc":
+        raise InputError(f"{file} is a DVC pointer, and not the data. Run `dvc pull`")
+    if not file.is_file() or file.stat().st_size > _LARGEST_POINTER:
+        return
+    with _naming_errors(file):
+        content = file.read_bytes().removeprefix(codecs.BOM_UTF8)
+    for start, (tool, command) in _POINTERS.items():
+        if content.startswith(start):
+            raise InputError(f"{file} is a {tool} pointer, and not the data. Run `{command}`")
 
 
 def is_compressed(file: Path) -> bool:
@@ -60,8 +78,13 @@ def is_compressed(file: Path) -> bool:
 @contextmanager
 def opened(file: Path) -> Iterator[io.BufferedReader]:
     """Open a corpus file, so that any error in reading it names the file."""
+    with _naming_errors(file), _OPENERS.get(file.suffix.lower(), io.FileIO)(file) as stream:
+        yield io.BufferedReader(stream, 1 << 16)
+
+
+@contextmanager
+def _naming_errors(file: Path) -> Iterator[None]:
     try:
-        with _OPENERS.get(file.suffix.lower(), io.FileIO)(file) as stream:
-            yield io.BufferedReader(stream, 1 << 16)
+        yield
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"cannot read {file}: {getattr(error, 'strerror', None) or error}") from error
