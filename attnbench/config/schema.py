@@ -50,7 +50,7 @@ class TrainSettings(Settings):
     accumulate: Annotated[Count, Role("rows")] = 1
     """Micro-batches in one optimizer step."""
     clip: NonNegative | None = 1.0
-    """The largest gradient norm; 0 or null for no clipping."""
+    """The largest gradient norm; 0 or null for no clipping. A `LightningModule` is clipped only if this is set."""
     checkpointing: Annotated[bool, Role("rows")] = False
     """Recompute each block in the backward pass."""
     unused_weights: bool | None = None

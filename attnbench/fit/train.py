@@ -20,7 +20,7 @@ from attnbench.errors import InputError
 from attnbench.fit import checkpoint, weights
 from attnbench.fit.logs import History, Logs, Recorder
 from attnbench.loop.feed import Feed
-from attnbench.loop.trainer import Arguments, TrainingLoop
+from attnbench.loop.forwarding import LOGGED_LOSSES
 from attnbench.processes.messages import FitJob, Fitted
 from attnbench.results.record import Fit
 from attnbench.timing.timer import Clock, Window
@@ -37,6 +37,9 @@ _UNTIMED_STEPS = 10
 _TIMED_STEPS = 1000  # the latest ones
 _FINAL_RATE = 0.1
 _VALIDATION_SEED = 1 << 33
+_NO_VALIDATION_LOSS = (
+    f"validation_step returned no loss and logged none of {', '.join(LOGGED_LOSSES)}, so there is no validation curve."
+)
 _WHOLE = states.StateDictOptions(full_state_dict=True, cpu_offload=True)
 
 
@@ -59,19 +62,23 @@ class Fitting:
     def __init__(self, workload: ModelWorkload, job: FitJob, connection: Connection) -> None:
         self.workload, self.job, self.connection = workload, job, connection
         self.settings, self.ranks, self.clock = workload.config.train, workload.ranks, Clock(workload.device)
-        own = job.folder / CHECKPOINT
-        self.stored, self.notes = weights.start(workload, own if own.exists() else None)
+        on_training = workload.require_trainable()
+        own = file if (file := job.folder / CHECKPOINT).exists() else None
+        self.stored, self.notes = weights.start(workload, own)
+        self.notes += on_training
         self.history = History(**self.stored["history"]) if self.stored else History()
         self.step = len(self.history.losses)
         with workload.kept_as_it_is():
             workload.use(workload.backend)
             self.check = CheckAfterWindow(workload, first=True)
             self.check.warm_up()
+        if workload.build_again():
+            weights.start(workload, own)
         self.validation_batches = (
             workload.batches(_VALIDATION_SEED, "validation") if workload.has_validation() else None
         )
         workload.feed.switch_to(workload.batches(self.settings.seed, "train"), self.step * self.settings.accumulate)
-        self.loop = workload.loop = TrainingLoop(workload, workload.feed, self.step, self.settings.steps)
+        self.loop = workload.loop = workload.new_loop(self.step, self.settings.steps)
         self._reported = time.monotonic()
 
     def run(self) -> None:
@@ -106,7 +113,9 @@ class Fitting:
             recorder.collect(wait=validates or saves)
             self._require_finite()
             if validates:
-                self.history.validation[self.step] = self._validate()
+                self._validate()
+            if last:
+                self.loop.end_training()
             if saves:
                 self._save()
             self._report()
@@ -134,19 +143,17 @@ class Fitting:
             raise WrongError(f"the loss became {self.history.losses[step - 1]} in step {step}. Lower train.lr")
 
     @torch.no_grad()
-    def _validate(self) -> float:
+    def _validate(self) -> None:
         assert self.validation_batches is not None
-        workload, strategy = self.workload, self.loop.trainer.strategy
-        modes = {module: module.training for module in workload.module.modules()}
-        workload.module.eval()
         feed = Feed(self.ranks)
         feed.switch_to(self.validation_batches)
         with generators.kept():
-            batches = islice(feed, self.settings.validation_batches)
-            losses: Any = [strategy.validation_step(Arguments(workload.arguments(batch))) for batch in batches]
-        for module, training in modes.items():
-            module.training = training
-        return float(strategy.reduce(torch.stack(losses).float().mean()))
+            losses = self.loop.validation_losses(islice(feed, self.settings.validation_batches))
+        if losses:
+            mean = self.loop.trainer.strategy.reduce(torch.stack(losses).float().mean())
+            self.history.validation[self.step] = float(mean)
+        elif _NO_VALIDATION_LOSS not in self.notes:
+            self.notes.append(_NO_VALIDATION_LOSS)
 
     def _weights(self) -> dict[str, Any]:
         whole = states.get_model_state_dict(self.loop.wrapped, options=_WHOLE)
@@ -196,6 +203,13 @@ class Fitting:
         self.connection.send(self._record())
         self._reported = time.monotonic()
 
+    def _check_again(self) -> None:
+        """The check runs the model to find its calls, which a module that has been told of its end does not expect."""
+        if self.workload.config.strategy != "fsdp":  # under FSDP it does not
+            self.workload.module.zero_grad()  # this makes room for a second model
+            self.workload.build_again()
+        self.check.run()
+
     def _finish(self, first: int) -> None:
         if self.step >= self.settings.steps and self.settings.export:
             whole = self._weights()
@@ -211,7 +225,8 @@ class Fitting:
             self.workload, window, round=0, warmup_steps=self.step - count, steady=True, loss=self.history.losses[-1]
         )
         if self.step >= self.settings.steps:
-            self.check.run()
+            self.loop.tear_down()
+            self._check_again()
         if self.step == first:
             self.notes.append(f"Nothing was trained: the checkpoint is at step {first}, and train.steps is the total.")
         self.connection.send(Fitted(self._record(), trial, self.notes))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
+from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
 from torch import Tensor, nn
@@ -32,6 +33,7 @@ class Trainable(Protocol):
     def has_unused_weights(self) -> bool: ...
     def arguments(self, batch: Batch) -> dict[str, Any]: ...
     def before_step(self, step: int) -> None: ...
+    def output(self, arguments: dict[str, Any]) -> Any: ...
     def loss(self, arguments: dict[str, Any]) -> Tensor: ...
     def loss_in(self, output: Any) -> Tensor: ...
 
@@ -50,8 +52,9 @@ def trainer_options(rank: Rank, workload: Trainable) -> dict[str, Any]:
         options["strategy"] = FSDPStrategy(auto_wrap_policy=kinds, mixed_precision=fsdp_precision(config.precision))
     elif rank.count > 1:
         unused = workload.has_unused_weights() if config.train.unused_weights is None else config.train.unused_weights
+        shares_buffers = isinstance(workload.module, LightningModule)  # as under Lightning's own defaults
         options["strategy"] = DDPStrategy(
-            gradient_as_bucket_view=True, broadcast_buffers=False, find_unused_parameters=unused
+            gradient_as_bucket_view=True, broadcast_buffers=shares_buffers, find_unused_parameters=unused
         )
     return options
 

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, Self
 
@@ -36,14 +36,14 @@ class TrainingModule(LightningModule):
         self._matrices = [parameter for parameter in self._trained if parameter.ndim > 1]
         self._others = [parameter for parameter in self._trained if parameter.ndim <= 1]
         # A CUDA graph overwrites its gradients in the next micro-batch, so they need a home outside of it.
-        self._keeps_gradients = workload.config.compile.cuda_graphs and self.settings.accumulate > 1
+        self.keeps_gradients = workload.config.compile.cuda_graphs and self.settings.accumulate > 1
 
     def to(self, *arguments: Any, **named: Any) -> Self:
         """Lightning casts with this, under `bf16-true`. The workload has cast all that should be."""
         return self if "dtype" in named else super().to(*arguments, **named)
 
     def on_train_start(self) -> None:
-        if self._keeps_gradients:
+        if self.keeps_gradients:
             for parameter in self._trained:
                 parameter.grad = torch.zeros_like(parameter)
 
@@ -70,33 +70,41 @@ class TrainingModule(LightningModule):
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         phases.begin("optimizer")
+        self.unscale(optimizer)
+        self.clip(self._trained)
+
+    def unscale(self, optimizer: Optimizer) -> None:
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         # Lightning unscales for any other optimizer. Under FSDP it is also what tells all ranks of an overflow.
         is_needed = self.settings.clip or self.workload.config.strategy == "fsdp"
         if scaler and is_needed and getattr(optimizer, "_step_supports_amp_scaling", False):
             scaler.unscale_(optimizer)
+
+    def clip(self, parameters: Iterable[Tensor]) -> None:
         # Lightning's own clipping refuses a fused optimizer under mixed precision.
         if not self.settings.clip:
             return
         if isinstance(wrapped := self.trainer.model, FullyShardedDataParallel):
             wrapped.clip_grad_norm_(self.settings.clip)
         else:
-            nn.utils.clip_grad_norm_(self._trained, self.settings.clip)
+            nn.utils.clip_grad_norm_(parameters, self.settings.clip)
 
     def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
         optimizer.step(closure=optimizer_closure)
-        optimizer.zero_grad(set_to_none=not self._keeps_gradients)
+        optimizer.zero_grad(set_to_none=not self.keeps_gradients)
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
         """Do nothing. Lightning calls this after the next forward pass, so old gradients would add to the peak."""
 
 
 class TrainingLoop(Callback):
+    module_type = TrainingModule
+
     def __init__(self, workload: Trainable, feed: Feed, first_step: int = 0, last_step: int = -1) -> None:
         """The steps are what a LightningModule of the user's sees as `global_step` and `max_steps`."""
         self.workload, self.feed = workload, feed
         self.last_loss: Tensor | None = None
-        self.module, self.first_step, self.last_step = TrainingModule(workload), first_step, last_step
+        self.module, self.first_step, self.last_step = self.module_type(workload), first_step, last_step
 
     @property
     def wrapped(self) -> nn.Module:
@@ -122,10 +130,31 @@ class TrainingLoop(Callback):
             barebones=True,
             callbacks=[self],
         )
-        progress = self.trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress
-        progress.optimizer.step.total.completed = self.first_step  # `global_step` has no setter
+        if self.first_step:
+            self._count_earlier_steps()
         with suppress(_NoStepsError):
             self.trainer.fit(self.module, self.feed)
+
+    def _count_earlier_steps(self) -> None:
+        """Let `global_step` and `batch_idx` go on from a checkpoint. Neither has a setter."""
+        epoch = self.trainer.fit_loop.epoch_loop
+        epoch.automatic_optimization.optim_progress.optimizer.step.total.completed = self.first_step
+        epoch.batch_progress.increment_by(self.first_step * self.workload.config.train.accumulate)
+        epoch.restarting = True  # or Lightning counts the batches from 0 again
+
+    def validation_losses(self, batches: Iterable[Batch]) -> list[Tensor]:
+        modes = {module: module.training for module in self.workload.module.modules()}
+        self.workload.module.eval()
+        losses: Any = [self.trainer.strategy.validation_step(Arguments(self.workload.arguments(x))) for x in batches]
+        for module, training in modes.items():
+            module.training = training
+        return losses  # type: ignore[no-any-return]
+
+    def end_training(self) -> None:
+        """`fit` calls this after its last step, and before its last checkpoint."""
+
+    def tear_down(self) -> None:
+        """`fit` calls this once it is done with the model."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if next(self._steps, _DONE) is _DONE:

@@ -110,12 +110,18 @@ def has_other_code(stored: Results, fresh: Results) -> bool:
     return stored.environment.sources.get(_OURS) != fresh.environment.sources[_OURS]
 
 
+def _with_train_as_given(stored: CellConfig, fresh: Results) -> CellConfig:
+    """A stored config spells out every default, and a LightningModule is clipped only if the user set `train.clip`."""
+    given = (cell.config.train for cell in fresh.cells if cell.config.train.model_dump() == stored.train.model_dump())
+    return stored.model_copy(update={"train": next(given, stored.train)})
+
+
 def config_to_resume(cell: Cell, fresh: Results) -> CellConfig:
     """Give a stored cell what its id leaves out, as the new command has it: the secrets, and a script's `may_write`."""
     stored = cell.config
     secrets = unfilled(stored.model_dump(mode="json"))
     if not secrets and not stored.script:
-        return stored
+        return _with_train_as_given(stored, fresh)
     if same := next((other.config for other in fresh.cells if other.id == cell.id), None):
         return same
     if not secrets:

@@ -34,10 +34,14 @@ class ModelWorkload(SteppableWorkload):
     @cached_property
     def module(self) -> nn.Module:
         seed_all(self.config.train.seed)
-        module = self.build().to(self.device).train(self.backward)
+        module = self.build().to(self.device)
+        self.set_mode(module)
         key_the_cache_by_sdpa_kernels()
         with exact_frequencies(module):
             return module if self.precision.weights == torch.float32 else module.to(self.precision.weights)
+
+    def set_mode(self, module: nn.Module) -> None:
+        module.train(self.backward)
 
     @property
     def entry(self) -> Callable[..., Any]:
@@ -64,8 +68,11 @@ class ModelWorkload(SteppableWorkload):
         if not self.config.trains:
             super().run(steps)
             return
-        self.loop = TrainingLoop(self, self.feed)
+        self.loop = self.new_loop()
         self.loop.run(steps)
+
+    def new_loop(self, first_step: int = 0, last_step: int = -1) -> TrainingLoop:
+        return TrainingLoop(self, self.feed, first_step, last_step)
 
     def step(self, batch: Batch) -> None:
         arguments = self.arguments(batch)
@@ -92,6 +99,14 @@ class ModelWorkload(SteppableWorkload):
 
     def has_validation(self) -> bool:
         return True
+
+    def require_trainable(self) -> list[str]:
+        """Raise InputError if `fit` would not train the model as it asks. Return notes on how it is trained."""
+        return []
+
+    def build_again(self) -> bool:
+        """Replace the model by a new one if `kept_as_it_is` is not enough for it, and say whether that was so."""
+        return False
 
     def before_step(self, step: int) -> None:
         """Do any upkeep between optimizer steps, outside the graph."""

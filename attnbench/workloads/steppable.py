@@ -63,10 +63,13 @@ class SteppableWorkload(Workload):
     def flops(self, lengths: Lengths) -> float | None:
         """Count the FLOPs of one forward pass, if that can be done."""
 
-    def loss(self, arguments: dict[str, Any]) -> Tensor:
+    def output(self, arguments: dict[str, Any]) -> Any:
         if self.config.compile.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
-        return self.loss_in(self.forward(**arguments))
+        return self.forward(**arguments)
+
+    def loss(self, arguments: dict[str, Any]) -> Tensor:
+        return self.loss_in(self.output(arguments))
 
     def loss_in(self, output: Any) -> Tensor:
         return output  # type: ignore[no-any-return]

@@ -1,5 +1,6 @@
 """The user's own model, from FILE.py:FUNCTION."""
 
+import gc
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,7 +23,11 @@ from attnbench.data.batch import Batch, Batches, Converted, Split
 from attnbench.data.sources import token_batches
 from attnbench.data.tokens import Objective
 from attnbench.errors import InputError
+from attnbench.loop import hooks
+from attnbench.loop.forwarding import BATCH_INDEX, ForwardingLoop, takes_batch_idx
+from attnbench.loop.trainer import TrainingLoop
 from attnbench.user_code import call_with, function_named
+from attnbench.workloads import lightning_module
 from attnbench.workloads.hf.batches import for_text
 from attnbench.workloads.intercepted import InterceptedWorkload
 from attnbench.workloads.passes import RecordAgainError
@@ -33,6 +38,7 @@ _BYTES = 256
 
 class UserModelWorkload(InterceptedWorkload):
     is_users_code = True
+    _had_unused_weights: bool | None = None  # in the model that `build_again` has replaced
 
     def build(self) -> nn.Module:
         settings = self.config.model
@@ -41,7 +47,10 @@ class UserModelWorkload(InterceptedWorkload):
         if not isinstance(model, nn.Module):
             raise InputError(f"it must return an nn.Module or a LightningModule, not {model!r:.60}", key="model.name")
         if isinstance(model, LightningModule):
-            self._adopt(model)
+            self.config = lightning_module.with_lightnings_defaults(self.config)
+            lightning_module.adopt(model, self.config, self.device, self.data_cache)
+        else:
+            lightning_module.refuse_the_older_package(model)
         if self.config.train.checkpointing:
             if not callable(enable := getattr(model, "gradient_checkpointing_enable", None)):
                 raise InputError(
@@ -63,18 +72,46 @@ class UserModelWorkload(InterceptedWorkload):
             router.begin(self.documents(batch))
         return super().arguments(batch)
 
-    def _adopt(self, model: LightningModule) -> None:
-        if not model.automatic_optimization:
-            raise InputError(
-                "a LightningModule with manual optimization cannot be timed. Return a loss", key="model.name"
-            )
-        changed = self.config.train.model_dump(include={"lr", "warmup"}, exclude_defaults=True)
-        if changed and is_overridden("configure_optimizers", model):
-            key = next(iter(changed))
-            raise InputError("the LightningModule makes its own optimizer. Pass this in model.args", key=f"train.{key}")
-        model.configure_model()
-        # The timed loop has no logger, and Lightning's `log` breaks the graph.
-        model.log = model.log_dict = lambda *_, **__: None  # type: ignore[method-assign,assignment]
+    def set_mode(self, module: nn.Module) -> None:
+        # Lightning trains each part in the mode that it finds, so a teacher stays in eval mode.
+        if not (isinstance(module, LightningModule) and self.backward):
+            super().set_mode(module)
+
+    def new_loop(self, first_step: int = 0, last_step: int = -1) -> TrainingLoop:
+        if isinstance(self.module, LightningModule):
+            return ForwardingLoop(self, self.feed, first_step, last_step)
+        return super().new_loop(first_step, last_step)
+
+    def has_validation(self) -> bool:
+        # A `training_step` is no stand-in for a `validation_step`, since it may advance the module's state.
+        return super().has_validation() and (self._overrides("validation_step") or not self._overrides("training_step"))
+
+    def require_trainable(self) -> list[str]:
+        if not isinstance(module := self.module, LightningModule):
+            return []
+        hooks.require_trainable(module, has_own_data=self.config.data.own, has_held_out_data=super().has_validation())
+        return lightning_module.notes_on_training(module)
+
+    def notes(self) -> list[str]:
+        if not (isinstance(self.module, LightningModule) and self.config.trains):
+            return super().notes()
+        return super().notes() + lightning_module.notes_on_steps(self.module, self.config)
+
+    def build_again(self) -> bool:
+        """A `training_step` may keep state where no snapshot finds it, such as in a metric or a helper object."""
+        if not isinstance(self.module, LightningModule):
+            return False
+        if self.ranks.count > 1 and self.config.strategy == "ddp" and self.config.train.unused_weights is None:
+            self._had_unused_weights = self.has_unused_weights()  # it takes a pass
+        for name in ("module", "entry", "forward", "_own_routers"):
+            vars(self).pop(name, None)
+        gc.collect()  # the old one's memory is free before the new one needs it
+        self.module  # noqa: B018
+        self.use(self.backend)
+        return True
+
+    def has_unused_weights(self) -> bool:
+        return super().has_unused_weights() if self._had_unused_weights is None else self._had_unused_weights
 
     def _overrides(self, method: str) -> bool:
         return isinstance(self.module, LightningModule) and is_overridden(method, self.module)
@@ -84,8 +121,13 @@ class UserModelWorkload(InterceptedWorkload):
         if not self._overrides("training_step"):
             return self.module
         step: Any = self.module.training_step
-        index = (0,) if len(inspect.signature(step).parameters) > 1 else ()
-        return lambda **batch: step(batch, *index)
+        takes_index = takes_batch_idx(step)
+
+        def training_step(**batch: Any) -> Any:
+            index = batch.pop(BATCH_INDEX, 0)  # a pass outside the loop stands for the first batch
+            return step(batch, index) if takes_index else step(batch)
+
+        return training_step
 
     def call_for_recording(self, arguments: dict[str, Any]) -> Any:
         if self.entry is self.module:
@@ -98,22 +140,19 @@ class UserModelWorkload(InterceptedWorkload):
                     key="model.name",
                 ) from None
         try:
-            return super().call_for_recording(arguments)
+            with lightning_module.without_a_trainer(self.module, "training_step"):
+                return super().call_for_recording(arguments)
         except ImportError as error:
             if not provide_for(error):
                 raise
             raise RecordAgainError from error
-        except RuntimeError as error:
-            if "is not attached to a" not in str(error):
-                raise
-            raise InputError(
-                "training_step uses the Trainer or its optimizers, which the check runs without. "
-                "Put that line under `if self._trainer:`",
-                key="model.name",
-            ) from error
 
     def own_optimizers(self) -> Any:
-        return self.module.configure_optimizers() if self._overrides("configure_optimizers") else None  # type: ignore[operator]
+        if not self._overrides("configure_optimizers"):
+            return None
+        if not (optimizers := self.module.configure_optimizers()):  # type: ignore[operator]
+            hooks.refuse({"configure_optimizers": "it returns no optimizer. Return one"})
+        return optimizers
 
     def pieces(self, batch: Batch) -> None:
         return None
