@@ -68,6 +68,7 @@ class ModelWorkload(SteppableWorkload):
         if not self.config.trains:
             super().run(steps)
             return
+        self.build_again()
         self.loop = self.new_loop()
         self.loop.run(steps)
 
@@ -105,7 +106,7 @@ class ModelWorkload(SteppableWorkload):
         return []
 
     def build_again(self) -> bool:
-        """Replace the model by a new one if `kept_as_it_is` is not enough for it, and say whether that was so."""
+        """Replace the model by a new one if the passes so far may have left traces in it. Say whether that was so."""
         return False
 
     def before_step(self, step: int) -> None:

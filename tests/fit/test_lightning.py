@@ -114,6 +114,7 @@ def test_a_timed_step_has_its_hooks(tmp_path):
     in_a_step = []
     workload.run(steps())
     assert in_a_step[0] == ("on_train_batch_start", 1, True, False, 1)
+    assert ("training_step", 2, 1) in in_a_step  # the recording's passes are not counted
     assert in_a_step[-1] == ("on_train_batch_end", 2, True, False, 1)
     assert "on_train_end" not in {name for name, *_ in calls()}
 
