@@ -285,8 +285,8 @@ def _stall(cell: Cell) -> Iterator[str]:
 
 
 def _cost_of_a_shape(cell: Cell) -> float:
-    """A trial whose shapes other rows had met before shows too little, so the dearest counts."""
-    return max((trial.shape_cost_ms or 0 for trial in cell.trials), default=0)
+    """A trial may have met only one new shape, and the very first can cost ten times what the others do."""
+    return median([trial.shape_cost_ms for trial in cell.trials if trial.shape_cost_ms is not None] or [0])
 
 
 def _shape_cost(cell: Cell, baseline: Cell) -> str | None:

@@ -129,8 +129,7 @@ class ScriptLauncher(Launcher):
     def check(self) -> None:
         run, recording = self.run, self.cache / "recording"
         unchecked = [cell for cell in self.cells if cell.status == "pending" and not cell.check]
-        differ = self._recorded.shapes_change or self._recorded.calls_change
-        attention_ms, cannot_win = time_attention_alone(run, unchecked, recording, steps_differ=differ)
+        attention_ms, cannot_win = time_attention_alone(run, unchecked, recording, self._recorded)
         for cell in (cell for cell in unchecked if cell.id in cannot_win):
             self._leave_out(cell, cannot_win[cell.id])
         self._give_a_first_answer(None if self._recorded.calls_change else attention_ms)

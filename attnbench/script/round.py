@@ -48,6 +48,7 @@ from attnbench.timing.window import clock_of, timed_trial, wait_at_the_gate
 from attnbench.user_code import run_file
 
 _STEPS_AFTER_THE_GATE = 3  # where the window has its fixed place
+_STEPS_OF_A_FURTHER_WINDOW = 3  # often a row lacks only one or two
 _NO_PROFILE = Failed("unsupported", "the training is too short for one")
 
 
@@ -268,7 +269,8 @@ class Round(StepHooks):
             self._switch_to(row)
             yield
         step_seconds = median(step.ms for step in self.turns.rows[0].timed) / 1000
-        window = yield from time_window(clock_of(row), row.turn.measure, step_seconds)
+        short = {"min_steps": _STEPS_OF_A_FURTHER_WINDOW, "seconds": row.turn.measure.seconds / 4}
+        window = yield from time_window(clock_of(row), row.turn.measure.model_copy(update=short), step_seconds)
         return window.step_ms
 
     def _graphs_of_each_function(self) -> Iterator[int]:

@@ -81,6 +81,12 @@ FEATURES_OF = {
 }
 
 
+@pytest.fixture
+def unchecked(monkeypatch):
+    """These tests compare with transformers itself, so the checks of `use` would only add time."""
+    monkeypatch.setattr("attnbench.verify.as_it_trains._check", lambda *_, **__: None)
+
+
 def refused_unless(name, needed, device):
     """A backend must compute what its limits promise, and refuse the rest."""
     limits = installed(name, device).limits
@@ -105,7 +111,7 @@ def assert_matches_eager(model, backend, batch, reference=None):
     ("kind", "side"),
     [(kind, side) for kind in TYPES for side in ("none", "left", "right") if kind != "vit" or side == "none"],
 )
-def test_loss_and_gradients(kind, side, backend, device):
+def test_loss_and_gradients(kind, side, backend, device, unchecked):
     # Padding on the left is a document of its own. T5 has two sequences, so its masks stay tensors.
     needed = {"none": set(), "left": {"packed"}, "right": {"padded"}}[side]
     if kind == "t5":
@@ -118,7 +124,7 @@ def test_loss_and_gradients(kind, side, backend, device):
 
 @pytest.mark.parametrize("backend", SOFTMAX)
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "gemma3_text", "gpt_oss", "llama4_text", "deepseek_v3"])
-def test_packed_documents_equal_running_them_one_by_one(kind, backend, device):
+def test_packed_documents_equal_running_them_one_by_one(kind, backend, device, unchecked):
     if kind == "llama4_text" and not hasattr(transformers.masking_utils, "remap_positions_for_packed_sequence"):
         pytest.skip("this transformers counts chunks from the start of the row, and a backend follows it")
     rows = [[40, 2, 28], [70]]
