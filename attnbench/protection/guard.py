@@ -12,7 +12,7 @@ from attnbench.protection.made_files import CREATED, MODIFIED, WRITTEN, MadeFile
 from attnbench.protection.private_folders import is_folder
 from attnbench.protection.requests import Listener, Request
 from attnbench.protection.rules import SHARED_MEMORY, Rules, StopError, argument_to_allow, holds_no_files, is_within
-from attnbench.protection.system_calls import AT_REMOVEDIR, RENAME_EXCHANGE, Action
+from attnbench.protection.system_calls import AT_REMOVEDIR, RENAME_EXCHANGE, RENAME_NOREPLACE, Action
 
 
 class Guard:
@@ -36,7 +36,7 @@ class Guard:
         self.made.notice_other_writers()
         self.made.forget_if_gone(path)
         exists = os.path.lexists(path)
-        if exists and request.needs_a_free_name:
+        if exists and (request.needs_a_free_name or (action == Action.RENAME and request.flags & RENAME_NOREPLACE)):
             return None  # it fails by itself
         if not exists and not request.creates:
             raise linux.error(errno.ENOENT)

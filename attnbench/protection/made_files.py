@@ -41,13 +41,13 @@ class MadeFiles:
         self._expected.setdefault(path, Counter()).update(events)
 
     def expect_rename(self, source: Path, target: Path) -> None:
-        """The old names stay, since the rename may fail. Whoever takes one later shows that by creating it."""
+        """The old names stay too, since the rename may fail. Whoever takes one later shows that by creating it."""
 
         def moved(path: Path) -> Path:
             return target / path.relative_to(source) if is_within(path, source) else path
 
         for path in [path for path in self._expected if is_within(path, source)]:
-            self._expected[moved(path)], self._expected[path] = self._expected[path], Counter()
+            self._expected[moved(path)] = self._expected[path].copy()
         self._folders = {watch: moved(folder) for watch, folder in self._folders.items()}
         self.expect(target, MOVED_IN)
 

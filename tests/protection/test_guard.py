@@ -80,3 +80,15 @@ def test_a_folder_that_tar_has_given_its_time_is_still_the_scripts_own(place):
 def test_a_rename_that_fails_leaves_an_open_file_the_scripts_own(place, names):
     code = f"os.mkdir('own'); log = open('own.log', 'w')\ntry: os.rename({names})\nexcept OSError: print('refused')"
     assert "refused" in succeeded(place.start_unharmed(code))
+
+
+@with_the_guard
+@pytest.mark.parametrize(
+    "move",
+    [
+        "os.system('mv own.log other')",  # it first asks not to replace, which fails
+        "import contextlib\nwith contextlib.suppress(OSError): os.rename('own.log', f'/dev/shm/{os.getpid()}')",
+    ],
+)
+def test_an_open_file_stays_the_scripts_own_whichever_way_a_rename_fails(place, move):
+    succeeded(place.start_unharmed(f"open('other', 'w').close(); log = open('own.log', 'w')\n{move}"))
