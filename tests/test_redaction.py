@@ -294,7 +294,7 @@ def test_a_secret_is_not_saved_and_a_renewed_one_resumes(place, secret, tmp_path
     store.save(first, tmp_path)
     assert secret not in (tmp_path / "results.json").read_text()
     assert secret in first.model_dump_json(), "the run itself keeps the real value"
-    resumed = RunFolder(tmp_path).resumed(renewed)
+    resumed = RunFolder(tmp_path).resumed(renewed, print)
     assert [(c.config, len(c.trials)) for c in resumed.cells] == [(c.config, 1) for c in renewed.cells]
 
 
@@ -303,7 +303,7 @@ def test_a_row_that_the_run_added_resumes_with_the_real_value(tmp_path):
     stored = planned(config)
     stored.cells += [Cell(**vars(row)) for row in as_is_rows(cells_of(config, device="cuda"), tmp_path)]
     store.save(stored, tmp_path)
-    added = RunFolder(tmp_path).resumed(planned(config)).cells[1].config
+    added = RunFolder(tmp_path).resumed(planned(config), print).cells[1].config
     assert (added.attention, added.model.args["hub"]) == ("as_is", {"token": KEY})
 
 

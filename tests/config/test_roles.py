@@ -12,10 +12,9 @@ from attnbench.errors import InputError
 from attnbench.report.commands import exec_command
 from attnbench.report.labels import cell_label, varying_keys
 from attnbench.results import store
-from attnbench.results.summary import summarise
 from attnbench.settings import Role
 from tests import helpers
-from tests.results.made_up import add_trial, planned
+from tests.results.made_up import timed
 
 cells_of = partial(helpers.cells_of, device="cuda")  # a run on CPU refuses TF32
 SCRIPT = {"script": {"command": [sys.executable, "train.py"]}}
@@ -78,10 +77,7 @@ class TestAKeyThatNamesAChange:
         assert again.model_dump() == changed.model_dump()
 
     def test_is_part_of_the_winner_that_exec_finds(self, tmp_path):
-        results = planned(SCRIPT, "attention=as_is", "train.tf32=true")
-        for cell, speed in zip(results.cells, (1, 9), strict=True):
-            add_trial(cell, speed)
-        summarise(results)
+        results = timed(lambda config: 9 if config.train.tf32 else 1, SCRIPT, "attention=as_is", "train.tf32=true")
         store.save(results, tmp_path)
         winner = _winner(store.load(tmp_path), SCRIPT["script"]["command"], "runs/train")
         assert roles.settings_of_changes(winner.config) == {

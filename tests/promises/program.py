@@ -124,17 +124,19 @@ def modules():
             {"bias": torch.randn(1, 2, 12, 12), "mask": torch.eye(12)[None, None] > 0},
         ),
     ]
+    of_the_cases = []
     for pattern, extras in cases:
         module = Attention(pattern, backend="naive")
         expected = module(q, k, v, **extras)
         attnbench.use(module, "formula")
         torch.testing.assert_close(module(q, k, v, **extras), expected)
+        of_the_cases.append(plans[-1])  # the earlier ones are the check's
 
-    plan = plans[0]
+    plan = of_the_cases[0]
     assert (plan.causal, plan.window, plan.scale, plan.dropout, plan.pattern) == (True, 3, 0.5, 0.0, cases[0][0])
     assert (plan.cu_seqlens.dtype, plan.cu_seqlens[:4].tolist()) == (torch.int32, [0, 5, 12, 24])
     assert plan.max_seqlen >= 12
-    assert plans[2].pattern.neighborhood.grid == (3, 4)
+    assert of_the_cases[2].pattern.neighborhood.grid == (3, 4)
     changed = replace(plan, cu_seqlens=plan.cu_seqlens[:2], max_seqlen=5, causal=False, scale=1.0, mask=None, bias=None)
     assert (changed.cu_seqlens.tolist(), changed.max_seqlen, changed.causal) == ([0, 5], 5, False)
 
