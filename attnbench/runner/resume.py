@@ -107,7 +107,7 @@ def setup_changes(stored: Results, fresh: Results) -> list[str]:
 
 def has_other_code(stored: Results, fresh: Results) -> bool:
     """Say whether attnbench's own measuring code has changed, as in an upgrade."""
-    return stored.environment.sources.get(_OURS) != fresh.environment.sources[_OURS]
+    return stored.environment.sources.get(_OURS) != fresh.environment.sources.get(_OURS)
 
 
 def _with_train_as_given(stored: CellConfig, fresh: Results) -> CellConfig:
