@@ -246,7 +246,7 @@ def _script_notes(results: Results) -> list[str]:
         )
     if cycles := [trial.cycle for trial in trials if trial.cycle]:
         notes.append(
-            f"One step in {fmean(cycles):.3g} also samples, or does other work. The speeds are of whole cycles."
+            f"The script samples, or does other work, every {fmean(cycles):.3g} steps. The speeds are of whole cycles."
         )
     if not trials:
         notes += map(first_answer_note, results.first_answers.values())

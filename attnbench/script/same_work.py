@@ -14,7 +14,8 @@ it is. For any other, `SameWork` sorts the steps:
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from operator import attrgetter
 from statistics import fmean, median, median_low
@@ -37,7 +38,7 @@ class SameWork:
             row.is_exhausted() and (hardly_repeat or all(step.is_first_use for step in row.timed)) for row in rows
         )
         self._usual_events = median_low(step.other_events for row in rows for step in row.timed)
-        self._special, self.cycle, self._would_tell = special_steps(history, rows, self._usual_events)
+        self._special, self.cycle, self._would_tell, self._pattern = special_steps(history, rows, self._usual_events)
         if any(row.is_exhausted(self.cycle) and not self._whole_cycles(self._usable_of(row)) for row in rows):
             self.cycle = None  # what one row cannot get is left out of all
         self._usable = [self._usable_of(row) for row in rows]
@@ -101,11 +102,20 @@ class SameWork:
         """Keep as many special and plain steps as make whole cycles."""
         if not self.cycle:
             return steps
-        special = [step for step in steps if step in self._special]
-        plain = [step for step in steps if step not in self._special]
-        cycles = min(len(special), int(len(plain) / (self.cycle - 1) + 1e-9))
-        kept = {*special[:cycles], *plain[: round(cycles * (self.cycle - 1))]}
+        in_a_cycle: Mapping[int, float] = Counter(self._pattern) or {True: 1, False: self.cycle - 1}
+        by_kind = self._by_kind(steps)
+        cycles = min(int(len(by_kind[kind]) / count + 1e-9) for kind, count in in_a_cycle.items())
+        kept = {step for kind, count in in_a_cycle.items() for step in by_kind[kind][: round(cycles * count)]}
         return [step for step in steps if step in kept]
+
+    def _kind(self, step: Step) -> int:
+        return step.calls_without_gradients if self._pattern else step in self._special
+
+    def _by_kind(self, steps: Iterable[Step]) -> dict[int, list[Step]]:
+        found = defaultdict(list)
+        for step in steps:
+            found[self._kind(step)].append(step)
+        return found
 
     def _paired(self) -> tuple[list[Step], list[dict[Step, Step]]]:
         """Give the first row's steps that every row has a like of, and for each row those likes, if it has enough."""
@@ -130,9 +140,9 @@ class SameWork:
         Special steps are few, and their time is mostly their other work, so those need not be as near.
         """
         found, size = {}, attrgetter("size")
-        unused = {kind: sorted((x for x in other if (x in self._special) == kind), key=size) for kind in (False, True)}
+        unused = self._by_kind(sorted(other, key=size))
         for step in first:
-            like = unused[step in self._special]
+            like = unused[self._kind(step)]
             above = bisect_left(like, step.size, key=size)
             nearest = min(like[max(0, above - 1) : above + 1], key=lambda x: abs(x.size - step.size), default=None)
             if nearest and (step in self._special or _are_within(nearest.size, step.size, _ALIKE)):

@@ -19,6 +19,7 @@ class Special(NamedTuple):
     steps: set[Step]
     cycle: float | None = None  # None if they are rarer than any cycle
     would_tell: Row | None = None  # if it is too soon to know, the row to time for longer
+    pattern: tuple[int, ...] = ()  # each step's calls without gradients, where unlike special steps share a cycle
 
 
 def special_steps(history: Sequence[Step], rows: Sequence[Row], usual_events: int) -> Special:
@@ -29,6 +30,8 @@ def special_steps(history: Sequence[Step], rows: Sequence[Row], usual_events: in
     if len(sampling) > _NEARLY_ALL * len(training):
         return Special(set())
     is_recent = bool(sampling) and now - sampling[-1].number <= _LONGEST_CYCLE
+    if len({step.calls_without_gradients for step in sampling}) > 1 and (pattern := _repeated_calls(history)):
+        return Special(set(sampling), len(pattern), None, pattern)
     if len(sampling) > 1:
         gap = (sampling[-1].number - sampling[0].number) / (len(sampling) - 1)
         return Special(set(sampling), gap if gap <= _LONGEST_CYCLE and is_recent else None)
@@ -36,6 +39,13 @@ def special_steps(history: Sequence[Step], rows: Sequence[Row], usual_events: in
     if slow.cycle:
         return slow
     return Special({*sampling, *slow.steps}, None, rows[-1] if is_recent else slow.would_tell)
+
+
+def _repeated_calls(history: Sequence[Step]) -> tuple[int, ...]:
+    """Give the shortest run of calls without gradients that the steps repeat exactly, if there is one."""
+    calls = [step.calls_without_gradients for step in history[1:]]  # the first may hold what came before the training
+    lengths = range(2, min(_LONGEST_CYCLE, len(calls) // 2) + 1)
+    return next((tuple(calls[:length]) for length in lengths if calls[length:] == calls[:-length]), ())
 
 
 def _slow_steps(history: Sequence[Step], rows: Sequence[Row], usual_events: int) -> Special:

@@ -14,7 +14,8 @@ from attnbench.results.record import Footprint, Trial
 from attnbench.results.summary import summarise
 from attnbench.runner.launcher import Launcher
 from attnbench.runner.schedule import Scheduler
-from attnbench.script.timed_steps import Step
+from attnbench.script.same_work import SameWork
+from attnbench.script.timed_steps import Row, Step
 from attnbench.script.turns import Turns
 from attnbench.timing.timer import time_window, warm_up
 from tests.results.made_up import planned
@@ -176,3 +177,9 @@ def test_a_cost_for_shapes_that_never_repeat_is_part_of_the_long_run():
 @pytest.mark.parametrize("every", [20, 40])
 def test_a_rows_own_stalls_count(every):
     assert ranked(Script(stalls_every=every), 0)["equal"].vs_baseline.ratio < 0.8
+
+
+def test_unlike_sampling_steps_of_one_cycle_all_count_as_often_as_they_come():
+    history = [Step(n, 10 + (calls := (1, 1, 6, 11)[n % 4]), calls_without_gradients=calls) for n in range(1, 30)]
+    work = SameWork(history, [Row(timed=history[5:16]), Row(timed=history[18:28])], min_steps=4, seconds=0)
+    assert [sorted(step.ms for step in steps) for steps in work.chosen()] == [[11, 11, 11, 11, 16, 16, 21, 21]] * 2
