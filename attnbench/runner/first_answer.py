@@ -43,9 +43,8 @@ def time_attention_alone(
     step_ms = math.inf if recorded.tuned_compile else recorded.step_ms  # CUDA graphs would take the launches away
     reasons = {cell: why for cell, alone in found.items() if (why := why_it_cannot_win(alone, own, margin, step_ms))}
     others = [cell for cell, alone in found.items() if alone.kernels and alone.kernels != own.kernels]
-    if (
-        recorded.shapes_change or recorded.calls_change
-    ) and others:  # the recorded calls then hide some costs, such as cuDNN's plan for each new shape
+    # Where steps differ, the recorded calls hide some costs, such as cuDNN's plan for each new shape.
+    if (recorded.shapes_change or recorded.calls_change) and others:
         reasons.pop(min(others, key=lambda cell: found[cell].ms), None)
     return own.ms, reasons
 

@@ -42,10 +42,11 @@ class SameWork:
         if any(row.is_exhausted(self.cycle) and not self._whole_cycles(self._usable_of(row)) for row in rows):
             self.cycle = None  # what one row cannot get is left out of all
         self._usable = [self._usable_of(row) for row in rows]
+        self._sizes_vary = len({step.size for steps in self._usable for step in steps}) > 1
 
     def chosen(self) -> list[list[Step]]:
         """Give the steps that count, for each row. A row has none if it had no steps like the first row's."""
-        if len({step.size for steps in self._usable for step in steps}) <= 1:
+        if not self._sizes_vary:
             return [self._whole_cycles(steps) or steps for steps in self._usable]
         common, matches = self._paired()
         return [[pairs[step] for step in common] if pairs else [] for pairs in matches]
@@ -58,8 +59,7 @@ class SameWork:
         return next(long_enough, self._whole_cycles(steps) or steps)
 
     def row_that_needs_more(self) -> int | None:
-        sizes_vary = len({step.size for steps in self._usable for step in steps}) > 1
-        matches = self._paired()[1] if sizes_vary else []
+        matches = self._paired()[1] if self._sizes_vary else []
         for place, (row, steps) in enumerate(zip(self.rows, self._usable, strict=True)):
             if row.is_exhausted(self.cycle) or self.has_a_trend:
                 continue
