@@ -160,8 +160,8 @@ def _check(backend: Backend, call: Call, *, is_first: bool) -> None:
         require_second_derivative(backend, call.problem, few)
         return
     if is_first:
-        # A whole training also evaluates, and many kernels take another path for that.
-        for trains in dict.fromkeys([call.problem.backward, False]):
+        # Many kernels take another path without gradients. Whichever comes first, compiled code may take the other.
+        for trains in (True, False):
             with nullcontext() if trains else circumstances("without gradients"):
                 check_case(Case(backend, replace(call.problem, backward=trains), few, call.strides))
     shape = f"{len(call.lengths.rows)} × {call.lengths.width}"

@@ -81,7 +81,7 @@ def test_what_cannot_be_ranked_is_not_blamed_on_the_script(name, message):
 @pytest.mark.parametrize(
     ("name", "backend", "message"),
     [
-        ("distillation", "ignores_strides", "ignores_strides is wrong: without gradients, the output is off"),
+        ("distillation", "ignores_strides", "ignores_strides is wrong: the output is off"),
         ("gradient_penalty", "half_a_second_derivative", "needs attention's second derivative"),
         pytest.param("distillation", "wrong_without_gradients", "without gradients, the", marks=pytest.mark.extended),
     ],

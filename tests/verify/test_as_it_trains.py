@@ -137,3 +137,11 @@ def test_checks_become_rare_however_many_lengths_come(monkeypatch):
         module(*torch.randn(3, 2, length, 1, 4))
     assert 16 <= len(checked) < 32
     assert [len(lengths.rows) for lengths in checked] == [2] + [1] * (len(checked) - 1)
+
+
+def test_gradients_are_checked_although_an_evaluation_comes_first(monkeypatch):
+    """Compiled code that trains later finds that call's plan, and is not watched."""
+    monkeypatch.setattr("attnbench.verify.use.get_backend", lambda name: Faulty("spoils the gradient"))
+    attnbench.use(module := Attention(Pattern(causal=True)), "any")
+    with torch.no_grad(), pytest.raises(WrongError, match="gradient"):
+        module(*torch.randn(3, 2, 32, 2, 8))
