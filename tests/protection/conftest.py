@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.protection.helpers import MACHINES, Place
+from tests.protection.helpers import MACHINES, Place, wait_for
 
 collect_ignore_glob = [] if sys.platform == "linux" else ["test_*.py"]
 
@@ -23,4 +23,5 @@ def place(request, monkeypatch):
     monkeypatch.setenv("HOME", str(made.home))
     monkeypatch.setenv("TMPDIR", str(made.temporary))
     yield made
+    wait_for(lambda: not made.processes())  # a keeper cleans up after attnbench has been killed
     shutil.rmtree(root)

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from tests.protection import changer, machines
@@ -41,6 +42,11 @@ class Place:
     def snapshot(self):
         found = changer.snapshot(self.root, with_times=True)
         return {path: state for path, state in found.items() if not path.startswith("run/")}
+
+    def processes(self):
+        """All that were started here and still run. A keeper's command names no path, so they are known by HOME."""
+        running = psutil.process_iter(["environ"])
+        return [each for each in running if (each.info["environ"] or {}).get("HOME") == str(self.home)]
 
     def on_this_machine(self, *command):
         if "no rights" in self.restrictions and not os.geteuid():

@@ -25,17 +25,7 @@ def changing(place, seed, count):
 def kill_and_wait(process, number, place):
     process.send_signal(number)
     process.wait()
-    wait_for(lambda: not processes_with(str(place.root)) and not keepers_of(place))
-
-
-def keepers_of(place):
-    found = []
-    for process in processes_with("import keep"):
-        try:
-            found += [process] if process.environ().get("HOME") == str(place.home) else []
-        except psutil.Error:
-            continue
-    return found
+    wait_for(lambda: not place.processes())
 
 
 @with_a_view

@@ -115,8 +115,9 @@ def test_no_process_outlives_attnbench(place, number):
     )
     with subprocess.Popen(place.starter(f"{code}; time.sleep(600)"), stderr=subprocess.DEVNULL) as attnbench:
         wait_for(lambda: processes_with(f"orphan-{place.root.name}"))
+        assert len(place.processes()) >= 4  # attnbench, the keeper, the script and the orphan
         attnbench.send_signal(number)
-    wait_for(lambda: not processes_with(place.root.name))
+    wait_for(lambda: not place.processes())
 
 
 @pytest.mark.slow
