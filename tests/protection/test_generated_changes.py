@@ -7,11 +7,9 @@ import subprocess
 import sys
 import time
 
-import psutil
 import pytest
 
 from tests.protection.helpers import HERE, MACHINES, succeeded, wait_for, with_a_view
-from tests.script.helpers import processes_with
 
 SEEDS = int(os.environ.get("SEEDS", "3"))
 RANKINGS = int(os.environ.get("RANKINGS", "3"))
