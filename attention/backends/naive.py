@@ -40,6 +40,8 @@ class Naive(Backend):
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         heads, dtype = q.shape[2], q.dtype
         q, k, v = (x.transpose(1, 2) for x in (q, repeat_kv(k, heads), repeat_kv(v, heads)))
+        if dtype == torch.float16:  # scores and sums would overflow it
+            q, k, v = q.float(), k.float(), v.float()
         with torch.autocast(q.device.type, enabled=False):
             attend = _linear if plan.pattern.score == "linear" else _softmax
             return attend(q, k, v, plan).to(dtype).transpose(1, 2)
@@ -53,8 +55,6 @@ def _softmax(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         scores = plan.softcap * torch.tanh(scores / plan.softcap)
     if (bias := with_alibi(plan.bias, plan.alibi_slopes, q.shape[2])) is not None:
         scores = scores + bias.to(scores.dtype)
-        if plan.pattern.bias == "constant" and scores.dtype == torch.float16:
-            scores = scores.clamp(min=torch.finfo(scores.dtype).min)  # that minimum plus a score would overflow
     mask = plan.mask
     if plan.score_mod is not None:
         indices = [torch.arange(size, device=q.device) for size in scores.shape]
@@ -77,8 +77,6 @@ def _softmax(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
 
 
 def _linear(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
-    if q.dtype == torch.float16:  # its sums would overflow
-        q, k, v = q.float(), k.float(), v.float()
     weights = q @ k.mT
     if plan.mask is not None:
         weights = weights * plan.mask

@@ -2,15 +2,17 @@
 
 Such a tensor shuts out every flash kernel. `read_mask` reduces it to the span of keys that each query sees, and guesses
 patterns from those spans. It accepts a guess only if that gives every query, padding too, the very same span.
+A finite number hides a key only while the scores are small beside it, which `Reading.holds_for` proves for each call.
 """
 
+import math
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,6 +26,10 @@ from attnbench.attention.pattern import Pattern
 # An additive mask hides a key with -inf, its dtype's minimum, or BERT's -10,000, which bf16 rounds up a little.
 HIDDEN = -9000.0
 _REMEMBERED = 4  # a model can have a mask for each kind of layer
+_BEYOND_ANY_SCORE = 1e30
+_NEGLIGIBLE = 100  # a key this far below another has a weight that fp32 cannot hold
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -32,10 +38,23 @@ class Reading:
     window: int | None
     lengths: Lengths  # with `key_lengths` and `causal`, a query sees the real keys up to itself
     blind: Tensor | None  # [rows, queries] on the host: queries that see no key, and so give zeros
+    depth: float  # the least that the mask subtracts from a hidden key's score
+
+    def holds_for(self, q: Tensor, k: Tensor, pattern: Pattern) -> bool:
+        """Whether no hidden key can have any weight. Under a mask such as -10,000, this waits for the device."""
+        if self.depth >= _BEYOND_ANY_SCORE:
+            return True
+        if pattern.weights_can_underflow:  # ALiBi or a score_mod could lower the visible keys as far
+            return False
+        with without_dispatch_modes(), torch.no_grad():
+            wide = torch.promote_types(q.dtype, torch.float32)
+            longest_q, longest_k = (torch.linalg.vector_norm(x, dim=-1, dtype=wide).amax() for x in (q, k))
+            largest = pattern.softcap or float(longest_q * longest_k) * (pattern.scale or q.shape[-1] ** -0.5)
+        return 2 * largest + _NEGLIGIBLE < self.depth
 
 
 def read_mask(mask: Tensor, rows: int, queries: int, keys: int) -> Reading | None:
-    """`mask` is boolean or additive, and broadcasts to [rows, heads, queries, keys]. This waits for the device once."""
+    """`mask` is boolean or additive, and broadcasts to [rows, heads, queries, keys]. This waits for the device."""
     # The wait for a GPU is for all that it has queued, and is no cost of planning.
     with PLANNING.running() if mask.is_cpu else nullcontext():
         first, count, usable = _spans(mask, keys)
@@ -47,8 +66,12 @@ def read_mask(mask: Tensor, rows: int, queries: int, keys: int) -> Reading | Non
         for causal, window, lengths in _guesses(first, first + count, blind, keys):
             span = sequence_span(Pattern(causal=causal, window=window), lengths)
             if (((span.first == first) & (span.stop == first + count)) | blind).all():
-                return Reading(causal, window, lengths, blind if blind.any() else None)
+                return Reading(causal, window, lengths, blind if blind.any() else None, _depth(mask))
     return None
+
+
+def _depth(mask: Tensor) -> float:
+    return math.inf if mask.dtype == torch.bool else -float(mask.masked_fill(mask == 0, -math.inf).amax())
 
 
 def _spans(mask: Tensor, keys: int) -> Tensor:
@@ -92,25 +115,25 @@ def _unexpanded(mask: Tensor) -> Tensor:
     return mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
 
 
-class MaskReader:
-    """Reads a batch's mask once, for all the layers that share it."""
+class MaskReader(Generic[T]):
+    """Calls `read` with a batch's mask once, for all the layers that share it."""
 
-    def __init__(self) -> None:
-        self._latest: deque[tuple[Any, Any, Tensor | None, Reading | None]] = deque(maxlen=_REMEMBERED)
-        self.readings = 0
+    def __init__(self, read: Callable[..., T]) -> None:
+        self._read, self.readings = read, 0
+        self._latest: deque[tuple[Any, Any, Tensor | None, T]] = deque(maxlen=_REMEMBERED)
 
-    def __call__(self, mask: Tensor, rows: int, queries: int, keys: int) -> Reading | None:
+    def __call__(self, mask: Tensor, *arguments: int) -> T:
         with without_dispatch_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
             owner = mask if mask._base is None else mask._base
             # torch counts writes to a tensor, but not NumPy's, nor in inference mode. There the values are compared.
             counted = mask.is_cuda and not mask.is_inference()
             contents = (mask.data_ptr(), mask.shape, mask.stride(), mask.dtype, counted and mask._version)
-            view = (contents, rows, queries, keys)
+            view = (contents, arguments)
             for known, known_view, values, reading in self._latest:
                 if known() is owner and known_view == view and (values is None or values.equal(_unexpanded(mask))):
                     return reading
             mask = _unexpanded(mask)
-            reading = read_mask(mask, rows, queries, keys)
+            reading = self._read(mask, *arguments)
             self.readings += 1
             self._latest.append((weakref.ref(owner, self._forget), view, None if counted else mask.clone(), reading))
             return reading

@@ -29,8 +29,9 @@ from attnbench.attention.compat import (
     unset_fake_temporarily,
     without_dispatch_modes,
 )
+from attnbench.attention.intercept.blind_queries import has_blind_queries
 from attnbench.attention.intercept.gradients import is_outside_training, when_differentiated
-from attnbench.attention.intercept.mask_reading import HIDDEN, MaskReader
+from attnbench.attention.intercept.mask_reading import HIDDEN, MaskReader, read_mask
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Pattern
 from attnbench.attention.problem import Bounds, Call, Problem, Use
@@ -81,7 +82,8 @@ class Router:
 
     def switch(self, backend: Backend) -> None:
         self.backend = backend
-        self.read_mask, self._has_used_a_reading = MaskReader(), False
+        self.read_mask, self._has_used_a_reading = MaskReader(read_mask), False
+        self.has_blind_queries = MaskReader(has_blind_queries)
         self.documents: BatchPlans | None = None
         self._for_rows: list[tuple[Signature, Shape | None, Plan]] = []
         self._for_cu_seqlens: list[tuple[Signature, Plan]] = []
@@ -203,18 +205,18 @@ class Router:
         """Whether to look for a pattern in mask tensors, which takes time and breaks a graph."""
         if not self.backend.may_get_patterns:
             return False
-        if not self._takes_masks(device):
+        if not self.takes_masks(device):
             return True
         if self.compiled or torch.compiler.is_compiling():
             return False
         return self._has_used_a_reading or self.read_mask.readings < _READINGS_IN_VAIN
 
-    def _takes_masks(self, device: torch.device) -> bool:
+    def takes_masks(self, device: torch.device) -> bool:
         return "mask" in self.backend.limits.supports.get(device.type, ())
 
     def prefers_pattern(self, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, lengths: Lengths) -> bool:
         """Whether the backend is better served by this reading of a mask than by the tensor."""
-        if not self._takes_masks(q.device):
+        if not self.takes_masks(q.device):
             return True  # if it cannot do the pattern either, that is the refusal which helps
         problem = self._problem(_signature(q, k, v, pattern), lengths)
         if problem not in self._accepts:

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnbench.attention.backend import UnavailableError
+from attnbench.attention.compat import inside_torch_func
+from attnbench.attention.intercept.blind_queries import attend_with_blind_queries, with_causality
 from attnbench.attention.intercept.router import BatchPlans, Router, autocast_input
 from attnbench.attention.layout.masks import real_tokens
 from attnbench.attention.layout.order import upload
@@ -31,15 +34,34 @@ def attend_with_tensor(
         output: Tensor | None = _attend_as_pattern(router, q, k, v, mask, pattern, operands)
         if output is not None:
             return output
-    if mask is not None and mask.dtype != torch.bool:
+    if mask is not None and mask.dtype != torch.bool and not mask.requires_grad:
         # As SDPA does. In half precision fp32's minimum is -inf, and a query can be left with no key.
-        mask = mask if mask.requires_grad else autocast_input(mask)
-        bias, mask = mask if bias is None else bias + mask, None
-    if bias is not None:
-        pattern = replace(pattern, bias="dense" if bias.requires_grad else "constant")
-    if mask is not None:
-        pattern = replace(pattern, masked=True)
-    return router.attend(q, k, v, pattern, bias=bias, mask=mask, documents=documents, **operands)
+        mask = autocast_input(mask)
+
+    def attend(q: Tensor, mask: Tensor | None) -> Tensor:
+        whole, given = pattern, bias
+        if mask is not None and mask.dtype != torch.bool:
+            given, mask = mask if bias is None else bias + mask, None
+        if given is not None:
+            whole = replace(whole, bias="dense" if given.requires_grad else "constant")
+        if mask is not None:
+            whole = replace(whole, masked=True)
+        return router.attend(q, k, v, whole, bias=given, mask=mask, documents=documents, **operands)
+
+    if mask is None or not _may_have_blind_queries(router, mask, pattern):
+        return attend(q, mask)
+    if pattern.causal:
+        mask = with_causality(mask, q.shape[1], k.shape[1])
+    return attend_with_blind_queries(attend, q, k, v, mask, pattern.scale or q.shape[-1] ** -0.5)
+
+
+def _may_have_blind_queries(router: Router, mask: Tensor, pattern: Pattern) -> bool:
+    # A sink takes a blind query's weight, and the oracle needs no help.
+    if pattern.sinks or not router.backend.may_get_patterns or router.recorded is not None:
+        return False
+    if torch.compiler.is_compiling() or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return True  # a graph cannot ask
+    return not inside_torch_func() and router.has_blind_queries(mask, pattern.causal)
 
 
 @torch.compiler.disable(reason="a mask tensor is read on the host, to give this backend the pattern in it")  # type: ignore[untyped-decorator]
@@ -62,6 +84,14 @@ def _attend_as_pattern(
         parts = [(q, read, Lengths.fixed(len(q), lengths.width)), (q[:, start:], plain, tail)]
     if not all(router.prefers_pattern(queries, k, v, pattern, each) for queries, pattern, each in parts):
         return None
+    if not reading.holds_for(q, k, plain):
+        if router.takes_masks(q.device):
+            return None
+        reason = (
+            f"the mask only subtracts {reading.depth:,.0f} from a hidden key's score, and the scores could make up for "
+            "that. It takes no mask tensor. Hide keys with -inf, or with a boolean mask"
+        )
+        raise UnavailableError("unsupported", reason, backend=router.backend.name)
     output, *padding = (
         router.attend_as_read(queries, k, v, pattern, each, **operands) for queries, pattern, each in parts
     )

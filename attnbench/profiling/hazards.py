@@ -15,7 +15,8 @@ from torch.overrides import TorchFunctionMode
 from attnbench.attention.backend import Backend, attend
 from attnbench.attention.check.case import Case, step_arguments
 from attnbench.attention.compat import OperatorWatch
-from attnbench.attention.intercept.mask_reading import read_mask
+from attnbench.attention.intercept.blind_queries import has_blind_queries
+from attnbench.attention.intercept.mask_reading import Reading, read_mask
 from attnbench.attention.intercept.router import Router
 from attnbench.attention.problem import Call
 from attnbench.results.record import CodeEvent, Copy
@@ -29,6 +30,8 @@ _READ_BACK = frozenset(
 _OUR_READERS = {
     Router._read_back.__code__: "this backend gets cu_seqlens through the host",
     read_mask.__code__: "the mask is read, to give this backend its pattern",
+    Reading.holds_for.__code__: "the scores are measured, since the mask hides keys with a finite number",
+    has_blind_queries.__code__: "the mask is searched for queries that see no key",
 }
 
 

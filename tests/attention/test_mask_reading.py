@@ -12,7 +12,6 @@ from attnbench.attention.backend import PLANNING, attend
 from attnbench.attention.backends.flash_common import FLASH_FEATURES
 from attnbench.attention.backends.naive import Naive
 from attnbench.attention.check.oracle import Visibility
-from attnbench.attention.intercept import mask_reading
 from attnbench.attention.intercept.mask_reading import MaskReader, read_mask
 from attnbench.attention.intercept.router import Router
 from attnbench.attention.intercept.tensor_masks import attend_with_tensor
@@ -118,13 +117,11 @@ def test_a_backend_with_masks_and_without_the_pattern_gets_the_tensor(monkeypatc
     assert (attend_with_tensor(Router(get_backend("masks")), q, q, q, mask, Pattern()) == 10).all()
 
 
-def test_layers_share_one_reading_until_the_mask_changes(device, monkeypatch):
-    readings = []
-    monkeypatch.setattr(mask_reading, "read_mask", lambda *given: readings.append(read_mask(*given)) or readings[-1])
-    reader, mask = MaskReader(), torch.ones(1, 1, 4, 4, dtype=torch.bool, device=device)
+def test_layers_share_one_reading_until_the_mask_changes(device):
+    reader, mask = MaskReader(read_mask), torch.ones(1, 1, 4, 4, dtype=torch.bool, device=device)
     assert [reader(mask[:, :, :, :4], 1, 4, 4).causal for _ in range(3)] == [False] * 3
     mask.tril_()
-    assert (reader(mask, 1, 4, 4).causal, len(readings)) == (True, 2)
+    assert (reader(mask, 1, 4, 4).causal, reader.readings) == (True, 2)
 
 
 @pytest.mark.parametrize(("useful", "readings"), [(False, 8), (True, 20)])
@@ -139,7 +136,7 @@ def test_masks_that_stay_tensors_are_not_read_for_ever_and_reading_counts_as_pla
 
 
 def test_the_reader_copies_no_more_than_a_mask_holds_and_keeps_that_no_longer():
-    reader, real = MaskReader(), torch.arange(64)[None, None, None] < 40
+    reader, real = MaskReader(read_mask), torch.arange(64)[None, None, None] < 40
     assert reader(real.expand(1, 8, 64, 64), 1, 64, 64).lengths.key_lengths == (40,)
     assert [values.numel() for _, _, values, _ in reader._latest] == [64]
     del real

@@ -15,6 +15,7 @@ from attnbench.attention.registry import get_backend
 from attnbench.errors import InputError
 from attnbench.verify.prepare import prepare_workload
 from attnbench.workloads.set_up import make_workload
+from tests.attention.test_swapped_masks import register_both
 from tests.helpers import FAULTS, by_backend, cells_of, installed, tiny_run, usual_dtype, workload_of
 
 SIZES = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
@@ -40,13 +41,13 @@ SOFTMAX = [name for name in BUILT_IN if get_backend(name).limits.only is None]
 LENGTHS = torch.tensor([70, 33, 2])
 
 
-def tiny(kind, device="cpu", **changes):
+def tiny(kind, device="cpu", attention="eager", **changes):
     torch.manual_seed(0)
     extra = {"decoder_start_token_id": 0} if kind == "t5" else {"initializer_range": 0.1}
     config = transformers.AutoConfig.for_model(kind, **TYPES.get(kind, DECODER) | extra | changes)
     config.use_cache = False
     head = getattr(transformers, f"AutoModelFor{HEADS.get(kind, 'CausalLM')}")
-    return head.from_config(config, attn_implementation="eager").to(device).eval()
+    return head.from_config(config, attn_implementation=attention).to(device).eval()
 
 
 def inputs(kind, side, device="cpu"):
@@ -55,7 +56,7 @@ def inputs(kind, side, device="cpu"):
         return {name: x.to(device) for name, x in batch.items()}
     ids, real = torch.randint(1, 99, (3, 70)), torch.arange(70) < LENGTHS[:, None]
     real = real.flip(1) if side == "left" else real | (side == "none")
-    # A padded place must predict nothing: what it holds differs even among transformers' own attentions.
+    # Padded positions predict nothing, since a backend that gets lengths leaves them out.
     labels = ids[:, :20].clone() if kind == "t5" else ids.where(real & real.roll(1, 1) & real.roll(-1, 1), -100)
     return {"input_ids": ids.to(device), "attention_mask": real.long().to(device), "labels": labels.to(device)}
 
@@ -135,6 +136,19 @@ def test_packed_documents_equal_running_them_one_by_one(kind, backend, device, u
     singles = [({"input_ids": x, "labels": x}, (x.numel() - 1) / (140 - 4)) for x in documents]
     with refused_unless(backend, FEATURES_OF[kind] | {"packed"}, device):
         assert_matches_eager(tiny(kind, device), backend, packed, singles)
+
+
+@pytest.mark.parametrize("backend", ["sdpa", "naive", "like_flash"])
+@pytest.mark.parametrize("theirs", ["sdpa", "eager"])
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "bert"])
+def test_a_loss_that_reads_padded_positions_stays_or_is_refused(kind, side, theirs, backend, unchecked, monkeypatch):
+    register_both(monkeypatch)
+    model, batch = tiny(kind, attention=theirs), inputs(kind, side)
+    batch["labels"] = batch["input_ids"]
+    is_refused = backend == "like_flash" and (kind == "bert" or (side, theirs) != ("left", "sdpa"))
+    with pytest.raises(UnavailableError, match="the loss reads padded positions") if is_refused else nullcontext():
+        assert_matches_eager(model, backend, batch)
 
 
 def test_a_mask_with_holes_is_kept_as_a_tensor():

@@ -15,6 +15,7 @@ from attnbench.attention.backend import UnavailableError
 from attnbench.attention.intercept.router import BatchPlans, Router, pattern_of_call
 from attnbench.attention.intercept.tensor_masks import attend_with_tensor
 from attnbench.data.user_batches import lengths_in
+from attnbench.workloads.hf.padding import Padding, as_eager_masks
 
 # Tensors that models pass along and their own eager attention does not read.
 _PASSED_ALONG = frozenset(
@@ -27,8 +28,11 @@ _numbers = count()
 class Described:
     """Travels to the layers in place of a mask tensor."""
 
-    def __init__(self, pattern: dict[str, Any], mask: Tensor | None, documents: BatchPlans | None) -> None:
+    def __init__(
+        self, pattern: dict[str, Any], mask: Tensor | None, documents: BatchPlans | None, real: Tensor | None = None
+    ) -> None:
         self.pattern, self.mask, self.documents = pattern, mask, documents  # the first holds fields of a Pattern
+        self.real = real  # [rows, tokens], where the other queries are to give zeros
 
 
 class Interface:
@@ -37,6 +41,10 @@ class Interface:
         self.knows_documents = has_one_sequence(model)
         self.told = False  # whether the router has this forward pass's padding and packing
         self.literal = False  # take every mask as transformers computes it, as the check's reference does
+        self._their_attention = str(model.config._attn_implementation)
+        self._has_sinks = any(hasattr(module, "sinks") for module in model.modules())
+        self._padding: Padding | None = None  # of this forward pass, under `follow`, if the backend gets it as lengths
+        self._leaves_padding_undefined = False
         # A name with `flash` or `sdpa` in it would be taken for one of theirs.
         self.name = f"attnbench_{next(_numbers)}"
         AttentionInterface.register(self.name, self.attend)
@@ -50,21 +58,32 @@ class Interface:
         self, *, mask_function: Callable[..., Any], attention_mask: Tensor | None = None, **given: Any
     ) -> Described:
         documents, size = self.router.documents, given.get("local_size")
-        if self.literal or not self._is_plain(mask_function, given):
-            never_skipped: Any = given | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-            mask = sdpa_mask(mask_function=mask_function, attention_mask=attention_mask, **never_skipped)
+        causal = "allow_is_bidirectional_skip" not in given
+        untold_padding = attention_mask is not None and not self.told and (causal or size is not None)
+        if self.literal or untold_padding or not self._is_plain(mask_function, given):
+            mask = self._their_mask(mask_function, attention_mask, given)
             # Not all of their masks keep packed documents apart.
             packed = documents is not None and documents.packed and documents.shape[2] == given["kv_length"]
             return Described({}, mask, documents if packed else None)
-        causal = "allow_is_bidirectional_skip" not in given
         pattern: dict[str, Any] = {"causal": causal}
         if _is_chunked(given):
             pattern["chunk"] = size
         elif size is not None:
             pattern["window"] = size if causal else size + 1
+        if self._padding and self._padding.holds_zeros(self._their_attention, causal=causal):
+            return Described(pattern, None, documents, self._padding.real)
+        self._leaves_padding_undefined = True
         if attention_mask is None or self.told:
             return Described(pattern, None, documents)
         return Described(pattern, attention_mask[:, None, None, :], None)
+
+    def _their_mask(self, function: Callable[..., Any], real: Tensor | None, given: dict[str, Any]) -> Tensor:
+        never_skipped: Any = given | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        mask: Any = sdpa_mask(mask_function=function, attention_mask=real, **never_skipped)
+        # A sink takes all the weight of a query that sees no key, however its keys are hidden.
+        if real is not None and self._their_attention == "eager" and not self._has_sinks:
+            return as_eager_masks(mask, given["dtype"])
+        return mask  # type: ignore[no-any-return]
 
     def _is_plain(self, mask_function: Callable[..., Any], given: dict[str, Any]) -> bool:
         """Whether it is causal or full, with at most a window or chunks, and the documents that the router has."""
@@ -107,6 +126,8 @@ class Interface:
         output = attend_with_tensor(
             self.router, q, k, v, given.mask, pattern, sinks=s_aux, bias=position_bias, documents=given.documents
         )
+        if given.real is not None:
+            output = output.masked_fill(~given.real[..., None, None], 0)
         return output.contiguous(), None
 
     def follow(self, model: PreTrainedModel) -> None:
@@ -115,13 +136,23 @@ class Interface:
 
         @torch.compiler.disable(reason="attention is planned on the host for each batch's lengths")  # type: ignore[untyped-decorator]
         def before(module: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
-            lengths = lengths_in(dict(zip(names, arguments, strict=False)) | named)
+            inputs = dict(zip(names, arguments, strict=False)) | named
+            lengths, mask = lengths_in(inputs), inputs.get("attention_mask")
+            self._padding, self._leaves_padding_undefined = None, False
+            if lengths is not None and mask is not None and lengths.batching != "fixed":
+                # Only the script knows whether it reads padded positions, and a mask tensor gets those right too.
+                if self.router.takes_masks(mask.device) and "flash" not in self._their_attention:
+                    lengths = None
+                else:
+                    self._padding = Padding(mask != 0, lengths.batching == "packed" and lengths.tokens == lengths.slots)
             self.told = lengths is not None
             self.router.begin(lengths)
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
-        def after(*_: Any) -> None:
-            self.told = False
+        def after(module: nn.Module, arguments: Any, outputs: Any) -> None:
+            if self._padding and self._leaves_padding_undefined:
+                self._padding.stop_if_read(outputs, self.router.backend.name)
+            self.told, self._padding = False, None
             self.router.begin(None)
 
         if self.knows_documents:

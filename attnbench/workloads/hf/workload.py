@@ -20,6 +20,7 @@ from attnbench.errors import InputError
 from attnbench.workloads.hf.batches import WithImages, WithSpeech, for_text, images
 from attnbench.workloads.hf.building import config_of, model_of, task_of, whole_task_of
 from attnbench.workloads.hf.interface import Interface
+from attnbench.workloads.hf.padding import labels_read_padding
 from attnbench.workloads.intercepted import InterceptedWorkload
 from attnbench.workloads.model import pieces_by_labels
 
@@ -108,6 +109,8 @@ class HfWorkload(InterceptedWorkload):
 
     def documents(self, batch: Batch) -> Lengths | None:
         lengths = lengths_in(batch.tensors) if self.config.data.own else batch.lengths
+        if self.config.data.own and labels_read_padding(batch.tensors, shifted=self._task == "causal_lm"):
+            lengths = None  # only a mask tensor says what those positions hold
         self.interface.told = self.interface.knows_documents and lengths is not None
         return lengths if self.interface.told else None
 
