@@ -146,13 +146,17 @@ class Case:
         return [with_strides(order.enter(x), strides, offset) for x, order, strides, offset in tensors]
 
     def candidate(self, inputs: Inputs, *, between: Inputs | None = None) -> dict[str, Tensor]:
-        """The backend's results. With `between`, another call comes before the backward pass, as in a model."""
+        """The backend's results. With `between`, the call has another before and after it, as a layer has."""
+
+        def other_layer() -> None:
+            if between is not None:
+                leaves = map(Tensor.requires_grad_, self.leaves(between), self.use.trained)
+                self.operator(*leaves, self.plan, **(between.operands | self.trained_operands(between)))
 
         def operator(*arguments: Any, **operands: Tensor) -> Tensor:
+            other_layer()
             output = self.operator(*arguments, **operands)
-            if between is not None:
-                leaves = [leaf.requires_grad_() for leaf in self.leaves(between)]
-                self.operator(*leaves, self.plan, **(between.operands | self.trained_operands(between)))
+            other_layer()
             return output
 
         orders = dict(zip(_BY_TOKEN, (self.plan.order, *self.plan.orders), strict=True))

@@ -1,4 +1,4 @@
-"""Faulty backends, made by combining what goes wrong, where it shows, and when."""
+"""Faulty backends, made by combining what goes wrong, where it shows, and when or in which use of the call."""
 
 from itertools import product
 
@@ -17,6 +17,10 @@ WHERE = ("output", "dq", "dk", "dv")
 WHEN = ("always", "after some calls", "on new documents", "beyond a length", "under dropout", "in one layer")
 FAULTS = list(product(WHAT, WHERE, WHEN))
 LAYERS, LONG = 3, 60
+# How a script uses the call. The last two show only in the backward pass.
+HOW = ("offset", "third row", "remainder", "long", "frozen", "gradient's layout", "second pass")
+_OF_PLAIN_ROWS = [what for what in WHAT if what.split()[0] not in (*LEFT_OUT, "documents", "mask")]
+FAULTS_OF_USE = list(product(_OF_PLAIN_ROWS, WHERE, HOW))
 
 
 def attention(q, k, v, visible, scale, keep, limit=None, *, cap=None, sinks=None, slopes=None):
@@ -45,8 +49,23 @@ class ThroughAWorkspace(torch.autograd.Function):
             return *torch.autograd.grad(ctx.function(*inputs), inputs, gradient), None, None
 
 
+class RightUnlessUsedSo(torch.autograd.Function):
+    """Sends the gradient to the faulty result in one kind of backward pass, and otherwise to the right one."""
+
+    @staticmethod
+    def forward(ctx, right, faulty, how):
+        ctx.how, ctx.passes = how, 0
+        return right.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.passes += 1
+        strikes = ctx.passes > 1 if ctx.how == "second pass" else not gradient.is_contiguous()
+        return gradient * (not strikes), gradient * strikes, None
+
+
 class Faulty:
-    """A function for `register`, for causal attention over packed documents. Without `what` it is honest."""
+    """A function for `register`, for causal attention over rows or packed documents. Without `what` it is honest."""
 
     def __init__(self, what=None, where=None, when=None):
         self.what, self.where, self.when = what, where, when
@@ -54,14 +73,27 @@ class Faulty:
 
     def __call__(self, q, k, v, plan):
         rows, tokens, heads, _ = q.shape
-        document = torch.bucketize(torch.arange(rows * tokens), plan.cu_seqlens, right=True).view(rows, 1, tokens)
+        bounds = torch.arange(rows + 1) * tokens if plan.cu_seqlens is None else plan.cu_seqlens
+        document = torch.bucketize(torch.arange(rows * tokens), bounds, right=True).view(rows, 1, tokens)
         same, causal = document[..., None] == document[:, :, None], torch.ones(tokens, tokens, dtype=torch.bool).tril()
         keep = torch.nn.functional.dropout(torch.ones(rows, heads, tokens, tokens), plan.dropout)
         terms = {"cap": plan.softcap, "sinks": plan.sinks, "slopes": plan.alibi_slopes}
         self.terms = terms | {"sinks": None if plan.sinks is None else plan.sinks.detach()}
         self.calls += 1
-        if not self.what or not self.strikes(plan):
+        if not self.what or not (self.is_used_so(q, k) if self.when in HOW else self.strikes(plan)):
             return attention(q, k, v, same & causal, plan.scale, keep, **terms)
+        faulty = self.faulty(q, k, v, same, causal, plan, keep, terms)
+        if self.when in HOW[-2:]:
+            return RightUnlessUsedSo.apply(attention(q, k, v, same & causal, plan.scale, keep), faulty, self.when)
+        return faulty
+
+    def is_used_so(self, q, k):
+        rows, tokens = q.shape[:2]
+        frozen = k.requires_grad and not q.requires_grad
+        uses = (k.storage_offset() > 0, rows > 2, tokens % 16 == 5, tokens > 32, frozen, True, True)
+        return uses[HOW.index(self.when)]
+
+    def faulty(self, q, k, v, same, causal, plan, keep, terms):
         if self.where == "output":
             right = attention(q, k, v, same & causal, plan.scale, keep, **terms)
             return self.broken(q, k, v, same, causal, plan.scale, keep).detach() + (right - right.detach())
