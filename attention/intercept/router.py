@@ -201,6 +201,9 @@ class Router:
         """Make an eager call. A subclass can look at it first; asking for its lengths may wait for the device."""
         return run()
 
+    def watch_graph(self, signature: Signature, lengths: Lengths, *, is_dynamic: bool) -> None:
+        """A subclass can look at a call that is being compiled. With `is_dynamic`, the graph takes other lengths too."""
+
     def reads_masks(self, device: torch.device) -> bool:
         """Whether to look for a pattern in mask tensors, which takes time and breaks a graph."""
         if not self.backend.may_get_patterns:
@@ -378,6 +381,7 @@ def _plan_and_restart(context: Any) -> None:
         with unset_fake_temporarily():
             router._learn(signature, Lengths.fixed(rows, queries, keys), "rows")
         raise RestartAnalysis(restart_reason="attention has been planned for a new call")
+    router.watch_graph(signature, Lengths.fixed(rows, queries, keys), is_dynamic=isinstance(q.shape[1], torch.SymInt))
 
 
 def _is_frozen(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> bool:

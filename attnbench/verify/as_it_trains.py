@@ -5,7 +5,9 @@ Before an eager call, `watch` asks whether the call is new:
 - A new longest or shortest length, and a new remainder of the length by 16, are checked on one row.
 
 A hook on the call's output then sees how the gradient lies, and whether a second backward pass comes. Those checks wait
-until the backward pass is over, and run before the optimizer's update. Compiled code shows only its first shapes.
+until the backward pass is over, and run before the optimizer's update.
+
+Compiled code shows its shapes only as each graph is made. One that takes any length is checked on all 16 remainders.
 """
 
 from collections.abc import Callable, Hashable
@@ -118,6 +120,13 @@ class CheckingRouter(Router):
             self._due.append(_Due(call, where, is_first))
         elif has_new_lengths:
             self._due.append(_Due(replace(call, lengths=call.lengths.take(slice(1))), where, is_first))
+
+    def watch_graph(self, signature: Signature, lengths: Lengths, *, is_dynamic: bool) -> None:
+        problem, where = self._problem(signature, lengths), calling_line(compat.tracing_stack())
+        rows = min(len(lengths.rows), _ROWS_OF_A_GRAPH)
+        any_length = is_dynamic and not signature.cross and not signature.pattern.neighborhood
+        for less in range(min(_TILE, lengths.width) if any_length else 1):
+            self._consider(Call(problem, Lengths.fixed(rows, lengths.width - less, lengths.keys - less)), where)
 
     def _plan(self, signature: Signature, lengths: Lengths) -> Plan:
         """Compiled code is not watched, so its calls are checked as they are planned."""

@@ -145,3 +145,15 @@ def test_gradients_are_checked_although_an_evaluation_comes_first(monkeypatch):
     attnbench.use(module := Attention(Pattern(causal=True)), "any")
     with torch.no_grad(), pytest.raises(WrongError, match="gradient"):
         module(*torch.randn(3, 2, 32, 2, 8))
+
+
+@pytest.mark.parametrize(("fault", "second_length"), [("long", 48), ("remainder", 24)])
+def test_compiled_code_is_checked_for_each_graph_and_a_dynamic_one_on_all_remainders(fault, second_length):
+    router = as_it_trains.CheckingRouter(Faulty(fault))
+    router.plan_while_tracing()
+    attend = torch.compile(lambda *qkv: router.attend(*qkv, Pattern(causal=True)), backend="eager")
+    attend(*torch.randn(3, 2, 32, 2, 8))
+    router.check()
+    with pytest.raises(WrongError):
+        attend(*torch.randn(3, 2, second_length, 2, 8))
+        router.check()
