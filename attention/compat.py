@@ -3,6 +3,8 @@
 Those that compiled code can reach are aliases and not wrappers, since Dynamo knows torch's functions by identity.
 """
 
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -11,19 +13,28 @@ from torch._dynamo import config as dynamo_config
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._dynamo.comptime import comptime
 from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.variables.builder import SourcelessBuilder, wrap_fx_proxy
 from torch._guards import CompileContext, TracingContext
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake, unset_fake_temporarily
 from torch.nn.attention import _cur_sdpa_kernel_backends as enabled_sdpa_kernels
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
+from torch.utils import _device
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
 
+DEVICE_MODE_FILE = _device.__file__  # under torch.set_default_device, each call passes through it
+assert_on_the_device = torch._assert_async
 backward_pass_id = torch._C._current_graph_task_id  # -1 outside a backward pass
 forward_gradients_enabled = torch._C._is_fwd_grad_enabled
 inside_torch_func = torch._C._are_functorch_transforms_active
+share_memory = torch._C._is_alias_of
 sdpa_choice = torch._fused_sdp_choice
 torch_sdpa = torch._C._nn.scaled_dot_product_attention  # people, and our redirection, replace torch.nn.functional's
 tracing_stack = TracingContext.extract_stack  # of the code that Dynamo is tracing
+with_subclass_functions = torch._C._EnableTorchFunction
+without_storage = torch.Tensor._make_wrapper_subclass
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 
 
 class OperatorWatch(TorchDispatchMode):
@@ -34,6 +45,47 @@ class OperatorWatch(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
+
+
+def remove_function_mode(mode: TorchFunctionMode) -> None:
+    """A mode that spans a script's step can have the script's own modes on top of it."""
+    modes = [_pop_mode() for _ in _get_current_function_mode_stack()]  # type: ignore[no-untyped-call]
+    for other in reversed(modes):
+        if other is not mode:
+            _push_mode(other)  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """Inside `__torch_dispatch__`, autograd and the counting of writes are switched off."""
+    keys = torch._C.DispatchKey
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+    ):
+        yield
+
+
+def _translator(context: Any) -> Any:
+    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+
+
+def fake_mode_of(context: Any) -> Any:
+    """`context` is that of a `comptime` callback, here and below."""
+    return _translator(context).fake_mode
+
+
+def set_local(context: Any, name: str, constant: Any) -> None:
+    """Set a variable of the function that Dynamo is tracing."""
+    _translator(context).symbolic_locals[name] = SourcelessBuilder.create(_translator(context), constant)
+
+
+def set_local_to_call(context: Any, name: str, function: Callable[..., Any], nodes: Sequence[torch.fx.Node]) -> None:
+    """Add a call to Dynamo's graph, without tracing into it, and set a variable to its result."""
+    translator = _translator(context)
+    arguments = tuple(torch.fx.Proxy(node, translator.output.current_tracer) for node in nodes)
+    call = translator.output.create_proxy("call_function", function, arguments, {})
+    translator.symbolic_locals[name] = wrap_fx_proxy(translator, call)
 
 
 def is_tracing() -> bool:

@@ -7,7 +7,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 _MEASURING = ("source_lines.py", "processes", "profiling", "script", "timing", "verify", "attention/intercept")
-_MEASURING_FILES = ("attention/backend.py", "workloads/unswapped.py", "workloads/flop_count.py")
+_MEASURING_FILES = (
+    "attention/backend.py",
+    "workloads/unswapped.py",
+    "workloads/flop_count.py",
+    "workloads/written_out.py",
+)
 _PLUMBING = (
     *(Path(spec.origin).parent for spec in map(find_spec, ("torch", "lightning")) if spec and spec.origin),
     *(Path(__file__).parent / name for name in (*_MEASURING, *_MEASURING_FILES)),

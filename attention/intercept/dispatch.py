@@ -73,6 +73,12 @@ def _while_tracing(first: tuple[Any, ...]) -> None:
     comptime(_note_graph)
 
 
+def note_graph(first: tuple[Any, ...]) -> None:
+    """Called in code that is being compiled, with a call's first argument or with none."""
+    if _TARGET.label != "":
+        _while_tracing(first)
+
+
 def _is_only_described(first: Any) -> bool:
     """Whether an eager call is no part of a training, but of an export, a trace or a pass that finds shapes."""
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
@@ -88,8 +94,7 @@ def dispatch(route: Route, original: Callable[..., Any], arguments: tuple[Any, .
         return original(*arguments, **named)
     if not torch.compiler.is_compiling():
         return (_TARGET.observer or forward)(route, original, arguments, named)
-    if _TARGET.label != "":
-        _while_tracing(arguments[:1])
+    note_graph(arguments[:1])
     return forward(route, original, arguments, named)
 
 

@@ -26,8 +26,8 @@ from attnbench.attention.pattern import Pattern
 # An additive mask hides a key with -inf, its dtype's minimum, or BERT's -10,000, which bf16 rounds up a little.
 HIDDEN = -9000.0
 _REMEMBERED = 4  # a model can have a mask for each kind of layer
-_BEYOND_ANY_SCORE = 1e30
-_NEGLIGIBLE = 100  # a key this far below another has a weight that fp32 cannot hold
+BEYOND_ANY_SCORE = 1e30
+NEGLIGIBLE = 100  # a key this far below another has a weight that fp32 cannot hold
 
 T = TypeVar("T")
 
@@ -42,15 +42,20 @@ class Reading:
 
     def holds_for(self, q: Tensor, k: Tensor, pattern: Pattern) -> bool:
         """Whether no hidden key can have any weight. Under a mask such as -10,000, this waits for the device."""
-        if self.depth >= _BEYOND_ANY_SCORE:
+        if self.depth >= BEYOND_ANY_SCORE:
             return True
         if pattern.weights_can_underflow:  # ALiBi or a score_mod could lower the visible keys as far
             return False
         with without_dispatch_modes(), torch.no_grad():
-            wide = torch.promote_types(q.dtype, torch.float32)
-            longest_q, longest_k = (torch.linalg.vector_norm(x, dim=-1, dtype=wide).amax() for x in (q, k))
-            largest = pattern.softcap or float(longest_q * longest_k) * (pattern.scale or q.shape[-1] ** -0.5)
-        return 2 * largest + _NEGLIGIBLE < self.depth
+            largest = pattern.softcap or float(largest_product(q, k)) * (pattern.scale or q.shape[-1] ** -0.5)
+        return 2 * largest + NEGLIGIBLE < self.depth
+
+
+def largest_product(q: Tensor, k: Tensor) -> Tensor:
+    """A bound on the size of any q · k."""
+    wide = torch.promote_types(q.dtype, torch.float32)
+    longest_q, longest_k = (torch.linalg.vector_norm(x, dim=-1, dtype=wide).amax() for x in (q, k))
+    return longest_q * longest_k  # type: ignore[no-any-return]
 
 
 def read_mask(mask: Tensor, rows: int, queries: int, keys: int) -> Reading | None:

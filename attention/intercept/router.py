@@ -202,7 +202,7 @@ class Router:
         return run()
 
     def watch_graph(self, signature: Signature, lengths: Lengths, *, is_dynamic: bool) -> None:
-        """A subclass can look at a call that is being compiled. With `is_dynamic`, the graph takes other lengths too."""
+        """A subclass can look at a call that is being compiled. A dynamic graph takes other lengths too."""
 
     def reads_masks(self, device: torch.device) -> bool:
         """Whether to look for a pattern in mask tensors, which takes time and breaks a graph."""

@@ -1,0 +1,282 @@
+"""Tensors that stand for scores and weights in eager code, and are computed only if somebody reads them.
+
+All that comes from one first product shares a `_Tape` of the model's own calls. Reading any of them replays the whole
+tape in order, so views and writes in place mean just what they did. From then on they pass everything to real tensors.
+"""
+
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from attnbench.attention import compat
+from attnbench.attention.intercept.gradients import is_outside_training
+from attnbench.attention.intercept.written_out.call import attend
+from attnbench.attention.intercept.written_out.chain import NotAttentionError
+from attnbench.attention.intercept.written_out.follower import FOLLOWED, METADATA, Follower, Operation
+from attnbench.attention.intercept.written_out.fusing import fused
+from attnbench.attention.intercept.written_out.products import PRODUCTS, product_of
+from attnbench.attention.intercept.written_out.rewriting import Place
+
+_follower = Follower()
+_AS_IS = "Train it as_is, or call scaled_dot_product_attention there"
+
+
+class _Spec(NamedTuple):
+    """A tensor without its values."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, x: Tensor) -> "_Spec":
+        return cls(tuple(x.shape), x.stride(), x.dtype, x.device)
+
+    def empty(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+
+class _Earlier(NamedTuple):
+    """Stands on a tape for the result of an earlier call on it."""
+
+    number: int
+
+
+class _Call(NamedTuple):
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    named: dict[str, Any]
+    autocast: torch.dtype | None
+    result: "weakref.ref[Deferred]"
+
+
+def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    """Quicker than a pytree, which counts for a function that runs several times a layer."""
+    if type(value) in (tuple, list):
+        return tuple([_mapped(change, x) for x in value])
+    return {key: _mapped(change, x) for key, x in value.items()} if type(value) is dict else change(value)
+
+
+def _autocast_of(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
+def _autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, dtype, enabled=dtype is not None)
+
+
+class _Tape:
+    def __init__(self, place: Place, device: torch.device) -> None:
+        self.place, self.device, self.has_gradients = place, device, torch.is_grad_enabled()
+        self.calls: list[_Call] = []
+        self.is_fused = False
+        self._versions: list[tuple[Tensor, int]] = []
+
+    def held(self, x: Any) -> Any:
+        """Copy a tensor that may well be overwritten before the weights are read: a parameter, or a cache of keys."""
+        if not isinstance(x, Tensor) or isinstance(x, Deferred):
+            return x
+        if is_outside_training() or x.is_inference() or isinstance(x if x._base is None else x._base, nn.Parameter):
+            return x.clone()
+        self._versions.append((x, x._version))
+        return x
+
+    def add(self, function: Callable[..., Any], operation: Operation, result: "Deferred") -> None:
+        def on_the_tape(x: Any) -> Any:
+            return _Earlier(x.number) if isinstance(x, Deferred) and x.tape is self else x
+
+        arguments, named = _mapped(on_the_tape, (operation.arguments, operation.named))
+        self.calls.append(_Call(function, arguments, named, _autocast_of(self.device), weakref.ref(result)))
+
+    def require_unchanged(self) -> None:
+        if any(x._version != version for x, version in self._versions):
+            raise RuntimeError(
+                f"attnbench has put off the product at {self.place.where}, and q, k or a mask has since been changed "
+                f"in place, which the first steps did not do. {_AS_IS}"
+            )
+
+    def replay(self) -> None:
+        self.require_unchanged()
+        results: list[Tensor] = []
+
+        def real(x: Any) -> Any:
+            return results[x.number] if isinstance(x, _Earlier) else x.real_tensor() if isinstance(x, Deferred) else x
+
+        # Checkpointing would expect a late reading to come again when it recomputes.
+        apart = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x) if self.is_fused else nullcontext()
+        with torch.inference_mode(False), torch.set_grad_enabled(self.has_gradients), apart:
+            for function, arguments, named, autocast, _ in self.calls:
+                with _autocast(self.device, autocast):
+                    results.append(function(*_mapped(real, arguments), **_mapped(real, named)))
+        for call, result in zip(self.calls, results, strict=True):
+            if (deferred := call.result()) is not None:
+                deferred.value = result
+                _follower.known.pop(deferred, None)
+        self.calls, self._versions = [], []
+
+
+class Deferred(Tensor):
+    tape: _Tape
+    number: int  # of the call that made it
+    value: Tensor | None
+    has_a_link: bool
+
+    @staticmethod
+    def standing_for(spec: _Spec, tape: _Tape, trained: Tensor | None) -> "Deferred":
+        """`trained` is one of its inputs that needs a gradient."""
+        made: Deferred = _empty(spec) if trained is None else _Link.apply(trained, spec, tape.place)  # type: ignore[no-untyped-call]
+        made.tape, made.number, made.value, made.has_a_link = tape, len(tape.calls), None, trained is not None
+        return made
+
+    def real_tensor(self) -> Tensor:
+        if self.value is None:
+            self.tape.replay()
+        assert self.value is not None
+        return self.value
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operation = Operation.of(function, tuple(args), kwargs or {})
+        with compat.without_subclass_functions():
+            deferred = [x for x in operation.tensors() if isinstance(x, Deferred)]
+            is_waiting = bool(deferred) and all(x.value is None for x in deferred)
+            # Reentrant checkpointing gives its outputs their gradient afterwards. Autograd must see the call then.
+            if any(x.requires_grad and not x.has_a_link for x in deferred) or (
+                is_waiting and operation.name in METADATA
+            ):
+                return function(*operation.arguments, **operation.named)
+            if operation.name in ("register_hook", "retain_grad") and deferred[0].tape.is_fused:
+                where = deferred[0].tape.place.where
+                raise RuntimeError(f"the attention at {where} is fused, so its weights get no gradient. {_AS_IS}")
+            if is_waiting:
+                with suppress(NotAttentionError):
+                    return _attend(function, operation) if operation.name in PRODUCTS else _put_off(function, operation)
+            arguments, named = tree_map_only(Deferred, Deferred.real_tensor, (operation.arguments, operation.named))
+        return function(*arguments, **named)
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Native code comes this way, past `__torch_function__`."""
+        with compat.with_autograd(), compat.without_subclass_functions():
+            arguments, named = tree_map_only(Deferred, lambda x: x.real_tensor().detach(), (args, kwargs or {}))
+        return function(*arguments, **named)
+
+
+def _empty(spec: _Spec) -> Deferred:
+    return compat.without_storage(Deferred, spec.shape, spec.strides, dtype=spec.dtype, device=spec.device)  # type: ignore[no-any-return]
+
+
+class _Link(torch.autograd.Function):
+    """A model's own autograd.Function takes a deferred tensor without asking. Its gradient must not vanish there."""
+
+    @staticmethod
+    def forward(context: Any, trained: Tensor, spec: _Spec, place: Place) -> Tensor:
+        context.place = place
+        context.set_materialize_grads(False)
+        return _empty(spec)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor | None) -> tuple[None, None, None]:
+        if gradient is not None:
+            raise RuntimeError(
+                f"the weights of the attention at {context.place.where} went into an autograd.Function, "
+                f"which the first steps did not do. {_AS_IS}"
+            )
+        return None, None, None
+
+
+class _Slice(NamedTuple):
+    """Python 3.11 cannot hash a slice."""
+
+    bounds: tuple[Any, ...]
+
+
+def _result_of(function: Callable[..., Any], operation: Operation, device: torch.device) -> _Spec:
+    def described(x: Any) -> Any:
+        if isinstance(x, slice):
+            return _Slice((x.start, x.stop, x.step))
+        return _Spec.of(x) if isinstance(x, Tensor) else x
+
+    arguments, named = _mapped(described, (operation.arguments, operation.named))
+    if spec := _result_without_values(function, arguments, tuple(named.items()), device, _autocast_of(device)):
+        return spec
+    raise NotAttentionError(f"`{operation.name}` needs values")
+
+
+@lru_cache(maxsize=1024)
+def _result_without_values(
+    function: Callable[..., Any], arguments: Any, named: Any, device: torch.device, autocast: torch.dtype | None
+) -> _Spec | None:
+    """torch knows best which shape and dtype a call gives, also under autocast."""
+
+    def fake(x: Any) -> Any:
+        return x.empty() if isinstance(x, _Spec) else slice(*x.bounds) if isinstance(x, _Slice) else x
+
+    # If the call is at fault, it fails again on the real tensors.
+    with suppress(Exception), compat.without_dispatch_modes(), compat.FakeTensorMode(), torch.no_grad():
+        result = function(*_mapped(fake, arguments), **_mapped(fake, dict(named)))
+        return _Spec.of(result) if isinstance(result, Tensor) else None
+    return None
+
+
+def _holding(operation: Operation, tape: _Tape) -> Operation:
+    arguments, named = _mapped(tape.held, (operation.arguments, operation.named))
+    return operation._replace(arguments=arguments, named=named)
+
+
+def _trained_input(operation: Operation) -> Tensor | None:
+    is_cut_off = not torch.is_grad_enabled() or operation.name == "detach"
+    return None if is_cut_off else next((x for x in operation.tensors() if x.requires_grad), None)
+
+
+def first_product(place: Place, function: Callable[..., Any], operation: Operation) -> Tensor:
+    """Return a deferred tensor for a product that may begin attention, and else its real result."""
+    tensors = list(operation.tensors())
+    are_plain = all(type(x) in (Tensor, nn.Parameter) and x.numel() and not x.is_meta for x in tensors)
+    if are_plain and product_of(*operation[:3]):
+        with suppress(NotAttentionError):
+            spec, tape = _result_of(function, operation, tensors[0].device), _Tape(place, tensors[0].device)
+            operation = _holding(operation, tape)
+            with compat.without_subclass_functions():
+                result = Deferred.standing_for(spec, tape, _trained_input(operation))
+                product = product_of(*operation[:3])
+                assert product
+                _follower.begin(product, result, tape)
+            tape.add(function, operation, result)
+            return result
+    return function(*operation.arguments, **operation.named)  # type: ignore[no-any-return]
+
+
+def _put_off(function: Callable[..., Any], operation: Operation) -> Tensor:
+    if operation.name not in FOLLOWED:
+        raise NotAttentionError(f"`{operation.name}` needs values")
+    first = next(x for x in operation.tensors() if isinstance(x, Deferred))
+    tape, spec = first.tape, _result_of(function, operation, first.device)
+    operation = _holding(operation, tape)
+    result = first if operation.in_place else Deferred.standing_for(spec, tape, _trained_input(operation))
+    _follower.follow(operation, result)
+    tape.add(function, operation, result)
+    return result
+
+
+def _attend(function: Callable[..., Any], operation: Operation) -> Tensor:
+    reading = _follower.reading(operation)
+    weights = reading.product.left.tensor
+    assert isinstance(weights, Deferred)
+    tapes: list[_Tape] = [weights.tape, *(family.origin for family in (reading.family, *reading.family.partners))]
+    for tape in tapes:
+        tape.require_unchanged()
+    spec = _result_of(function, operation, weights.device)
+    with compat.with_subclass_functions():  # a bias or the values can be deferred too
+        arguments, restore, _ = fused(reading, spec.dtype)
+        output = restore(attend(*(x.real_tensor() if isinstance(x, Deferred) else x for x in arguments)))
+    for tape in tapes:
+        tape.is_fused = True
+    return output if reading.family.origin.place.takes_any_layout else spec.empty().copy_(output)

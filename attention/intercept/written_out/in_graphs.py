@@ -1,0 +1,148 @@
+"""Fuses attention in code that Dynamo is tracing, by reading the graph that it has made so far.
+
+The graph is the sure source: Dynamo takes `scores + bias` past the methods of a tensor's subclass. The model's own
+nodes stay in it, and the compiler drops those that nothing reads. Two nodes are added around the fused call. Each
+follows the chain anew whenever it runs, which is on the compiler's fake tensors, so that sizes can stay symbols.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from attnbench.attention import compat
+from attnbench.attention.compat import comptime
+from attnbench.attention.intercept.written_out.call import attend
+from attnbench.attention.intercept.written_out.chain import NotAttentionError
+from attnbench.attention.intercept.written_out.follower import FOLLOWED, METADATA, Follower, Operation
+from attnbench.attention.intercept.written_out.fusing import Fused, fused
+from attnbench.attention.intercept.written_out.products import PRODUCTS, product_of
+from attnbench.attention.intercept.written_out.rewriting import PLACES
+
+_PLACE, _STRETCH = "attnbench_place", "attnbench_stretch"  # keys of a node's `meta`
+_MOST_NODES = 200  # between the two products
+
+
+def fused_in_the_graph(number: int, result: Tensor) -> Tensor:
+    """`result` is that of a first or a second product. The two callbacks set this function's variables."""
+    tensors: Any = None
+    constants: Any = None
+    comptime(_read)
+    if tensors is None:
+        return result
+    output = attend(*tensors, *constants)
+    comptime(_restore)
+    return output
+
+
+def _read(context: Any) -> None:
+    last: Node = context.get_local("result").as_proxy().node
+    if (place := PLACES[context.get_local("number").as_python_constant()]).begins:
+        last.meta[_PLACE] = place
+    with suppress(NotAttentionError):
+        stretch = _Stretch(last)
+        with compat.fake_mode_of(context):
+            arguments = stretch.fused(*(x.meta["example_value"] for x in stretch.inputs)).arguments
+        last.meta[_STRETCH] = stretch
+        compat.set_local(context, "constants", tuple(arguments[5:]))
+        compat.set_local_to_call(context, "tensors", stretch.tensors(), stretch.inputs)
+
+
+def _restore(context: Any) -> None:
+    stretch: _Stretch = context.get_local("result").as_proxy().node.meta.pop(_STRETCH)
+    output = context.get_local("output").as_proxy().node
+    compat.set_local_to_call(context, "output", stretch.restoring(), [output, *stretch.inputs])
+
+
+def _operation(node: Node, value_of: Callable[[Node], Any]) -> Operation:
+    arguments, named = map_arg(node.args, value_of), map_arg(node.kwargs, value_of)
+    if node.target is getattr:
+        return Operation.of(arguments[1], arguments[:1], {})
+    return Operation.of(node.target, tuple(arguments), dict(named))
+
+
+def _example(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+class _Stretch:
+    """The nodes that come from a first product, up to the second."""
+
+    def __init__(self, last: Node) -> None:
+        before = [node for node in last.graph.nodes if node < last][-_MOST_NODES:]
+        self.firsts = {node: node.meta[_PLACE] for node in _firsts_of(last)}
+        if not self.firsts:
+            raise NotAttentionError("no first product leads to this one")
+        before = [node for node in before if node >= min(self.firsts)]
+        self.nodes = dict.fromkeys(self.firsts)
+        for node in before:
+            if self.nodes.keys() & node.all_input_nodes and _operation(node, lambda x: x).name not in METADATA:
+                self.nodes[node] = None
+        self.nodes, self.last = dict.fromkeys(sorted(self.nodes)), last
+        used = (x for node in (*self.nodes, last) for x in (*node.all_input_nodes, node))
+        self.inputs = list(dict.fromkeys(used))
+        if any(x.meta.get("example_value") is None for x in self.inputs) or min(self.firsts) not in before:
+            raise NotAttentionError("a part of it is hidden from the compiler")
+        self._require_unchanged_inputs([node for node in before if node not in self.nodes])
+
+    def _require_unchanged_inputs(self, others: list[Node]) -> None:
+        """The fused call reads q, k and the masks later than the model did."""
+        for node in others:
+            operation = _operation(node, _example)
+            if operation.in_place or operation.name in ("setitem", "data") or "out" in operation.named:
+                used = [_example(x) for each in self.nodes if each < node for x in each.all_input_nodes]
+                written = list(operation.tensors()) if "out" in operation.named else operation.arguments[:1]
+                if any(
+                    compat.share_memory(x, y)
+                    for x in used
+                    for y in written
+                    if isinstance(x, Tensor) and isinstance(y, Tensor)
+                ):
+                    raise NotAttentionError("q, k or a mask is changed in place between the products")
+
+    def fused(self, *values: Any) -> Fused:
+        follower, value_of = Follower(), dict(zip(self.inputs, values, strict=True)).__getitem__
+        for node in self.nodes:
+            operation = _operation(node, value_of)
+            if node in self.firsts and operation.name in PRODUCTS and (product := product_of(*operation[:3])):
+                follower.begin(product, value_of(node), self.firsts[node])
+                continue
+            try:
+                follower.follow(operation, value_of(node))
+            except NotAttentionError:
+                for family in follower.families_in(operation):
+                    family.is_read = True
+        reading = follower.reading(_operation(self.last, value_of))
+        return fused(reading, value_of(self.last).dtype, causal_in_a_graph=reading.family.origin.is_causal)
+
+    def tensors(self) -> Callable[..., tuple[Tensor | None, ...]]:
+        def arguments_of_attention(*values: Any) -> tuple[Tensor | None, ...]:
+            return tuple(self.fused(*values).arguments[:5])
+
+        return arguments_of_attention
+
+    def restoring(self) -> Callable[..., Tensor]:
+        def output_of_attention(output: Tensor, *values: Any) -> Tensor:
+            plain = values[self.inputs.index(self.last)]
+            return output.new_empty_strided(plain.shape, plain.stride(), dtype=plain.dtype).copy_(
+                self.fused(*values).restore(output)
+            )
+
+        return output_of_attention
+
+
+def _firsts_of(last: Node) -> list[Node]:
+    """Go back from the second product through all that is not an earlier layer, as far as the first products."""
+    found, waiting, seen = [], list(last.all_input_nodes), set[Node]()
+    while waiting:
+        if (node := waiting.pop()) in seen or not isinstance(_example(node), Tensor):
+            continue
+        seen.add(node)
+        if _PLACE in node.meta:
+            found.append(node)
+        elif _operation(node, lambda x: x).name in FOLLOWED:
+            waiting += node.all_input_nodes
+    return found

@@ -1,0 +1,58 @@
+"""What a rewritten function calls in the place of a product."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnbench.attention.bypass import REDIRECTION
+from attnbench.attention.compat import inside_torch_func
+from attnbench.attention.intercept import dispatch
+from attnbench.attention.intercept.written_out.deferred import first_product
+from attnbench.attention.intercept.written_out.follower import Operation
+from attnbench.attention.intercept.written_out.in_graphs import fused_in_the_graph
+from attnbench.attention.intercept.written_out.products import PRODUCTS
+from attnbench.attention.intercept.written_out.rewriting import PLACES, Place, rewrite
+
+
+class _State:
+    def __init__(self) -> None:
+        self.is_searching = False  # the search must see the code as it is written
+        self.is_recording = False  # the fused call is made although no backend gets it
+        self.observer: Callable[[Tensor], None] | None = None  # gets a factor of each eager first product, in all rows
+
+
+STATE = _State()
+
+
+def swap_at(places: list[Place]) -> None:
+    rewrite(places, product)
+
+
+def product(number: int, function: Callable[..., Any] | None, /, *arguments: Any, **named: Any) -> Any:
+    """`function` is None for the operator `@`."""
+    is_swapped = REDIRECTION.active and not REDIRECTION.inside_plugin
+    if torch.compiler.is_dynamo_compiling():
+        result = arguments[0] @ arguments[1] if function is None else function(*arguments, **named)
+        dispatch.note_graph(())
+        return fused_in_the_graph(number, result) if is_swapped and not torch.compiler.is_exporting() else result
+    if number < len(PLACES) and PLACES[number].begins:  # a pickled function can come to a process without places
+        called, given = _unbound(function, arguments)
+        if STATE.observer:
+            STATE.observer(next(x for x in Operation("", given, named, in_place=False).tensors() if x.ndim > 2))
+        if (is_swapped or STATE.is_recording) and not STATE.is_searching and _is_plain_eager():
+            operation = Operation.of(called, given, named)
+            if operation.name in PRODUCTS:
+                return first_product(PLACES[number], called, operation)
+    return arguments[0] @ arguments[1] if function is None else function(*arguments, **named)
+
+
+def _unbound(function: Any, arguments: tuple[Any, ...]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    if isinstance(owner := getattr(function, "__self__", None), Tensor):
+        return getattr(Tensor, function.__name__), (owner, *arguments)
+    return function or torch.matmul, arguments
+
+
+def _is_plain_eager() -> bool:
+    return not (torch.jit.is_tracing() or torch.compiler.is_compiling() or inside_torch_func())

@@ -1,0 +1,92 @@
+"""Attention that is written out becomes one call, and its outputs, gradients and weights stay the plain code's."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from attnbench.attention import intercept
+from attnbench.attention.backends.naive import Naive
+from attnbench.attention.intercept.dispatch import redirect_to
+from attnbench.attention.intercept.router import Router
+from attnbench.attention.intercept.written_out.places import swap_at
+from attnbench.workloads.written_out import Search
+from tests.attention import written_out_forms as forms
+from tests.attention.written_out_forms import FORMS, Given
+
+
+class Noting(Naive):
+    def __init__(self):
+        self.problems = []
+
+    def plan(self, problem, lengths):
+        self.problems.append(problem)
+        return super().plan(problem, lengths)
+
+
+@contextmanager
+def swapped(backend=None):
+    redirect_to(router := Router(backend or Noting()), "test")
+    router.plan_while_tracing()
+    try:
+        yield router.backend
+    finally:
+        redirect_to(None)
+
+
+def inputs(tokens=forms.TOKENS, dtype=torch.float64):
+    return [
+        torch.randn(forms.ROWS, forms.HEADS, tokens, forms.CHANNELS, dtype=dtype, requires_grad=True) for _ in "qkv"
+    ]
+
+
+def searched(form, *arguments):
+    intercept.install()
+    with (search := Search()):
+        form(*arguments)
+    swap_at(search.places())
+    return search
+
+
+def results(form, qkv, given):
+    output, leaves = form(*qkv, given), [*qkv, *given.trained]
+    gradient = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
+    return [output, *torch.autograd.grad(output, leaves, gradient, allow_unused=True, materialize_grads=True)]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_is_fused(form):
+    qkv, given = inputs(), Given()
+    expected, weights = results(form, qkv, given), given.weights
+    search = searched(form, *qkv, given)
+    with swapped() as backend:
+        found = results(form, qkv, given)
+    assert backend.problems, search.reasons()
+    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9)
+    if weights is not None:
+        assert given.weights.value is None
+        torch.testing.assert_close(given.weights + 0, weights)
+
+
+def softmaxes_in(graphs):
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    def note(graph, _):
+        graphs.append(sum("_softmax." in str(node.target) for node in graph.graph.nodes))
+        return graph
+
+    return aot_autograd(
+        fw_compiler=note, bw_compiler=lambda graph, _: graph, partition_fn=min_cut_rematerialization_partition
+    )
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_compiles_as_one_graph_without_its_own_scores(form):
+    qkv, given, graphs = inputs(), Given(), []
+    expected, stores_weights = results(form, qkv, given), given.weights is not None
+    searched(form, *qkv, given)
+    with swapped() as backend:
+        found = results(torch.compile(form, backend=softmaxes_in(graphs), fullgraph=True), qkv, given)
+    assert (bool(backend.problems), graphs) == (True, [1 + stores_weights])  # the one is the backend's
+    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9)
