@@ -48,7 +48,9 @@ class Gpu:
 
     def limits(self) -> set[str]:
         """What holds its clock down just now."""
-        bits = self._read(pynvml.nvmlDeviceGetCurrentClocksEventReasons) or 0
+        # The package `pynvml` 11 hides nvidia-ml-py's module of that name, and has only the older function.
+        newer = getattr(pynvml, "nvmlDeviceGetCurrentClocksEventReasons", None)
+        bits = self._read(newer or pynvml.nvmlDeviceGetCurrentClocksThrottleReasons) or 0
         return {name for bit, name in _LIMITS.items() if bits & bit}
 
     def millijoules(self) -> int | None:

@@ -213,12 +213,13 @@ def test_under_fsdp_all_ranks_hear_of_an_overflow_without_clipping_too(strategy,
     assert bool(unscaled) == unscales
 
 
-def test_what_nvml_says_of_the_clock_and_of_the_compute_mode(monkeypatch):
+@pytest.mark.parametrize(("has", "lacks"), [("Event", "Throttle"), ("Throttle", "Event")], ids=["CUDA 14", "pynvml 11"])
+def test_what_nvml_says_of_the_clock_and_of_the_compute_mode(has, lacks, monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", lambda uuid: "card")
-    monkeypatch.delattr(pynvml, "nvmlDeviceGetCurrentClocksThrottleReasons")  # as in CUDA 14
+    monkeypatch.delattr(pynvml, f"nvmlDeviceGetCurrentClocks{lacks}Reasons")
     reasons = pynvml.nvmlClocksEventReasonSwPowerCap | pynvml.nvmlClocksEventReasonHwPowerBrakeSlowdown
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrentClocksEventReasons", lambda card: reasons)
+    monkeypatch.setattr(pynvml, f"nvmlDeviceGetCurrentClocks{has}Reasons", lambda card: reasons)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeMode", lambda card: pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
     assert (Gpu("GPU-1").limits(), Gpu("GPU-1").is_exclusive()) == ({"power cap", "power brake"}, True)
 
