@@ -73,9 +73,14 @@ def shard_in(file: Path, form: Format | None, bits: int | None, cache: Path, lim
     size = plain.stat().st_size
     with opened(plain) as stream:
         head = stream.peek(_SAMPLE)
-        if head.startswith(np.lib.format.MAGIC_PREFIX) or form == "npy":
+        if head.startswith(np.lib.format.MAGIC_PREFIX):
             dtype, count = _npy_header(stream, file)
             offset = stream.tell()
+        elif form == "npy" and not bits:
+            raise InputError(
+                f"{file} has no NumPy header, as when np.memmap wrote it. If it is a flat list of tokens, set "
+                "data.format=tokens, and data.token_bits unless they have 16"
+            )
         elif size >= _LLM_C_HEADER and (header := np.frombuffer(head, "<i4", 3))[0] in _LLM_C:
             dtype, offset, count = _LLM_C[header[0]], _LLM_C_HEADER, int(header[2])
         else:

@@ -161,6 +161,7 @@ def test_a_conversation_is_a_document(record, source):
         ("a.parquet", b"PAR1", "cannot read .*a.parquet"),
         ("a.jsonl.gz", gzip.compress(LINES)[:-99], "cannot read .*a.jsonl.gz"),
         ("a.npy", as_npy(TOKENS / 2), "holds float64"),
+        ("a.npy", TOKENS.astype("<u2").tobytes(), r"no NumPy header.* data\.format=tokens"),
         ("a.npy", as_npy(-TOKENS), "no token is negative"),
         ("a.bin", llm_c(20240520, 1, "<u2", 5000), "is cut off"),
         ("mixed", {"a.bin": b"ab", "b.parquet": b""}, r"data\.format: .* both tokens and tables"),
@@ -170,6 +171,12 @@ def test_a_conversation_is_a_document(record, source):
 def test_a_bad_or_ambiguous_file_names_its_cause(name, content, message, source):
     with pytest.raises(InputError, match=message):
         source(name, content)[0]
+
+
+@pytest.mark.parametrize(("dtype", "said"), [("<u2", {"format": "tokens"}), ("<u4", {"token_bits": 32})])
+def test_an_npy_file_without_a_header_is_read_once_its_form_is_given(dtype, said, source):
+    tokens = source("a.npy", TOKENS.astype(dtype).tobytes(), **said).corpus.tokens
+    assert tokens[0 : len(tokens)].tolist() == TOKENS.tolist()
 
 
 def test_the_format_settles_it(source):
