@@ -29,7 +29,7 @@ from attnbench.loop.trainer import TrainingLoop
 from attnbench.user_code import call_with, function_named
 from attnbench.workloads import lightning_module
 from attnbench.workloads.hf.batches import for_text
-from attnbench.workloads.hf.finding import transformers_models
+from attnbench.workloads.hf.finding import checkpointing_switch, transformers_models
 from attnbench.workloads.intercepted import InterceptedWorkload
 from attnbench.workloads.passes import RecordAgainError
 
@@ -52,7 +52,7 @@ class UserModelWorkload(InterceptedWorkload):
         else:
             lightning_module.refuse_the_older_package(model)
         if self.config.train.checkpointing:
-            if not callable(enable := getattr(model, "gradient_checkpointing_enable", None)):
+            if not (enable := checkpointing_switch(model)):
                 raise InputError(
                     "the model has no gradient_checkpointing_enable(). Use model.args", key="train.checkpointing"
                 )

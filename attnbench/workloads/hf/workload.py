@@ -19,6 +19,7 @@ from attnbench.data.user_batches import lengths_in
 from attnbench.errors import InputError
 from attnbench.workloads.hf.batches import WithImages, WithSpeech, for_text, images
 from attnbench.workloads.hf.building import config_of, model_of, task_of, whole_task_of
+from attnbench.workloads.hf.finding import checkpointing_switch
 from attnbench.workloads.hf.interface import Interface
 from attnbench.workloads.hf.padding import labels_read_padding
 from attnbench.workloads.intercepted import InterceptedWorkload
@@ -55,9 +56,9 @@ class HfWorkload(InterceptedWorkload):
         if self._task == "causal_lm" and model.loss_type is None:
             model.loss_type = "ForCausalLM"  # what it falls back to, with a warning that breaks the graph
         if self.config.train.checkpointing:
-            if not model.supports_gradient_checkpointing:
+            if not (model.supports_gradient_checkpointing and (enable := checkpointing_switch(model))):
                 raise InputError(f"{type(model).__name__} does not support it", key="train.checkpointing")
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            enable({"use_reentrant": False})
         self.interface = Interface(model, self.router)
         self.intercept(True)
         packable = "position_ids" in inspect.signature(model.forward).parameters and not model.config.is_encoder_decoder
