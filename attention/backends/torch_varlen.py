@@ -2,16 +2,26 @@
 
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
+from torch.nn.attention import varlen as torch_varlen
 
 from attnbench.attention.backend import Limits, Plan, repeat_kv
 from attnbench.attention.backends import varlen
 from attnbench.attention.backends.sdpa import CUDNN, FLASH, FUSED_KERNELS
+from attnbench.attention.bypass import unredirected
 from attnbench.attention.compat import torch_sdpa
 from attnbench.attention.lengths import Lengths
+from attnbench.attention.pattern import Pattern
 from attnbench.attention.problem import Problem
 
+varlen_attn = unredirected(torch_varlen.varlen_attn)  # type: ignore[arg-type]
 _HAS_GQA = "enable_gqa" in (varlen_attn.__kwdefaults__ or {})
+
+
+def _takes_empty_documents(pattern: Pattern) -> bool:
+    """cuDNN does only from its 9.25 on. torch 2.14 can give it calls that see all keys, and 2.15 causal ones too."""
+    if pattern.window or torch.__version__ < ("2.15" if pattern.causal else "2.14"):
+        return True
+    return (torch.backends.cudnn.version() or 0) >= 92500
 
 
 class TorchVarlen(varlen.VarlenBackend):
@@ -28,9 +38,7 @@ class TorchVarlen(varlen.VarlenBackend):
     kernels = (FLASH, CUDNN)
 
     def prepare(self, plan: Plan, problem: Problem, lengths: Lengths) -> Plan:
-        # From 2.14 on such a call can go to cuDNN, which takes empty documents only from its 9.25 on.
-        may_be_cudnn = torch.__version__ >= "2.14" and not problem.pattern.limits_span
-        return varlen.planned(plan, lengths, problem.device, spare=not may_be_cudnn)
+        return varlen.planned(plan, lengths, problem.device, spare=_takes_empty_documents(problem.pattern))
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         if not _HAS_GQA:
@@ -40,7 +48,7 @@ class TorchVarlen(varlen.VarlenBackend):
         if k.shape[2] != q.shape[2]:
             options["enable_gqa"] = True
         flat = (x.flatten(0, 1) for x in (q, k, v))
-        output: Tensor = varlen_attn(*flat, *plan.varlen_arguments, **options)  # type: ignore[arg-type,assignment,call-arg]
+        output: Tensor = varlen_attn(*flat, *plan.varlen_arguments, **options)
         return output.view(q.shape)
 
 

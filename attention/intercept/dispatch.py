@@ -10,7 +10,7 @@ A model calls `flash_attn_func(q, k, v, causal=True)`:
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -113,14 +113,16 @@ def stand_in(route: Route, original: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def replace_functions(routes: Mapping[str, Route], module: ModuleType) -> None:
+def replace_functions(
+    names: Iterable[str], route_for: Callable[[str, Callable[..., Any]], Route], module: ModuleType
+) -> None:
     """Put stand-ins in the place of a module's functions, and of the copies that its packages have made already."""
     parts = module.__name__.split(".")
     homes = [module, *(sys.modules.get(".".join(parts[:depth])) for depth in range(1, len(parts)))]
-    for name, route in routes.items():
+    for name in names:
         original = vars(module).get(name)
         if original and not hasattr(original, "original"):
-            replacement = stand_in(route, original)
+            replacement = stand_in(route_for(name, original), original)
             for home in homes:
                 if home and vars(home).get(name) is original:
                     setattr(home, name, replacement)

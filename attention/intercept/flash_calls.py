@@ -1,19 +1,37 @@
-"""Stand-ins for the dense and varlen functions of FlashAttention 2, 3 and 4."""
+"""Stand-ins for the dense and varlen functions of FlashAttention 2, 3 and 4.
 
+`ROUTES` take version 2's arguments. `route_for` reads the call of any other version or build as one of those.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from attnbench.attention.backend import UnavailableError, split_heads
+from attnbench.attention.backend import split_heads
 from attnbench.attention.intercept.dispatch import Route
+from attnbench.attention.intercept.parameters import Parameters, refusal
+from attnbench.attention.intercept.returns import always_returns_a_pair
 from attnbench.attention.intercept.router import Router, pattern_of_call
+from attnbench.attention.intercept.statistics import NotComputed
 from attnbench.attention.pattern import Pattern
 
+_LIBRARY = "flash-attn"
+_refuse = partial(refusal, _LIBRARY)
 
-def _refuse(what: str) -> UnavailableError:
-    return UnavailableError("unsupported", f"the model calls flash-attn with {what}, which no backend is given")
+
+def span_of(library: str, window_size: Sequence[int | None], causal: bool = False) -> tuple[bool, int | None]:
+    """Read how far a query sees to its left and right as a pattern's `causal` and `window`."""
+    left, right, *more = [-1 if side is None else side for side in window_size]
+    causal = causal or right == 0
+    if any(more):
+        raise refusal(library, f"the window {window_size}")
+    if not causal and left != right:
+        raise refusal(library, f"the lopsided window {window_size}")
+    return causal, left + 1 if left >= 0 else None
 
 
 def _pattern(
@@ -33,13 +51,10 @@ def _pattern(
         raise _refuse("deterministic, return_attn_probs or block_table")
     if alibi_slopes is not None and alibi_slopes.ndim > 1:
         raise _refuse("other alibi_slopes for each row")
-    left, right = window_size
-    causal = causal or right == 0
-    if not causal and left != right:
-        raise _refuse(f"the lopsided window {window_size}")
+    causal, window = span_of(_LIBRARY, window_size, causal)
     pattern = pattern_of_call(
         causal=causal,
-        window=left + 1 if left >= 0 else None,
+        window=window,
         scale=softmax_scale,
         dropout=dropout_p,
         softcap=softcap or None,
@@ -77,12 +92,9 @@ def _varlen(
     *options: Any,
     **named: Any,
 ) -> Tensor:
-    if cu_seqlens_q is not cu_seqlens_k:
-        if router.recorded is not None and not torch.equal(cu_seqlens_q, cu_seqlens_k):
-            raise _refuse("other cu_seqlens for the keys than for the queries")
-        torch._assert_async((cu_seqlens_q == cu_seqlens_k).all())
     pattern, operands = _pattern(*options, **named)
-    return router.attend_between(q[None], k[None], v[None], pattern, cu_seqlens_q, int(max_seqlen_q), **operands)[0]
+    bounds = (cu_seqlens_q, int(max_seqlen_q), cu_seqlens_k)
+    return router.attend_between(q[None], k[None], v[None], pattern, *bounds, **operands)[0]
 
 
 def _dense_qkv(router: Router, qkv: Tensor, *options: Any, **named: Any) -> Tensor:
@@ -115,93 +127,80 @@ ROUTES: dict[str, Route] = {
 }
 
 
-# Versions 3 and 4 have other parameters. Of those that version 2 lacks, these only tune the kernel.
+_TENSORS = ("q", "k", "v", "kv", "qkv")
+_BOUNDS = ("cu_seqlens", "max_seqlen", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+_OPTIONS = (
+    *("dropout_p", "softmax_scale", "causal", "window_size", "softcap", "alibi_slopes", "learnable_sink"),
+    *("deterministic", "return_attn_probs", "block_table"),
+)
 _TUNING = ("num_splits", "pack_gqa", "sm_margin")
+# When a function returns `lse` beside its output. Version 4 has None there unless it is asked for or needs gradients.
+_Lse = Literal["never", "always", "if needed", "unknown"]
 
 
-def _as_version_2(others: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
-    kept = {name: named[name] for name in ("softmax_scale", "causal", "softcap", "learnable_sink") if name in named}
-    window = [-1 if side is None else side for side in named.get("window_size", (-1, -1))]
-    lost = [name for name, x in named.items() if name not in (*kept, "window_size", *_TUNING) and _is_set(x)]
-    if lost or any(map(_is_set, others)):
-        raise _refuse(", ".join(lost) or "arguments by position beyond `causal`")
-    return kept | {"window_size": (window[0], window[1])}
+def _any_version(name: str, parameters: Parameters, lse: _Lse, router: Router, *arguments: Any, **named: Any) -> Any:
+    if lse == "unknown":
+        raise _refuse("a build whose source is missing, so that what it returns is not known")
+    known = (*_TENSORS, *_BOUNDS, *_OPTIONS, "num_heads_q", *(["return_lse"] if lse == "if needed" else []))
+    given = parameters.read(arguments, named, known, _TUNING)
+    tensors = [given[each] for each in _TENSORS if each in given]
+    bounds = {each: given[each] for each in _BOUNDS if each in given}
+    options = {each: given[each] for each in _OPTIONS if each in given}
+    if (heads := given.get("num_heads_q")) is not None:
+        name, tensors = "flash_attn_func", list(split_heads(tensors[0], (tensors[0].shape[2] - heads) // 2))
+    if name == "flash_attn_varlen_func":
+        output = _varlen_or_dense(router, tensors, options, **bounds)
+    else:
+        output = ROUTES[name](router, *tensors, *bounds.values(), **options)
+    if lse == "never":
+        return output
+    trains = any(x is not None and x.requires_grad for x in (*tensors, options.get("learnable_sink")))
+    has_lse = lse == "always" or given.get("return_lse") or trains
+    return output, NotComputed(router, "lse", _LIBRARY) if has_lse else None
 
 
-def _is_set(value: Any) -> bool:
-    return isinstance(value, Tensor) or bool(value)
-
-
-def _dense_3(
+def _varlen_or_dense(
     router: Router,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    *others: Any,
-    **named: Any,
-) -> Tensor:
-    return _dense(router, q, k, v, softmax_scale=softmax_scale, causal=causal, **_as_version_2(others, named))
-
-
-def _dense_qkv_3(router: Router, qkv: Tensor, *options: Any, num_heads_q: int | None = None, **named: Any) -> Tensor:
-    q, k, v = qkv.unbind(2) if num_heads_q is None else split_heads(qkv, (qkv.shape[2] - num_heads_q) // 2)
-    return _dense_3(router, q, k, v, *options, **named)
-
-
-def _varlen_3(
-    router: Router,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    *others: Any,
-    **named: Any,
-) -> Tensor:
-    return _varlen(
-        router, q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **_as_version_2(others, named)
-    )
-
-
-def _dense_4(router: Router, q: Tensor, k: Tensor, v: Tensor, *others: Any, **named: Any) -> tuple[Tensor, None]:
-    return _dense(router, q, k, v, **_as_version_2(others, named)), None
-
-
-def _varlen_4(
-    router: Router,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    qv: Tensor | None = None,
+    qkv: list[Tensor],
+    options: dict[str, Any],
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
-    *others: Any,
-    **named: Any,
-) -> tuple[Tensor, None]:
-    options = _as_version_2(others, named | {"qv": qv})
+) -> Tensor:
+    """Version 4 lets a varlen call leave its bounds out."""
+    q, k, v = qkv
     if cu_seqlens_q is None and cu_seqlens_k is None:
-        return _dense(router, q, k, v, **options), None
+        return _dense(router, q, k, v, **options)
     if cu_seqlens_q is None or cu_seqlens_k is None:
         raise _refuse("cu_seqlens for only one of the queries and the keys")
-    longest = len(q) if max_seqlen_q is None else max_seqlen_q
-    return _varlen(router, q, k, v, cu_seqlens_q, cu_seqlens_k, longest, longest, **options), None
+    longest = q.shape[0] if max_seqlen_q is None else max_seqlen_q
+    return _varlen(router, q, k, v, cu_seqlens_q, cu_seqlens_k, longest, longest, **options)
 
 
-_ROUTES_3: dict[str, Route] = {
-    "flash_attn_func": _dense_3,
-    "flash_attn_qkvpacked_func": _dense_qkv_3,
-    "flash_attn_varlen_func": _varlen_3,
-}
+def route_for(name: str, function: Callable[..., Any]) -> Route:
+    parameters = Parameters.of(_LIBRARY, function)
+    return partial(_any_version, name, parameters, _when_it_returns_lse(function, parameters))
+
+
+def _when_it_returns_lse(function: Callable[..., Any], parameters: Parameters) -> _Lse:
+    if "dropout_p" in parameters.defaults:  # version 2
+        return "never"
+    if "learnable_sink" in parameters.defaults:  # version 4
+        return "if needed"
+    try:
+        return "always" if always_returns_a_pair(function) else "never"
+    except (OSError, TypeError, AttributeError):
+        return "unknown"
+
+
 # By the module that defines them. Its package then imports the stand-ins.
-BY_MODULE: dict[str, dict[str, Route]] = {
-    "flash_attn.flash_attn_interface": ROUTES,
-    "flash_attn_interface": _ROUTES_3,
-    "flash_attn_3.flash_attn_interface": _ROUTES_3,
-    "flash_attn.cute.interface": {"flash_attn_func": _dense_4, "flash_attn_varlen_func": _varlen_4},
-}
+BY_MODULE = dict.fromkeys(
+    (
+        "flash_attn.flash_attn_interface",
+        "flash_attn_interface",
+        "flash_attn_3.flash_attn_interface",
+        "flash_attn.cute.interface",
+    ),
+    tuple(ROUTES),
+)

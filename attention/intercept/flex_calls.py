@@ -11,16 +11,16 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 from torch.nn.attention import flex_attention as module
-from torch.nn.attention.flex_attention import BlockMask
+from torch.nn.attention.flex_attention import AuxOutput, BlockMask
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from attnbench.attention.backend import UnavailableError
 from attnbench.attention.bypass import unredirected
 from attnbench.attention.catalog import AS_IS
 from attnbench.attention.compat import is_forced_eager, without_dispatch_modes
 from attnbench.attention.intercept.dispatch import stand_in
 from attnbench.attention.intercept.router import Router, pattern_of_call
+from attnbench.attention.intercept.statistics import NotComputed
 from attnbench.attention.intercept.tensor_masks import attend_with_tensor
 from attnbench.attention.layout.block_mask import tensor_of_block_mask
 from attnbench.attention.layout.masks import Shape
@@ -78,9 +78,24 @@ def _route(
     kernel_options: Any = None,  # they tune the kernel that a backend replaces
     *,
     return_aux: Any = None,
+) -> Any:
+    output = _attend(router, query, key, value, score_mod, block_mask, scale)
+    if return_aux is not None:
+        lse = NotComputed(router, "lse", "flex_attention") if return_aux.lse else None
+        highest = NotComputed(router, "max_scores", "flex_attention") if return_aux.max_scores else None
+        return output, AuxOutput(lse, highest)  # type: ignore[arg-type]
+    return (output, NotComputed(router, "lse", "flex_attention")) if return_lse else output
+
+
+def _attend(
+    router: Router,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[..., Tensor] | None,
+    block_mask: BlockMask | None,
+    scale: float | None,
 ) -> Tensor:
-    if return_lse or return_aux is not None:
-        raise UnavailableError("unsupported", "the model asks flex_attention for `lse`, which no backend returns")
     rows = len(query)
     q, k, v = (x.expand(rows, -1, -1, -1).transpose(1, 2) for x in (query, key, value))
     pattern = pattern_of_call(scale=scale, score_mod=None if score_mod is None else any_score_mod)

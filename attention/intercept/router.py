@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
 from traceback import StackSummary
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -31,6 +31,7 @@ from attnbench.attention.compat import (
 )
 from attnbench.attention.intercept.blind_queries import has_blind_queries
 from attnbench.attention.intercept.gradients import is_outside_training, when_differentiated
+from attnbench.attention.intercept.key_bounds import require_the_same_bounds
 from attnbench.attention.intercept.mask_reading import HIDDEN, MaskReader, read_mask
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Pattern
@@ -79,6 +80,10 @@ class Router:
     def __reduce__(self) -> tuple[Any, ...]:
         # Plans hold closures, and can be made again.
         return _router_for, (self.backend.choice,)
+
+    def stop(self, error: UnavailableError) -> NoReturn:
+        """Refuse what a model does with a call's result, after the call is over."""
+        raise error from None
 
     def switch(self, backend: Backend) -> None:
         self.backend = backend
@@ -174,7 +179,7 @@ class Router:
                 return self._note(q, k, v, signature, Lengths.fixed(*shape), "rows", operands)
             return self._note(q, k, v, signature, documents.lengths, "documents", operands)
         if self.number is not None and documents is None and torch.compiler.is_compiling():
-            _plan_at_trace_time(self.number, q, k, v, tuple(getattr(pattern, name) for name in _PATTERN_FIELDS))
+            _plan_at_trace_time(self.number, q, k, v, _fields_of(pattern), "rows")
         if torch.compiler.is_compiling():
             return self._attend_by_rows(q, k, v, signature, shape, documents, operands)
         run = partial(self._attend_by_rows, q, k, v, signature, shape, documents, operands)
@@ -246,13 +251,24 @@ class Router:
         return self.watch((q, k, v), signature, lambda: lengths, run)
 
     def attend_between(
-        self, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, cu_seqlens: Tensor, max_seqlen: int, **operands: Any
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        pattern: Pattern,
+        cu_seqlens: Tensor,
+        max_seqlen: int,
+        cu_seqlens_k: Tensor | None = None,
+        **operands: Any,
     ) -> Tensor:
         """Attend within the documents of one row. They lie between `cu_seqlens`, which is on the device."""
+        require_the_same_bounds(q, k, cu_seqlens, cu_seqlens if cu_seqlens_k is None else cu_seqlens_k)
         signature = _signature(q, k, v, pattern)
         if self.recorded is not None:
             return self._note(q, k, v, signature, self._read_back(cu_seqlens, q.shape[1]), "cu_seqlens", operands)
         if torch.compiler.is_compiling():
+            if self.number is not None:
+                _plan_at_trace_time(self.number, q, k, v, _fields_of(pattern), "cu_seqlens")
             return self._attend_between(q, k, v, signature, cu_seqlens, max_seqlen, operands)
         run = partial(self._attend_between, q, k, v, signature, cu_seqlens, max_seqlen, operands)
         return self.watch((q, k, v), signature, partial(self._read_back, cu_seqlens, q.shape[1]), run)
@@ -344,7 +360,10 @@ class Router:
         counted = cu_seqlens.is_cuda and not cu_seqlens.is_inference()
         if latest and counted and latest[0] is cu_seqlens and latest[1] == cu_seqlens._version:
             return latest[2]
-        lengths = Lengths.packed([cu_seqlens.cpu().diff().tolist()], width)
+        bounds = cu_seqlens.cpu()
+        # The kernels skip tokens before the first bound. As a document of their own, no other token sees them.
+        skipped = [int(bounds[0])] if bounds[0] else []
+        lengths = Lengths.packed([skipped + bounds.diff().tolist()], width)
         self._latest_cu_seqlens = (cu_seqlens, cu_seqlens._version, lengths) if counted else None
         return lengths
 
@@ -360,7 +379,11 @@ class Router:
 _routers: list[Router] = []  # Dynamo hands a callback constants, and no objects
 
 
-def _plan_at_trace_time(number: int, q: Tensor, k: Tensor, v: Tensor, fields: tuple[Any, ...]) -> None:
+def _fields_of(pattern: Pattern) -> tuple[Any, ...]:
+    return tuple(getattr(pattern, name) for name in _PATTERN_FIELDS)
+
+
+def _plan_at_trace_time(number: int, q: Tensor, k: Tensor, v: Tensor, fields: tuple[Any, ...], bounds: Bounds) -> None:
     comptime(_plan_and_restart)
 
 
@@ -377,9 +400,14 @@ def _plan_and_restart(context: Any) -> None:
         return
     (rows, queries, heads, qk_dim), (_, keys, kv_heads, _), (*_, v_dim) = sizes
     signature = Signature(pattern, heads, kv_heads, qk_dim, v_dim, q.dtype, q.device, queries != keys)
-    if router._known(signature, (rows, queries, keys)) is None:
+    bounds = context.get_local("bounds").as_python_constant()
+    known, lengths = router._known(signature, (rows, queries, keys)), Lengths.fixed(rows, queries, keys)
+    if bounds == "cu_seqlens":  # a graph does not show its documents, and brings them to the plan in each call
+        known = _find(router._for_cu_seqlens, signature)
+        lengths = Lengths.packed([[queries // 3, queries - queries // 3]], queries)
+    if known is None:
         with unset_fake_temporarily():
-            router._learn(signature, Lengths.fixed(rows, queries, keys), "rows")
+            router._learn(signature, lengths, bounds)
         raise RestartAnalysis(restart_reason="attention has been planned for a new call")
     router.watch_graph(signature, Lengths.fixed(rows, queries, keys), is_dynamic=isinstance(q.shape[1], torch.SymInt))
 

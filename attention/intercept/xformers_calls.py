@@ -1,11 +1,13 @@
 """A stand-in for xformers' memory_efficient_attention."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from attnbench.attention.intercept.dispatch import Route
 from attnbench.attention.intercept.router import Router, pattern_of_call
 from attnbench.attention.intercept.tensor_masks import attend_with_tensor
 
@@ -53,5 +55,9 @@ def _with_heads(x: Tensor) -> Tensor:
     return x
 
 
+def route_for(name: str, function: Callable[..., Any]) -> Route:
+    return _route
+
+
 ROUTES = {"memory_efficient_attention": _route}
-BY_MODULE = {"xformers.ops.fmha": ROUTES}
+BY_MODULE = {"xformers.ops.fmha": tuple(ROUTES)}

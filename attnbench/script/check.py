@@ -2,6 +2,7 @@
 
 import os
 import sys
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from attnbench.attention.check.case import WrongError, circumstances
 from attnbench.attention.check.oracle import Oracle
 from attnbench.attention.check.tolerance import OUTPUT_FACTOR, epsilon, row_error, times
 from attnbench.attention.intercept.router import Router
+from attnbench.attention.pattern import Pattern
 from attnbench.attention.problem import Call
 from attnbench.attention.registry import get_backend
 from attnbench.loop.tuning import let_inductor_take, tuning_lock
@@ -109,6 +111,17 @@ class _SeeingOracle(Oracle):
         return output if seeing is None else output * seeing
 
 
+class _WithinTheBounds(Router):
+    """Gives zeros for the tokens outside a call's cu_seqlens, where the kernels write nothing."""
+
+    def attend_between(
+        self, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, cu_seqlens: Tensor, *others: Any, **operands: Any
+    ) -> Tensor:
+        place = torch.arange(q.shape[1], device=q.device)[:, None, None]
+        output = super().attend_between(q, k, v, pattern, cu_seqlens, *others, **operands)
+        return output.where((cu_seqlens[0] <= place) & (place < cu_seqlens[-1]), 0)
+
+
 def _against_the_real_result(script: RecordedScript, kind: CallKind) -> list[float]:
     """The other rows are compared with the oracle. This shows that it computes what the script's own call does."""
     calls, shares = _calls_as_written(script, kind), []
@@ -116,7 +129,8 @@ def _against_the_real_result(script: RecordedScript, kind: CallKind) -> list[flo
         return []
     for sample in script.samples(kind):
         with torch.no_grad():
-            truth, plain = (sample.through(Router(_SeeingOracle(dtype))).double() for dtype in (torch.float64, None))
+            routers = [_WithinTheBounds(_SeeingOracle(dtype)) for dtype in (torch.float64, None)]
+            truth, plain = (sample.through(router).double() for router in routers)
         # Kernels differ in what a query gives that sees no key, and nothing reads it.
         result = sample.output.detach().where(truth.any(-1, keepdim=True), 0)
         share = row_error(result, truth) / (OUTPUT_FACTOR * row_error(plain, truth) + 2 * epsilon(result.dtype))

@@ -58,8 +58,6 @@ def test_a_block_mask_that_only_says_documents_reaches_a_backend_without_masks()
     torch.testing.assert_close(flex.flex_attention(q, k, v, block_mask=block_mask), expected)
     with pytest.raises(UnavailableError, match="score_mod"):
         flex.flex_attention(q, k, v, lambda score, *_: score * 2)
-    with pytest.raises(UnavailableError, match="lse"):
-        flex.flex_attention(q, k, v, return_aux=flex.AuxRequest(lse=True))
 
 
 def test_natten_arguments_on_unequal_axes():
@@ -69,7 +67,7 @@ def test_natten_arguments_on_unequal_axes():
     weights = (torch.einsum("hd,khd->hk", q[0, 3, 1], keys) / 4).softmax(-1)
     torch.testing.assert_close(output[0, 3, 1], torch.einsum("hk,khd->hd", weights, values))
     with pytest.raises(UnavailableError, match="additional_keys"):
-        natten_calls._route(Router(get_backend("sdpa")), q, k, v, 3, additional_keys=k)
+        natten_calls.ROUTES["na2d"](Router(get_backend("sdpa")), q, k, v, 3, additional_keys=k)
 
 
 @pytest.mark.gpu
