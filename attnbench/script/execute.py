@@ -32,7 +32,8 @@ def _stop(reason: str) -> NoReturn:
 
 class _StoppingRouter(CheckingRouter):
     def stop(self, error: Exception) -> NoReturn:
-        _stop(str(error))
+        lacks_a_line = isinstance(error, UnavailableError) and not error.where
+        _stop(f"at {calling_line()}, {error}" if lacks_a_line else str(error))
 
 
 def make_changes(config: dict[str, Any], plugins: list[str]) -> None:
