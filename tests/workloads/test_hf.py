@@ -14,6 +14,7 @@ from attnbench.attention.check.tolerance import epsilon
 from attnbench.attention.registry import get_backend
 from attnbench.errors import InputError
 from attnbench.verify.prepare import prepare_workload
+from attnbench.workloads.hf.finding import checkpointing_switch
 from attnbench.workloads.set_up import make_workload
 from tests.attention.test_swapped_masks import register_both
 from tests.helpers import FAULTS, by_backend, cells_of, installed, tiny_run, usual_dtype, workload_of
@@ -151,6 +152,31 @@ def test_a_loss_that_reads_padded_positions_stays_or_is_refused(kind, side, thei
         assert_matches_eager(model, backend, batch)
 
 
+READ_THEIR_MASK = {
+    "doge": {"keep_window_size": 99},
+    "deepseek_v4": {
+        "sliding_window": 9,
+        "layer_types": ["sliding_attention", "heavily_compressed_attention"],
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
+        "mlp_layer_types": ["moe", "moe"],
+        "n_routed_experts": 2,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "q_lora_rank": 16,
+        "o_lora_rank": 16,
+        "o_groups": 2,
+    },
+}
+
+
+@pytest.mark.parametrize("side", ["none", "left", "right"])
+@pytest.mark.parametrize("kind", READ_THEIR_MASK)
+def test_a_model_that_reads_its_mask_gets_the_tensor(kind, side, unchecked):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers lacks the model")
+    assert_matches_eager(tiny(kind, **READ_THEIR_MASK[kind]), "naive", inputs(kind, side))
+
+
 def test_a_mask_with_holes_is_kept_as_a_tensor():
     batch = inputs("bert", "right")
     batch["attention_mask"][0, 5] = 0
@@ -165,6 +191,17 @@ def test_checkpointing_recomputes_with_its_own_batchs_plan():
     model.gradient_checkpointing_enable()
     attnbench.use(model, "naive")
     torch.testing.assert_close(loss_and_gradients(model, batches), expected)
+
+
+@pytest.mark.skipif(
+    not hasattr(transformers.PreTrainedModel, "activation_checkpointing_enable"), reason="it has only the older name"
+)
+def test_checkpointing_without_the_name_that_transformers_6_drops(monkeypatch):
+    monkeypatch.setattr(transformers.PreTrainedModel, "_is_overridden", lambda *_: False)
+    monkeypatch.delattr(transformers.PreTrainedModel, "gradient_checkpointing_enable")
+    model = tiny("llama")
+    checkpointing_switch(model)({"use_reentrant": False})
+    assert all(layer.gradient_checkpointing for layer in model.model.layers)
 
 
 def test_generation_a_copy_and_a_second_switch():

@@ -3,15 +3,17 @@
 import inspect
 import sys
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import eager_mask, sdpa_mask
 
 from attnbench.attention.backend import UnavailableError
+from attnbench.attention.intercept.lazy_tensor import LazyTensor
 from attnbench.attention.intercept.router import BatchPlans, Router, pattern_of_call
 from attnbench.attention.intercept.tensor_masks import attend_with_tensor
 from attnbench.data.user_batches import lengths_in
@@ -22,17 +24,27 @@ _PASSED_ALONG = frozenset(
     {"position_ids", "cache_position", "num_items_in_batch", "labels", "shift_labels", "token_type_ids", "seq_idx"}
     | {"encoder_hidden_states", "encoder_attention_mask", "cu_seq_lens_q", "cu_seq_lens_k"}
 )
+_NEVER_SKIPPED: dict[str, Any] = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 _numbers = count()
 
 
-class Described:
-    """Travels to the layers in place of a mask tensor."""
+class Described(LazyTensor):
+    """Travels to the layers in place of a mask tensor. A model that reads it gets transformers' own tensor."""
 
     def __init__(
         self, pattern: dict[str, Any], mask: Tensor | None, documents: BatchPlans | None, real: Tensor | None = None
     ) -> None:
         self.pattern, self.mask, self.documents = pattern, mask, documents  # the first holds fields of a Pattern
         self.real = real  # [rows, tokens], where the other queries are to give zeros
+        self.make: Callable[[], Tensor] | None = None  # until it has been read
+
+    def tensor(self) -> Tensor:
+        if self.make:  # the model may change it in place, so from here on only the tensor counts
+            packed = self.documents is not None and self.documents.packed
+            self.pattern, self.mask, self.documents = {}, self.make(), self.documents if packed else None
+            self.real = self.make = None
+        assert self.mask is not None
+        return self.mask
 
 
 class Interface:
@@ -48,11 +60,17 @@ class Interface:
         # A name with `flash` or `sdpa` in it would be taken for one of theirs.
         self.name = f"attnbench_{next(_numbers)}"
         AttentionInterface.register(self.name, self.attend)
-        AttentionMaskInterface.register(self.name, self.describe)
+        AttentionMaskInterface.register(self.name, self._readable)
         # `set_attn_implementation` misses copies of the config, such as T5's stacks hold.
         for module in model.modules():
             if hasattr(config := getattr(module, "config", None), "_attn_implementation"):
                 config._attn_implementation = self.name  # type: ignore[union-attr]
+
+    def _readable(self, **given: Any) -> Described:
+        described = self.describe(**given)
+        theirs: Any = eager_mask if self._their_attention == "eager" else sdpa_mask
+        described.make = partial(theirs, **given | _NEVER_SKIPPED)
+        return described
 
     def describe(
         self, *, mask_function: Callable[..., Any], attention_mask: Tensor | None = None, **given: Any
@@ -78,8 +96,7 @@ class Interface:
         return Described(pattern, attention_mask[:, None, None, :], None)
 
     def _their_mask(self, function: Callable[..., Any], real: Tensor | None, given: dict[str, Any]) -> Tensor:
-        never_skipped: Any = given | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        mask: Any = sdpa_mask(mask_function=function, attention_mask=real, **never_skipped)
+        mask: Any = sdpa_mask(mask_function=function, attention_mask=real, **given | _NEVER_SKIPPED)
         # A sink takes all the weight of a query that sees no key, however its keys are hidden.
         if real is not None and self._their_attention == "eager" and not self._has_sinks:
             return as_eager_masks(mask, given["dtype"])
