@@ -1,4 +1,4 @@
-"""A varlen call brings `cu_seqlens` for its queries and for its keys. A backend is only given calls where they agree."""
+"""A varlen call brings `cu_seqlens` for its queries and for its keys. A backend only gets it if they agree."""
 
 from weakref import ref
 

@@ -241,6 +241,7 @@ class UserModelWorkload(InterceptedWorkload):
         if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
             return "Calls inside TorchScript cannot be redirected"
         return (
-            "It must call scaled_dot_product_attention, flex_attention, flash-attn, xformers or NATTEN, or hold "
-            "attnbench.attention.Attention. Attention that is written out as softmax(q @ k) @ v cannot be swapped"
+            "It must call scaled_dot_product_attention, flex_attention, varlen_attn, flash-attn, xformers or NATTEN, "
+            "or hold attnbench.attention.Attention. Attention that is written out as softmax(q @ k) @ v "
+            "cannot be swapped"
         )
