@@ -20,7 +20,9 @@ from attnbench.processes.child import Child, Team
 from attnbench.processes.launchers import Rank
 from attnbench.processes.messages import BadInput, CellJob, Failed, Job, TrainingJob
 from attnbench.redaction import ambient_secrets, redact_message
+from attnbench.versions import require_recent
 
+_IMPORT_SECONDS = 60
 _DEFAULTS = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking CUDA itself for a GPU would spoil the server for forking
     "TORCHINDUCTOR_COMPILE_THREADS": "1",  # cells compile side by side, and no pool may start up during a trial
@@ -63,13 +65,18 @@ class Forked(Child):
     def __init__(self, job: Job, log: Path, timeout: float | None, *, forgiving: bool = False) -> None:
         """Bad input raises InputError. With `forgiving`, it is a failure of this job alone."""
         self.job, self.forgiving = job, forgiving
+        if job.task.needs_lightning:
+            require_recent("lightning", "a run without a script")
+        kind = server.LIGHTNING_JOB if job.task.needs_lightning else server.PLAIN_JOB
         self.server = _server_for(job.config.env if isinstance(job, CellJob) else {})
         (worker, their_worker), (keeper, their_keeper) = Pipe(), Pipe()
         with their_worker, their_keeper:
             secrets = secrets_of(job.config) if isinstance(job, CellJob) else list(ambient_secrets())
             super().__init__(keeper, log, secrets, timeout)
+            if self._deadline:  # the server may have to import first. The keeper's first message restarts the clock
+                self._deadline += _IMPORT_SECONDS
             with suppress(ConnectionError):
-                socket.send_fds(self.server.control, [b"j"], [their_worker.fileno(), their_keeper.fileno()])
+                socket.send_fds(self.server.control, [kind], [their_worker.fileno(), their_keeper.fileno()])
                 worker.send((job, Path.cwd()))
         self._inside.append(worker)
 

@@ -51,11 +51,16 @@ class Task(StrEnum):
     LOAD_BACKEND = "script.check:try_loading"
     PREPARE_SCRIPT = "script.check:prepare"
     TIME_ALONE = "script.check:time_alone"
-    TIME_KINDS = "timing.kinds:time_kinds"
+    TIME_KINDS = "timing.trial:time_a_models_kinds"
     TIME_SCRIPTS_KINDS = "script.check:time_a_scripts_kinds"
     TUNE_AGAIN = "verify.prepare:tune_again"
     TRIAL = "timing.trial:run_trial"
     FIT = "fit.train:train"
+
+    @property
+    def needs_lightning(self) -> bool:
+        """A script's ranking has no such task."""
+        return not self.startswith(("verify.backends:", "script."))
 
 
 @dataclass(frozen=True)

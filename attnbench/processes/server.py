@@ -1,5 +1,6 @@
-"""The fork server: imports torch and Lightning once, never touches CUDA, and forks a keeper for each job.
+"""The fork server: imports torch once, never touches CUDA, and forks a keeper for each job.
 
+It imports Lightning before the first job that needs it.
 multiprocessing has one too, but only one for all environments, and its children run the user's `__main__` again.
 """
 
@@ -17,14 +18,18 @@ from attnbench.processes.keeper import Keeper, Kept
 
 # Apple's frameworks do not survive a fork, so there each worker starts a new interpreter.
 SPAWN = sys.platform == "darwin"
+PLAIN_JOB, LIGHTNING_JOB = b"p", b"l"
 
 
 def serve(descriptor: int) -> None:
     control = socket.socket(fileno=descriptor)
-    if not SPAWN:
-        _import_unless_orphaned()
+    imported_for = set[bytes]()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while descriptors := socket.recv_fds(control, 1, 2)[1]:
+    while (received := socket.recv_fds(control, 1, 2))[1]:
+        kind, descriptors, *_ = received
+        if not SPAWN and kind not in imported_for:
+            _import_unless_orphaned(with_lightning=kind == LIGHTNING_JOB)
+            imported_for.add(kind)
         if os.fork() == 0:
             try:
                 control.close()
@@ -39,12 +44,12 @@ def serve(descriptor: int) -> None:
     os._exit(0)
 
 
-def _import_unless_orphaned() -> None:
+def _import_unless_orphaned(*, with_lightning: bool) -> None:
     parent = os.getppid()
     signal.signal(signal.SIGALRM, lambda *_: None if os.getppid() == parent else os._exit(0))
     signal.setitimer(signal.ITIMER_REAL, 0.2, 0.2)
     gc.disable()  # collecting would take a quarter of the imports' time, and find little
-    import_module("attnbench.processes.worker").preload()
+    import_module("attnbench.processes.worker").preload(with_lightning=with_lightning)
     gc.freeze()  # no child then has to look through all that was imported
     gc.enable()
     signal.setitimer(signal.ITIMER_REAL, 0)

@@ -29,10 +29,11 @@ _ATTENTION = Path(intercept.__file__).parent.parent
 _ADVICE = ("Hint:", "Search for `", "CUDA kernel errors might", "For debugging", "Compile with `")
 
 
-def preload() -> None:
-    """Import what every child would otherwise spend seconds on."""
+def preload(*, with_lightning: bool) -> None:
+    """Import what every child would otherwise spend seconds on. Lightning brings transformers and matplotlib along."""
     for task in jobs.Task:
-        resolve_name(f"attnbench.{task}")
+        if with_lightning or not task.needs_lightning:
+            resolve_name(f"attnbench.{task}")
     known_backends()
     for module in ("torch._dynamo", "torch._inductor.compile_fx", "torch.nn.attention.flex_attention"):
         import_module(module)

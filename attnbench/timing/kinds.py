@@ -17,12 +17,9 @@ from attnbench.profiling.attention_time import AttentionTimer
 from attnbench.results.ranking import partition
 from attnbench.verify.calls import CallCheck
 from attnbench.workloads.base import Workload
-from attnbench.workloads.set_up import ready_workload
 
 
-def time_kinds(
-    job: CandidateJob, make_workload: Callable[[CellJob], Workload] = ready_workload
-) -> dict[str, float | None]:
+def time_kinds(job: CandidateJob, make_workload: Callable[[CellJob], Workload]) -> dict[str, float | None]:
     """Give each kind its milliseconds in a step, or None. Only a time that could win has passed the check."""
     candidate = get_backend(job.candidate)
     candidate.load()

@@ -6,10 +6,11 @@ from functools import partial
 from multiprocessing.connection import Connection
 
 from attnbench.loop.compile_log import CompileTimer
-from attnbench.processes.messages import Built, CellJob, Timed, TrialJob
+from attnbench.processes.messages import Built, CandidateJob, CellJob, Timed, TrialJob
 from attnbench.profiling.attention_time import AttentionTimer
 from attnbench.profiling.profile import profile_steps
 from attnbench.results.record import Peak, Trial
+from attnbench.timing.kinds import time_kinds
 from attnbench.timing.peak_flops import peak_flops
 from attnbench.timing.shapes import hardly_any_repeat, shapes_in_all
 from attnbench.timing.window import clock_of, timed_trial, wait_at_the_gate
@@ -25,6 +26,10 @@ _BATCHES_FOR_SHAPES = 128
 
 def run_trial(job: TrialJob, connection: Connection) -> None:
     time_workload(ready_workload(job), job, connection)
+
+
+def time_a_models_kinds(job: CandidateJob) -> dict[str, float | None]:
+    return time_kinds(job, ready_workload)
 
 
 def time_workload(workload: Workload, job: TrialJob, connection: Connection) -> None:

@@ -14,6 +14,7 @@ from attnbench.attention.intercept.router import Router
 from attnbench.attention.module import connect
 from attnbench.attention.registry import get_backend
 from attnbench.verify.as_it_trains import CheckingRouter
+from attnbench.versions import require_recent
 from attnbench.workloads.hf.finding import transformers_models
 
 _routers: WeakKeyDictionary[nn.Module, Router] = WeakKeyDictionary()
@@ -26,6 +27,7 @@ def use(model: nn.Module, backend: str | Mapping[str, str]) -> None:
     chosen.load()
     found = connect(model, _checking_router(chosen))
     for theirs in transformers_models(model):
+        require_recent("transformers", "`use` on a transformers model")
         from attnbench.workloads.hf.interface import Interface
 
         if not theirs._can_set_attn_implementation():  # type: ignore[operator]

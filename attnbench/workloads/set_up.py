@@ -14,6 +14,7 @@ from attnbench.config.workloads import HfSettings, OwnSettings
 from attnbench.loop.compile import allow_warm_starts, key_the_cache_by_sdpa_kernels
 from attnbench.loop.ranks import Ranks
 from attnbench.processes.messages import CellJob, Task, TrainingJob
+from attnbench.versions import require_recent
 from attnbench.workloads.base import AsIs
 from attnbench.workloads.builtin import BuiltInWorkload
 from attnbench.workloads.operator import OperatorWorkload
@@ -31,6 +32,7 @@ def make_workload(
         intercept.install()
         kind = UserModelWorkload
     elif isinstance(config.model, HfSettings):
+        require_recent("transformers", "a transformers model by name")
         from attnbench.workloads.hf.workload import HfWorkload  # transformers takes seconds to import
 
         kind = HfWorkload
