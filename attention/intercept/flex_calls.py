@@ -15,9 +15,10 @@ from torch.nn.attention.flex_attention import AuxOutput, BlockMask
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from attnbench.attention.backend import Backend
 from attnbench.attention.bypass import unredirected
 from attnbench.attention.catalog import AS_IS
-from attnbench.attention.compat import is_forced_eager, without_dispatch_modes
+from attnbench.attention.compat import TransformGetItemToIndex, is_forced_eager, without_dispatch_modes
 from attnbench.attention.intercept.dispatch import stand_in
 from attnbench.attention.intercept.router import Router, pattern_of_call
 from attnbench.attention.intercept.statistics import NotComputed
@@ -27,6 +28,7 @@ from attnbench.attention.layout.masks import Shape
 from attnbench.attention.pattern import any_score_mod
 
 _real: Any = unredirected(module.flex_attention)
+_ANY_SCORE = -1234.567
 UNCOMPILED = SimpleNamespace(calls=0)  # of the real function, which then holds all scores
 
 
@@ -96,6 +98,8 @@ def _attend(
     block_mask: BlockMask | None,
     scale: float | None,
 ) -> Tensor:
+    if score_mod is not None and _lacks_score_mods(router.backend, query) and _changes_nothing(score_mod, query):
+        score_mod = None
     rows = len(query)
     q, k, v = (x.expand(rows, -1, -1, -1).transpose(1, 2) for x in (query, key, value))
     pattern = pattern_of_call(scale=scale, score_mod=None if score_mod is None else any_score_mod)
@@ -113,6 +117,26 @@ def _attend(
     if router.recorded is not None and router.backend.name == AS_IS:  # which never sees that tensor
         router.amend_recorded(before, visible_share=None)
     return output.transpose(1, 2)
+
+
+def _lacks_score_mods(backend: Backend, query: Tensor) -> bool:
+    return backend.name != AS_IS and "score_mod" not in backend.limits.supports.get(query.device.type, ())
+
+
+def _changes_nothing(score_mod: Callable[..., Tensor], query: Tensor) -> bool:
+    """transformers always passes a score_mod, and for most models it hands its score back untouched.
+
+    One place tells for all, since a score_mod may not branch on the values of its arguments.
+    """
+    score, first = torch.zeros((), device=query.device), torch.zeros((), dtype=torch.int32, device=query.device)
+    with TransformGetItemToIndex():
+        if score_mod(score, first, first, first, first) is not score:
+            return False
+        try:  # it may have written to the tensor, which a graph does not show. A number cannot be written to
+            number: Any = score_mod(_ANY_SCORE, first, first, first, first)
+        except (AttributeError, TypeError):
+            return False
+    return isinstance(number, float) and number == _ANY_SCORE
 
 
 @torch.compiler.disable(reason="a block mask is read on the host, to give this backend the pattern in it")  # type: ignore[untyped-decorator]

@@ -207,6 +207,29 @@ def test_flex_attention_with_statistics_that_nobody_reads(compiled):
         assert (lse is not None, highest) == (asks, None)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("change", ["nothing", "a bias", "+=", "mul_"])
+def test_a_score_mod_that_changes_nothing_reaches_a_backend_without_any(change, compiled):
+    redirected()
+    bias = torch.zeros(2).index_fill(0, torch.tensor(1), 1)  # which is zero for the first key
+
+    def model():
+        def score_mod(score, b, h, q_idx, kv_idx):
+            if change == "+=":
+                score += bias[kv_idx]
+            if change == "mul_":
+                score.mul_(2)
+            return score + bias[kv_idx] if change == "a bias" else score
+
+        return flex.flex_attention(*ROW, score_mod)
+
+    if change == "nothing":
+        torch.testing.assert_close((whole(model) if compiled else model)(), torch_sdpa(*ROW))
+        return
+    with pytest.raises(RuntimeError, match="not do a score_mod"):  # the compiler wraps the refusal
+        (torch.compile(model, backend="eager") if compiled else model)()
+
+
 USES = {
     "a method": lambda x: x.unsqueeze(-1),
     "an operator": lambda x: Q - x,
