@@ -44,6 +44,11 @@ class Lengths:
     def packed(cls, rows: Iterable[Iterable[int]], width: int) -> Self:
         return cls(tuple(tuple(map(int, row)) for row in rows), width, "packed")
 
+    @classmethod
+    def two_documents(cls, width: int) -> Self:
+        """A packed row that stands for one whose documents are not known."""
+        return cls.packed([[width // 3, width - width // 3]], width)
+
     @property
     def keys(self) -> int:
         return self.key_width or self.width

@@ -404,12 +404,12 @@ def _plan_and_restart(context: Any) -> None:
     known, lengths = router._known(signature, (rows, queries, keys)), Lengths.fixed(rows, queries, keys)
     if bounds == "cu_seqlens":  # a graph does not show its documents, and brings them to the plan in each call
         known = _find(router._for_cu_seqlens, signature)
-        lengths = Lengths.packed([[queries // 3, queries - queries // 3]], queries)
+        lengths = Lengths.two_documents(queries)
     if known is None:
         with unset_fake_temporarily():
             router._learn(signature, lengths, bounds)
         raise RestartAnalysis(restart_reason="attention has been planned for a new call")
-    router.watch_graph(signature, Lengths.fixed(rows, queries, keys), is_dynamic=isinstance(q.shape[1], torch.SymInt))
+    router.watch_graph(signature, lengths, is_dynamic=isinstance(q.shape[1], torch.SymInt))
 
 
 def _is_frozen(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> bool:

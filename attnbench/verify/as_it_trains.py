@@ -14,6 +14,7 @@ from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
+from traceback import StackSummary, extract_stack
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -122,18 +123,20 @@ class CheckingRouter(Router):
             self._due.append(_Due(replace(call, lengths=call.lengths.take(slice(1))), where, is_first))
 
     def watch_graph(self, signature: Signature, lengths: Lengths, *, is_dynamic: bool) -> None:
-        problem, where = self._problem(signature, lengths), calling_line(compat.tracing_stack())
+        problem, where = self._problem(signature, lengths), _line_being_traced()
         rows = min(len(lengths.rows), _ROWS_OF_A_GRAPH)
         any_length = is_dynamic and not signature.cross and not signature.pattern.neighborhood
         for less in range(min(_TILE, lengths.width) if any_length else 1):
-            self._consider(Call(problem, Lengths.fixed(rows, lengths.width - less, lengths.keys - less)), where)
+            shorter = Lengths.fixed(rows, lengths.width - less, lengths.keys - less)
+            packed = lengths.batching == "packed"
+            self._consider(Call(problem, Lengths.two_documents(shorter.width) if packed else shorter), where)
 
     def _plan(self, signature: Signature, lengths: Lengths) -> Plan:
         """Compiled code is not watched, so its calls are checked as they are planned."""
         problem, tracing = self._problem(signature, lengths), compat.is_tracing()
         if problem in self._met or replace(problem, backward=False) in self._met:
             return super()._plan(signature, lengths)
-        where = calling_line(compat.tracing_stack() if tracing else None)
+        where = _line_being_traced() if tracing else calling_line()
         try:
             plan = super()._plan(signature, lengths)
         except UnavailableError as error:
@@ -159,6 +162,11 @@ class CheckingRouter(Router):
                     self._due.pop(0)
                 self.stop(error.at(where))
             self._due.pop(0)
+
+
+def _line_being_traced() -> str:
+    """Under `torch.compile(flex_attention)` no traced line is the script's, so the lines that run come first."""
+    return calling_line(StackSummary.from_list([*extract_stack(), *compat.tracing_stack()]))
 
 
 def _check(backend: Backend, call: Call, *, is_first: bool) -> None:
