@@ -35,6 +35,7 @@ def test_what_needs_a_newer_release_says_so(monkeypatch, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_scripts_ranking_imports_neither():
     program = (
         "import sys, attnbench.cli.commands, attnbench.script.execute, attnbench.script.round;"
