@@ -31,6 +31,10 @@ class WrongError(Exception):
     """A result differs from the reference; the message says which, and by how much."""
 
 
+class RuinedWeightsError(WrongError):
+    """A training's weights are no longer finite."""
+
+
 @contextmanager
 def circumstances(circumstance: str) -> Iterator[None]:
     """Put the circumstance in front of a WrongError's message."""

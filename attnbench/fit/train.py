@@ -23,6 +23,7 @@ from attnbench.loop.feed import Feed
 from attnbench.loop.forwarding import LOGGED_LOSSES
 from attnbench.processes.messages import FitJob, Fitted
 from attnbench.results.record import Fit
+from attnbench.timing.finite_weights import require_finite_weights
 from attnbench.timing.timer import Clock, Window
 from attnbench.timing.window import trial_of
 from attnbench.verify.calls import CheckAfterWindow
@@ -112,6 +113,8 @@ class Fitting:
                 continue
             recorder.collect(wait=validates or saves)
             self._require_finite()
+            if validates or saves:  # which wait for the device anyway
+                require_finite_weights(self.loop.trainer.optimizers)
             if validates:
                 self._validate()
             if last:

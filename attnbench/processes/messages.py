@@ -248,6 +248,7 @@ class Failed:
     in_doubt: bool = False  # a neighbour may have caused it, as when the system runs out of memory and kills it
     lost_another_rank: bool = False  # so it is only the echo of that one's failure
     unreachable: bool = False  # no backend can get this model's attention, so it can only run as it is
+    ruined_weights: bool = False  # they are no longer finite
     bad_input: "BadInput | None" = None
 
     @property

@@ -12,7 +12,7 @@ import torch
 
 from attnbench.attention import compat, intercept
 from attnbench.attention.backend import UnavailableError, UnreachableError
-from attnbench.attention.check.case import WrongError
+from attnbench.attention.check.case import RuinedWeightsError, WrongError
 from attnbench.attention.registry import known_backends
 from attnbench.config.secrets import secrets_of
 from attnbench.config.workloads import OwnSettings
@@ -77,6 +77,8 @@ def failure_of(error: BaseException) -> jobs.Failed | jobs.BadInput:
         )
     text, frames = str(error).strip(), traceback.extract_tb(error.__traceback__)
     in_attention = any(Path(frame.filename).is_relative_to(_ATTENTION) for frame in frames)
+    if isinstance(error, RuinedWeightsError):
+        return jobs.Failed("wrong", str(error), advice="NaNs are not timed", ruined_weights=True)
     if isinstance(error, WrongError):
         return jobs.Failed("wrong", str(error), in_attention=in_attention)
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(words in text for words in _OUT_OF_MEMORY):

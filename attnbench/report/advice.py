@@ -21,6 +21,7 @@ from attnbench.results.statistics import next_look
 
 _UNMEASURED = ("missing", "broken", "pending", "timeout")
 WAITING = ("launch_bound", "input_bound")
+_OWN_SLIPS = ("document_leak", "suspect_call")
 _CLEARLY_LESS = 0.85
 _WIDE_GAP = 0.1
 _SHARE_THAT_IS_NO_ESTIMATE = 0.95
@@ -101,12 +102,15 @@ def _recommend(standing: Standing | None, table: Table, left_out: Mapping[str, s
         sentences = _which_to_use(standing, table)
         if left_out and len(cells) == 1 and roles.is_unchanged(chosen.config):
             sentences = [f"Use {AS_IS}. No backend that is installed can beat it, and the notes say why."]
+        sentences += _different_functions(standing, table)
         if standing.best.is_fragile:
             sentences.append(f"{standing.best.config.attention_name} is fragile: see the findings.")
         if "mask as pattern" in chosen.remarks and chosen.vs_baseline and chosen.vs_baseline.verdict == "faster":
             sentences.append("It does without the mask tensor, which only says what a kernel can be told directly.")
         if any(finding.kind == "swapped_axes" for finding in chosen.findings):
             sentences.append("But first see the findings: the model seems to mix up its heads and its tokens.")
+        elif any(finding.kind in _OWN_SLIPS for cell in cells for finding in cell.findings):
+            sentences.append("But first see the findings: the training itself seems to be wrong, with any backend.")
         if chosen.not_swapped:
             sentences.append("Part of the model's attention is not swapped, so swapping that too may gain more.")
         if chosen.compile and (steps := chosen.compile.break_even_steps):
@@ -141,6 +145,14 @@ def _which_to_use(standing: Standing, table: Table) -> list[str]:
         return [f"Use {name}."]
     listed = ("; " if any("," in rival for rival in rivals) else ", ").join(rivals)
     return [f"Use {name}. About as fast, as far as this run can tell: {listed}.", *_wide_gap(standing)]
+
+
+def _different_functions(standing: Standing, table: Table) -> list[str]:
+    return [
+        f"{cell_label(cell.config, table.keys)} computes a different function than the backends: {why}."
+        for cell in (standing.best, *(cell for cell, _ in standing.others))
+        if (why := cell.different_function)
+    ]
 
 
 def _wide_gap(standing: Standing) -> list[str]:

@@ -8,7 +8,7 @@ from attnbench.report.table import Grid, Table
 from attnbench.results.crossovers import crossovers
 from attnbench.results.findings import KINDS_BY_WEIGHT
 from attnbench.results.ranking import partition
-from attnbench.results.record import Cell, Finding, Phase, Results
+from attnbench.results.record import Cell, Finding, Phase, Results, compute_different_functions
 
 FEW_CROSSOVERS = 6  # more would bury the answer
 _LENGTH_KEYS = ("data.seq_len", "data.batch_size", "model.grid", "op.grid")
@@ -29,6 +29,8 @@ def _phases_grid(table: Table, title: str) -> Grid | None:
         versus = cell.vs_baseline
         ratios = (versus.attention_ratio, versus.ratio) if versus and versus.cell != cell.id else (None, None)
         gains = [f"{ratio:.2f}×" if ratio else "" for ratio in ratios]
+        if versus and versus.different_function:  # once, after the two ratios
+            gains[-1] += ", different function"
         rows.append([*row.labels, *figures, "" if share is None else f"{share:.0%}", *gains])
     headings = ["loader", *get_args(Phase)[1:], "attn fwd", "attn bwd", "share", "attn gain", "model gain"]
     return Grid(title, table.label_headings + headings, rows).without_blank_columns() if rows else None
@@ -107,7 +109,7 @@ def crossover_sentences(results: Results) -> list[str]:
     name = CellNames(results.cells, without=_LENGTH_KEYS)
     for each in crossovers(results):
         winner, loser = name(each.winner), name(each.loser)
-        other = ", a different function" if each.winner.group != each.loser.group else ""
+        other = ", a different function" if compute_different_functions(each.winner, each.loser) else ""
         rough = " in one trial" if results.measure.trials == 1 else ""
         short, long = each.between
         if each.length is None:

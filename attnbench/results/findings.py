@@ -28,8 +28,11 @@ _NAMED = 3  # backends in a piece of advice
 def add_findings(results: Results) -> None:
     _put_the_measured_winners_first(results.cells)
     twins, gaps = _same_kernels(results.cells), gaps_to_the_leaders(results) | gaps_to_softmax(results)
+    slips = _suspect_calls(results.cells)
     for cell in results.cells:
         cell.findings = [Finding(kind=kind, message=text) for kind, find in _FINDERS.items() for text in find(cell)]
+        if slip := slips.get(cell.id):
+            cell.findings.insert(0, Finding(kind="suspect_call", message=slip))
         if cost := _shape_cost(cell, next((x for x in results.cells if x.id == cell.baseline), cell)):
             cell.findings.append(Finding(kind="shape_cost", message=cost))
         if gap := gaps.get(cell.id):
@@ -144,8 +147,32 @@ def _fragile(cell: Cell) -> Iterator[str]:
 
 
 def _document_leak(cell: Cell) -> Iterator[str]:
-    if cell.metrics and cell.check and cell.check.document_leak:
+    if cell.check and cell.check.document_leak:
         yield cell.check.document_leak
+
+
+def _suspect_calls(cells: list[Cell]) -> dict[str, str]:
+    """For each cell, all that its group's rows have shown. It is one text, since the terminal shows one of a kind."""
+    texts: dict[str, str] = {}
+    for group in partition(cells, lambda cell: cell.group).values():
+        records = (record for cell in group for record in (cell.check, *cell.trials) if record)
+        found = dict.fromkeys(call for record in records for call in record.suspect_calls)
+        texts |= {cell.id: ". Also ".join(found) for cell in group if cell.check}
+    return texts
+
+
+def _ruined_weights(cell: Cell) -> Iterator[str]:
+    if not cell.ruined_weights:
+        return
+    if cell.config.attention == AS_IS:
+        yield f"{cell.ruined_weights}, with nothing swapped. The training does that by itself: look for its first NaN"
+    elif cell.status == "ok":
+        yield (
+            f"in one start, {cell.ruined_weights} after this row's turn. By itself the row kept them finite, so the "
+            "training may do that in its later steps"
+        )
+    else:
+        yield f"{cell.ruined_weights} after its steps. If every row says so, the training does that by itself"
 
 
 def _other_work(cell: Cell) -> Iterator[str]:
@@ -351,6 +378,7 @@ def _same_kernels(cells: list[Cell]) -> dict[str, str]:
 
 
 _FINDERS: dict[FindingKind, Callable[[Cell], Iterator[str]]] = {
+    "ruined_weights": _ruined_weights,
     "swapped_axes": _swapped_axes,
     "document_leak": _document_leak,
     "other_work": _other_work,
@@ -375,5 +403,6 @@ _FINDERS: dict[FindingKind, Callable[[Cell], Iterator[str]]] = {
     "layout_copy": _layout_copy,
 }
 KINDS_BY_WEIGHT = [*_FINDERS, "same_kernel"]
+KINDS_BY_WEIGHT.insert(KINDS_BY_WEIGHT.index("other_work"), "suspect_call")
 KINDS_BY_WEIGHT.insert(KINDS_BY_WEIGHT.index("host_sync"), "gap")
 KINDS_BY_WEIGHT.insert(KINDS_BY_WEIGHT.index("gap"), "shape_cost")

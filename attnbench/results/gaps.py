@@ -3,7 +3,7 @@
 from attnbench.numbers import significant
 from attnbench.nvml import POWER_CAP
 from attnbench.results.ranking import speed_ratio, standings_of
-from attnbench.results.record import Cell, Results
+from attnbench.results.record import Cell, Results, compute_different_functions
 from attnbench.results.statistics import TIE
 
 _FAR_BEHIND = 1.5
@@ -58,6 +58,7 @@ def _gap(cell: Cell, leader: Cell) -> str | None:
         f"{_name(*part)} ({significant(ours[part])} ms against {significant(theirs[part])})" for part in named
     )
     whose = leader.config.attention_name + (", compiled" if leader.is_compiled and not cell.is_compiled else "")
+    whose += ", a different function" if compute_different_functions(cell, leader) else ""
     return (
         f"it is {ratio:.1f}× as slow as the fastest row ({whose}). "
         f"Scaled to the timed steps and the same tokens, it loses the time in {places}"

@@ -5,7 +5,7 @@
 | results.json | 1 | No `invocation`: the arguments are only in the text `command`. Verdicts are by `method: welch` |
 | results.json | 2 | A cell's config has `tiles`, now among its `options`. Secrets are stored, and hashed into ids |
 | results.json | 2 | A cell has no `unit`, and its kernels' families are only in the label `kernel_family` |
-| results.json | 3 | Today's |
+| results.json | 3 | Today's. Early ones have only a note where `as_is` leaves a soft cap out |
 | checkpoint | 1 | Today's. Early ones have `tiles` in their config, and no `other_random` |
 
 A field that was only added has a default in `record.py`. A file keeps its `schema_version`, its `command` and the
@@ -26,13 +26,17 @@ from attnbench.config.identity import absolute_paths, cell_id, digest, group_id,
 from attnbench.config.schema import CellConfig
 from attnbench.config.secrets import hidden
 from attnbench.results.ranking import choose_units
-from attnbench.results.record import Invocation, Results
+from attnbench.results.record import Invocation, Results, compute_different_functions
+
+_NOTE_ON_THE_SOFT_CAP = (
+    "as_is is transformers' default, SDPA, which leaves this model's soft cap out. The other rows have it."
+)
 
 
 def results_from(raw: dict[str, Any]) -> Results:
     """Read the JSON of any schema. Raises pydantic's ValidationError if it is damaged."""
     if raw["schema_version"] >= 3:
-        return Results.model_validate(raw)
+        return _with_the_soft_cap_marked(Results.model_validate(raw))
     with suppress(AttributeError, KeyError, TypeError):  # the validation below says where the file is damaged
         for cell in raw["cells"]:
             _move_tiles(cell["config"])
@@ -43,12 +47,24 @@ def results_from(raw: dict[str, Any]) -> Results:
     for cell in results.cells:
         if cell.profile and cell.kernel_family:
             cell.profile.kernel_families = cell.kernel_family.split(" + ")
-    return _with_renewed_ids(results)
+    return _with_renewed_ids(_with_the_soft_cap_marked(results))
 
 
 def checkpoint_from(contents: dict[str, Any]) -> dict[str, Any]:
     _move_tiles(contents.get("config", {}))
     return {"other_random": []} | contents
+
+
+def _with_the_soft_cap_marked(results: Results) -> Results:
+    cells = {cell.id: cell for cell in results.cells}
+    for cell in results.cells:
+        if cell.check and _NOTE_ON_THE_SOFT_CAP in cell.notes:
+            cell.notes.remove(_NOTE_ON_THE_SOFT_CAP)
+            cell.check.different_function = "transformers' SDPA leaves this model's soft cap out"
+    for cell in results.cells:
+        if (versus := cell.vs_baseline) and versus.cell in cells:
+            versus.different_function |= compute_different_functions(cell, cells[versus.cell])
+    return results
 
 
 def _move_tiles(config: dict[str, Any]) -> None:

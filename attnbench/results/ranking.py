@@ -7,7 +7,17 @@ from statistics import geometric_mean
 from typing import TypeVar
 
 from attnbench.config import roles
-from attnbench.results.record import Cell, Comparison, Method, Results, StoredStanding, Unit, Verdict, common_unit
+from attnbench.results.record import (
+    Cell,
+    Comparison,
+    Method,
+    Results,
+    StoredStanding,
+    Unit,
+    Verdict,
+    common_unit,
+    compute_different_functions,
+)
 from attnbench.results.statistics import ALPHA, Estimate, SharedRounds, judge_by_welch, mean_interval, next_look
 
 AnyCell = TypeVar("AnyCell")  # planned, or with results
@@ -91,7 +101,7 @@ def against_baselines(cells: list[Cell], max_trials: int, method: Method = "roun
             verdict="baseline" if cell is reference else estimate.verdict,
             cell=reference.id,
             stand_in=reference.id != cell.baseline,
-            different_function=reference.group != cell.group,
+            different_function=compute_different_functions(cell, reference),
         )
     return comparisons
 

@@ -43,6 +43,8 @@ FindingKind = Literal[
     "swapped_axes",
     "shape_cost",
     "other_work",
+    "suspect_call",
+    "ruined_weights",
 ]
 # unpadded: padding was taken out for the whole model. in fp32: attention casts its inputs up.
 # mask as pattern: the model's mask tensor was recognised, and the backend got what it says.
@@ -139,6 +141,7 @@ class Trial(Record):
     shape_cost_ms: float | None = None  # what it paid once for each new shape, which counts in no figure
     shapes: int | None = None  # an estimate for the whole training
     had_other_work: bool = False  # its batches were of another size than the other rows', so it gets no verdict
+    suspect_calls: list[str] = []  # slips that its start of a script showed, as in a later evaluation
 
     @property
     def it_per_s(self) -> float:
@@ -159,6 +162,8 @@ class Check(Record):
     model: float | None
     fragile: list[str] = []  # the hostile inputs on which the backend fails
     document_leak: str | None = None
+    suspect_calls: list[str] = []  # slips in the user's own calls, each with its line
+    different_function: str | None = None  # why an `as_is` row does not compute what the backends do
 
 
 class Copy(Record):
@@ -344,12 +349,17 @@ class Cell(Record):
     rivals: dict[str, list[str]] = {}  # backends that often win and could run this here, with their kernel families
     call_to_write: str | None = None  # for a script: this backend's call, in its library's terms
     causes: Causes | None = None
+    ruined_weights: str | None = None  # how many were no longer finite after one of its turns
     findings: list[Finding] = []
     fit: Fit | None = None
 
     @property
     def is_fragile(self) -> bool:
         return bool(self.check and self.check.fragile)
+
+    @property
+    def different_function(self) -> str | None:
+        return self.check.different_function if self.check else None
 
     @property
     def is_compiled(self) -> bool:
@@ -363,6 +373,10 @@ class Cell(Record):
 
     def add_notes(self, notes: Iterable[str]) -> None:
         self.notes = list(dict.fromkeys([*self.notes, *notes]))
+
+
+def compute_different_functions(ours: Cell, theirs: Cell) -> bool:
+    return ours.group != theirs.group or ours.different_function != theirs.different_function
 
 
 def common_unit(cells: Iterable[Cell]) -> Unit:

@@ -149,6 +149,8 @@ class Scheduler:
             else:
                 yield turn, window
         if message and (blamed := launch.launcher.blame(launch.turns, child, message)):
+            if blamed[1].ruined_weights:  # it is told even if the row then passes by itself
+                self._cells[blamed[0].id].ruined_weights = blamed[1].cause
             if in_company and blamed[1].may_be_anothers_fault:
                 self._alone.add(launch.launcher)
             yield blamed

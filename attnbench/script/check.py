@@ -2,10 +2,12 @@
 
 import os
 import sys
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 
 from attnbench import numbers
 from attnbench.attention.backend import Plan, UnavailableError
@@ -22,8 +24,9 @@ from attnbench.processes.messages import AttentionAlone, CandidateJob, CellJob, 
 from attnbench.profiling.attention_time import AttentionTimer
 from attnbench.profiling.hazards import layout_copies
 from attnbench.results.record import Check
-from attnbench.script.recording import CallKind, RecordedScript, Recording
+from attnbench.script.recording import CallKind, RecordedScript, Recording, Sample
 from attnbench.timing.kinds import time_kinds
+from attnbench.verify.block_lists import as_read_uncompiled
 from attnbench.verify.calls import CallCheck, idle_keys_of, remarks_on, rivals_for
 from attnbench.verify.causes import causes_of, causes_of_own_calls, size_limits_as_refusals
 from attnbench.verify.live_calls import Compared, sees_a_key
@@ -76,12 +79,20 @@ def prepare(job: CellJob) -> Prepared:
     fragile = checker.fragilities(calls)
     shares = [share for kind in recording.kinds for share in _on_real_activations(script, kind)]
     described = [call for kind in recording.kinds for call in _calls_as_written(script, kind)]
+    slips = recording.slips
     return Prepared(
-        check=Check(operator=operator_share, model=max(shares, default=None), fragile=fragile),
+        check=Check(
+            operator=operator_share,
+            model=max(shares, default=None),
+            fragile=fragile,
+            document_leak=slips.document_leak,
+            suspect_calls=slips.suspect_calls,
+            different_function=slips.different_function if isinstance(backend, AsIs) else None,
+        ),
         compile=None,
         copies=[] if script.config.compile.enabled else layout_copies(backend, calls),
         remarks=remarks_on(backend, calls),
-        notes=[*idle_keys_of(backend, calls), *([] if recording.backward_passes else [_NO_BACKWARD])],
+        notes=[*idle_keys_of(backend, calls), *slips.notes, *([] if recording.backward_passes else [_NO_BACKWARD])],
         batch=_in_words(recording, described),
         footprint=None,
         tuned=False,
@@ -127,7 +138,7 @@ def _against_the_real_result(script: RecordedScript, kind: CallKind) -> list[flo
     calls, shares = _calls_as_written(script, kind), []
     if not calls or any(call.problem.pattern.dropout for call in calls):
         return []
-    for sample in script.samples(kind):
+    for sample in map(_as_it_was_computed, script.samples(kind)):
         with torch.no_grad():
             routers = [_WithinTheBounds(_SeeingOracle(dtype)) for dtype in (torch.float64, None)]
             truth, plain = (sample.through(router).double() for router in routers)
@@ -138,6 +149,19 @@ def _against_the_real_result(script: RecordedScript, kind: CallKind) -> list[flo
             raise WrongError(f"its own call is off by {times(share)} the tolerance" if share > 1 else "it gives NaN")
         shares.append(share)
     return shares
+
+
+def _as_it_was_computed(sample: Sample) -> Sample:
+    """On CPU, the first start does not compile flex_attention, so the result owes nothing to a BlockMask's lists."""
+
+    def as_read(x: Any) -> Any:
+        if not isinstance(x, BlockMask) or sample.output.is_cuda:
+            return x
+        rows, heads, queries, _ = sample.output.shape
+        return as_read_uncompiled(x, (rows, heads, queries, x.seq_lengths[1]))
+
+    named = {name: as_read(x) for name, x in sample.named.items()}
+    return replace(sample, arguments=tuple(map(as_read, sample.arguments)), named=named)
 
 
 def _calls_as_written(script: RecordedScript, kind: CallKind) -> list[Call]:

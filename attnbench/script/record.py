@@ -21,6 +21,7 @@ from attnbench.config.schema import TUNING_OPTIONS
 from attnbench.processes.messages import Recorded
 from attnbench.profiling.memory import most_taken
 from attnbench.script.channel import Stopped
+from attnbench.script.own_slips import SlipsOfTheFirstStart
 from attnbench.script.passes import PassFinder
 from attnbench.script.recording import ALIKE_CALLS, CallKind, Recording, Sample, first_tensor, library_folders
 from attnbench.script.steps import StepHooks, frames, wrap
@@ -57,6 +58,7 @@ class FirstStart(StepHooks):
         self._recorder = Recorder(Router(_TakesNoMask()))
         self._tokens = TokenCount()
         self._finder = PassFinder()
+        self._slips = SlipsOfTheFirstStart()
         self._passes: list[tuple[list[int], int]] = []  # one for each backward pass of the recorded step
         self._shapes: set[torch.Size] = set()  # of the calls with gradients, in all steps
         self._calls, self._calls_of_steps = 0, list[int]()  # in this step, and in each earlier one that only trained
@@ -96,6 +98,7 @@ class FirstStart(StepHooks):
             self.halt(Stopped(reason=self._why_no_call()))
         self._finder, device = PassFinder(), kinds[0].device  # the old one holds the step's graph
         shared = next((each for each in self._passes if each[0] not in ([], [0])), None)
+        self._slips.stop_reading_masks()
         counts, seconds, clock = [], list[float](), Clock(device)
         while len(seconds) < _STEPS_FOR_TOKENS and (self._compiled or sum(seconds) < _SECONDS_FOR_A_FIRST_ANSWER):
             counts.append(tokens := TokenCount(*shared or ()))
@@ -116,6 +119,7 @@ class FirstStart(StepHooks):
             unswapped=self._recorder.unswapped,
             ranks=self.ranks.count,
             library_folders=library_folders(),
+            slips=self._slips.summary(self.ranks, self._compile_mode()),
         )
         calls_change = max(self._calls_of_steps, default=0) > ALIKE_CALLS * min(self._calls_of_steps, default=0)
         gpus = self.ranks.gather(
@@ -149,6 +153,7 @@ class FirstStart(StepHooks):
         with self._recorder.not_watching():
             with compat.without_dispatch_modes():  # selective checkpointing counts the operators that it sees
                 self._tokens.add(route, arguments, named)
+                self._slips.add(route, arguments, named, self.backward_passes)
             output = original(*arguments, **named)
             if self._kinds is not None:
                 with (

@@ -132,6 +132,16 @@ class CallKind:
 
 
 @dataclass(frozen=True)
+class OwnSlips:
+    """What is wrong with the script itself."""
+
+    suspect_calls: list[str]
+    document_leak: str | None
+    different_function: str | None  # why it does not compute what the backends do
+    notes: list[str]  # on what could not be tested
+
+
+@dataclass(frozen=True)
 class Recording:
     kinds: list[CallKind]
     optimizers: int  # that step in a step
@@ -145,6 +155,7 @@ class Recording:
     unswapped: list[Unswapped]
     ranks: int
     library_folders: list[str]  # where it found its attention libraries, which may be a checkout on its own path
+    slips: OwnSlips
 
     def save(self, folder: Path) -> None:
         torch.save(self, folder / "recording.pt")

@@ -33,6 +33,7 @@ from attnbench.processes.messages import Began, Failed, ScriptOrders, Timed
 from attnbench.results.record import Compile, Trial
 from attnbench.script import channel
 from attnbench.script.after_windows import verify_and_profile
+from attnbench.script.own_slips import SlipsOfARound
 from attnbench.script.own_starts import SameSteps
 from attnbench.script.record import FirstStart
 from attnbench.script.recording import Recording
@@ -43,6 +44,7 @@ from attnbench.script.timed_steps import Step
 from attnbench.script.tokens import TokenCount
 from attnbench.script.turns import Turns
 from attnbench.source_lines import calling_line
+from attnbench.timing.finite_weights import require_finite_weights
 from attnbench.timing.timer import time_window
 from attnbench.timing.window import clock_of, timed_trial, wait_at_the_gate
 from attnbench.user_code import run_file
@@ -72,6 +74,7 @@ class Round(StepHooks):
         self._same_steps = SameSteps.load(folder.parent)
         self._applied: ScriptRow | None = None
         self._current, self._graphs = self._new_step(), 0
+        self._slips = SlipsOfARound()
         super().__init__(folder)
         self.passes_a_step = self.recording.backward_passes
 
@@ -111,6 +114,7 @@ class Round(StepHooks):
         elif self.recording.compile_mode == "eager" and not q.is_nested:
             step.counts.shapes.append(q.shape)
         step.counts.tokens.add(route, arguments, named)
+        self._slips.add(route, arguments, named, self.non_training_events, step.calls_without_gradients)
         try:
             return forward(route, original, arguments, named)
         except UnavailableError as error:
@@ -136,6 +140,8 @@ class Round(StepHooks):
             if trace.graph_launches and compiled:
                 compiled.cuda_graphs = True
                 trial.memory = trial.memory if row is rows[0] else None  # all backends' CUDA graphs share one pool
+            require_finite_weights(row.optimizers())
+            trial.suspect_calls = self._slips.found()
             self.say(Timed(trial, compiled))
             if row.turn.profile:
                 self.say(profiled or _NO_PROFILE)
@@ -231,6 +237,8 @@ class Round(StepHooks):
         return self.device.type == "cuda" and bool(torch.cuda.memory_stats(self.device)["num_alloc_retries"])
 
     def _switch_to(self, row: ScriptRow) -> None:
+        if self._applied:  # or the next row would be blamed
+            require_finite_weights(row.optimizers())
         self.say(Began(id=row.turn.id))
         if self._applied:
             self._applied.changes.end_turn()

@@ -15,6 +15,7 @@ from attnbench.loop.compile_log import CompileTimer
 from attnbench.processes.messages import AtGate
 from attnbench.profiling.memory import footprint_at_rest, forget_peak, lasting_parts, with_cuda_peak
 from attnbench.results.record import Trial
+from attnbench.timing.finite_weights import require_finite_weights
 from attnbench.timing.timer import Clock, SharedClock, WarmUp, Window, time_window, warm_up
 from attnbench.workloads.base import Workload
 
@@ -69,6 +70,7 @@ def timed_trial(
     loss = None if workload.last_loss is None else float(workload.last_loss)
     if loss is not None and not math.isfinite(loss):
         raise WrongError(f"the loss became {loss}, and NaNs are not timed. Lower the learning rate if all rows say so")
+    require_finite_weights(workload.optimizers())
     warming = {"warmup_steps": workload.starting_steps + warm.steps, "steady": warm.steady}
     compiled = {"compile_seconds": compile_seconds, "compiles_in_window": compiles, "recompile_limit": compiling.limit}
     return trial_of(workload, window, round=number, loss=loss, began=began, **warming, **compiled, **host)

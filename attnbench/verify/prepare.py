@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 
-from attnbench.attention.backend import UnavailableError
 from attnbench.attention.problem import Call
 from attnbench.config.schema import CompileSettings
 from attnbench.data.batch import Batch
@@ -21,10 +20,22 @@ from attnbench.profiling.hazards import layout_copies
 from attnbench.profiling.memory import forget_peak, projected_footprint
 from attnbench.profiling.trace import synchronize
 from attnbench.results.record import Check, Compile, Footprint
+from attnbench.verify.block_lists import ignored_lists
 from attnbench.verify.calls import CallCheck, idle_keys_of, remarks_on, rivals_for
 from attnbench.verify.causes import causes_of, causes_of_own_calls, size_limits_as_refusals
-from attnbench.verify.documents import leak_between_documents
-from attnbench.verify.model_check import Candidate, candidate_of, check_forward, check_model, gradients, nudge_zeros
+from attnbench.verify.documents import UntestedError, leak_between_documents, untested_note
+from attnbench.verify.model_check import (
+    Candidate,
+    candidate_of,
+    check_forward,
+    check_live_calls,
+    check_model,
+    gradients,
+    nudge_zeros,
+)
+from attnbench.verify.model_slips import slips_of
+from attnbench.verify.slips import Slips
+from attnbench.workloads.base import AsIs
 from attnbench.workloads.model import ModelWorkload
 from attnbench.workloads.set_up import accepted_backend, set_up
 from attnbench.workloads.steppable import SteppableWorkload
@@ -81,6 +92,8 @@ def prepare_workload(workload: SteppableWorkload) -> Prepared:
     longest = max(steps, key=lambda step: (step.lengths != batch.lengths, max(step.lengths.documents, default=0)))
     other_calls = [call for call in workload.calls(longest) if call not in calls]
     model = workload if isinstance(workload, ModelWorkload) else None
+    slips = slips_of(workload, [batch] if longest is batch else [batch, longest])
+    different_function = _why_another_function(model, slips) if model else None
     if model and config.trains:
         nudge_zeros(model)
     compile_record, copies = None, []
@@ -101,16 +114,26 @@ def prepare_workload(workload: SteppableWorkload) -> Prepared:
     with _with_room_for_the_reference(workload):
         if not config.compile.enabled:
             needed, candidate = _step_to_check(workload, batch)
-        model_share = leak = None
-        if model:
-            model_share = check_model(model, candidate) if candidate else check_forward(model, model.cut(batch))
-            leak = _leak(model, batch)
+        model_share, leak, untested = None, None, []
+        if model and not different_function:  # the reference computes what the backends do
+            model_share = _check_the_model(model, batch, candidate, slips)
+        try:
+            leak = leak_between_documents(model, batch) if model else None
+        except UntestedError as error:
+            untested = [untested_note(str(error))]
     workload.use(backend)
-    notes = workload.notes() + data_notes(config.data, workload.data_cache) + idle_keys_of(backend, calls)
+    notes = workload.notes() + data_notes(config.data, workload.data_cache) + idle_keys_of(backend, calls) + untested
     if config.devices > 1 and config.compile.enabled:
         notes.append("Compile seconds and graph breaks are those of one device. DDP splits the graph by its buckets.")
     return Prepared(
-        check=Check(operator=operator_share, model=model_share, fragile=fragile, document_leak=leak),
+        check=Check(
+            operator=operator_share,
+            model=model_share,
+            fragile=fragile,
+            document_leak=leak,
+            suspect_calls=slips.found(),
+            different_function=different_function,
+        ),
         compile=compile_record,
         copies=copies,
         remarks=remarks_on(backend, calls),
@@ -126,17 +149,23 @@ def prepare_workload(workload: SteppableWorkload) -> Prepared:
     )
 
 
-def _leak(workload: ModelWorkload, batch: Batch) -> str | None:
-    """Say how the user's own batches leak. Packing that attnbench asked for and the model cannot do is a refusal."""
-    if not (module := leak_between_documents(workload, batch)):
+def _why_another_function(workload: ModelWorkload, slips: Slips) -> str | None:
+    """Say why an `as_is` row does not compute what the backends do."""
+    mode, ignored = workload.config.compile.mode, None
+    if isinstance(workload.backend, AsIs) and mode in ("eager", "aot_eager"):
+        ignored = ignored_lists(slips.lines_that_ignore_block_lists(compiles_kernels=mode == "eager"))
+    return workload.why_another_function() or ignored
+
+
+def _check_the_model(model: ModelWorkload, batch: Batch, candidate: Candidate | None, slips: Slips) -> float | None:
+    if not candidate:
+        return check_forward(model, model.cut(batch))
+    if not slips.keeps_dropout_on:
+        return check_model(model, candidate)
+    # No reference can repeat its draws, so each call is compared by itself, without them.
+    if isinstance(model.backend, AsIs):
         return None
-    if not workload.config.data.own:
-        reason = f"the model carries one packed document into the next, first in {module}. Use data.batching: padded"
-        raise UnavailableError("unsupported", reason)
-    leak = f"`position_ids` start again within a row, yet one document changes the next, first in {module}"
-    if "attention_mask" in batch.tensors:
-        return f"{leak}. With an `attention_mask`, even one of all ones, transformers ignores packing: leave it out"
-    return f"{leak}. Tell that module where documents end, or pad them"
+    return check_live_calls(model, model.backend, lambda: gradients(model, [(model.cut(batch), 1.0)]))
 
 
 @contextmanager

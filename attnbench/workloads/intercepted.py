@@ -22,7 +22,7 @@ from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Call, Problem
 from attnbench.config.data import DEFAULT_SEQ_LEN, DataSettings
 from attnbench.data.batch import Batch, Batches, Split
-from attnbench.data.user_batches import OwnBatches, lengths_in, token_lengths
+from attnbench.data.user_batches import OwnBatches, token_lengths
 from attnbench.errors import InputError
 from attnbench.loop import phases
 from attnbench.loop.feed import Served
@@ -129,14 +129,9 @@ class InterceptedWorkload(ModelWorkload):
             for why, lengths in served.items()
         }
 
-    def intended_documents(self, batch: Batch) -> Lengths | None:
-        if not self.config.data.own:
-            return super().intended_documents(batch)
-        lengths = lengths_in({name: x for name, x in batch.tensors.items() if name != "attention_mask"})
-        # Positions also start again after padding on the left.
-        mask = batch.tensors.get("attention_mask")
-        padded = isinstance(mask, Tensor) and mask.ndim == 2 and not mask.all()
-        return lengths if lengths and lengths.batching == "packed" and not padded else None
+    def record(self, batch: Batch) -> None:
+        """Make a forward pass whose attention calls reach the router, and are not computed."""
+        self._passes.one(batch)
 
     def unswapped(self) -> list[Unswapped]:
         return self._first.unswapped

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from attnbench.attention.lengths import Lengths
 from attnbench.data.batch import Batch
 from attnbench.generators import seed_all
 from attnbench.loop import phases
@@ -94,9 +93,9 @@ class ModelWorkload(SteppableWorkload):
         """Suggest why the loss might not depend on attention."""
         return "Is it computed from something that was detached?"
 
-    def intended_documents(self, batch: Batch) -> Lengths | None:
-        """The packed documents of a batch, which should not see each other."""
-        return batch.lengths if batch.lengths.batching == "packed" else None
+    def why_another_function(self) -> str | None:
+        """Say what this cell is known to compute otherwise than the backends do."""
+        return None
 
     def has_validation(self) -> bool:
         return True

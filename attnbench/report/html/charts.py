@@ -105,7 +105,11 @@ def ratios_to_the_fastest(table: Table, looks: Looks) -> Chart | None:
             ends = [min(150, share * end / metrics.it_per_s) for end in metrics.it_per_s_ci or ()]
             axes.plot(ends, [-place] * len(ends), lw=1, color=looks[cell.config.attention_name].colour)
             axes.plot(share, -place, ls="", ms=6, **_style(cell, looks))
-        axes.set_yticks(range(0, -len(points), -1), [_label(cell_label(cell.config, table.keys)) for cell, _ in points])
+        labels = [
+            _label(cell_label(cell.config, table.keys)) + (", different function" if cell.different_function else "")
+            for cell, _ in points
+        ]
+        axes.set_yticks(range(0, -len(points), -1), labels)
     return chart
 
 

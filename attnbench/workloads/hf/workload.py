@@ -82,12 +82,13 @@ class HfWorkload(InterceptedWorkload):
             return calls
         return [replace(x, visible_share=x.visible_share or 1.0) if x.problem.needs_mask else x for x in calls]
 
-    def notes_on_calls(self) -> list[str]:
+    def why_another_function(self) -> str | None:
         runs_their_sdpa = self._as_is and "sdpa" in self._default_attention.values()
         if runs_their_sdpa and any(x.pattern.softcap for x in self.problems()):
-            return [
-                "as_is is transformers' default, SDPA, which leaves this model's soft cap out. The other rows have it."
-            ]
+            return "transformers' SDPA leaves this model's soft cap out"
+        return None
+
+    def notes_on_calls(self) -> list[str]:
         if self._as_is or not any(x.batching == "padded" and not x.needs_mask for x in self.problems()):
             return []
         return [
