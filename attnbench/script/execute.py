@@ -16,7 +16,7 @@ from attnbench.changes import Changes
 from attnbench.changes.backend import BackendChange
 from attnbench.config.schema import CellConfig
 from attnbench.errors import InputError
-from attnbench.script.steps import wrap
+from attnbench.script.wrapping import wrap
 from attnbench.source_lines import calling_line
 from attnbench.user_code import run_file
 from attnbench.verify.as_it_trains import CheckingRouter

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from attnbench.script.steps import frames
+from attnbench.script.wrapping import frames
 
 
 class PassFinder:

@@ -24,8 +24,9 @@ from attnbench.script.channel import Stopped
 from attnbench.script.own_slips import SlipsOfTheFirstStart
 from attnbench.script.passes import PassFinder
 from attnbench.script.recording import ALIKE_CALLS, CallKind, Recording, Sample, first_tensor, library_folders
-from attnbench.script.steps import StepHooks, frames, wrap
+from attnbench.script.steps import StepHooks
 from attnbench.script.tokens import TokenCount
+from attnbench.script.wrapping import frames, wrap
 from attnbench.source_lines import calling_line
 from attnbench.timing.timer import Clock
 from attnbench.workloads.recorder import Recorder

@@ -17,13 +17,12 @@ import time
 import traceback
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import replace
-from functools import wraps
 from itertools import count
 from pathlib import Path
-from types import FrameType, TracebackType
+from types import TracebackType
 from typing import Any, NoReturn
 
 import torch
@@ -42,6 +41,7 @@ from attnbench.processes.messages import NO_OPTIMIZER, Ended, Failed
 from attnbench.processes.worker import failure_of
 from attnbench.script import channel
 from attnbench.script.channel import Stopped
+from attnbench.script.wrapping import frames, wrap
 
 _PASSES_WITHOUT_AN_OPTIMIZER = 100
 _AROUND_EACH_UPDATE = "Optimizer.profile_hook_step.<locals>.wrapper"
@@ -50,24 +50,6 @@ _OPTIMIZER_HAS_STOPPED = (
     f"one of the script's optimizers has stood still for {_MOST_REPEATED_UPDATES} updates of another, and a step ends "
     "only when all have stepped. Make the script begin in the phase of its training that you want to rank"
 )
-
-
-def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """Replace a function with `around(function, *its arguments)`, which no compiler looks into."""
-    original = getattr(owner, name)
-
-    @wraps(original)
-    def wrapped(*arguments: Any, **named: Any) -> Any:
-        return around(original, *arguments, **named)
-
-    setattr(owner, name, torch.compiler.disable(wrapped))
-
-
-def frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        yield frame
-        frame = frame.f_back
 
 
 def failure_in_the_script(error: BaseException) -> Failed:
