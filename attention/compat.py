@@ -28,7 +28,7 @@ assert_on_the_device = torch._assert_async
 backward_pass_id = torch._C._current_graph_task_id  # -1 outside a backward pass
 forward_gradients_enabled = torch._C._is_fwd_grad_enabled
 inside_torch_func = torch._C._are_functorch_transforms_active
-share_memory = torch._C._is_alias_of
+share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 sdpa_choice = torch._fused_sdp_choice
 torch_sdpa = torch._C._nn.scaled_dot_product_attention  # people, and our redirection, replace torch.nn.functional's
 tracing_stack = TracingContext.extract_stack  # of the code that Dynamo is tracing
@@ -49,10 +49,10 @@ class OperatorWatch(TorchDispatchMode):
 
 def remove_function_mode(mode: TorchFunctionMode) -> None:
     """A mode that spans a script's step can have the script's own modes on top of it."""
-    modes = [_pop_mode() for _ in _get_current_function_mode_stack()]  # type: ignore[no-untyped-call]
+    modes = [_pop_mode() for _ in _get_current_function_mode_stack()]
     for other in reversed(modes):
         if other is not mode:
-            _push_mode(other)  # type: ignore[no-untyped-call]
+            _push_mode(other)
 
 
 @contextmanager

@@ -143,6 +143,7 @@ class Search(TorchFunctionMode):
     def _position(self) -> Position:
         frames = (frame for frame in _frames() if frame.f_code.co_filename not in (__file__, *_PASSING_ON))
         frame = next(frames)
+        position: Position
         if frame.f_code is places.product.__code__:  # an earlier search has rewritten it
             position, frame = PLACES[frame.f_locals["number"]].position, next(frames)
         else:
@@ -243,7 +244,7 @@ def _frames() -> Iterator[FrameType]:
 
 @contextmanager
 def _pushed(mode: TorchFunctionMode) -> Iterator[None]:
-    TorchFunctionMode.__enter__(mode)  # type: ignore[no-untyped-call]
+    TorchFunctionMode.__enter__(mode)
     try:
         yield
     finally:

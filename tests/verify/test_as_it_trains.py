@@ -152,8 +152,11 @@ def test_compiled_code_is_checked_for_each_graph_and_a_dynamic_one_on_all_remain
     router = as_it_trains.CheckingRouter(Faulty(fault))
     router.plan_while_tracing()
     attend = torch.compile(lambda *qkv: router.attend(*qkv, Pattern(causal=True)), backend="eager")
-    attend(*torch.randn(3, 2, 32, 2, 8))
-    router.check()
-    with pytest.raises(WrongError):
-        attend(*torch.randn(3, 2, second_length, 2, 8))
+
+    def step(length):
+        attend(*torch.randn(3, 2, length, 2, 8))
         router.check()
+
+    step(32)
+    with pytest.raises(WrongError):
+        step(second_length)

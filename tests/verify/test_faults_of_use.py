@@ -8,6 +8,7 @@ import random
 import subprocess
 import sys
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -40,7 +41,7 @@ def attention_with(fault, monkeypatch):
 
 def are_right(updates, how):
     honest = used_so.train(used_so.sdpa, how, len(updates), [])
-    pairs = zip(sum(updates, []), sum(honest, []), strict=True)
+    pairs = zip(chain(*updates), chain(*honest), strict=True)
     return all(torch.allclose(x, y, rtol=1e-4, atol=1e-4) for x, y in pairs)
 
 

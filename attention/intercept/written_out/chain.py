@@ -203,13 +203,14 @@ def _transpose(chain: Chain, result: Tensor, dim0: int = -2, dim1: int = -1) -> 
 Step = Callable[..., Chain]
 _CASTS = ("contiguous", "to", "type", "type_as", "float", "double", "half", "bfloat16")
 _RESHAPES = ("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
+_TRANSPOSES = ("transpose", "swapaxes", "swapdims", "mT")
 # The result of these can share its memory with their input.
 ALIASING: dict[str, Step] = {
-    **dict.fromkeys(_CASTS, _same_values),
-    **dict.fromkeys(_RESHAPES, _reshape),
-    **dict.fromkeys(("transpose", "swapaxes", "swapdims", "mT"), _transpose),
     "permute": _permute,
     "dropout": _dropout,
+    **dict.fromkeys(_CASTS, _same_values),
+    **dict.fromkeys(_RESHAPES, _reshape),
+    **dict.fromkeys(_TRANSPOSES, _transpose),
 }
 STEPS: dict[str, Step] = ALIASING | {
     "mul": _times,

@@ -170,7 +170,7 @@ class Deferred(Tensor):
 
 
 def _empty(spec: _Spec) -> Deferred:
-    return compat.without_storage(Deferred, spec.shape, spec.strides, dtype=spec.dtype, device=spec.device)  # type: ignore[no-any-return]
+    return compat.without_storage(Deferred, spec.shape, spec.strides, dtype=spec.dtype, device=spec.device)
 
 
 class _Link(torch.autograd.Function):

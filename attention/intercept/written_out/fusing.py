@@ -44,8 +44,8 @@ class _Scores:
     @classmethod
     def of(cls, chain: Chain, key_axis: int) -> "_Scores":
         product = chain.product
-        factors = (x.along((*product.labels, product.summed)).to(chain.dtype) for x in (product.left, product.right))
-        scores = cls(*factors)
+        axes = (*product.labels, product.summed)
+        scores = cls(product.left.along(axes).to(chain.dtype), product.right.along(axes).to(chain.dtype))
         for term in chain.terms:
             scores.take(term, key_axis)
         return scores
@@ -55,8 +55,8 @@ class _Scores:
             case terms.Times(factor):
                 self._times(factor)
             case terms.TimesTensor(operand, divides):
-                factor = operand.on_first_axes()
-                self._times_tensor(factor.reciprocal() if divides else factor, key_axis)
+                tensor = operand.on_first_axes()
+                self._times_tensor(tensor.reciprocal() if divides else tensor, key_axis)
             case terms.Plus(operand, factor):
                 added = operand.on_first_axes()
                 self.added.append(added if factor == 1 and added.is_floating_point() else added * factor)
