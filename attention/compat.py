@@ -106,6 +106,24 @@ def is_forced_eager() -> bool:
     return bool(torch._dynamo.eval_frame._stance.stance == "force_eager")
 
 
+def before_compiled_code(callback: Callable[[], None]) -> None:
+    """Call this whenever a function of `torch.compile` is entered, before its guards and where nothing is traced."""
+    # This question comes before the dispatcher's state is saved, so a mode that the callback enters stays entered.
+    frames: Any = torch._dynamo.eval_frame
+    skips_guards = frames._is_skip_guard_eval_unsafe_stance
+
+    def asked() -> bool:
+        callback()
+        return bool(skips_guards())
+
+    frames._is_skip_guard_eval_unsafe_stance = asked
+
+
+def writes_to(tensor: torch.Tensor) -> int:
+    """Count the writes in place, without those through `.data`."""
+    return tensor._version
+
+
 def recompile_limits() -> tuple[int, int]:
     """How many graphs Dynamo compiles of a function: for one module or closure, and for all together."""
     return dynamo_config.recompile_limit, dynamo_config.accumulated_recompile_limit

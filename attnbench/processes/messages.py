@@ -24,8 +24,8 @@ from attnbench.results.record import (
 )
 
 NO_OPTIMIZER = (
-    "no torch.optim.Optimizer made a step, and that is how attnbench tells where a step ends. "
-    "Update the weights in the `step` of a subclass of it"
+    "no optimizer made a step and no weight changed, and that is how attnbench tells where a step ends. "
+    "Update the weights in place, or with a torch.optim.Optimizer"
 )
 
 

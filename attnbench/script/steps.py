@@ -5,7 +5,9 @@ The script runs its own loop. Hooks on its loader, its backward passes and its o
     batch = next(loader)    `_load` adds the wait to `loader_seconds`
     loss = model(batch)     each attention call that is not compiled goes to `on_call`
     loss.backward()         `_backward` counts the pass
-    optimizer.step()        `_after_optimizer` asks `ends_a_step`, and if so resumes the generator `steps`
+    optimizer.step()        `_after_update` asks `ends_a_step`, and if so resumes the generator `steps`
+
+`step_ends.py` finds the passes and updates, also in a script that has no optimizer.
 
 So in `steps`, each `yield` lets the script make one step, as it does for a model in `timing/timer.py`.
 """
@@ -15,12 +17,10 @@ import os
 import sys
 import time
 import traceback
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn
@@ -28,7 +28,6 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from attnbench.attention import compat
 from attnbench.attention.intercept.dispatch import Route, observe_with
@@ -41,10 +40,10 @@ from attnbench.processes.messages import NO_OPTIMIZER, Ended, Failed
 from attnbench.processes.worker import failure_of
 from attnbench.script import channel
 from attnbench.script.channel import Stopped
-from attnbench.script.wrapping import frames, wrap
+from attnbench.script.step_ends import StepEnds
+from attnbench.script.wrapping import wrap
 
-_PASSES_WITHOUT_AN_OPTIMIZER = 100
-_AROUND_EACH_UPDATE = "Optimizer.profile_hook_step.<locals>.wrapper"
+_PASSES_WITHOUT_AN_UPDATE = 300
 _MOST_REPEATED_UPDATES = 200  # in one step
 _OPTIMIZER_HAS_STOPPED = (
     f"one of the script's optimizers has stood still for {_MOST_REPEATED_UPDATES} updates of another, and a step ends "
@@ -73,9 +72,8 @@ class StepHooks(ABC):
         self.non_training_events = (
             0  # how often it has saved, put a module into eval mode or skipped an update, in this step
         )
-        # All that it has made, numbered in that order.
-        self.optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self._numbers = count()
+        self._ends = StepEnds(self._after_update, self._backward)
+        self.optimizers = self._ends.optimizers
         self.stepped: list[Optimizer] = []  # in this step, as often as each did
         self.ranks = Ranks()
         self._passes_before = self._open_loaders = 0
@@ -115,10 +113,7 @@ class StepHooks(ABC):
         channel.wait_to_be_killed()
 
     def _hook_in(self) -> None:
-        observe_with(torch.compiler.disable(self.on_call))
-        register_optimizer_step_post_hook(torch.compiler.disable(self._after_optimizer))
-        wrap(Optimizer, "__init__", self._new_optimizer)
-        wrap(torch.autograd, "backward", self._backward)
+        observe_with(torch.compiler.disable(self._on_call))
         wrap(torch.amp.GradScaler, "step", self._step_if_finite)
         wrap(compat.LoaderIterator, "__next__", self._load)
         wrap(nn.Module, "train", self._set_mode)
@@ -126,26 +121,24 @@ class StepHooks(ABC):
         atexit.register(self._at_exit)
         self._excepthook, sys.excepthook = sys.excepthook, self._uncaught
 
-    def _new_optimizer(self, initialise: Callable[..., None], optimizer: Optimizer, *given: Any, **named: Any) -> None:
-        initialise(optimizer, *given, **named)
-        self.optimizers[optimizer] = next(self._numbers)
+    def _on_call(self, route: Route, original: Callable[..., Any], arguments: Any, named: Any) -> Any:
+        self._ends.before_attention()
+        return self.on_call(route, original, arguments, named)
 
-    def _backward(self, backward: Callable[..., None], tensors: Any, *arguments: Any, **named: Any) -> None:
-        if in_a_backward_pass():  # reentrant checkpointing
-            backward(tensors, *arguments, **named)
-            return
+    def _backward(self, make_the_pass: Callable[[], Any], outputs: Any) -> Any:
         phases.begin("backward")
         stepped = len(self.stepped)
-        backward(tensors, *arguments, **named)
-        if type(tensors) is Tensor and tensors.numel() == 1:
-            self.last_loss = tensors.detach()
+        gradients = make_the_pass()
+        if type(outputs) is Tensor and outputs.numel() == 1:
+            self.last_loss = outputs.detach()
         self.backward_passes += 1
         phases.begin("optimizer" if self.passes_in_this_step >= self.passes_a_step else "forward")
         self.after_backward()
-        if not self.step and not self.optimizers and self.backward_passes >= _PASSES_WITHOUT_AN_OPTIMIZER:
+        if not self.step and not self.optimizers and self.backward_passes >= _PASSES_WITHOUT_AN_UPDATE:
             self.halt(Stopped(reason=f"in {self.backward_passes} backward passes, {NO_OPTIMIZER}"))
         if len(self.stepped) > stepped and self.ends_a_step():  # its optimizers step in the gradients' hooks
             self._end_step()
+        return gradients
 
     def _step_if_finite(self, step: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         """After an overflow the scaler calls no optimizer, so that batch becomes part of the next step."""
@@ -155,6 +148,7 @@ class StepHooks(ABC):
         return result
 
     def _load(self, load: Callable[[Any], Any], loader: Any) -> Any:
+        self._ends.look()
         self._open_loaders += 1  # one loader can read another
         start = phases.timed_seconds()
         phases.begin("data")
@@ -169,20 +163,17 @@ class StepHooks(ABC):
                 phases.begin("forward")
 
     def _set_mode(self, train: Callable[..., nn.Module], module: nn.Module, mode: bool = True) -> nn.Module:
-        self.non_training_events += module.training and not mode
+        if module.training and not mode:
+            self._ends.look()
+            self.non_training_events += 1
         return train(module, mode)
 
     def _save(self, save: Callable[..., None], *arguments: Any, **named: Any) -> None:
+        self._ends.look()
         self.non_training_events += 1
         save(*arguments, **named)
 
-    def _after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
-        # The stack tells whether one optimizer drives another. A count would go wrong when a `step` raises.
-        if sum(frame.f_code.co_qualname == _AROUND_EACH_UPDATE for frame in frames()) > 1:
-            self.optimizers.pop(optimizer, None)
-            return
-        if optimizer not in self.optimizers:  # it was unpickled, or copied
-            self.optimizers[optimizer] = next(self._numbers)
+    def _after_update(self, optimizer: Optimizer) -> None:
         self.stepped.append(optimizer)
         if in_a_backward_pass():
             return

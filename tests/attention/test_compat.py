@@ -34,6 +34,16 @@ def test_a_custom_function_switches_forward_gradients_off_and_no_grad_does_not()
     assert not Probe.apply(torch.ones(1))
 
 
+def test_compiled_code_says_when_it_is_entered_and_a_write_is_counted(monkeypatch):
+    frames = torch._dynamo.eval_frame
+    monkeypatch.setattr(frames, "_is_skip_guard_eval_unsafe_stance", frames._is_skip_guard_eval_unsafe_stance)
+    x, seen = torch.ones(1), []
+    compat.before_compiled_code(lambda: seen.append(compat.writes_to(x)))
+    double = torch.compile(lambda: x.mul_(2), backend="eager", fullgraph=True)
+    double(), torch.compiler.disable(x.neg)(), double()
+    assert seen == [0, 1]
+
+
 def test_a_transform_of_torch_func_is_noticed():
     assert torch.vmap(lambda x: x + compat.inside_torch_func())(torch.zeros(1)).item() == 1
     assert not compat.inside_torch_func()

@@ -206,7 +206,7 @@ def test_other_kinds_of_script(command, tokens, tmp_path):
     [
         ("--fail_at=0", "fails as it is: AssertionError: the data has run out"),
         pytest.param("--steps=5", "ends after 5 steps.*Let it train for longer", marks=pytest.mark.extended),
-        ("--no_optimizer", "no torch.optim.Optimizer made a step"),
+        ("--no_optimizer", "no optimizer made a step and no weight changed"),
         ("--written_out", r"no attention call.*plain.py:\d+ \(written out"),
     ],
 )
