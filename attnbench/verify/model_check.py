@@ -3,6 +3,7 @@
 `candidate_of` takes one batch's gradients as the cell computes them. `check_model` takes them again with the plain
 formula: in fp32 for the truth, and in the cell's precision for the error that rounding alone makes. Each parameter may
 be off by a few times that error. Where that test fails or sees too little, each attention call is compared as well.
+Attention that the model writes out keeps its own lines in the truth, so that a wrong reading of them shows.
 """
 
 import math
@@ -19,6 +20,7 @@ from attnbench.attention.backend import Backend, Plan
 from attnbench.attention.check.case import WrongError, circumstances
 from attnbench.attention.check.oracle import Oracle
 from attnbench.attention.check.tolerance import epsilon, times
+from attnbench.attention.intercept.written_out.places import as_written
 from attnbench.data.batch import Batch
 from attnbench.errors import InputError
 from attnbench.generators import seed_all, torch_state
@@ -154,11 +156,14 @@ def check_model(workload: ModelWorkload, candidate: Candidate) -> float:
     with in_fp32(workload):
         # In an fp32 cell, the plain formula's error would otherwise be zero by definition.
         watching = Watching(Oracle(torch.float64 if workload.config.precision == "32-true" else torch.float32))
-        truth = reference(watching)
+        truth = exact = reference(watching)
+        if workload.swaps_written_out:
+            with as_written():
+                truth = reference(watching.backend)
     reached = [flag is not None and bool(flag) for flag in watching.reached]
     if reached and not any(reached):
         raise InputError(f"no gradient of its loss reaches attention. {workload.why_no_gradient()}", key="model.name")
-    rounding = _distances(plain, truth)
+    rounding = _distances(plain, exact)
     worst, share = _worst(workload, candidate.gradients, truth, rounding)
     sizes = _distances(dict.fromkeys(truth, torch.zeros(())), truth)
     error = math.hypot(*rounding.values())
@@ -169,11 +174,13 @@ def check_model(workload: ModelWorkload, candidate: Candidate) -> float:
     # So its tolerance is what other rounding errors do to it, and each call is compared by itself as well.
     for seed in range(_PERTURBED_PASSES if math.isfinite(share) else 0):
         if share > 1:
-            perturbed = _distances(reference(_PerturbedOracle(seed)), truth)
+            perturbed = _distances(reference(_PerturbedOracle(seed)), exact)
             rounding = {name: max(rounding[name], perturbed[name]) for name in rounding}
             worst, share = _worst(workload, candidate.gradients, truth, rounding)
     if share > 1:
         fault = "is not finite" if math.isinf(share) else f"is off by {times(share)} the tolerance"
+        if truth is not exact and _worst(workload, exact, truth, rounding)[1] > 1:
+            fault += ". That is not the backend's fault: the attention that is written out was misread. Use as_is"
         raise WrongError(f"in the model, the gradient of {worst} {fault}")
     if isinstance(workload.backend, AsIs):
         return share

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map_only
 
-from attnbench.attention.backend import Backend, UnreachableError
+from attnbench.attention.backend import Backend, UnavailableError, UnreachableError
 from attnbench.attention.check.oracle import Oracle
 from attnbench.attention.flops import forward_flops
 from attnbench.attention.intercept.router import Router
+from attnbench.attention.intercept.written_out.in_graphs import left_in_graphs
 from attnbench.attention.layout.order import Gathered, upload
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Call, Problem
@@ -182,6 +183,18 @@ class InterceptedWorkload(ModelWorkload):
             self.router.begin(self.documents(batch))
         return tree_map_only(Tensor, self._on_device, batch.tensors)  # type: ignore[no-any-return]
 
+    def output(self, arguments: dict[str, Any]) -> Any:
+        output = super().output(arguments)
+        if left_in_graphs:  # or the row would bear a backend's name, and time the model's own lines
+            where, why = left_in_graphs.popitem()
+            left_in_graphs.clear()
+            raise UnavailableError(
+                "unsupported",
+                f"compiled, the attention at {where} stays written out, since {why}. "
+                "Run it eagerly, or call scaled_dot_product_attention there",
+            )
+        return output
+
     def loss_in(self, output: Any) -> Tensor:
         candidates = (
             [output.get("loss")] if isinstance(output, Mapping) else output if isinstance(output, tuple) else [output]
@@ -241,7 +254,9 @@ class InterceptedWorkload(ModelWorkload):
             source: Batches = self._own_batches(seed, lambda tensors: token_lengths(tensors) or Lengths.fixed(1, 1))
         else:
             source = self.built_in_batches(seed)
-        recording = self._passes.first(source[0])
+        batch = source[0]
+        self.swaps_written_out = self.is_users_code and self._passes.swap_written_out(batch)
+        recording = self._passes.first(batch)
         if not recording.calls and not (self.may_run_unswapped or isinstance(self.backend, AsIs)):
             raise InputError(self._unreached(recording), key="model.name")
         if self.config.data.own and not token_lengths(recording.batch.tensors):

@@ -28,6 +28,7 @@ class ModelWorkload(SteppableWorkload):
     loop: TrainingLoop | None = None  # while it trains
     is_users_code = False  # so a forward pass may change anything, even parameters
     takes_gradients_itself = False  # inside its forward pass
+    swaps_written_out = False  # some attention that it writes out with matmuls goes to the backend
     _last_loss: Tensor | None = None
 
     @cached_property

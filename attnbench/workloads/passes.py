@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from attnbench import generators
 from attnbench.attention.intercept.router import Router
@@ -18,10 +20,12 @@ from attnbench.workloads.flop_count import FlopCount, has_frozen_layers
 from attnbench.workloads.model import ModelWorkload
 from attnbench.workloads.model_state import ModelState, unnoticed
 from attnbench.workloads.recorder import Recorder
+from attnbench.workloads.written_out import Search
 
 # A model may skip or repeat layers at random, as with LayerDrop or self-conditioning.
 _PASSES_TO_SEE_A_CHANGE = 8
 PASSES_FOR_A_MEAN = 16
+_SEARCHED_ROWS = 2
 
 
 class RecordAgainError(Exception):
@@ -48,6 +52,31 @@ class ModelPasses:
         self, workload: ModelWorkload, router: Router, forward_pass: Callable[[dict[str, Any]], object]
     ) -> None:
         self.workload, self.recorder, self.forward_pass = workload, Recorder(router), forward_pass
+
+    def swap_written_out(self, batch: Batch) -> bool:
+        """Find the attention that the model writes out, and swap it from now on. Say whether there is any to swap."""
+        module = self.workload.module
+        if any(map(is_lazy, [*module.parameters(), *module.buffers()])):
+            # Their first pass makes them, with the seed's draws, and cannot be undone.
+            with (search := Search()):
+                self.one(batch)
+            return self.recorder.swap_written_out(search)
+        # A search computes the scores, and those of a whole batch may not fit where the swapped model does.
+        rows = {len(x) for x in batch.tensors.values() if isinstance(x, Tensor) and x.ndim}
+        if len(rows) == 1 and min(rows) > _SEARCHED_ROWS:
+            with suppress(Exception):  # the model may need all rows. Any other error comes again below
+                return self.recorder.swap_written_out(self._search(batch.take(slice(_SEARCHED_ROWS))))
+        return self.recorder.swap_written_out(self._search(batch))
+
+    def _search(self, batch: Batch) -> Search:
+        module = self.workload.module
+        with unnoticed(module), Search() as search:
+            state, draws = ModelState(module), generators.fingerprint()
+            self.one(batch)
+            if state.has_changed() or draws != generators.fingerprint():
+                for _ in range(_PASSES_TO_SEE_A_CHANGE - 1):
+                    self.one(batch)
+        return search
 
     def first(self, batch: Batch) -> RecordedPass:
         """Record the model's first pass, and find out whether later ones differ."""

@@ -3,6 +3,7 @@
 import re
 import traceback
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,6 +27,7 @@ class _Scores:
     """What a tensor is made of: a product of q and k, and from the softmax on that call's place."""
 
     shapes: tuple[tuple[int, ...], ...]
+    line: str  # of that product
     place: tuple[str, str] | None = None
 
 
@@ -35,8 +37,10 @@ class UnswappedSearch(OperatorWatch):
     It runs in a recording pass, so any attention operator that no stand-in has called is someone else's.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, reasons: Mapping[str, str]) -> None:
+        """`reasons` says for the line of a first product why its attention could not be fused."""
         super().__init__()  # type: ignore[no-untyped-call]
+        self._reasons = reasons
         self.paused = False  # inside a stand-in
         self._scores: Any = WeakIdKeyDictionary()
         self._found: Counter[tuple[str, str, Any]] = Counter()
@@ -71,14 +75,15 @@ class UnswappedSearch(OperatorWatch):
             (batch, _, _), (_, _, keys) = weights.shapes
             values = right if left in self._scores else left
             (where, how), channels = weights.place, max(1, values.numel() // batch // keys)
+            if why := self._reasons.get(weights.line):
+                how = f"{how}, and not swapped since {why}"
             self._found[where, how, (*weights.shapes, (batch, keys, channels))] += 1
         elif len(right) == 1 or right.stride(0):  # or else it is a layer's weight, expanded over the batch
-            self._scores[result] = _Scores((tuple(left.shape), tuple(right.shape)))
+            self._scores[result] = _Scores((tuple(left.shape), tuple(right.shape)), calling_line())
 
 
 def _place() -> tuple[str, str]:
     stack = traceback.extract_stack()
     if any(frame.name == "multi_head_attention_forward" for frame in stack):
-        why = "its default need_weights=True forces the unfused formula: pass need_weights=False"
-        return calling_line(stack), f"nn.MultiheadAttention, where {why}"
+        return calling_line(stack), "written out by nn.MultiheadAttention unless need_weights=False"
     return calling_line(stack), "written out with matmuls and a softmax"

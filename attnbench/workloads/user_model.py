@@ -234,14 +234,11 @@ class UserModelWorkload(InterceptedWorkload):
 
     def why_no_call(self) -> str:
         modules = list(self.module.modules())
-        if any(isinstance(module, nn.MultiheadAttention) for module in modules):
-            return "nn.MultiheadAttention calls SDPA only with need_weights=False, and its default is True"
         if any(isinstance(module, Attention) for module in modules):
             return "Its Attention modules are not called, or are given a plan of their own"
         if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
             return "Calls inside TorchScript cannot be redirected"
         return (
             "It must call scaled_dot_product_attention, flex_attention, varlen_attn, flash-attn, xformers or NATTEN, "
-            "or hold attnbench.attention.Attention. Attention that is written out as softmax(q @ k) @ v "
-            "cannot be swapped"
+            "hold attnbench.attention.Attention, or write out a softmax(q @ k) @ v that a kernel can compute"
         )

@@ -75,11 +75,11 @@ class Search(TorchFunctionMode):
         self._codes: dict[Position, CodeType] = {}
 
     def __enter__(self) -> "Search":
-        places.STATE.is_searching = True
+        places.STATE.keeps_own_lines = True
         return super().__enter__()  # type: ignore[no-any-return,no-untyped-call]
 
     def __exit__(self, *error: object) -> None:
-        places.STATE.is_searching = False
+        places.STATE.keeps_own_lines = False
         compat.remove_function_mode(self)
 
     def places(self) -> list[Place]:

@@ -19,7 +19,8 @@ class Block(nn.Module):
     def forward(self, x):
         q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, 2, 32)).permute(2, 0, 3, 1, 4)
         if self.kind == "by hand":
-            y = (q @ k.mT / 32**0.5).softmax(-1) @ v  # by hand
+            scores = q @ k.mT / 32**0.5
+            y = scores.softmax(-1).square() @ v  # by hand
         elif self.kind == "five dimensions":
             y = F.scaled_dot_product_attention(q[:, None], k[:, None], v[:, None])[:, 0]  # five dimensions
         else:

@@ -144,9 +144,10 @@ def test_under_fit_a_transformers_model_from_a_function_learns_the_next_token(tm
     assert bytes(model(torch.tensor([list(b"abcdefgh")])).logits[0].argmax(-1).tolist()) == b"bcdefgha"
 
 
-def test_attention_that_is_written_out_is_found_with_its_line_and_a_router_is_not(tmp_path):
+def test_attention_that_no_kernel_computes_is_found_with_its_line_and_cause_and_a_router_is_not(tmp_path):
     (found,) = workload_of(tmp_path, **net("by hand")).unswapped()
     assert (found.event.where, found.shapes) == (line("by hand"), ((4, 48, 32), (4, 32, 48), (4, 48, 32)))
+    assert found.event.reason.endswith(f"not swapped since its scores or weights go into `square` at {line('by hand')}")
     assert workload_of(tmp_path, **net("experts")).unswapped() == []
 
 

@@ -43,7 +43,6 @@ class Decoder(nn.Module):
         super().__init__()
         self.embed, self.qkv, self.out = nn.Embedding(100, 128), nn.Linear(128, 384), nn.Linear(128, 100)
         self.attend = Attention(Pattern(causal=True)) if how == "module" else None
-        self.heads = nn.MultiheadAttention(128, 2) if how == "with_weights" else None
         self.how = how
 
     def forward(self, input_ids, labels):
@@ -54,8 +53,6 @@ class Decoder(nn.Module):
         elif self.how == "sdpa":
             heads_first = (t.transpose(1, 2) for t in (q, k, v))
             x = x + scaled_dot_product_attention(*heads_first, is_causal=True).transpose(1, 2).flatten(2)
-        elif self.how == "with_weights":
-            x = x + self.heads(x, x, x)[0]
         logits = self.out(x)
         return logits if self.how == "logits" else cross_entropy(logits.flatten(0, 1), labels.flatten())
 

@@ -160,8 +160,7 @@ def test_the_stand_in_takes_what_sdpa_takes(shapes, mask, options, backend):
 @pytest.mark.parametrize(
     ("model", "data", "message"),
     [
-        (own("Decoder", how="by hand"), TEXT, "no attention call reached a backend.*written out"),
-        (own("Decoder", how="with_weights"), TEXT, "no attention call reached a backend.*need_weights=False"),
+        (own("Decoder", how="without attention"), TEXT, "no attention call reached a backend.*It must call"),
         (own("Decoder", how="logits"), TEXT, r"must return its loss.*shape \[2, 48, 100\]"),
         (own("Decoder", how="sdpa"), TEXT | {"batching": "packed"}, "would attend across packed documents"),
         (own("Perceiver"), TEXT, r"called as model\(\*\*batch\), and a batch holds input_ids, labels"),
@@ -181,7 +180,7 @@ def test_what_cannot_be_used_says_why(model, data, message, tmp_path):
 @pytest.mark.slow
 def test_a_model_without_a_redirected_call_ends_the_run(tmp_path):
     with pytest.raises(InputError, match="no attention call"):
-        by_backend(tiny_run(tmp_path / "run", model=own("Decoder", how="by hand")))
+        by_backend(tiny_run(tmp_path / "run", model=own("Decoder", how="without attention")))
     assert not (tmp_path / "run").exists()
 
 

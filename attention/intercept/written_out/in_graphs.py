@@ -6,7 +6,6 @@ follows the chain anew whenever it runs, which is on the compiler's fake tensors
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -24,6 +23,7 @@ from attnbench.attention.intercept.written_out.rewriting import PLACES
 
 _PLACE, _STRETCH = "attnbench_place", "attnbench_stretch"  # keys of a node's `meta`
 _MOST_NODES = 200  # between the two products
+left_in_graphs: dict[str, str] = {}  # why a graph keeps the code's own lines, for the line of each such second product
 
 
 def fused_in_the_graph(number: int, result: Tensor) -> Tensor:
@@ -42,13 +42,17 @@ def _read(context: Any) -> None:
     last: Node = context.get_local("result").as_proxy().node
     if (place := PLACES[context.get_local("number").as_python_constant()]).begins:
         last.meta[_PLACE] = place
-    with suppress(NotAttentionError):
+    try:
         stretch = _Stretch(last)
         with compat.fake_mode_of(context):
             arguments = stretch.fused(*(x.meta["example_value"] for x in stretch.inputs)).arguments
-        last.meta[_STRETCH] = stretch
-        compat.set_local(context, "constants", tuple(arguments[5:]))
-        compat.set_local_to_call(context, "tensors", stretch.tensors(), stretch.inputs)
+    except NotAttentionError as error:
+        if not place.begins:
+            left_in_graphs[place.where] = str(error)
+        return
+    last.meta[_STRETCH] = stretch
+    compat.set_local(context, "constants", tuple(arguments[5:]))
+    compat.set_local_to_call(context, "tensors", stretch.tensors(), stretch.inputs)
 
 
 def _restore(context: Any) -> None:
@@ -75,7 +79,7 @@ class _Stretch:
         before = [node for node in last.graph.nodes if node < last][-_MOST_NODES:]
         self.firsts = {node: node.meta[_PLACE] for node in _firsts_of(last)}
         if not self.firsts:
-            raise NotAttentionError("no first product leads to this one")
+            raise NotAttentionError("the graph breaks between its two products, or in the backend")
         before = [node for node in before if node >= min(self.firsts)]
         self.nodes = dict.fromkeys(self.firsts)
         for node in before:

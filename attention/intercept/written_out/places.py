@@ -1,6 +1,7 @@
 """What a rewritten function calls in the place of a product."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from attnbench.attention.intercept.written_out.rewriting import PLACES, Place, r
 
 class _State:
     def __init__(self) -> None:
-        self.is_searching = False  # the search must see the code as it is written
+        self.keeps_own_lines = False  # the search and the check must see the code as it is written
         self.is_recording = False  # the fused call is made although no backend gets it
         self.observer: Callable[[Tensor], None] | None = None  # gets a factor of each eager first product, in all rows
 
@@ -28,6 +29,16 @@ STATE = _State()
 
 def swap_at(places: list[Place]) -> None:
     rewrite(places, product)
+
+
+@contextmanager
+def as_written() -> Iterator[None]:
+    """Meanwhile eager code runs its own lines at these places. Calls to a library go where they went."""
+    before, STATE.keeps_own_lines = STATE.keeps_own_lines, True
+    try:
+        yield
+    finally:
+        STATE.keeps_own_lines = before
 
 
 def product(number: int, function: Callable[..., Any] | None, /, *arguments: Any, **named: Any) -> Any:
@@ -41,7 +52,7 @@ def product(number: int, function: Callable[..., Any] | None, /, *arguments: Any
         called, given = _unbound(function, arguments)
         if STATE.observer:
             STATE.observer(next(x for x in Operation("", given, named, in_place=False).tensors() if x.ndim > 2))
-        if (is_swapped or STATE.is_recording) and not STATE.is_searching and _is_plain_eager():
+        if (is_swapped or STATE.is_recording) and not STATE.keeps_own_lines and _is_plain_eager():
             operation = Operation.of(called, given, named)
             if operation.name in PRODUCTS:
                 return first_product(PLACES[number], called, operation)

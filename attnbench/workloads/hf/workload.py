@@ -165,5 +165,5 @@ class HfWorkload(InterceptedWorkload):
     def why_no_call(self) -> str:
         return (
             f"{self._their_config.model_type} does not use transformers' AttentionInterface, so it only runs as_is. "
-            "If it can use SDPA, build it in a function of your own file, whose SDPA calls are redirected"
+            "Build it in a function of your own file: there SDPA calls and written-out attention are swapped"
         )
