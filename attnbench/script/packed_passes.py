@@ -20,7 +20,7 @@ from attnbench.loop.ranks import Ranks
 from attnbench.processes.worker import failure_of
 from attnbench.script.wrapping import frames
 from attnbench.verify.apart import apart_from_the_script
-from attnbench.verify.documents import UntestedError, leak_in_words, leaking_module, untested_note
+from attnbench.verify.leaks import UntestedError, leak_in_words, leaking_module, untested_note
 from attnbench.workloads.model_state import unnoticed
 
 _MOST_PASSES = 32

@@ -23,7 +23,8 @@ from attnbench.results.record import Check, Compile, Footprint
 from attnbench.verify.block_lists import ignored_lists
 from attnbench.verify.calls import CallCheck, idle_keys_of, remarks_on, rivals_for
 from attnbench.verify.causes import causes_of, causes_of_own_calls, size_limits_as_refusals
-from attnbench.verify.documents import UntestedError, leak_between_documents, untested_note
+from attnbench.verify.documents import leak_between_documents
+from attnbench.verify.leaks import UntestedError, untested_note
 from attnbench.verify.model_check import (
     Candidate,
     candidate_of,
