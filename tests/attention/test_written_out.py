@@ -9,7 +9,9 @@ from attnbench.attention import intercept
 from attnbench.attention.backends.naive import Naive
 from attnbench.attention.intercept.dispatch import redirect_to
 from attnbench.attention.intercept.router import Router
+from attnbench.attention.intercept.written_out.in_graphs import left_in_graphs
 from attnbench.attention.intercept.written_out.places import swap_at
+from attnbench.attention.registry import get_backend
 from attnbench.workloads.written_out import Search
 from tests.attention import written_out_forms as forms
 from tests.attention.written_out_forms import FORMS, Given
@@ -81,7 +83,11 @@ def softmaxes_in(graphs):
     )
 
 
-@pytest.mark.parametrize("form", FORMS)
+IN_CI = (forms.scale_then_fill, forms.queries_that_see_nothing)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", [x if x in IN_CI else pytest.param(x, marks=pytest.mark.extended) for x in FORMS])
 def test_each_form_compiles_as_one_graph_without_its_own_scores(form):
     qkv, given, graphs = inputs(), Given(), []
     expected, stores_weights = results(form, qkv, given), given.weights is not None
@@ -89,4 +95,18 @@ def test_each_form_compiles_as_one_graph_without_its_own_scores(form):
     with swapped() as backend:
         found = results(torch.compile(form, backend=softmaxes_in(graphs), fullgraph=True), qkv, given)
     assert (bool(backend.problems), graphs) == (True, [1 + stores_weights])  # the one is the backend's
+    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.slow
+def test_a_dynamic_graph_may_ask_for_a_size_twice():
+    """Dynamo then keeps one node for both, after the chain has been read."""
+    form, qkv, given = forms.viewed_by_its_own_sizes, inputs(), Given()
+    expected = results(form, qkv, given)
+    searched(form, *qkv, given)
+    for x in qkv:
+        torch._dynamo.mark_dynamic(x, 2)
+    with swapped(get_backend("sdpa")):
+        found = results(torch.compile(form, backend="aot_eager", fullgraph=True), qkv, given)
+    assert not left_in_graphs
     torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9)

@@ -113,6 +113,12 @@ def tokens_first(q, k, v, given):
     return torch.einsum("ijbn,jbnd->ibnd", torch.einsum("ibnd,jbnd->ijbn", (q, k)).mul_(0.3).softmax(1), v)
 
 
+def viewed_by_its_own_sizes(q, k, v, given):
+    tokens = q.shape[2]
+    scores = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT).view(ROWS, HEADS, tokens, -1)
+    return torch.bmm(scores.softmax(-1).view(ROWS * HEADS, tokens, -1), v.flatten(0, 1))
+
+
 def _scores(q, k):
     return q @ k.mT
 

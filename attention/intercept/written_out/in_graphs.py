@@ -6,7 +6,7 @@ follows the chain anew whenever it runs, which is on the compiler's fake tensors
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.fx import Node
@@ -61,7 +61,15 @@ def _restore(context: Any) -> None:
     compat.set_local_to_call(context, "output", stretch.restoring(), [output, *stretch.inputs])
 
 
-def _operation(node: Node, value_of: Callable[[Node], Any]) -> Operation:
+class _AsTraced(NamedTuple):
+    """A node's call at one time. Dynamo later replaces arguments, such as a size by its symbol."""
+
+    target: Any
+    args: Any
+    kwargs: Any
+
+
+def _operation(node: Node | _AsTraced, value_of: Callable[[Node], Any]) -> Operation:
     arguments, named = map_arg(node.args, value_of), map_arg(node.kwargs, value_of)
     if node.target is getattr:
         return Operation.of(arguments[1], arguments[:1], {})
@@ -86,6 +94,7 @@ class _Stretch:
             if self.nodes.keys() & node.all_input_nodes and _operation(node, lambda x: x).name not in METADATA:
                 self.nodes[node] = None
         self.nodes, self.last = dict.fromkeys(sorted(self.nodes)), last
+        self.calls = {node: _AsTraced(node.target, node.args, node.kwargs) for node in (*self.nodes, last)}
         used = (x for node in (*self.nodes, last) for x in (*node.all_input_nodes, node))
         self.inputs = list(dict.fromkeys(used))
         if any(x.meta.get("example_value") is None for x in self.inputs) or min(self.firsts) not in before:
@@ -110,7 +119,7 @@ class _Stretch:
     def fused(self, *values: Any) -> Fused:
         follower, value_of = Follower(), dict(zip(self.inputs, values, strict=True)).__getitem__
         for node in self.nodes:
-            operation = _operation(node, value_of)
+            operation = _operation(self.calls[node], value_of)
             if node in self.firsts and operation.name in PRODUCTS and (product := product_of(*operation[:3])):
                 follower.begin(product, value_of(node), self.firsts[node])
                 continue
@@ -119,7 +128,7 @@ class _Stretch:
             except NotAttentionError:
                 for family in follower.families_in(operation):
                     family.is_read = True
-        reading = follower.reading(_operation(self.last, value_of))
+        reading = follower.reading(_operation(self.calls[self.last], value_of))
         return fused(reading, value_of(self.last).dtype, causal_in_a_graph=reading.family.origin.is_causal)
 
     def tensors(self) -> Callable[..., tuple[Tensor | None, ...]]:
