@@ -141,6 +141,7 @@ def test_a_sweep_gives_curves_and_its_checkpoints_open_under_another_backend(tmp
         tiny_fit(tmp_path / "c", model=DROPOUT, train={"init": folder / "checkpoint.pt"})
 
 
+@pytest.mark.extended
 def test_a_checkpoint_says_how_its_settings_differ(tmp_path):
     model, source = TINY["model"], tmp_path / "a/training/checkpoint.pt"
     tiny_fit(tmp_path / "a", train={"steps": 2})
@@ -175,6 +176,7 @@ def test_cells_that_differ_only_in_their_backend_try_their_start_once(tmp_path, 
     assert sorted(noted) == [("flex", 1e-3), ("sdpa", 1e-3)]
 
 
+@pytest.mark.extended
 def test_an_interrupted_fit_keeps_its_notes_and_no_longer_needs_its_source(tmp_path):
     source = tmp_path / "a/training/checkpoint.pt"
     tiny_fit(tmp_path / "a", train={"steps": 2})
@@ -264,6 +266,7 @@ def test_a_lightning_modules_own_schedule_is_kept_or_refused(tmp_path):
         fit("step", warmup=1)
 
 
+@pytest.mark.extended
 def test_a_finished_checkpoint_can_be_resumed_without_a_step(tmp_path):
     (first,) = tiny_fit(tmp_path / "a", train={"steps": 3}).cells
     (again,) = tiny_fit(tmp_path / "b", train={"steps": 3, "resume": tmp_path / "a/training/checkpoint.pt"}).cells

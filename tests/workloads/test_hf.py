@@ -300,6 +300,7 @@ def test_what_cannot_be_used_says_why(model, data, message, tmp_path):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("weights", [False, True])
+@pytest.mark.extended
 def test_a_hub_name_with_fewer_layers(weights, tmp_path):
     model = {"name": "hf", "id": "openai-community/gpt2", "args": {"num_hidden_layers": 1}, "weights": weights}
     theirs = workload_of(tmp_path, model=model, data={"seq_len": 8, "batch_size": 1}).module.transformer
