@@ -9,7 +9,7 @@ from torch import Tensor
 class Redirection:
     def __init__(self) -> None:
         # As a class's attributes, the first assignment would make compiled code start again.
-        self.active = self.inside_plugin = False
+        self.active = self.inside_plugin = self.without_dropout = False
 
 
 REDIRECTION = Redirection()

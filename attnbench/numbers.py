@@ -31,3 +31,7 @@ def size(count: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(words: list[str], joining: str = "and") -> str:
+    return f" {joining} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

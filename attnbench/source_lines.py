@@ -6,12 +6,22 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-_MEASURING = ("source_lines.py", "processes", "profiling", "script", "timing", "verify", "attention/intercept")
+_MEASURING = (
+    "source_lines.py",
+    "changes",
+    "processes",
+    "profiling",
+    "script",
+    "timing",
+    "verify",
+    "attention/intercept",
+)
 _MEASURING_FILES = (
     "attention/backend.py",
     "workloads/unswapped.py",
     "workloads/flop_count.py",
     "workloads/written_out.py",
+    "workloads/written_out_edit.py",
 )
 _PLUMBING = (
     *(Path(spec.origin).parent for spec in map(find_spec, ("torch", "lightning")) if spec and spec.origin),

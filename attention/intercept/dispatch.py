@@ -23,6 +23,7 @@ from attnbench.attention.intercept.router import Router
 
 Route = Callable[..., Any]  # a library's function, with a router as its first argument
 Observer = Callable[[Route, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+_DROPOUT_NAMES = ("dropout_p", "p")  # flash-attn's and xformers'
 
 
 class _Target:
@@ -57,9 +58,10 @@ def redirect_to(router: Router | None, label: str = "") -> None:
     _TARGET.router, _TARGET.label, REDIRECTION.active = router, label, router is not None
 
 
-def observe_with(observer: Observer | None) -> None:
-    """Hand each call that is not compiled to `observer`, which stands in for `forward`."""
-    _TARGET.observer = observer
+def observe_with(observer: Observer | None) -> Observer | None:
+    """Hand each call that is not compiled to `observer`, which stands in for `forward`. Return the one before it."""
+    before, _TARGET.observer = _TARGET.observer, observer
+    return before
 
 
 def _note_graph(context: Any) -> None:
@@ -105,11 +107,19 @@ def forward(route: Route, original: Callable[..., Any], arguments: tuple[Any, ..
 
 
 def stand_in(route: Route, original: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(original)
+    rates = tuple((place, name) for place, name in enumerate(signature.parameters) if name in _DROPOUT_NAMES)
+
     def function(*arguments: Any, **named: Any) -> Any:
+        for place, name in rates if REDIRECTION.without_dropout else ():
+            if len(arguments) > place:
+                arguments = (*arguments[:place], 0.0, *arguments[place + 1 :])
+            elif name in named:
+                named[name] = 0.0
         return dispatch(route, original, arguments, named)
 
     function.original = original  # type: ignore[attr-defined]
-    function.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]  # transformers reads it
+    function.__signature__ = signature  # type: ignore[attr-defined]  # transformers reads it
     return function
 
 

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from attnbench.attention.backend import UnavailableError, repeat_kv
+from attnbench.attention.bypass import REDIRECTION
 from attnbench.attention.compat import sdpa_choice, torch_sdpa, without_dispatch_modes
 from attnbench.attention.intercept.dispatch import dispatch
 from attnbench.attention.intercept.router import Router, autocast_input, pattern_of_call
@@ -29,6 +30,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    dropout_p = 0.0 if REDIRECTION.without_dropout else dropout_p
     arguments = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     return dispatch(_route, _original, arguments, {})  # type: ignore[no-any-return]
 

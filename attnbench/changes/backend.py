@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from attnbench.attention.catalog import AS_IS
-from attnbench.changes import Change
+from attnbench.changes import AS_IS_IN_WORDS, Change
 
 if TYPE_CHECKING:
     from attnbench.attention.intercept.router import Router
@@ -29,6 +29,10 @@ class BackendChange(Change):
         router = (self.router_kind or Router)(get_backend(self.config.attention).with_options(**self.config.options))
         router.plan_while_tracing()
         return router
+
+    def words(self) -> str:
+        options = "".join(f", {name}={value}" for name, value in self.config.options.items())
+        return AS_IS_IN_WORDS if self.config.attention == AS_IS else f"{self.config.attention_name} attention{options}"
 
     def apply(self) -> None:
         self._redirect(self.router, self.label)

@@ -2,7 +2,10 @@
 
 import io
 import json
+import re
+import shlex
 import sys
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -12,6 +15,10 @@ from typer.core import TyperGroup
 from attnbench import __version__
 from attnbench.errors import InputError, require_a_platform_with_fork
 from attnbench.redaction import remember, secrets_in
+
+_BEGINS_A_COMMAND = re.compile(
+    r"([^=]*/)?(python[\d.]*|torchrun|accelerate|deepspeed|bash|uv)|[^=]+\.(?P<suffix>py|sh)"
+)
 
 
 class _Commands(TyperGroup):
@@ -67,7 +74,7 @@ def run(
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 unless every cell is ok.")] = False,
     shard: Annotated[str | None, typer.Option(metavar="I/N", help="Only the I-th of N parts, from 1.")] = None,
 ) -> None:
-    """Check, time and rank the cells of a config, or the backends for a script: run -- python train.py
+    """Check, time and rank the cells of a config, or search the fastest way to train a script: run -- python train.py
 
     A cell is one row of the ranking. For a quick look, name the rows and take one trial, as in
     attention=sdpa,flash_attn measure.trials=1. `attnbench schema --format md` lists all keys.
@@ -92,12 +99,18 @@ def run(
 def exec_(
     context: typer.Context,
     choice: Annotated[str, typer.Argument(metavar="BACKEND|RUN_FOLDER", help="A backend, or a run for its winner.")],
+    changes: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as compile=inductor or precision=bf16.")
+    ] = None,
     plugin: Plugins = None,
 ) -> None:
-    """Train an unchanged script with a backend, to its end: exec runs/train -- python train.py"""
+    """Train an unchanged script with a run's winner, to its end: exec runs/train -- python train.py
+
+    After a run's folder, key=value chooses among its rows. After a backend or as_is, it makes that change.
+    """
     from attnbench.cli.execute import execute
 
-    execute(choice, list(map(str, plugin or ())), context.obj)
+    execute(choice, changes or [], list(map(str, plugin or ())), context.obj)
 
 
 @app.command()
@@ -165,9 +178,21 @@ def backends(
 
 def _split_off_command(arguments: list[str]) -> tuple[list[str], list[str]]:
     """Split the arguments into attnbench's own and the script's command, which follows `--`."""
-    if "--" not in arguments or arguments[0] not in ("run", "exec"):
+    if not arguments or arguments[0] not in ("run", "exec"):
+        return arguments, []
+    if "--" not in arguments:
+        _refuse_a_command_among(arguments)
         return arguments, []
     return arguments[: arguments.index("--")], arguments[arguments.index("--") + 1 :]
+
+
+def _refuse_a_command_among(arguments: list[str]) -> None:
+    for place, (before, word) in enumerate(pairwise(arguments), 1):
+        if before not in ("--plugin", "--out") and (found := _BEGINS_A_COMMAND.fullmatch(word)):
+            program = {"py": ["python"], "sh": ["sh"]}.get(found["suffix"], [])
+            remember(secrets_in(arguments[place:], {}))
+            right = shlex.join(["attnbench", *arguments[:place], "--", *program, *arguments[place:]])
+            raise InputError(f"a script's command comes after `--`: {right}")
 
 
 def main(arguments: list[str] | None = None) -> None:

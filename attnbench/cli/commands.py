@@ -1,5 +1,6 @@
 """What each command does and prints. `cli/__init__.py` holds their arguments."""
 
+import errno
 import json
 import os
 import re
@@ -29,6 +30,7 @@ from attnbench.report.flat import as_csv
 from attnbench.report.labels import printable, shown_settings, varying_keys
 from attnbench.report.markdown import markdown
 from attnbench.report.progress import Progress
+from attnbench.report.script_terminal import print_for_a_script
 from attnbench.report.terminal import Output, aligned, print_results, say
 from attnbench.results.compare import changes
 from attnbench.results.ranking import partition
@@ -66,7 +68,16 @@ def run_and_print(experiment: Experiment, out: Path | None, strict: bool, shard:
         if (folder.path / FILE_NAME).exists():
             say(errors, f"Report so far: {write_report(load(folder.path), folder)}")
         return interrupted(errors, _shown_invocation(experiment).command("run", shard, folder.path))
-    print_results(console, results, [f"Report: {write_report(results, folder)}"])
+    except (OSError, InputError) as error:
+        cause = error if isinstance(error, OSError) else error.__cause__
+        if not isinstance(cause, OSError) or cause.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        again = _shown_invocation(experiment).command("run", shard, folder.path)
+        raise InputError(
+            f"the disk is full, and what was saved before is intact. Free some, and go on: {again}"
+        ) from None
+    show = print_for_a_script if all(cell.config.script for cell in results.cells) else print_results
+    show(console, results, [f"Report: {write_report(results, folder)}"])
     ok = [cell.status == "ok" for cell in results.cells]
     return 0 if (all(ok) if strict else any(ok)) else 1
 
@@ -93,6 +104,8 @@ def list_cells(experiment: Experiment, strict: bool, shard: Shard | None) -> int
     console = Output()
     for line in aligned(rows):
         say(console, line)
+    if any(cell.search_is_due for cell in cells):
+        say(console, "The search then adds rows for compiling, precision and the optimizer.")
     scaled = ", scaled down by `on_cpu`" if found.plan.scaled_down else ""
     device = found.environment.device.name
     say(console, f"{len(cells) - len(refused)} of {numbers.counted(len(cells), 'cell')} would run on {device}{scaled}.")

@@ -35,6 +35,7 @@ class PlannedCell:
     config: CellConfig
     part: str | None = None
     by_default: bool = False  # the user named no backend, so this cell is dropped if its backend cannot run
+    search_is_due: bool = False  # the user named no change, so the run looks for some, starting from this `as_is` row
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ class Expansion:
         self.pinned = {key: node for key, node in layer.pinned.items() if key in own}
         self.axes = dict(layer.axes)
         self.unchanged = Node(AS_IS, place)  # as a point's `attention`, this very node drops every change
-        self.names_no_backend = self.is_script and not any(within(key, _ATTENTION) for key in (*own, *self.axes))
+        named = (*own, *self.axes, *(split(name) for rule in layer.add or () for name in rule.value))
+        self.searches = self.is_script and not any(is_a_change(key) and key[0] != "options" for key in named)
         self.axes |= self._with_all_backends()
         if self.is_script:
             self._add_as_is()
@@ -74,10 +76,13 @@ class Expansion:
             compared = keys_that_set_apart(config, "compared rows")
             reference = cell_id(self._baseline_config(point, baseline, compared), self.folder)
             ids = cell_id(config, self.folder), group_id(config, self.folder), reference
-            yield PlannedCell(*ids, config, part, by_default=self.names_no_backend and config.attention != AS_IS)
+            is_plain = config.attention == AS_IS
+            yield PlannedCell(
+                *ids, config, part, by_default=self.searches and not is_plain, search_is_due=self.searches and is_plain
+            )
 
     def _named_backends(self) -> list[Node]:
-        if self.names_no_backend:
+        if self.searches:
             return [Node("all", self.place)]
         if mix := {key[1]: node for key, node in self.base.items() if key[0] == "attention" and len(key) == 2}:
             return self.axes.get(_ATTENTION) or [Node(mix, self.place)]
@@ -93,7 +98,7 @@ class Expansion:
         """Put `as_is` first. It takes part in the other changes only where it is named, or no backend is."""
         named = self.axes.get(_ATTENTION) or self._named_backends()
         others = [node for node in named if node.value != AS_IS]
-        is_named = self.names_no_backend or len(others) < len(named)
+        is_named = not named or self.searches or len(others) < len(named)
         self.axes[_ATTENTION] = [Node(AS_IS, self.place) if is_named else self.unchanged, *others]
         self.pinned = {key: node for key, node in self.pinned.items() if not within(key, _ATTENTION)}
 

@@ -74,12 +74,12 @@ def digest(settings: dict[str, Any]) -> str:
 def idle_keys(config: CellConfig) -> dict[Key, str]:
     """Map each key that can have no effect on this cell to the reason."""
     idle: dict[Key, str] = {}
-    if config.script:
-        return idle
     if not config.compile.enabled:
         idle |= {("compile", key): "no cell is compiled" for key in ("fullgraph", "dynamic", "scope", "options")}
     elif config.compile.mode == "aot_eager":
         idle["compile", "options"] = "aot_eager does not use Inductor"
+    if config.script:
+        return idle
     if config.data.batching == "fixed":
         idle["data", "lengths"] = "it needs `data.batching: padded` or `packed`"
     idle |= {("data", key): why for key, why in _idle_corpus_keys(config.data).items()}

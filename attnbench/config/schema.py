@@ -55,8 +55,10 @@ class TrainSettings(Settings):
     """Recompute each block in the backward pass."""
     unused_weights: bool | None = None
     """Let DDP look for weights without a gradient in every step. Default: if the first batch leaves any."""
-    tf32: Annotated[bool, Role("groups")] = False
-    """Let fp32 matmuls on CUDA use TF32."""
+    tf32: Annotated[bool, Role("groups", change="tf32")] = False
+    """Let fp32 matmuls on CUDA use TF32. A script's default is its own setting."""
+    fused_optimizer: Annotated[bool, Role(only_for="scripts", change="optimizer")] = False
+    """For a script: run its Adam or AdamW with torch's fused kernel. Its default is the script's own setting."""
     seed: Annotated[Whole, Field(lt=2**32)] = 0
     """For the weights and the data."""
     steps: Count = 1000
@@ -160,14 +162,15 @@ class CellConfig(Settings):
     """`both` is a training step. `forward` runs without gradients; `backward` is for `op` only."""
     data: Annotated[DataSettings, _FOR_MODELS] = DataSettings()
     train: Annotated[TrainSettings, _FOR_MODELS] = TrainSettings()
-    precision: Annotated[Precision, _FOR_MODELS]
-    """Lightning's names. Default: `bf16-mixed` on a GPU that has it, `16-mixed` on older ones, `32-true` on CPU."""
+    precision: Annotated[Precision, Role(only_for="models", change="precision")]
+    """Lightning's names. Default: `bf16-mixed` on a GPU that has it, `16-mixed` on older ones, `32-true` on CPU.
+    A script keeps its own, and one in fp32 can be given `bf16-mixed`."""
     attention: Annotated[BackendChoice, _OF_THE_BACKEND] = "sdpa"
     """A backend's name, a [mix](backends.md#a-backend-for-each-kind-of-call) or `best`; or `as_is` for your own model
-    with nothing swapped. A script's default is all backends that can run it."""
+    with nothing swapped. For a script, [the run searches](scripts.md#the-search) unless you name a change."""
     options: Annotated[dict[str, JsonValue], _OF_THE_BACKEND] = Field(default_factory=dict)
     """[The backend's own settings](backends.md#options), such as `deterministic`. `null` leaves one at its default."""
-    compile: Annotated[CompileSettings, Role("compared rows", only_for="models")] = CompileSettings()
+    compile: Annotated[CompileSettings, Role("compared rows", only_for="models", change="compile")] = CompileSettings()
     devices: Annotated[Count, Role("rows", only_for="models")] = 1
     """GPUs of one node, counted from `device`, or processes on CPU."""
     strategy: Annotated[Literal["ddp", "fsdp"], Lowered, Role("rows", only_for="models")] = "ddp"
@@ -237,7 +240,8 @@ class CellConfig(Settings):
         unused = [key for key, role in roles.items() if role.only_for == ("models" if self.script else "scripts")]
         changes = [key for key, role in roles.items() if role.change and self.script]
         given = [key for key in keys_given(self) if any(within(key, change) for change in changes)]
-        return picked(whole, [*((name,) for name in without(whole, unused)), *given])
+        kept = picked(whole, given) | without(whole, unused)
+        return {name: kept[name] for name in whole if name in kept}
 
     @model_validator(mode="after")
     def _fill_in(self) -> Self:
@@ -245,7 +249,10 @@ class CellConfig(Settings):
             if not any(f"{{{name}}}" in word for word in (self.script.command if self.script else ())):
                 raise SettingError(f"vars.{name}", f"it would have no effect, since no script's command has {{{name}}}")
         if self.script:
+            self._check_changes()
             return self
+        if "fused_optimizer" in self.train.model_fields_set:
+            raise SettingError("train.fused_optimizer", "it is for a script. A model gets fused AdamW, or its own")
         self._check_workload()
         self._check_tiles()
         if self.data.name == "clips":
@@ -255,6 +262,12 @@ class CellConfig(Settings):
         elif self.data.seq_len is None:
             return self.model_copy(update={"data": self.data.model_copy(update={"seq_len": DEFAULT_SEQ_LEN})})
         return self
+
+    def _check_changes(self) -> None:
+        if self.precision not in ("32-true", "bf16-mixed"):
+            raise SettingError("precision", "a script can only be given bf16-mixed, which needs no GradScaler")
+        if (keys := self.compile.model_fields_set) and "mode" not in keys:
+            raise SettingError(f"compile.{min(keys)}", "for a script, name the mode too, as in compile=inductor")
 
     def _check_tiles(self) -> None:
         neighborhood = self.workload.neighborhood

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch._inductor
+from torch import nn
 
 from attnbench.attention.compat import dynamo_config, enabled_sdpa_kernels
 from attnbench.config.schema import CompileSettings
@@ -27,6 +28,13 @@ def compile_arguments(settings: CompileSettings) -> dict[str, Any]:
 
 def compiled(function: Function, settings: CompileSettings) -> Function:
     return torch.compile(function, **compile_arguments(settings)) if settings.enabled else function  # type: ignore[return-value]
+
+
+def blocks_in(module: nn.Module) -> list[nn.Module]:
+    """List the members of a foreign model's outermost ModuleLists and Sequentials."""
+    if isinstance(module, nn.ModuleList | nn.Sequential):
+        return [x for member in module for x in (blocks_in(member) if type(member) is nn.ModuleList else [member])]
+    return [block for child in module.children() for block in blocks_in(child)]
 
 
 def allow_warm_starts() -> None:

@@ -16,11 +16,13 @@ from attnbench.results.record import (
     Environment,
     Fit,
     Footprint,
+    Habits,
     Memory,
     Profile,
     Remark,
     Status,
     Trial,
+    WrittenOut,
 )
 
 NO_OPTIMIZER = (
@@ -166,7 +168,10 @@ class Recorded:
     gpu_bytes: int  # the most that it has held, with CUDA's context
     tuned_compile: bool  # with autotuning or CUDA graphs
     step_ms: float  # of the steps that were not recorded
-    compiles: bool
+    habits: Habits
+    bf16_is_quicker: bool
+    written_out: list[WrittenOut]
+    why_no_call: str | None  # that a backend could get
     shapes_change: bool  # in its first steps
     calls_change: bool  # some of them make far more attention calls than others, as when they sample
     training_began: float  # its first attention call once it had an optimizer, in seconds since 1970
@@ -206,6 +211,8 @@ class Timed:
 
     trial: Trial
     compile: Compile | None = None  # of a script, which compiles in its turn
+    against_as_is: float | None = None  # a script's row's largest error, as a share of its tolerance
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -245,6 +252,7 @@ class Failed:
     rank: int | None = None
     log: str | None = None  # the name of its log, if that is not the cell's own
     in_attention: bool = False  # it arose in an attention call, and so not in the rest of a script
+    is_the_rows_own: bool = False  # a comparison with `as_is` has shown it, so no other row of the start is to blame
     in_doubt: bool = False  # a neighbour may have caused it, as when the system runs out of memory and kills it
     lost_another_rank: bool = False  # so it is only the echo of that one's failure
     unreachable: bool = False  # no backend can get this model's attention, so it can only run as it is

@@ -13,9 +13,10 @@ from attnbench.config.workloads import ScriptSettings
 from attnbench.protection.rules import argument_to_allow
 from attnbench.report.commands import exec_command, fit_command, what_to_fill_in
 from attnbench.report.labels import cell_label, varying_by_part
+from attnbench.report.script_answer import ScriptAnswer, precision_of
 from attnbench.report.sheets import Sheet
-from attnbench.report.table import Table
-from attnbench.results.ranking import Standing, partition, ranked_speeds, standings_of
+from attnbench.report.table import Grid, Table
+from attnbench.results.ranking import Judge, Standing, partition, ranked_speeds, standings_of
 from attnbench.results.record import NOT_INSTALLED, Cell, FirstAnswer, Results, common_unit
 from attnbench.results.statistics import next_look
 
@@ -50,13 +51,23 @@ def next_steps(results: Results) -> dict[str, list[NextStep]]:
     varying = varying_by_part(results.cells)
     for group, standing in standings_of(results).items() if results.kind == "run" else ():
         cell = standing.recommended
-        command = exec_command(results, cell) if cell.config.script else fit_command(results, cell, varying[cell.part])
-        if command:
-            first = what_to_fill_in(command, cell.config.env if cell.config.script else {})
-            found[group].append(NextStep(f"To train with it{first}", command, is_command=True))
-        if cell.call_to_write:
+        if not cell.config.script:
+            command = fit_command(results, cell, varying[cell.part])
+            found[group] += [_to_train("To train with it", command, {})] if command else []
+            continue
+        purposes = [("To train with it", cell)]
+        if lower := standing.in_lower_precision:
+            purposes = [(f"In {precision_of(cell)}, as now", cell), (f"In {precision_of(lower)}", lower)]
+        found[group] += [_to_train(purpose, exec_command(results, x), x.config.env) for purpose, x in purposes]
+        if answer := ScriptAnswer.of(standing, results.cells):
+            found[group] += [NextStep(*edit, is_command=False) for edit in answer.edits()]
+        elif cell.call_to_write:
             found[group].append(NextStep("To edit the script instead, call", cell.call_to_write, is_command=False))
     return found
+
+
+def _to_train(purpose: str, command: str, env: Mapping[str, str]) -> NextStep:
+    return NextStep(purpose + what_to_fill_in(command, env), command, is_command=True)
 
 
 @dataclass(frozen=True)
@@ -64,6 +75,12 @@ class Answer:
     groups: list[str]  # what sets apart each group that it holds for; nothing if the run has one
     advice: str
     steps: list[NextStep]
+    script: ScriptAnswer | None = None
+
+    @property
+    def changes(self) -> Grid | None:
+        """What each change to a script adds."""
+        return self.script.grid() if self.script else None
 
     @property
     def text(self) -> str:
@@ -80,13 +97,47 @@ def answers(results: Results, shown: list[Sheet]) -> list[Answer]:
     groups = [(name, table) for name, table in groups if len(table.rows) > 1] or (groups if len(groups) == 1 else [])
     advice, steps = recommendations(results, [table for _, table in groups]), next_steps(results)
     if len(groups) <= _GROUPS_WITH_COMMANDS:
-        return [Answer([name] if name else [], advice[table.group], steps[table.group]) for name, table in groups]
+        found = standings_of(results)
+        return _among_vars(results) + [
+            Answer([name] if name else [], advice[table.group], steps[table.group], _for_a_script(found, table))
+            for name, table in groups
+        ]
     alike = partition(groups, lambda group: advice[group[1].group])
     named = {text: [name for name, _ in own] for text, own in alike.items()}
-    return [
+    return _among_vars(results) + [
         Answer(names if len(names) <= _GROUPS_NAMED else [f"In {len(names)} of {len(groups)} groups"], text, [])
         for text, names in named.items()
     ]
+
+
+def _among_vars(results: Results) -> list[Answer]:
+    """Compare the values of a script's own arguments, each with its recommended row."""
+    cells = [each.recommended for each in standings_of(results).values() if each.recommended.config.vars]
+    if len(cells) < 2 or len({cell.config.script.model_dump_json() for cell in cells if cell.config.script}) > 1:
+        return []
+    if common_unit(cells) != "tokens":
+        return [Answer([], "The values of vars are not compared, since the tokens of their steps are not known.", [])]
+    best, *others = sorted(cells, key=lambda cell: -geometric_mean(ranked_speeds(cell, "tokens")))
+    keys = [key for key in best.config.vars if any(x.config.vars.get(key) != best.config.vars[key] for x in others)]
+
+    def name(cell: Cell) -> str:
+        return " ".join(f"{key}={cell.config.vars.get(key)}" for key in keys)
+
+    judge, gains = Judge(results.cells, results.measure.trials, results.method), []
+    for cell in others[:_GROUPS_NAMED]:
+        estimate = judge(best, cell, len(others))
+        doubt = {"faster": "", None: ", in one trial"}.get(estimate.verdict, ", which may be chance")
+        gains.append(f"{estimate.ratio:.2f}× as many as {name(cell)}{doubt}")
+    text = (
+        f"{name(best)} trains on the most tokens a second: {'; '.join(gains)}. Another batch size, length or model "
+        "is another training, so compare the losses too."
+    )
+    return [Answer([], text, [_to_train("To train so", exec_command(results, best), best.config.env)])]
+
+
+def _for_a_script(standings: Mapping[str, Standing], table: Table) -> ScriptAnswer | None:
+    standing = standings.get(table.group)
+    return ScriptAnswer.of(standing, [row.cell for row in table.rows]) if standing else None
 
 
 def _sheet_name(sheet: Sheet) -> str:
@@ -100,7 +151,9 @@ def _recommend(standing: Standing | None, table: Table, left_out: Mapping[str, s
     if standing:
         chosen = standing.recommended
         sentences = _which_to_use(standing, table)
-        if left_out and len(cells) == 1 and roles.is_unchanged(chosen.config):
+        if answer := ScriptAnswer.of(standing, cells):
+            sentences, chosen = answer.sentences(), answer.fastest
+        elif left_out and len(cells) == 1 and roles.is_unchanged(chosen.config):
             sentences = [f"Use {AS_IS}. No backend that is installed can beat it, and the notes say why."]
         sentences += _different_functions(standing, table)
         if standing.best.is_fragile:
@@ -262,9 +315,17 @@ def _script_notes(results: Results) -> list[str]:
         )
     if not trials:
         notes += map(first_answer_note, results.first_answers.values())
-    for reason, names in partition(results.left_out, results.left_out.__getitem__).items():
+    rivals = {name for cell in results.cells for name in cell.rivals}
+    notes += [
+        f"{name} could win, but {what_to_do}" for name, what_to_do in results.to_install.items() if name in rivals
+    ]
+    listed = [name for name in results.left_out if name not in (*results.cannot_apply, *results.to_install)]
+    for reason, names in partition(listed, results.left_out.__getitem__).items():
         some = " with some of the commands" if any(cell.config.attention in names for cell in results.cells) else ""
         notes.append(f"No row for {', '.join(names)}{some}: {reason}.")
+    if results.done_already:
+        settings = ", ".join(dict.fromkeys(results.done_already.values()))
+        notes.append(f"No row of its own for {settings}: the script does that already.")
     if allowed := dict.fromkeys(path for script in scripts for path in script.may_write):
         notes.append(f"What the script wrote to {', '.join(allowed)} is from a training that was cut short.")
     if made := results.files_made:
@@ -293,7 +354,7 @@ def repeated_work_note(path: str, seconds: float, script: ScriptSettings) -> str
 def _unfinished(results: Results) -> list[str]:
     """Note a run that lacks trials. Otherwise a row that is clearly ahead reads `undecided` for no visible reason."""
     needed = next_look(results.measure.trials, done=0)
-    short = sum(cell.status == "ok" and len(cell.trials) < needed for cell in results.cells)
+    short = sum(cell.status == "ok" and not cell.given_up and len(cell.trials) < needed for cell in results.cells)
     if results.kind == "fit" or not short:
         return []
     return [

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from attnbench import numbers
+from attnbench.changes import Changes
 from attnbench.config.roles import is_unchanged
 from attnbench.config.schema import CellConfig
 from attnbench.config.secrets import unfilled
@@ -45,14 +46,16 @@ def fit_command(results: Results, cell: Cell, varying: list[str]) -> str | None:
 
 
 def exec_command(results: Results, cell: Cell) -> str:
-    """The command that trains a script with this cell's backend."""
+    """The command that trains a script with this cell's changes. A lower precision must be named."""
     script = cell.config.script
     assert script
     assert results.folder
     words, folder = script.filled(cell.config.vars), Path(results.folder)
     # `exec` also stops a command whose placeholders have not been filled in.
     if not is_unchanged(cell.config) or cell.config.env or unfilled(words):
-        words = ["attnbench", "exec", str(folder), "--", *words]
+        changes = Changes(cell.config, cell.habits).by_name.values()
+        lower = [change.setting() for change in changes if change.lowers_precision()]
+        words = ["attnbench", "exec", str(folder), *lower, "--", *words]
     # The folder's name is absolute where the script was started somewhere else than attnbench.
     elsewhere = folder.is_absolute() and not (results.invocation and results.invocation.script)
     return f"cd {shlex.quote(script.directory)} && {shlex.join(words)}" if elsewhere else shlex.join(words)

@@ -3,14 +3,16 @@
 from typing import get_args
 
 from attnbench import numbers
-from attnbench.report.labels import CellNames, setting, show, varying_keys
+from attnbench.report.labels import CellNames, cell_label, setting, show, varying_keys
+from attnbench.report.step_parts import parts_grid
 from attnbench.report.table import Grid, Table
 from attnbench.results.crossovers import crossovers
-from attnbench.results.findings import KINDS_BY_WEIGHT
-from attnbench.results.ranking import partition
+from attnbench.results.findings import FAULTS, KINDS_BY_WEIGHT
+from attnbench.results.ranking import partition, standings_of
 from attnbench.results.record import Cell, Finding, Phase, Results, compute_different_functions
 
 FEW_CROSSOVERS = 6  # more would bury the answer
+_OF_COMPILING = ("graph_break", "recompile")
 _LENGTH_KEYS = ("data.seq_len", "data.batch_size", "model.grid", "op.grid")
 
 
@@ -48,7 +50,8 @@ def kinds_grid(table: Table) -> Grid | None:
 
 def profile_grids(table: Table, *, with_title: bool = True) -> list[Grid]:
     title = "Milliseconds of a step" + (f": {table.title}" if with_title else "")
-    return [grid for grid in (_phases_grid(table, title), kinds_grid(table)) if grid]
+    parts = [parts_grid(row.cell) for row in table.rows]
+    return [grid for grid in (*parts, _phases_grid(table, title), kinds_grid(table)) if grid]
 
 
 def compile_matrix(results: Results) -> Grid | None:
@@ -65,6 +68,9 @@ def compile_matrix(results: Results) -> Grid | None:
         return ", ".join([cell.config.compile.mode, *whole, *extra])
 
     def backend(cell: Cell) -> str:
+        if cell.config.script:
+            uncompiled = cell.config.model_validate(cell.config.model_dump(mode="json", exclude={"compile"}))
+            return cell_label(uncompiled, others)
         return ", ".join([cell.config.attention_name, *(f"{key}={show(setting(cell.config, key))}" for key in others)])
 
     modes, rows = list(partition(compiled, mode)), []
@@ -83,16 +89,40 @@ def _compile_outcome(cell: Cell) -> str:
     parts = ["back to eager"] if record.back_to_eager else parts
     parts += [] if record.cuda_graphs is None else ["CUDA graphs" if record.cuda_graphs else "no CUDA graphs"]
     cold = f"{record.seconds:.0f} s cold" + (" (cached)" if record.cached else "")
-    return ", ".join([*parts, cold, f"{record.warm_seconds or 0:.1f} s warm"])
+    steps = [f"pays off after {numbers.roughly(record.break_even_steps)} steps"] if record.break_even_steps else []
+    return ", ".join([*parts, cold, f"{record.warm_seconds or 0:.1f} s warm", *(steps if cell.config.script else [])])
 
 
 def findings(results: Results) -> list[tuple[str, Finding]]:
-    """Give each with its cell's name, by its kind's weight and the fastest cell first. For slow paths, the slowest."""
+    """Give each with its cell's name: faults first, then those whose cost is known, by it, and then by kind.
+
+    Within a kind the fastest cell comes first, or for slow paths the slowest.
+    """
     name = CellNames(results.cells)
     ranked = sorted(results.cells, key=lambda cell: -cell.vs_baseline.ratio if cell.vs_baseline else 0)
-    found = [(name(cell), x) for cell in ranked for x in cell.findings if x.kind != "slow_path"]
-    found += [(name(cell), x) for cell in ranked[::-1] for x in cell.findings if x.kind == "slow_path"]
-    return sorted(found, key=lambda each: KINDS_BY_WEIGHT.index(each[1].kind))
+    found = [(cell, x) for cell in ranked for x in cell.findings if x.kind != "slow_path"]
+    found += [(cell, x) for cell in ranked[::-1] for x in cell.findings if x.kind == "slow_path"]
+    found = _of_the_rows_to_choose(found, results)
+    costs = {kind: max(x.cost or 0 for _, x in own) for kind, own in partition(found, lambda x: x[1].kind).items()}
+    found.sort(key=lambda x: (x[1].kind not in FAULTS, -costs[x[1].kind], KINDS_BY_WEIGHT.index(x[1].kind)))
+    return [(name(cell), finding) for cell, finding in found]
+
+
+def _of_the_rows_to_choose(found: list[tuple[Cell, Finding]], results: Results) -> list[tuple[Cell, Finding]]:
+    """A script's rows mostly share their findings, so each kind is given once, for a row that someone would take.
+
+    How each row compiles is what its user has asked, so that stays.
+    """
+    chosen = {x.id for each in standings_of(results).values() for x in (each.recommended, each.in_lower_precision) if x}
+    kept: dict[object, tuple[Cell, Finding]] = {}
+    for number, (cell, finding) in enumerate(sorted(found, key=lambda x: bool(x[0].habits) and x[0].id not in chosen)):
+        if not cell.habits:
+            kept[number] = cell, finding
+        elif finding.kind in _OF_COMPILING:
+            kept.setdefault((cell.group, finding.message), (cell, finding))
+        elif cell.id in chosen or finding.kind in FAULTS or (cell.id == cell.baseline and finding.cost):
+            kept.setdefault((cell.group, finding.kind), (cell, finding))
+    return list(kept.values())
 
 
 def chief_findings(results: Results, count: int = 5) -> list[str]:

@@ -6,9 +6,10 @@ from collections.abc import Container, Iterable, Iterator
 from functools import cache
 from typing import Any
 
+from attnbench.changes import Changes
 from attnbench.config.identity import idle_keys
-from attnbench.config.roles import keys_that_set_apart
-from attnbench.config.schema import CellConfig
+from attnbench.config.roles import is_a_change, keys_that_set_apart
+from attnbench.config.schema import BACKEND, CellConfig
 from attnbench.config.workloads import HfSettings, OpSettings, short_name
 from attnbench.models.settings import TransformerSettings
 from attnbench.redaction import redact_message
@@ -112,9 +113,21 @@ def _assignments(config: CellConfig, keys: Iterable[str]) -> list[str]:
     return [f"{key}={value}" for key, value in shown_settings(config, keys).items() if value and key in flat]
 
 
+def other_changes(config: CellConfig) -> list[str]:
+    """Name what a script's row changes besides its attention."""
+    return [change.words() for name, change in Changes(config).by_name.items() if name != BACKEND]
+
+
+def not_changes(keys: Iterable[str]) -> list[str]:
+    """Leave out the keys that the backend's name and `other_changes` cover."""
+    return [key for key in keys if key.startswith("options.") or not is_a_change(tuple(key.split(".")))]
+
+
 def cell_label(config: CellConfig, keys: Iterable[str]) -> str:
     """Name a cell by its backend, its compile mode and `keys`, in which it differs from the other cells."""
-    always = {"attention": config.attention_name} | ({} if config.script else {"compile.mode": config.compile.mode})
+    if config.script:  # all of a row's changes, also where no other row is known yet
+        return ", ".join([config.attention_name, *other_changes(config), *_assignments(config, not_changes(keys))])
+    always = {"attention": config.attention_name, "compile.mode": config.compile.mode}
     return ", ".join([*always.values(), *_assignments(config, [key for key in keys if key not in always])])
 
 

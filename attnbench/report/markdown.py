@@ -30,7 +30,7 @@ def grid_lines(grid: Grid) -> list[str]:
         return "| " + " | ".join([*map(escape, entries), *[""] * (len(grid.headings) - len(entries))]) + " |"
 
     table = [line(grid.headings), "|" + "---|" * len(grid.headings), *map(line, grid.rows)]
-    return [f"**{escape(grid.title)}**", "", *table, ""]
+    return [*([f"**{escape(grid.title)}**", ""] if grid.title else []), *table, ""]
 
 
 def markdown(runs: list[Results]) -> str:
@@ -48,6 +48,7 @@ def _run_lines(results: Results) -> list[str]:
         lines += _bullets([f"{row.name}: {row.failure}" for row in table.rows if not row.figures])
     for answer in answers(results, shown):
         lines += [escape(answer.text), ""]
+        lines += grid_lines(answer.changes) if answer.changes else []
         for purpose, code, _ in answer.steps:
             lines += [f"{escape(purpose)}:", "", f"    {printable(code)}", ""]
     lines += _bullets(crossover_sentences(results) + chief_findings(results) + run_notes(results))

@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from attnbench import numbers
-from attnbench.report.labels import group_title, shown_settings, varying_by_part, varying_keys
+from attnbench.report.labels import (
+    group_title,
+    not_changes,
+    other_changes,
+    shown_settings,
+    varying_by_part,
+    varying_keys,
+)
 from attnbench.results.ranking import partition, standings_of
 from attnbench.results.record import Cell, Comparison, Results, Unit, common_unit
 
@@ -82,7 +89,8 @@ def tables(results: Results) -> list[Table]:
     for group, cells in partition(results.cells, lambda cell: cell.group).items():
         configs = [cell.config for cell in cells]
         keys = varying_keys(configs)
-        extra = [key for key in keys if key not in ("attention", "compile.mode")]
+        extra = not_changes(keys) if configs[0].script else [x for x in keys if x not in ("attention", "compile.mode")]
+        second = "compile" if not configs[0].script else "changes" if any(map(other_changes, configs)) else None
         ranked = [standings[group].best, *(cell for cell, _ in standings[group].others)] if group in standings else []
         ranked += [cell for cell in cells if cell.status != "ok"]
         if "data.batch_size" not in keys and any(cell.batch_size for cell in cells):
@@ -94,7 +102,7 @@ def tables(results: Results) -> list[Table]:
         headings += ["watts", "J/token", "scaling", "compiling"]
         headings = [name for name in headings if name == headings[0] or any(own.get(name) for own in figures)]
         rows = [
-            Row(cell, _labels(cell, extra), [own.get(heading, "") for heading in headings] if own else [])
+            Row(cell, _labels(cell, second, extra), [own.get(heading, "") for heading in headings] if own else [])
             for cell, own in zip(ranked, figures, strict=True)
         ]
         part = cells[0].part
@@ -102,13 +110,13 @@ def tables(results: Results) -> list[Table]:
         unmeasured = next((cell.left_out for cell in cells if cell.left_out), None)
         facts = [*group_title(configs, varying[part], batch, unmeasured), results.environment.device.name]
         parts = list(dict.fromkeys(cell.part for cell in cells if cell.part))
-        labels = ["attention"] if configs[0].script else ["attention", "compile"]
+        labels = ["attention", *filter(None, [second])]
         labels += [key.partition(".")[2] or key for key in extra]
         found.append(Table(group, parts, facts, keys, labels, headings, rows))
     return found
 
 
-def _labels(cell: Cell, keys: list[str]) -> list[str]:
+def _labels(cell: Cell, second: str | None, keys: list[str]) -> list[str]:
     remarks: list[str] = list(cell.remarks)
     if cell.kernel_family and not _words(cell.kernel_family) <= _words(cell.config.attention_name):
         remarks.insert(0, cell.kernel_family)
@@ -117,8 +125,8 @@ def _labels(cell: Cell, keys: list[str]) -> list[str]:
     if cell.metrics and cell.is_fragile:
         remarks.append("fragile")
     name = cell.config.attention_name + (f" ({', '.join(remarks)})" if remarks else "")
-    mode = [] if cell.config.script else [cell.config.compile.mode]
-    return [name, *mode, *shown_settings(cell.sized_config, keys).values()]
+    mode = ", ".join(other_changes(cell.config)) if cell.config.script else cell.config.compile.mode
+    return [name, *([mode] if second else []), *shown_settings(cell.sized_config, keys).values()]
 
 
 def _words(name: str) -> set[str]:
@@ -138,6 +146,8 @@ def _figures(cell: Cell) -> dict[str, str]:
         "MFU": "" if mfu is None else f"{mfu:.0%}" if mfu >= 0.1 else f"{mfu:.1%}",
         "memory": numbers.size(metrics.peak_memory_bytes) if metrics.peak_memory_bytes else "",
     }
+    if cell.given_up and cell.vs_baseline:
+        figures["vs baseline"] = f"{cell.vs_baseline.ratio:.2f}× in one trial"
     if metrics.watts:
         figures["watts"] = f"{metrics.watts:.0f}"
     if (joules := metrics.joules_per_token) and not cell.config.op:

@@ -29,7 +29,7 @@ from attnbench.results.record import Results
 _GAP = "  "
 _WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|[^\s'"])+""")  # of a command, as shlex quotes it
 # The report has them all.
-_SPARE_IN_A_RANKING = ("compiling", "watts", "launch ms", "J/token", "MFU", "GPU ms", "tok/s", "TFLOP/s")
+SPARE_IN_A_RANKING = ("compiling", "watts", "launch ms", "J/token", "MFU", "GPU ms", "tok/s", "TFLOP/s")
 _SPARE_IN_A_PROFILE = ("model gain", "loader", "optimizer", "attn gain", "forward", "backward")
 _CELLS_WITH_PROFILES = 24  # beyond this, they are left to the report
 
@@ -123,7 +123,7 @@ def print_results(console: Console, results: Results, files: Sequence[str] = ())
         say(console, line)
     for sheet in shown:
         say(console, "")
-        _print_ranking(console, sheet.table, [*_SPARE_IN_A_RANKING, *(["memory"] if brief else [])])
+        _print_ranking(console, sheet.table, [*SPARE_IN_A_RANKING, *(["memory"] if brief else [])])
     if training := training_grid(results):
         say(console, "")
         print_grid(console, training)
@@ -135,6 +135,8 @@ def print_results(console: Console, results: Results, files: Sequence[str] = ())
         paragraph(console, sentence, "bold", "  ")
     for answer in answers(results, shown):
         paragraph(console, answer.text, "bold green", "  ")
+        if answer.changes:
+            print_grid(console, answer.changes)
         for purpose, code, is_command in answer.steps:
             paragraph(console, f"{purpose}:")
             if is_command:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from statistics import fmean, median
 
 from attnbench.attention.catalog import AS_IS, BUILT_IN
-from attnbench.numbers import counted, roughly, significant
+from attnbench.numbers import counted, listed, roughly, significant
 from attnbench.results.gaps import gaps_to_softmax, gaps_to_the_leaders, ran_at_lower_clocks
 from attnbench.results.ranking import partition
 from attnbench.results.record import Cell, CodeEvent, Finding, FindingKind, Results
@@ -31,6 +31,8 @@ def add_findings(results: Results) -> None:
     slips = _suspect_calls(results.cells)
     for cell in results.cells:
         cell.findings = [Finding(kind=kind, message=text) for kind, find in _FINDERS.items() for text in find(cell)]
+        for finding in cell.findings:
+            finding.cost = _COSTS[finding.kind](cell) if finding.kind in _COSTS else None
         if slip := slips.get(cell.id):
             cell.findings.insert(0, Finding(kind="suspect_call", message=slip))
         if cost := _shape_cost(cell, next((x for x in results.cells if x.id == cell.baseline), cell)):
@@ -69,7 +71,7 @@ def _gpu_busy(cell: Cell) -> float | None:
     return cell.profile.total_ms / cell.metrics.step_ms
 
 
-def _gpu_waits(cell: Cell) -> bool:
+def gpu_waits(cell: Cell) -> bool:
     if (busy := _gpu_busy(cell)) is None or ran_at_lower_clocks(cell):
         return False
     assert cell.profile
@@ -91,7 +93,7 @@ def _planning_share(cell: Cell) -> float:
     host = sum(trial.planning_seconds for trial in cell.trials) / sum(trial.seconds for trial in cell.trials)
     if _gpu_busy(cell) is None or not (cell.profile and cell.metrics and host):
         return host
-    return max(host if _gpu_waits(cell) else 0.0, cell.profile.phases_ms.get("data", 0.0) / cell.metrics.step_ms)
+    return max(host if gpu_waits(cell) else 0.0, cell.profile.phases_ms.get("data", 0.0) / cell.metrics.step_ms)
 
 
 def _planning(cell: Cell) -> Iterator[str]:
@@ -175,12 +177,36 @@ def _ruined_weights(cell: Cell) -> Iterator[str]:
         yield f"{cell.ruined_weights} after its steps. If every row says so, the training does that by itself"
 
 
+def _share_of_other_work(cell: Cell) -> float:
+    return fmean(trial.left_out_share or 0 for trial in cell.trials)
+
+
+def _at_most(share: float) -> str:
+    return f"up to {significant(1 / max(0.01, 1 - share), 2)}× as fast"
+
+
 def _other_work(cell: Cell) -> Iterator[str]:
-    shares = [trial.left_out_share or 0 for trial in cell.trials]
-    if cell.metrics and fmean(shares) > _OTHER_WORK:
+    if cell.metrics and (share := _share_of_other_work(cell)) > _OTHER_WORK:
         yield (
-            f"steps that also evaluate, sample or save take {fmean(shares):.0%} of the training's time, and no row's "
-            "speed has them. Do that less often, or on less data"
+            f"steps that also evaluate, sample or save take {share:.0%} of the training's time, and no row's "
+            f"speed has them. Do that less often, or on less data: {_at_most(share)}"
+        )
+
+
+def _heaviest_line(cell: Cell) -> tuple[str, float]:
+    """A line that only waits for the GPU takes none of its time."""
+    if not cell.metrics or not (profile := cell.profile) or (profile.launches and not gpu_waits(cell)):
+        return "", 0.0
+    waits = {event.where for event in profile.host_syncs if profile.launches}
+    return next(((line, share) for line, share in profile.line_shares.items() if line not in waits), ("", 0.0))
+
+
+def _host_work(cell: Cell) -> Iterator[str]:
+    line, share = _heaviest_line(cell)
+    if share > _DATA:
+        yield (
+            f"the line {line} takes {share:.0%} of the step, outside the model. If it prepares data, do that once "
+            f"beforehand, for a whole batch at a time, or in a DataLoader's workers: {_at_most(share)}"
         )
 
 
@@ -256,7 +282,8 @@ def _recompile(cell: Cell) -> Iterator[str]:
         )
     if cell.compile and cell.compile.failed_guards:
         count = counted(cell.compile.recompiles, "recompile")
-        dynamic = "torch.compile(dynamic=True)" if cell.config.script else "compile.dynamic: true"
+        compiles_itself = cell.config.script and not cell.config.compile.enabled
+        dynamic = "torch.compile(dynamic=True)" if compiles_itself else "compile.dynamic: true"
         yield (
             f"{count}, at {_places(cell.compile.failed_guards)}. Keep that value fixed or in a tensor, or try {dynamic}"
         )
@@ -269,7 +296,7 @@ def _data_share(cell: Cell) -> float:
 def _waits_for_the_loader(cell: Cell) -> bool:
     """Whether the loader takes much of a step and, on a GPU, also explains most of the time that it is idle."""
     share, busy = _data_share(cell), _gpu_busy(cell)
-    return share > _DATA and (busy is None or (_gpu_waits(cell) and share > (1 - busy) / 2))
+    return share > _DATA and (busy is None or (gpu_waits(cell) and share > (1 - busy) / 2))
 
 
 def _input_bound(cell: Cell) -> Iterator[str]:
@@ -278,13 +305,13 @@ def _input_bound(cell: Cell) -> Iterator[str]:
         ms = share * cell.metrics.step_ms
         yield (
             f"the loader takes {significant(ms)} ms, {share:.0%} of the step. "
-            "Give it workers, or prepare the data beforehand"
+            f"Give it workers (num_workers), or prepare the data beforehand: {_at_most(share)}"
         )
 
 
 def _launch_bound(cell: Cell) -> Iterator[str]:
-    if _gpu_waits(cell) and cell.profile and not _waits_for_the_loader(cell) and _planning_share(cell) <= _PLANNING:
-        graphs = 'torch.compile(mode="reduce-overhead")' if cell.config.script else "compile: reduce-overhead"
+    if gpu_waits(cell) and cell.profile and not _waits_for_the_loader(cell) and _planning_share(cell) <= _PLANNING:
+        graphs = "compile=reduce-overhead"
         has_graphs = cell.config.compile.cuda_graphs or (cell.compile and cell.compile.cuda_graphs)
         remedy = "Use a larger batch" + ("" if has_graphs else f", or {graphs}")
         kernels = counted(cell.profile.launches or 0, "kernel")
@@ -331,12 +358,29 @@ def _shape_cost(cell: Cell, baseline: Cell) -> str | None:
     return f"{text}. Padding to a multiple of 64 gives fewer shapes"
 
 
+def _real_share(cell: Cell) -> float:
+    return sum(trial.tokens or 0 for trial in cell.trials) / sum(trial.slots or 0 for trial in cell.trials)
+
+
+def _remedy_for_a_scripts_padding(cell: Cell, real: float) -> str:
+    if (needed := fmean(trial.needed_share or 1 for trial in cell.trials)) < _REAL_TOKENS:
+        return (
+            'Pad to the longest row of each batch, with padding="longest" for the tokenizer or with '
+            f"DataCollatorWithPadding. That leaves {significant(1 / needed, 2)}× fewer places to compute"
+        )
+    return (
+        "Put rows of like length into one batch, as Trainer's group_by_length does, or pack them with "
+        f"DataCollatorWithFlattening: {_at_most(1 - real)}"
+    )
+
+
 def _padding_waste(cell: Cell) -> Iterator[str]:
-    if not cell.metrics or "unpadded" in cell.remarks or cell.unit != "tokens":
+    if not cell.metrics or "unpadded" in cell.remarks or not all(trial.tokens for trial in cell.trials):
         return
-    real = sum(trial.tokens or 0 for trial in cell.trials) / sum(trial.slots or 0 for trial in cell.trials)
-    if real < _REAL_TOKENS:
+    if (real := _real_share(cell)) < _REAL_TOKENS:
         remedy = "Use longer rows" if cell.config.data.batching == "packed" else "Pack the documents, or unpad them"
+        if cell.config.script:
+            remedy = _remedy_for_a_scripts_padding(cell, real)
         if cell.causes and cell.causes.own_cu_seqlens:
             remedy = "The model takes it out for attention. That should happen once around all layers, and not in each"
         yield f"{1 - real:.0%} of a batch's places are padding. {remedy}"
@@ -356,11 +400,11 @@ def _layout_copy(cell: Cell) -> Iterator[str]:
 def _attention_share(cell: Cell) -> Iterator[str]:
     share = cell.profile.attention_share if cell.profile and cell.metrics else None
     # Where the GPU waits, a backend with fewer launches can gain more than its kernels' time.
-    if share is not None and share < _SMALL_SHARE and not _gpu_waits(cell) and not cell.not_swapped:
-        yield (
-            f"attention is {share:.0%} of the step, so no kernel can gain more than {1 / (1 - share):.2f}×. "
-            "Look at the rest of the model"
-        )
+    if share is not None and share < _SMALL_SHARE and not gpu_waits(cell) and not cell.not_swapped:
+        assert cell.profile
+        heaviest = listed(list(cell.profile.module_shares)[:2])
+        rest = f"The heaviest parts are {heaviest}" if heaviest else "Look at the rest of the model"
+        yield f"attention is {share:.0%} of the step, so no kernel can gain more than {1 / (1 - share):.2f}×. {rest}"
 
 
 def _same_kernels(cells: list[Cell]) -> dict[str, str]:
@@ -392,6 +436,7 @@ _FINDERS: dict[FindingKind, Callable[[Cell], Iterator[str]]] = {
     "slow_path": _slow_path,
     "planning": _planning,
     "input_bound": _input_bound,
+    "host_work": _host_work,
     "graph_break": _graph_break,
     "recompile": _recompile,
     "host_sync": _host_sync,
@@ -402,6 +447,15 @@ _FINDERS: dict[FindingKind, Callable[[Cell], Iterator[str]]] = {
     "attention_share": _attention_share,
     "layout_copy": _layout_copy,
 }
+_COSTS: dict[FindingKind, Callable[[Cell], float]] = {
+    "other_work": _share_of_other_work,
+    "planning": _planning_share,
+    "input_bound": _data_share,
+    "host_work": lambda cell: _heaviest_line(cell)[1],
+    "launch_bound": lambda cell: 1 - (_gpu_busy(cell) or 1),
+    "padding_waste": lambda cell: 1 - _real_share(cell),
+}
+FAULTS = ("ruined_weights", "swapped_axes", "document_leak", "suspect_call")  # of the training, which no time outweighs
 KINDS_BY_WEIGHT = [*_FINDERS, "same_kernel"]
 KINDS_BY_WEIGHT.insert(KINDS_BY_WEIGHT.index("other_work"), "suspect_call")
 KINDS_BY_WEIGHT.insert(KINDS_BY_WEIGHT.index("host_sync"), "gap")

@@ -18,7 +18,7 @@ from attnbench.results.record import (
     common_unit,
     compute_different_functions,
 )
-from attnbench.results.statistics import ALPHA, Estimate, SharedRounds, judge_by_welch, mean_interval, next_look
+from attnbench.results.statistics import ALPHA, TIE, Estimate, SharedRounds, judge_by_welch, mean_interval, next_look
 
 AnyCell = TypeVar("AnyCell")  # planned, or with results
 Key = TypeVar("Key")
@@ -112,12 +112,13 @@ class Standing:
 
     best: Cell
     others: list[tuple[Cell, Verdict | None]]
-    recommended: Cell
+    recommended: Cell  # for a script, among the rows that keep its precision
+    in_lower_precision: Cell | None = None  # a row that is faster still
 
     @property
     def contenders(self) -> list[Cell]:
         """The best, and all that were not shown to be slower."""
-        return [self.best, *(cell for cell, verdict in self.others if verdict != "slower")]
+        return [self.best, *(cell for cell, verdict in self.others if verdict != "slower" and not cell.given_up)]
 
 
 def standings(cells: list[Cell], max_trials: int, method: Method = "rounds") -> dict[str, Standing]:
@@ -130,6 +131,7 @@ def store_standings(results: Results) -> None:
         group: StoredStanding(
             best=standing.best.id,
             recommended=standing.recommended.id,
+            in_lower_precision=standing.in_lower_precision.id if standing.in_lower_precision else None,
             others={cell.id: verdict for cell, verdict in standing.others},
         )
         for group, standing in standings(results.cells, results.measure.trials, results.method).items()
@@ -146,6 +148,7 @@ def standings_of(results: Results) -> dict[str, Standing]:
             cells[stored.best],
             [(cells[own], verdict) for own, verdict in stored.others.items()],
             cells[stored.recommended],
+            cells.get(stored.in_lower_precision or ""),
         )
         for group, stored in results.standings.items()
     }
@@ -153,7 +156,7 @@ def standings_of(results: Results) -> dict[str, Standing]:
 
 def _standing(group: list[Cell], judge: Judge) -> Standing:
     comparisons = judge.runners_up
-    best, *rest = sorted(group, key=lambda cell: -judge.level(cell))
+    best, *rest = sorted(group, key=lambda cell: (cell.given_up, -judge.level(cell)))
     # If the best one's trials scatter, nothing is shown to be slower than it. A steady runner-up can still show that.
     surest = max((best, *rest), key=lambda cell: _lowest_plausible_speed(cell, comparisons))
     leaders = [best] if surest is best else [best, surest]
@@ -163,7 +166,11 @@ def _standing(group: list[Cell], judge: Judge) -> Standing:
         return "slower" if "slower" in verdicts else verdicts[0]
 
     others = [(cell, verdict(cell)) for cell in rest]
-    return Standing(best, others, _recommended(best, others, judge))
+    chosen, own = _recommended(best, others, judge), [cell for cell in group if not cell.lowers_precision]
+    if not chosen.lowers_precision or not own:
+        return Standing(best, others, chosen)
+    as_now = _standing(own, judge).recommended
+    return Standing(best, others, as_now, chosen if judge.level(chosen) - judge.level(as_now) > TIE else None)
 
 
 def _recommended(best: Cell, others: list[tuple[Cell, Verdict | None]], judge: Judge) -> Cell:
@@ -197,11 +204,13 @@ def _is_open(estimate: Estimate | Comparison) -> bool:
 
 def is_finished(results: Results) -> bool:
     cells = results.cells
-    return all(cell.status != "pending" for cell in cells) and not next_round(cells, results.measure.trials)
+    is_open = any(cell.status == "pending" or cell.search_is_due for cell in cells)
+    return not is_open and not next_round(cells, results.measure.trials)
 
 
 def next_round(cells: list[Cell], max_trials: int) -> list[Cell]:
     """Choose which summarised cells to time next: all until the first verdicts, then those that are undecided."""
+    cells = [cell for cell in cells if not cell.given_up]
     alive = [cell for cell in cells if cell.status == "ok" or (cell.status == "pending" and cell.check)]
     first_look = next_look(max_trials, done=0)
     due = [cell for cell in alive if len(cell.trials) < first_look]

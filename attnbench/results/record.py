@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
 
 from attnbench.config.schema import CellConfig, MeasureSettings
+from attnbench.settings import CompileMode
 
 SCHEMA_VERSION = 3
 
@@ -45,6 +46,7 @@ FindingKind = Literal[
     "other_work",
     "suspect_call",
     "ruined_weights",
+    "host_work",
 ]
 # unpadded: padding was taken out for the whole model. in fp32: attention casts its inputs up.
 # mask as pattern: the model's mask tensor was recognised, and the backend got what it says.
@@ -120,6 +122,7 @@ class Trial(Record):
     step_ms: list[float] = Field(min_length=1)
     tokens: int | None  # real ones; None where a script's are not known
     slots: int | None  # with padding
+    needed_share: float | None = None  # of a script's slots, if each batch were padded to its longest row
     flops: float | None
     ranks: int = 1  # tokens, slots and flops are their sums
     data_seconds: float = 0.0  # in the loader
@@ -160,6 +163,7 @@ class Check(Record):
 
     operator: float | None  # None for `as_is`, which has no operator of ours
     model: float | None
+    against_as_is: float | None = None  # of a script's row: its loss, gradients and updates
     fragile: list[str] = []  # the hostile inputs on which the backend fails
     document_leak: str | None = None
     suspect_calls: list[str] = []  # slips in the user's own calls, each with its line
@@ -205,6 +209,8 @@ class Profile(Record):
     fallback_hint: str | None = None  # what the backend suggests in that case
     fell_back_to_math: bool = False  # what ran in place of its own kernels was SDPA's math kernel
     kernel_families: list[str] = []  # of the fused attention kernels that ran
+    module_shares: dict[str, float] = {}  # of a script's two passes, the heaviest first
+    line_shares: dict[str, float] = {}  # of its step, for its own lines outside the model and the loader
     generated_kernels: bool = False  # by a compiler, so their names do not identify them
 
     @property
@@ -272,7 +278,8 @@ class StoredStanding(Record):
     """One group's ranking, by the cells' ids."""
 
     best: str
-    recommended: str
+    recommended: str  # for a script, among the rows that keep its precision
+    in_lower_precision: str | None = None  # a row that is faster still
     others: dict[str, Verdict | None]  # against the leaders, the fastest first
 
 
@@ -292,6 +299,7 @@ class Causes(Record):
 class Finding(Record):
     kind: FindingKind
     message: str
+    cost: float | None = None  # the share of the time that its remedy could save, where that is known
 
 
 class Footprint(Record):
@@ -318,6 +326,26 @@ class Fit(Record):
         return fmean(point.loss for point in self.curve[-max(1, len(self.curve) // 20) :])
 
 
+class Habits(Record):
+    """What a script does by itself, of all that a row could change."""
+
+    device: str
+    compile: CompileMode
+    compiles_its_model: bool  # and not only its attention, as with flex_attention
+    precision: str  # by Lightning's names
+    tf32: bool
+    fused_optimizer: bool | None  # None if it has none that could be fused
+    why_no_model: str | None  # that could be compiled, or put under autocast
+
+
+class WrittenOut(Record):
+    """Attention that a script writes out, and that the backends get as one call."""
+
+    where: str  # of its first product
+    last_line: int | None = None  # of its second product, if that is in the same function
+    call: str  # that could replace those lines
+
+
 class Cell(Record):
     id: str
     group: str
@@ -325,6 +353,11 @@ class Cell(Record):
     config: CellConfig
     part: str | None = None  # of the config
     by_default: bool = False  # nobody named its backend
+    search_is_due: bool = False  # from this `as_is` row, and not yet at its end
+    builds_on: str | None = None  # the row that the search added a change to, to get this one
+    given_up: bool = False  # by the search, after a first trial in which it gained nothing
+    habits: Habits | None = None  # of its script
+    lowers_precision: bool = False  # below that script's own
     status: Status = "pending"
     reason: str | None = "not measured yet. Run again with the same --out"
     batch_size: int | None = None  # what `max` came to
@@ -345,6 +378,7 @@ class Cell(Record):
     profile: Profile | None = None
     copies: list[Copy] = []
     not_swapped: list[CodeEvent] = []  # attention that no backend gets
+    written_out: list[WrittenOut] = []
     left_out: str | None = None  # a part of the model that is not measured
     rivals: dict[str, list[str]] = {}  # backends that often win and could run this here, with their kernel families
     call_to_write: str | None = None  # for a script: this backend's call, in its library's terms
@@ -432,6 +466,9 @@ class Results(Record):
     first_answers: dict[str, FirstAnswer] = {}  # by the id of the script's `as_is` row
     repeated_work: dict[str, float] = {}  # files that every start of a script made anew, each with its seconds
     left_out: dict[str, str] = {}  # backends that a script would have got by default, each with why it has no row
+    to_install: dict[str, str] = {}  # backends of `left_out` that are missing, each with what to do
+    cannot_apply: list[str] = []  # those that cannot take the script's calls
+    done_already: dict[str, str] = {}  # the ids of named rows whose changes the script makes itself, and those changes
     method: Method = "welch"
     standings: dict[str, StoredStanding] | None = None  # by group
     timeline: dict[str, float] = {}  # the seconds of each stage

@@ -53,10 +53,13 @@ def _add_scaling_efficiency(cells: list[Cell]) -> None:
 
 
 def _add_break_even_steps(cells: list[Cell]) -> None:
+    """A script's row that has no uncompiled twin is set against the script as it is."""
+    uncompiled = {cell.id: cell for cell in cells if cell.metrics and not cell.is_compiled}
     for twins in partition(cells, lambda cell: cell.config.model_dump_json(exclude={"compile"})).values():
-        eager = next((cell for cell in twins if cell.metrics and not cell.config.compile.enabled), None)
+        twin = next((cell for cell in twins if cell.id in uncompiled), None)
         for cell in twins:
-            if cell.compile and cell.metrics and eager and not cell.config.script:
+            eager = twin or (uncompiled.get(cell.baseline) if cell.config.script else None)
+            if cell.compile and cell.metrics and eager:
                 # In tokens, since `batch_size: max` can give the two different steps.
                 gain = (speed_ratio(cell, eager) - 1) / cell.metrics.it_per_s
                 cell.compile.break_even_steps = max(1.0, cell.compile.seconds / gain) if gain > 0 else None

@@ -52,15 +52,18 @@ def entry_of(cell: Cell, environment: Environment) -> Path:
     return cache_folder() / f"{hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]}.zip"
 
 
-def restore(entry: Path, folder: Path) -> float | None:
-    """Unpack an entry, and return its cold compile seconds. None if there is no entry that can be used."""
+def restore(entry: Path, folder: Path, seen_as: Path | None = None) -> float | None:
+    """Unpack an entry, and return its cold compile seconds. None if there is no entry that can be used.
+
+    `seen_as` is the folder's path for the processes that use it, if that is another.
+    """
     try:
         with zipfile.ZipFile(entry) as archive:
             about = json.loads(archive.comment)
             seconds, origin = float(about["seconds"]), json.dumps(about["folder"])[:-1]
             archive.extractall(folder)
         for listing in folder.rglob("__grp__*.json"):  # Triton lists a kernel's files by their whole paths
-            listing.write_text(listing.read_text().replace(origin, json.dumps(str(folder))[:-1]))
+            listing.write_text(listing.read_text().replace(origin, json.dumps(str(seen_as or folder))[:-1]))
         os.utime(entry)
     except (OSError, EOFError, ValueError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error):
         shutil.rmtree(folder, ignore_errors=True)
@@ -68,7 +71,7 @@ def restore(entry: Path, folder: Path) -> float | None:
     return seconds
 
 
-def store(entry: Path, folder: Path, seconds: float) -> None:
+def store(entry: Path, folder: Path, seconds: float, seen_as: Path | None = None) -> None:
     """Raises OSError where the cache cannot be written."""
     files = [file for file in folder.rglob("*") if file.is_file() and file.suffix != ".lock"]
     if not files:
@@ -77,7 +80,7 @@ def store(entry: Path, folder: Path, seconds: float) -> None:
     # What a kill leaves of this file counts as an entry, and is removed in its turn.
     descriptor, partial = tempfile.mkstemp(".partial.zip", dir=entry.parent)
     with os.fdopen(descriptor, "wb") as stream, zipfile.ZipFile(stream, "w") as archive:
-        archive.comment = json.dumps({"seconds": seconds, "folder": str(folder)}).encode()
+        archive.comment = json.dumps({"seconds": seconds, "folder": str(seen_as or folder)}).encode()
         for file in files:
             archive.write(file, file.relative_to(folder))
     Path(partial).replace(entry)
@@ -85,3 +88,7 @@ def store(entry: Path, folder: Path, seconds: float) -> None:
     for file, size in entries().items():
         if (total := total + size) > MAX_BYTES:
             file.unlink(missing_ok=True)
+
+
+def not_kept(entry: Path, error: OSError) -> str:
+    return f"Compiled code is not kept, since {entry.parent} cannot be written: {error.strerror}."

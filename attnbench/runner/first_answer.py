@@ -15,6 +15,23 @@ from attnbench.runner.state import RunState
 _MARGIN = {"cuda": 0.1, "cpu": 0.3}
 
 
+def times_alone(
+    run: RunState, cells: list[Cell], recording: Path
+) -> tuple[dict[str, AttentionAlone], dict[str, Failed]]:
+    """Time the recorded calls under each cell's backend. Give the times, and the refusals, by the cells' ids."""
+
+    def start(cell: Cell, at_once: int) -> Launched:
+        return run.start(CellJob(Task.TIME_ALONE, run.workplace, cell.id, cell.config, recording=recording))
+
+    found, refusals = {}, {}
+    for cell, answer in answers(cells, run.capacity, start):
+        if isinstance(answer, AttentionAlone):
+            found[cell.id] = answer
+        elif isinstance(answer, Failed) and answer.status in ("missing", "unsupported"):
+            refusals[cell.id] = answer  # any other failure is for the check to explain
+    return found, refusals
+
+
 def time_attention_alone(
     run: RunState, cells: list[Cell], recording: Path, recorded: Recorded
 ) -> tuple[float | None, dict[str, str]]:
@@ -22,31 +39,41 @@ def time_attention_alone(
 
     Only a built-in backend that nobody named can lose its row.
     """
-
-    def start(cell: Cell, at_once: int) -> Launched:
-        return run.start(CellJob(Task.TIME_ALONE, run.workplace, cell.id, cell.config, recording=recording))
-
     as_is = next((cell for cell in cells if roles.is_unchanged(cell.config)), None)
-    if as_is is None:
+    if as_is is None or recorded.why_no_call:
         return None, {}
     candidates = [cell for cell in cells if cell.by_default and cell.config.attention in BUILT_IN]
     run.stage("Trying each backend on its calls")
-    found = {}
-    for cell, answer in answers([as_is, *candidates], run.capacity, start):
-        if isinstance(answer, AttentionAlone):
-            found[cell.id] = answer
-        elif isinstance(answer, Failed) and answer.status in ("missing", "unsupported") and cell is not as_is:
-            run.fail(cell, answer)  # any other failure is for the check to explain
+    found, refusals = times_alone(run, [as_is, *candidates], recording)
+    for cell in (cell for cell in candidates if cell.id in refusals):
+        run.fail(cell, refusals[cell.id], quietly=True)  # it will have no row
     if (own := found.pop(as_is.id, None)) is None:
         return None, {}
     margin = _MARGIN[run.results.environment.device.type]
     step_ms = math.inf if recorded.tuned_compile else recorded.step_ms  # CUDA graphs would take the launches away
     reasons = {cell: why for cell, alone in found.items() if (why := why_it_cannot_win(alone, own, margin, step_ms))}
+    if recorded.written_out:  # nearly every backend beats that, and few can beat the others
+        left = [(cell, found[cell.id]) for cell in candidates if cell.id in found and cell.id not in reasons]
+        reasons |= _behind_another(left, margin) if left else {}
     others = [cell for cell, alone in found.items() if alone.kernels and alone.kernels != own.kernels]
     # Where steps differ, the recorded calls hide some costs, such as cuDNN's plan for each new shape.
     if (recorded.shapes_change or recorded.calls_change) and others:
         reasons.pop(min(others, key=lambda cell: found[cell].ms), None)
     return own.ms, reasons
+
+
+def _behind_another(times: list[tuple[Cell, AttentionAlone]], margin: float) -> dict[str, str]:
+    reasons, kept = {}, dict[frozenset[str], str]()
+    quickest, least = min(times, key=lambda each: each[1].ms)
+    for cell, alone in times:
+        if alone.ms - least.ms - max(0.0, least.launch_ms - alone.launch_ms) > margin * least.ms:
+            name = quickest.config.attention_name
+            reasons[cell.id] = f"by itself, that attention takes {alone.ms / least.ms:.1f}× as long as {name}"
+        elif alone.kernels in kept:
+            reasons[cell.id] = f"{kept[alone.kernels]} runs those very kernels"
+        elif alone.kernels:
+            kept[alone.kernels] = cell.config.attention_name
+    return reasons
 
 
 def why_it_cannot_win(backend: AttentionAlone, as_is: AttentionAlone, margin: float, step_ms: float) -> str | None:

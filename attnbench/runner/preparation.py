@@ -43,16 +43,14 @@ def _prepare_cells(run: RunState, cells: list[Cell], recording: Path | None) -> 
 
 
 def keep_compiled_code(run: RunState) -> None:
-    """For later runs. A script's is not kept, since what it compiles can depend on anything."""
+    """For later runs. A script's rows share theirs, which `scripts_code.py` keeps."""
     for cell in run.results.cells if run.results.measure.cache else ():
         if cell.check and cell.status in ("ok", "pending") and not cell.config.script and cell.id not in run.restored:
             entry = compile_cache.entry_of(cell, run.results.environment)
             try:
                 compile_cache.store(entry, run.folder.cache / cell.id, cell.compile.seconds if cell.compile else 0)
             except OSError as error:
-                run.progress.note(
-                    f"Compiled code is not kept, since {entry.parent} cannot be written: {error.strerror}."
-                )
+                run.progress.note(compile_cache.not_kept(entry, error))
                 return
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import attnbench
 from attnbench.config.experiment import RunPlan
 from attnbench.config.identity import cell_id
+from attnbench.config.roles import settings_of_changes
 from attnbench.config.schema import CellConfig
 from attnbench.config.secrets import unfilled
 from attnbench.errors import InputError
@@ -92,7 +93,10 @@ def setup_changes(stored: Results, fresh: Results) -> list[str]:
         changes.append(f"it ran on another device or driver ({old.device.name}, {old.device.uuid or old.device.type})")
     limits = {"timeout", "budget", "cache"}
     # Rows that nobody named come and go with what the run finds out.
-    cells = [{(c.id, c.baseline) for c in results.cells if not c.by_default} for results in (stored, fresh)]
+    cells = [
+        {(c.id, c.baseline) for c in results.cells if not c.by_default and c.id not in stored.done_already}
+        for results in (stored, fresh)
+    ]
     if (
         stored.kind != fresh.kind
         or cells[0] != cells[1]
@@ -126,9 +130,10 @@ def config_to_resume(cell: Cell, fresh: Results) -> CellConfig:
         return same
     if not secrets:
         return stored
-    # A row that the run added by itself differs from a planned one only in its backend.
-    backend, folder = {"attention": stored.attention, "options": stored.options}, Path.cwd()
-    for config in (other.config.model_copy(update=backend) for other in fresh.cells):
+    # A row that the run added by itself differs from a planned one only in its backend, or a script's changes.
+    keys = {"attention", "options", *(settings_of_changes(stored) if stored.script else ())}
+    changes, folder = {key: getattr(stored, key) for key in keys}, Path.cwd()
+    for config in (other.config.model_copy(update=changes) for other in fresh.cells):
         if cell_id(config, folder) == cell_id(stored, folder):
             return config
     raise InputError(f"cannot resume: this command has no value for {', '.join(secrets)}. Use a new --out folder")

@@ -24,7 +24,8 @@ from attnbench.runner.launcher import Launcher, ModelLauncher
 from attnbench.runner.machine import survey
 from attnbench.runner.preparation import keep_compiled_code, prepare_cells
 from attnbench.runner.schedule import Scheduler
-from attnbench.runner.scripts import prepare_scripts
+from attnbench.runner.scripts import ScriptLauncher, prepare_scripts
+from attnbench.runner.search import Search
 from attnbench.runner.side_by_side import answers
 from attnbench.runner.state import RunState, require_a_usable_source, source_of
 
@@ -33,14 +34,16 @@ def run_experiment(
     experiment: Experiment, folder: RunFolder, progress: Progress, shard: Shard | None = None
 ) -> Results:
     with opened_run(experiment, folder, progress, shard=shard) as (run, gpus), ExitStack() as locks:
-        results, launchers = run.results, prepare_scripts(run, locks)
+        results, scripts = run.results, prepare_scripts(run, locks)
         run.save()
         if for_fit := {
             key for c in results.cells for key in c.config.train.model_dump(exclude_defaults=True) if key in FIT_KEYS
         }:
             progress.note(f"Only `fit` uses {', '.join(f'train.{key}' for key in sorted(for_fit))}.")
-        _measure(run, launchers, gpus)
+        _measure(run, scripts, gpus, experiment.folder)
         keep_compiled_code(run)
+        for script in scripts:
+            script.keep_compiled_code()
         folder.tidy(finished=is_finished(results))
     return without_secrets(results)
 
@@ -108,10 +111,14 @@ def _gpus_to_ourselves(run: RunState, uuids: list[str]) -> Iterator[list[Gpu]]:
         yield gpus
 
 
-def _measure(run: RunState, of_scripts: dict[str, Launcher], gpus: list[Gpu]) -> None:
+def _measure(run: RunState, scripts: list[ScriptLauncher], gpus: list[Gpu], config_folder: Path) -> None:
     cells, settings = run.results.cells, run.results.measure
-    of_models = {cell.id: ModelLauncher(run, cell, gpus) for cell in cells if not cell.config.script}
-    scheduler = Scheduler(run, {**of_models, **of_scripts}, gpus)
+    launchers: dict[str, Launcher] = {cell.id: script for script in scripts for cell in script.cells}
+    launchers |= {cell.id: ModelLauncher(run, cell, gpus) for cell in cells if not cell.config.script}
+    scheduler = Scheduler(run, launchers, gpus)
+    for script in scripts:
+        if any(cell.search_is_due for cell in script.cells):
+            Search(script, scheduler, config_folder).go()
     unprepared = [cell for cell in cells if cell.status == "pending" and not cell.check]
     # On a budget, a few at a time get their first trial, so that preparing cannot use it all up.
     step = run.capacity if settings.budget else len(cells)
@@ -126,7 +133,7 @@ def _measure(run: RunState, of_scripts: dict[str, Launcher], gpus: list[Gpu]) ->
         done = len(due[0].trials)
         # Nothing is decided between two looks, so those rounds are known ahead. A budget may end after any of them.
         until = next_look(settings.trials, done)
-        in_step = all(len(cell.trials) not in range(done + 1, until) for cell in cells)
+        in_step = all(len(cell.trials) not in range(done + 1, until) for cell in cells if not cell.given_up)
         scheduler.time(due, until - done if in_step and not settings.budget else 1)
     run.save()
 

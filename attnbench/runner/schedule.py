@@ -12,7 +12,7 @@ A failure that may be another's fault is tried again with less company. Any othe
 
 import random
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
@@ -42,7 +42,7 @@ class _Launch:
 
 
 class Scheduler:
-    def __init__(self, run: RunState, launchers: Mapping[str, Launcher], gpus: list[Gpu]) -> None:
+    def __init__(self, run: RunState, launchers: dict[str, Launcher], gpus: list[Gpu]) -> None:
         """`launchers` holds each cell's, by the cell's id."""
         self.run, self.launchers, self.gpus = run, launchers, gpus
         self._cells = {cell.id: cell for cell in run.results.cells}
@@ -51,11 +51,15 @@ class Scheduler:
         self._repeated: set[tuple[str, int]] = set()
         self._idle_since = 0.0
 
-    def time(self, cells: list[Cell], rounds: int = 1) -> None:
+    def add(self, cell: Cell, launcher: Launcher) -> None:
+        self._cells[cell.id], self.launchers[cell.id] = cell, launcher
+        self._order.insert(random.randint(0, len(self._order)), cell.id)
+
+    def time(self, cells: list[Cell], rounds: int = 1, title: str | None = None) -> None:
         """Give each cell so many more trials."""
         first = len(cells[0].trials)
-        title = f"Timing, round {first + 1}" if rounds == 1 else f"Timing, rounds {first + 1} to {first + rounds}"
-        self.run.stage(title, rounds * len(cells))
+        which = f"round {first + 1}" if rounds == 1 else f"rounds {first + 1} to {first + rounds}"
+        self.run.stage(title or f"Timing, {which}", rounds * len(cells))
         while not self.run.out_of_time and (owed := self._owed(cells, range(first, first + rounds))):
             turns = [turn for launch in self._first_wave(owed) for turn in launch.turns]
             for turn, outcome in with_retries(turns, len(turns), self._attempt):

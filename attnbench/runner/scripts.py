@@ -11,8 +11,10 @@ from itertools import count
 from pathlib import Path
 
 from attnbench import numbers
+from attnbench.attention.catalog import AS_IS
 from attnbench.changes import Changes
 from attnbench.config import roles
+from attnbench.config.expand import MAX_CELLS
 from attnbench.config.schema import MeasureSettings
 from attnbench.errors import InputError
 from attnbench.nvml import Gpu
@@ -28,8 +30,10 @@ from attnbench.runner.first_answer import time_attention_alone
 from attnbench.runner.gpu_lock import locked
 from attnbench.runner.launcher import Launcher, Needs
 from attnbench.runner.preparation import prepare_cells
+from attnbench.runner.scripts_code import ScriptsCompiledCode
 from attnbench.runner.state import RunState
 from attnbench.script.launch import Start
+from attnbench.script.names import INDUCTOR
 from attnbench.script.own_starts import FEWEST_STEPS, SameSteps
 
 _CORES_OF_A_START = 4  # with its loader's and its compiler's workers
@@ -39,11 +43,11 @@ _WINDOWS_IN_A_TURN = 2  # with its warm-up and its profile
 _best_mechanism = cache(best_mechanism)
 
 
-def prepare_scripts(run: RunState, locks: ExitStack) -> dict[str, Launcher]:
-    """Record each command's calls, and check its cells on them. Return each cell's launcher, by the cell's id."""
+def prepare_scripts(run: RunState, locks: ExitStack) -> list["ScriptLauncher"]:
+    """Record each command's calls, and check its cells on them."""
     results = run.results
     if is_finished(results):
-        return {}
+        return []
     by_start = partition((cell for cell in results.cells if cell.config.script), _start_of)
     scripts = [ScriptLauncher(run, f"script-{number}", cells) for number, cells in enumerate(by_start.values(), 1)]
     failures, used = [], {results.environment.device.uuid}
@@ -62,8 +66,9 @@ def prepare_scripts(run: RunState, locks: ExitStack) -> dict[str, Launcher]:
             if cell.by_default and not cell.trials:
                 results.cells.remove(cell)
             else:
+                cell.search_is_due = False
                 run.fail(cell, failed)
-    return {cell.id: script for script in scripts for cell in script.cells}
+    return scripts
 
 
 def _start_of(cell: Cell) -> str:
@@ -76,14 +81,18 @@ class ScriptLauncher(Launcher):
     def __init__(self, run: RunState, name: str, cells: list[Cell]) -> None:
         self.run, self.cells, self.config = run, cells, cells[0].config
         assert self.config.script
-        self.script, self.most_turns = self.config.script, len(cells)
+        self.script, self.most_turns = self.config.script, MAX_CELLS
         self.cache, self.log = run.folder.cache / name, run.folder.logs / f"{name}.log"
+        self.recording = self.cache / "recording"
         self._needs: Needs | None = None
         self._is_short = False
         self._numbers: Iterator[int] = count(1)
 
     def needs(self) -> Needs | None:
-        return self._needs
+        settings = [
+            cell.config.compile for cell in self.cells if cell.status in ("ok", "pending") and not cell.given_up
+        ]
+        return None if any(each.autotunes or each.cuda_graphs for each in settings) else self._needs
 
     @cached_property
     def rules(self) -> Rules | None:
@@ -101,7 +110,8 @@ class ScriptLauncher(Launcher):
 
     def has_work(self) -> bool:
         trials = self.run.results.measure.trials
-        return any(cell.status in ("ok", "pending") and len(cell.trials) < trials for cell in self.cells)
+        alive = [cell for cell in self.cells if cell.status in ("ok", "pending")]
+        return any(cell.search_is_due for cell in self.cells) or any(len(cell.trials) < trials for cell in alive)
 
     def record(self) -> tuple[Failed, list[str]] | None:
         """Start the script as it is. If it does not train, return why, and its last lines."""
@@ -116,7 +126,7 @@ class ScriptLauncher(Launcher):
         if isinstance(answer, Failed):
             return self._why_it_does_not_train(start, answer), start.last_lines()
         self._require_this_machine(answer)
-        self._recorded, self._seconds_to_start = answer, time.monotonic() - began
+        self.recorded, self._seconds_to_start = answer, time.monotonic() - began
         self.gpus = [Gpu(uuid) for uuid in dict.fromkeys(answer.gpus)]
         # Process groups would meet on one port. Autotuning needs a quiet card, and CUDA graphs hide a row's memory.
         is_alone = answer.distributed or answer.tuned_compile or any(gpu.is_exclusive() for gpu in self.gpus)
@@ -127,40 +137,104 @@ class ScriptLauncher(Launcher):
         return None
 
     def check(self) -> None:
-        run, recording = self.run, self.cache / "recording"
-        unchecked = [cell for cell in self.cells if cell.status == "pending" and not cell.check]
-        attention_ms, cannot_win = time_attention_alone(run, unchecked, recording, self._recorded)
+        run, recording = self.run, self.recording
+        self._fit_the_rows_to_the_script()
+        self._compiled_code.restore(self.cells)
+        unchecked = [cell for cell in self.cells if cell.status == "pending" and not cell.check and not cell.builds_on]
+        attention_ms, cannot_win = time_attention_alone(run, unchecked, recording, self.recorded)
         for cell in (cell for cell in unchecked if cell.id in cannot_win):
             self._leave_out(cell, cannot_win[cell.id])
-        self._give_a_first_answer(None if self._recorded.calls_change else attention_ms)
+        self._give_a_first_answer(None if self.recorded.calls_change else attention_ms)
         prepare_cells(run, [x for x in unchecked if x.id not in cannot_win and x.status == "pending"], recording)
         unusable = [cell for cell in unchecked if cell.by_default and cell.status in ("missing", "unsupported")]
         # If no backend can take the script's calls, their reasons are the answer.
         if cannot_win or len(unusable) < sum(cell.by_default for cell in self.cells):
             for cell in unusable:
-                self._leave_out(cell, NOT_INSTALLED if cell.status == "missing" else run.failures[cell.id].cause)
+                name, cause = cell.config.attention_name, run.failures[cell.id].cause
+                run.results.cannot_apply += [name] if cell.status == "unsupported" else []
+                run.results.to_install |= {name: cause} if cell.status == "missing" else {}
+                self._leave_out(cell, NOT_INSTALLED if cell.status == "missing" else cause)
         run.save()
 
-    def _leave_out(self, cell: Cell, why: str) -> None:
-        self.run.results.left_out[cell.config.attention_name] = why
+    def _fit_the_rows_to_the_script(self) -> None:
+        """What it does already gives no row, and what it cannot get costs one."""
+        results, seen = self.run.results, set[str]()
+        baselines = {cell.baseline for cell in results.cells}
+        for cell in list(self.cells):
+            changes = self._describe(cell)
+            is_repeated = (key := json.dumps(changes.settings, sort_keys=True)) in seen
+            seen.add(key)
+            why_not = changes.refusal or (cell.config.attention != AS_IS and self.recorded.why_no_call)
+            if cell.status != "pending":
+                continue
+            if is_repeated and cell.id not in baselines:
+                results.done_already[cell.id] = ", ".join(change.setting() for change in changes.done_already)
+                self._remove(cell)
+            elif why_not and cell.by_default:
+                self._remove(cell)
+            elif why_not:
+                self.run.fail(cell, Failed("unsupported", why_not))
+        if why := self.recorded.why_no_call:
+            self.cells[0].add_notes([f"No backend was tried, since {why}."])
+        if results.shard and any(cell.search_is_due for cell in self.cells):
+            self.cells[0].search_is_due = False
+            self.cells[0].add_notes(["A shard ranks the backends alone, since a search needs all their times."])
+
+    def _describe(self, cell: Cell) -> Changes:
+        changes = Changes(cell.config, self.recorded.habits)
+        cell.habits, cell.lowers_precision = self.recorded.habits, changes.lowers_precision
+        cell.written_out = self.recorded.written_out
+        return changes
+
+    def add(self, cell: Cell) -> None:
+        self._describe(cell)
+        self.cells.append(cell)
+        self.run.results.cells.append(cell)
+
+    def check_row(self, cell: Cell, like: Cell | None) -> None:
+        """`like` has the same backend, calls and compiling, so what its check has found holds here too."""
+        if not like or not like.check:
+            prepare_cells(self.run, [cell], self.recording)
+            return
+        cell.check = like.check.model_copy(update={"against_as_is": None})
+        for name in ("causes", "copies", "remarks", "batch", "call_to_write", "rivals", "not_swapped"):
+            setattr(cell, name, getattr(like, name))
+
+    @property
+    def _compiled_code(self) -> ScriptsCompiledCode:
+        seen_as = self.rules.ours_as_seen if self.rules else self.cache
+        return ScriptsCompiledCode(self.run, self.cells[0], self.cache, seen_as)
+
+    def keep_compiled_code(self) -> None:
+        if (self.cache / INDUCTOR).exists():
+            self._compiled_code.keep(self.cells)
+
+    def _remove(self, cell: Cell) -> None:
         self.run.results.cells.remove(cell)
         self.cells.remove(cell)
 
+    def _leave_out(self, cell: Cell, why: str) -> None:
+        self.run.results.left_out[cell.config.attention_name] = why
+        self._remove(cell)
+
     def _give_a_first_answer(self, attention_ms: float | None) -> None:
-        results, recorded = self.run.results, self._recorded
-        answer = FirstAnswer(step_ms=recorded.step_ms, attention_ms=attention_ms, uncompiled=recorded.compiles)
+        results, recorded = self.run.results, self.recorded
+        compiles = recorded.habits.compile != "eager"
+        answer = FirstAnswer(step_ms=recorded.step_ms, attention_ms=attention_ms, uncompiled=compiles)
         answer = results.first_answers.setdefault(self.cells[0].baseline, answer)
         self.run.save()
         measure, rows = self._measure(results.measure), sum(cell.status in ("ok", "pending") for cell in self.cells)
         window = _WINDOWS_IN_A_TURN * max(measure.seconds, measure.min_steps * recorded.step_ms / 1000)
         seconds = next_look(measure.trials, done=0) * (self._seconds_to_start + rows * window)
-        compiling = ", and the time to compile" if recorded.compiles else ""
+        compiling = ", and the time to compile" if compiles or any(x.config.compile.enabled for x in self.cells) else ""
+        if any(cell.search_is_due for cell in self.cells):
+            compiling = ". The search adds a few more, and the time to compile them"
         rest = f"Timing {numbers.counted(rows, 'row')} takes about {numbers.roughly(seconds)} s{compiling}."
         self.run.progress.note(f"{first_answer_note(answer)} {rest}")
 
     def _measure(self, measure: MeasureSettings) -> MeasureSettings:
         """Steps of seconds need few to be timed well, unless the user has said how many."""
-        is_slow = self._recorded.step_ms > _SLOW_STEP_MS and "min_steps" not in measure.model_fields_set
+        is_slow = self.recorded.step_ms > _SLOW_STEP_MS and "min_steps" not in measure.model_fields_set
         return measure.model_copy(update={"min_steps": _FEWEST_SLOW_STEPS}) if is_slow else measure
 
     def start(self, turns: list[TrialJob], place: int, wave: int) -> Launched:
@@ -175,19 +249,19 @@ class ScriptLauncher(Launcher):
         if child.start_again:
             return None
         turn = next((turn for turn in turns if child.began[-1:] == [turn.id]), turns[0])
-        is_the_backends = failure.in_attention and failure.status in ("wrong", "unsupported")
+        is_its_own = failure.is_the_rows_own or (failure.in_attention and failure.status in ("wrong", "unsupported"))
         if child.has_ended_well and child.orders.is_short == self._is_short:
             self._make_do_with(child, len(turns))
         if child.has_ended_well:
             return None
-        if child.orders.ahead is not None and not is_the_backends:
+        if child.orders.ahead is not None and not is_its_own:
             self.run.progress.note(f"The script now starts alone, since one of several failed: {failure.reason}.")
             return turn, replace(failure, in_doubt=True)
         if not child.began:
             reason = self._why_it_does_not_train(child, failure).reason
             raise InputError(f"when it was started again, {reason}", details=child.last_lines())
         # The script may have failed for a reason of its own, or for what an earlier row left behind.
-        in_doubt = len(turns) > 1 and not failure.in_attention and failure.status != "timeout"
+        in_doubt = len(turns) > 1 and not (is_its_own or failure.in_attention) and failure.status != "timeout"
         return turn, replace(failure, in_doubt=in_doubt, log=self.log.name)
 
     def _make_do_with(self, start: Start, turns: int) -> None:

@@ -54,13 +54,14 @@ class RunState:
             return team_for(job, file, timeout)
         return Forked(job, file, timeout, forgiving=len({source_of(cell.config) for cell in self.results.cells}) > 1)
 
-    def fail(self, cell: Cell, failure: Failed) -> None:
+    def fail(self, cell: Cell, failure: Failed, *, quietly: bool = False) -> None:
         self.failures[cell.id] = failure
         cell.status, cell.reason = failure.status, failure.reason
         if failure.status in ("crashed", "compile_failed"):
             cell.reason += f". See logs/{failure.log or f'{cell.id}.log'}"
-        self.save()
-        self.progress.finished(cell, failure.status)
+        if not quietly:
+            self.save()
+            self.progress.finished(cell, failure.status)
 
     def keep(self, cell: Cell, timed: Timed, profiled: Profiled | Failed | None) -> None:
         trial, cell.compile = timed.trial, cell.compile or timed.compile
@@ -74,6 +75,9 @@ class RunState:
                 cell.compile.cuda_graphs = profiled.cuda_graphs
             trial.memory = trial.memory or profiled.memory
             cell.add_notes([profiled.note] if profiled.note else [])
+        if cell.check and timed.against_as_is is not None:
+            cell.check.against_as_is = timed.against_as_is
+        cell.add_notes(timed.notes)
         cell.trials.append(trial)
         cell.status, cell.reason = "ok", None
         self.save()

@@ -1,15 +1,23 @@
 """Once all of a start's windows have closed: prove what each row ran, check its backend again, and profile it."""
 
+import math
+import time
 from collections.abc import Generator
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 
+from attnbench.attention.backend import UnavailableError
 from attnbench.attention.check.case import circumstances
 from attnbench.attention.intercept.dispatch import traced_graphs
+from attnbench.changes.adam import ADAM, UNREACHED_ADAM
+from attnbench.changes.model import MODEL, UNREACHED_MODEL
+from attnbench.config import roles
 from attnbench.config.schema import CompileSettings
 from attnbench.loop.compile import many_graphs
 from attnbench.processes.messages import Profiled
 from attnbench.profiling.attention_time import AttentionTimer
+from attnbench.profiling.breakdown import module_shares, own_lines, parts_of
 from attnbench.profiling.kernels import families
 from attnbench.profiling.profile import profile_steps
 from attnbench.profiling.trace import Trace, traced
@@ -18,18 +26,24 @@ from attnbench.script.timed_steps import Step
 from attnbench.verify.apart import apart_from_the_script
 from attnbench.verify.calls import CallCheck
 
+_SAMPLED_MS, _MOST_SAMPLED_STEPS = 300, 8
+_LINES = 3
+
 
 def verify_and_profile(
     row: ScriptRow, steps: list[Step], folder: Path, *, profile: bool
 ) -> Generator[None, None, tuple[Profiled | None, Trace]]:
     """`steps` are those that count for the row. A Chrome trace goes into `folder`."""
-    profiled, calls_before = None, row.eager_calls
+    profiled, calls_before, model_calls, updates = None, row.eager_calls, MODEL.calls, ADAM.calls
     if profile:
         file = folder / row.turn.trace.name if row.turn.trace and not row.ranks.index else None
         profiled, trace = yield from profile_steps(row, None, file)
     else:
         trace = yield from traced(row.device, 1)
+    if profiled and roles.is_unchanged(row.turn.config):
+        profiled = replace(profiled, profile=profiled.profile.model_copy(update=(yield from _breakdown(row, steps))))
     _require_proof(row, trace, row.eager_calls - calls_before)
+    _require_that_changes_were_reached(row, MODEL.calls - model_calls, ADAM.calls - updates)
     apart_from_the_script(row.device, lambda: _check_again(row))
     if profiled and (difference := row.how_the_steps_differ(steps)):
         profiled = replace(profiled, note=difference)
@@ -41,6 +55,20 @@ def verify_and_profile(
     return profiled, trace
 
 
+def _breakdown(row: ScriptRow, steps: list[Step]) -> Generator[None, None, dict[str, dict[str, float]]]:
+    """Hooks would change compiled code, so such a script gets no shares for its modules."""
+    modules: dict[str, float] = {}
+    if MODEL.roots and not row.recording.compiles:
+        modules = yield from module_shares(parts_of({MODEL.name_of(x): x.module for x in MODEL.roots}), row.device)
+    step_ms = row.ranks.highest(median(step.ms for step in steps))
+    with own_lines() as seconds:
+        began = time.perf_counter()
+        for _ in range(min(_MOST_SAMPLED_STEPS, math.ceil(_SAMPLED_MS / step_ms))):
+            yield
+        whole = time.perf_counter() - began
+    return {"module_shares": modules, "line_shares": {line: x / whole for line, x in seconds.most_common(_LINES)}}
+
+
 def _require_proof(row: ScriptRow, trace: Trace, eager_calls: int) -> None:
     """Switching compiled code can fail without a sign, and then every row would time the first one's graph."""
     prefix = "Torch-Compiled Region: "
@@ -48,12 +76,24 @@ def _require_proof(row: ScriptRow, trace: Trace, eager_calls: int) -> None:
     labels = {graph.label for graph in traced_graphs if graph.compile_id in ran}
     if labels - {row.label}:
         raise RuntimeError("the script ran a graph that was compiled for another backend")
-    if not labels and not eager_calls:
+    if row.recording.compiles and not row.config.compile.enabled and ran:
+        raise RuntimeError("the script ran compiled code although that was switched off")
+    is_expected = row.router or (
+        row.recording.kinds and not row.recording.places and not row.changes.compiles_the_model
+    )
+    if is_expected and not labels and not eager_calls:
         raise RuntimeError("no attention call reached this backend, as where a script replays its own CUDA graph")
     own = {family.pattern for family in row.backend.kernels or () if not family.fallback}
     found = {family.pattern: family.family for family in families(trace.kernels) if not family.fallback}
     if own and found and not own & found.keys() and not row.recording.unswapped:
         raise RuntimeError(f"{' and '.join(sorted(found.values()))} kernels ran, and none of this backend's")
+
+
+def _require_that_changes_were_reached(row: ScriptRow, model_calls: int, updates: int) -> None:
+    if (row.changes.compiles_the_model or "precision" in row.changes.by_name) and not model_calls:
+        raise UnavailableError("unsupported", UNREACHED_MODEL)
+    if "optimizer" in row.changes.by_name and not updates:
+        raise UnavailableError("unsupported", UNREACHED_ADAM)
 
 
 def _check_again(row: ScriptRow) -> None:

@@ -19,6 +19,8 @@ from attnbench.attention.intercept.router import Router
 from attnbench.attention.pattern import Pattern
 from attnbench.attention.problem import Call
 from attnbench.attention.registry import get_backend
+from attnbench.config.schema import CompileSettings
+from attnbench.loop.compile import without_cuda_graphs
 from attnbench.loop.tuning import let_inductor_take, tuning_lock
 from attnbench.processes.messages import AttentionAlone, CandidateJob, CellJob, Prepared
 from attnbench.profiling.attention_time import AttentionTimer
@@ -50,14 +52,18 @@ def recorded_script(job: CellJob) -> RecordedScript:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     sys.path += [folder for folder in recording.library_folders if folder not in sys.path]
-    torch.set_float32_matmul_precision(recording.matmul_precision)
-    return RecordedScript(job.config, recording, job.recording, device)
+    script = RecordedScript(job.config, recording, job.recording, device)
+    uses_tf32 = recording.habits.tf32 != ("tf32" in script.changes.by_name)
+    torch.set_float32_matmul_precision("high" if uses_tf32 else "highest")
+    return script
 
 
 def time_alone(job: CellJob) -> AttentionAlone | None:
     """Time the recorded calls under this cell's backend. That has not been checked yet, so no row shows this time."""
     script = recorded_script(job)
     script.attention_calls()  # it may refuse them
+    if script.recording.has_merged_kinds:
+        return None
     assert job.workplace.cache
     let_inductor_take(lock := tuning_lock(job.workplace.cache), for_good=False)
     timer = AttentionTimer(script)
@@ -73,7 +79,9 @@ def prepare(job: CellJob) -> Prepared:
     script = recorded_script(job)
     recording = script.recording
     backend, calls = script.backend, script.attention_calls()
-    checker = CallCheck(script, script.config.compile)
+    # The comparison with `as_is` checks what a row compiles, on the whole model. But it leaves dropout out.
+    is_compiled = recording.compiles or any(call.problem.pattern.dropout for call in calls)
+    checker = CallCheck(script, without_cuda_graphs(script.config.compile) if is_compiled else CompileSettings())
     with size_limits_as_refusals(backend, calls):
         operator_share = checker.check(calls)
     fragile = checker.fragilities(calls)
@@ -106,7 +114,7 @@ def prepare(job: CellJob) -> Prepared:
 def _on_real_activations(script: RecordedScript, kind: CallKind) -> list[float]:
     with circumstances(f"on the script's own activations at {kind.where}"):
         if isinstance(script.backend, AsIs):
-            return _against_the_real_result(script, kind)
+            return [] if script.changes.lowers_precision else _against_the_real_result(script, kind)
         compared = Compared(script.backend)
         for sample in script.samples(kind):
             output = sample.through(Router(compared, compiled=script.config.compile.enabled))
@@ -177,5 +185,5 @@ def _in_words(recording: Recording, calls: list[Call]) -> str:
     if len({(len(call.lengths.rows), call.lengths.width) for call in calls}) == 1:
         words[0] += f" on {len(calls[0].lengths.rows)} × {calls[0].lengths.width} tokens"
     words += dict.fromkeys(str(call.problem.dtype).removeprefix("torch.") for call in calls)
-    words += ["eager" if recording.compile_mode == "eager" else "compiled"]
+    words += ["compiled" if recording.compiles else "eager"]
     return ", ".join([*words, *([f"{recording.ranks} ranks"] if recording.ranks > 1 else [])])

@@ -30,7 +30,7 @@ from attnbench.protection.rules import Rules, StartAgainError
 from attnbench.script import offline
 from attnbench.script.channel import AsksForOrders, Stopped, SwitchedOff
 from attnbench.script.command import Command, MadeANamedFile, keep
-from attnbench.script.names import ORDERS
+from attnbench.script.names import INDUCTOR, ORDERS
 
 
 class Start(Child):
@@ -79,7 +79,7 @@ class Start(Child):
         (scratch := self.folder / "scratch").mkdir(parents=True)
         ours = offline.environment(scratch, os.environ | config.env) | {
             "PYTHONUNBUFFERED": "1",
-            "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
+            "TORCHINDUCTOR_CACHE_DIR": str(cache / INDUCTOR),
         }
         seen = rules.ours_as_seen if rules else cache
         environment = config.env | {name: value.replace(str(cache), str(seen)) for name, value in ours.items()}

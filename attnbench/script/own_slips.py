@@ -26,7 +26,7 @@ class SlipsOfTheFirstStart:
         self._calls.reads_masks = self._passes.reads_tensors = False
 
     def summary(self, ranks: Ranks, compile_mode: str) -> OwnSlips:
-        lines = self._calls.lines_that_ignore_block_lists(compiles_kernels=compile_mode == "inductor")
+        lines = self._calls.lines_that_ignore_block_lists(compiles_kernels=compile_mode not in ("eager", "aot_eager"))
         suspect_calls = self._calls.found()  # before the probe makes calls of its own
         leak, notes = self._passes.probe(ranks)
         return OwnSlips(suspect_calls, leak, ignored_lists(lines), notes)

@@ -16,7 +16,7 @@ from attnbench.script.timed_steps import Step
 
 _FILE_NAME = "same-steps.json"
 _FIRST = 4  # the first step runs uncompiled, and the next two compile
-_AFTER_THE_WINDOW = 2  # steps that prove what ran
+_AFTER_THE_WINDOW = 3  # a step to compare with `as_is` on, and two that prove what ran
 FEWEST_STEPS = _FIRST + _AFTER_THE_WINDOW
 
 

@@ -1,41 +1,45 @@
 """A script's first start: it runs as it is, uncompiled, and a few of its steps are recorded."""
 
+import math
 import time
 from collections.abc import Callable, Generator
 from functools import partial
-from operator import attrgetter
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch._inductor import config as inductor
 
 from attnbench.attention import compat
 from attnbench.attention.backend import Backend, Limits, Plan, UnavailableError
 from attnbench.attention.intercept.dispatch import Route
 from attnbench.attention.intercept.gradients import in_a_backward_pass, when_differentiated
 from attnbench.attention.intercept.router import Router
-from attnbench.config.schema import TUNING_OPTIONS
+from attnbench.attention.intercept.written_out import places
+from attnbench.attention.intercept.written_out.rewriting import PLACES
+from attnbench.changes.model import MODEL, Root
 from attnbench.processes.messages import Recorded
 from attnbench.profiling.memory import most_taken
 from attnbench.script.channel import Stopped
+from attnbench.script.habits import OwnCompiling, bf16_is_quicker, habits_of
 from attnbench.script.own_slips import SlipsOfTheFirstStart
 from attnbench.script.passes import PassFinder
 from attnbench.script.recording import ALIKE_CALLS, CallKind, Recording, Sample, first_tensor, library_folders
+from attnbench.script.shapes import shapes_in
 from attnbench.script.steps import StepHooks
 from attnbench.script.tokens import TokenCount
-from attnbench.script.wrapping import frames, wrap
 from attnbench.source_lines import calling_line
 from attnbench.timing.timer import Clock
 from attnbench.workloads.recorder import Recorder
+from attnbench.workloads.written_out import Search
 
 _OPTIMIZER_STEPS = 15  # repeated ones, after which an optimizer that has not stepped is taken to be unused
 _STEPS_FOR_TOKENS = 3
 _SECONDS_FOR_A_FIRST_ANSWER = 2
-_MAX_KINDS = 32
-_TUNINGS = (*TUNING_OPTIONS, "triton.cudagraphs")
+_MANY_KINDS = 32  # from here on, a new shape joins the kind that is nearest in size
+_MUCH_LARGER = 1.25
 _UNDER_TORCH_FUNC = (
     "the script calls attention inside a transform of torch.func, such as vmap or jvp, where attnbench cannot record "
     "it. `attnbench exec` can still run it with a backend in plain PyTorch, such as naive"
@@ -63,11 +67,12 @@ class FirstStart(StepHooks):
         self._passes: list[tuple[list[int], int]] = []  # one for each backward pass of the recorded step
         self._shapes: set[torch.Size] = set()  # of the calls with gradients, in all steps
         self._calls, self._calls_of_steps = 0, list[int]()  # in this step, and in each earlier one that only trained
-        self._compilers: set[str] = set()
-        self._compiled = self._recomputed = self._tuned = False
+        self._recorded_shapes: set[tuple[int, ...]] = set()
+        self._inputs: list[list[torch.Size]] = [[]]  # of the model, in each step
+        self._compiling = OwnCompiling()
+        self._recomputed = False
         self._training_began: float | None = None
         super().__init__(folder)
-        wrap(torch, "compile", self._compile)
 
     def ends_a_step(self) -> bool:
         stepped = len(set(self.stepped))
@@ -78,6 +83,7 @@ class FirstStart(StepHooks):
             return False
         self._calls_of_steps += [] if self.non_training_events else [self._calls]
         self._calls = 0
+        self._inputs.append([])
         return True
 
     def after_backward(self) -> None:
@@ -87,41 +93,51 @@ class FirstStart(StepHooks):
             self._finder = PassFinder()
 
     def steps(self) -> Generator[None, None, None]:
-        # A step that also evaluates has calls that training has not. One of the next few will do without.
-        for _ in range(_STEPS_FOR_TOKENS):
-            self._kinds, self._passes, before = {}, [], self.backward_passes
-            with self._recorder.watching():
-                yield
-            if not self.non_training_events:
-                break
-        kinds, self._kinds, passes = list((self._kinds or {}).values()), None, self.backward_passes - before
-        if not kinds:
-            self.halt(Stopped(reason=self._why_no_call()))
-        self._finder, device = PassFinder(), kinds[0].device  # the old one holds the step's graph
+        MODEL.watcher = self._on_the_models_call
+        search = Search()
+        with search:
+            passes = yield from self._record_a_step()
+        if self._recorder.swap_written_out(search):
+            with patch.object(places.STATE, "is_recording", True):
+                passes = yield from self._record_a_step()
+        kinds, self._kinds = list((self._kinds or {}).values()), None
+        device, counts, inputs = self._device(kinds), [self._tokens], self._inputs[-2]
+        self._finder = PassFinder()  # the old one holds the step's graph
         shared = next((each for each in self._passes if each[0] not in ([], [0])), None)
         self._slips.stop_reading_masks()
-        counts, seconds, clock = [], list[float](), Clock(device)
-        while len(seconds) < _STEPS_FOR_TOKENS and (self._compiled or sum(seconds) < _SECONDS_FOR_A_FIRST_ANSWER):
+        seconds, clock, first = list[float](), Clock(device), len(self._inputs) - 2
+        while len(seconds) < _STEPS_FOR_TOKENS and (
+            self._compiling.mode != "eager" or sum(seconds) < _SECONDS_FOR_A_FIRST_ANSWER
+        ):
             counts.append(tokens := TokenCount(*shared or ()))
             self._tokens, began = tokens, clock.settled()
             yield
             seconds.append(self.ranks.highest(clock.settled() - began))
+        # The timed steps ran their written-out attention as it is, so only the recorded one has counted its tokens.
+        counts = ([] if shared else counts[:1]) if PLACES else counts[1:]
         steady = all(x.is_right and isinstance(x.real, int) and x.slots == counts[0].slots for x in counts)
+        habits = habits_of(self.optimizers, self._compiling.mode, device)
         recording = Recording(
             kinds=kinds,
+            shapes=self._recorded_shapes,
+            places=PLACES,
+            device=device,
+            habits=habits,
+            inputs=tuple(dict.fromkeys(inputs)),
             optimizers=self._needed,
             idle_optimizers=self._idle,
             backward_passes=passes,
-            compile_mode=self._compile_mode(),
             recomputes=self._recomputed,
-            matmul_precision="high" if _uses_tf32() else "highest",
             shared_pass=shared,
-            tokens=counts[0].slots if steady else None,
+            tokens=counts[0].slots if counts and steady else None,
             unswapped=self._recorder.unswapped,
             ranks=self.ranks.count,
             library_folders=library_folders(),
-            slips=self._slips.summary(self.ranks, self._compile_mode()),
+            slips=self._slips.summary(self.ranks, habits.compile),
         )
+        if PLACES:  # only the recorded step has made their calls
+            self._calls_of_steps = self._calls_of_steps[-len(seconds) :]
+        inputs_change = len({frozenset(each) for each in self._inputs[first:-1]}) > 1
         calls_change = max(self._calls_of_steps, default=0) > ALIKE_CALLS * min(self._calls_of_steps, default=0)
         gpus = self.ranks.gather(
             f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else ""
@@ -134,14 +150,38 @@ class FirstStart(StepHooks):
                 gpus=list(filter(None, gpus)),
                 distributed=torch.distributed.is_available() and torch.distributed.is_initialized(),
                 gpu_bytes=most_taken(device) if device.type == "cuda" else 0,
-                tuned_compile=self._tuned or any(attrgetter(*_TUNINGS)(inductor)),
+                tuned_compile=self._compiling.is_tuned,
                 step_ms=1000 * (fmean(seconds) if calls_change else min(seconds)),
                 calls_change=calls_change,
-                compiles=self._compiled,
-                shapes_change=len(self._shapes) > len({kind.shape for kind in kinds}),
+                habits=habits,
+                bf16_is_quicker=bf16_is_quicker(device),
+                written_out=search.edits(),
+                why_no_call=None if kinds else self._why_no_call(),
+                shapes_change=inputs_change or not self._shapes <= self._recorded_shapes,
                 training_began=self._training_began or time.time(),
             )
         )
+
+    def _record_a_step(self) -> Generator[None, None, int]:
+        """Return its backward passes. One that also evaluates has calls that training has not, so take the next."""
+        for _ in range(_STEPS_FOR_TOKENS):
+            self._kinds, self._passes, before = {}, [], self.backward_passes
+            self._tokens, self._recorded_shapes = TokenCount(), set()
+            with self._recorder.watching():
+                yield
+            if not self.non_training_events:
+                break
+        return self.backward_passes - before
+
+    def _device(self, kinds: list[CallKind]) -> torch.device:
+        weights = (x for each in self.stepped for group in each.param_groups for x in group["params"])
+        return kinds[0].device if kinds else next(weights).device
+
+    def _on_the_models_call(self, root: Root, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        self._training_began = self._training_began or time.time()
+        if not in_a_backward_pass():
+            self._inputs[-1] += shapes_in((arguments, named))
+        return root.changed(*arguments, **named)
 
     def on_call(self, route: Route, original: Callable[..., Any], arguments: Any, named: Any) -> Any:
         if compat.inside_torch_func():
@@ -172,9 +212,10 @@ class FirstStart(StepHooks):
                 calls = self._recorder.calls_in(sample.through)
             key: Any = (where, q.shape, *(call.problem for call in calls))
         except UnavailableError as error:  # each backend's row will say so
-            key = (where, str(error))
-        if key not in self._kinds and len(self._kinds) == _MAX_KINDS:
-            self.halt(Stopped(reason=f"a step has more than {_MAX_KINDS} kinds of attention call, the limit"))
+            key = (where, None, str(error))
+        self._recorded_shapes.add(tuple(q.shape))
+        is_like_another = key not in self._kinds and len(self._kinds) >= _MANY_KINDS and self._like(key, q)
+        key = is_like_another or key
         kind = self._kinds.setdefault(
             key,
             CallKind(
@@ -189,32 +230,25 @@ class FirstStart(StepHooks):
         kind.count += 1
         if sample.output.grad_fn:
             self._finder.add(sample.given, sample.output)
-        self._compiled |= any(frame.f_code.co_name == "compile_wrapper" for frame in frames())
+        self._compiling.note_a_call()
         # The first layer's, and a late one's: scores grow with depth.
-        if not self.ranks.index and kind.count.bit_count() == 1:
+        if not self.ranks.index and kind.count.bit_count() == 1 and not is_like_another:
             before = self.non_training_events
             sample.save(kind.files(self.folder)[kind.count > 1])
             self.non_training_events = before
 
-    def _compile(self, compile: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-        self._compilers.add(str(named.get("backend", "inductor")))
-        self._tuned |= named.get("mode") not in (None, "default") or any(
-            map((named.get("options") or {}).get, _TUNINGS)
-        )
-        return compile(*arguments, **named)
-
-    def _compile_mode(self) -> str:
-        if not self._compiled:
-            return "eager"
-        return "aot_eager" if self._compilers and "inductor" not in self._compilers else "inductor"
+    def _like(self, key: Any, q: Tensor) -> Any:
+        """Find the key of a kind that differs only in its shape. A call that is far larger than all gets its own."""
+        assert self._kinds is not None
+        sizes = {x: math.prod(kind.shape) for x, kind in self._kinds.items() if (x[0], x[2:]) == (key[0], key[2:])}
+        if q.numel() > _MUCH_LARGER * max(sizes.values(), default=0):
+            return None
+        return min(sizes, key=lambda other: abs(sizes[other] - q.numel()))
 
     def _why_no_call(self) -> str:
         lines = ", ".join(f"{each.event.where} ({each.event.reason})" for each in self._recorder.unswapped)
-        return (
-            "the script's steps make no attention call that can be swapped, so all rows would tie. "
-            + (f"It has attention at {lines}. " if lines else "")
-            + "It must call scaled_dot_product_attention, flex_attention, flash-attn, xformers or NATTEN; "
-            'in transformers, pass attn_implementation="sdpa"'
+        return "the script's steps make no attention call that can be swapped" + (
+            f". It has attention at {lines}" if lines else ""
         )
 
 
@@ -223,7 +257,3 @@ def _count_backward_pass(kind: CallKind, gradient: Tensor, earlier_passes: int) 
     kind.twice |= torch.is_grad_enabled()
     kind.repeated |= earlier_passes > 0
     kind.gradient_layout = gradient.stride()
-
-
-def _uses_tf32() -> bool:
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")

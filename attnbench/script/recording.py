@@ -24,17 +24,22 @@ from attnbench.attention.check.case import with_strides
 from attnbench.attention.intercept import flex_calls
 from attnbench.attention.intercept.dispatch import Route
 from attnbench.attention.intercept.router import Router
+from attnbench.attention.intercept.written_out.rewriting import Place
 from attnbench.attention.problem import Call
+from attnbench.changes import Changes
 from attnbench.config.schema import CellConfig, CompileSettings, TrainSettings
 from attnbench.loop import phases
 from attnbench.loop.precision import Precision
 from attnbench.loop.ranks import Ranks
+from attnbench.results.record import Habits
 from attnbench.script import discreet_pickle
 from attnbench.verify.calls import as_the_kernel_gets_it
 from attnbench.workloads.base import AsIs, Term, Unswapped, Work, Workload
 from attnbench.workloads.recorder import Recorder
 
 ALIKE_CALLS = 1.2  # a step with so many times the recorded calls, or so few, is not like the recorded one
+_TUNED = ("reduce-overhead", "max-autotune")  # a call that is checked alone needs neither
+_QKV = ("q", "k", "v", "query", "key", "value")
 _LIBRARIES = ("flash_attn", "xformers", "natten")
 _OURS = ("attnbench", "torch", *_LIBRARIES)  # wherever they are installed
 
@@ -79,6 +84,17 @@ class Sample:
             if source and not source.startswith(installed) and module.__name__ == name and not name.startswith(_OURS):
                 cloudpickle.register_pickle_by_value(module)
         torch.save(self, file, pickle_module=discreet_pickle)
+
+    def in_bf16(self) -> Self:
+        """As it would be under autocast, where the layers before it give bf16."""
+
+        def cast(x: Any) -> Any:
+            is_fp32 = isinstance(x, Tensor) and x.dtype == torch.float32
+            return x.detach().bfloat16().requires_grad_(x.requires_grad) if is_fp32 else x
+
+        arguments = (*map(cast, self.arguments[:3]), *self.arguments[3:])
+        named = {name: cast(x) if name in _QKV else x for name, x in self.named.items()}
+        return replace(self, arguments=arguments, named=named, output=cast(self.output), autocast_dtype=torch.bfloat16)
 
     def through(self, router: Router) -> Tensor:
         with self._autocast():
@@ -144,18 +160,29 @@ class OwnSlips:
 @dataclass(frozen=True)
 class Recording:
     kinds: list[CallKind]
+    shapes: set[tuple[int, ...]]  # of its calls' first tensors. If there are many, one kind stands for several
+    places: list[Place]  # where it writes attention out
+    device: torch.device
+    habits: Habits
+    inputs: tuple[torch.Size, ...]  # the shapes that its model got
     optimizers: int  # that step in a step
     idle_optimizers: set[int]  # by their numbers: those that it had made, and that did not step
     backward_passes: int
-    compile_mode: Any
     recomputes: bool
-    matmul_precision: str
     shared_pass: tuple[list[int], int] | None  # where forward passes share a backward pass: what `TokenCount` takes
-    tokens: int | None  # in each step of a compiled script, if that is one number
+    tokens: int | None  # in each step, if that is one number
     unswapped: list[Unswapped]
     ranks: int
     library_folders: list[str]  # where it found its attention libraries, which may be a checkout on its own path
     slips: OwnSlips
+
+    @property
+    def compiles(self) -> bool:
+        return self.habits.compile != "eager"
+
+    @property
+    def has_merged_kinds(self) -> bool:
+        return self.shapes != {kind.shape for kind in self.kinds}
 
     def save(self, folder: Path) -> None:
         torch.save(self, folder / "recording.pt")
@@ -172,7 +199,10 @@ class RecordedScript(Workload):
     def __init__(
         self, config: CellConfig, recording: Recording, folder: Path, device: torch.device, ranks: Ranks | None = None
     ) -> None:
-        compile, train = CompileSettings(mode=recording.compile_mode), TrainSettings(checkpointing=recording.recomputes)
+        self.changes = Changes(config, recording.habits)
+        own = CompileSettings(mode="inductor" if recording.habits.compile in _TUNED else recording.habits.compile)
+        compile = config.compile if "compile" in self.changes.by_name else own
+        train = TrainSettings(checkpointing=recording.recomputes)
         super().__init__(config.model_copy(update={"compile": compile, "train": train}), device, ranks)
         self.recording, self.folder = recording, folder
         self.precision = Precision(torch.float32, torch.float32)  # each call has its own dtype
@@ -181,6 +211,7 @@ class RecordedScript(Workload):
         """With `as_used`, only those of q, k and v need a gradient that did in the script."""
         for file in filter(Path.exists, kind.files(self.folder)):
             sample: Sample = torch.load(file, self.device, weights_only=False)
+            sample = sample.in_bf16() if "precision" in self.changes.by_name else sample
             qkv = [x for x in sample.given[:3] if isinstance(x, Tensor) and x.is_floating_point()]
             # Under reentrant checkpointing, the forward pass has no gradients.
             if not (as_used and kind.trains and any(x.requires_grad for x in qkv)):
@@ -230,7 +261,9 @@ class RecordedScript(Workload):
         return any(kind.twice for kind in self.recording.kinds)
 
     def own_attention(self) -> list[Term]:
-        kinds = self.recording.kinds if isinstance(self.backend, AsIs) else []
+        # The compiler makes something else of lines that are written out.
+        is_repeatable = not (self.recording.places and self.config.compile.enabled)
+        kinds = self.recording.kinds if isinstance(self.backend, AsIs) and is_repeatable else []
         return [
             Term(partial(self._as_written, kind, frozen=not trains), count, trains)
             for kind in kinds

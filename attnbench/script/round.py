@@ -4,7 +4,8 @@ After the script's first step, `Round.steps` goes through the turns twice:
 
 1. It applies the row's changes, lets the script compile, waits at the gate, and times a window. If the steps differ,
    `turns.py` then times this row or an earlier one for longer, until all have had the same work.
-2. It applies them again, has `after_windows.py` prove what ran and check the backend, and sends `Timed`.
+2. It applies them again, has `after_windows.py` prove what ran and check the backend, and sends `Timed`. In the first
+   round, all rows are compared with `as_is` before that.
 
 All windows come first, since the profiler leaves launches slower once it has been attached.
 """
@@ -12,20 +13,21 @@ All windows come first, since the profiler leaves launches slower once it has be
 import gc
 import math
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from statistics import median, median_low
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch import nn
 
 from attnbench.attention import compat
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.intercept.dispatch import Route, forward, traced_graphs
 from attnbench.attention.intercept.gradients import in_a_backward_pass
+from attnbench.attention.intercept.written_out.places import swap_at
 from attnbench.changes import Changes
+from attnbench.changes.model import MODEL, Root
 from attnbench.loop.compile import allow_warm_starts
 from attnbench.loop.compile_log import CompileLog
 from attnbench.loop.tuning import let_inductor_take, tuning_lock
@@ -33,12 +35,14 @@ from attnbench.processes.messages import Began, Failed, ScriptOrders, Timed
 from attnbench.results.record import Compile, Trial
 from attnbench.script import channel
 from attnbench.script.after_windows import verify_and_profile
+from attnbench.script.against_as_is.rows import AgainstAsIs, Verdict
 from attnbench.script.own_slips import SlipsOfARound
 from attnbench.script.own_starts import SameSteps
 from attnbench.script.record import FirstStart
 from attnbench.script.recording import Recording
 from attnbench.script.row import Counts, ScriptRow
 from attnbench.script.same_work import mean_size
+from attnbench.script.shapes import shapes_in
 from attnbench.script.steps import StepHooks, failure_in_the_script
 from attnbench.script.timed_steps import Step
 from attnbench.script.tokens import TokenCount
@@ -51,6 +55,7 @@ from attnbench.user_code import run_file
 
 _STEPS_AFTER_THE_GATE = 3  # where the window has its fixed place
 _STEPS_OF_A_FURTHER_WINDOW = 3  # often a row lacks only one or two
+_GRAPHS_OF_A_ROW = 2  # of a function without attention: one for its first shape, and one for any
 _NO_PROFILE = Failed("unsupported", "the training is too short for one")
 
 
@@ -75,6 +80,13 @@ class Round(StepHooks):
         self._applied: ScriptRow | None = None
         self._current, self._graphs = self._new_step(), 0
         self._slips = SlipsOfARound()
+        self._compiled: dict[str, Compile] = {}  # by `ScriptRow.graphs`
+        # All rows must measure their steps alike, and compiled or written-out attention shows no shapes.
+        self._hides_shapes = (
+            self.recording.compiles
+            or bool(self.recording.places or not self.recording.kinds)
+            or any(turn.config.compile.enabled for turn in orders.turns)
+        )
         super().__init__(folder)
         self.passes_a_step = self.recording.backward_passes
 
@@ -88,7 +100,8 @@ class Round(StepHooks):
             return False
         step, self._current = self._current, self._new_step()
         step.number, step.ms = self.step + 1, 1000 * (time.perf_counter() - self.step_began)
-        step.shape, step.size = tuple(dict.fromkeys(step.counts.shapes)), sum(map(math.prod, step.counts.shapes)) or 1
+        shapes = (step.counts.inputs or step.counts.batches) if self._hides_shapes else step.counts.shapes
+        step.shape, step.size = tuple(dict.fromkeys(shapes)), sum(map(math.prod, shapes)) or 1
         step.other_events, step.counts.backward_passes = self.non_training_events, self.passes_in_this_step
         step.counts.loader_seconds, self.loader_seconds = self.loader_seconds, 0.0
         step.compiled, self._graphs = compat.graphs_compiled() != self._graphs, compat.graphs_compiled()
@@ -96,10 +109,13 @@ class Round(StepHooks):
         return True
 
     def on_batch(self, batch: Any) -> None:
-        """Compiled code hides the shapes of its calls, so those of the batch stand in."""
-        if self.recording.compile_mode != "eager":
-            tensors = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
-            self._current.counts.shapes += [x.shape for x in tensors if isinstance(x, Tensor) and not x.is_nested]
+        if self._hides_shapes:
+            self._current.counts.batches += shapes_in(batch)
+
+    def _on_the_models_call(self, root: Root, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        if self._hides_shapes and not in_a_backward_pass():
+            self._current.counts.inputs += shapes_in((arguments, named))
+        return root.changed(*arguments, **named)
 
     def after_backward(self) -> None:
         self._current.counts.tokens.end_pass()
@@ -111,7 +127,7 @@ class Round(StepHooks):
         step.counts.calls += not in_a_backward_pass()
         if not torch.is_grad_enabled():
             step.calls_without_gradients += 1
-        elif self.recording.compile_mode == "eager" and not q.is_nested:
+        elif not q.is_nested:
             step.counts.shapes.append(q.shape)
         step.counts.tokens.add(route, arguments, named)
         self._slips.add(route, arguments, named, self.non_training_events, step.calls_without_gradients)
@@ -131,9 +147,14 @@ class Round(StepHooks):
         windows = yield from self._windows(rows[:1] if self._same_steps else rows)
         chosen = self._chosen_steps(len(windows))
         trials = self._trials(rows, [trial for trial, _ in windows], chosen)
+        verdicts = yield from self._against_as_is(rows[: len(trials)])
         for row, trial, (_, compiled), steps in zip(rows, trials, windows, chosen, strict=False):
+            if (verdict := verdicts.get(row.changes, Verdict())).failure:
+                self._switch_to(None)
+                self.say(Began(id=row.turn.id))
+                self.halt(verdict.failure())
+            self._switch_to(row)
             if len(trials) > 1:
-                self._switch_to(row)
                 yield
             profile = row.turn.profile and not self.orders.is_short
             profiled, trace = yield from verify_and_profile(row, steps, self.folder, profile=profile)
@@ -142,9 +163,19 @@ class Round(StepHooks):
                 trial.memory = trial.memory if row is rows[0] else None  # all backends' CUDA graphs share one pool
             require_finite_weights(row.optimizers())
             trial.suspect_calls = self._slips.found()
-            self.say(Timed(trial, compiled))
+            self.say(Timed(trial, compiled, verdict.share, verdict.notes))
             if row.turn.profile:
                 self.say(profiled or _NO_PROFILE)
+
+    def _against_as_is(self, rows: list[ScriptRow]) -> Generator[None, None, dict[Changes, Verdict]]:
+        changes = [row.changes for row in rows if row.turn.round == 0 and row.changes.words_beyond()]
+        if not changes:
+            return {}
+        self._switch_to(None)
+        differs = bool(self.recording.slips.different_function)
+        check = AgainstAsIs(self.recording.habits, self.device, self.ranks, is_another_function=differs)
+        self.before_backward = check.tape.before_backward
+        return (yield from check.verdicts(changes, has_steps_to_spare=not self.orders.is_short))
 
     def _windows(self, rows: list[ScriptRow]) -> Generator[None, None, list[tuple[Trial, Compile | None]]]:
         """Time the rows, or as many of them as this start can time fairly."""
@@ -205,14 +236,16 @@ class Round(StepHooks):
         return trials
 
     def _set_up(self) -> None:
-        kind = self.recording.kinds[0].device.type
+        kind = self.recording.device.type
         self.device = torch.device(kind, torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
         if kind == "cuda" and self.ranks.count == 1:
-            self.device = self.recording.kinds[0].device
+            self.device = self.recording.device
         parameters = (x for x in gc.get_objects() if issubclass(type(x), nn.Parameter) and x.device == self.device)
         self.weights = [getattr(x, "_local_tensor", x) for x in parameters]
         for plugin in self.orders.turns[0].workplace.plugins:
             run_file(Path(plugin))
+        swap_at(self.recording.places)
+        MODEL.watcher = self._on_the_models_call
         allow_warm_starts()
         self._limits = compat.recompile_limits()
         torch.compiler.set_stance("default")
@@ -220,12 +253,12 @@ class Round(StepHooks):
     def _compile_ahead(self, rows: list[ScriptRow]) -> Iterator[None]:
         """Other starts do this at the same time. Each finds in the cache what the others have compiled."""
         let_inductor_take(tuning_lock(self.folder.parent), for_good=False)
-        for row in rows if self.recording.compile_mode != "eager" and not self._same_steps else ():
+        for row in [] if self._same_steps else [row for row in rows if row.config.compile.enabled]:
             before = self._allocated()
             with self._compiling(row) as log:
                 for _ in range(row.starting_steps):
                     yield
-            row.compiled_ahead = log.summary(only=_graphs_with_attention())
+            row.compiled_ahead = self._summary(row, log)
             row.planned_bytes = max(0, self._allocated() - before)
             if _spoils_the_compiler(row.compiled_ahead):
                 raise RuntimeError("it breaks a graph, or meets the recompile limit")
@@ -236,21 +269,29 @@ class Round(StepHooks):
     def _ran_short_of_memory(self) -> bool:
         return self.device.type == "cuda" and bool(torch.cuda.memory_stats(self.device)["num_alloc_retries"])
 
-    def _switch_to(self, row: ScriptRow) -> None:
-        if self._applied:  # or the next row would be blamed
-            require_finite_weights(row.optimizers())
-        self.say(Began(id=row.turn.id))
+    def _switch_to(self, row: ScriptRow | None) -> None:
         if self._applied:
+            require_finite_weights(self._applied.optimizers())  # or the next row would be blamed
             self._applied.changes.end_turn()
         self._applied = row
-        row.changes.begin_turn()
+        if row:
+            self.say(Began(id=row.turn.id))
+            row.changes.begin_turn()
 
     def _compiling(self, row: ScriptRow) -> CompileLog:
         self._switch_to(row)
         # Each backend gets the room for graphs that the script has, on top of those that the others have taken.
-        taken = max(self._graphs_of_each_function(), default=0)
+        taken = max([*self._graphs_of_each_function(), _GRAPHS_OF_A_ROW * len(self._compiled)])
         compat.set_recompile_limits(*(limit + taken for limit in self._limits))
-        return CompileLog(after_a_switch=bool(traced_graphs) and not row.compiled_ahead)
+        return CompileLog(after_a_switch=bool(traced_graphs or self._compiled) and row.graphs not in self._compiled)
+
+    def _summary(self, row: ScriptRow, log: CompileLog) -> Compile:
+        """Graphs without attention, such as a compiled optimizer's, belong to no row of a script that compiles."""
+        only = (
+            {graph.compile_id for graph in traced_graphs} if self.recording.compiles and self.recording.kinds else None
+        )
+        self._compiled[row.graphs] = log.summary(self._compiled.get(row.graphs), only)
+        return self._compiled[row.graphs].model_copy()
 
     def _first_window(self, row: ScriptRow) -> Generator[None, None, tuple[Trial, Compile | None]]:
         log = self._compiling(row)
@@ -269,8 +310,7 @@ class Round(StepHooks):
             trial = yield from timed_trial(row, clock, turn.measure, log.timer, lambda: None, turn.round, exactly)
         self.turns.add_window(trial.step_ms)
         trial.compile_seconds += row.compiled_ahead.seconds if row.compiled_ahead else 0
-        compiled = log.summary(row.compiled_ahead, _graphs_with_attention())
-        return trial, compiled if row.config.compile.enabled else None
+        return trial, self._summary(row, log) if row.config.compile.enabled else None
 
     def _further_window(self, row: ScriptRow) -> Generator[None, None, list[float]]:
         if self._applied is not row:
@@ -284,11 +324,6 @@ class Round(StepHooks):
     def _graphs_of_each_function(self) -> Iterator[int]:
         for graph in traced_graphs:
             yield 1 + int(graph.compile_id.rpartition("/")[2].partition("_")[0])
-
-
-def _graphs_with_attention() -> set[str]:
-    """Others, such as a compiled optimizer's, are compiled once for all rows, and belong to none."""
-    return {graph.compile_id for graph in traced_graphs}
 
 
 def _spoils_the_compiler(compiled: Compile | None) -> bool:

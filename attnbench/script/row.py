@@ -1,5 +1,6 @@
 """One row in a start of a script: the script with that row's changes, as a workload that the timer can time."""
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import mean
@@ -9,7 +10,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from attnbench.attention.intercept.dispatch import traced_graphs
-from attnbench.changes import Changes
 from attnbench.changes.backend import BackendChange
 from attnbench.processes.messages import TrialJob
 from attnbench.results.record import Compile, Trial
@@ -28,6 +28,8 @@ class Counts:
     backward_passes: int = 0
     loader_seconds: float = 0.0
     shapes: list[torch.Size] = field(default_factory=list)  # of its trained calls' first tensors
+    inputs: list[torch.Size] = field(default_factory=list)  # of what its model got
+    batches: list[torch.Size] = field(default_factory=list)  # of what its DataLoaders gave
 
 
 class ScriptRow(RecordedScript):
@@ -46,7 +48,6 @@ class ScriptRow(RecordedScript):
         self.turn, self._hooks, self._weights = turn, hooks, weights
         self.compiled_ahead: Compile | None = None
         self.planned_bytes = self.eager_calls = 0
-        self.changes = Changes(turn.config)
         backend = self.changes.by_name["backend"]
         assert isinstance(backend, BackendChange)
         self.router, self.label = backend.router, backend.label
@@ -57,6 +58,19 @@ class ScriptRow(RecordedScript):
     def last_loss(self) -> Tensor | None:
         return self._hooks.last_loss
 
+    @property
+    def hides_its_calls(self) -> bool:
+        """Compiled code shows none, and neither does attention that stays written out."""
+        return self.config.compile.enabled or bool(self.recording.places)
+
+    @property
+    def graphs(self) -> str:
+        """Equal for rows that run the same compiled code."""
+        return json.dumps(
+            {key: x for key, x in self.changes.settings.items() if key != "train"}
+            | {"tf32": "tf32" in self.changes.by_name}
+        )
+
     def weights(self) -> list[Tensor]:
         return self._weights
 
@@ -66,17 +80,19 @@ class ScriptRow(RecordedScript):
     @property
     def compiles_other_shapes(self) -> bool:
         """Whether compiled code has trained on other shapes than were recorded."""
-        shapes = {(), *(kind.shape for kind in self.recording.kinds)}
+        shapes = {(), *self.recording.shapes}
         return any(graph.shape not in shapes for graph in traced_graphs if graph.trains)
 
     def tokens_in(self, steps: list[Step]) -> tuple[int, int] | None:
         """Count the real tokens of these steps, and their places with padding. This is all ranks' sum, where known."""
         counts: list[Counts] = [step.counts for step in steps]
         own: tuple[int, int] | None = None
-        if not self.config.compile.enabled:
+        if not self.hides_its_calls:
             if all(x.tokens.is_right and x.tokens.slots for x in counts):
                 own = int(sum(x.tokens.real for x in counts)), sum(x.tokens.slots for x in counts)
-        elif self.recording.tokens and not self.compiles_other_shapes:  # no call is seen, so only that number is known
+        elif (
+            self.recording.tokens and not self.compiles_other_shapes and all(map(self._has_the_recorded_shapes, counts))
+        ):
             tokens = round(
                 self.recording.tokens * sum(x.backward_passes for x in counts) / max(1, self.recording.backward_passes)
             )
@@ -86,11 +102,15 @@ class ScriptRow(RecordedScript):
             return None
         return sum(real for real, _ in ranks), sum(slots for _, slots in ranks)
 
+    def _has_the_recorded_shapes(self, counts: Counts) -> bool:
+        return not counts.inputs or tuple(dict.fromkeys(counts.inputs)) == self.recording.inputs
+
     def narrowed(self, trial: Trial, row: Row, steps: list[Step]) -> Trial:
         """Make the trial of a row's first window into that of these steps."""
         is_that_window = steps == row.timed[: row.first_window]
         seconds = trial.seconds if is_that_window else sum(step.ms for step in steps) / 1000
-        share = seconds / trial.seconds
+        share, tokens = seconds / trial.seconds, [step.counts.tokens for step in steps]
+        slots = sum(x.slots for x in tokens)
         return trial.model_copy(
             update={
                 "seconds": seconds,
@@ -98,6 +118,7 @@ class ScriptRow(RecordedScript):
                 "data_seconds": self.ranks.highest(sum(step.counts.loader_seconds for step in steps)),
                 "planning_seconds": share * trial.planning_seconds,
                 "waiting_seconds": share * trial.waiting_seconds,
+                "needed_share": float(sum(x.needed for x in tokens)) / slots if slots else None,
                 "loss": None,  # what is differentiated may be scaled, and the steps before it were other rows'
             }
         )
@@ -105,7 +126,9 @@ class ScriptRow(RecordedScript):
     def how_the_steps_differ(self, steps: list[Step]) -> str | None:
         """Attention is timed on the recorded calls, so its time only holds for steps that make about as many."""
         recorded, made = sum(kind.count for kind in self.recording.kinds), mean(step.counts.calls for step in steps)
-        if self.config.compile.enabled or max(recorded, made) <= ALIKE_CALLS * min(recorded, made):
+        if self.recording.has_merged_kinds:
+            return "Attention's time is left out, since its calls have so many shapes that only some were recorded."
+        if self.hides_its_calls or max(recorded, made) <= ALIKE_CALLS * min(recorded, made):
             return None
         return (
             "The timed steps make another number of attention calls than the first, which was recorded and checked. "

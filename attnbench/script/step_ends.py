@@ -24,6 +24,7 @@ from attnbench.script.wrapping import frames, wrap
 
 _AROUND_EACH_UPDATE = "Optimizer.profile_hook_step.<locals>.wrapper"
 _PASSES_BESIDE_AN_UNUSED_OPTIMIZER = 100
+PASSES_WITHOUT_AN_UPDATE = 300  # after which none is expected
 
 
 @dataclass
@@ -62,8 +63,8 @@ class StepEnds:
         if self._by_hand:
             self._by_hand.look()
 
-    def before_attention(self) -> None:
-        """Say that an attention call begins. A script without modules gives no other sign of a forward pass."""
+    def in_a_forward_pass(self) -> None:
+        """Say that the model or attention is called. A script without modules gives no other sign of that."""
         self._progress += 1
         if self._by_hand:
             self._by_hand.look(at_a_forward_pass=torch.is_grad_enabled())

@@ -19,7 +19,7 @@ import time
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
@@ -32,6 +32,7 @@ from torch.optim import Optimizer
 from attnbench.attention import compat
 from attnbench.attention.intercept.dispatch import Route, observe_with
 from attnbench.attention.intercept.gradients import in_a_backward_pass
+from attnbench.changes.model import MODEL
 from attnbench.loop import phases
 from attnbench.loop.ranks import Ranks
 from attnbench.numbers import counted
@@ -40,10 +41,9 @@ from attnbench.processes.messages import NO_OPTIMIZER, Ended, Failed
 from attnbench.processes.worker import failure_of
 from attnbench.script import channel
 from attnbench.script.channel import Stopped
-from attnbench.script.step_ends import StepEnds
+from attnbench.script.step_ends import PASSES_WITHOUT_AN_UPDATE, StepEnds
 from attnbench.script.wrapping import wrap
 
-_PASSES_WITHOUT_AN_UPDATE = 300
 _MOST_REPEATED_UPDATES = 200  # in one step
 _OPTIMIZER_HAS_STOPPED = (
     f"one of the script's optimizers has stood still for {_MOST_REPEATED_UPDATES} updates of another, and a step ends "
@@ -77,6 +77,9 @@ class StepHooks(ABC):
         self.stepped: list[Optimizer] = []  # in this step, as often as each did
         self.ranks = Ranks()
         self._passes_before = self._open_loaders = 0
+        self.before_backward: Callable[[Any], None] = lambda outputs: None
+        self._first_step = ExitStack()
+        self._first_step.enter_context(MODEL.finding())
         self._steps = self.steps()
         self._hook_in()
         torch.compiler.set_stance("force_eager")
@@ -114,6 +117,7 @@ class StepHooks(ABC):
 
     def _hook_in(self) -> None:
         observe_with(torch.compiler.disable(self._on_call))
+        MODEL.before_a_call = self._ends.in_a_forward_pass
         wrap(torch.amp.GradScaler, "step", self._step_if_finite)
         wrap(compat.LoaderIterator, "__next__", self._load)
         wrap(nn.Module, "train", self._set_mode)
@@ -122,19 +126,20 @@ class StepHooks(ABC):
         self._excepthook, sys.excepthook = sys.excepthook, self._uncaught
 
     def _on_call(self, route: Route, original: Callable[..., Any], arguments: Any, named: Any) -> Any:
-        self._ends.before_attention()
+        self._ends.in_a_forward_pass()
         return self.on_call(route, original, arguments, named)
 
     def _backward(self, make_the_pass: Callable[[], Any], outputs: Any) -> Any:
         phases.begin("backward")
         stepped = len(self.stepped)
+        self.before_backward(outputs)
         gradients = make_the_pass()
         if type(outputs) is Tensor and outputs.numel() == 1:
             self.last_loss = outputs.detach()
         self.backward_passes += 1
         phases.begin("optimizer" if self.passes_in_this_step >= self.passes_a_step else "forward")
         self.after_backward()
-        if not self.step and not self.optimizers and self.backward_passes >= _PASSES_WITHOUT_AN_UPDATE:
+        if not self.step and not self.optimizers and self.backward_passes >= PASSES_WITHOUT_AN_UPDATE:
             self.halt(Stopped(reason=f"in {self.backward_passes} backward passes, {NO_OPTIMIZER}"))
         if len(self.stepped) > stepped and self.ends_a_step():  # its optimizers step in the gradients' hooks
             self._end_step()
@@ -185,6 +190,7 @@ class StepHooks(ABC):
     def _end_step(self) -> None:
         if not self.step:
             self._take_a_rank()
+            self._first_step.close()
         self.step += 1
         try:
             with torch.enable_grad():

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,6 +43,13 @@ class _Standing(IntEnum):
     TRAINED = 3
 
 
+class _Count(NamedTuple):
+    slots: int
+    real: Any  # a number, or a tensor on the device
+    needed: Any
+    is_known: bool
+
+
 class TokenCount:
     """One step's. Padding is what a mask hides even from itself, and is counted on the device, without waiting."""
 
@@ -53,8 +60,9 @@ class TokenCount:
         self._beginnings, self._calls, self._trained = beginnings, calls, 0
         self.slots = 0
         self.real: Any = 0
+        self.needed: Any = 0  # the slots, if each batch were padded to its longest row
         self.is_right = True
-        self._pass: tuple[int, Any, bool] | None = None  # the same three, for the pass that is under way
+        self._pass: _Count | None = None  # of the pass that is under way
         self._standing = _Standing.NONE
 
     def add(self, route: Route, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
@@ -78,11 +86,15 @@ class TokenCount:
         self.is_right &= self._calls in (None, self._trained)
         self._standing, self._pass, self._trained = _Standing.NONE, None, 0
 
-    def _add(self, counted: tuple[int, Any, bool]) -> None:
-        slots, real, known = counted
-        self.slots, self.real, self.is_right = self.slots + slots, self.real + real, self.is_right and known
+    def _add(self, count: _Count) -> None:
+        self.slots, self.real, self.needed = (
+            self.slots + count.slots,
+            self.real + count.real,
+            self.needed + count.needed,
+        )
+        self.is_right &= count.is_known
 
-    def _count(self, route: Route, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[int, Any, bool]:
+    def _count(self, route: Route, arguments: tuple[Any, ...], named: dict[str, Any]) -> _Count:
         try:
             route(self._router, *arguments, **named)
         except UnavailableError:
@@ -94,7 +106,8 @@ class TokenCount:
             known = packed or ((*arguments, *named.values())[0].ndim > 3 and heads > 1)
             known = known and not seems_swapped(heads, width)
             if mask is None or width != k.shape[1]:
-                return rows * width, rows * width, known
+                return _Count(rows * width, rows * width, rows * width, known)
             own = mask.detach()[:, 0].expand(rows, width, width).diagonal(dim1=1, dim2=2)
-            return rows * width, (own if own.dtype == torch.bool else own > HIDDEN).sum(), known
-        return 0, 0, False
+            lengths = (own if own.dtype == torch.bool else own > HIDDEN).sum(1)
+            return _Count(rows * width, lengths.sum(), rows * lengths.max(), known)
+        return _Count(0, 0, 0, is_known=False)

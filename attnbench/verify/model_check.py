@@ -10,11 +10,9 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from attnbench.attention.backend import Backend, Plan
 from attnbench.attention.check.case import WrongError, circumstances
@@ -27,6 +25,7 @@ from attnbench.generators import seed_all, torch_state
 from attnbench.loop.precision import PRECISIONS, exact_frequencies
 from attnbench.models.fast.loss import plain_loss
 from attnbench.verify.live_calls import Compared, Watching
+from attnbench.verify.noise import same_draws
 from attnbench.workloads.base import AsIs
 from attnbench.workloads.model import ModelWorkload
 from attnbench.workloads.model_state import state_kept
@@ -40,7 +39,6 @@ _NUDGE = 0.02  # GPT-2's deviation for new weights
 _PERTURBED_PASSES = 8
 _BLIND = 0.1  # a plain formula that is this far off, for its size, leaves a tolerance that hides real faults
 _DRIFT = 0.25  # of the plain formula's error, between two of its passes
-_NOISE = (torch.randn, torch.rand, torch.randn_like, torch.rand_like)
 
 
 def nudge_zeros(workload: ModelWorkload) -> None:
@@ -53,17 +51,6 @@ def nudge_zeros(workload: ModelWorkload) -> None:
                 parameter.copy_(_NUDGE * torch.randn(parameter.shape, generator=generator))
 
 
-class _NoiseInFp32(TorchFunctionMode):
-    """Draws noise in fp32 and casts it, so that the cell and the reference get the same numbers in their two dtypes."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func not in _NOISE or "out" in kwargs:
-            return func(*args, **kwargs)
-        like = args[0].dtype if args and isinstance(args[0], Tensor) else torch.get_default_dtype()
-        return func(*args, **{**kwargs, "dtype": torch.float32}).to(kwargs.get("dtype") or like)
-
-
 @contextmanager
 def from_one_state(workload: ModelWorkload, *, noisy: bool, goes_on: bool = False) -> Iterator[None]:
     """Give a pass the random state and the model's state that every other pass of the check gets."""
@@ -73,8 +60,7 @@ def from_one_state(workload: ModelWorkload, *, noisy: bool, goes_on: bool = Fals
         if not goes_on:
             stack.enter_context(state_kept(workload.module))
         if noisy:
-            stack.enter_context(_NoiseInFp32())
-            stack.enter_context(torch._inductor.config.patch(fallback_random=True))  # or it draws in its own way
+            stack.enter_context(same_draws())
         yield
 
 

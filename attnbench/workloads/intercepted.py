@@ -26,6 +26,7 @@ from attnbench.data.batch import Batch, Batches, Split
 from attnbench.data.user_batches import OwnBatches, token_lengths
 from attnbench.errors import InputError
 from attnbench.loop import phases
+from attnbench.loop.compile import blocks_in
 from attnbench.loop.feed import Served
 from attnbench.source_lines import calling_line
 from attnbench.user_code import call_with, function_named
@@ -75,7 +76,7 @@ class InterceptedWorkload(ModelWorkload):
         return not data.own or "split" in inspect.signature(function_named(data.name, "data")).parameters
 
     def blocks(self) -> Sequence[nn.Module]:
-        if blocks := _outermost_stacks(self.module):
+        if blocks := blocks_in(self.module):
             return blocks
         raise InputError("the model keeps no blocks in a ModuleList or a Sequential", key="compile.scope")
 
@@ -312,9 +313,3 @@ class InterceptedWorkload(ModelWorkload):
                 )
         arguments = {key: value for key, value in offered.items() if key in taken} | data.args
         return OwnBatches(lambda: call_with(function, arguments, "data"), seed, measure, phases.untimed)
-
-
-def _outermost_stacks(module: nn.Module) -> list[nn.Module]:
-    if isinstance(module, nn.ModuleList | nn.Sequential):
-        return list(module)
-    return [block for child in module.children() for block in _outermost_stacks(child)]

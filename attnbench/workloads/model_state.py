@@ -1,7 +1,7 @@
 """What a model carries from one forward pass into the next, such as a memory, a counter or running statistics."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from operator import is_
 from typing import Any
@@ -13,15 +13,21 @@ from torch.nn.parameter import is_lazy
 from attnbench import generators
 
 Container = dict[Any, Any] | list[Any] | deque[Any]
+_DATA = 10_000  # items; a longer list in a file is its data
 
 
 class ModelState:
     """What each module's attributes are bound to, what its lists and dicts hold, and its buffers' values."""
 
-    def __init__(self, model: nn.Module, *, with_parameters: bool = False) -> None:
+    def __init__(
+        self, model: nn.Module, *, with_parameters: bool = False, files: Sequence[dict[str, Any]] = ()
+    ) -> None:
+        """`files` are the variables of those that define it. New ones stay, since Dynamo keeps its graphs there."""
         self._model = model
+        self._variables = [(file, name, x) for file in files for name, x in file.items() if not name.startswith("__")]
         containers: list[Container] = [vars(module) for module in model.modules()]
         containers += [x for each in containers for x in _values(each) if isinstance(x, dict | list | deque)]
+        containers += [x for *_, x in self._variables if type(x) in (dict, list, deque) and len(x) < _DATA]
         self._containers = [(each, list(each), _values(each)) for each in containers]
         self._tensors = [(x, x.detach().clone()) for x in model.buffers() if _can_be_written(x)]
         if with_parameters:  # on the host, since the device may have no room for a second copy
@@ -32,6 +38,7 @@ class ModelState:
 
     def has_changed(self) -> bool:
         same_attributes = all(_holds(container, values) for container, _, values in self._containers)
+        same_attributes &= all(file.get(name) is x for file, name, x in self._variables)
         return not same_attributes or self.tensors_have_changed()
 
     def restore(self) -> None:
@@ -40,8 +47,10 @@ class ModelState:
         for container, keys, values in self._containers:
             if not _holds(container, values):
                 _refill(container, keys, values)
+        for file, name, x in self._variables:
+            file[name] = x
         for module, call in compiled.items():
-            module._compiled_call_impl = call
+            vars(module)["_compiled_call_impl"] = call
         for x, before in self._tensors:
             if x.shape == before.shape:
                 x.data.copy_(before)

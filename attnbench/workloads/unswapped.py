@@ -40,16 +40,21 @@ class UnswappedSearch(OperatorWatch):
     def __init__(self, reasons: Mapping[str, str]) -> None:
         """`reasons` says for the line of a first product why its attention could not be fused."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self._reasons = reasons
+        self._reasons, self._first_lines = reasons, dict[str, str]()
         self.paused = False  # inside a stand-in
         self._scores: Any = WeakIdKeyDictionary()
         self._found: Counter[tuple[str, str, Any]] = Counter()
 
     def found(self) -> list[Unswapped]:
         return [
-            Unswapped(CodeEvent(where=where, reason=how, count=count), shapes)
+            Unswapped(CodeEvent(where=where, reason=self._with_the_reason(where, how), count=count), shapes)
             for (where, how, shapes), count in self._found.items()
         ]
+
+    def _with_the_reason(self, where: str, how: str) -> str:
+        """A search that runs beside this one only gives its reasons at its end."""
+        why = self._reasons.get(self._first_lines.get(where, ""))
+        return f"{how}, and not swapped since {why}" if why else how
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), func.name().partition(".")[0]
@@ -75,8 +80,7 @@ class UnswappedSearch(OperatorWatch):
             (batch, _, _), (_, _, keys) = weights.shapes
             values = right if left in self._scores else left
             (where, how), channels = weights.place, max(1, values.numel() // batch // keys)
-            if why := self._reasons.get(weights.line):
-                how = f"{how}, and not swapped since {why}"
+            self._first_lines[where] = weights.line
             self._found[where, how, (*weights.shapes, (batch, keys, channels))] += 1
         elif len(right) == 1 or right.stride(0):  # or else it is a layer's weight, expanded over the batch
             self._scores[result] = _Scores((tuple(left.shape), tuple(right.shape)), calling_line())

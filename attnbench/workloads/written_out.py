@@ -25,15 +25,18 @@ from torch.utils.weak import WeakIdKeyDictionary
 from attnbench.attention import compat
 from attnbench.attention.check.oracle import Oracle
 from attnbench.attention.check.tolerance import OUTPUT_FACTOR, epsilon, row_error
+from attnbench.attention.intercept.dispatch import dispatch
 from attnbench.attention.intercept.gradients import in_a_backward_pass, is_outside_training
 from attnbench.attention.intercept.router import Router
 from attnbench.attention.intercept.written_out import call, places
 from attnbench.attention.intercept.written_out.chain import STEPS, NotAttentionError
-from attnbench.attention.intercept.written_out.follower import METADATA, Family, Follower, Operation, Reading
+from attnbench.attention.intercept.written_out.follower import METADATA, Family, Follower, Operation
 from attnbench.attention.intercept.written_out.fusing import Fused, fused
 from attnbench.attention.intercept.written_out.products import PRODUCTS, product_of
 from attnbench.attention.intercept.written_out.rewriting import PLACES, Place, Position, can_rewrite
+from attnbench.results.record import WrittenOut
 from attnbench.source_lines import calling_line
+from attnbench.workloads.written_out_edit import Named, edit_for, operands_at
 
 _PASSING_ON = (torch.overrides.__file__, torch.functional.__file__, torch._tensor.__file__, compat.DEVICE_MODE_FILE)
 _KEEPING_THE_LAYOUT = frozenset({"transpose", "permute", "swapaxes", "swapdims", "movedim", "mT"})
@@ -54,6 +57,7 @@ class _Site:
     proved: set[Hashable] = field(default_factory=set)
     why_not: str | None = None  # for the first call that could not be fused
     why_never: str | None = None
+    edit: WrittenOut | None = None
 
 
 @dataclass
@@ -62,6 +66,7 @@ class _Origin:
 
     position: Position
     versions: list[tuple[Tensor, int]] = field(default_factory=list)
+    operands: list[Named] = field(default_factory=list)  # until the site has its edit
     is_fused: bool = False
     has_dropout: bool = False
 
@@ -91,6 +96,9 @@ class Search(TorchFunctionMode):
                 found |= {other: Place(other) for other in site.others if other not in found}
                 found |= {x: Place(x, True, causal, site.takes_any_layout) for x in (position, *site.partners)}
         return list(found.values())
+
+    def edits(self) -> list[WrittenOut]:
+        return [site.edit for position, site in self._sites.items() if site.edit and not self._why_left(position)]
 
     def reasons(self) -> dict[str, str]:
         """Say for each line with a product why its attention stays as it is."""
@@ -141,6 +149,9 @@ class Search(TorchFunctionMode):
             )
 
     def _position(self) -> Position:
+        return self._position_and_frame()[0]
+
+    def _position_and_frame(self) -> tuple[Position, FrameType]:
         frames = (frame for frame in _frames() if frame.f_code.co_filename not in (__file__, *_PASSING_ON))
         frame = next(frames)
         position: Position
@@ -149,14 +160,17 @@ class Search(TorchFunctionMode):
         else:
             position = Position.running_in(frame)
         self._codes[position] = frame.f_code
-        return position
+        return position, frame
 
     def _begin(self, operation: Operation, result: Any) -> None:
         product = product_of(*operation[:3])
         # A factor with two axes is a layer's weight.
         if product and min(product.left.tensor.ndim, product.right.tensor.ndim) > 2 and type(result) is Tensor:
-            family = self._follower.begin(product, result, _Origin(self._position()))
-            self._sites[family.origin.position].lines.add(calling_line())
+            if any(frame.f_code is dispatch.__code__ for frame in _frames()):  # a library's, or a backend's
+                return
+            family = self._follower.begin(product, result, origin := _Origin(self._position()))
+            (site := self._sites[origin.position]).lines.add(calling_line())
+            origin.operands = [] if site.edit or site.why_not else operands_at(origin.position, operation)
             self._note_versions(family, operation)
 
     def _note_versions(self, family: Family, operation: Operation) -> None:
@@ -182,7 +196,7 @@ class Search(TorchFunctionMode):
                 self._sites[origin.position].why_never = "q, k or a mask is changed in place between the products"
         try:
             if operation.name in PRODUCTS:
-                self._attend(self._follower.reading(operation), result, result if undropped is None else undropped)
+                self._attend(operation, result, result if undropped is None else undropped)
                 return
             self._follower.follow(operation, result)
             self._note_versions(self._follower.known[result].family, operation)
@@ -205,7 +219,8 @@ class Search(TorchFunctionMode):
             site.why_never = why
         family.is_read = True
 
-    def _attend(self, reading: Reading, result: Tensor, undropped: Tensor) -> None:
+    def _attend(self, operation: Operation, result: Tensor, undropped: Tensor) -> None:
+        reading = self._follower.reading(operation)
         origin, site = reading.family.origin, self._sites[reading.family.origin.position]
         with torch.no_grad(), torch.autocast(result.device.type, enabled=False):
             found = fused(reading, result.dtype)
@@ -214,7 +229,8 @@ class Search(TorchFunctionMode):
                 site.why_never = "the fused formula does not give its result"
         site.proved.add(form)
         site.masks_are_causal += [found.arguments.causal] if found.mask_could_be_causal else []
-        site.others.add(self._position())
+        site.others.add((second := self._position_and_frame())[0])
+        site.edit = site.edit or edit_for(found, origin.position, origin.operands, *second, operation)
         site.partners.update(family.origin.position for family in reading.family.partners)
         site.fused += 1
         origin.is_fused, origin.has_dropout, origin.versions = True, bool(found.arguments.dropout), []

@@ -76,3 +76,16 @@ def _only(*names):
     from attnbench.runner.machine import probe
 
     return lambda workplace: replace(probe(workplace), backends=list(names))
+
+
+@pytest.mark.parametrize(
+    ("given", "right"),
+    [
+        ("run attention=sdpa python train.py --lr 1", "run attention=sdpa -- python train.py --lr 1"),
+        ("run train.py", "run -- python train.py"),
+        ("exec naive --plugin mine.py torchrun train.py", "exec naive --plugin mine.py -- torchrun train.py"),
+    ],
+)
+def test_a_script_without_the_two_dashes_gets_its_command(given, right, attnbench):
+    code, _, errors = attnbench(*given.split())
+    assert (code, errors.split(": ", 1)[1].strip().endswith(f"attnbench {right}")) == (2, True)

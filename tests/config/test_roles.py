@@ -7,22 +7,16 @@ import pytest
 
 from attnbench.cli.execute import _winner
 from attnbench.config import roles
-from attnbench.config.schema import CellConfig, TrainSettings
+from attnbench.config.schema import CellConfig
 from attnbench.errors import InputError
 from attnbench.report.commands import exec_command
 from attnbench.report.labels import cell_label, varying_keys
 from attnbench.results import store
-from attnbench.settings import Role
 from tests import helpers
 from tests.results.made_up import timed
 
 cells_of = partial(helpers.cells_of, device="cuda")  # a run on CPU refuses TF32
 SCRIPT = {"script": {"command": [sys.executable, "train.py"]}}
-
-
-@pytest.fixture
-def tf32_is_a_change(monkeypatch):
-    monkeypatch.setattr(TrainSettings.model_fields["tf32"], "metadata", [Role(change="tf32")])
 
 
 def labels(cells):
@@ -37,25 +31,27 @@ def test_rows_that_differ_in_env_share_a_group_and_a_baseline(source):
 
 
 def test_a_script_takes_no_key_of_a_model_that_names_no_change():
-    with pytest.raises(InputError, match=r"train\.tf32: a script decides this itself"):
-        cells_of(SCRIPT, "train.tf32=true")
+    with pytest.raises(InputError, match=r"train\.clip: a script decides this itself"):
+        cells_of(SCRIPT, "train.clip=2")
 
 
-@pytest.mark.usefixtures("tf32_is_a_change")
 class TestAKeyThatNamesAChange:
     @pytest.mark.parametrize(
         ("overrides", "rows"),
         [
-            ("attention=flex train.tf32=true", ["flex, train.tf32=true"]),
-            ("attention=flex train.tf32=false,true", ["flex, train.tf32=false", "flex, train.tf32=true"]),
-            ("attention=as_is train.tf32=true", ["as_is, train.tf32=true"]),
+            ("attention=flex train.tf32=true", ["flex, TF32"]),
+            ("attention=flex train.tf32=false,true", ["flex, no TF32", "flex, TF32"]),
+            ("attention=as_is train.tf32=true", ["as_is, TF32"]),
+            ("train.tf32=true", ["as_is, TF32"]),
+            ("compile=eager,on compile.scope=block", ["as_is, no torch.compile", "as_is, torch.compile of each block"]),
+            ("precision=bf16 train.fused_optimizer=true", ["as_is, fused Adam, bf16"]),
         ],
     )
     def test_gives_rows_that_are_compared_with_the_plain_script(self, overrides, rows):
         plain, flex = cells_of(SCRIPT, "attention=flex")
         cells = cells_of(SCRIPT, *overrides.split())
         assert labels(cells) == ["as_is", *rows]
-        assert cells[0].id == plain.id
+        assert (cells[0].id, cells[0].search_is_due) == (plain.id, False)
         assert flex.id not in {cell.id for cell in cells}
         assert {(cell.group, cell.baseline) for cell in cells} == {(plain.group, plain.id)}
         assert [roles.is_unchanged(cell.config) for cell in cells] == [True] + [False] * len(rows)

@@ -69,7 +69,10 @@ def test_may_write_changes_no_id():
     ("overrides", "command", "message"),
     [
         (["vars.lr=1,2"], [sys.executable, "t.py"], r"no script's command has \{lr\}"),
-        (["compile=inductor"], [sys.executable, "t.py"], "a script decides this itself"),
+        (["devices=2"], [sys.executable, "t.py"], "a script decides this itself"),
+        (["precision=fp16"], [sys.executable, "t.py"], "a script can only be given bf16-mixed"),
+        (["compile.scope=block"], [sys.executable, "t.py"], "name the mode too"),
+        (["compile=off", "compile.scope=block"], [sys.executable, "t.py"], "would have no effect"),
         (["model=gpt2"], [sys.executable, "t.py"], "not both"),
         ([], ["train.py"], "Write: -- python train.py"),
         ([], ["python train.py | tee log"], "no shell"),

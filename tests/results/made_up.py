@@ -9,11 +9,11 @@ from attnbench.results.summary import summarise
 CARD = Device(type="cuda", name="Test card", memory_bytes=80 << 30, capability=(8, 0), power_limit_w=400)
 
 
-def planned(config, *overrides):
+def planned(config, *overrides, backends=()):
     """Checked cells without trials. Any backend name will do."""
     model = {} if "script" in config else {"model": "gpt2"}
     source = config if isinstance(config, str) else {"plugins": [__file__]} | model | config
-    plan = Experiment(source, overrides).plan(Machine("cuda", "bf16-mixed", [], all_backends_known=False))
+    plan = Experiment(source, overrides).plan(Machine("cuda", "bf16-mixed", backends, all_backends_known=False))
     check = Check(operator=0.3, model=0.2)
     return Results(
         name="made-up",

@@ -24,7 +24,8 @@ def tokens_a_step(cell):
     return {trial.tokens / len(trial.step_ms) for trial in cell.trials}
 
 
-def test_by_default_the_backends_that_can_win_are_ranked_and_a_fault_costs_its_row(tmp_path):
+def test_by_default_the_backends_that_can_win_are_ranked_and_a_fault_costs_its_row(tmp_path, monkeypatch):
+    monkeypatch.setattr("attnbench.runner.search.Search._row", lambda *_: None)  # test_search.py has the later stages
     flags = ["--two_optimizers", "--accumulate=3", "--checkpoint", "--write=log.txt", f"--daemon={tmp_path}"]
     results = rank([*PLAIN, *flags], f"plugins={BACKENDS}")
     cells = by_backend(results)
@@ -196,8 +197,12 @@ def test_vars_sweep_the_arguments_and_a_padding_mask_reaches_a_backend_without_m
     ],
 )
 def test_other_kinds_of_script(command, tokens, tmp_path):
-    results = rank([*command, f"--daemon={tmp_path}"], "attention=naive")
-    assert [(cell.status, cell.reason, tokens_a_step(cell)) for cell in results.cells] == [("ok", None, {tokens})] * 2
+    every_change = "{attention: naive, compile: aot_eager, precision: bf16}"
+    cells = rank([*command, f"--daemon={tmp_path}"], "attention=naive", f"sweep.add=[{every_change}]").cells
+    assert [(cell.status, cell.reason) for cell in cells] == [("ok", None)] * 3
+    assert [tokens_a_step(cell) for cell in cells[:2]] == [{tokens}] * 2
+    assert [0 < cell.check.against_as_is <= 1 for cell in cells[1:]] == [True, True]
+    assert (cells[2].lowers_precision, cells[2].compile.back_to_eager) == (True, None)
     assert not processes_with(str(tmp_path))
 
 
@@ -207,7 +212,6 @@ def test_other_kinds_of_script(command, tokens, tmp_path):
         ("--fail_at=0", "fails as it is: AssertionError: the data has run out"),
         pytest.param("--steps=5", "ends after 5 steps.*Let it train for longer", marks=pytest.mark.extended),
         ("--no_optimizer", "no optimizer made a step and no weight changed"),
-        ("--written_out", r"no attention call.*plain.py:\d+ \(written out"),
     ],
 )
 @pytest.mark.extended

@@ -33,7 +33,7 @@ def test_rows_get_whole_cycles_of_the_same_sizes_and_pay_no_first_use():
 
 def test_a_training_of_ten_steps_gets_an_answer():
     results = ranked("short", "equal")
-    assert [(cell.status, len(cell.trials[0].step_ms)) for cell in results.cells] == [("ok", 5)] * 2
+    assert [(cell.status, len(cell.trials[0].step_ms)) for cell in results.cells] == [("ok", 4)] * 2
     assert all(50 < cell.metrics.step_ms < 75 for cell in results.cells)
     assert "the training is too short" in " ".join(run_notes(results))
 

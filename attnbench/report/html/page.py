@@ -9,12 +9,14 @@ from typing import Any
 import yaml
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from attnbench import numbers
 from attnbench.report import explanations
-from attnbench.report.advice import answers, run_notes
+from attnbench.report.advice import Answer, answers, run_notes
 from attnbench.report.commands import training_grid
 from attnbench.report.html import charts
 from attnbench.report.html.palette import Look, looks
 from attnbench.report.labels import printable
+from attnbench.report.script_answer import precision_of
 from attnbench.report.sheets import sheets
 from attnbench.report.side_by_side import run_names, side_by_side
 from attnbench.report.table import Grid, Row, Table
@@ -73,7 +75,7 @@ def _run(name: str, results: Results, backends: dict[str, Look]) -> dict[str, An
         "name": name,
         "results": results,
         "groups": groups,
-        "answers": answers(results, shown),
+        "answers": [(answer, _before_and_after(answer)) for answer in answers(results, shown)],
         "crossovers": (crossovers := explanations.crossover_sentences(results)),
         "few_crossovers": len(crossovers) <= explanations.FEW_CROSSOVERS,
         "notes": run_notes(results),
@@ -89,6 +91,20 @@ def _run(name: str, results: Results, backends: dict[str, Look]) -> dict[str, An
         "environment": Grid("Environment", ["", "value"], list(map(list, facts(results.environment).items()))),
         "config": yaml.safe_dump(results.config, sort_keys=False, default_flow_style=None, allow_unicode=True),
     }
+
+
+def _before_and_after(answer: Answer) -> list[dict[str, Any]]:
+    """A bar for the script's step as it is, and one for each row that it could train with, to one scale."""
+    if not (script := answer.script) or script.fastest is script.as_is or not script.as_is.metrics:
+        return []
+    rows = [("now", script.as_is), *((f"in {precision_of(x)}", x) for x in (script.own, script.lower) if x)]
+    bars = []
+    for name, cell in rows:
+        if cell.metrics and (cell is not script.as_is or not bars):
+            share, split = cell.metrics.step_ms / script.as_is.metrics.step_ms, _time_split(cell) or {"forward": 100}
+            parts = {part: share * width for part, width in split.items()}
+            bars.append({"name": name, "ms": numbers.significant(cell.metrics.step_ms), "parts": parts})
+    return bars
 
 
 def _row(row: Row, table: Table) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 parser = argparse.ArgumentParser()
-for flag in ("compile", "checkpoint", "two_optimizers", "padded", "written_out", "no_optimizer", "evaluate", "hang"):
+for flag in ("compile", "checkpoint", "two_optimizers", "padded", "no_optimizer", "evaluate", "hang"):
     parser.add_argument(f"--{flag}", action="store_true")
 for flag, default in (("steps", 100_000), ("ctx", 32), ("accumulate", 1), ("fail_at", -1), ("status", 0)):
     parser.add_argument(f"--{flag}", type=int, default=default)
@@ -37,9 +37,7 @@ class Block(nn.Module):
 
     def forward(self, x, mask):
         q, k, v = self.qkv(x).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
-        if args.written_out:
-            y = (q @ k.mT).softmax(-1) @ v
-        elif args.by_hand:
+        if args.by_hand:
             with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
                 y = scaled_dot_product_attention(q, k, v, mask, args.dropout, is_causal=mask is None)
         else:

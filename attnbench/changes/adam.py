@@ -1,0 +1,101 @@
+"""Stands in for the function that torch's Adam and AdamW call with their tensors.
+
+The optimizer itself is not touched. Its groups and its state stay as the script made them, and so do its checkpoints.
+"""
+
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from attnbench.attention.backend import UnavailableError
+
+_MODULE: Any = sys.modules["torch.optim.adam"]  # the package hides it
+_as_written = _MODULE.adam
+_LAYOUTS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+UNREACHED_ADAM = "the script compiles its optimizer's step, or makes it without torch's own function"
+_OF_AN_UPDATE = 1e-3
+
+
+class _Adam:
+    def __init__(self) -> None:
+        self.calls = 0
+        self._fused = False
+        self._accepted: set[tuple[int, int]] = set()
+
+    def redirect(self, *, fused: bool) -> None:
+        self._fused, _MODULE.adam = fused, self._update
+
+    def restore(self) -> None:
+        _MODULE.adam = _as_written
+
+    @contextmanager
+    def comparing(self, *, fused: bool) -> Iterator[list[float]]:
+        """Meanwhile the script makes its own updates. List the errors that the other kind would have, as shares."""
+        errors: list[float] = []
+
+        def update(*tensors: list[Tensor], **settings: Any) -> None:
+            errors.extend(self._error([x[n : n + 1] for x in tensors], settings) for n in range(len(tensors[0])))
+            _as_written(*tensors, **settings)
+
+        self._fused, _MODULE.adam = fused, update
+        try:
+            yield errors
+        finally:
+            self.restore()
+
+    def _update(self, *tensors: list[Tensor], **settings: Any) -> None:
+        """`tensors` are the weights, their gradients, three kinds of moment, and the counts of steps."""
+        if torch.compiler.is_compiling() or not tensors[0]:
+            _as_written(*tensors, **settings)
+            return
+        self.calls += 1
+        if self._fused and (key := (id(tensors[0][0]), len(tensors[0]))) not in self._accepted:
+            _require_fusable(tensors, settings)
+            self._accepted.add(key)
+        self._changed(tensors, settings)
+
+    def _changed(self, tensors: Any, settings: dict[str, Any]) -> None:
+        *others, steps = tensors
+        device = others[0][0].device
+        if not self._fused:
+            if settings["grad_scale"] is not None or settings["found_inf"] is not None:
+                raise UnavailableError("unsupported", "its GradScaler leaves unscaling to the fused optimizer")
+            # Unfused, it would read each count of steps from the device.
+            capturable = settings["capturable"] or steps[0].is_cuda
+            _as_written(*tensors, **settings | {"fused": None, "capturable": capturable})
+        elif steps[0].device == device:
+            _as_written(*tensors, **settings | {"fused": True, "foreach": False})
+        else:  # the kernel wants the counts on its device, and the script keeps them on the host
+            copies = torch.stack(steps).float().to(device, non_blocking=True).unbind()
+            _as_written(*others, list(copies), **settings | {"fused": True, "foreach": False})
+            torch._foreach_add_(steps, 1)
+
+    def _error(self, tensors: list[list[Tensor]], settings: dict[str, Any]) -> float:
+        """Make one weight's update both ways, on copies."""
+        ours, theirs = ([[x.clone() for x in each] for each in tensors] for _ in range(2))
+        self._changed(ours, settings)
+        _as_written(*theirs, **settings)
+        before, after = tensors[0][0].float(), theirs[0][0].float()
+        rounding = 2 * torch.finfo(tensors[0][0].dtype).eps * after.norm()
+        error = float((ours[0][0].float() - after).norm())
+        allowed = float(_OF_AN_UPDATE * (after - before).norm() + rounding)
+        return 0.0 if not error else error / allowed if allowed and math.isfinite(error) else math.inf
+
+
+def _require_fusable(tensors: tuple[list[Tensor], ...], settings: dict[str, Any]) -> None:
+    if settings["has_complex"] or settings["differentiable"]:
+        raise UnavailableError("unsupported", "fused Adam takes no complex weights, and cannot be differentiated")
+    if len({x.device for x in tensors[0]}) > 1:
+        raise UnavailableError("unsupported", "one of the optimizer's groups has weights on several devices")
+    for together in zip(*tensors[:4], strict=True):
+        are_alike = any(all(x.is_contiguous(memory_format=layout) for x in together) for layout in _LAYOUTS)
+        if not are_alike and type(together[0]) in (Tensor, nn.Parameter):
+            raise UnavailableError("unsupported", "fused Adam needs each weight to lie in memory as its gradient does")
+
+
+ADAM = _Adam()

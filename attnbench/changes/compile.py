@@ -1,0 +1,111 @@
+"""Compiles the script's model, as a whole or block by block. `eager` switches the script's own compiling off."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from attnbench.changes import Change
+from attnbench.config.schema import CompileSettings
+from attnbench.results.record import Habits
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from attnbench.changes.model import Function, Wrapper
+
+
+class CompileChange(Change):
+    def is_done_by(self, script: Habits) -> bool:
+        is_the_same = self.config.compile.model_dump() == CompileSettings(mode=script.compile).model_dump()
+        return is_the_same and (script.compiles_its_model or not self.config.compile.enabled)
+
+    def why_not_for(self, script: Habits) -> str | None:
+        return script.why_no_model if self.config.compile.enabled else None
+
+    def words(self) -> str:
+        settings = self.config.compile
+        if not settings.enabled:
+            return "no torch.compile"
+        how = {"inductor": "", "reduce-overhead": " with CUDA graphs"}.get(settings.mode, f" ({settings.mode})")
+        others = settings.model_dump(exclude_defaults=True, exclude={"mode", "scope"})
+        rest = "".join(f", {key}={value}" for key, value in others.items())
+        return f"torch.compile{' of each block' if settings.scope == 'block' else ''}{how}{rest}"
+
+    def by_hand(self) -> str:
+        settings = self.config.compile
+        if not settings.enabled:
+            return 'torch.compiler.set_stance("force_eager")'
+        arguments = settings.model_dump(exclude_defaults=True, include={"fullgraph", "dynamic", "options"})
+        if settings.mode != "inductor":
+            arguments = {"backend" if settings.mode == "aot_eager" else "mode": settings.mode} | arguments
+        call = f"compile({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
+        return f"for block in blocks: block.{call}" if settings.scope == "block" else f"model.{call}"
+
+    def apply(self) -> None:
+        import torch
+
+        if not self.config.compile.enabled:
+            torch.compiler.set_stance("force_eager")
+            return
+        for wrapper, function in self._functions.items():
+            wrapper.compiled = function
+            wrapper.put_in()
+
+    def undo(self) -> None:
+        import torch
+
+        from attnbench.changes.model import Block
+
+        if not self.config.compile.enabled:
+            torch.compiler.set_stance("default")
+            return
+        for wrapper in self._functions:
+            wrapper.compiled = None
+            if isinstance(wrapper, Block):
+                wrapper.take_out()
+
+    @cached_property
+    def _functions(self) -> "dict[Wrapper, Function]":
+        from attnbench.attention.backend import UnavailableError
+        from attnbench.changes.model import MODEL, Block
+        from attnbench.loop.compile import blocks_in
+
+        if self.config.compile.scope == "model":
+            return {root: self._compiled(root.module) for root in MODEL.roots}
+        stacks = {root: blocks_in(root.module) for root in MODEL.roots}
+        if not any(stacks.values()):
+            raise UnavailableError("unsupported", "the model keeps no blocks in a ModuleList or a Sequential")
+        roots = {root.module for root in MODEL.roots}
+        blocks = dict.fromkeys(block for stack in stacks.values() for block in stack if block not in roots)
+        # The rest of such a root runs uncompiled, also where the script compiles it.
+        functions: dict[Wrapper, Function] = {root: _uncompiled(root.module) for root in stacks if stacks[root]}
+        return functions | {Block(block): self._compiled(block) for block in blocks}
+
+    def _compiled(self, module: "nn.Module") -> "Function":
+        import torch
+
+        from attnbench.loop.compile import compiled
+        from attnbench.nested import map_tensors
+
+        function = compiled(_traceable(module), self.config.compile)
+        if not self.config.compile.cuda_graphs:
+            return function
+        # The next replay overwrites a graph's outputs, and the script may keep them, as in a list of losses.
+        return lambda *arguments, **named: map_tensors(torch.clone, function(*arguments, **named))
+
+
+def _uncompiled(module: "nn.Module") -> "Function":
+    return getattr(module, "_orig_mod", module)._call_impl
+
+
+def _traceable(module: "nn.Module") -> "Function":
+    """Dynamo starts no graph in torch's own files, so a Sequential needs a function of ours around it."""
+    inner = getattr(module, "_orig_mod", module)
+    if not type(inner).forward.__module__.startswith("torch."):
+        return _uncompiled(module)
+
+    def forward(*arguments: Any, **named: Any) -> Any:
+        return inner._call_impl(*arguments, **named)
+
+    # Dynamo keeps its graphs, and counts them towards its limit, for each code.
+    forward.__code__ = forward.__code__.replace(co_name=type(inner).__name__)
+    return forward

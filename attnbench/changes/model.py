@@ -1,0 +1,154 @@
+"""Finds a script's model, and gets between the script and it.
+
+The model is its *roots*: the outermost modules that a step calls with gradients. There are several in a GAN, or where
+the script calls the parts itself. Each gets a `Wrapper` in the attribute that `Module.compile` uses, which no
+`state_dict`, pickle or copy takes along. Changes apply only to a root's training calls, so evaluation and sampling run
+as they are written, and compile nothing.
+"""
+
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from attnbench.attention.intercept.gradients import in_a_backward_pass, is_outside_training
+
+Function = Callable[..., Any]
+UNREACHED_MODEL = "the script calls its model from inside a function that it compiles, where nothing can be changed"
+_ATTRIBUTE = "_compiled_call_impl"
+
+
+class Wrapper:
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.own: Function | None = vars(module).get(_ATTRIBUTE)  # what the script's own `compile()` has put there
+        self.compiled: Function | None = None
+
+    def put_in(self) -> None:
+        vars(self.module)[_ATTRIBUTE] = self  # not by setattr, which torch.compile's module hands on to its inner one
+
+    def take_out(self) -> None:
+        vars(self.module)[_ATTRIBUTE] = self.own
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A module with a `__getstate__` of its own may keep the attribute. It then gets None."""
+        return type(None), ()
+
+    @property
+    def as_written(self) -> Function:
+        return self.own or self.module._call_impl
+
+
+class Block(Wrapper):
+    """A part of a root that is compiled by itself."""
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        is_trained = not torch.compiler.is_compiling() and (MODEL.is_running or in_a_backward_pass())
+        return (self.compiled if is_trained and self.compiled else self.as_written)(*arguments, **named)
+
+
+class Root(Wrapper):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.around: Callable[..., Any] | None = None  # it gets the function to call, and that one's arguments
+        self._trains_in = module.training  # a frozen part may stay in eval mode
+
+    @cached_property
+    def device(self) -> torch.device:
+        return next(self.module.parameters()).device
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        if torch.compiler.is_compiling() or MODEL.is_running:
+            return self.as_written(*arguments, **named)
+        if is_outside_training() or self.module.training != self._trains_in:
+            return self.as_written(*arguments, **named)
+        MODEL.before_a_call()
+        MODEL.calls += 1
+        return MODEL.watcher(self, arguments, named) if MODEL.watcher else self.changed(*arguments, **named)
+
+    def changed(self, *arguments: Any, **named: Any) -> Any:
+        """Call the module with the changes that are applied now."""
+        function, MODEL.is_running = self.compiled or self.as_written, True
+        try:
+            return self.around(function, *arguments, **named) if self.around else function(*arguments, **named)
+        finally:
+            MODEL.is_running = False
+
+
+class ScriptModel:
+    def __init__(self) -> None:
+        self.roots: list[Root] = []
+        self.autocast_dtypes: set[torch.dtype] = set()  # of the script's own autocast, around any of its modules
+        self.is_compiled = False  # by the script, as a whole or in parts
+        self.has_replicas = False  # DataParallel copies a module's attributes, and our wrapper with them
+        self.calls = 0  # that changes were applied to
+        self.is_running = False
+        self.before_a_call: Callable[[], None] = lambda: None
+        self.watcher: Callable[[Root, tuple[Any, ...], dict[str, Any]], Any] | None = None  # it makes the call
+
+    @contextmanager
+    def finding(self) -> Iterator[None]:
+        """Take the modules that are called meanwhile for the model. They must run uncompiled."""
+        for root in self.roots:
+            root.take_out()
+        self.roots, self.autocast_dtypes, self.is_compiled = [], set(), False
+        found: dict[nn.Module, Root] = {}
+        running: list[nn.Module] = []
+
+        def enter(module: nn.Module, _: Any) -> None:
+            self.has_replicas |= isinstance(module, DataParallel) and len(module.device_ids) > 1
+            if _only_passes_on(module):
+                return
+            running.append(module)
+            if is_outside_training() or in_a_backward_pass() or (weight := next(module.parameters(), None)) is None:
+                return
+            if torch.amp.is_autocast_available(kind := weight.device.type) and torch.is_autocast_enabled(kind):
+                self.autocast_dtypes.add(torch.get_autocast_dtype(kind))
+            self.is_compiled = self.is_compiled or is_inside_compiled_code()
+            if len(running) == 1 and not isinstance(module, torch.jit.ScriptModule):
+                found[module] = Root(module)
+
+        def leave(module: nn.Module, *_: Any) -> None:
+            if running and running[-1] is module:
+                running.pop()
+
+        warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
+        with ExitStack() as hooks:
+            hooks.enter_context(register_module_forward_pre_hook(enter))
+            hooks.enter_context(register_module_forward_hook(leave, always_call=True))
+            yield
+        self.roots = [] if self.has_replicas else list(found.values())
+        for root in self.roots:
+            root.put_in()
+
+    def weights(self) -> dict[str, nn.Parameter]:
+        return {name: x for root in self.roots for name, x in root.module.named_parameters(self.name_of(root))}
+
+    def name_of(self, root: Root) -> str:
+        """What the names of its parts begin with. Nothing, if it is the whole model."""
+        if len(self.roots) == 1:
+            return ""
+        namesakes = [other for other in self.roots if type(other.module) is type(root.module)]
+        return type(root.module).__name__ + (f"[{namesakes.index(root)}]" if len(namesakes) > 1 else "")
+
+
+def is_inside_compiled_code() -> bool:
+    """Also where compiling is switched off."""
+    return any(frame.f_code.co_name == "compile_wrapper" for frame, _ in traceback.walk_stack(None))
+
+
+def _only_passes_on(module: nn.Module) -> bool:
+    if isinstance(module, DistributedDataParallel | DataParallel):
+        return True
+    # Under DDP, Lightning has `training_step` stand in for `forward`. That logs, and is no part of the model.
+    return "forward" in vars(module) and hasattr(type(module), "training_step")
+
+
+MODEL = ScriptModel()

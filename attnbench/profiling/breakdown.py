@@ -1,0 +1,139 @@
+"""Where the rest of an uncompiled step goes: to which modules, and to which of the script's own lines."""
+
+import re
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from attnbench.attention.intercept.gradients import in_a_backward_pass
+from attnbench.loop import phases
+from attnbench.nested import tensors_in
+from attnbench.source_lines import is_plumbing
+
+LOSS = "the loss"
+_SAMPLE_EVERY = 0.001
+_INSIDE_THE_MODEL = ("_call_impl", "compile_wrapper", "_end_step")  # the last is attnbench's own work
+
+
+def parts_of(roots: Mapping[str, nn.Module]) -> dict[nn.Module, str]:
+    """Name a model's children, or those of its repeated blocks. All blocks' like parts share a name."""
+    parts: dict[nn.Module, str] = {}
+
+    def add(path: str, module: nn.Module, depth: int) -> None:
+        is_a_stack = isinstance(module, nn.ModuleList | nn.ModuleDict) or _repeats(module)
+        has_stacks = any(isinstance(x, nn.ModuleList) or _repeats(x) for x in module.modules())
+        parts.setdefault(module, re.sub(r"\.\d+(?=\.|$)", ".*", path) if path else type(module).__name__)
+        if depth or has_stacks:
+            for name, child in module.named_children():
+                add(f"{path}.{name}".lstrip("."), child, int(is_a_stack))
+
+    for name, root in roots.items():
+        add(name, root, 1)
+    return parts
+
+
+def _repeats(module: nn.Module) -> bool:
+    kinds = [type(child) for child in module.children() if next(child.children(), None) is not None]
+    return isinstance(module, nn.Sequential) and len(set(kinds)) < len(kinds)
+
+
+def module_shares(parts: Mapping[nn.Module, str], device: torch.device) -> Generator[None, None, dict[str, float]]:
+    """Time one step's forward and backward passes by part, without the parts inside it. Give shares of their sum."""
+    marks: list[tuple[Any, str | None]] = []  # from each on, the time goes to that part
+    running: list[str] = []
+    owned: set[Any] = set()  # autograd's nodes
+
+    def mark(part: str | None, *_: Any) -> None:
+        if device.type == "cuda":
+            (event := torch.cuda.Event(enable_timing=True)).record()
+        marks.append((event if device.type == "cuda" else time.perf_counter(), part))
+
+    def claim(part: str, value: Any) -> None:
+        """The nodes that lead to these tensors, and that have no part yet, are this one's."""
+        waiting = [x.grad_fn for x in tensors_in(value) if type(x) is torch.Tensor]
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in owned and not hasattr(node, "variable"):
+                owned.add(node)
+                node.register_prehook(partial(mark, part))
+                node.register_hook(partial(mark, None))
+                waiting += [parent for parent, _ in node.next_functions]
+
+    def enter(module: nn.Module, arguments: Any, named: Any) -> None:
+        if not in_a_backward_pass():
+            mark(None)
+            claim(running[-1] if running else LOSS, (arguments, named))
+            running.append(parts[module])
+            mark(running[-1])
+
+    def leave(module: nn.Module, arguments: Any, output: Any) -> None:
+        if not in_a_backward_pass() and running:
+            mark(None)
+            claim(running.pop(), output)
+            mark(running[-1] if running else None)
+
+    with ExitStack() as hooks:
+        for module in parts:
+            hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(leave))
+        hooks.enter_context(phases.listening(lambda phase: mark(LOSS if phase == "backward" else None)))
+        yield
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    times: Counter[str] = Counter()
+    for (start, part), (end, _) in pairwise(marks):
+        if part:
+            times[part] += start.elapsed_time(end) if device.type == "cuda" else end - start
+    return {part: time / times.total() for part, time in times.most_common()}
+
+
+@contextmanager
+def own_lines() -> Iterator[Counter[str]]:
+    """Meanwhile, count the seconds that this thread spends at each of the user's lines, ahead of a backward pass.
+
+    The model's time is left out, and so is the loader's.
+    """
+    seconds: Counter[str] = Counter()
+    thread, is_over, phase = threading.get_ident(), threading.Event(), ["forward"]
+
+    def sample() -> None:
+        before = time.perf_counter()
+        # Each sample counts for the time since the last, which is longer where that thread holds Python's lock.
+        while not is_over.wait(_SAMPLE_EVERY):
+            line, now = (
+                _own_line(sys._current_frames()[thread]) if phase[-1] == "forward" else None,
+                time.perf_counter(),
+            )
+            if line:
+                seconds[line] += now - before  # type: ignore[assignment]
+            before = now
+
+    (sampler := threading.Thread(target=sample, daemon=True)).start()
+    try:
+        with phases.listening(phase.append):
+            yield seconds
+    finally:
+        is_over.set()
+        sampler.join()
+
+
+def _own_line(frame: FrameType | None) -> str | None:
+    line = None
+    while frame:
+        if frame.f_code.co_name in _INSIDE_THE_MODEL:
+            return None
+        file = frame.f_code.co_filename
+        if not line and "-packages" not in file and not is_plumbing(file):
+            line = f"{Path(file).name}:{frame.f_lineno}"
+        frame = frame.f_back
+    return line

@@ -1,0 +1,177 @@
+"""Finds the fastest way to train a script whose user has named no change.
+
+A grid of all changes would compile dozens of times. So each stage adds one change to the fastest row so far, and gives
+that new row its first trial. A row that fails or gains nothing is not built on. The later rounds then time the others.
+
+    attention -> torch.compile -> bf16, or else TF32 -> CUDA graphs -> the fused optimizer
+
+From the third stage on there are two leaders: one in the script's own precision, and one in a lower. What a stage
+decides is in the cells, so a resumed run goes through the stages again, and times only the rows that it lacks.
+"""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from attnbench.attention.catalog import AS_IS, BUILT_IN
+from attnbench.changes import Changes
+from attnbench.config.identity import cell_id
+from attnbench.config.schema import CellConfig
+from attnbench.results.findings import gpu_waits
+from attnbench.results.ranking import speed_ratio
+from attnbench.results.record import NOT_INSTALLED, Cell
+from attnbench.results.statistics import TIE
+from attnbench.runner.first_answer import times_alone
+from attnbench.runner.schedule import Scheduler
+from attnbench.runner.scripts import ScriptLauncher
+
+_CLEARLY_SLOWER = 0.9  # where steps differ, the first trials of two starts tell no more than that
+_CLEARLY_QUICKER = 1.05  # attention alone
+_TRIES = 2  # rows for one stage
+_COMPILE, _GRAPHS = {"compile": {"mode": "inductor"}}, {"compile": {"mode": "reduce-overhead"}}
+_BF16, _TF32, _FUSED = {"precision": "bf16-mixed"}, {"train": {"tf32": True}}, {"train": {"fused_optimizer": True}}
+
+
+class Search:
+    def __init__(self, script: ScriptLauncher, scheduler: Scheduler, config_folder: Path) -> None:
+        self.script, self.scheduler, self.run, self.folder = script, scheduler, script.run, config_folder
+        self.recorded, self.habits = script.recorded, script.recorded.habits
+        self.as_is = next(cell for cell in script.cells if cell.search_is_due)
+        self.is_uneven = self.recorded.shapes_change or self.recorded.calls_change
+
+    def go(self) -> None:
+        backends = [cell for cell in self.script.cells if not cell.builds_on]
+        self._time(backends, "attention")
+        if self.as_is.status == "ok":
+            own = self._compiled(self._best_of(backends))
+            leaders = [own, *filter(None, [self._in_lower_precision(own)])]
+            for leader in leaders:
+                self._with_a_fused_optimizer(self._with_cuda_graphs(leader))
+        if self.run.out_of_time:
+            return
+        self.as_is.search_is_due = False
+        if self.is_uneven and len(self.script.cells) > len(backends):
+            self._forget_the_trials()
+        self.run.save()
+
+    def _best_of(self, cells: list[Cell]) -> Cell:
+        sound = [cell for cell in cells if cell.status == "ok" and not cell.is_fragile and cell is not self.as_is]
+        best = max(sound, key=lambda cell: speed_ratio(cell, self.as_is), default=self.as_is)
+        # Attention that is written out takes less memory once it is fused, so a doubt goes to the backend.
+        enough = _CLEARLY_SLOWER if self.as_is.written_out else 1 + TIE
+        return best if speed_ratio(best, self.as_is) > enough else self.as_is
+
+    def _compiled(self, leader: Cell) -> Cell:
+        if self.habits.compiles_its_model or not (row := self._row(leader, _COMPILE)):
+            return leader
+        if row.status == "unsupported" and not row.check and leader is not self.as_is:  # its backend must read a mask
+            row = self._row(leader, _COMPILE | {"attention": "sdpa" if self.as_is.written_out else AS_IS}) or row
+        elif row.status in ("compile_failed", "crashed") or (row.compile and row.compile.back_to_eager):
+            self._gains(row, leader)
+            row = self._row(leader, {"compile": {"mode": "inductor", "scope": "block"}}) or row
+        return row if self._gains(row, leader) else leader
+
+    def _in_lower_precision(self, leader: Cell) -> Cell | None:
+        if self.habits.precision != "32-true":
+            return None
+        if not self.recorded.bf16_is_quicker:
+            self.as_is.add_notes(["bf16 was not tried, since a matmul in it is no quicker on this device."])
+        for _, name in zip(range(_TRIES), self._backends_for_bf16(leader), strict=False):
+            row = self._row(leader, _BF16 | {"attention": name})
+            if row and self._gains(row, leader):
+                return row
+            # Another backend helps only if this one was the trouble.
+            if not row or (row.status in ("ok", "wrong") and row.check and not _breaks_more(row, leader)):
+                break
+        row = self._row(leader, _TF32) if self.habits.device == "cuda" else None
+        return row if row and self._gains(row, leader) else None
+
+    def _backends_for_bf16(self, leader: Cell) -> Iterator[str]:
+        """The flash kernels take no fp32, so the backends are timed anew on the script's calls."""
+        own = leader.config.attention_name
+        if not self.recorded.bf16_is_quicker or self.habits.why_no_model or self.run.out_of_time:
+            return
+        if not self.recorded.why_no_call:
+            names = dict.fromkeys([own, *(x for x in BUILT_IN if self.run.results.left_out.get(x) != NOT_INSTALLED)])
+            cells = {name: self._cell(self.as_is, _BF16 | {"attention": name}) for name in names}
+            self.run.stage("Trying each backend in bf16")
+            found = times_alone(self.run, list(cells.values()), self.script.recording)[0]
+            ms = {name: found[cell.id].ms for name, cell in cells.items() if cell.id in found}
+            quickest = min(ms, key=ms.__getitem__, default=own)
+            if quickest != own and (own not in ms or ms[own] > _CLEARLY_QUICKER * ms[quickest]):
+                yield quickest
+            if own not in ms and own != AS_IS:
+                own = "sdpa"
+        yield own
+
+    def _with_cuda_graphs(self, leader: Cell) -> Cell:
+        """They take the launches off the host, and need one shape."""
+        if (
+            not (leader.config.compile.enabled or self.habits.compiles_its_model)
+            or not gpu_waits(leader)
+            or self.is_uneven
+        ):
+            return leader
+        scope = leader.config.compile.model_dump(include={"scope"}, exclude_defaults=True)
+        row = self._row(leader, {"compile": _GRAPHS["compile"] | scope})
+        return row if row and self._gains(row, leader) else leader
+
+    def _with_a_fused_optimizer(self, leader: Cell) -> None:
+        profile = leader.profile
+        is_small = profile and profile.phases_ms.get("optimizer", 0) < TIE * profile.total_ms and not gpu_waits(leader)
+        if not is_small and (row := self._row(leader, _FUSED)):
+            if row.compile and leader.compile:  # it has found the leader's graphs in the cache
+                row.compile.seconds = max(row.compile.seconds, leader.compile.seconds)
+            self._gains(row, leader, by=1.0)  # its gain is often too small for one trial to show
+
+    def _gains(self, row: Cell, leader: Cell, by: float = 1 + TIE) -> bool:
+        if row.status != "ok":
+            return False
+        if len(row.trials) == 1:
+            row.given_up = speed_ratio(row, leader) < (_CLEARLY_SLOWER if self.is_uneven else by)
+        return not row.given_up
+
+    def _cell(self, leader: Cell, change: dict[str, Any]) -> Cell:
+        settings = leader.config.model_dump(mode="json")
+        settings |= {key: settings.get(key, {}) | x if isinstance(x, dict) else x for key, x in change.items()}
+        config = CellConfig.model_validate(settings)
+        own = cell_id(config, self.folder)
+        return Cell(
+            id=own,
+            group=leader.group,
+            baseline=self.as_is.baseline,
+            config=config,
+            part=leader.part,
+            by_default=True,
+            builds_on=leader.id,
+        )
+
+    def _row(self, leader: Cell, change: dict[str, Any]) -> Cell | None:
+        """Check and time the leader with one more change. A change that the script cannot get has no row."""
+        new = self._cell(leader, change)
+        changes, before = Changes(new.config, self.habits), Changes(leader.config, self.habits)
+        if changes.refusal:
+            self.as_is.add_notes([f"Not tried: {', '.join(changes.words_beyond(before))}, since {changes.refusal}."])
+        if changes.refusal or changes.settings == before.settings or self.run.out_of_time:
+            return None
+        if not (cell := next((cell for cell in self.script.cells if cell.id == new.id), None)):
+            self.script.add(cell := new)
+            self.scheduler.add(cell, self.script)
+        if cell.status == "pending" and not cell.check:
+            self.script.check_row(cell, like=leader if change is _FUSED else None)
+        self._time([cell], " and ".join(changes.words_beyond(before)))
+        return cell
+
+    def _time(self, cells: Iterable[Cell], what: str) -> None:
+        if due := [cell for cell in cells if cell.status == "pending" and cell.check]:
+            self.scheduler.time(due, title=f"Trying {what}")
+
+    def _forget_the_trials(self) -> None:
+        """Where steps differ, only rows that take turns in one start get the same work."""
+        for cell in (cell for cell in self.script.cells if cell.status == "ok"):
+            cell.status, cell.trials, cell.given_up = "pending", [], False
+            cell.reason = Cell.model_fields["reason"].default
+
+
+def _breaks_more(row: Cell, leader: Cell) -> bool:
+    return bool(row.compile and leader.compile and row.compile.graph_breaks > leader.compile.graph_breaks)

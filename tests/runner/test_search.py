@@ -1,0 +1,178 @@
+"""The stages of a script's search, and its two answers, on made-up speeds."""
+
+import shlex
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from attnbench.changes import Changes
+from attnbench.cli.execute import _changes_in, _winner
+from attnbench.errors import InputError
+from attnbench.processes.messages import AttentionAlone, Recorded
+from attnbench.report.advice import answers, run_notes
+from attnbench.report.labels import cell_label
+from attnbench.report.sheets import sheets
+from attnbench.results import store
+from attnbench.results.ranking import is_finished, next_round
+from attnbench.results.record import Check, Compile, Habits, Profile, WrittenOut
+from attnbench.results.summary import summarise
+from attnbench.runner import search
+from attnbench.runner.scripts import ScriptLauncher
+from tests.results.made_up import add_trial, planned
+
+COMMAND = [sys.executable, "train.py"]
+FP32 = {"device": "cuda", "compile": "eager", "precision": "32-true", "tf32": False, "fused_optimizer": False}
+GAINS = {
+    **{"sdpa attention": 1.2, "flash_attn_3 attention": 1.25, "bf16": 2.5, "TF32": 2, "fused Adam": 1.05},
+    **{"torch.compile": 1.5, "torch.compile of each block": 1.4, "torch.compile with CUDA graphs": 3},
+}
+
+
+class World:
+    """Stands for the run and its scheduler. A row's speed is the product of its changes' gains."""
+
+    out_of_time = False
+
+    def __init__(self, monkeypatch, gains=None, *, busy=1.0, uneven=False, **habits):
+        self.gains, self.busy, self.timed = GAINS | (gains or {}), busy, []
+        self.results = planned({"script": {"command": COMMAND}}, backends=["sdpa"])
+        as_is, *backends = self.results.cells
+        self.results.cells = [as_is]
+        self.script = ScriptLauncher(self, "script-1", [as_is])
+        self.script.recorded = Recorded(
+            **dict.fromkeys(["torch", "gpus", "distributed", "gpu_bytes", "tuned_compile", "calls_change"], False),
+            **{"step_ms": 100, "training_began": 0, "shapes_change": uneven, "bf16_is_quicker": True},
+            habits=Habits(**FP32 | {"why_no_model": None, "compiles_its_model": "compile" in habits} | habits),
+            written_out=[WrittenOut(where="train.py:79", last_line=83, call="F.scaled_dot_product_attention(q, k, v)")],
+            why_no_call=None,
+        )
+        self.script._describe(as_is)
+        self.script.add(backends[0].model_copy(update={"check": as_is.check.model_copy()}))
+        monkeypatch.setattr("attnbench.runner.scripts.prepare_cells", self._check)
+        monkeypatch.setattr(search, "times_alone", self._alone)
+
+    folder = SimpleNamespace(cache=Path(), logs=Path())
+    search = property(lambda self: search.Search(self.script, self, Path.cwd()))
+
+    def _check(self, run, cells, recording):
+        cells[0].check = Check(operator=0.1, model=0.1)
+
+    def _alone(self, run, cells, recording):
+        ms = {"sdpa": 2, "flash_attn_3": 1}
+        return {x.id: AttentionAlone(ms.get(x.config.attention, 9), 0, frozenset()) for x in cells}, {}
+
+    def add(self, *_):
+        pass
+
+    stage = add
+
+    def save(self):
+        summarise(self.results)
+
+    def time(self, cells, title=None):
+        for cell in cells:
+            gains, speed = [self.gains[words] for words in Changes(cell.config, cell.habits).words_beyond()], 10
+            self.timed += [] if cell.trials else [cell_label(cell.config, [])]
+            if failure := next((gain for gain in gains if isinstance(gain, str)), None):
+                cell.status, cell.reason = failure, "planted"
+                continue
+            for gain in gains:
+                speed *= gain
+            add_trial(cell, speed * (1 + len(cell.trials) / 1e4))
+            busy = 1 if cell.config.compile.cuda_graphs else self.busy
+            cell.profile = Profile(phases_ms=dict.fromkeys(["forward", "optimizer"], busy * 500 / speed), launches=9)
+            cell.check.against_as_is = 0.1 if gains else None
+            if cell.config.compile.enabled:
+                cell.compile = Compile(seconds=37, graph_breaks=0, recompiles=0, fullgraph=True)
+        self.save()
+
+    def finished(self):
+        self.search.go()
+        while due := next_round(self.results.cells, 5):
+            self.time(due)
+        assert is_finished(self.results)
+        return self
+
+    @property
+    def answer(self):
+        return answers(self.results, sheets(self.results))[0]
+
+    def trained_with(self, *arguments):
+        return cell_label(_winner(self.results, COMMAND, "runs/train", _changes_in(list(arguments))).config, [])
+
+
+def test_each_stage_adds_one_change_and_there_are_two_answers(monkeypatch, tmp_path):
+    world = World(monkeypatch).finished()
+    own, lower = "sdpa, fused Adam, torch.compile", "flash_attn_3, fused Adam, bf16, torch.compile"
+    assert world.timed == ["as_is", "sdpa", "sdpa, torch.compile", "flash_attn_3, bf16, torch.compile", own, lower]
+    assert world.answer.advice.startswith("Your script can train 4.92× as fast in bf16: 100 → 20.3 ms a step. In fp32")
+    assert [(row[0], row[2], row[-1]) for row in world.answer.changes.rows] == [
+        ("nothing", "", ""),
+        ("sdpa attention at train.py:79", "1.20×", "same gradients"),
+        ("+ torch.compile (37 s, no graph break)", "1.80×", "same gradients"),
+        ("+ flash_attn_3 attention, bf16", "4.69×", "gradients within bf16's rounding"),
+        ("+ fused Adam", "4.92×", "gradients within bf16's rounding"),
+        ("in fp32: sdpa attention, fused Adam, torch.compile", "1.89×", "same gradients"),
+    ]
+    commands = {step.purpose: shlex.split(step.code)[2:-3] for step in world.answer.steps if step.is_command}
+    assert commands == {"In fp32, as now": ["runs/made-up"], "In bf16": ["runs/made-up", "precision=bf16-mixed"]}
+    assert "model.compile()" in [step.code for step in world.answer.steps]
+
+    store.save(world.results, tmp_path)
+    world.results = store.load(tmp_path)
+    assert (world.trained_with(), world.trained_with("compile=inductor")) == (own, own)
+    assert (world.trained_with("precision=bf16"), world.trained_with("precision=fp32")) == (lower, own)
+    assert world.trained_with("compile=eager") == "sdpa"
+    assert world.trained_with("train.fused_optimizer=false") == "sdpa, torch.compile"
+    for arguments in (["train.tf32=true"], ["attention=flash_attn_3"]):  # the second has a row only in bf16
+        with pytest.raises(InputError, match=f"no row with {arguments[0]}"):
+            world.trained_with(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("gains", "compiled_rows", "winner"),
+    [
+        ({"torch.compile": "wrong"}, 1, "sdpa, fused Adam"),
+        ({"torch.compile": 1.01}, 1, "sdpa, fused Adam"),
+        ({"torch.compile": "compile_failed"}, 5, "sdpa, fused Adam, torch.compile of each block"),
+    ],
+)
+def test_a_change_that_fails_or_gains_nothing_costs_one_row(gains, compiled_rows, winner, monkeypatch):
+    world = World(monkeypatch, gains).finished()
+    assert (sum("compile" in row for row in world.timed), world.trained_with()) == (compiled_rows, winner)
+    assert [len(cell.trials) for cell in world.results.cells if cell.given_up] == [1] * (gains["torch.compile"] == 1.01)
+    assert not any("unfinished" in note for note in run_notes(world.results))
+
+
+def test_tf32_is_tried_where_bf16_is_wrong_and_is_the_users_choice_too(monkeypatch):
+    world = World(monkeypatch, {"bf16": "wrong"}).finished()
+    assert sum("bf16" in row for row in world.timed) == 1
+    assert "TF32" not in world.trained_with()
+    assert "TF32" in world.trained_with("train.tf32=true")
+    assert "train.tf32=true" in world.answer.steps[1].code
+    with pytest.raises(InputError, match="is wrong: planted"):
+        world.trained_with("precision=bf16")
+
+
+def test_what_the_script_does_already_gives_no_row(monkeypatch):
+    world = World(monkeypatch, compile="inductor", precision="bf16-mixed", fused_optimizer=True).finished()
+    assert world.timed == ["as_is", "sdpa"]
+
+
+@pytest.mark.parametrize("uneven", [False, True])
+def test_cuda_graphs_are_tried_where_the_gpu_waits_and_shapes_stay(uneven, monkeypatch):
+    world = World(monkeypatch, busy=0.3, uneven=uneven).finished()
+    assert ("CUDA graphs" in world.trained_with()) != uneven
+    # Rows of different starts had other batches, so all are timed anew.
+    assert world.timed.count("as_is") == 1 + uneven
+
+
+def test_a_resumed_search_times_only_the_rows_that_it_lacks(monkeypatch):
+    whole, world = World(monkeypatch).finished(), World(monkeypatch)
+    monkeypatch.setattr(World, "out_of_time", property(lambda self: len(self.timed) == 3))
+    world.search.go()
+    assert world.results.cells[0].search_is_due
+    monkeypatch.setattr(World, "out_of_time", False)
+    assert world.finished().timed == whole.timed

@@ -1,0 +1,157 @@
+"""The comparison of a row with `as_is`, on a training that runs in this process."""
+
+import sys
+
+import pytest
+import torch
+
+from attnbench.changes import Changes
+from attnbench.changes.adam import _MODULE, _as_written
+from attnbench.changes.model import MODEL
+from attnbench.config.schema import CellConfig
+from attnbench.loop.ranks import Ranks
+from attnbench.script.against_as_is.rows import AgainstAsIs
+from attnbench.script.habits import habits_of
+from tests.script.helpers import SCRIPTS
+
+CPU = torch.device("cpu")
+TRACED, BF16 = {"compile": {"mode": "aot_eager"}}, {"precision": "bf16-mixed"}
+FUSED = {"train": {"fused_optimizer": True}}
+
+
+@pytest.fixture(autouse=True)
+def _no_model_is_left():
+    yield
+    with MODEL.finding():
+        pass
+
+
+def changes_of(settings, habits):
+    script = {"script": {"command": ["script"], "directory": "."}, "attention": "as_is"}
+    return Changes(CellConfig.model_validate(script | settings), habits)
+
+
+def verdict_on(settings, loss_of, optimizer):
+    """`loss_of` makes the forward pass of a step, by its number."""
+    numbers, check = iter(range(1000)), None
+
+    def step():
+        loss = loss_of(next(numbers))
+        if check:
+            check.tape.before_backward(loss)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    with MODEL.finding():
+        step()
+    habits = habits_of([optimizer], "eager", CPU)
+    (row := changes_of(settings, habits)).begin_turn()
+    step()
+    row.end_turn()
+    check = AgainstAsIs(habits, CPU, Ranks())
+    steps = check.verdicts([row], has_steps_to_spare=True)
+    try:
+        while True:
+            next(steps)
+            step()
+    except StopIteration as stop:
+        return stop.value[row], check.tape
+
+
+def verdict_on_the_script(monkeypatch, settings, *flags):
+    monkeypatch.setattr(sys, "argv", ["fp32.py", "--folds=0", *flags])
+    monkeypatch.syspath_prepend(SCRIPTS)
+    monkeypatch.delitem(sys.modules, "fp32", raising=False)
+    script = __import__("fp32")
+    model = script.Model()
+
+    def loss_of(step):
+        script.GAINS[0] = 1 + step / 10
+        ids, targets = script.batch(step)
+        logits = model(ids)[0]
+        if "--own_loss" in flags:
+            return script.OwnLoss.apply(logits)
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+    return verdict_on(settings, loss_of, torch.optim.AdamW(model.parameters(), lr=1e-4))
+
+
+@pytest.mark.parametrize("settings", [TRACED, BF16, TRACED | BF16 | FUSED], ids=["compiled", "bf16", "all"])
+@pytest.mark.parametrize("flag", ["--dropout=0.3", "--own_loss"])
+def test_a_sound_model_passes(settings, flag, monkeypatch):
+    verdict, tape = verdict_on_the_script(monkeypatch, settings, flag)
+    assert not verdict.failure, verdict.failure()
+    assert verdict.share < 0.3
+    assert tape.is_whole == (flag != "--own_loss")
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings", "reason"),
+    [
+        ("--fault=branch", TRACED, "It begins in blocks.0.mlp (Mlp)"),
+        ("--fault=branch --dropout=0.3 --own_loss", TRACED, "It begins in blocks.0.mlp (Mlp)"),
+        ("--fault=branch", {"compile": {"mode": "aot_eager", "scope": "block"}}, "It begins in blocks.0.mlp (Mlp)"),
+        ("--fault=state", TRACED, "the value of blocks.0.mlp.mean differs"),
+        ("--fault=frozen", TRACED, "differs from that of as_is"),
+        ("--fault=frozen --dropout=0.3", TRACED, "differs from that of as_is"),
+        ("--fault=cancel", BF16, "It begins in blocks.0.mlp (Mlp)"),
+        ("--fault=offset", BF16, "differs from that of as_is"),  # only the script's own loss shows it
+    ],
+)
+def test_a_model_that_a_change_makes_another_is_wrong(flags, settings, reason, monkeypatch):
+    failure = verdict_on_the_script(monkeypatch, settings, *flags.split())[0].failure()
+    assert failure.status == "wrong"
+    assert reason in failure.reason
+
+
+def test_sums_that_cancel_are_no_fault_in_the_scripts_own_precision(monkeypatch):
+    assert not verdict_on_the_script(monkeypatch, TRACED, "--fault=cancel")[0].failure
+
+
+def test_a_step_that_cannot_be_repeated_passes_no_change(monkeypatch):
+    failure = verdict_on_the_script(monkeypatch, BF16, "--fault=own_generator")[0].failure()
+    assert (failure.status, "two passes of as_is from one state differ" in failure.reason) == ("unsupported", True)
+
+
+def test_a_model_whose_choices_turn_on_rounding_is_not_called_wrong():
+    torch.manual_seed(0)
+    scores = torch.nn.Linear(64, 256)
+
+    def loss_of(step):
+        logits = scores(torch.randn(16, 64))
+        return logits.gather(1, logits.argsort(1)[:, 128:130]).sum()
+
+    failure = verdict_on(BF16, loss_of, torch.optim.SGD(scores.parameters(), lr=1e-4))[0].failure()
+    assert (failure.status, "changes one of the model's choices" in failure.reason) == ("unsupported", True)
+
+
+def test_a_wrong_update_is_wrong(monkeypatch):
+    fused = _MODULE._fused_adam
+    monkeypatch.setattr(_MODULE, "_fused_adam", lambda *given, **named: fused(*given, **named | {"weight_decay": 9.0}))
+    assert "its update of a weight is off" in verdict_on_the_script(monkeypatch, FUSED)[0].failure().reason
+    assert _MODULE.adam is _as_written
+
+
+def test_the_loss_is_followed_through_several_modules_and_the_training_goes_on_as_before():
+    def training():
+        torch.manual_seed(0)
+        encoder = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8), torch.nn.Dropout(0.5))
+        both = torch.nn.ModuleList([encoder, head := torch.nn.Linear(8, 1)])
+
+        def loss_of(step):
+            total = torch.zeros(2)
+            total[0] += head(encoder(torch.randn(16, 8)).tanh()).square().mean()
+            return total.sum()
+
+        return both, loss_of, torch.optim.SGD(both.parameters(), lr=0.1)
+
+    compared, *steps = training()
+    verdict, tape = verdict_on(TRACED, *steps)
+    assert (verdict.failure, verdict.share is None, tape.is_whole, len(tape.weights)) == (None, False, True, 6)
+    draw, (alone, loss_of, optimizer) = torch.rand(()), training()
+    for step in range(4):
+        loss_of(step).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.testing.assert_close((compared.state_dict(), draw), (alone.state_dict(), torch.rand(())))

@@ -1,0 +1,141 @@
+"""Compiling, precision and the optimizer in unchanged scripts, in a ranking and under `exec`."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from attnbench.report.labels import cell_label
+from attnbench.results import store
+from tests.script.helpers import PLAIN, SCRIPTS, rank
+
+pytestmark = pytest.mark.slow
+
+FP32 = [sys.executable, str(SCRIPTS / "fp32.py")]
+EXEC = [sys.executable, "-m", "attnbench", "exec"]
+TRACED = "compile=aot_eager"
+
+
+def by_label(results):
+    return {cell_label(cell.config, []).replace("torch.compile (aot_eager)", "traced"): cell for cell in results.cells}
+
+
+def lines_of(*command):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return [line.split() for line in done.stdout.splitlines()]
+
+
+def losses(lines):
+    return [float(line[1]) for line in lines if line[0] == "loss"]
+
+
+def test_named_rows_are_timed_and_compared_and_one_that_is_another_model_is_wrong():
+    rows = ["attention=sdpa", "compile=eager,aot_eager", "sweep.add=[{attention: as_is, compile: eager}]"]
+    results = rank([*FP32, "--fault=branch", "--dropout=0.1"], *rows, "train.fused_optimizer=true")
+    cells = by_label(results)
+    assert {label: cell.status for label, cell in cells.items()} == {
+        "as_is": "ok",
+        "as_is, fused Adam, no torch.compile": "ok",
+        "sdpa, fused Adam, no torch.compile": "ok",
+        "sdpa, fused Adam, traced": "wrong",
+    }
+    assert "It begins in blocks.0.mlp (Mlp)" in cells["sdpa, fused Adam, traced"].reason
+    fused = cells["sdpa, fused Adam, no torch.compile"]
+    assert 0 < fused.check.against_as_is <= 1
+    assert {cell.trials[0].tokens / len(cell.trials[0].step_ms) for cell in cells.values() if cell.trials} == {4 * 32}
+    ((where, last_line, call),) = [place.model_dump().values() for place in fused.written_out]
+    source = Path(FP32[1]).read_text().splitlines()
+    assert ("bqhc,bkhc" in source[int(where.split(":")[1]) - 1], "bhqk,bkhc" in source[last_line - 1]) == (True, True)
+    assert call == (
+        "F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=True, "
+        "dropout_p=0.1 if self.training else 0.0).transpose(1, 2)"
+    )
+
+
+@pytest.mark.extended
+def test_a_script_that_updates_by_hand_takes_the_changes():
+    as_is, changed = rank([*FP32, "--by_hand"], "attention=sdpa", TRACED, "precision=bf16").cells
+    assert (as_is.status, changed.status, changed.reason) == ("ok", "ok", None)
+    assert (changed.lowers_precision, 0 < changed.check.against_as_is <= 1) == (True, True)
+    assert (changed.compile.back_to_eager, as_is.compile) == (None, None)
+
+
+@pytest.mark.extended
+def test_a_script_that_compiles_can_be_timed_without_and_gets_no_row_for_what_it_does():
+    arguments = ([*PLAIN, "--compile"], "compile=eager,aot_eager")
+    results = rank(*arguments)
+    assert {label: bool(cell.compile) for label, cell in by_label(results).items() if cell.status == "ok"} == {
+        "as_is": True,
+        "as_is, no torch.compile": False,
+    }
+    assert list(results.done_already.values()) == [TRACED]
+    assert rank(*arguments).cells == store.load("run").cells
+
+
+@pytest.mark.extended
+def test_a_search_keeps_its_compiled_code_for_the_next_ranking_and_for_exec(tmp_path, monkeypatch):
+    results = rank(FP32)
+    compiled = next(cell for cell in results.cells if cell.compile)
+    assert (compiled.status, compiled.compile.fullgraph, compiled.compile.cached) == ("ok", True, False)
+    Path("run").rename("first")
+    again = rank(FP32, "compile=inductor", f"attention={compiled.config.attention}").cells[1]
+    assert (again.compile.cached, again.compile.seconds) == (True, compiled.compile.seconds)
+    assert again.compile.warm_seconds < compiled.compile.seconds / 2
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    ours = lines_of(*EXEC, "run", "compile=inductor", "--", *FP32, "--steps=6")
+    assert losses(ours) == pytest.approx(losses(lines_of(*FP32, "--steps=6")), abs=1e-5)
+
+
+def test_exec_changes_the_training_alone_and_its_checkpoints_are_the_scripts_own():
+    flags = ["--steps=5", "--tell", "--checkpoint"]
+    changed = [*EXEC, "sdpa", TRACED, "precision=bf16", "train.fused_optimizer=true", "--", *FP32, *flags]
+    plain = lines_of(*FP32, *flags, "plain.pt")
+    kept = torch.load("plain.pt", weights_only=False, pickle_module=_WithoutTheScript)
+    plain += lines_of(*changed, "plain.pt")  # each resumes from the other's
+    ours = lines_of(*changed, "ours.pt")
+    assert b"attnbench" not in Path("ours.pt").read_bytes()
+    saved = torch.load("ours.pt", weights_only=False, pickle_module=_WithoutTheScript)
+    ours += lines_of(*FP32, *flags, "ours.pt")
+    assert [line[2:] for line in ours[:5]] == [["torch.float32", *[str(step >= 2)] * 2] for step in range(5)]
+    assert ours[5] == ["evaluated", "False", "False"]
+    assert losses(ours) == pytest.approx(losses(plain), rel=2e-3)
+    assert saved["optimizer"]["param_groups"] == kept["optimizer"]["param_groups"]
+    torch.testing.assert_close(saved["optimizer"]["state"], kept["optimizer"]["state"], atol=1e-3, rtol=0)
+    torch.testing.assert_close(saved["weights"], kept["weights"], atol=1e-3, rtol=0)
+
+
+class _WithoutTheScript:
+    """Loads a checkpoint whose modules are of the script's own classes."""
+
+    __name__ = "pickle"
+
+    class Unpickler(__import__("pickle").Unpickler):
+        def find_class(self, module, name):
+            return torch.nn.Module if module == "__main__" else super().find_class(module, name)
+
+
+@pytest.mark.parametrize("flag", ["--layers=2", pytest.param("--by_hand", marks=pytest.mark.extended)])
+def test_exec_gives_the_losses_of_attention_that_is_written_out(flag):
+    script = [*FP32, "--steps=20", flag]
+    Path("counting.py").write_text(
+        "import atexit, torch\n"
+        "from attnbench.attention import register\n"
+        "@register('counting', supports={'causal'})\n"
+        "def counting(q, k, v, plan):\n"
+        "    print('call', q.shape[0])\n"
+        "    q, k, v = (x.transpose(1, 2) for x in (q, k, v))\n"
+        "    y = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=plan.scale)\n"
+        "    return y.transpose(1, 2)\n"
+    )
+    ours = lines_of(*EXEC, "counting", "--plugin", "counting.py", "--", *script)
+    assert losses(ours) == pytest.approx(losses(lines_of(*script)), abs=2e-6)
+    assert ours[-2] == ["call", "4"]
+
+
+@pytest.mark.extended
+def test_exec_goes_on_with_the_next_model_of_a_script():
+    lines = lines_of(*EXEC, "as_is", "precision=bf16", "--", *FP32, "--steps=30", "--tell", "--folds=2")
+    assert [lines[step][-1] for step in (29, 31, 60)] == ["True", "False", "True"]
