@@ -20,6 +20,7 @@ _MEASURING_FILES = (
     "attention/backend.py",
     "workloads/unswapped.py",
     "workloads/flop_count.py",
+    "workloads/hf/interface.py",
     "workloads/written_out.py",
     "workloads/written_out_edit.py",
 )

@@ -28,6 +28,7 @@ PLUMBING = [
     OURS / "attention/intercept/router.py",
     OURS / "attention/backend.py",
     OURS / "processes/worker.py",
+    OURS / "workloads/hf/interface.py",
     "<string>",
 ]
 
