@@ -231,6 +231,7 @@ if log:
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_counts_equal_torchs_own_logs(tmp_path):
     (script := tmp_path / "planted.py").write_text(PLANTED)
 

@@ -307,6 +307,7 @@ def test_the_time_left_leaves_out_the_wait_for_the_first_result(monkeypatch):
     assert re.findall(r"about (\d+) s left", console.file.getvalue()) == ["9", "8"]
 
 
+@pytest.mark.extended
 def test_a_large_sweep_ends_with_a_short_answer_and_breaks_no_word():
     def speed(config):
         return 10 + (config.attention == "sdpa_efficient") * (1 if config.data.seq_len > 100 else -1)

@@ -58,6 +58,7 @@ def test_an_exec_that_is_escaped_fails(escape):
     assert reason in done.stderr
 
 
+@pytest.mark.extended
 def test_a_server_with_a_python_of_its_own_may_run_beside_the_training():
     server = f"PYTHONPATH={LIBRARIES} other/bin/python -c 'import torch, time; print(\"serving\"); time.sleep(2)'"
     line = f"{server} & {PYTHON} -c 'import torch, time; time.sleep(4)'; wait"

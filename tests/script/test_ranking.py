@@ -226,6 +226,7 @@ def test_a_script_that_hangs_is_killed():
     assert not processes_with("waiting for data")
 
 
+@pytest.mark.extended
 def test_a_script_that_catches_an_error_inside_its_optimizers_step_is_ranked():
     code = """
 import contextlib, itertools, torch

@@ -31,6 +31,7 @@ def test_rows_get_whole_cycles_of_the_same_sizes_and_pay_no_first_use():
     assert standing.recommended.config.attention == "as_is"  # one trial recommends no change
 
 
+@pytest.mark.extended
 def test_a_training_of_ten_steps_gets_an_answer():
     results = ranked("short", "equal")
     assert [(cell.status, len(cell.trials[0].step_ms)) for cell in results.cells] == [("ok", 4)] * 2
