@@ -26,7 +26,10 @@ class BackendChange(Change):
 
         if self.config.attention == AS_IS:
             return None
-        router = (self.router_kind or Router)(get_backend(self.config.attention).with_options(**self.config.options))
+        backend = get_backend(self.config.attention).with_options(**self.config.options)
+        backend.under_max_autotune = self.config.compile.mode == "max-autotune"
+        backend.under_cuda_graphs = self.config.compile.cuda_graphs
+        router = (self.router_kind or Router)(backend)
         router.plan_while_tracing()
         return router
 

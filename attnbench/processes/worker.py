@@ -89,9 +89,9 @@ def failure_of(error: BaseException) -> jobs.Failed | jobs.BadInput:
         return jobs.Failed("crashed", _first_lines(error), advice=advice)
     if isinstance(error, torch._dynamo.exc.TorchDynamoException | torch._dynamo.exc.FailOnRecompileLimitHit):
         # What wraps the compiler's error only says that there was one.
-        return jobs.Failed(
-            "compile_failed", _first_lines(getattr(error, "inner_exception", error)), in_attention=in_attention
-        )
+        cause, traced = _first_lines(getattr(error, "inner_exception", error)), getattr(error, "real_stack", None)
+        where = calling_line(traceback.StackSummary(traced)) if traced else None
+        return jobs.Failed("compile_failed", cause, where, in_attention=in_attention)
     lost = any(words in text for words in _LOST_ANOTHER_RANK)
     return jobs.Failed(
         "crashed", _first_lines(error), calling_line(frames), in_attention=in_attention, lost_another_rank=lost

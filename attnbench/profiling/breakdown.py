@@ -33,7 +33,7 @@ def parts_of(roots: Mapping[str, nn.Module]) -> dict[nn.Module, str]:
     def add(path: str, module: nn.Module, depth: int) -> None:
         is_a_stack = isinstance(module, nn.ModuleList | nn.ModuleDict) or _repeats(module)
         has_stacks = any(isinstance(x, nn.ModuleList) or _repeats(x) for x in module.modules())
-        parts.setdefault(module, re.sub(r"\.\d+(?=\.|$)", ".*", path) if path else type(module).__name__)
+        parts.setdefault(module, re.sub(r"(?<![^.])\d+(?![^.])", "*", path) if path else type(module).__name__)
         if depth or has_stacks:
             for name, child in module.named_children():
                 add(f"{path}.{name}".lstrip("."), child, int(is_a_stack))
@@ -48,8 +48,18 @@ def _repeats(module: nn.Module) -> bool:
     return isinstance(module, nn.Sequential) and len(set(kinds)) < len(kinds)
 
 
-def module_shares(parts: Mapping[nn.Module, str], device: torch.device) -> Generator[None, None, dict[str, float]]:
-    """Time one step's forward and backward passes by part, without the parts inside it. Give shares of their sum."""
+def module_shares(
+    parts: Mapping[nn.Module, str], device: torch.device, steps: int
+) -> Generator[None, None, dict[str, float]]:
+    """Give each part's share of the two passes. Other jobs only add time, so its quickest step counts."""
+    least = yield from _module_times(parts, device)
+    for _ in range(steps - 1):
+        least &= yield from _module_times(parts, device)
+    return {part: time / least.total() for part, time in least.most_common()}
+
+
+def _module_times(parts: Mapping[nn.Module, str], device: torch.device) -> Generator[None, None, Counter[str]]:
+    """Time one step by part, without the parts inside it."""
     marks: list[tuple[Any, str | None]] = []  # from each on, the time goes to that part
     running: list[str] = []
     owned: set[Any] = set()  # autograd's nodes
@@ -94,7 +104,7 @@ def module_shares(parts: Mapping[nn.Module, str], device: torch.device) -> Gener
     for (start, part), (end, _) in pairwise(marks):
         if part:
             times[part] += start.elapsed_time(end) if device.type == "cuda" else end - start
-    return {part: time / times.total() for part, time in times.most_common()}
+    return times
 
 
 @contextmanager

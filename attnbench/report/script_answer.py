@@ -22,7 +22,7 @@ def precision_of(cell: Cell) -> str:
     assert cell.habits
     changes = changes_of(cell).by_name
     own = "bf16-mixed" if "precision" in changes else cell.habits.precision
-    in_tf32 = own == "32-true" and cell.habits.tf32 != ("tf32" in changes)
+    in_tf32 = own == "32-true" and cell.habits.device == "cuda" and cell.habits.tf32 != ("tf32" in changes)
     return "TF32" if in_tf32 else _PRECISIONS.get(own, own)
 
 

@@ -26,7 +26,7 @@ from attnbench.script.timed_steps import Step
 from attnbench.verify.apart import apart_from_the_script
 from attnbench.verify.calls import CallCheck
 
-_SAMPLED_MS, _MOST_SAMPLED_STEPS = 300, 8
+_SAMPLED_MS, _MOST_SAMPLED_STEPS, _MOST_STEPS_BY_MODULE = 500, 8, 3
 _LINES = 3
 
 
@@ -58,12 +58,13 @@ def verify_and_profile(
 def _breakdown(row: ScriptRow, steps: list[Step]) -> Generator[None, None, dict[str, dict[str, float]]]:
     """Hooks would change compiled code, so such a script gets no shares for its modules."""
     modules: dict[str, float] = {}
+    count = math.ceil(_SAMPLED_MS / row.ranks.highest(median(step.ms for step in steps)))
     if MODEL.roots and not row.recording.compiles:
-        modules = yield from module_shares(parts_of({MODEL.name_of(x): x.module for x in MODEL.roots}), row.device)
-    step_ms = row.ranks.highest(median(step.ms for step in steps))
+        parts = parts_of({MODEL.name_of(root): root.module for root in MODEL.roots})
+        modules = yield from module_shares(parts, row.device, min(_MOST_STEPS_BY_MODULE, count))
     with own_lines() as seconds:
         began = time.perf_counter()
-        for _ in range(min(_MOST_SAMPLED_STEPS, math.ceil(_SAMPLED_MS / step_ms))):
+        for _ in range(min(_MOST_SAMPLED_STEPS, count)):
             yield
         whole = time.perf_counter() - began
     return {"module_shares": modules, "line_shares": {line: x / whole for line, x in seconds.most_common(_LINES)}}

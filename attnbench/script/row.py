@@ -61,7 +61,7 @@ class ScriptRow(RecordedScript):
     @property
     def hides_its_calls(self) -> bool:
         """Compiled code shows none, and neither does attention that stays written out."""
-        return self.config.compile.enabled or bool(self.recording.places)
+        return self.config.compile.enabled or bool(self.recording.places and not self.router)
 
     @property
     def graphs(self) -> str:

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 
 from attnbench.report.labels import cell_label
 from attnbench.results import store
+from attnbench.runner import compile_cache
 from tests.script.helpers import PLAIN, SCRIPTS, rank
 
 pytestmark = pytest.mark.slow
@@ -77,7 +79,12 @@ def test_a_script_that_compiles_can_be_timed_without_and_gets_no_row_for_what_it
 
 @pytest.mark.extended
 def test_a_search_keeps_its_compiled_code_for_the_next_ranking_and_for_exec(tmp_path, monkeypatch):
+    def with_quick_bf16(launcher, recorded):
+        object.__setattr__(recorded, "bf16_is_quicker", True)
+
+    monkeypatch.setattr("attnbench.runner.scripts.ScriptLauncher._require_this_machine", with_quick_bf16)
     results = rank(FP32)
+    assert [cell.status for cell in results.cells if cell.lowers_precision][:1] == ["ok"]
     compiled = next(cell for cell in results.cells if cell.compile)
     assert (compiled.status, compiled.compile.fullgraph, compiled.compile.cached) == ("ok", True, False)
     Path("run").rename("first")
@@ -86,6 +93,10 @@ def test_a_search_keeps_its_compiled_code_for_the_next_ranking_and_for_exec(tmp_
     assert again.compile.warm_seconds < compiled.compile.seconds / 2
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     ours = lines_of(*EXEC, "run", "compile=inductor", "--", *FP32, "--steps=6")
+    with zipfile.ZipFile(next(iter(compile_cache.entries()))) as kept:
+        assert {x.name for x in (tmp_path / "inductor").rglob("*.so")} == {
+            Path(name).name for name in kept.namelist() if name.endswith(".so")
+        }
     assert losses(ours) == pytest.approx(losses(lines_of(*FP32, "--steps=6")), abs=1e-5)
 
 

@@ -1,0 +1,64 @@
+"""Where a step's time goes, where parts of it are known to be slow."""
+
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from attnbench.loop import phases
+from attnbench.profiling.breakdown import module_shares, own_lines, parts_of
+
+
+class Slow(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        time.sleep(0.03)
+        return gradient
+
+
+class SlowBackwards(nn.Linear):
+    def forward(self, x):
+        return Slow.apply(super().forward(x))
+
+
+class SlowForwards(nn.Linear):
+    def forward(self, x):
+        time.sleep(0.01)
+        return super().forward(x)
+
+
+def model():
+    blocks = [nn.Sequential(SlowForwards(4, 4), SlowBackwards(4, 4)) for _ in range(2)]
+    for block in blocks:
+        block._modules = dict(zip(("first", "second"), block, strict=True))
+    return nn.Sequential(*blocks)
+
+
+def test_both_passes_count_for_the_part_that_made_them_and_blocks_are_summed():
+    net = model()
+    steps = module_shares(parts_of({"": net}), torch.device("cpu"), 3)
+    try:
+        while True:
+            next(steps)
+            loss = Slow.apply(net(torch.randn(2, 4))).sum()
+            phases.begin("backward")
+            loss.backward()
+            phases.begin("optimizer")
+    except StopIteration as stop:
+        assert list(stop.value)[:3] == ["*.second", "the loss", "*.first"]
+
+
+def test_the_users_line_is_named_and_the_models_time_is_not():
+    net = model()
+    with own_lines() as seconds:
+        for _ in range(3):
+            time.sleep(0.05)
+            net(torch.randn(2, 4))
+    ((line, time_there),) = seconds.most_common(1)
+    assert "time.sleep(0.05)" in Path(__file__).read_text().splitlines()[int(line.split(":")[1]) - 1]
+    assert time_there > 0.8 * seconds.total()

@@ -1,0 +1,77 @@
+"""What a script's ranking says, on made-up speeds."""
+
+import io
+import sys
+
+from rich.console import Console
+
+from attnbench.report.advice import answers, run_notes
+from attnbench.report.explanations import findings
+from attnbench.report.html.page import render
+from attnbench.report.script_terminal import print_for_a_script
+from attnbench.report.sheets import sheets
+from attnbench.results.record import CodeEvent
+from attnbench.results.summary import summarise
+from tests.results.made_up import timed
+from tests.runner.test_search import World
+
+
+def terminal(results, width=80):
+    console = Console(file=io.StringIO(), width=width)
+    print_for_a_script(console, results, ["Report: runs/train/report.html"])
+    return console.file.getvalue().splitlines()
+
+
+def with_troubles(world):
+    for cell in world.results.cells:
+        cell.notes = [f"A note of two lines, number {number}. " * 3 for number in range(20)]
+        cell.profile.host_syncs = [CodeEvent(where="train.py:9", reason="item")]
+        for trial in cell.trials:
+            trial.tokens, trial.slots, trial.needed_share, trial.left_out_share = 50, 1000, 0.1, 0.4
+    summarise(world.results)
+    return world.results
+
+
+def test_the_answer_comes_first_and_all_fits_a_screen(monkeypatch):
+    results = with_troubles(World(monkeypatch).finished())
+    lines = terminal(results)
+    assert (len(lines) <= 30, lines[-1]) == (True, "Report: runs/train/report.html")
+    assert lines[1].startswith("Your script can train 4.92× as fast in bf16")
+    assert sum("attnbench exec" in line for line in lines) == 2
+    assert not any("model.compile()" in line for line in lines)
+    page = render([results])
+    assert page.index("4.92×") < page.index("in bf16: 20.3 ms") < page.index("model.compile()") < page.index("<h2")
+
+
+def test_findings_come_once_and_by_their_cost(monkeypatch):
+    found = [finding for _, finding in findings(with_troubles(World(monkeypatch).finished()))]
+    assert [finding.kind for finding in found] == ["padding_waste", "other_work", "host_sync"]
+    assert ("Pad to the longest row" in found[0].message, "10× fewer" in found[0].message) == (True, True)
+
+
+def test_a_script_with_nothing_to_gain_is_told_so(monkeypatch):
+    gains = dict.fromkeys(["sdpa attention", "flash_attn_3 attention", "torch.compile", "bf16", "TF32"], 0.8)
+    lines = " ".join(terminal(World(monkeypatch, gains | {"fused Adam": 0.99}).finished().results, 200))
+    assert "Leave the script as it is: it was not shown to be faster with sdpa attention, " in lines
+    assert "attnbench exec" not in lines
+
+
+def test_only_a_missing_backend_that_could_win_is_named(monkeypatch):
+    results = World(monkeypatch).finished().results
+    results.left_out = {"natten": "it only does neighborhoods", "flash_attn": "not installed", "fla": "not installed"}
+    results.cannot_apply, results.cells[0].rivals = ["natten"], {"flash_attn": []}
+    results.to_install = {name: f"it is not installed: pip install {name}" for name in ("flash_attn", "fla")}
+    assert run_notes(results)[-1] == "flash_attn could win, but it is not installed: pip install flash_attn"
+    assert not any("natten" in note or "install fla\n" in note + "\n" for note in run_notes(results))
+
+
+def test_vars_get_a_winner_by_tokens_a_second():
+    script = {"script": {"command": [sys.executable, "train.py", "{b}"]}}
+    results = timed(lambda config: {2: 10, 32: 2}[config.vars["b"]], script, "vars.b=2,32", "attention=as_is")
+    for cell in results.cells:
+        for trial in cell.trials:
+            trial.tokens = trial.slots = 100 * cell.config.vars["b"]
+    summarise(results)
+    first = answers(results, sheets(results))[0]
+    assert first.advice.startswith("b=32 trains on the most tokens a second: 3.20× as many as b=2. Another batch size")
+    assert first.steps[0].code.endswith("train.py 32")
