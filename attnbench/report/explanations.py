@@ -13,6 +13,7 @@ from attnbench.results.record import Cell, Finding, Phase, Results, compute_diff
 
 FEW_CROSSOVERS = 6  # more would bury the answer
 _OF_COMPILING = ("graph_break", "recompile")
+_AGAINST_ANOTHER_ROW = ("gap", "same_kernel")  # a script's answer says what each change adds
 _LENGTH_KEYS = ("data.seq_len", "data.batch_size", "model.grid", "op.grid")
 
 
@@ -120,6 +121,8 @@ def _of_the_rows_to_choose(found: list[tuple[Cell, Finding]], results: Results) 
             kept[number] = cell, finding
         elif finding.kind in _OF_COMPILING:
             kept.setdefault((cell.group, finding.message), (cell, finding))
+        elif finding.kind in _AGAINST_ANOTHER_ROW:
+            continue
         elif cell.id in chosen or finding.kind in FAULTS or (cell.id == cell.baseline and finding.cost):
             kept.setdefault((cell.group, finding.kind), (cell, finding))
     return list(kept.values())
