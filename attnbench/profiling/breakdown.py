@@ -23,7 +23,7 @@ from attnbench.source_lines import is_plumbing
 
 LOSS = "the loss"
 _SAMPLE_EVERY = 0.001
-_INSIDE_THE_MODEL = ("_call_impl", "compile_wrapper", "_end_step")  # the last is attnbench's own work
+_INSIDE_THE_MODEL = ("_call_impl", "compile_wrapper", "dispatch", "_end_step")  # the last is attnbench's own work
 
 
 def parts_of(roots: Mapping[str, nn.Module]) -> dict[nn.Module, str]:

@@ -340,6 +340,8 @@ def first_answer_note(answer: FirstAnswer) -> str:
     )
     if answer.attention_ms is None or (share := answer.attention_ms / answer.step_ms) > _SHARE_THAT_IS_NO_ESTIMATE:
         return text
+    if answer.written_out:
+        return f"{text} Its attention is written out, and takes roughly {share:.0%} of that."
     gain = "" if answer.uncompiled else f", so no kernel can gain more than {1 / (1 - share):.2f}×"
     return f"{text} Attention is {share:.0%} of that{gain}."
 

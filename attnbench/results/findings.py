@@ -198,7 +198,8 @@ def _heaviest_line(cell: Cell) -> tuple[str, float]:
     if not cell.metrics or not (profile := cell.profile) or (profile.launches and not gpu_waits(cell)):
         return "", 0.0
     waits = {event.where for event in profile.host_syncs if profile.launches}
-    return next(((line, share) for line, share in profile.line_shares.items() if line not in waits), ("", 0.0))
+    attention = {line for place in cell.written_out for line in place.lines}
+    return next((each for each in profile.line_shares.items() if each[0] not in waits | attention), ("", 0.0))
 
 
 def _host_work(cell: Cell) -> Iterator[str]:
@@ -399,6 +400,8 @@ def _layout_copy(cell: Cell) -> Iterator[str]:
 
 def _attention_share(cell: Cell) -> Iterator[str]:
     share = cell.profile.attention_share if cell.profile and cell.metrics else None
+    if cell.written_out and cell.config.attention == AS_IS:  # its share is that of the plain formula, and no bound
+        return
     # Where the GPU waits, a backend with fewer launches can gain more than its kernels' time.
     if share is not None and share < _SMALL_SHARE and not gpu_waits(cell) and not cell.not_swapped:
         assert cell.profile

@@ -345,6 +345,11 @@ class WrittenOut(Record):
     last_line: int | None = None  # of its second product, if that is in the same function
     call: str  # that could replace those lines
 
+    @property
+    def lines(self) -> list[str]:
+        file, _, first = self.where.rpartition(":")
+        return [f"{file}:{line}" for line in range(int(first), (self.last_line or int(first)) + 1)]
+
 
 class Cell(Record):
     id: str
@@ -424,6 +429,7 @@ class FirstAnswer(Record):
     step_ms: float
     attention_ms: float | None
     uncompiled: bool  # although the script compiles
+    written_out: bool = False  # then attention's time is that of the plain formula, and not of the script's own lines
 
 
 class Shard(Record):

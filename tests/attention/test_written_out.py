@@ -99,6 +99,18 @@ def test_each_form_compiles_as_one_graph_without_its_own_scores(form):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
+@pytest.mark.parametrize("form", FORMS)
+def test_inductor_compiles_each_form(form):
+    qkv, given = inputs(), Given()
+    expected = results(form, qkv, given)
+    searched(form, *qkv, given)
+    with swapped(get_backend("naive" if form is forms.soft_cap else "sdpa")):
+        found = results(torch.compile(form, fullgraph=True), qkv, given)
+    torch.testing.assert_close(found, expected, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.slow
 def test_a_dynamic_graph_may_ask_for_a_size_twice():
     """Dynamo then keeps one node for both, after the chain has been read."""
     form, qkv, given = forms.viewed_by_its_own_sizes, inputs(), Given()

@@ -237,7 +237,10 @@ def _is_causal(mask: Tensor, causal_in_a_graph: bool | None) -> bool:
     if causal_in_a_graph is None:
         return mask[0, 0].equal(_kept_future(mask.shape[-1], mask.dtype, mask.device))
     if causal_in_a_graph:
-        assert_on_the_device((mask == _future(mask.shape[-1], mask.dtype, mask.device)).all(), _NO_LONGER_CAUSAL)
+        future = _future(mask.shape[-1], mask.dtype, mask.device)
+        # Inductor fails on `==` between two booleans that it computes from indices.
+        differs = mask.logical_xor(future) if mask.dtype == torch.bool else mask != future
+        assert_on_the_device(~differs.any(), _NO_LONGER_CAUSAL)
     return causal_in_a_graph
 
 
