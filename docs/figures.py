@@ -145,7 +145,7 @@ def compiles(results: Results) -> str:
         outcomes = {cell.config.model.name: _as_one_graph(cell) for cell in cells if cell.config.model}
         if any(outcomes.values()):
             rows.append([name, *(outcomes.get(model, "") for model in models)])
-    return "\n".join([*commands(results), *grid_lines(Grid("", ["attention", *models], rows))[2:]])
+    return "\n".join([*commands(results), *grid_lines(Grid("", ["attention", *models], rows))])
 
 
 def _as_one_graph(cell: Cell) -> str:
