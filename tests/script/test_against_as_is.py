@@ -33,10 +33,11 @@ def changes_of(settings, habits):
 
 def verdict_on(settings, loss_of, optimizer):
     """`loss_of` makes the forward pass of a step, by its number."""
-    numbers, check = iter(range(1000)), None
+    numbers, check, losses = iter(range(1000)), None, [torch.zeros(())]
 
     def step():
-        loss = loss_of(next(numbers))
+        losses.pop().detach().item()  # a script logs the last step's loss after its update
+        losses.append(loss := loss_of(next(numbers)))
         if check:
             check.tape.before_backward(loss)
         loss.backward()

@@ -100,10 +100,11 @@ class Reference:
         return distances.get(_ALL_GRADIENTS, 0) / self.sizes[_ALL_GRADIENTS]
 
     def largest_difference(self, found: Outcome, bounds: Bounds, scatter: dict[str, float]) -> Difference:
-        differences = []
+        # Where the loss could not be followed, the model's outputs stand for it, and their errors do not average out.
+        differences, of_the_loss = [], bounds.loss if all(x.numel() == 1 for x in found.losses) else bounds.whole
         for what, error in _distances(found, self.outcome).items():
             if (size := self.sizes.get(what)) is not None:
-                bound = {_LOSS: bounds.loss, _ALL_GRADIENTS: bounds.whole}.get(what, bounds.each)
+                bound = {_LOSS: of_the_loss, _ALL_GRADIENTS: bounds.whole}.get(what, bounds.each)
                 allowed = bound * size + _FACTOR * scatter.get(what, 0)
                 differences.append(Difference(what, _ratio(error, allowed), _ratio(error, size)))
         return max(differences, key=lambda difference: difference.share)

@@ -35,6 +35,7 @@ class _Call:
     autocast: tuple[str, torch.dtype | None]
     with_gradients: bool
     in_place: bool = False
+    is_cut_off: bool = False  # one of its tensors has a gradient's way that is not on the tape
     results: list[_Value] = field(default_factory=list)
 
 
@@ -59,7 +60,7 @@ class Tape(TorchFunctionMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.weights: dict[int, Tensor] = {}  # that are trained on it, by their ids
-        self.is_whole = True
+        self.is_whole = True  # from the batch to each loss
         self._device, self._values = device, WeakIdKeyDictionary()
         self._calls, self._losses = list[_Call](), list[_End]()
         self._lone_calls, self._outputs = list[_Call](), list[_End]()
@@ -81,9 +82,11 @@ class Tape(TorchFunctionMode):
             return
         with self._paused():
             for loss in (x for x in tensors_in(outputs) if x.requires_grad):
+                self.is_whole &= not self._is_cut_off(loss)
                 if isinstance(value := self._held(loss), _Value):
                     self._losses.append(end := _End(value))
                     end.listen_to(loss)
+        self.is_whole &= not any(call.is_cut_off for call in _needed_for(self._losses, self._calls))
         self._is_done = next(self._passes) == _MOST_PASSES or self._trained >= {*MODEL.roots}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -143,8 +146,13 @@ class Tape(TorchFunctionMode):
     def _call(self, function: Callable[..., Any], given: Any, *, in_place: bool = False) -> _Call:
         kind = self._device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        is_cut_off = any(map(self._is_cut_off, tensors_in(given)))
         with compat.without_dispatch_modes():
-            return _Call(function, map_tensors(self._held, given), (kind, dtype), torch.is_grad_enabled(), in_place)
+            held = map_tensors(self._held, given)
+        return _Call(function, held, (kind, dtype), torch.is_grad_enabled(), in_place, is_cut_off)
+
+    def _is_cut_off(self, x: Tensor) -> bool:
+        return not x.is_leaf and not (x in self._values and self._values[x].has_gradient)
 
     def _held(self, x: Tensor) -> _Value | Tensor:
         value: _Value | None = self._values.get(x)
@@ -153,7 +161,6 @@ class Tape(TorchFunctionMode):
         if x.requires_grad and x.is_leaf:
             self.weights |= {id(x): x} if isinstance(x, nn.Parameter) else {}
             return x
-        self.is_whole &= not x.requires_grad
         return _copy(x)
 
     def _values_for(self, result: Any) -> list[_Value]:
