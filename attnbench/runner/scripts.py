@@ -220,7 +220,12 @@ class ScriptLauncher(Launcher):
     def _give_a_first_answer(self, attention_ms: float | None) -> None:
         results, recorded = self.run.results, self.recorded
         compiles = recorded.habits.compile != "eager"
-        answer = FirstAnswer(step_ms=recorded.step_ms, attention_ms=attention_ms, uncompiled=compiles, written_out=bool(recorded.written_out))
+        answer = FirstAnswer(
+            step_ms=recorded.step_ms,
+            attention_ms=attention_ms,
+            uncompiled=compiles,
+            written_out=bool(recorded.written_out),
+        )
         answer = results.first_answers.setdefault(self.cells[0].baseline, answer)
         self.run.save()
         measure, rows = self._measure(results.measure), sum(cell.status in ("ok", "pending") for cell in self.cells)

@@ -64,8 +64,9 @@ class Search:
     def _compiled(self, leader: Cell) -> Cell:
         if self.habits.compiles_its_model or not (row := self._row(leader, _COMPILE)):
             return leader
-        if row.status == "unsupported" and not row.check and leader is not self.as_is:  # its backend must read a mask
-            row = self._row(leader, _COMPILE | {"attention": "sdpa" if self.as_is.written_out else AS_IS}) or row
+        if row.status == "unsupported" and leader is not self.as_is:  # as where its backend must read a mask
+            other = "sdpa" if self.as_is.written_out and leader.config.attention != "sdpa" else AS_IS
+            row = self._row(leader, _COMPILE | {"attention": other}) or row
         elif row.status in ("compile_failed", "crashed") or (row.compile and row.compile.back_to_eager):
             self._gains(row, leader)
             row = self._row(leader, {"compile": {"mode": "inductor", "scope": "block"}}) or row

@@ -20,6 +20,7 @@ from attnbench.attention import compat
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.intercept.dispatch import Route, forward, observe_with, traced_graphs
 from attnbench.attention.intercept.gradients import in_a_backward_pass
+from attnbench.attention.intercept.written_out.in_graphs import left_in_graphs
 from attnbench.attention.intercept.written_out.places import swap_at
 from attnbench.changes import Changes
 from attnbench.changes.adam import ADAM, UNREACHED_ADAM
@@ -211,5 +212,7 @@ class _Training:
                 "attention stays as it is written. `attnbench run` on it says why."
             )
             return
+        for where, why in left_in_graphs.items():
+            _say(f"the attention at {where} stays as it is written in compiled code, since {why}.")
         for note in idle_keys_of(self._router.backend, self._router.calls_planned()):
             _say(note)

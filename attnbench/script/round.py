@@ -25,6 +25,7 @@ from attnbench.attention import compat
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.intercept.dispatch import Route, forward, traced_graphs
 from attnbench.attention.intercept.gradients import in_a_backward_pass
+from attnbench.attention.intercept.written_out.in_graphs import left_in_graphs
 from attnbench.attention.intercept.written_out.places import swap_at
 from attnbench.changes import Changes
 from attnbench.changes.model import MODEL, Root
@@ -310,6 +311,9 @@ class Round(StepHooks):
             trial = yield from timed_trial(row, clock, turn.measure, log.timer, lambda: None, turn.round, exactly)
         self.turns.add_window(trial.step_ms)
         trial.compile_seconds += row.compiled_ahead.seconds if row.compiled_ahead else 0
+        if row.router and left_in_graphs:
+            where, why = left_in_graphs.popitem()
+            raise UnavailableError("unsupported", f"compiled, this attention cannot be fused, since {why}").at(where)
         return trial, self._summary(row, log) if row.config.compile.enabled else None
 
     def _further_window(self, row: ScriptRow) -> Generator[None, None, list[float]]:

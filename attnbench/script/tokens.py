@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attnbench.attention import compat
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.intercept.dispatch import Route
 from attnbench.attention.intercept.gradients import in_a_backward_pass
@@ -94,6 +95,7 @@ class TokenCount:
         )
         self.is_right &= count.is_known
 
+    @compat.without_dispatch_modes()  # selective checkpointing counts the operators that it sees
     def _count(self, route: Route, arguments: tuple[Any, ...], named: dict[str, Any]) -> _Count:
         try:
             route(self._router, *arguments, **named)

@@ -3,6 +3,7 @@
 import time
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
@@ -17,7 +18,7 @@ class Slow(torch.autograd.Function):
 
     @staticmethod
     def backward(context, gradient):
-        time.sleep(0.03)
+        time.sleep(0.04)
         return gradient
 
 
@@ -28,7 +29,7 @@ class SlowBackwards(nn.Linear):
 
 class SlowForwards(nn.Linear):
     def forward(self, x):
-        time.sleep(0.01)
+        time.sleep(0.008)
         return super().forward(x)
 
 
@@ -42,15 +43,15 @@ def model():
 def test_both_passes_count_for_the_part_that_made_them_and_blocks_are_summed():
     net = model()
     steps = module_shares(parts_of({"": net}), torch.device("cpu"), 3)
-    try:
-        while True:
-            next(steps)
-            loss = Slow.apply(net(torch.randn(2, 4))).sum()
-            phases.begin("backward")
-            loss.backward()
-            phases.begin("optimizer")
-    except StopIteration as stop:
-        assert list(stop.value)[:3] == ["*.second", "the loss", "*.first"]
+    for _ in range(3):
+        next(steps)
+        loss = Slow.apply(net(torch.randn(2, 4))).sum()
+        phases.begin("backward")
+        loss.backward()
+        phases.begin("optimizer")
+    with pytest.raises(StopIteration) as stop:
+        next(steps)
+    assert list(stop.value.value)[:3] == ["*.second", "the loss", "*.first"]
 
 
 def test_the_users_line_is_named_and_the_models_time_is_not():

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from attnbench.attention.intercept import sdpa_calls
 from attnbench.script.passes import PassFinder
@@ -81,3 +82,15 @@ def test_forward_passes_that_share_a_backward_pass_all_count(forward, tokens):
     forward(count)
     counted.end_pass()
     assert (counted.real if counted.is_right else None) == tokens
+
+
+def test_counting_shows_no_operator_to_selective_checkpointing():
+    class Refusing(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            raise AssertionError(function)
+
+    count, q, mask = TokenCount(), torch.randn(2, 2, 8, 4, requires_grad=True), torch.ones(2, 1, 8, 8) > 0
+    with Refusing():
+        count.add(sdpa_calls._route, (q, q, q, mask, 0.0, False, None, False), {})
+    count.end_pass()
+    assert count.real == 16

@@ -98,7 +98,7 @@ def _before_and_after(answer: Answer) -> list[dict[str, Any]]:
     if not (script := answer.script) or script.fastest is script.as_is or not script.as_is.metrics:
         return []
     rows = [("now", script.as_is), *((f"in {precision_of(x)}", x) for x in (script.own, script.lower) if x)]
-    bars = []
+    bars: list[dict[str, Any]] = []
     for name, cell in rows:
         if cell.metrics and (cell is not script.as_is or not bars):
             share, split = cell.metrics.step_ms / script.as_is.metrics.step_ms, _time_split(cell) or {"forward": 100}
