@@ -1,7 +1,8 @@
 """Tells what a foreign training does with an attention call's gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import count
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,3 +36,13 @@ def when_differentiated(output: Tensor, note: Callable[[Tensor, int], None]) -> 
     # The transforms of torch.func always build one.
     if output.requires_grad and not inside_torch_func():
         output.register_hook(unserializable_hook(hook))
+
+
+def nodes_behind(*outputs: Tensor) -> Iterator[Any]:
+    """Walk autograd's graph back from these tensors, and give each node once."""
+    waiting, seen = [x.grad_fn for x in outputs], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            yield node
+            waiting += [parent for parent, _ in node.next_functions]

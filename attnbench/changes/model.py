@@ -65,7 +65,7 @@ class Root(Wrapper):
         return next(self.module.parameters()).device
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
-        if torch.compiler.is_compiling() or MODEL.is_running:
+        if torch.compiler.is_compiling() or MODEL.is_running or torch.jit.is_tracing():
             return self.as_written(*arguments, **named)
         if is_outside_training() or self.module.training != self._trains_in:
             return self.as_written(*arguments, **named)

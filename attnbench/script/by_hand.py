@@ -24,6 +24,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
 from attnbench.attention import compat
+from attnbench.attention.intercept.gradients import nodes_behind
 from attnbench.script.wrapping import frames
 
 _WATCHED_WEIGHTS = 8  # a single one may be an expert that some steps leave alone
@@ -161,12 +162,7 @@ def _own_part(weight: Tensor) -> Tensor:
 
 def _weights_behind(outputs: Any) -> list[Tensor]:
     """Beside parameters, other leaves of the graph are inputs, such as the noise of adversarial training."""
-    waiting = [x.grad_fn for x in tree_leaves(outputs) if isinstance(x, Tensor)]
-    nodes: dict[Any, None] = {}
-    while waiting:
-        if (node := waiting.pop()) and node not in nodes:
-            nodes[node] = None
-            waiting += [parent for parent, _ in node.next_functions]
+    nodes = nodes_behind(*(x for x in tree_leaves(outputs) if isinstance(x, Tensor)))
     leaves = [x for node in nodes if isinstance(x := getattr(node, "variable", None), Tensor)]
     leaves = [x for x in leaves if x.layout == torch.strided and not x.is_nested and not x.is_meta]
     return [x for x in leaves if isinstance(x, nn.Parameter)] or leaves

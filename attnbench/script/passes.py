@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from attnbench.attention.intercept.gradients import nodes_behind
 from attnbench.script.wrapping import frames
 
 
@@ -36,14 +37,8 @@ class PassFinder:
         return (self.beginnings, len(self._outputs)) if self._is_sure else ([-1], -1)
 
     def _depends_on_an_output(self, inputs: Any) -> bool:
-        waiting, seen = [x.grad_fn for x in tree_leaves(inputs) if isinstance(x, Tensor)], set()
-        while waiting and self._outputs:
-            if (node := waiting.pop()) in self._outputs:
-                return True
-            if node and node not in seen:
-                seen.add(node)
-                waiting += [parent for parent, _ in node.next_functions]
-        return False
+        nodes = nodes_behind(*(x for x in tree_leaves(inputs) if isinstance(x, Tensor)))
+        return bool(self._outputs) and any(node in self._outputs for node in nodes)
 
 
 def _module(frame: FrameType) -> object:

@@ -32,15 +32,17 @@ def changes_of(settings, habits):
 
 
 def verdict_on(settings, loss_of, optimizer):
-    """`loss_of` makes the forward pass of a step, by its number."""
+    """`loss_of` makes the forward pass of a step, by its number. It can yield a loss for each backward pass."""
     numbers, check, losses = iter(range(1000)), None, [torch.zeros(())]
 
     def step():
         losses.pop().detach().item()  # a script logs the last step's loss after its update
-        losses.append(loss := loss_of(next(numbers)))
-        if check:
-            check.tape.before_backward(loss)
-        loss.backward()
+        made = loss_of(next(numbers))
+        for loss in [made] if isinstance(made, torch.Tensor) else made:
+            if check:
+                check.tape.before_backward(loss)
+            loss.backward()
+        losses.append(loss)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -125,6 +127,24 @@ def test_a_model_whose_choices_turn_on_rounding_is_not_called_wrong():
 
     failure = verdict_on(BF16, loss_of, torch.optim.SGD(scores.parameters(), lr=1e-4))[0].failure()
     assert (failure.status, "changes one of the model's choices" in failure.reason) == ("unsupported", True)
+
+
+@pytest.mark.parametrize("chunks", [2, 8])
+def test_a_loss_in_chunks_hides_no_fault_of_the_model_before_it(chunks):
+    class Body(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).tanh() * (1.05 if torch.compiler.is_compiling() else 1)
+
+    both = torch.nn.ModuleList([body := Body(8, 8), head := torch.nn.Linear(8, 1)])
+
+    def losses_of(step):
+        hidden = body(torch.randn(16, 8))
+        parts = [part.detach().requires_grad_() for part in hidden.chunk(chunks)]
+        for part in parts:
+            yield head(part).square().mean()
+        yield (hidden * torch.cat([part.grad for part in parts])).sum()
+
+    assert verdict_on(TRACED, losses_of, torch.optim.SGD(both.parameters(), lr=1e-3))[0].failure().status == "wrong"
 
 
 def test_a_wrong_update_is_wrong(monkeypatch):

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from attnbench.attention import compat
 from attnbench.attention.check.case import with_strides
-from attnbench.attention.intercept.gradients import in_a_backward_pass
+from attnbench.attention.intercept.gradients import in_a_backward_pass, nodes_behind
 from attnbench.attention.intercept.written_out.follower import METADATA, Operation
 from attnbench.changes.model import MODEL, Root
 from attnbench.nested import map_tensors, tensors_in
@@ -64,7 +64,8 @@ class Tape(TorchFunctionMode):
         self._device, self._values = device, WeakIdKeyDictionary()
         self._calls, self._losses = list[_Call](), list[_End]()
         self._lone_calls, self._outputs = list[_Call](), list[_End]()
-        self._trained: set[Root] = set()
+        self._nodes: list[tuple[Root, Any, _End]] = []  # autograd's, for each of those outputs
+        self._called, self._reached = set[Root](), set[Root]()  # the second by a backward pass on the tape
         self._passes, self._is_paused, self._is_done = count(1), False, False
 
     @contextmanager
@@ -76,6 +77,9 @@ class Tape(TorchFunctionMode):
         finally:
             compat.remove_function_mode(self)
             MODEL.watcher, self._is_done = watcher, True
+            # A loss that is computed in chunks hands the model its gradient in a pass of its own.
+            self.is_whole &= self._reached >= {root for root, _, end in self._nodes if end.gradient is not None}
+            self._nodes = []
 
     def before_backward(self, outputs: Any) -> None:
         if self._is_done:
@@ -86,8 +90,11 @@ class Tape(TorchFunctionMode):
                 if isinstance(value := self._held(loss), _Value):
                     self._losses.append(end := _End(value))
                     end.listen_to(loss)
+                    behind = set(nodes_behind(loss))
+                    self._reached |= {root for root, node, _ in self._nodes if node in behind}
         self.is_whole &= not any(call.is_cut_off for call in _needed_for(self._losses, self._calls))
-        self._is_done = next(self._passes) == _MOST_PASSES or self._trained >= {*MODEL.roots}
+        has_all = self._called >= {*MODEL.roots} and self._reached >= {root for root, _, _ in self._nodes}
+        self._is_done = next(self._passes) == _MOST_PASSES or has_all
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         named = kwargs or {}
@@ -129,10 +136,11 @@ class Tape(TorchFunctionMode):
             for value, x in zip(call.results, tensors_in(result), strict=True):
                 if value.has_gradient:
                     self._outputs.append(end := _End(value))
+                    self._nodes.append((root, x.grad_fn, end))
                     end.listen_to(x)
         self._calls.append(call)
         self._lone_calls.append(alone)
-        self._trained.add(root)
+        self._called.add(root)
         return result
 
     @contextmanager
