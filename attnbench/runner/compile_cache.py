@@ -20,6 +20,7 @@ from attnbench.config.secrets import stored_form
 from attnbench.results.record import Cell, Environment
 
 MAX_BYTES = 4 << 30
+CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"  # it says where the code goes, and not what code it is
 _COMPILERS_VARIABLES = ("TORCH", "PYTORCH", "TRITON", "CUDNN", "CUBLAS", "ATEN", "CC", "CXX")
 
 
@@ -47,7 +48,7 @@ def entry_of(cell: Cell, environment: Environment) -> Path:
         stored_form(cell.sized_config),
         environment.model_dump(mode="json", exclude={"git_commit": True, "device": {"uuid", "index", "power_limit_w"}}),
         _installed(),
-        {name: value for name, value in os.environ.items() if name.startswith(_COMPILERS_VARIABLES)},
+        {name: x for name, x in os.environ.items() if name.startswith(_COMPILERS_VARIABLES) and name != CACHE_VARIABLE},
     ]
     return cache_folder() / f"{hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]}.zip"
 

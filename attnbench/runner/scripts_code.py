@@ -57,7 +57,9 @@ def hand_to_inductor(entry: Path, environment: dict[str, str]) -> None:
     if not entry.exists():
         return
     default = Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
-    (cache := Path(environment.get("TORCHINDUCTOR_CACHE_DIR") or default).absolute()).mkdir(parents=True, exist_ok=True)
+    (cache := Path(environment.get(compile_cache.CACHE_VARIABLE) or default).absolute()).mkdir(
+        parents=True, exist_ok=True
+    )
     unpacked = Path(tempfile.mkdtemp(prefix="attnbench-", dir=cache))
     try:
         compile_cache.restore(entry, unpacked, cache)

@@ -4,9 +4,8 @@ There is no exact result to compare both with, since a script's model may not ru
 
 - A row of the script's own precision may differ by a few roundings. If it differs by more, `as_is` is repeated with a
   rounding error after each of its layers, and the row may differ by a few times what that does.
-- That test would excuse a model whose sums cancel. So a row in lower precision has fixed bounds, and beyond them
-  only what *jumps*: a sampled action or an expert that a rounding error changes. Cancelling grows in step with the
-  error, and a jump does not.
+- That test would excuse a model whose sums cancel. So a row in lower precision has fixed bounds, and gets
+  more only if such errors change a *choice* of the model's, such as a token's expert or a sampled action.
 """
 
 import math
@@ -17,17 +16,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from attnbench.attention.check.tolerance import epsilon
 from attnbench.changes.model import MODEL
-from attnbench.nested import map_tensors
+from attnbench.nested import map_tensors, tensors_in
 from attnbench.results.record import Habits
 from attnbench.script.against_as_is.passes import Outcome
 
 _LOSS, _ALL_GRADIENTS = "the loss", "the whole gradient"
 _FACTOR = 3
 _ROUNDINGS = 4
-BARELY = 1e-3  # of a rounding error in bf16, which is still far more than one in fp32
 _TYPICAL = 0.1  # of the typical gradient; one that is far smaller is mostly rounding, as that of the keys' bias
 
 
@@ -86,15 +85,8 @@ class Reference:
         scatter = _distances(again, outcome)
         return cls(outcome, sizes, scatter, scatter[_ALL_GRADIENTS] / whole if whole else math.inf)
 
-    def allow_for(self, other: Outcome) -> None:
-        distances = _distances(other, self.outcome)
-        self.scatter |= {what: max(x, self.scatter.get(what, 0)) for what, x in distances.items() if x < math.inf}
-
-    def jumps(self, disturbed: Outcome, barely_disturbed: Outcome) -> dict[str, float]:
-        """Give the part of each distance that is not `BARELY` times what the smaller errors do."""
-        small = _distances(barely_disturbed, self.outcome)
-        jumps = {what: x - 2 * small.get(what, 0) / BARELY for what, x in _distances(disturbed, self.outcome).items()}
-        return {what: x for what, x in jumps.items() if 0 < x < math.inf}
+    def distances_of(self, other: Outcome) -> dict[str, float]:
+        return {what: x for what, x in _distances(other, self.outcome).items() if x < math.inf}
 
     def share_of_the_gradient(self, distances: dict[str, float]) -> float:
         return distances.get(_ALL_GRADIENTS, 0) / self.sizes[_ALL_GRADIENTS]
@@ -158,3 +150,20 @@ def with_other_rounding(rounding: float, seed: int) -> Iterator[None]:
             if next(module.parameters(recurse=False), None) is not None:
                 hooks.enter_context(module.register_forward_hook(hook))
         yield
+
+
+class Choices(TorchFunctionMode):
+    """Notes the whole numbers that are made from real ones, as by `topk` and `multinomial`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._made: list[Tensor] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
+            self._made += [x.cpu().clone() for x in tensors_in(result) if x.dtype in (torch.int32, torch.int64)]
+        return result
+
+    def are_those_of(self, other: "Choices") -> bool:
+        return len(self._made) == len(other._made) and all(map(torch.equal, self._made, other._made))

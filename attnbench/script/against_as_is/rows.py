@@ -20,7 +20,7 @@ from attnbench.loop.ranks import Ranks
 from attnbench.processes.messages import Failed
 from attnbench.results.record import Habits
 from attnbench.script.against_as_is import comparison
-from attnbench.script.against_as_is.comparison import IN_LOWER_PRECISION, Bounds, Difference, Reference
+from attnbench.script.against_as_is.comparison import IN_LOWER_PRECISION, Bounds, Choices, Difference, Reference
 from attnbench.script.against_as_is.origin import activations, first_to_differ
 from attnbench.script.against_as_is.passes import Outcome, Passes
 from attnbench.script.against_as_is.tape import Tape
@@ -111,22 +111,28 @@ class AgainstAsIs:
             difference = self._largest(reference.largest_difference(found, bounds, reference.scatter))
             if difference.share <= 1 or difference.share == math.inf or seed == _DISTURBED_PASSES:
                 break
-            reference.allow_for(self._disturbed(rounding, seed))
+            _widen(reference.scatter, reference.distances_of(self._disturbed(rounding, seed)))
         return self._verdict(row, difference, bounds.each)
 
     def _in_lower_precision(self, reference: Reference, found: Outcome, scatter: dict[str, float]) -> Difference:
-        rounding = epsilon(torch.bfloat16)
+        own: Choices | None = None
         for seed in range(_DISTURBED_PASSES + 1):
             difference = self._largest(reference.largest_difference(found, IN_LOWER_PRECISION, scatter))
             if difference.share <= 1 or difference.share == math.inf or seed == _DISTURBED_PASSES:
                 break
-            jumps = reference.jumps(*(self._disturbed(size, seed) for size in (rounding, comparison.BARELY * rounding)))
+            if own is None:
+                with (own := Choices()):
+                    self._disturbed(0, seed)
+            with (others := Choices()):
+                jumps = reference.distances_of(self._disturbed(epsilon(torch.bfloat16), seed))
+            if all(self._ranks.gather(others.are_those_of(own))):
+                continue
             if (share := self._ranks.highest(reference.share_of_the_gradient(jumps))) > IN_LOWER_PRECISION.whole:
                 raise _NotComparedError(
                     f"a rounding error changes one of the model's choices, such as a sample or an expert, and with "
                     f"it {share:.0%} of the gradient"
                 )
-            scatter |= {what: max(jump, scatter.get(what, 0)) for what, jump in jumps.items()}
+            _widen(scatter, jumps)
         return difference
 
     def _disturbed(self, rounding: float, seed: int) -> Outcome:
@@ -174,6 +180,10 @@ class AgainstAsIs:
         with many_graphs(), activations() as found, _applied(Changes(config, self._script)):
             self._passes.outcome()
         return first_to_differ(found, true, bound) if MODEL.roots else None
+
+
+def _widen(scatter: dict[str, float], distances: dict[str, float]) -> None:
+    scatter |= {what: max(distance, scatter.get(what, 0)) for what, distance in distances.items()}
 
 
 def _with_the_update(verdict: Verdict, share: float) -> Verdict:
