@@ -4,8 +4,9 @@ import io
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -76,18 +77,28 @@ def _label(text: str) -> str:
     return printable(text).lstrip("_")[:70]  # matplotlib hides labels that start with an underscore
 
 
+def _memory(unit: int, cell: Cell) -> float:
+    return ((cell.metrics and cell.metrics.peak_memory_bytes) or 0) / unit
+
+
+def _memory_axis(cells: Iterable[Cell]) -> tuple[str, int]:
+    """Give its title, and its unit in bytes."""
+    is_large = any(_memory(2**30, cell) >= 1 for cell in cells)
+    return ("peak memory, GiB", 2**30) if is_large else ("peak memory, MiB", 2**20)
+
+
 def speed_against_memory(table: Table, looks: Looks) -> Chart | None:
     points = [(row.cell, m) for row in table.rows if (m := row.cell.metrics) and m.peak_memory_bytes]
     if len(points) < 2:
         return None
     chart = Chart("Speed against memory. Hollow marks are eager, filled ones compiled. The axes do not start at zero.")
     named = set()
-    with _axes(chart, "peak memory, GiB", "tokens/s" if table.unit == "tokens" else "it/s", from_zero=False) as axes:
+    axis, unit = _memory_axis(cell for cell, _ in points)
+    with _axes(chart, axis, "tokens/s" if table.unit == "tokens" else "it/s", from_zero=False) as axes:
         for cell, metrics in points:
             name = cell.config.attention_name
             label = None if name in named else _label(name)
-            gibibytes = (metrics.peak_memory_bytes or 0) / 2**30
-            axes.plot(gibibytes, metrics.speed(table.unit), ls="", ms=7, label=label, **_style(cell, looks))
+            axes.plot(_memory(unit, cell), metrics.speed(table.unit), ls="", ms=7, label=label, **_style(cell, looks))
             named.add(name)
         axes.margins(0.12)
     return chart
@@ -184,9 +195,8 @@ def _curves(cells: list[Cell], looks: Looks) -> Iterator[Chart]:
         for start in range(0, len(lines), _SERIES_IN_A_CHART):
             part = lines[start : start + _SERIES_IN_A_CHART]
             yield _curve(key, "tokens/s", part, looks, lambda cell: cell.metrics and cell.metrics.tokens_per_s)
-            yield _curve(
-                key, "peak memory, GiB", part, looks, lambda c: c.metrics and (c.metrics.peak_memory_bytes or 0) / 2**30
-            )
+            axis, unit = _memory_axis(cell for _, row in part for cell in row)
+            yield _curve(key, axis, part, looks, partial(_memory, unit))
 
 
 def _number(cell: Cell, key: str) -> float | None:

@@ -59,7 +59,8 @@ class Tape(TorchFunctionMode):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.weights: dict[int, Tensor] = {}  # that are trained on it, by their ids
+        self._trained: set[tuple[Root, str]] = set()  # by name, since FSDP puts other tensors there during a pass
+        self._loose_weights: dict[int, Tensor] = {}  # that the script uses outside its model, by their ids
         self.is_whole = True  # from the batch to each loss
         self._device, self._values = device, WeakIdKeyDictionary()
         self._calls, self._losses = list[_Call](), list[_End]()
@@ -130,7 +131,7 @@ class Tape(TorchFunctionMode):
         with self._paused():
             call = self._call(root.changed, (arguments, named))
             alone = replace(call, given=map_tensors(_copy, (arguments, named)))
-            self.weights |= {id(x): x for x in root.module.parameters() if x.requires_grad}
+            self._trained |= {(root, name) for name, x in root.module.named_parameters() if x.requires_grad}
             result = root.changed(*arguments, **named)
             call.results = alone.results = self._values_for(result)
             for value, x in zip(call.results, tensors_in(result), strict=True):
@@ -167,7 +168,7 @@ class Tape(TorchFunctionMode):
         if value and (value.has_gradient or not x.requires_grad):
             return value
         if x.requires_grad and x.is_leaf:
-            self.weights |= {id(x): x} if isinstance(x, nn.Parameter) else {}
+            self._loose_weights |= {id(x): x} if isinstance(x, nn.Parameter) else {}
             return x
         return _copy(x)
 
@@ -177,6 +178,14 @@ class Tape(TorchFunctionMode):
             if not isinstance(x, nn.Parameter):
                 self._values[x] = value
         return values
+
+    @property
+    def weights(self) -> dict[int, Tensor]:
+        """Those that are trained on it, by their ids."""
+        named = ((root, *each) for root in MODEL.roots for each in root.module.named_parameters())
+        weights = {id(x): x for root, name, x in named if (root, name) in self._trained} | self._loose_weights
+        # Sharding frees a whole weight after its pass, and to read it then would end the process.
+        return {key: x for key, x in weights.items() if getattr(x, "_local_tensor", x).untyped_storage().size()}
 
     @property
     def has_an_end(self) -> bool:
