@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from operator import is_
 from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 
 
 def _parts(value: Any) -> dict[Any, Any]:
@@ -24,6 +24,10 @@ def tensors_in(value: Any, kind: Any = Tensor) -> Iterator[Any]:
         yield value
     for part in _parts(value).values():
         yield from tensors_in(part, kind)
+
+
+def shapes_in(value: Any) -> list[Size]:
+    return [x.shape for x in tensors_in(value) if not x.is_nested]
 
 
 def map_tensors(change: Callable[[Any], Any], value: Any, kind: Any = Tensor) -> Any:

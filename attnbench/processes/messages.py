@@ -123,6 +123,7 @@ class ScriptOrders:
     turns: list[TrialJob] = field(default_factory=list)
     ahead: list[str] | None = None  # in a wave, it first compiles its turns, in the order of these ids
     is_short: bool = False  # the training has no steps to spare for a profile
+    some_row_compiles: bool = False  # in this start or another
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,7 @@ class ScriptLauncher(Launcher):
         self.cache, self.log = run.folder.cache / name, run.folder.logs / f"{name}.log"
         self.recording = self.cache / "recording"
         self._needs: Needs | None = None
-        self._is_short = False
+        self._is_short = self._some_row_compiles = False
         self._numbers: Iterator[int] = count(1)
 
     def needs(self) -> Needs | None:
@@ -140,6 +140,8 @@ class ScriptLauncher(Launcher):
         run, recording = self.run, self.recording
         self._fit_the_rows_to_the_script()
         self._compiled_code.restore(self.cells)
+        may_compile = any(cell.search_is_due or cell.config.compile.enabled for cell in self.cells)
+        self._some_row_compiles = may_compile and not self.recorded.habits.why_no_model
         unchecked = [cell for cell in self.cells if cell.status == "pending" and not cell.check and not cell.builds_on]
         attention_ms, cannot_win = time_attention_alone(run, unchecked, recording, self.recorded)
         for cell in (cell for cell in unchecked if cell.id in cannot_win):
@@ -246,7 +248,8 @@ class ScriptLauncher(Launcher):
         ids = sorted(turn.id for turn in turns)
         first = place * len(ids) // wave  # so that each start of a wave compiles other rows first
         turns = [replace(turn, measure=self._measure(turn.measure)) for turn in turns]
-        orders = ScriptOrders(self.config, turns, ids[first:] + ids[:first] if wave > 1 else None, self._is_short)
+        ahead = ids[first:] + ids[:first] if wave > 1 else None
+        orders = ScriptOrders(self.config, turns, ahead, self._is_short, self._some_row_compiles)
         return self._start(f"start-{next(self._numbers)}", orders)
 
     def blame(self, turns: list[TrialJob], child: Launched, failure: Failed) -> tuple[TrialJob, Failed] | None:

@@ -76,7 +76,7 @@ class _Training:
         self._changes_more = len(named.by_name) > 1
         self._steps = self._passes = self._eager_calls = 0
         self._has_made_all = self._has_updated_in_a_pass = False
-        self._compiling, self._watching = OwnCompiling(), ExitStack()
+        self._compiling, self._watching = OwnCompiling() if self._changes_more else None, ExitStack()
         named.apply_at_the_start()
         if writes_out is not None:
             allow_warm_starts()  # as in the ranking, or the code that it has kept would have other keys
@@ -109,8 +109,11 @@ class _Training:
         self._watching.close()
         if compat.is_forced_eager():
             torch.compiler.set_stance("default")
-        changes = self._make_the_rest()
         self._has_made_all = True
+        if not self._changes_more:
+            self._backend.apply()
+            return
+        changes = self._make_the_rest()
         while "precision" in changes.by_name or "optimizer" in changes.by_name or changes.compiles_the_model:
             changes = yield from self._as_long_as_they_are_reached(changes)
 
@@ -121,6 +124,7 @@ class _Training:
         return not compat.graphs_compiled() or not (traced_graphs or self._eager_calls)
 
     def _make_the_rest(self) -> Changes:
+        assert self._compiling
         weights = (x for each in self._stepped for group in each.param_groups for x in group["params"])
         changes = Changes(self._config, habits_of(self._stepped, self._compiling.mode, next(weights).device))
         if changes.refusal:
@@ -158,7 +162,7 @@ class _Training:
     def _on_call(self, route: Route, original: Callable[..., Any], arguments: Any, named: Any) -> Any:
         self._ends.in_a_forward_pass()
         self._eager_calls += self._has_made_all or not self._waits
-        if not self._has_made_all:
+        if self._compiling and not self._has_made_all:
             self._compiling.note_a_call()
         try:
             return forward(route, original, arguments, named)

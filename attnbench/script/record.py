@@ -19,7 +19,6 @@ from attnbench.attention.intercept.gradients import in_a_backward_pass, when_dif
 from attnbench.attention.intercept.router import Router
 from attnbench.attention.intercept.written_out import places
 from attnbench.attention.intercept.written_out.rewriting import PLACES
-from attnbench.changes.model import MODEL, Root
 from attnbench.processes.messages import Recorded
 from attnbench.profiling.memory import most_taken
 from attnbench.script.channel import Stopped
@@ -27,7 +26,6 @@ from attnbench.script.habits import OwnCompiling, bf16_is_quicker, habits_of
 from attnbench.script.own_slips import SlipsOfTheFirstStart
 from attnbench.script.passes import PassFinder
 from attnbench.script.recording import ALIKE_CALLS, CallKind, Recording, Sample, first_tensor, library_folders
-from attnbench.script.shapes import shapes_in
 from attnbench.script.steps import StepHooks
 from attnbench.script.tokens import TokenCount
 from attnbench.source_lines import calling_line
@@ -93,7 +91,7 @@ class FirstStart(StepHooks):
             self._finder = PassFinder()
 
     def steps(self) -> Generator[None, None, None]:
-        MODEL.watcher = self._on_the_models_call
+        self.watch_inputs()
         search = Search()
         with search:
             passes = yield from self._record_a_step()
@@ -177,11 +175,9 @@ class FirstStart(StepHooks):
         weights = (x for each in self.stepped for group in each.param_groups for x in group["params"])
         return kinds[0].device if kinds else next(weights).device
 
-    def _on_the_models_call(self, root: Root, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    def on_inputs(self, shapes: list[torch.Size]) -> None:
         self._training_began = self._training_began or time.time()
-        if not in_a_backward_pass():
-            self._inputs[-1] += shapes_in((arguments, named))
-        return root.changed(*arguments, **named)
+        self._inputs[-1] += shapes
 
     def on_call(self, route: Route, original: Callable[..., Any], arguments: Any, named: Any) -> Any:
         if compat.inside_torch_func():

@@ -23,27 +23,26 @@ from torch import nn
 
 from attnbench.attention import compat
 from attnbench.attention.backend import UnavailableError
-from attnbench.attention.intercept.dispatch import Route, forward, traced_graphs
+from attnbench.attention.intercept.dispatch import Route, forward
 from attnbench.attention.intercept.gradients import in_a_backward_pass
-from attnbench.attention.intercept.written_out.in_graphs import left_in_graphs
 from attnbench.attention.intercept.written_out.places import swap_at
 from attnbench.changes import Changes
-from attnbench.changes.model import MODEL, Root
 from attnbench.loop.compile import allow_warm_starts
 from attnbench.loop.compile_log import CompileLog
 from attnbench.loop.tuning import let_inductor_take, tuning_lock
+from attnbench.nested import shapes_in
 from attnbench.processes.messages import Began, Failed, ScriptOrders, Timed
 from attnbench.results.record import Compile, Trial
 from attnbench.script import channel
 from attnbench.script.after_windows import verify_and_profile
 from attnbench.script.against_as_is.rows import AgainstAsIs, Verdict
+from attnbench.script.graphs import RowsGraphs, spoils_the_compiler
 from attnbench.script.own_slips import SlipsOfARound
 from attnbench.script.own_starts import SameSteps
 from attnbench.script.record import FirstStart
 from attnbench.script.recording import Recording
 from attnbench.script.row import Counts, ScriptRow
 from attnbench.script.same_work import mean_size
-from attnbench.script.shapes import shapes_in
 from attnbench.script.steps import StepHooks, failure_in_the_script
 from attnbench.script.timed_steps import Step
 from attnbench.script.tokens import TokenCount
@@ -56,7 +55,6 @@ from attnbench.user_code import run_file
 
 _STEPS_AFTER_THE_GATE = 3  # where the window has its fixed place
 _STEPS_OF_A_FURTHER_WINDOW = 3  # often a row lacks only one or two
-_GRAPHS_OF_A_ROW = 2  # of a function without attention: one for its first shape, and one for any
 _NO_PROFILE = Failed("unsupported", "the training is too short for one")
 
 
@@ -81,13 +79,9 @@ class Round(StepHooks):
         self._applied: ScriptRow | None = None
         self._current, self._graphs = self._new_step(), 0
         self._slips = SlipsOfARound()
-        self._compiled: dict[str, Compile] = {}  # by `ScriptRow.graphs`
         # All rows must measure their steps alike, and compiled or written-out attention shows no shapes.
-        self._hides_shapes = (
-            self.recording.compiles
-            or bool(self.recording.places or not self.recording.kinds)
-            or any(turn.config.compile.enabled for turn in orders.turns)
-        )
+        has_plain_calls = self.recording.kinds and not self.recording.places
+        self._hides_shapes = self.recording.compiles or orders.some_row_compiles or not has_plain_calls
         super().__init__(folder)
         self.passes_a_step = self.recording.backward_passes
 
@@ -113,10 +107,8 @@ class Round(StepHooks):
         if self._hides_shapes:
             self._current.counts.batches += shapes_in(batch)
 
-    def _on_the_models_call(self, root: Root, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        if self._hides_shapes and not in_a_backward_pass():
-            self._current.counts.inputs += shapes_in((arguments, named))
-        return root.changed(*arguments, **named)
+    def on_inputs(self, shapes: list[torch.Size]) -> None:
+        self._current.counts.inputs += shapes
 
     def after_backward(self) -> None:
         self._current.counts.tokens.end_pass()
@@ -192,7 +184,7 @@ class Round(StepHooks):
                 trial.memory.reserved_bytes = None if held else trial.memory.reserved_bytes
             row.planned_bytes += max(0, self._allocated() - before)
             windows.append((trial, compiled))
-            spoils_the_compiler = any(self.ranks.gather(_spoils_the_compiler(compiled)))
+            is_spoilt = any(self.ranks.gather(spoils_the_compiler(compiled)))
             if not self._same_steps:
                 yield from self.turns.even_out(lambda place: self._further_window(rows[place]))
             if len(rows) > 1 and self._needs_own_starts(row):
@@ -202,7 +194,7 @@ class Round(StepHooks):
                 if not self.ranks.index:
                     self._same_steps.save(self.folder.parent)
                 return windows[:1]
-            if spoils_the_compiler:
+            if is_spoilt:
                 break
         self.turns.begin(None)
         return windows
@@ -246,9 +238,10 @@ class Round(StepHooks):
         for plugin in self.orders.turns[0].workplace.plugins:
             run_file(Path(plugin))
         swap_at(self.recording.places)
-        MODEL.watcher = self._on_the_models_call
+        if self._hides_shapes:
+            self.watch_inputs()
         allow_warm_starts()
-        self._limits = compat.recompile_limits()
+        self._rows_graphs = RowsGraphs()
         torch.compiler.set_stance("default")
 
     def _compile_ahead(self, rows: list[ScriptRow]) -> Iterator[None]:
@@ -259,9 +252,9 @@ class Round(StepHooks):
             with self._compiling(row) as log:
                 for _ in range(row.starting_steps):
                     yield
-            row.compiled_ahead = self._summary(row, log)
+            row.compiled_ahead = self._rows_graphs.summary(row, log)
             row.planned_bytes = max(0, self._allocated() - before)
-            if _spoils_the_compiler(row.compiled_ahead):
+            if spoils_the_compiler(row.compiled_ahead):
                 raise RuntimeError("it breaks a graph, or meets the recompile limit")
 
     def _allocated(self) -> int:
@@ -281,18 +274,7 @@ class Round(StepHooks):
 
     def _compiling(self, row: ScriptRow) -> CompileLog:
         self._switch_to(row)
-        # Each backend gets the room for graphs that the script has, on top of those that the others have taken.
-        taken = max([*self._graphs_of_each_function(), _GRAPHS_OF_A_ROW * len(self._compiled)])
-        compat.set_recompile_limits(*(limit + taken for limit in self._limits))
-        return CompileLog(after_a_switch=bool(traced_graphs or self._compiled) and row.graphs not in self._compiled)
-
-    def _summary(self, row: ScriptRow, log: CompileLog) -> Compile:
-        """Graphs without attention, such as a compiled optimizer's, belong to no row of a script that compiles."""
-        only = (
-            {graph.compile_id for graph in traced_graphs} if self.recording.compiles and self.recording.kinds else None
-        )
-        self._compiled[row.graphs] = log.summary(self._compiled.get(row.graphs), only)
-        return self._compiled[row.graphs].model_copy()
+        return self._rows_graphs.log_for(row)
 
     def _first_window(self, row: ScriptRow) -> Generator[None, None, tuple[Trial, Compile | None]]:
         log = self._compiling(row)
@@ -311,10 +293,7 @@ class Round(StepHooks):
             trial = yield from timed_trial(row, clock, turn.measure, log.timer, lambda: None, turn.round, exactly)
         self.turns.add_window(trial.step_ms)
         trial.compile_seconds += row.compiled_ahead.seconds if row.compiled_ahead else 0
-        if row.router and left_in_graphs:
-            where, why = left_in_graphs.popitem()
-            raise UnavailableError("unsupported", f"compiled, this attention cannot be fused, since {why}").at(where)
-        return trial, self._summary(row, log) if row.config.compile.enabled else None
+        return trial, self._rows_graphs.summary(row, log) if row.config.compile.enabled else None
 
     def _further_window(self, row: ScriptRow) -> Generator[None, None, list[float]]:
         if self._applied is not row:
@@ -324,16 +303,3 @@ class Round(StepHooks):
         short = {"min_steps": _STEPS_OF_A_FURTHER_WINDOW, "seconds": row.turn.measure.seconds / 4}
         window = yield from time_window(clock_of(row), row.turn.measure.model_copy(update=short), step_seconds)
         return window.step_ms
-
-    def _graphs_of_each_function(self) -> Iterator[int]:
-        for graph in traced_graphs:
-            yield 1 + int(graph.compile_id.rpartition("/")[2].partition("_")[0])
-
-
-def _spoils_the_compiler(compiled: Compile | None) -> bool:
-    """Whether the next backend would get this one's graphs.
-
-    Dynamo gives up for good on a function that breaks in a loop or meets its limit, and does not trace again what lies
-    between two breaks.
-    """
-    return bool(compiled and (compiled.breaks or compiled.back_to_eager))

@@ -31,10 +31,12 @@ from torch.optim import Optimizer
 
 from attnbench.attention import compat
 from attnbench.attention.intercept.dispatch import Route, observe_with
-from attnbench.attention.intercept.gradients import in_a_backward_pass
-from attnbench.changes.model import MODEL
+from attnbench.attention.intercept.gradients import in_a_backward_pass, is_outside_training
+from attnbench.attention.intercept.written_out import places
+from attnbench.changes.model import MODEL, Root
 from attnbench.loop import phases
 from attnbench.loop.ranks import Ranks
+from attnbench.nested import shapes_in
 from attnbench.numbers import counted
 from attnbench.processes.launchers import Rank
 from attnbench.processes.messages import NO_OPTIMIZER, Ended, Failed
@@ -102,6 +104,22 @@ class StepHooks(ABC):
 
     def on_batch(self, batch: Any) -> None:  # noqa: B027 (optional)
         """Called with each batch of a DataLoader."""
+
+    def on_inputs(self, shapes: list[torch.Size]) -> None:  # noqa: B027 (optional)
+        """Called with what the model gets for training, after `watch_inputs`."""
+
+    def watch_inputs(self) -> None:
+        """Without modules, the first products of attention that is written out are all that shows a step's size."""
+        MODEL.watcher = self._on_the_models_call
+        places.STATE.observer = None if MODEL.roots else self._note_inputs
+
+    def _on_the_models_call(self, root: Root, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        self._note_inputs((arguments, named))
+        return root.changed(*arguments, **named)
+
+    def _note_inputs(self, given: Any) -> None:
+        if not in_a_backward_pass() and not is_outside_training():
+            self.on_inputs(shapes_in(given))
 
     def after_backward(self) -> None:  # noqa: B027 (optional)
         """Called when a backward pass has ended."""

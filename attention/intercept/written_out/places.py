@@ -21,7 +21,9 @@ class _State:
     def __init__(self) -> None:
         self.keeps_own_lines = False  # the search and the check must see the code as it is written
         self.is_recording = False  # the fused call is made although no backend gets it
-        self.observer: Callable[[Tensor], None] | None = None  # gets a factor of each eager first product, in all rows
+        self.observer: Callable[[Any], None] | None = (
+            None  # gets the arguments of each eager first product, in all rows
+        )
 
 
 STATE = _State()
@@ -51,7 +53,7 @@ def product(number: int, function: Callable[..., Any] | None, /, *arguments: Any
     if number < len(PLACES) and PLACES[number].begins:  # a pickled function can come to a process without places
         called, given = _unbound(function, arguments)
         if STATE.observer:
-            STATE.observer(next(x for x in Operation("", given, named, in_place=False).tensors() if x.ndim > 2))
+            STATE.observer((given, named))
         if (is_swapped or STATE.is_recording) and not STATE.keeps_own_lines and _is_plain_eager():
             operation = Operation.of(called, given, named)
             if operation.name in PRODUCTS:
