@@ -381,7 +381,7 @@ def test_exec_finds_the_winner_and_takes_its_secret_from_the_environment(tmp_pat
     monkeypatch.setenv("WANDB_API_KEY", "FAKE0exported")
     monkeypatch.setattr(os, "execvpe", lambda *arguments: started.append(arguments))
     monkeypatch.setattr(signal, "signal", lambda *_: None)
-    assert "training with as_is" in command(capsys, *words, "--n=1")[1]
+    assert "training as it is" in command(capsys, *words, "--n=1")[1]
     _, arguments, env = started[0]
     assert (arguments[2], env["WANDB_API_KEY"], env["A"]) == ("--hf_token=FAKE0renewed", "FAKE0exported", "b")
 
