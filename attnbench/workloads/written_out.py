@@ -120,6 +120,8 @@ class Search(TorchFunctionMode):
         return None
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # flex_attention traces itself, also where compiling is off
+            return function(*args, **(kwargs or {}))
         operation = Operation.of(function, tuple(args), kwargs or {})
         if operation.name == "multi_head_attention_forward":
             return self._look_into(operation)

@@ -1,3 +1,4 @@
+import errno
 import subprocess
 import sys
 
@@ -89,3 +90,12 @@ def _only(*names):
 def test_a_script_without_the_two_dashes_gets_its_command(given, right, attnbench):
     code, _, errors = attnbench(*given.split())
     assert (code, errors.split(": ", 1)[1].strip().endswith(f"attnbench {right}")) == (2, True)
+
+
+def test_a_full_disk_gets_the_command_to_go_on(attnbench, monkeypatch):
+    def run_out_of_space(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("attnbench.cli.commands.run_experiment", run_out_of_space)
+    code, _, errors = attnbench("run", "quickstart", "--out", "here")
+    assert (code, "the disk is full" in errors, "attnbench run quickstart --out here" in errors) == (2, True, True)

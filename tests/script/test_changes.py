@@ -150,3 +150,12 @@ def test_exec_gives_the_losses_of_attention_that_is_written_out(flag):
 def test_exec_goes_on_with_the_next_model_of_a_script():
     lines = lines_of(*EXEC, "as_is", "precision=bf16", "--", *FP32, "--steps=30", "--tell", "--folds=2")
     assert [lines[step][-1] for step in (29, 31, 60)] == ["True", "False", "True"]
+
+
+@pytest.mark.parametrize("flags", [[], pytest.param(["--compile"], marks=pytest.mark.extended)])
+def test_flex_attention_which_traces_itself_is_searched_and_compared(flags):
+    script = [sys.executable, str(SCRIPTS / "frozen_flex.py")]
+    as_is, naive = rank([*script, "100000", *flags], "attention=naive").cells
+    assert (as_is.status, naive.status, naive.notes, naive.check.against_as_is <= 1) == ("ok", "ok", [], True)
+    if flags:
+        assert lines_of(*EXEC, "naive", "--", *script, "4") == [["loss", "3"]]

@@ -160,6 +160,8 @@ class Choices(TorchFunctionMode):
         self._made: list[Tensor] = []
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # flex_attention traces itself, also where compiling is off
+            return function(*args, **(kwargs or {}))
         result = function(*args, **(kwargs or {}))
         if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
             self._made += [x.cpu().clone() for x in tensors_in(result) if x.dtype in (torch.int32, torch.int64)]

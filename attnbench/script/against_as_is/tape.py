@@ -98,6 +98,8 @@ class Tape(TorchFunctionMode):
         self._is_done = next(self._passes) == _MOST_PASSES or has_all
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # flex_attention traces itself, also where compiling is off
+            return function(*args, **(kwargs or {}))
         named = kwargs or {}
         if self._is_paused or self._is_done or in_a_backward_pass():
             return function(*args, **named)
