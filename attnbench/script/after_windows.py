@@ -26,7 +26,8 @@ from attnbench.script.timed_steps import Step
 from attnbench.verify.apart import apart_from_the_script
 from attnbench.verify.calls import CallCheck
 
-_SAMPLED_MS, _MOST_SAMPLED_STEPS, _MOST_STEPS_BY_MODULE = 500, 8, 3
+_SECONDS_TO_SAMPLE, _MOST_STEPS_BY_MODULE = 0.5, 3
+_FEWEST_SECONDS = 0.1  # about a hundred samples; with fewer, a line's share is chance
 _LINES = 3
 
 
@@ -58,16 +59,18 @@ def verify_and_profile(
 def _breakdown(row: ScriptRow, steps: list[Step]) -> Generator[None, None, dict[str, dict[str, float]]]:
     """Hooks would change compiled code, so such a script gets no shares for its modules."""
     modules: dict[str, float] = {}
-    count = math.ceil(_SAMPLED_MS / row.ranks.highest(median(step.ms for step in steps)))
+    sampled_ms = 1000 * min(_SECONDS_TO_SAMPLE, row.turn.measure.seconds)
+    count = math.ceil(sampled_ms / row.ranks.highest(median(step.ms for step in steps)))
     if MODEL.roots and not row.recording.compiles:
         parts = parts_of({MODEL.name_of(root): root.module for root in MODEL.roots})
         modules = yield from module_shares(parts, row.device, min(_MOST_STEPS_BY_MODULE, count))
     with own_lines() as seconds:
         began = time.perf_counter()
-        for _ in range(min(_MOST_SAMPLED_STEPS, count)):
+        for _ in range(count):
             yield
         whole = time.perf_counter() - began
-    return {"module_shares": modules, "line_shares": {line: x / whole for line, x in seconds.most_common(_LINES)}}
+    lines = seconds.most_common(_LINES) if whole >= _FEWEST_SECONDS else []
+    return {"module_shares": modules, "line_shares": {line: time_there / whole for line, time_there in lines}}
 
 
 def _require_proof(row: ScriptRow, trace: Trace, eager_calls: int) -> None:

@@ -158,4 +158,4 @@ def test_flex_attention_which_traces_itself_is_searched_and_compared(flags):
     as_is, naive = rank([*script, "100000", *flags], "attention=naive").cells
     assert (as_is.status, naive.status, naive.notes, naive.check.against_as_is <= 1) == ("ok", "ok", [], True)
     if flags:
-        assert lines_of(*EXEC, "naive", "--", *script, "4") == [["loss", "3"]]
+        assert lines_of(*EXEC, "naive", "--", *script, "4") == [["trained"]]

@@ -21,8 +21,8 @@ class Model(nn.Module):
 
 model = Model()
 optimizer = torch.optim.AdamW(model.parameters())
-for step in range(int(sys.argv[1])):
+for _ in range(int(sys.argv[1])):
     model(torch.randn(2, 2, 32, 16)).backward()
     optimizer.step()
     optimizer.zero_grad()
-print("loss", step)
+print("trained")
