@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
 from attnbench.attention import compat
+from attnbench.attention.intercept.autocast import autocast_dtype, autocast_to
 from attnbench.attention.intercept.gradients import in_a_backward_pass, is_outside_training
 from attnbench.data.packing import MARKS, Neighbours, neighbours_in
 from attnbench.loop.ranks import Ranks
@@ -46,7 +47,7 @@ class _Pass:
         tensors = {**self.tensors, name: tokens}
         named = self.inputs | {self.batch: tensors} if self.batch else tensors
         arguments = [named.pop(each) for each in self.by_position]
-        autocast = torch.autocast(self.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None)
+        autocast = autocast_to(self.device.type, self.autocast_dtype)
         with unnoticed(self.module), _as_in_training_without_noise(self.module), autocast:
             self.module(*arguments, **named)
 
@@ -118,7 +119,7 @@ def _pass_of(module: nn.Module, names: list[str], inputs: dict[str, Any], device
     batch = next((name for name, x in inputs.items() if isinstance(x, Mapping) and _has_a_mark(x)), None)
     if not batch and not _has_a_mark(inputs):
         return None
-    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+    dtype = autocast_dtype(device.type)
     with compat.without_dispatch_modes():
         kept = inputs | {batch: _kept(inputs[batch])} if batch else _kept(inputs)
     return _Pass(module, names, kept, batch, device, dtype)

@@ -22,6 +22,7 @@ from attnbench.attention.backend import UnavailableError
 from attnbench.attention.bypass import unredirected
 from attnbench.attention.check.case import with_strides
 from attnbench.attention.intercept import flex_calls
+from attnbench.attention.intercept.autocast import autocast_dtype, autocast_to
 from attnbench.attention.intercept.dispatch import Route
 from attnbench.attention.intercept.router import Router
 from attnbench.attention.intercept.written_out.rewriting import Place
@@ -69,7 +70,7 @@ class Sample:
     @classmethod
     def of(cls, route: Route, original: Callable[..., Any], arguments: Any, named: Any, output: Any) -> Self:
         kind = (output := first_tensor(output)).device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        dtype = autocast_dtype(kind)
         return cls(route, (original.__module__, original.__name__), arguments, named, output, dtype)
 
     @property
@@ -115,7 +116,7 @@ class Sample:
             torch.autograd.grad(output, leaves, gradient, retain_graph=keep_graph, allow_unused=True)
 
     def _autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.output.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None)
+        return autocast_to(self.output.device.type, self.autocast_dtype)
 
 
 @dataclass

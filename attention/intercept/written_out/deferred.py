@@ -6,7 +6,7 @@ tape in order, so views and writes in place mean just what they did. From then o
 
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from attnbench.attention import compat
+from attnbench.attention.intercept.autocast import autocast_dtype, autocast_to
 from attnbench.attention.intercept.gradients import is_outside_training
 from attnbench.attention.intercept.written_out.call import attend
 from attnbench.attention.intercept.written_out.chain import NotAttentionError
@@ -64,14 +65,6 @@ def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
     return {key: _mapped(change, x) for key, x in value.items()} if type(value) is dict else change(value)
 
 
-def _autocast_of(device: torch.device) -> torch.dtype | None:
-    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-
-
-def _autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, dtype, enabled=dtype is not None)
-
-
 class _Tape:
     def __init__(self, place: Place, device: torch.device) -> None:
         self.place, self.device, self.has_gradients = place, device, torch.is_grad_enabled()
@@ -93,7 +86,7 @@ class _Tape:
             return _Earlier(x.number) if isinstance(x, Deferred) and x.tape is self else x
 
         arguments, named = _mapped(on_the_tape, (operation.arguments, operation.named))
-        self.calls.append(_Call(function, arguments, named, _autocast_of(self.device), weakref.ref(result)))
+        self.calls.append(_Call(function, arguments, named, autocast_dtype(self.device.type), weakref.ref(result)))
 
     def require_unchanged(self) -> None:
         if any(x._version != version for x, version in self._versions):
@@ -113,7 +106,7 @@ class _Tape:
         apart = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x) if self.is_fused else nullcontext()
         with torch.inference_mode(False), torch.set_grad_enabled(self.has_gradients), apart:
             for function, arguments, named, autocast, _ in self.calls:
-                with _autocast(self.device, autocast):
+                with autocast_to(self.device.type, autocast):
                     results.append(function(*_mapped(real, arguments), **_mapped(real, named)))
         for call, result in zip(self.calls, results, strict=True):
             if (deferred := call.result()) is not None:
@@ -205,7 +198,7 @@ def _result_of(function: Callable[..., Any], operation: Operation, device: torch
         return _Spec.of(x) if isinstance(x, Tensor) else x
 
     arguments, named = _mapped(described, (operation.arguments, operation.named))
-    if spec := _result_without_values(function, arguments, tuple(named.items()), device, _autocast_of(device)):
+    if spec := _result_without_values(function, arguments, tuple(named.items()), device, autocast_dtype(device.type)):
         return spec
     raise NotAttentionError(f"`{operation.name}` needs values")
 

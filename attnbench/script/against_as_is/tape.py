@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from attnbench.attention import compat
 from attnbench.attention.check.case import with_strides
+from attnbench.attention.intercept.autocast import autocast_dtype, autocast_to
 from attnbench.attention.intercept.gradients import in_a_backward_pass, nodes_behind
 from attnbench.attention.intercept.written_out.follower import METADATA, Operation
 from attnbench.changes.model import MODEL, Root
@@ -156,7 +157,7 @@ class Tape(TorchFunctionMode):
 
     def _call(self, function: Callable[..., Any], given: Any, *, in_place: bool = False) -> _Call:
         kind = self._device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        dtype = autocast_dtype(kind)
         is_cut_off = any(map(self._is_cut_off, tensors_in(given)))
         with compat.without_dispatch_modes():
             held = map_tensors(self._held, given)
@@ -204,7 +205,7 @@ class Tape(TorchFunctionMode):
         for call in _needed_for(ends, self._calls if self.is_whole else self._lone_calls):
             arguments, named = map_tensors(real, call.given, (_Value, Tensor))
             kind, dtype = call.autocast
-            with torch.set_grad_enabled(call.with_gradients), torch.autocast(kind, dtype, enabled=dtype is not None):
+            with torch.set_grad_enabled(call.with_gradients), autocast_to(kind, dtype):
                 result = call.function(*arguments, **named)
             made |= zip(call.results, tensors_in(arguments[0] if call.in_place else result), strict=True)
         return [(made[end.value], end.gradient.to(made[end.value])) for end in ends if end.gradient is not None]
