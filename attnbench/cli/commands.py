@@ -2,15 +2,10 @@
 
 import errno
 import json
-import os
 import re
-import signal
-import stat
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
-from types import FrameType
 
 from rich.console import Console
 
@@ -23,6 +18,7 @@ from attnbench.config.secrets import hidden
 from attnbench.errors import InputError
 from attnbench.fit.roll_call import RollCall, is_told_to_train
 from attnbench.fit.run import fit_experiment, follow, require_fit
+from attnbench.interrupts import terminating_as_interrupt
 from attnbench.processes.launchers import launched_rank
 from attnbench.report.changes import change_grid, context_lines
 from attnbench.report.commands import what_to_fill_in
@@ -211,30 +207,3 @@ def print_backends(plugins: tuple[str, ...], check: bool) -> int:
     for line in aligned(rows):
         say(console, line)
     return int(check and any(report.status in ("wrong", "crashed", "timeout") for report in reports.values()))
-
-
-_STDOUT, _STDERR = 1, 2
-
-
-def _hang_up(number: int, frame: FrameType | None) -> None:
-    # The shell and the kernel each send one, and a second interrupt would give up the checkpoint.
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    with Path(os.devnull).open("wb") as nowhere:
-        for output in (_STDOUT, _STDERR):
-            if not stat.S_ISREG(os.fstat(output).st_mode):  # the terminal is gone, and so is a pipe's reader
-                os.dup2(nowhere.fileno(), output)
-    raise KeyboardInterrupt
-
-
-@contextmanager
-def terminating_as_interrupt() -> Iterator[None]:
-    """Treat a scheduler's SIGTERM, and a closed terminal's SIGHUP, like Ctrl-C."""
-    before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if before[signal.SIGHUP] is not signal.SIG_IGN:  # as under nohup
-        signal.signal(signal.SIGHUP, _hang_up)
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -10,13 +10,14 @@ from attnbench.attention.catalog import BEST
 from attnbench.config.experiment import Experiment
 from attnbench.config.roles import settings_of_the_weights
 from attnbench.errors import InputError
+from attnbench.interrupts import interrupts_deferred
 from attnbench.processes.forked import Forked
 from attnbench.processes.launchers import Rank
 from attnbench.processes.messages import CellJob, Failed, FitJob, Fitted, Task
 from attnbench.report.progress import Progress
 from attnbench.results import store
 from attnbench.results.ranking import partition
-from attnbench.results.record import Cell, Results
+from attnbench.results.record import Cell, Fit, Results
 from attnbench.runner.folder import RunFolder
 from attnbench.runner.machine import survey
 from attnbench.runner.preparation import keep_compiled_code, prepare_cells
@@ -107,9 +108,7 @@ def _fit(run: RunState, cell: Cell, rank: Rank | None) -> None:
                 answer = child.receive()
                 if isinstance(answer, Failed | Fitted):
                     break
-                cell.fit, cell.reason = answer, f"{answer.steps} of {total} steps. Run again with the same --out"
-                run.save()
-                run.progress.reached(cell, answer.steps, f"loss {answer.curve[-1].loss:.4f}" if answer.curve else "")
+                _record_progress(run, cell, answer)
             except KeyboardInterrupt:
                 if interrupted:
                     raise
@@ -126,6 +125,13 @@ def _fit(run: RunState, cell: Cell, rank: Rank | None) -> None:
         run.fail(cell, answer)
     if interrupted:
         raise KeyboardInterrupt
+
+
+@interrupts_deferred()  # inside pydantic, an interrupt would become an error and cost the checkpoint
+def _record_progress(run: RunState, cell: Cell, fit: Fit) -> None:
+    cell.fit, cell.reason = fit, f"{fit.steps} of {cell.config.train.steps} steps. Run again with the same --out"
+    run.save()
+    run.progress.reached(cell, fit.steps, f"loss {fit.curve[-1].loss:.4f}" if fit.curve else "")
 
 
 def follow(experiment: Experiment, folder: RunFolder, rank: Rank) -> Failed | None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from attnbench.errors import InputError
+from attnbench.interrupts import interrupts_deferred
 from attnbench.processes.keeper import Gone, Log, Running
 from attnbench.processes.messages import Failed
 
@@ -98,6 +99,11 @@ class Child:
         connection = next((each for each in (*self._inside, *keeper) if each.poll()), None)
         if connection is None:
             return False
+        self._read_from(connection)
+        return True
+
+    @interrupts_deferred()  # half a message would garble those that follow, such as a checkpoint's
+    def _read_from(self, connection: Connection) -> None:
         try:
             message = connection.recv()
         except (EOFError, OSError):
@@ -108,7 +114,6 @@ class Child:
         else:
             self._restart_clock()
             self._take(message, connection)
-        return True
 
     def _take(self, message: Any, sender: Connection) -> None:
         if isinstance(message, Running):

@@ -1,5 +1,6 @@
 """What a run ends with in the terminal."""
 
+import errno
 import os
 import re
 import textwrap
@@ -39,6 +40,14 @@ class Output(Console):
         """Go on without output if the reader has gone, as `head` does, so that the run is not lost."""
         self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+    def _write_buffer(self) -> None:
+        try:
+            super()._write_buffer()
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            self.on_broken_pipe()  # the terminal was closed, and the shell has not passed on its SIGHUP yet
 
 
 def say(console: Console, text: str, style: str = "") -> None:

@@ -1,4 +1,4 @@
-"""Closing the terminal of a running `fit`."""
+"""Interrupts, and closing the terminal of a running `fit`."""
 
 import os
 import select
@@ -9,8 +9,10 @@ import time
 
 import pytest
 
-from attnbench.cli.commands import terminating_as_interrupt
+from attnbench.config.schema import CellConfig
 from attnbench.fit import checkpoint
+from attnbench.interrupts import interrupts_deferred, terminating_as_interrupt
+from attnbench.report.terminal import Output, say
 from attnbench.results.store import load
 from tests.helpers import ROOT
 
@@ -42,6 +44,35 @@ def test_closing_the_terminal_writes_a_checkpoint(tmp_path):
     finally:
         process.kill()
     assert checkpoint.load(tmp_path / "training/checkpoint.pt")["step"] == load(tmp_path).cells[0].fit.steps > 0
+
+
+def test_output_to_a_closed_terminal_is_dropped_before_the_hangup_arrives():
+    window, terminal = os.openpty()
+    with os.fdopen(terminal, "w") as file:
+        console = Output(file=file)
+        os.close(window)
+        say(console, "step 5")
+        assert console.quiet
+
+
+def test_an_interrupt_inside_a_serializer_stays_an_interrupt(monkeypatch):
+    config = CellConfig.model_validate({"script": {"command": ["script"], "directory": "."}})
+    monkeypatch.setattr("attnbench.config.schema.keys_given", lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(KeyboardInterrupt), terminating_as_interrupt():
+        config.model_dump(mode="json")
+
+
+def test_a_deferred_interrupt_comes_after_the_block():
+    done = []
+
+    @interrupts_deferred()
+    def interrupted_midway():
+        signal.raise_signal(signal.SIGTERM)
+        done.append(True)
+
+    with pytest.raises(KeyboardInterrupt), terminating_as_interrupt():
+        interrupted_midway()
+    assert done
 
 
 def interrupts_from_two_hangups(inherited):
