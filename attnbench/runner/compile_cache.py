@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import shutil
+import sys
 import tempfile
 import zipfile
 import zlib
@@ -39,7 +40,9 @@ def entries() -> dict[Path, int]:
 
 @cache
 def _installed() -> list[str]:
-    return sorted(f"{package.name} {package.version}" for package in metadata.distributions())
+    """The same in each process of an environment, though a package is on its path twice, or setuptools adds its own."""
+    path = [folder for folder in sys.path if Path(folder).name != "_vendor"]
+    return sorted({f"{package.name} {package.version}" for package in metadata.distributions(path=path)})
 
 
 def entry_of(cell: Cell, environment: Environment) -> Path:
