@@ -1,5 +1,6 @@
-"""Where the rest of an uncompiled step goes: to which modules, and to which of the script's own lines."""
+"""Where the rest of an uncompiled step goes: to which modules, and to which of the user's own lines."""
 
+import math
 import re
 import sys
 import threading
@@ -7,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -17,13 +19,41 @@ import torch
 from torch import nn
 
 from attnbench.attention.intercept.gradients import in_a_backward_pass
+from attnbench.config.schema import MeasureSettings
 from attnbench.loop import phases
 from attnbench.nested import tensors_in
+from attnbench.processes.messages import Profiled
 from attnbench.source_lines import is_plumbing
+from attnbench.workloads.base import Workload
 
 LOSS = "the loss"
-_SAMPLE_EVERY = 0.001
+_SAMPLE_EVERY, _SECONDS_TO_SAMPLE = 0.001, 0.5
+_FEWEST_SECONDS = 0.1  # about a hundred samples; with fewer, a line's share is chance
+_MOST_STEPS_BY_MODULE, _LINES = 3, 3
+_ATTNBENCH = str(Path(__file__).parents[1]) + "/"
 _INSIDE_THE_MODEL = ("_call_impl", "compile_wrapper", "dispatch", "_end_step")  # the last is attnbench's own work
+
+
+def with_breakdown(
+    profiled: Profiled, workload: Workload, step_ms: float, measure: MeasureSettings
+) -> Generator[None, None, Profiled]:
+    """Make a few more steps, and add the shares of the modules and of the user's lines to the profile."""
+    steps = math.ceil(1000 * min(_SECONDS_TO_SAMPLE, measure.seconds) / workload.ranks.highest(step_ms))
+    shares = {}
+    if parts := parts_of(workload.uncompiled_models()):
+        shares["module_shares"] = yield from module_shares(parts, workload.device, min(_MOST_STEPS_BY_MODULE, steps))
+    if workload.is_users_code:
+        shares["line_shares"] = yield from _line_shares(steps)
+    return replace(profiled, profile=profiled.profile.model_copy(update=shares))
+
+
+def _line_shares(steps: int) -> Generator[None, None, dict[str, float]]:
+    with own_lines() as seconds:
+        began = time.perf_counter()
+        for _ in range(steps):
+            yield
+        whole = time.perf_counter() - began
+    return {line: there / whole for line, there in seconds.most_common(_LINES)} if whole >= _FEWEST_SECONDS else {}
 
 
 def parts_of(roots: Mapping[str, nn.Module]) -> dict[nn.Module, str]:
@@ -33,10 +63,11 @@ def parts_of(roots: Mapping[str, nn.Module]) -> dict[nn.Module, str]:
     def add(path: str, module: nn.Module, depth: int) -> None:
         is_a_stack = isinstance(module, nn.ModuleList | nn.ModuleDict) or _repeats(module)
         has_stacks = any(isinstance(x, nn.ModuleList) or _repeats(x) for x in module.modules())
-        parts.setdefault(module, re.sub(r"(?<![^.])\d+(?![^.])", "*", path) if path else type(module).__name__)
-        if depth or has_stacks:
-            for name, child in module.named_children():
-                add(f"{path}.{name}".lstrip("."), child, int(is_a_stack))
+        children = dict(module.named_children()) if depth or has_stacks else {}
+        label = re.sub(r"(?<![^.])\d+(?![^.])", "*", path) if path else type(module).__name__
+        parts.setdefault(module, f"{label}, outside its submodules" if children else label)
+        for name, child in children.items():
+            add(f"{path}.{name}".lstrip("."), child, int(is_a_stack))
 
     for name, root in roots.items():
         add(name, root, 1)
@@ -80,14 +111,14 @@ def _module_times(parts: Mapping[nn.Module, str], device: torch.device) -> Gener
                 waiting += [parent for parent, _ in node.next_functions]
 
     def enter(module: nn.Module, arguments: Any, named: Any) -> None:
-        if not in_a_backward_pass():
+        if _is_an_eager_forward_pass():
             mark(None)
             claim(running[-1] if running else LOSS, (arguments, named))
             running.append(parts[module])
             mark(running[-1])
 
     def leave(module: nn.Module, arguments: Any, output: Any) -> None:
-        if not in_a_backward_pass() and running:
+        if _is_an_eager_forward_pass() and running:
             mark(None)
             claim(running.pop(), output)
             mark(running[-1] if running else None)
@@ -105,6 +136,11 @@ def _module_times(parts: Mapping[nn.Module, str], device: torch.device) -> Gener
         if part:
             times[part] += start.elapsed_time(end) if device.type == "cuda" else end - start
     return times
+
+
+def _is_an_eager_forward_pass() -> bool:
+    """A part that the model compiles by itself counts for the module around it."""
+    return not torch.compiler.is_compiling() and not in_a_backward_pass()
 
 
 @contextmanager
@@ -143,7 +179,7 @@ def _own_line(frame: FrameType | None) -> str | None:
         if frame.f_code.co_name in _INSIDE_THE_MODEL:
             return None
         file = frame.f_code.co_filename
-        if not line and "-packages" not in file and not is_plumbing(file):
+        if not line and "-packages" not in file and not file.startswith(_ATTNBENCH) and not is_plumbing(file):
             line = f"{Path(file).name}:{frame.f_lineno}"
         frame = frame.f_back
     return line

@@ -51,8 +51,7 @@ def kinds_grid(table: Table) -> Grid | None:
 
 def profile_grids(table: Table, *, with_title: bool = True) -> list[Grid]:
     title = "Milliseconds of a step" + (f": {table.title}" if with_title else "")
-    parts = [parts_grid(row.cell) for row in table.rows]
-    return [grid for grid in (*parts, _phases_grid(table, title), kinds_grid(table)) if grid]
+    return [grid for grid in (parts_grid(table), _phases_grid(table, title), kinds_grid(table)) if grid]
 
 
 def compile_matrix(results: Results) -> Grid | None:

@@ -1,16 +1,25 @@
-"""Where a script's step goes, as it is."""
+"""Where a step goes."""
 
 from statistics import fmean
 
 from attnbench import numbers
-from attnbench.report.table import Grid
+from attnbench.report.table import Grid, Table
 from attnbench.results.record import Cell
 
 _MODULES = 6
 _WORTH_A_ROW = 0.01
 
 
-def parts_grid(cell: Cell) -> Grid | None:
+def parts_grid(table: Table) -> Grid | None:
+    """Break down a script's step as it is, or that of a model's fastest uncompiled row."""
+    titles = ("as the script is" if row.cell.config.script else f"with {row.name}" for row in table.rows)
+    grids = (
+        _parts_grid(row.cell, f"Where the time goes, {title}") for row, title in zip(table.rows, titles, strict=True)
+    )
+    return next(filter(None, grids), None)
+
+
+def _parts_grid(cell: Cell, title: str) -> Grid | None:
     """Each part as a share of the whole training, which also has the steps that evaluate or save."""
     if not cell.metrics or not (profile := cell.profile) or not (profile.module_shares or profile.line_shares):
         return None
@@ -31,4 +40,4 @@ def parts_grid(cell: Cell) -> Grid | None:
         if share >= _WORTH_A_ROW
     ]
     rows += [["evaluating, sampling and saving", "", f"{other:.0%}"]] if other >= _WORTH_A_ROW else []
-    return Grid("Where the time goes, as the script is", ["part", "ms a step", "of the training"], rows)
+    return Grid(title, ["part", "ms a step", "of the training"], rows)

@@ -406,8 +406,8 @@ def _attention_share(cell: Cell) -> Iterator[str]:
     if share is not None and share < _SMALL_SHARE and not gpu_waits(cell) and not cell.not_swapped:
         assert cell.profile
         heaviest = listed(list(cell.profile.module_shares)[:2])
-        rest = f"The heaviest parts are {heaviest}" if heaviest else "Look at the rest of the model"
-        yield f"attention is {share:.0%} of the step, so no kernel can gain more than {1 / (1 - share):.2f}×. {rest}"
+        rest = f". The heaviest parts are {heaviest}" if heaviest else ""
+        yield f"attention is {share:.0%} of the step, so no kernel can gain more than {1 / (1 - share):.2f}×{rest}"
 
 
 def _same_kernels(cells: list[Cell]) -> dict[str, str]:

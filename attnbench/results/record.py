@@ -209,8 +209,8 @@ class Profile(Record):
     fallback_hint: str | None = None  # what the backend suggests in that case
     fell_back_to_math: bool = False  # what ran in place of its own kernels was SDPA's math kernel
     kernel_families: list[str] = []  # of the fused attention kernels that ran
-    module_shares: dict[str, float] = {}  # of a script's two passes, the heaviest first
-    line_shares: dict[str, float] = {}  # of its step, for its own lines outside the model and the loader
+    module_shares: dict[str, float] = {}  # of the two passes, the heaviest first
+    line_shares: dict[str, float] = {}  # of the step, for the user's lines outside the model and the loader
     generated_kernels: bool = False  # by a compiler, so their names do not identify them
 
     @property

@@ -1,7 +1,5 @@
 """Once all of a start's windows have closed: prove what each row ran, check its backend again, and profile it."""
 
-import math
-import time
 from collections.abc import Generator
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +15,7 @@ from attnbench.config.schema import CompileSettings
 from attnbench.loop.compile import many_graphs
 from attnbench.processes.messages import Profiled
 from attnbench.profiling.attention_time import AttentionTimer
-from attnbench.profiling.breakdown import module_shares, own_lines, parts_of
+from attnbench.profiling.breakdown import with_breakdown
 from attnbench.profiling.kernels import families
 from attnbench.profiling.profile import profile_steps
 from attnbench.profiling.trace import Trace, traced
@@ -25,10 +23,6 @@ from attnbench.script.row import ScriptRow
 from attnbench.script.timed_steps import Step
 from attnbench.verify.apart import apart_from_the_script
 from attnbench.verify.calls import CallCheck
-
-_SECONDS_TO_SAMPLE, _MOST_STEPS_BY_MODULE = 0.5, 3
-_FEWEST_SECONDS = 0.1  # about a hundred samples; with fewer, a line's share is chance
-_LINES = 3
 
 
 def verify_and_profile(
@@ -42,7 +36,7 @@ def verify_and_profile(
     else:
         trace = yield from traced(row.device, 1)
     if profiled and roles.is_unchanged(row.turn.config):
-        profiled = replace(profiled, profile=profiled.profile.model_copy(update=(yield from _breakdown(row, steps))))
+        profiled = yield from with_breakdown(profiled, row, median(step.ms for step in steps), row.turn.measure)
     _require_proof(row, trace, row.eager_calls - calls_before)
     _require_that_changes_were_reached(row, MODEL.calls - model_calls, ADAM.calls - updates)
     apart_from_the_script(row.device, lambda: _check_again(row))
@@ -54,23 +48,6 @@ def verify_and_profile(
         profiled = replace(profiled, profile=profiled.profile.model_copy(update=times))
     row.ranks.gather(None)  # no rank's check has failed
     return profiled, trace
-
-
-def _breakdown(row: ScriptRow, steps: list[Step]) -> Generator[None, None, dict[str, dict[str, float]]]:
-    """Hooks would change compiled code, so such a script gets no shares for its modules."""
-    modules: dict[str, float] = {}
-    sampled_ms = 1000 * min(_SECONDS_TO_SAMPLE, row.turn.measure.seconds)
-    count = math.ceil(sampled_ms / row.ranks.highest(median(step.ms for step in steps)))
-    if MODEL.roots and not row.recording.compiles:
-        parts = parts_of({MODEL.name_of(root): root.module for root in MODEL.roots})
-        modules = yield from module_shares(parts, row.device, min(_MOST_STEPS_BY_MODULE, count))
-    with own_lines() as seconds:
-        began = time.perf_counter()
-        for _ in range(count):
-            yield
-        whole = time.perf_counter() - began
-    lines = seconds.most_common(_LINES) if whole >= _FEWEST_SECONDS else []
-    return {"module_shares": modules, "line_shares": {line: time_there / whole for line, time_there in lines}}
 
 
 def _require_proof(row: ScriptRow, trace: Trace, eager_calls: int) -> None:

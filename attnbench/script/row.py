@@ -6,11 +6,12 @@ from pathlib import Path
 from statistics import mean
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from attnbench.attention.intercept.dispatch import traced_graphs
 from attnbench.changes.backend import BackendChange
+from attnbench.changes.model import MODEL
 from attnbench.processes.messages import TrialJob
 from attnbench.results.record import Compile, Trial
 from attnbench.script.recording import ALIKE_CALLS, RecordedScript, Recording
@@ -35,6 +36,8 @@ class Counts:
 class ScriptRow(RecordedScript):
     """It is the script that makes the steps."""
 
+    is_users_code = True
+
     def __init__(
         self,
         turn: TrialJob,
@@ -57,6 +60,9 @@ class ScriptRow(RecordedScript):
     @property
     def last_loss(self) -> Tensor | None:
         return self._hooks.last_loss
+
+    def uncompiled_models(self) -> dict[str, nn.Module]:
+        return {} if self.recording.compiles else {MODEL.name_of(root): root.module for root in MODEL.roots}
 
     @property
     def hides_its_calls(self) -> bool:

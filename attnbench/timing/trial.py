@@ -4,10 +4,12 @@ import gc
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from multiprocessing.connection import Connection
+from statistics import median
 
 from attnbench.loop.compile_log import CompileTimer
 from attnbench.processes.messages import Built, CandidateJob, CellJob, Timed, TrialJob
 from attnbench.profiling.attention_time import AttentionTimer
+from attnbench.profiling.breakdown import with_breakdown
 from attnbench.profiling.profile import profile_steps
 from attnbench.results.record import Peak, Trial
 from attnbench.timing.kinds import time_kinds
@@ -59,7 +61,7 @@ def _steps(
     connection.send(Timed(trial))
     if job.profile:
         profiled, _ = yield from profile_steps(workload, attention, None if ranks.index else job.trace)
-        connection.send(profiled)
+        connection.send((yield from with_breakdown(profiled, workload, median(trial.step_ms), job.measure)))
 
 
 def _in_the_long_run(

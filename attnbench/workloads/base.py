@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from attnbench.attention.backend import Backend, Limits, Plan
@@ -81,6 +81,7 @@ class Workload(ABC):
     """
 
     is_attention_alone = False  # its steps hold nothing else, so attention needs no timing of its own
+    is_users_code = False  # so a forward pass may change anything, even parameters
 
     def __init__(self, config: CellConfig, device: torch.device, ranks: Ranks | None = None) -> None:
         self.config, self.device, self.ranks = config, device, ranks or Ranks()
@@ -143,6 +144,10 @@ class Workload(ABC):
     def weights(self) -> list[Tensor]:
         """List the parameters and the buffers."""
         return []
+
+    def uncompiled_models(self) -> dict[str, nn.Module]:
+        """Give the outermost modules by name, if their parts can be timed. Hooks would change compiled code."""
+        return {}
 
     def optimizers(self) -> Sequence[Optimizer]:
         return ()

@@ -26,7 +26,6 @@ _TOKENS_IN_A_PIECE = 2048
 
 class ModelWorkload(SteppableWorkload):
     loop: TrainingLoop | None = None  # while it trains
-    is_users_code = False  # so a forward pass may change anything, even parameters
     takes_gradients_itself = False  # inside its forward pass
     swaps_written_out = False  # some attention that it writes out with matmuls goes to the backend
     _last_loss: Tensor | None = None
@@ -86,6 +85,9 @@ class ModelWorkload(SteppableWorkload):
 
     def weights(self) -> list[Tensor]:
         return [*self.module.parameters(), *self.module.buffers()]
+
+    def uncompiled_models(self) -> dict[str, nn.Module]:
+        return {} if self.config.compile.enabled else {"": self.module}
 
     def optimizers(self) -> Sequence[Optimizer]:
         return self.loop.trainer.optimizers if self.loop else ()

@@ -54,6 +54,18 @@ def test_both_passes_count_for_the_part_that_made_them_and_blocks_are_summed():
     assert list(stop.value.value)[:3] == ["*.second", "the loss", "*.first"]
 
 
+def test_a_part_that_the_model_compiles_stays_one_graph():
+    net = model()
+    net[0].compile(backend="eager", fullgraph=True)
+    net[0].first.__class__ = net[0].second.__class__ = nn.Linear
+    steps = module_shares(parts_of({"": net}), torch.device("cpu"), 1)
+    next(steps)
+    net(torch.randn(2, 4))
+    with pytest.raises(StopIteration) as stop:
+        next(steps)
+    assert "*.first" in stop.value.value
+
+
 def test_the_users_line_is_named_and_the_models_time_is_not():
     net = model()
     with own_lines() as seconds:

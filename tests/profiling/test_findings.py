@@ -66,6 +66,8 @@ def test_a_profile_splits_the_step(cells):
     assert profile.phases_ms.keys() >= {"forward", "backward", "optimizer"}
     assert profile.attention_share is not None
     assert bool(said(cells["clean"], "launch_bound")) == bool(profile.launches), "a tiny model cannot keep a GPU busy"
+    assert {"blocks.*.attention", "blocks.*.mlp"} <= profile.module_shares.keys()
+    assert sum(profile.module_shares.values()) == pytest.approx(1)
 
 
 def test_a_stall_is_a_step_far_above_the_median():
