@@ -70,6 +70,15 @@ def test_each_form_is_fused(form):
         torch.testing.assert_close(given.weights + 0, weights)
 
 
+def test_a_list_as_an_index_picks_rows_of_the_weights():
+    qkv, given = inputs(), Given()
+    expected = results(forms.fill_in_place_then_scale, qkv, given) and given.weights[[1, 0]]
+    searched(forms.fill_in_place_then_scale, *qkv, given)
+    with swapped():
+        forms.fill_in_place_then_scale(*qkv, given)
+    torch.testing.assert_close(given.weights[[1, 0]] + 0, expected)
+
+
 def softmaxes_in(graphs):
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.partitioners import min_cut_rematerialization_partition

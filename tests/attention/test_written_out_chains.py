@@ -36,6 +36,11 @@ MASKS = [
     "s = s.masked_fill(~keys, torch.finfo(torch.float32).min)",
     "s = torch.where(keys, s, -1e6)",
     "s = torch.where(future, torch.tensor(-1e7), s)",
+    "s[:, :, future] = -torch.inf",
+    "s[..., future] = -1e9",
+    "s[~keys.expand_as(s)] = -torch.inf",
+    "s = s.masked_fill(torch.ones_like(s, dtype=torch.bool).triu(1), -torch.inf)",
+    "s = s + s.new_full((12, 12), -torch.inf).triu(1).type_as(s)",
     BLIND,
     "s = s + torch.zeros(2, 1, 1, 12).masked_fill(~keys, -1e4)",
     "s = (s.reshape(8, 144) + torch.zeros(12, 12).masked_fill(future, -torch.inf).view(144)).view(2, 4, 12, 12)",
@@ -63,6 +68,13 @@ WRONG_BEFORE = [
     *("s = s - s.amax(-2, keepdim=True)", "s = (s + g.bias).tanh()", "s = s.reshape(2, 12, 4, 12).transpose(1, 2)"),
     *("q.mul_(2)", "s = torch.einsum('bhij,gh->bgij', s, g.bias[:, 0, :4])", "t = s * 1; s += g.bias; s = s + t"),
     *("s = Doubled.apply(s)", "s.view(-1)[0] += 5", "s = s.masked_fill(future, -1e9) * 1e-9"),
+    *(
+        "s[future[:2, :4]] = -1e9",
+        "s[:, :, future[3]] = -1e9",
+        "s[[1, 0]] = 2",
+        "s[s > 1] = -1e9",
+        "s[..., future] = 0",
+    ),
 ]
 WRONG_SOFTMAXES = ["s = s.softmax(-2)", "s = s.softmax(1)", "s = s.sigmoid()", "s = s.flatten(2).softmax(2).view_as(s)"]
 WRONG_AFTER = [
@@ -70,7 +82,10 @@ WRONG_AFTER = [
     *("s = s.masked_fill(future, 0)", "extra = (s * g.bias).sum()", "s = s.softmax(-1)", "s = s / s.sum(-2, True)"),
     *("s.register_hook(lambda x: 2 * x)", "s = s.detach()", "s = Doubled.apply(s)", "s = s * 2"),
 ]
-WRONG_AT_THE_END = ["extra = (s * s).sum()", "extra = s.mean(1)[0, 1, 0]", "s.register_hook(lambda x: 2 * x)"]
+WRONG_AT_THE_END = [
+    *("extra = (s * s).sum()", "extra = s.mean(1)[0, 1, 0]", "s.register_hook(lambda x: 2 * x)"),
+    "g.weights = s[[1, 0]]",
+]
 HEAD = """
 import torch
 from torch import nn

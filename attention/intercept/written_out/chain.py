@@ -148,6 +148,21 @@ def _masked_fill(chain: Chain, result: Tensor, mask: Tensor, value: Any, *, wher
     return replace(chain, zeroes_filled=True)
 
 
+def _set_item(chain: Chain, result: Tensor, index: Any, value: Any) -> Chain:
+    """`scores[mask] = value`, also with whole axes around the mask, as in `scores[:, :, mask]`."""
+    parts = list(index) if isinstance(index, tuple) else [index]
+    masks = [n for n, x in enumerate(parts) if isinstance(x, Tensor) and x.dtype == torch.bool and x.ndim]
+    whole = [x for x in parts if x is ... or (isinstance(x, slice) and x == slice(None))]
+    if len(masks) != 1 or len(whole) != len(parts) - 1 or sum(x is ... for x in whole) > 1:
+        raise NotAttentionError("a part of its scores or weights is overwritten")
+    (place,), axes = masks, len(chain.shape)
+    mask, has_ellipsis_before = parts[place], any(x is ... for x in parts[:place])
+    end = axes - len(parts[place + 1 :]) if has_ellipsis_before else place + mask.ndim
+    if tuple(mask.shape) != chain.shape[max(0, end - mask.ndim) : end]:
+        raise NotAttentionError("its mask does not fit its scores")
+    return _masked_fill(chain, result, mask if end == axes else mask[(..., *[None] * (axes - end))], value)
+
+
 def _where(chain: Chain, result: Tensor, condition: Tensor, other: Any) -> Chain:
     return _masked_fill(chain, result, condition, other, where=False)
 
@@ -220,6 +235,7 @@ STEPS: dict[str, Step] = ALIASING | {
     "sub": _subtract,
     "tanh": lambda chain, result: chain.with_term(Tanh(), result),
     "masked_fill": _masked_fill,
+    "setitem": _set_item,
     "where": _where,
     "softmax": _softmax,
     "nan_to_num": _nan_to_num,

@@ -19,7 +19,7 @@ from attnbench.attention.intercept.autocast import autocast_dtype, autocast_to
 from attnbench.attention.intercept.gradients import is_outside_training
 from attnbench.attention.intercept.written_out.call import attend
 from attnbench.attention.intercept.written_out.chain import NotAttentionError
-from attnbench.attention.intercept.written_out.follower import FOLLOWED, METADATA, Follower, Operation
+from attnbench.attention.intercept.written_out.follower import METADATA, Follower, Operation
 from attnbench.attention.intercept.written_out.fusing import fused
 from attnbench.attention.intercept.written_out.products import PRODUCTS, product_of
 from attnbench.attention.intercept.written_out.rewriting import Place
@@ -107,7 +107,8 @@ class _Tape:
         with torch.inference_mode(False), torch.set_grad_enabled(self.has_gradients), apart:
             for function, arguments, named, autocast, _ in self.calls:
                 with autocast_to(self.device.type, autocast):
-                    results.append(function(*_mapped(real, arguments), **_mapped(real, named)))
+                    operation = Operation.of(function, _mapped(real, arguments), _mapped(real, named))
+                    results.append(operation.result_from(function(*operation.arguments, **operation.named)))
         for call, result in zip(self.calls, results, strict=True):
             if (deferred := call.result()) is not None:
                 deferred.value = result
@@ -138,6 +139,7 @@ class Deferred(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operation = Operation.of(function, tuple(args), kwargs or {})
         with compat.without_subclass_functions():
+            operation = operation.with_template(_without_values)
             deferred = [x for x in operation.tensors() if isinstance(x, Deferred)]
             is_waiting = bool(deferred) and all(x.value is None for x in deferred)
             # Reentrant checkpointing gives its outputs their gradient afterwards. Autograd must see the call then.
@@ -160,6 +162,11 @@ class Deferred(Tensor):
         with compat.with_autograd(), compat.without_subclass_functions():
             arguments, named = tree_map_only(Deferred, lambda x: x.real_tensor().detach(), (args, kwargs or {}))
         return function(*arguments, **named)
+
+
+def _without_values(x: Any) -> Any:
+    is_waiting = isinstance(x, Deferred) and x.value is None
+    return torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape) if is_waiting else x
 
 
 def _empty(spec: _Spec) -> Deferred:
@@ -248,10 +255,11 @@ def first_product(place: Place, function: Callable[..., Any], operation: Operati
 
 
 def _put_off(function: Callable[..., Any], operation: Operation) -> Tensor:
-    if operation.name not in FOLLOWED:
+    if not operation.is_followed:
         raise NotAttentionError(f"`{operation.name}` needs values")
     first = next(x for x in operation.tensors() if isinstance(x, Deferred))
-    tape, spec = first.tape, _result_of(function, operation, first.device)
+    tape = first.tape
+    spec = _Spec.of(first) if operation.name == "setitem" else _result_of(function, operation, first.device)
     operation = _holding(operation, tape)
     result = first if operation.in_place else Deferred.standing_for(spec, tape, _trained_input(operation))
     _follower.follow(operation, result)

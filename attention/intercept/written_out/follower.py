@@ -4,7 +4,7 @@ The search feeds it a step's real tensors, eager code its deferred ones, and com
 """
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
@@ -25,6 +25,11 @@ METADATA = frozenset(
 # What a model does to weights that it hands out. That need not be computed until somebody reads the result.
 HANDING_OUT = frozenset({"mean", "sum", "amax", "detach", "getitem", "stack", "cat", "expand", "cpu"})
 FOLLOWED = HANDING_OUT | STEPS.keys()
+# These take one argument, at this place, only for its shape, dtype or device.
+_TEMPLATES = {
+    **dict.fromkeys(("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "new_tensor"), 0),
+    **dict.fromkeys(("expand_as", "view_as", "reshape_as", "type_as", "to"), 1),
+}
 _OTHER_NAMES = {"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub"}
 _IN_PLACE = ("iadd", "isub", "imul", "idiv", "itruediv")
 
@@ -45,6 +50,21 @@ class Operation(NamedTuple):
         for x in (*self.arguments, *self.named.values()):
             yield from (y for y in (x if isinstance(x, list | tuple) else (x,)) if isinstance(y, Tensor))
 
+    def with_template(self, change: Callable[[Any], Any]) -> "Operation":
+        """Change the argument whose values do not matter, such as the scores in `mask.expand_as(scores)`."""
+        if (place := _TEMPLATES.get(self.name)) is None:
+            return self
+        return self._replace(arguments=tuple(change(x) if n == place else x for n, x in enumerate(self.arguments)))
+
+    def result_from(self, returned: Any) -> Any:
+        return self.arguments[0] if self.name == "setitem" else returned
+
+    @property
+    def is_followed(self) -> bool:
+        """A tape keeps lists as tuples, and as an index the two mean different things."""
+        has_a_list_index = self.name in ("getitem", "setitem") and isinstance(self.arguments[1], list)
+        return self.name in FOLLOWED and not has_a_list_index
+
 
 def _name_of(function: Any) -> tuple[str, bool]:
     name = function if isinstance(function, str) else getattr(function, "__name__", "")
@@ -60,7 +80,7 @@ def _plain_name(name: str) -> tuple[str, bool]:
     in_place, name = name.endswith("_") and not is_special, name.strip("_") if is_special else name.removesuffix("_")
     if name in _IN_PLACE:
         in_place, name = True, name[1:]
-    return _OTHER_NAMES.get(name, name[1:] if name in ("radd", "rmul") else name), in_place
+    return _OTHER_NAMES.get(name, name[1:] if name in ("radd", "rmul") else name), in_place or name == "setitem"
 
 
 @dataclass(eq=False)
@@ -102,7 +122,8 @@ class Follower:
         self.known: Any = WeakIdKeyDictionary()
 
     def families_in(self, operation: Operation) -> list[Family]:
-        return [self.known[x].family for x in operation.tensors() if x in self.known]
+        read = operation.with_template(lambda _: None).tensors()
+        return [self.known[x].family for x in read if x in self.known]
 
     def begin(self, product: Product, result: Tensor, origin: Any) -> Family:
         self.known[result] = Followed(family := Family(origin), Chain.of(product, result), _Memory())
@@ -113,7 +134,7 @@ class Follower:
         operation = self._with_the_scores_first(operation)
         name, (first, *others), named, in_place = operation
         listed = first if isinstance(first, list | tuple) else [first]
-        if name not in FOLLOWED or not isinstance(result, Tensor) or "out" in named or not self._knows(*listed):
+        if not operation.is_followed or not isinstance(result, Tensor) or "out" in named or not self._knows(*listed):
             raise NotAttentionError(f"its scores or weights go into `{name}`")
         before: Followed = self.known[listed[0]]
         # Inside an autograd.Function, whose own backward pass would be lost.

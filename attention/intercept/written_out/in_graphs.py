@@ -5,6 +5,7 @@ nodes stay in it, and the compiler drops those that nothing reads. Two nodes are
 follows the chain anew whenever it runs, which is on the compiler's fake tensors, so that sizes can stay symbols.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -76,6 +77,13 @@ def _operation(node: Node | _AsTraced, value_of: Callable[[Node], Any]) -> Opera
     return Operation.of(node.target, tuple(arguments), dict(named))
 
 
+def _read_by(node: Node) -> list[Node]:
+    """List the nodes whose values this one needs."""
+    operation, found = _operation(node, lambda x: x).with_template(lambda _: None), list[Node]()
+    map_arg((operation.arguments, operation.named), found.append)
+    return [] if operation.name in METADATA else found
+
+
 def _example(node: Node) -> Any:
     return node.meta.get("example_value")
 
@@ -91,12 +99,12 @@ class _Stretch:
         before = [node for node in before if node >= min(self.firsts)]
         self.nodes = dict.fromkeys(self.firsts)
         for node in before:
-            if self.nodes.keys() & node.all_input_nodes and _operation(node, lambda x: x).name not in METADATA:
+            if self.nodes.keys() & _read_by(node):
                 self.nodes[node] = None
         self.nodes, self.last = dict.fromkeys(sorted(self.nodes)), last
         self.calls = {node: _AsTraced(node.target, node.args, node.kwargs) for node in (*self.nodes, last)}
         used = (x for node in (*self.nodes, last) for x in (*node.all_input_nodes, node))
-        self.inputs = list(dict.fromkeys(used))
+        self.inputs = [x for x in dict.fromkeys(used) if x.target is not operator.setitem]  # that has no result
         if any(x.meta.get("example_value") is None for x in self.inputs) or min(self.firsts) not in before:
             raise NotAttentionError("a part of it is hidden from the compiler")
         self._require_unchanged_inputs([node for node in before if node not in self.nodes])
@@ -105,7 +113,7 @@ class _Stretch:
         """The fused call reads q, k and the masks later than the model did."""
         for node in others:
             operation = _operation(node, _example)
-            if operation.in_place or operation.name in ("setitem", "data") or "out" in operation.named:
+            if operation.in_place or operation.name == "data" or "out" in operation.named:
                 used = [_example(x) for each in self.nodes if each < node for x in each.all_input_nodes]
                 written = list(operation.tensors()) if "out" in operation.named else operation.arguments[:1]
                 if any(
@@ -117,14 +125,15 @@ class _Stretch:
                     raise NotAttentionError("q, k or a mask is changed in place between the products")
 
     def fused(self, *values: Any) -> Fused:
-        follower, value_of = Follower(), dict(zip(self.inputs, values, strict=True)).__getitem__
+        values_by_node = dict(zip(self.inputs, values, strict=True))
+        follower, value_of = Follower(), values_by_node.__getitem__
         for node in self.nodes:
             operation = _operation(self.calls[node], value_of)
             if node in self.firsts and operation.name in PRODUCTS and (product := product_of(*operation[:3])):
                 follower.begin(product, value_of(node), self.firsts[node])
                 continue
             try:
-                follower.follow(operation, value_of(node))
+                follower.follow(operation, operation.result_from(values_by_node.get(node)))
             except NotAttentionError:
                 for family in follower.families_in(operation):
                     family.is_read = True
