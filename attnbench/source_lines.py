@@ -1,10 +1,13 @@
 """Where in the user's code something happened."""
 
+import sys
 import sysconfig
 import traceback
+from collections.abc import Iterator
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from types import FrameType
 
 _MEASURING = (
     "source_lines.py",
@@ -28,6 +31,19 @@ _PLUMBING = (
     *(Path(spec.origin).parent for spec in map(find_spec, ("torch", "lightning")) if spec and spec.origin),
     *(Path(__file__).parent / name for name in (*_MEASURING, *_MEASURING_FILES)),
 )
+
+
+def frames() -> Iterator[FrameType]:
+    """Walk this thread's stack outwards, from the caller."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def is_inside_compiled_code() -> bool:
+    """Whether a function that torch.compile has wrapped is running, even if compiling is switched off."""
+    return any(frame.f_code.co_name == "compile_wrapper" for frame in frames())
 
 
 def calling_line(stack: traceback.StackSummary | None = None) -> str:

@@ -79,6 +79,7 @@ class Changes:
         self.settings = roles.settings_of_changes(config, self.by_name)
         self.lowers_precision = any(change.lowers_precision() for change in self.by_name.values())
         self.compiles_the_model = "compile" in self.by_name and config.compile.enabled
+        self.wraps_the_model = self.compiles_the_model or "precision" in self.by_name
         self.of_the_start = [change for change in self.by_name.values() if change.needs_own_start]
 
     @property

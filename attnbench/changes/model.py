@@ -6,7 +6,6 @@ the script calls the parts itself. Each gets a `Wrapper` in the attribute that `
 as they are written, and compile nothing.
 """
 
-import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,6 +18,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from attnbench.attention.intercept.gradients import in_a_backward_pass, is_outside_training
+from attnbench.source_lines import is_inside_compiled_code
 
 Function = Callable[..., Any]
 UNREACHED_MODEL = "the script calls its model from inside a function that it compiles, where nothing can be changed"
@@ -137,11 +137,6 @@ class ScriptModel:
             return ""
         namesakes = [other for other in self.roots if type(other.module) is type(root.module)]
         return type(root.module).__name__ + (f"[{namesakes.index(root)}]" if len(namesakes) > 1 else "")
-
-
-def is_inside_compiled_code() -> bool:
-    """Also where compiling is switched off."""
-    return any(frame.f_code.co_name == "compile_wrapper" for frame, _ in traceback.walk_stack(None))
 
 
 def _only_passes_on(module: nn.Module) -> bool:

@@ -51,7 +51,7 @@ def execute(choice: str, arguments: list[str], plugins: list[str], command: list
         if latest := _latest_namesake(Path(choice)):
             _say(f"{latest} is another run, made after {choice}.")
         row = _winner(results, command, choice, named)
-        config, entry = _with_secrets(row.sized_config, choice), entry_for(row, results)
+        config, entry = _with_secrets(row.sized_config, choice), entry_for(row, results) if row.compile else None
         if row.config.script and script_name(row.config.script.command) != script_name(command):
             _say(f"{choice} ranked another script: {shlex.join(row.config.script.command)}")
         # Plugins are code, so they are only run where the winner may be theirs.
@@ -78,7 +78,7 @@ def execute(choice: str, arguments: list[str], plugins: list[str], command: list
         changes = {"script": _ANY_SCRIPT} | roles.settings_of_changes(config)
         orders = {"task": "exec", "config": changes, "plugins": list(dict.fromkeys(plugins))}
         env = env | {ORDERS: json.dumps(orders | {"writes_out": bool(row.written_out) if row else None})}
-        if row and entry and row.compile:
+        if entry:
             _start_warm(entry, os.environ | env)
         end_this_process_if_it_escapes()
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the command would inherit that

@@ -27,7 +27,6 @@ from attnbench.runner.scripts import ScriptLauncher
 
 _CLEARLY_SLOWER = 0.9  # where steps differ, the first trials of two starts tell no more than that
 _CLEARLY_QUICKER = 1.05  # attention alone
-_TRIES = 2  # rows for one stage
 _COMPILE, _GRAPHS = {"compile": {"mode": "inductor"}}, {"compile": {"mode": "reduce-overhead"}}
 _BF16, _TF32, _FUSED = {"precision": "bf16-mixed"}, {"train": {"tf32": True}}, {"train": {"fused_optimizer": True}}
 
@@ -77,7 +76,7 @@ class Search:
             return None
         if not self.recorded.bf16_is_quicker:
             self.as_is.add_notes(["bf16 was not tried, since a matmul in it is no quicker on this device."])
-        for _, name in zip(range(_TRIES), self._backends_for_bf16(leader), strict=False):
+        for name in self._backends_for_bf16(leader):
             row = self._row(leader, _BF16 | {"attention": name})
             if row and self._gains(row, leader):
                 return row

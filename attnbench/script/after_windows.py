@@ -71,7 +71,7 @@ def _require_proof(row: ScriptRow, trace: Trace, eager_calls: int) -> None:
 
 
 def _require_that_changes_were_reached(row: ScriptRow, model_calls: int, updates: int) -> None:
-    if (row.changes.compiles_the_model or "precision" in row.changes.by_name) and not model_calls:
+    if row.changes.wraps_the_model and not model_calls:
         raise UnavailableError("unsupported", UNREACHED_MODEL)
     if "optimizer" in row.changes.by_name and not updates:
         raise UnavailableError("unsupported", UNREACHED_ADAM)

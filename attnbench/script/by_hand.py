@@ -25,7 +25,7 @@ from torch.utils.hooks import RemovableHandle
 
 from attnbench.attention import compat
 from attnbench.attention.intercept.gradients import nodes_behind
-from attnbench.script.wrapping import frames
+from attnbench.source_lines import is_inside_compiled_code
 
 _WATCHED_WEIGHTS = 8  # a single one may be an expert that some steps leave alone
 _WATCHED_VALUES = 1021  # of each
@@ -94,7 +94,7 @@ class UpdatesByHand:
             self._follows_compiled_code = True
             compat.before_compiled_code(self._before_compiled_code)
             warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
-        if not any(frame.f_code.co_name == "compile_wrapper" for frame in frames()):
+        if not is_inside_compiled_code():
             self._module_hook = register_module_forward_pre_hook(self._before_a_module)
 
     def look(self, *, at_a_forward_pass: bool = False) -> None:

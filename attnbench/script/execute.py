@@ -114,7 +114,7 @@ class _Training:
             self._backend.apply()
             return
         changes = self._make_the_rest()
-        while "precision" in changes.by_name or "optimizer" in changes.by_name or changes.compiles_the_model:
+        while changes.wraps_the_model or "optimizer" in changes.by_name:
             changes = yield from self._as_long_as_they_are_reached(changes)
 
     def _may_write_out(self) -> bool:
@@ -135,16 +135,16 @@ class _Training:
 
     def _as_long_as_they_are_reached(self, changes: Changes) -> Generator[None, None, Changes]:
         """A script can go on to another model, as in each fold of a cross-validation. That one gets them too."""
-        changes_the_model, began = "precision" in changes.by_name or changes.compiles_the_model, MODEL.calls
+        began = MODEL.calls
         while True:
             calls = MODEL.calls
             for _ in range(_STEPS_UNTIL_A_WARNING):
                 yield
             if "optimizer" in changes.by_name and not ADAM.calls:
                 _stop(UNREACHED_ADAM)
-            if changes_the_model and MODEL.calls == began:
+            if changes.wraps_the_model and MODEL.calls == began:
                 _stop(UNREACHED_MODEL)
-            if changes_the_model and MODEL.calls == calls:
+            if changes.wraps_the_model and MODEL.calls == calls:
                 break
         changes.end_turn()
         torch.compiler.set_stance("force_eager")

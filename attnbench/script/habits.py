@@ -9,11 +9,12 @@ import torch
 from torch._inductor import config as inductor
 from torch.optim import Optimizer
 
-from attnbench.changes.model import MODEL, is_inside_compiled_code
+from attnbench.changes.model import MODEL
 from attnbench.config.schema import TUNING_OPTIONS
 from attnbench.results.record import Habits
 from attnbench.script.wrapping import wrap
 from attnbench.settings import CompileMode
+from attnbench.source_lines import is_inside_compiled_code
 
 _NAMES = {torch.bfloat16: "bf16", torch.float16: "16", torch.float32: "32", torch.float64: "64"}
 _SIDE, _REPEATS, _CLEAR_GAIN = 256, 4, 1.3

@@ -19,7 +19,7 @@ from attnbench.attention.intercept.gradients import in_a_backward_pass, is_outsi
 from attnbench.data.packing import MARKS, Neighbours, neighbours_in
 from attnbench.loop.ranks import Ranks
 from attnbench.processes.worker import failure_of
-from attnbench.script.wrapping import frames
+from attnbench.source_lines import frames
 from attnbench.verify.apart import apart_from_the_script
 from attnbench.verify.leaks import UntestedError, leak_in_words, leaking_module, untested_note
 from attnbench.workloads.model_state import unnoticed

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from attnbench.attention.intercept.gradients import nodes_behind
-from attnbench.script.wrapping import frames
+from attnbench.source_lines import frames
 
 
 class PassFinder:

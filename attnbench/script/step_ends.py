@@ -20,7 +20,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from attnbench.attention.intercept.gradients import in_a_backward_pass
 from attnbench.script.by_hand import UpdatesByHand
-from attnbench.script.wrapping import frames, wrap
+from attnbench.script.wrapping import wrap
+from attnbench.source_lines import frames
 
 _AROUND_EACH_UPDATE = "Optimizer.profile_hook_step.<locals>.wrapper"
 _PASSES_BESIDE_AN_UNUSED_OPTIMIZER = 100

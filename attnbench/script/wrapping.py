@@ -1,9 +1,7 @@
-"""The two ways in which attnbench sees what a script does: from around a function, and from the stack."""
+"""Lets attnbench see a script's calls to a function."""
 
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import wraps
-from types import FrameType
 from typing import Any
 
 import torch
@@ -18,10 +16,3 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
         return around(original, *arguments, **named)
 
     setattr(owner, name, torch.compiler.disable(wrapped))
-
-
-def frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        yield frame
-        frame = frame.f_back

@@ -3,12 +3,8 @@
 Only what is all but certain counts. So what looks like a slip is dropped if another call of the same line explains it.
 """
 
-import sys
-import traceback
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
@@ -23,7 +19,7 @@ from attnbench.attention.intercept.gradients import in_a_backward_pass, is_outsi
 from attnbench.attention.intercept.mask_reading import HIDDEN
 from attnbench.attention.intercept.router import Router
 from attnbench.attention.pattern import Pattern
-from attnbench.source_lines import is_plumbing
+from attnbench.source_lines import frames, is_inside_compiled_code, is_plumbing
 from attnbench.verify.block_lists import lists_matter
 from attnbench.workloads.base import AsIs
 
@@ -121,7 +117,7 @@ class Slips:
                 if not isinstance(mask, BlockMask):
                     self._look_at_a_tensor(where, _without_repeats(mask), queries == keys >= _FEWEST_TOKENS)
                 elif lists_matter(mask, (rows, heads, queries, keys)):
-                    compiled = any(frame.f_code.co_name == "compile_wrapper" for frame in _frames())
+                    compiled = is_inside_compiled_code()
                     self._with_block_lists[where] = compiled and self._with_block_lists.get(where, True)
 
     def _look_at_a_cache(self, queries: int, keys: int) -> None:
@@ -165,19 +161,15 @@ def _without_repeats(mask: Tensor) -> Tensor:
     return mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:-1])]
 
 
-def _frames() -> Iterator[FrameType]:
-    return (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-
-
 def _is_in_eval_mode() -> bool:
     """Whether the innermost running module is. Gradients that are off say nothing, since a teacher may want dropout."""
-    owners = (x.f_locals.get("self") for x in _frames() if "self" in x.f_code.co_varnames[:1])
+    owners = (x.f_locals.get("self") for x in frames() if "self" in x.f_code.co_varnames[:1])
     return next((not owner.training for owner in owners if isinstance(owner, nn.Module)), False)
 
 
 def _line() -> str:
     """Name the calling line. If that is in an installed package, also name the user's line that led there."""
-    files = ((Path(x.f_code.co_filename), x.f_lineno) for x in _frames() if not is_plumbing(x.f_code.co_filename))
+    files = ((Path(x.f_code.co_filename), x.f_lineno) for x in frames() if not is_plumbing(x.f_code.co_filename))
     lines = [(f"{file.name}:{number}", file.parts) for file, number in files if not file.is_relative_to(_OURS)]
     own = next((line for line, parts in lines if not {"site-packages", "dist-packages"} & {*parts}), None)
     innermost = lines[0][0] if lines else "an unknown line"

@@ -7,7 +7,6 @@
 `attention/intercept/written_out/` says what happens at those places afterwards.
 """
 
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -35,7 +34,7 @@ from attnbench.attention.intercept.written_out.fusing import Fused, fused
 from attnbench.attention.intercept.written_out.products import PRODUCTS, product_of
 from attnbench.attention.intercept.written_out.rewriting import PLACES, Place, Position, can_rewrite
 from attnbench.results.record import WrittenOut
-from attnbench.source_lines import calling_line
+from attnbench.source_lines import calling_line, frames
 from attnbench.workloads.written_out_edit import Named, edit_for, operands_at
 
 _PASSING_ON = (torch.overrides.__file__, torch.functional.__file__, torch._tensor.__file__, compat.DEVICE_MODE_FILE)
@@ -111,7 +110,7 @@ class Search(TorchFunctionMode):
             return site.why_never or site.why_not or "its weights meet no values"
         if 2 * site.read_later > site.fused:
             return site.why_not
-        running = {frame.f_code for frame in _frames()}
+        running = {frame.f_code for frame in frames()}
         for each in (position, *site.others, *site.partners):
             if (code := self._codes[each]) in running or code.co_name == "<module>":
                 return "it stands in the training loop itself. Move it into a function"
@@ -136,7 +135,7 @@ class Search(TorchFunctionMode):
         with _unnoticed(torch.is_grad_enabled()):
             self._follow_output(operation, result)
             if families:
-                self._follow(families, operation, result, undropped)
+                self._follow(families, operation, operation.result_from(result), undropped)
             elif operation.name in PRODUCTS:
                 self._begin(operation, result)
         return result
@@ -154,11 +153,11 @@ class Search(TorchFunctionMode):
         return self._position_and_frame()[0]
 
     def _position_and_frame(self) -> tuple[Position, FrameType]:
-        frames = (frame for frame in _frames() if frame.f_code.co_filename not in (__file__, *_PASSING_ON))
-        frame = next(frames)
+        callers = (frame for frame in frames() if frame.f_code.co_filename not in (__file__, *_PASSING_ON))
+        frame = next(callers)
         position: Position
         if frame.f_code is places.product.__code__:  # an earlier search has rewritten it
-            position, frame = PLACES[frame.f_locals["number"]].position, next(frames)
+            position, frame = PLACES[frame.f_locals["number"]].position, next(callers)
         else:
             position = Position.running_in(frame)
         self._codes[position] = frame.f_code
@@ -168,7 +167,7 @@ class Search(TorchFunctionMode):
         product = product_of(*operation[:3])
         # A factor with two axes is a layer's weight.
         if product and min(product.left.tensor.ndim, product.right.tensor.ndim) > 2 and type(result) is Tensor:
-            if any(frame.f_code is dispatch.__code__ for frame in _frames()):  # a library's, or a backend's
+            if any(frame.f_code is dispatch.__code__ for frame in frames()):  # a library's, or a backend's
                 return
             family = self._follower.begin(product, result, origin := _Origin(self._position()))
             (site := self._sites[origin.position]).lines.add(calling_line())
@@ -251,13 +250,6 @@ def _agrees(found: Fused, result: Tensor) -> bool:
     truth, plain = (found.restore(call.route(Router(Oracle(x)), *arguments)).double() for x in (torch.float64, None))
     result = result.nan_to_num()  # the plain formula's for a query that sees no key, where kernels give zeros
     return row_error(result, truth) <= OUTPUT_FACTOR * row_error(plain, truth) + 2 * epsilon(result.dtype)
-
-
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        yield frame
-        frame = frame.f_back
 
 
 @contextmanager
