@@ -2,6 +2,17 @@
 
 python docs/figures.py             # writes them anew
 python docs/figures.py runs/gpt2   # stores that run as gpt2.json first
+
+A run is refused if it was cut short, has a crashed row or one with fewer than three trials, or if its recommended row
+waits for the host. In a page, all between one of these lines and <!-- end --> is written anew:
+
+<!-- stored: NAME -->                the run's command, its ranking and its recommendation
+<!-- stored: NAME; without A, B -->  the same, less the columns A and B
+<!-- table: NAME -->                 the command and the ranking alone; it takes `without` too
+<!-- headline: NAME -->              only the speeds
+<!-- winners: NAME ... -->           one table of the operator's times in all those runs
+<!-- compiles: NAME -->              which backends compiled as one graph, under each model
+<!-- versions: NAME -->              the software that it was measured with, which all GPU runs must share
 """
 
 import argparse
@@ -90,15 +101,19 @@ def commands(*runs: Results) -> list[str]:
     return ["```sh", *("\n".join(command_lines(results.command, 120)).lstrip() for results in runs), "```", ""]
 
 
-def ranking(results: Results, without: Sequence[str] = ()) -> str:
+def table(results: Results, without: Sequence[str] = ()) -> str:
+    """The command and the ranking, for a page that asks something else than which row to use."""
     shown, lines = sheets(results), commands(results)
     if unknown := set(without).difference(*(sheet.table.grid.headings for sheet in shown)):
         raise InputError(f"{results.name} has no column {unknown.pop()}")
     for sheet in shown:
         lines += grid_lines(sheet.table.grid.without(without))
-    for answer in answers(results, shown):
-        lines += [textwrap.fill(escape(answer.text), 120), ""]
     return "\n".join(lines)
+
+
+def ranking(results: Results, without: Sequence[str] = ()) -> str:
+    advice = [textwrap.fill(escape(answer.text), 120) + "\n" for answer in answers(results, sheets(results))]
+    return "\n".join([table(results, without), *advice])
 
 
 def versions(results: Results) -> str:
@@ -158,6 +173,7 @@ def _as_one_graph(cell: Cell) -> str:
 
 _WRITERS: dict[str, Callable[..., str]] = {
     "stored": ranking,
+    "table": table,
     "headline": headline,
     "winners": winners,
     "compiles": compiles,

@@ -41,6 +41,11 @@ def test_a_region_leaves_out_the_columns_that_it_names(tmp_path):
         FIGURES.current(page)
 
 
+def test_a_table_is_the_ranking_without_its_recommendation():
+    results = timed({"a": 10, "b": 20})
+    assert FIGURES.ranking(results).removeprefix(FIGURES.table(results)).startswith("\nUse b")
+
+
 @each_page
 def test_no_table_of_speeds_is_written_by_hand(page):
     by_hand = FIGURES._REGION.sub("", page.read_text(encoding="utf-8"))
