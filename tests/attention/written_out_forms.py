@@ -53,6 +53,12 @@ def assigned_through_a_mask(q, k, v, given):
     return scores.softmax(-1) @ v.to(scores)
 
 
+def filled_from_a_tensor(q, k, v, given):
+    scores = q @ k.mT
+    lowest = torch.full([], torch.finfo(scores.dtype).min, dtype=scores.dtype).to(scores.device)
+    return torch.where(given.triangle[:, :, :TOKENS, :TOKENS].bool(), scores, lowest).softmax(-1) @ v
+
+
 def channels_first(q, k, v, given):
     q, k, v = (x.flatten(0, 1).mT.contiguous() for x in (q, k, v))
     weights = torch.einsum("bct,bcs->bts", q * 0.6, k * 0.6)
@@ -163,5 +169,5 @@ FORMS = [
     *(scale_then_fill, fill_in_place_then_scale, channels_first, values_times_weights, folded_heads_with_padding),
     *(queries_that_see_nothing, additive_mask, windows_with_a_bias, biases_in_place, two_products, relative_positions),
     *(soft_cap, grouped_heads, tokens_first, in_helpers, in_a_closure, checkpointed, torchs_module),
-    *(mask_made_from_indices, assigned_through_a_mask),
+    *(mask_made_from_indices, assigned_through_a_mask, filled_from_a_tensor),
 ]

@@ -5,10 +5,12 @@ nodes stay in it, and the compiler drops those that nothing reads. Two nodes are
 follows the chain anew whenever it runs, which is on the compiler's fake tensors, so that sizes can stay symbols.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
@@ -70,6 +72,29 @@ class _AsTraced(NamedTuple):
     kwargs: Any
 
 
+def _as_traced(node: Node) -> _AsTraced:
+    is_a_fill = _operation(node, lambda x: x).name in ("where", "masked_fill")
+    return _AsTraced(node.target, map_arg(node.args, _as_a_number) if is_a_fill else node.args, node.kwargs)
+
+
+def _as_a_number(node: Node) -> Any:
+    """A fill's value is often written `torch.tensor(-1e9)` or `torch.full([], -1e9)`, and then cast or moved."""
+    example, origin = _example(node), node
+    if not isinstance(example, Tensor) or example.ndim or not example.is_floating_point() or example.requires_grad:
+        return node
+    while origin.target in ("to", "type_as") and len(origin.users) == 1:
+        origin = origin.all_input_nodes[0]
+    is_made_here = origin.target in (torch.tensor, torch.full) and origin.args and len(origin.users) == 1
+    value = origin.args[-1] if is_made_here else None
+    is_exact = isinstance(value, int | float) and (math.isinf(value) or abs(value) <= _largest(origin, node))
+    return value if is_exact else node
+
+
+def _largest(*nodes: Node) -> float:
+    dtypes = [_example(node).dtype for node in nodes]
+    return min(torch.finfo(dtype).max if dtype.is_floating_point else 0 for dtype in dtypes)
+
+
 def _operation(node: Node | _AsTraced, value_of: Callable[[Node], Any]) -> Operation:
     arguments, named = map_arg(node.args, value_of), map_arg(node.kwargs, value_of)
     if node.target is getattr:
@@ -102,7 +127,7 @@ class _Stretch:
             if self.nodes.keys() & _read_by(node):
                 self.nodes[node] = None
         self.nodes, self.last = dict.fromkeys(sorted(self.nodes)), last
-        self.calls = {node: _AsTraced(node.target, node.args, node.kwargs) for node in (*self.nodes, last)}
+        self.calls = {node: _as_traced(node) for node in (*self.nodes, last)}
         used = (x for node in (*self.nodes, last) for x in (*node.all_input_nodes, node))
         self.inputs = [x for x in dict.fromkeys(used) if x.target is not operator.setitem]  # that has no result
         if any(x.meta.get("example_value") is None for x in self.inputs) or min(self.firsts) not in before:
@@ -127,6 +152,7 @@ class _Stretch:
     def fused(self, *values: Any) -> Fused:
         values_by_node = dict(zip(self.inputs, values, strict=True))
         follower, value_of = Follower(), values_by_node.__getitem__
+        first_refusal = None
         for node in self.nodes:
             operation = _operation(self.calls[node], value_of)
             if node in self.firsts and operation.name in PRODUCTS and (product := product_of(*operation[:3])):
@@ -134,10 +160,14 @@ class _Stretch:
                 continue
             try:
                 follower.follow(operation, operation.result_from(values_by_node.get(node)))
-            except NotAttentionError:
+            except NotAttentionError as refusal:
+                first_refusal = first_refusal or refusal
                 for family in follower.families_in(operation):
                     family.is_read = True
-        reading = follower.reading(_operation(self.calls[self.last], value_of))
+        try:
+            reading = follower.reading(_operation(self.calls[self.last], value_of))
+        except NotAttentionError as refusal:
+            raise first_refusal or refusal from None
         return fused(reading, value_of(self.last).dtype, causal_in_a_graph=reading.family.origin.is_causal)
 
     def tensors(self) -> Callable[..., tuple[Tensor | None, ...]]:
