@@ -124,6 +124,11 @@ def writes_to(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def loader_of(iterator: LoaderIterator) -> tuple[Any, int, bool]:
+    """Give a DataLoader's dataset, the number of its workers, and whether they outlast an epoch."""
+    return iterator._dataset, iterator._num_workers, iterator._persistent_workers
+
+
 def recompile_limits() -> tuple[int, int]:
     """How many graphs Dynamo compiles of a function: for one module or closure, and for all together."""
     return dynamo_config.recompile_limit, dynamo_config.accumulated_recompile_limit

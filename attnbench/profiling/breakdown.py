@@ -1,185 +1,141 @@
-"""Where the rest of an uncompiled step goes: to which modules, and to which of the user's own lines."""
+"""Says where the rest of a step goes, from a few more steps after the profile.
+
+| steps | what they show |
+|---|---|
+| up to three, with hooks | each module's share of the two passes |
+| half a second's, sampled | the share of each of the user's lines |
+| one, traced | how often those lines run, and how many labels the loss ignores |
+| six, if anomaly detection is on | what that costs |
+"""
 
 import math
-import re
-import sys
-import threading
 import time
 from collections import Counter
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
-from itertools import pairwise
-from pathlib import Path
-from types import FrameType
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional
 
-from attnbench.attention.intercept.gradients import in_a_backward_pass
+from attnbench.attention.compat import inside_torch_func
 from attnbench.config.schema import MeasureSettings
 from attnbench.loop import phases
-from attnbench.nested import tensors_in
 from attnbench.processes.messages import Profiled
-from attnbench.source_lines import is_plumbing
+from attnbench.profiling.lines import WAITING, runs_by_line, seconds_by_line
+from attnbench.profiling.modules import LOSS, REST, module_shares, parts_of
+from attnbench.profiling.trace import synchronize
+from attnbench.results.record import IgnoredLabels, Phase, Profile, PythonLoop
+from attnbench.source_lines import calling_line
 from attnbench.workloads.base import Workload
 
-LOSS = "the loss"
-_SAMPLE_EVERY, _SECONDS_TO_SAMPLE = 0.001, 0.5
+_SECONDS_TO_SAMPLE = 0.5
 _FEWEST_SECONDS = 0.1  # about a hundred samples; with fewer, a line's share is chance
-_MOST_STEPS_BY_MODULE, _LINES = 3, 3
-_ATTNBENCH = str(Path(__file__).parents[1]) + "/"
-_INSIDE_THE_MODEL = ("_call_impl", "compile_wrapper", "dispatch", "_end_step")  # the last is attnbench's own work
+_WORTH_SAMPLING = 0.2  # of a step
+_FEW_STEPS, _LINES = 3, 3
+# A line that runs so often in a pass, and so briefly, is bound by Python and not by its arithmetic.
+_RUNS_OF_A_LOOP, _SECONDS_OF_A_RUN = 500, 2e-4
 
 
 def with_breakdown(
     profiled: Profiled, workload: Workload, step_ms: float, measure: MeasureSettings
 ) -> Generator[None, None, Profiled]:
-    """Make a few more steps, and add the shares of the modules and of the user's lines to the profile."""
     steps = math.ceil(1000 * min(_SECONDS_TO_SAMPLE, measure.seconds) / workload.ranks.highest(step_ms))
-    shares = {}
-    if parts := parts_of(workload.uncompiled_models()):
-        shares["module_shares"] = yield from module_shares(parts, workload.device, min(_MOST_STEPS_BY_MODULE, steps))
+    profile, parts = profiled.profile.model_copy(), parts_of(workload.uncompiled_models())
+    if parts:
+        profile.module_shares = yield from module_shares(parts, workload.device, min(_FEW_STEPS, steps))
     if workload.is_users_code:
-        shares["line_shares"] = yield from _line_shares(steps)
-    return replace(profiled, profile=profiled.profile.model_copy(update=shares))
+        yield from _look_at_the_users_code(profile, workload, parts, steps)
+    return replace(profiled, profile=profile)
 
 
-def _line_shares(steps: int) -> Generator[None, None, dict[str, float]]:
-    with own_lines() as seconds:
+def _look_at_the_users_code(
+    profile: Profile, workload: Workload, parts: Mapping[nn.Module, str], steps: int
+) -> Iterator[None]:
+    checked_passes = list[bool]()  # for each backward pass, whether anomaly detection was on
+
+    def note_a_pass(phase: Phase) -> None:
+        checked_passes.extend([torch.is_anomaly_enabled()] if phase == "backward" else [])
+
+    with seconds_by_line() as seconds, phases.listening(note_a_pass):
         began = time.perf_counter()
         for _ in range(steps):
             yield
         whole = time.perf_counter() - began
-    return {line: there / whole for line, there in seconds.most_common(_LINES)} if whole >= _FEWEST_SECONDS else {}
+    if whole < _FEWEST_SECONDS:
+        seconds.clear()
+    profile.line_shares = {line: there / whole for line, there in seconds["outside the model"].most_common(_LINES)}
+    profile.loaders_line = _heaviest_in_the_loader(workload, seconds["loader"], whole)
+    if parts:
+        with runs_by_line() as runs, _ignored_labels(parts) as ignored:
+            yield
+        profile.ignored_labels = max(ignored, key=lambda each: each.labels, default=None)
+        shares = {line: there / whole for line, there in seconds["model"].most_common()}
+        profile.python_loop = _loop_among(shares, runs, whole / steps, max(1, len(checked_passes) / steps))
+    if any(workload.ranks.gather(any(checked_passes))):
+        profile.anomaly_share = yield from _share_of_anomaly_detection(workload.device)
 
 
-def parts_of(roots: Mapping[str, nn.Module]) -> dict[nn.Module, str]:
-    """Name a model's children, or those of its repeated blocks. All blocks' like parts share a name."""
-    parts: dict[nn.Module, str] = {}
-
-    def add(path: str, module: nn.Module, depth: int) -> None:
-        is_a_stack = isinstance(module, nn.ModuleList | nn.ModuleDict) or _repeats(module)
-        has_stacks = any(isinstance(x, nn.ModuleList) or _repeats(x) for x in module.modules())
-        children = dict(module.named_children()) if depth or has_stacks else {}
-        label = re.sub(r"(?<![^.])\d+(?![^.])", "*", path) if path else type(module).__name__
-        parts.setdefault(module, f"{label}, outside its submodules" if children else label)
-        for name, child in children.items():
-            add(f"{path}.{name}".lstrip("."), child, int(is_a_stack))
-
-    for name, root in roots.items():
-        add(name, root, 1)
-    return parts
+def _heaviest_in_the_loader(workload: Workload, seconds: Counter[str], whole: float) -> str | None:
+    """Name the line that has most of the loader's time. Workers cannot be sampled, so their work is repeated here."""
+    if seconds[WAITING] > _WORTH_SAMPLING * whole:
+        with seconds_by_line(phase="data") as found:
+            workload.load_samples_here(_SECONDS_TO_SAMPLE)
+        seconds = found["loader"]
+    heaviest = seconds.most_common(1)
+    return next((line for line, there in heaviest if line != WAITING and there > seconds.total() / 2), None)
 
 
-def _repeats(module: nn.Module) -> bool:
-    kinds = [type(child) for child in module.children() if next(child.children(), None) is not None]
-    return isinstance(module, nn.Sequential) and len(set(kinds)) < len(kinds)
-
-
-def module_shares(
-    parts: Mapping[nn.Module, str], device: torch.device, steps: int
-) -> Generator[None, None, dict[str, float]]:
-    """Give each part's share of the two passes. Other jobs only add time, so its quickest step counts."""
-    least = yield from _module_times(parts, device)
-    for _ in range(steps - 1):
-        least &= yield from _module_times(parts, device)
-    return {part: time / least.total() for part, time in least.most_common()}
-
-
-def _module_times(parts: Mapping[nn.Module, str], device: torch.device) -> Generator[None, None, Counter[str]]:
-    """Time one step by part, without the parts inside it."""
-    marks: list[tuple[Any, str | None]] = []  # from each on, the time goes to that part
-    running: list[str] = []
-    owned: set[Any] = set()  # autograd's nodes
-
-    def mark(part: str | None, *_: Any) -> None:
-        if device.type == "cuda":
-            (event := torch.cuda.Event(enable_timing=True)).record()
-        marks.append((event if device.type == "cuda" else time.perf_counter(), part))
-
-    def claim(part: str, value: Any) -> None:
-        """The nodes that lead to these tensors, and that have no part yet, are this one's."""
-        waiting = [x.grad_fn for x in tensors_in(value) if type(x) is torch.Tensor]
-        while waiting:
-            if (node := waiting.pop()) is not None and node not in owned and not hasattr(node, "variable"):
-                owned.add(node)
-                node.register_prehook(partial(mark, part))
-                node.register_hook(partial(mark, None))
-                waiting += [parent for parent, _ in node.next_functions]
-
-    def enter(module: nn.Module, arguments: Any, named: Any) -> None:
-        if _is_an_eager_forward_pass():
-            mark(None)
-            claim(running[-1] if running else LOSS, (arguments, named))
-            running.append(parts[module])
-            mark(running[-1])
-
-    def leave(module: nn.Module, arguments: Any, output: Any) -> None:
-        if _is_an_eager_forward_pass() and running:
-            mark(None)
-            claim(running.pop(), output)
-            mark(running[-1] if running else None)
-
-    with ExitStack() as hooks:
-        for module in parts:
-            hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
-            hooks.enter_context(module.register_forward_hook(leave))
-        hooks.enter_context(phases.listening(lambda phase: mark(LOSS if phase == "backward" else None)))
-        yield
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    times: Counter[str] = Counter()
-    for (start, part), (end, _) in pairwise(marks):
-        if part:
-            times[part] += start.elapsed_time(end) if device.type == "cuda" else end - start
-    return times
-
-
-def _is_an_eager_forward_pass() -> bool:
-    """A part that the model compiles by itself counts for the module around it."""
-    return not torch.compiler.is_compiling() and not in_a_backward_pass()
+def _loop_among(shares: dict[str, float], runs: Counter[str], step_seconds: float, passes: float) -> PythonLoop | None:
+    """Give the heaviest line of the model's loops, with the share of them all."""
+    often = [line for line in shares if runs[line] >= _RUNS_OF_A_LOOP * passes]
+    brief = [line for line in often if shares[line] * step_seconds / runs[line] < _SECONDS_OF_A_RUN]
+    return PythonLoop(where=brief[0], share=sum(shares[line] for line in brief), runs=runs[brief[0]]) if brief else None
 
 
 @contextmanager
-def own_lines() -> Iterator[Counter[str]]:
-    """Meanwhile, count the seconds that this thread spends at each of the user's lines, ahead of a backward pass.
+def _ignored_labels(parts: Mapping[nn.Module, str]) -> Iterator[list[IgnoredLabels]]:
+    """Meanwhile, note each cross-entropy. The part that ran last before it is taken to have made its logits."""
+    found, latest, cross_entropy = list[IgnoredLabels](), [LOSS], functional.cross_entropy
 
-    The model's time is left out, and so is the loader's.
-    """
-    seconds: Counter[str] = Counter()
-    thread, is_over, phase = threading.get_ident(), threading.Event(), ["forward"]
+    def noting(input: Tensor, target: Tensor, *arguments: Any, **named: Any) -> Tensor:
+        is_readable = not torch.compiler.is_compiling() and not inside_torch_func() and type(target) is Tensor
+        if is_readable and input.requires_grad and not target.is_floating_point():
+            ignored = arguments[2] if len(arguments) > 2 else named.get("ignore_index", -100)
+            share = float((target == ignored).float().mean().nan_to_num())
+            names = list(dict.fromkeys([latest[-1], LOSS]))
+            found.append(IgnoredLabels(where=calling_line(), labels=target.numel(), share=share, parts=names))
+        return cross_entropy(input, target, *arguments, **named)
 
-    def sample() -> None:
-        before = time.perf_counter()
-        # Each sample counts for the time since the last, which is longer where that thread holds Python's lock.
-        while not is_over.wait(_SAMPLE_EVERY):
-            line, now = (
-                _own_line(sys._current_frames()[thread]) if phase[-1] == "forward" else None,
-                time.perf_counter(),
-            )
-            if line:
-                seconds[line] += now - before  # type: ignore[assignment]
-            before = now
+    def note_the_part(module: nn.Module, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and not parts[module].startswith(REST):
+            latest.append(parts[module])
 
-    (sampler := threading.Thread(target=sample, daemon=True)).start()
-    try:
-        with phases.listening(phase.append):
-            yield seconds
-    finally:
-        is_over.set()
-        sampler.join()
+    with ExitStack() as hooks, patch.object(functional, "cross_entropy", noting):
+        for module in parts:
+            hooks.enter_context(module.register_forward_hook(note_the_part))
+        yield found
 
 
-def _own_line(frame: FrameType | None) -> str | None:
-    line = None
-    while frame:
-        if frame.f_code.co_name in _INSIDE_THE_MODEL:
-            return None
-        file = frame.f_code.co_filename
-        if not line and "-packages" not in file and not file.startswith(_ATTNBENCH) and not is_plumbing(file):
-            line = f"{Path(file).name}:{frame.f_lineno}"
-        frame = frame.f_back
-    return line
+def _share_of_anomaly_detection(device: torch.device) -> Generator[None, None, float]:
+    with_it = yield from _quickest_step(device)
+    before = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+    torch.set_anomaly_enabled(False)
+    with patch.object(torch, "set_anomaly_enabled", lambda *_: None):  # the script may switch it on in each step
+        without_it = yield from _quickest_step(device)
+    torch.set_anomaly_enabled(*before)
+    return max(0.0, 1 - without_it / with_it)
+
+
+def _quickest_step(device: torch.device) -> Generator[None, None, float]:
+    seconds = []
+    for _ in range(_FEW_STEPS):
+        synchronize(device)
+        began = time.perf_counter()
+        yield
+        synchronize(device)
+        seconds.append(time.perf_counter() - began)
+    return min(seconds)

@@ -1,6 +1,5 @@
 """A process's own peak memory, and what it is made of."""
 
-import gc
 import resource
 import sys
 from collections.abc import Iterable
@@ -8,6 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from attnbench.attention.live_objects import live_objects
 from attnbench.results.record import Footprint, Memory
 from attnbench.workloads.base import Workload
 
@@ -67,10 +67,7 @@ def lasting_parts(workload: Workload) -> Memory:
 
 def _live_bytes() -> int:
     """All tensors that Python holds, such as a backend's workspace. No allocator keeps count of them on CPU."""
-    gc.unfreeze()
-    kinds = (Tensor, torch.nn.Parameter)  # subclasses need have no storage
-    tensors = [x for x in gc.get_objects() if type(x) in kinds]
-    gc.freeze()
+    tensors = live_objects(Tensor, torch.nn.Parameter)  # subclasses need have no storage
     storages = (
         x.untyped_storage()
         for x in tensors

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import deque
 from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from attnbench.protection.rules import Rules
 
 _COSTLY_SECONDS = 2.0
 _MOST_PATHS = 200_000
+_LOOKS_THAT_SLOW = 1000  # a second; each holds its process for some tens of microseconds
 _CODE = (".py", ".pyc", ".so")
 # A script writes such files into a new output folder, however long its model took to load.
 _NOTES, _NOTE_BYTES = (".json", ".yaml", ".yml", ".toml", ".txt", ".log", ".md", ".py", ".csv"), 64 << 10
@@ -27,14 +29,19 @@ class Lookups:
         self.rules = rules
         self._first_looked_for: dict[str, float] = {}
         self._made_at: dict[Path, float] = {}
+        self._times = deque[float](maxlen=_MOST_PATHS)
 
     def looked_for(self, process: int, path: str) -> None:
+        self._times.append(time.time())
         if "-packages" in path or path.endswith(_CODE) or len(self._first_looked_for) > _MOST_PATHS:
             return
         if not path.startswith("/"):
             path = f"{os.readlink(f'/proc/{process}/cwd')}/{path}"  # noqa: PTH115 (the script waits meanwhile)
         if not os.path.lexists(path):
             self._first_looked_for.setdefault(path, time.time())
+
+    def have_held_up(self, began: float, ended: float) -> bool:
+        return sum(began <= each <= ended for each in self._times) > _LOOKS_THAT_SLOW * (ended - began)
 
     def made(self, path: Path) -> None:
         self._made_at.setdefault(path, time.time())

@@ -78,6 +78,9 @@ class Protection:
     def repeated_work(self, training_began: float) -> list[RepeatedWork]:
         return self.lookups.repeated_work(training_began, self._being_written) if self.lookups else []
 
+    def has_held_up(self, began: float, ended: float) -> bool:
+        return bool(self.lookups and self.lookups.have_held_up(began, ended))
+
     def clean_up(self) -> None:
         """Call this when all of the command's processes are gone."""
         self.mechanism.clean_up(self._clean_the_caches)

@@ -18,6 +18,7 @@ from attnbench.report.sheets import Sheet
 from attnbench.report.table import Grid, Table
 from attnbench.results.ranking import Judge, Standing, partition, ranked_speeds, standings_of
 from attnbench.results.record import NOT_INSTALLED, Cell, FirstAnswer, Results, common_unit
+from attnbench.results.shares import other_work_share
 from attnbench.results.statistics import next_look
 
 _UNMEASURED = ("missing", "broken", "pending", "timeout")
@@ -25,6 +26,7 @@ WAITING = ("launch_bound", "input_bound")
 _OWN_SLIPS = ("document_leak", "suspect_call")
 _CLEARLY_LESS = 0.85
 _WIDE_GAP = 0.1
+_WORTH_AN_EDIT = 0.25
 _SHARE_THAT_IS_NO_ESTIMATE = 0.95
 _FILES_NAMED = 8
 _GROUPS_WITH_COMMANDS = 6
@@ -151,8 +153,9 @@ def _recommend(standing: Standing | None, table: Table, left_out: Mapping[str, s
     if standing:
         chosen = standing.recommended
         sentences = _which_to_use(standing, table)
+        cost = _cost_of_an_own_cause(chosen, cells)
         if answer := ScriptAnswer.of(standing, cells):
-            sentences, chosen = answer.sentences(), answer.fastest
+            sentences, chosen = answer.sentences(needs_an_edit=bool(cost)), answer.fastest
         elif left_out and len(cells) == 1 and roles.is_unchanged(chosen.config):
             sentences = [f"Use {AS_IS}. No backend that is installed can beat it, and the notes say why."]
         sentences += _different_functions(standing, table)
@@ -164,8 +167,10 @@ def _recommend(standing: Standing | None, table: Table, left_out: Mapping[str, s
             sentences.append("But first see the findings: the model seems to mix up its heads and its tokens.")
         elif any(finding.kind in _OWN_SLIPS for cell in cells for finding in cell.findings):
             sentences.append("But first see the findings: the training itself seems to be wrong, with any backend.")
+        elif cost:
+            sentences.append(f"But an edit of your own could save {cost:.0%} of its time: see the findings.")
         if chosen.not_swapped:
-            sentences.append("Part of the model's attention is not swapped, so swapping that too may gain more.")
+            sentences.append("Some of its attention cannot be swapped as it is written, so more may be gained there.")
         if chosen.compile and (steps := chosen.compile.break_even_steps):
             sentences.append(f"Compiling pays for itself after {numbers.roughly(steps)} steps.")
         sentences += _held_back(standing, table)
@@ -177,6 +182,13 @@ def _recommend(standing: Standing | None, table: Table, left_out: Mapping[str, s
     if unmeasured := unmeasured + [f"{name} (not in this run)" for name in _absent_rivals(cells, left_out)]:
         sentences.append(f"Not measured: {', '.join(unmeasured)}.")
     return " ".join(sentences)
+
+
+def _cost_of_an_own_cause(chosen: Cell, cells: list[Cell]) -> float | None:
+    """Give the largest share of a script's time that a finding could save, if that belongs into the answer."""
+    rows = [cell for cell in cells if cell.habits and cell.id in (chosen.id, chosen.baseline)]
+    cost = max((finding.cost or 0 for cell in rows for finding in cell.findings), default=0)
+    return cost if cost > _WORTH_AN_EDIT else None
 
 
 def _which_to_use(standing: Standing, table: Table) -> list[str]:
@@ -255,7 +267,7 @@ def run_notes(results: Results) -> list[str]:
         notes.append(_shard_note(shard.merged or [shard.index], shard.count))
     if device.type == "cpu":
         scaled = " The config's `on_cpu` section scaled the run down." if results.scaled_down else ""
-        notes.append(f"These are CPU results, which tell nothing about a GPU.{scaled}")
+        notes.insert(0, f"These are CPU results, which tell nothing about a GPU.{scaled}")
     measured = {key: peak for key, peak in results.peaks.items() if peak.measured}
     if measured and any(cell.config.model and cell.metrics and cell.metrics.mfu for cell in results.cells):
         rates = ", ".join(
@@ -298,20 +310,16 @@ def _script_notes(results: Results) -> list[str]:
     if results.protection == "none":
         notes.append("With script.protect=false, the script's files stay, from a training that was cut short.")
     trials = [trial for cell in results.cells if cell.config.script for trial in cell.trials]
-    if any(cell.metrics and cell.unit == "tokens" for cell in results.cells):
-        notes.append("A script's tokens are the queries of the first trained attention call of each forward pass.")
     if any(trial.tokens for trial in trials) and common_unit(results.cells) == "steps":
-        notes.append("Some rows' tokens are not known, so their groups, and ratios to those groups, go by it/s.")
+        notes.append("Speeds are compared in steps a second, since some rows' tokens could not be counted.")
     if untimed_ms := [ms for trial in trials for ms in trial.left_out_ms]:
-        # Where it is not stored, all other timed steps counted.
-        share = fmean(x.left_out_share or sum(x.left_out_ms) / (sum(x.left_out_ms) + 1000 * x.seconds) for x in trials)
         notes.append(
             f"Left out of the speeds: {numbers.counted(len(untimed_ms), 'step')} in which the script also evaluated, "
-            f"sampled, saved or skipped an update, with {share:.0%} of the time."
+            f"sampled, saved or skipped an update. Such work has about {other_work_share(trials):.0%} of the time."
         )
     if cycles := [trial.cycle for trial in trials if trial.cycle]:
         notes.append(
-            f"The script samples, or does other work, every {fmean(cycles):.3g} steps. The speeds are of whole cycles."
+            f"One step in {fmean(cycles):.3g} samples, or takes much longer. The speeds are of whole such cycles."
         )
     if not trials:
         notes += map(first_answer_note, results.first_answers.values())
@@ -335,6 +343,8 @@ def _script_notes(results: Results) -> list[str]:
 
 
 def first_answer_note(answer: FirstAnswer) -> str:
+    if answer.held_up:
+        return f"A step takes under {numbers.significant(answer.step_ms, 2)} ms. The timing will tell how much."
     text = (
         f"A step takes about {numbers.significant(answer.step_ms, 2)} ms{', uncompiled' if answer.uncompiled else ''}."
     )

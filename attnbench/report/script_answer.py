@@ -50,7 +50,9 @@ class ScriptAnswer:
     def fastest(self) -> Cell:
         return self.lower or self.own
 
-    def sentences(self) -> list[str]:
+    def sentences(self, *, needs_an_edit: bool = False) -> list[str]:
+        if self.fastest is self.as_is and needs_an_edit:
+            return [f"attnbench cannot speed this script up by itself: {self._why_nothing_gains()}."]
         if self.fastest is self.as_is:
             return [f"Leave the script as it is: {self._why_nothing_gains()}."]
         before, after = _metrics(self.as_is), _metrics(self.fastest)

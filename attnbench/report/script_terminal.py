@@ -71,4 +71,4 @@ def _given_up(results: Results) -> list[str]:
         changes_of(x).words_beyond(changes_of(cells[x.builds_on])) for x in cells.values() if x.given_up and x.builds_on
     )
     words = list(dict.fromkeys(" with ".join(each) for each in steps))
-    return [f"Tried, without a gain: {numbers.listed(words)}."] if words else []
+    return [f"Tried, without a further gain: {numbers.listed(words)}."] if words else []

@@ -1,10 +1,9 @@
 """Where a step goes."""
 
-from statistics import fmean
-
 from attnbench import numbers
 from attnbench.report.table import Grid, Table
 from attnbench.results.record import Cell
+from attnbench.results.shares import data_share, module_shares_of_a_step, other_work_share, passes_share, phase_share
 
 _MODULES = 6
 _WORTH_A_ROW = 0.01
@@ -23,17 +22,12 @@ def _parts_grid(cell: Cell, title: str) -> Grid | None:
     """Each part as a share of the whole training, which also has the steps that evaluate or save."""
     if not cell.metrics or not (profile := cell.profile) or not (profile.module_shares or profile.line_shares):
         return None
-    step_ms, phases = cell.metrics.step_ms, profile.phases_ms
-    whole = step_ms if profile.launches else profile.total_ms  # on CPU, the phases are of the quickest of a few steps
-    lines = {f"the line {line}": share for line, share in profile.line_shares.items()}
-    passes = (phases.get("forward", 0) + phases.get("backward", 0)) / whole
-    passes = max(0.0, passes - (0 if profile.launches else sum(lines.values())))
-    heaviest = list(profile.module_shares.items())
-    parts = {name: share * passes for name, share in heaviest[:_MODULES]}
-    parts["the other modules" if heaviest else "the model"] = passes - sum(parts.values())
-    loader = sum(trial.data_seconds for trial in cell.trials) / sum(trial.seconds for trial in cell.trials)
-    parts |= lines | {"the optimizer": phases.get("optimizer", 0) / whole, "the loader": loader}
-    other = fmean(trial.left_out_share or 0 for trial in cell.trials)
+    step_ms, modules = cell.metrics.step_ms, module_shares_of_a_step(cell)
+    parts = dict(list(modules.items())[:_MODULES])
+    parts["the other modules" if modules else "the model"] = passes_share(cell) - sum(parts.values())
+    parts |= {f"the line {line}": share for line, share in profile.line_shares.items()}
+    parts |= {"the optimizer": phase_share(cell, profile.phases_ms.get("optimizer", 0)), "the loader": data_share(cell)}
+    other = other_work_share(cell.trials)
     rows = [
         [name, numbers.significant(share * step_ms), f"{share * (1 - other):.0%}"]
         for name, share in sorted(parts.items(), key=lambda part: -part[1])

@@ -5,14 +5,12 @@ from statistics import fmean, median
 
 from attnbench.attention.catalog import AS_IS, BUILT_IN
 from attnbench.numbers import counted, listed, roughly, significant
-from attnbench.results.gaps import gaps_to_softmax, gaps_to_the_leaders, ran_at_lower_clocks
+from attnbench.results.gaps import gaps_to_softmax, gaps_to_the_leaders
 from attnbench.results.ranking import partition
 from attnbench.results.record import Cell, CodeEvent, Finding, FindingKind, Results
+from attnbench.results.rest_of_the_step import FINDERS, at_most, findings_on_the_rest, waits_for_the_loader
+from attnbench.results.shares import gpu_busy, gpu_waits
 
-_BUSY = 0.8  # of a step; a GPU below it waits for something
-_SURELY_BUSY = 0.9  # between the two it may only be clocks or batches that differ from the profile's
-_NO_HEADROOM = 0.75  # the host's time to launch a step, over the GPU's to run it
-_DATA = 0.2
 _REAL_TOKENS = 0.8
 _SMALL_SHARE = 0.25
 _STALL = 2.0  # times the median step
@@ -20,7 +18,6 @@ _STALLED = 0.05  # of the window
 _PLANNING = 0.1  # of the step
 _VISIBLE = 0.4  # of the pairs; a causal mask shows half
 _WITHOUT_A_CORE = 0.05  # of the window
-_OTHER_WORK = 0.25
 _SHAPE_MS = 5.0
 _NAMED = 3  # backends in a piece of advice
 
@@ -33,6 +30,7 @@ def add_findings(results: Results) -> None:
         cell.findings = [Finding(kind=kind, message=text) for kind, find in _FINDERS.items() for text in find(cell)]
         for finding in cell.findings:
             finding.cost = _COSTS[finding.kind](cell) if finding.kind in _COSTS else None
+        cell.findings += findings_on_the_rest(cell)
         if slip := slips.get(cell.id):
             cell.findings.insert(0, Finding(kind="suspect_call", message=slip))
         if cost := _shape_cost(cell, next((x for x in results.cells if x.id == cell.baseline), cell)):
@@ -64,21 +62,6 @@ def _places(events: list[CodeEvent]) -> str:
     return ", ".join(named[:3]) + (f" and {len(named) - 3} more" if len(named) > 3 else "")
 
 
-def _gpu_busy(cell: Cell) -> float | None:
-    """The share of a timed step in which kernels run."""
-    if not (cell.metrics and cell.profile and cell.profile.launches):
-        return None
-    return cell.profile.total_ms / cell.metrics.step_ms
-
-
-def gpu_waits(cell: Cell) -> bool:
-    if (busy := _gpu_busy(cell)) is None or ran_at_lower_clocks(cell):
-        return False
-    assert cell.profile
-    tight = (cell.profile.launch_ms or 0) > _NO_HEADROOM * cell.profile.total_ms
-    return busy < (_SURELY_BUSY if tight else _BUSY)
-
-
 def _try(backends: list[str]) -> str:
     return f"Try attention={','.join(backends[:_NAMED])}"
 
@@ -91,7 +74,7 @@ def _attention_matters(cell: Cell) -> bool:
 def _planning_share(cell: Cell) -> float:
     """Planning's share of a step: the host's time if the device waits for it, or the kernels of the phase `data`."""
     host = sum(trial.planning_seconds for trial in cell.trials) / sum(trial.seconds for trial in cell.trials)
-    if _gpu_busy(cell) is None or not (cell.profile and cell.metrics and host):
+    if gpu_busy(cell) is None or not (cell.profile and cell.metrics and host):
         return host
     return max(host if gpu_waits(cell) else 0.0, cell.profile.phases_ms.get("data", 0.0) / cell.metrics.step_ms)
 
@@ -177,40 +160,6 @@ def _ruined_weights(cell: Cell) -> Iterator[str]:
         yield f"{cell.ruined_weights} after its steps. If every row says so, the training does that by itself"
 
 
-def _share_of_other_work(cell: Cell) -> float:
-    return fmean(trial.left_out_share or 0 for trial in cell.trials)
-
-
-def _at_most(share: float) -> str:
-    return f"up to {significant(1 / max(0.01, 1 - share), 2)}× as fast"
-
-
-def _other_work(cell: Cell) -> Iterator[str]:
-    if cell.metrics and (share := _share_of_other_work(cell)) > _OTHER_WORK:
-        yield (
-            f"steps that also evaluate, sample or save take {share:.0%} of the training's time, and no row's "
-            f"speed has them. Do that less often, or on less data: {_at_most(share)}"
-        )
-
-
-def _heaviest_line(cell: Cell) -> tuple[str, float]:
-    """A line that only waits for the GPU takes none of its time."""
-    if not cell.metrics or not (profile := cell.profile) or (profile.launches and not gpu_waits(cell)):
-        return "", 0.0
-    waits = {event.where for event in profile.host_syncs if profile.launches}
-    attention = {line for place in cell.written_out for line in place.lines}
-    return next((each for each in profile.line_shares.items() if each[0] not in waits | attention), ("", 0.0))
-
-
-def _host_work(cell: Cell) -> Iterator[str]:
-    line, share = _heaviest_line(cell)
-    if share > _DATA:
-        yield (
-            f"the line {line} takes {share:.0%} of the step, outside the model. If it prepares data, do that once "
-            f"beforehand, for a whole batch at a time, or in a DataLoader's workers: {_at_most(share)}"
-        )
-
-
 def _swapped_axes(cell: Cell) -> Iterator[str]:
     if cell.metrics and not cell.config.op and cell.causes and cell.causes.swapped_axes:
         heads, tokens = cell.causes.swapped_axes
@@ -238,8 +187,8 @@ def _not_swapped(cell: Cell) -> Iterator[str]:
         part = profile.not_swapped_ms / (profile.not_swapped_ms + profile.attention_ms)
         share = f", about {part * profile.attention_share:.0%} of the step"
     yield (
-        f"no backend gets {count} a forward pass{share}, at {_places(cell.not_swapped)}. "
-        "That part is the same in every row. It is swapped once it calls scaled_dot_product_attention"
+        f"the model makes {count} a forward pass{share}, at {_places(cell.not_swapped)}. "
+        "No backend can take that part until it calls scaled_dot_product_attention"
     )
 
 
@@ -290,34 +239,14 @@ def _recompile(cell: Cell) -> Iterator[str]:
         )
 
 
-def _data_share(cell: Cell) -> float:
-    return sum(trial.data_seconds for trial in cell.trials) / sum(trial.seconds for trial in cell.trials)
-
-
-def _waits_for_the_loader(cell: Cell) -> bool:
-    """Whether the loader takes much of a step and, on a GPU, also explains most of the time that it is idle."""
-    share, busy = _data_share(cell), _gpu_busy(cell)
-    return share > _DATA and (busy is None or (gpu_waits(cell) and share > (1 - busy) / 2))
-
-
-def _input_bound(cell: Cell) -> Iterator[str]:
-    if cell.metrics and _waits_for_the_loader(cell):
-        share = _data_share(cell)
-        ms = share * cell.metrics.step_ms
-        yield (
-            f"the loader takes {significant(ms)} ms, {share:.0%} of the step. "
-            f"Give it workers (num_workers), or prepare the data beforehand: {_at_most(share)}"
-        )
-
-
 def _launch_bound(cell: Cell) -> Iterator[str]:
-    if gpu_waits(cell) and cell.profile and not _waits_for_the_loader(cell) and _planning_share(cell) <= _PLANNING:
+    if gpu_waits(cell) and cell.profile and not waits_for_the_loader(cell) and _planning_share(cell) <= _PLANNING:
         graphs = "compile=reduce-overhead"
         has_graphs = cell.config.compile.cuda_graphs or (cell.compile and cell.compile.cuda_graphs)
         remedy = "Use a larger batch" + ("" if has_graphs else f", or {graphs}")
         kernels = counted(cell.profile.launches or 0, "kernel")
         yield (
-            f"the GPU works for {_gpu_busy(cell):.0%} of the step, and the host takes "
+            f"the GPU works for {gpu_busy(cell):.0%} of the step, and the host takes "
             f"{significant(cell.profile.launch_ms or 0)} ms to launch its {kernels}. {remedy}"
         )
 
@@ -366,12 +295,12 @@ def _real_share(cell: Cell) -> float:
 def _remedy_for_a_scripts_padding(cell: Cell, real: float) -> str:
     if (needed := fmean(trial.needed_share or 1 for trial in cell.trials)) < _REAL_TOKENS:
         return (
-            'Pad to the longest row of each batch, with padding="longest" for the tokenizer or with '
-            f"DataCollatorWithPadding. That leaves {significant(1 / needed, 2)}× fewer places to compute"
+            'Pad to the longest row of each batch (with transformers: padding="longest" for the tokenizer, or '
+            f"DataCollatorWithPadding). That leaves {significant(1 / needed, 2)}× fewer places to compute"
         )
     return (
         "Put rows of like length into one batch, as Trainer's group_by_length does, or pack them with "
-        f"DataCollatorWithFlattening: {_at_most(1 - real)}"
+        f"DataCollatorWithFlattening: {at_most(1 - real)}"
     )
 
 
@@ -428,7 +357,6 @@ _FINDERS: dict[FindingKind, Callable[[Cell], Iterator[str]]] = {
     "ruined_weights": _ruined_weights,
     "swapped_axes": _swapped_axes,
     "document_leak": _document_leak,
-    "other_work": _other_work,
     "fragile": _fragile,
     "left_out": _unmeasured_part,
     "not_swapped": _not_swapped,
@@ -438,8 +366,6 @@ _FINDERS: dict[FindingKind, Callable[[Cell], Iterator[str]]] = {
     "mask_cost": _mask_cost,
     "slow_path": _slow_path,
     "planning": _planning,
-    "input_bound": _input_bound,
-    "host_work": _host_work,
     "graph_break": _graph_break,
     "recompile": _recompile,
     "host_sync": _host_sync,
@@ -451,15 +377,12 @@ _FINDERS: dict[FindingKind, Callable[[Cell], Iterator[str]]] = {
     "layout_copy": _layout_copy,
 }
 _COSTS: dict[FindingKind, Callable[[Cell], float]] = {
-    "other_work": _share_of_other_work,
     "planning": _planning_share,
-    "input_bound": _data_share,
-    "host_work": lambda cell: _heaviest_line(cell)[1],
-    "launch_bound": lambda cell: 1 - (_gpu_busy(cell) or 1),
+    "launch_bound": lambda cell: 1 - (gpu_busy(cell) or 1),
     "padding_waste": lambda cell: 1 - _real_share(cell),
 }
 FAULTS = ("ruined_weights", "swapped_axes", "document_leak", "suspect_call")  # of the training, which no time outweighs
-KINDS_BY_WEIGHT = [*_FINDERS, "same_kernel"]
-KINDS_BY_WEIGHT.insert(KINDS_BY_WEIGHT.index("other_work"), "suspect_call")
+KINDS_BY_WEIGHT = [*_FINDERS, *FINDERS, "same_kernel"]
+KINDS_BY_WEIGHT.insert(KINDS_BY_WEIGHT.index("fragile"), "suspect_call")
 KINDS_BY_WEIGHT.insert(KINDS_BY_WEIGHT.index("host_sync"), "gap")
 KINDS_BY_WEIGHT.insert(KINDS_BY_WEIGHT.index("gap"), "shape_cost")

@@ -47,6 +47,9 @@ FindingKind = Literal[
     "suspect_call",
     "ruined_weights",
     "host_work",
+    "python_loop",
+    "anomaly_detection",
+    "ignored_labels",
 ]
 # unpadded: padding was taken out for the whole model. in fp32: attention casts its inputs up.
 # mask as pattern: the model's mask tensor was recognised, and the backend got what it says.
@@ -139,7 +142,8 @@ class Trial(Record):
     recompile_limit: CodeEvent | None = None  # a function that Dynamo stopped compiling
     power: Power | None = None
     left_out_ms: list[float] = []  # a script's steps that also did other things, and count in no figure
-    left_out_share: float | None = None  # of the time of all its timed steps
+    left_out_share: float | None = None  # that such other work would have of this row's whole training
+    left_out_every: float | None = None  # steps from one evaluation, sampling or save to the next
     cycle: float | None = None  # its steps are whole cycles of so many, one of which also samples or the like
     shape_cost_ms: float | None = None  # what it paid once for each new shape, which counts in no figure
     shapes: int | None = None  # an estimate for the whole training
@@ -193,6 +197,30 @@ class Compile(Record):
     break_even_steps: float | None = None  # against the same cell in eager mode, if that is slower
 
 
+class PythonLoop(Record):
+    where: str  # its heaviest line
+    share: float  # of the step, without its backward pass
+    runs: int  # of that line, in a step
+
+
+class IgnoredLabels(Record):
+    """A step's largest cross-entropy."""
+
+    where: str
+    labels: int
+    share: float  # of the labels
+    parts: list[str]  # that compute its logits and the loss, by their names in `module_shares`
+
+
+class Loader(Record):
+    """A script's DataLoader."""
+
+    workers: int
+    batches: int | None = None  # in an epoch
+    batches_a_step: int = 1
+    restart_ms: float | None = None  # the wait for an epoch's first batch, if each epoch starts new workers
+
+
 class Profile(Record):
     """One step, apart from the timing. Times are those of the GPU's kernels, or the clock's on CPU."""
 
@@ -211,6 +239,11 @@ class Profile(Record):
     kernel_families: list[str] = []  # of the fused attention kernels that ran
     module_shares: dict[str, float] = {}  # of the two passes, the heaviest first
     line_shares: dict[str, float] = {}  # of the step, for the user's lines outside the model and the loader
+    loaders_line: str | None = None  # the user's line that has most of the loader's time
+    loader: Loader | None = None
+    python_loop: PythonLoop | None = None  # inside the model
+    ignored_labels: IgnoredLabels | None = None
+    anomaly_share: float | None = None  # of the step, where autograd's anomaly detection is on
     generated_kernels: bool = False  # by a compiler, so their names do not identify them
 
     @property
@@ -429,6 +462,7 @@ class FirstAnswer(Record):
     step_ms: float
     attention_ms: float | None
     uncompiled: bool  # although the script compiles
+    held_up: bool = False  # by the watch on its files, which only the first start has. Then `step_ms` is too long
     written_out: bool = False  # then attention's time is that of the plain formula, and not of the script's own lines
 
 

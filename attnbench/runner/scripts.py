@@ -85,7 +85,7 @@ class ScriptLauncher(Launcher):
         self.cache, self.log = run.folder.cache / name, run.folder.logs / f"{name}.log"
         self.recording = self.cache / "recording"
         self._needs: Needs | None = None
-        self._is_short = self._some_row_compiles = False
+        self._is_short = self._some_row_compiles = self._was_held_up = False
         self._numbers: Iterator[int] = count(1)
 
     def needs(self) -> Needs | None:
@@ -127,6 +127,7 @@ class ScriptLauncher(Launcher):
             return self._why_it_does_not_train(start, answer), start.last_lines()
         self._require_this_machine(answer)
         self.recorded, self._seconds_to_start = answer, time.monotonic() - began
+        self._was_held_up = start.was_held_up
         self.gpus = [Gpu(uuid) for uuid in dict.fromkeys(answer.gpus)]
         # Process groups would meet on one port. Autotuning needs a quiet card, and CUDA graphs hide a row's memory.
         is_alone = answer.distributed or answer.tuned_compile or any(gpu.is_exclusive() for gpu in self.gpus)
@@ -226,6 +227,7 @@ class ScriptLauncher(Launcher):
             step_ms=recorded.step_ms,
             attention_ms=attention_ms,
             uncompiled=compiles,
+            held_up=self._was_held_up,
             written_out=bool(recorded.written_out),
         )
         answer = results.first_answers.setdefault(self.cells[0].baseline, answer)

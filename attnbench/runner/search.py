@@ -17,9 +17,9 @@ from attnbench.attention.catalog import AS_IS, BUILT_IN
 from attnbench.changes import Changes
 from attnbench.config.identity import cell_id
 from attnbench.config.schema import CellConfig
-from attnbench.results.findings import gpu_waits
 from attnbench.results.ranking import speed_ratio
 from attnbench.results.record import NOT_INSTALLED, Cell
+from attnbench.results.shares import gpu_waits
 from attnbench.results.statistics import TIE
 from attnbench.runner.first_answer import times_alone
 from attnbench.runner.schedule import Scheduler
@@ -119,6 +119,8 @@ class Search:
     def _with_a_fused_optimizer(self, leader: Cell) -> None:
         profile = leader.profile
         is_small = profile and profile.phases_ms.get("optimizer", 0) < TIE * profile.total_ms and not gpu_waits(leader)
+        if is_small and self.habits.fused_optimizer is False:
+            self.as_is.add_notes([f"Fused Adam was not tried where the optimizer takes under {TIE:.0%} of the step."])
         if not is_small and (row := self._row(leader, _FUSED)):
             if row.compile and leader.compile:  # it has found the leader's graphs in the cache
                 row.compile.seconds = max(row.compile.seconds, leader.compile.seconds)

@@ -33,6 +33,7 @@ def verify_and_profile(
     if profile:
         file = folder / row.turn.trace.name if row.turn.trace and not row.ranks.index else None
         profiled, trace = yield from profile_steps(row, None, file)
+        profiled.profile.loader = row.loader
     else:
         trace = yield from traced(row.device, 1)
     if profiled and roles.is_unchanged(row.turn.config):

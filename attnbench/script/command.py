@@ -23,6 +23,19 @@ class MadeANamedFile:
     """A guarded command has made a file that another start of it would find."""
 
 
+@dataclass(frozen=True)
+class FirstSteps:
+    """The last message to the keeper of a start that has recorded. Its times are seconds since 1970."""
+
+    training_began: float
+    timed: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class HeldUp:
+    """The first start's steps looked at so many files that watching those made them slower."""
+
+
 @dataclass
 class Command(Kept):
     words: list[str]
@@ -77,11 +90,13 @@ class Command(Kept):
             self._protection.note_open_files(stopped)
 
     def clean_up(self, last_message: object) -> None:
-        """The last message of a start that has recorded says when its training began."""
         if self._protection:
             try:
-                for work in self._protection.repeated_work(last_message) if isinstance(last_message, float) else ():
-                    tell(self._main, work)
+                if isinstance(last_message, FirstSteps):
+                    for work in self._protection.repeated_work(last_message.training_began):
+                        tell(self._main, work)
+                    if self._protection.has_held_up(*last_message.timed):
+                        tell(self._main, HeldUp())
             finally:
                 self._protection.clean_up()
         shutil.rmtree(self.scratch, ignore_errors=True)

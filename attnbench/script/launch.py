@@ -29,7 +29,7 @@ from attnbench.protection.repeated_work import RepeatedWork
 from attnbench.protection.rules import Rules, StartAgainError
 from attnbench.script import offline
 from attnbench.script.channel import AsksForOrders, Stopped, SwitchedOff
-from attnbench.script.command import Command, MadeANamedFile, keep
+from attnbench.script.command import Command, FirstSteps, HeldUp, MadeANamedFile, keep
 from attnbench.script.names import INDUCTOR, ORDERS
 
 
@@ -55,7 +55,8 @@ class Start(Child):
         self.switched_off: list[str] = []
         self.repeated_work: list[RepeatedWork] = []
         self.start_again: StartAgainError | None = None  # if its keeper has ended it, to start it under other rules
-        self._training_began: float | None = None
+        self._first_steps: FirstSteps | None = None
+        self.was_held_up = False  # in those steps, by the watch on its files
         self._is_beside_others = orders.ahead is not None
         self._door = _door()
         keeper, theirs = Pipe()
@@ -102,7 +103,7 @@ class Start(Child):
         with suppress(InputError):
             while self._read_one():  # it may have switched something off in its last moment
                 pass
-        super().close(self._training_began)
+        super().close(self._first_steps)
         self._process.wait()
         if sys.platform != "linux":
             Path(self._door.getsockname()).unlink(missing_ok=True)
@@ -153,6 +154,8 @@ class Start(Child):
                 self.switched_off.append(message.name)
             case RepeatedWork():
                 self.repeated_work.append(message)
+            case HeldUp():
+                self.was_held_up = True
             case StartAgainError():
                 self.start_again = message
             case MadeANamedFile():
@@ -161,7 +164,7 @@ class Start(Child):
                     self._news.append(Failed("crashed", "it made a file, which the others would find"))
             case _:
                 if isinstance(message, Recorded):
-                    self._training_began = message.training_began
+                    self._first_steps = FirstSteps(message.training_began, message.timed)
                 if isinstance(message, Gone):
                     self.has_ended_well = message.status == 0 and not self._has_failed
                 self._has_failed |= isinstance(message, Failed)

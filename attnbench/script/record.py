@@ -104,6 +104,7 @@ class FirstStart(StepHooks):
         shared = next((each for each in self._passes if each[0] not in ([], [0])), None)
         self._slips.stop_reading_masks()
         seconds, clock, first = list[float](), Clock(device), len(self._inputs) - 2
+        timed_from = time.time()
         while len(seconds) < _STEPS_FOR_TOKENS and (
             self._compiling.mode != "eager" or sum(seconds) < _SECONDS_FOR_A_FIRST_ANSWER
         ):
@@ -111,6 +112,7 @@ class FirstStart(StepHooks):
             self._tokens, began = tokens, clock.settled()
             yield
             seconds.append(self.ranks.highest(clock.settled() - began))
+        timed = timed_from, time.time()
         # The timed steps ran their written-out attention as it is, so only the recorded one has counted its tokens.
         counts = ([] if shared else counts[:1]) if PLACES else counts[1:]
         steady = all(x.is_right and isinstance(x.real, int) and x.slots == counts[0].slots for x in counts)
@@ -156,6 +158,7 @@ class FirstStart(StepHooks):
                 written_out=search.edits(),
                 why_no_call=None if kinds else self._why_no_call(),
                 shapes_change=inputs_change or not self._shapes <= self._recorded_shapes,
+                timed=timed,
                 training_began=self._training_began or time.time(),
             )
         )

@@ -15,7 +15,7 @@ import math
 import time
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from statistics import median, median_low
+from statistics import fmean, median, median_low
 from typing import Any
 
 import torch
@@ -214,7 +214,7 @@ class Round(StepHooks):
     def _trials(self, rows: list[ScriptRow], first_windows: list[Trial], chosen: list[list[Step]]) -> list[Trial]:
         work, trials = self.turns.work, []
         counted = [row.tokens_in(steps) for row, steps in zip(rows, chosen, strict=False)]
-        known = [each for each in counted if each]
+        known, recurring = [each for each in counted if each], work.recurring_work()
         for row, window, own, steps, tokens in zip(rows, first_windows, work.rows, chosen, counted, strict=False):
             trials.append(trial := row.narrowed(window, own, steps))
             if tokens:  # with the share of padding that all rows had together, since each row's own is chance
@@ -222,6 +222,9 @@ class Round(StepHooks):
                 trial.tokens = round(tokens[1] * sum(real for real, _ in known) / sum(slots for _, slots in known))
             trial.left_out_ms = [step.ms for step in work.left_out(own) if step not in steps]
             trial.left_out_share = sum(trial.left_out_ms) / sum(step.ms for step in own.timed)
+            if recurring:
+                cost_ms, trial.left_out_every = recurring
+                trial.left_out_share = cost_ms / (cost_ms + trial.left_out_every * fmean(trial.step_ms))
             trial.had_other_work = bool(self._same_steps and self._same_steps.differ_from(steps))
             if not self.orders.is_short:  # or its steps are what they are
                 trial.cycle, trial.shape_cost_ms = work.cycle, work.shape_cost_ms(own)

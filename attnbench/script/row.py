@@ -13,7 +13,7 @@ from attnbench.attention.intercept.dispatch import traced_graphs
 from attnbench.changes.backend import BackendChange
 from attnbench.changes.model import MODEL
 from attnbench.processes.messages import TrialJob
-from attnbench.results.record import Compile, Trial
+from attnbench.results.record import Compile, Loader, Trial
 from attnbench.script.recording import ALIKE_CALLS, RecordedScript, Recording
 from attnbench.script.steps import StepHooks
 from attnbench.script.timed_steps import Row, Step
@@ -60,6 +60,13 @@ class ScriptRow(RecordedScript):
     @property
     def last_loss(self) -> Tensor | None:
         return self._hooks.last_loss
+
+    @property
+    def loader(self) -> Loader | None:
+        return self._hooks.loaders.latest(batches_a_step=max(1, self.recording.backward_passes))
+
+    def load_samples_here(self, seconds: float) -> None:
+        self._hooks.loaders.load_samples(seconds)
 
     def uncompiled_models(self) -> dict[str, nn.Module]:
         return {} if self.recording.compiles else {MODEL.name_of(root): root.module for root in MODEL.roots}

@@ -25,6 +25,7 @@ from attnbench.script.timed_steps import Row, Step, seconds_of
 from attnbench.timing.shapes import hardly_any_repeat, shapes_in_all
 
 _ALIKE, _ALIKE_IN_ALL = 1.05, 1.02  # the sizes of two steps, and of two rows' steps together
+_STEPS_OF_STARTING = 5  # in which a script may evaluate its untrained model, or find its loss scale
 _ENOUGH_MATCHES = 0.7  # of the steps that the earlier rows have in common
 
 
@@ -74,6 +75,25 @@ class SameWork:
     def left_out(self, row: Row) -> list[Step]:
         """List the row's timed steps that did other work than training."""
         return [step for step in row.timed if self._does_other_work(step)]
+
+    def recurring_work(self) -> tuple[float, float] | None:
+        """Give the milliseconds that evaluating, sampling or saving adds to a step, and how many steps apart it comes.
+
+        It falls into few windows, so all steps of the start count. What was seen once is taken to recur.
+        """
+        usual_calls, costs = min(step.calls_without_gradients for step in self.history), {}
+        for row in self.rows:
+            plain_ms = median(step.ms for step in self._usable_of(row))
+            for step in (
+                step for step in row.steps if step.number > _STEPS_OF_STARTING and self._does_other_work(step)
+            ):
+                if step.other_events > self._usual_events or step.calls_without_gradients > usual_calls:
+                    costs[step.number] = None if step.compiled else max(0.0, step.ms - plain_ms)
+        if not (known := [cost for cost in costs.values() if cost is not None]):
+            return None
+        first, last, now = min(costs), max(costs), self.history[-1].number
+        gap = (last - first) / (len(costs) - 1) if len(costs) > 1 else first - 1
+        return fmean(known), max(gap, now - last, now / (len(costs) + 1))
 
     def shape_cost_ms(self, row: Row) -> float | None:
         """Say what the row pays once for a new shape. A shape that another row has met may come cheaper."""

@@ -43,6 +43,7 @@ from attnbench.processes.messages import NO_OPTIMIZER, Ended, Failed
 from attnbench.processes.worker import failure_of
 from attnbench.script import channel
 from attnbench.script.channel import Stopped
+from attnbench.script.loaders import Loaders
 from attnbench.script.step_ends import PASSES_WITHOUT_AN_UPDATE, StepEnds
 from attnbench.script.wrapping import wrap
 
@@ -69,11 +70,9 @@ class StepHooks(ABC):
         self.step_began = time.perf_counter()
         self.backward_passes = 0
         self.passes_a_step = 1
-        self.loader_seconds = 0.0
+        self.loader_seconds, self.loaders = 0.0, Loaders()
         self.last_loss: Tensor | None = None
-        self.non_training_events = (
-            0  # how often it has saved, put a module into eval mode or skipped an update, in this step
-        )
+        self.non_training_events = 0  # in this step: saves, switches to eval mode and skipped updates
         self._ends = StepEnds(self._after_update, self._backward)
         self.optimizers = self._ends.optimizers
         self.stepped: list[Optimizer] = []  # in this step, as often as each did
@@ -177,6 +176,7 @@ class StepHooks(ABC):
         phases.begin("data")
         try:
             batch = load(loader)
+            self.loaders.add_a_batch(loader, phases.timed_seconds() - start)
             self.on_batch(batch)
             return batch
         finally:

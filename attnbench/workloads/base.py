@@ -149,6 +149,9 @@ class Workload(ABC):
         """Give the outermost modules by name, if their parts can be timed. Hooks would change compiled code."""
         return {}
 
+    def load_samples_here(self, seconds: float) -> None:  # noqa: B027 (optional)
+        """For about so long, do in this process what the loader's workers do."""
+
     def optimizers(self) -> Sequence[Optimizer]:
         return ()
 

@@ -56,6 +56,14 @@ def test_a_script_with_nothing_to_gain_is_told_so(monkeypatch):
     assert "attnbench exec" not in lines
 
 
+def test_a_script_that_only_an_edit_can_speed_up_is_not_told_to_stay(monkeypatch):
+    gains = dict.fromkeys(
+        ["sdpa attention", "flash_attn_3 attention", "torch.compile", "bf16", "TF32", "fused Adam"], 0.8
+    )
+    lines = " ".join(terminal(with_troubles(World(monkeypatch, gains).finished()), 400))
+    assert ("an edit of your own could save 95% of its time" in lines, "Leave the script" in lines) == (True, False)
+
+
 def test_only_a_missing_backend_that_could_win_is_named(monkeypatch):
     results = World(monkeypatch).finished().results
     results.left_out = {"natten": "it only does neighborhoods", "flash_attn": "not installed", "fla": "not installed"}

@@ -6,7 +6,6 @@ the function changes, not even its line numbers, and no file is written.
 
 import ast
 import dis
-import gc
 import linecache
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,6 +13,8 @@ from itertools import islice
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
+
+from attnbench.attention.live_objects import live_objects
 
 _NAME = "__attnbench_product__"
 
@@ -60,20 +61,11 @@ def rewrite(places: list[Place], product: Callable[..., Any]) -> None:
         else:
             PLACES[number] = place
     files = {place.position.file: _rewritten(place.position.file, _numbers()) for place in places}
-    for function in _all_functions() if files else ():
+    for function in live_objects(FunctionType) if files else ():
         code = function.__code__
         if code.co_filename in files and (new := files[code.co_filename].get(original := _as_written.get(code, code))):
             _as_written[new] = original
             function.__code__, function.__globals__[_NAME] = new, product
-
-
-def _all_functions() -> list[FunctionType]:
-    was_frozen = gc.get_freeze_count() > 0  # the collector lists no frozen object
-    gc.unfreeze()
-    functions = [x for x in gc.get_objects() if type(x) is FunctionType]
-    if was_frozen:
-        gc.freeze()
-    return functions
 
 
 def can_rewrite(position: Position, code: CodeType) -> bool:
