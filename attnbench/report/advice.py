@@ -38,7 +38,7 @@ def recommendations(results: Results, tables: list[Table]) -> dict[str, str]:
     found = standings_of(results)
     if results.kind == "fit":
         return dict.fromkeys((table.group for table in tables), "These speeds are of one training each, so no verdict.")
-    return {table.group: _recommend(found.get(table.group), table, results.left_out) for table in tables}
+    return {table.group: _recommend(found.get(table.group), table, results) for table in tables}
 
 
 class NextStep(NamedTuple):
@@ -147,12 +147,12 @@ def _sheet_name(sheet: Sheet) -> str:
     return (parts.pop() or sheet.table.title) if len(parts) == 1 else ""
 
 
-def _recommend(standing: Standing | None, table: Table, left_out: Mapping[str, str]) -> str:
-    cells = [row.cell for row in table.rows]
+def _recommend(standing: Standing | None, table: Table, results: Results) -> str:
+    cells, left_out = [row.cell for row in table.rows], results.left_out
     sentences = ["No cell was measured."]
     if standing:
         chosen = standing.recommended
-        sentences = _which_to_use(standing, table)
+        sentences = _which_to_use(standing, table, wants_trials=results.measure.trials > 1)
         cost = _cost_of_an_own_cause(chosen, cells)
         if answer := ScriptAnswer.of(standing, cells):
             sentences, chosen = answer.sentences(needs_an_edit=bool(cost)), answer.fastest
@@ -176,12 +176,16 @@ def _recommend(standing: Standing | None, table: Table, left_out: Mapping[str, s
         sentences += _held_back(standing, table)
         if any(trial.noise for cell in cells for trial in cell.trials):
             sentences.append("Some trials were disturbed, so repeat this on a quiet GPU.")
-    unmeasured = list(
-        dict.fromkeys(f"{c.config.attention_name} ({c.status})" for c in cells if c.status in _UNMEASURED)
-    )
+    unmeasured = list(dict.fromkeys(f"{_unmeasured_name(c)} ({c.status})" for c in cells if c.status in _UNMEASURED))
     if unmeasured := unmeasured + [f"{name} (not in this run)" for name in _absent_rivals(cells, left_out)]:
         sentences.append(f"Not measured: {', '.join(unmeasured)}.")
     return " ".join(sentences)
+
+
+def _unmeasured_name(cell: Cell) -> str:
+    """A backend that is missing lacks all its rows. One of a script's rows may lack only its turn."""
+    is_one_row = cell.config.script and cell.status in ("pending", "timeout")
+    return cell_label(cell.config, []) if is_one_row else cell.config.attention_name
 
 
 def _cost_of_an_own_cause(chosen: Cell, cells: list[Cell]) -> float | None:
@@ -191,7 +195,7 @@ def _cost_of_an_own_cause(chosen: Cell, cells: list[Cell]) -> float | None:
     return cost if cost > _WORTH_AN_EDIT else None
 
 
-def _which_to_use(standing: Standing, table: Table) -> list[str]:
+def _which_to_use(standing: Standing, table: Table, *, wants_trials: bool) -> list[str]:
     chosen = standing.recommended
     name, fastest = (cell_label(cell.config, table.keys) for cell in (chosen, standing.best))
     stays = roles.is_unchanged(chosen.config)
@@ -199,6 +203,8 @@ def _which_to_use(standing: Standing, table: Table) -> list[str]:
         return [f"Only {name} was measured."]
     if len(standing.best.trials) < 2:
         keep = f" Until then, keep {AS_IS}." if stays and chosen is not standing.best else ""
+        if wants_trials:
+            return [f"Fastest so far: {fastest}. That is no verdict; finish the run for one.{keep}"]
         return [f"Fastest in one trial: {fastest}. That is no verdict; run more trials for one.{keep}"]
     if any(trial.had_other_work for row in table.rows for trial in row.cell.trials):
         return [

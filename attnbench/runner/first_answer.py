@@ -66,11 +66,11 @@ def _behind_another(times: list[tuple[Cell, AttentionAlone]], margin: float) -> 
     reasons, kept = {}, dict[frozenset[str], str]()
     quickest, least = min(times, key=lambda each: each[1].ms)
     for cell, alone in times:
-        if alone.ms - least.ms - max(0.0, least.launch_ms - alone.launch_ms) > margin * least.ms:
+        if alone.kernels in kept:
+            reasons[cell.id] = f"{kept[alone.kernels]} runs those very kernels"
+        elif alone.ms - least.ms - max(0.0, least.launch_ms - alone.launch_ms) > margin * least.ms:
             name = quickest.config.attention_name
             reasons[cell.id] = f"by itself, that attention takes {alone.ms / least.ms:.1f}× as long as {name}"
-        elif alone.kernels in kept:
-            reasons[cell.id] = f"{kept[alone.kernels]} runs those very kernels"
         elif alone.kernels:
             kept[alone.kernels] = cell.config.attention_name
     return reasons

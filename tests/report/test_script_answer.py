@@ -64,6 +64,17 @@ def test_a_script_that_only_an_edit_can_speed_up_is_not_told_to_stay(monkeypatch
     assert ("an edit of your own could save 95% of its time" in lines, "Leave the script" in lines) == (True, False)
 
 
+def test_an_interrupted_search_says_what_it_has_and_what_it_lacks(monkeypatch):
+    results = World(monkeypatch).finished().results
+    for cell in results.cells:
+        cell.trials = [] if cell.builds_on else cell.trials[:1]
+        cell.status, cell.metrics = ("pending", None) if cell.builds_on else (cell.status, cell.metrics)
+    summarise(results)
+    (answer,) = answers(results, sheets(results))
+    assert answer.text.startswith("Fastest so far: ")
+    assert "torch.compile (pending)" in answer.text
+
+
 def test_only_a_missing_backend_that_could_win_is_named(monkeypatch):
     results = World(monkeypatch).finished().results
     results.left_out = {"natten": "it only does neighborhoods", "flash_attn": "not installed", "fla": "not installed"}

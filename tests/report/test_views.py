@@ -277,7 +277,7 @@ def test_without_a_verdict_it_says_what_is_known(interval, words):
         ([9, 11, 12], "Use as_is. About as fast", "python train.py"),
         (
             [20],
-            "Fastest in one trial: flex. That is no verdict; run more trials for one. Until then, keep as_is.",
+            "Fastest so far: flex. That is no verdict; finish the run for one. Until then, keep as_is.",
             "python",
         ),
     ],

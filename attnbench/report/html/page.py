@@ -59,7 +59,7 @@ def _run(name: str, results: Results, backends: dict[str, Look]) -> dict[str, An
         for row in table.rows
         if not row.figures
     ]
-    groups = []
+    groups, is_a_script = [], any(cell.config.script for cell in results.cells)
     for number, sheet in enumerate(shown):
         table, drawn = sheet.table, number < _GROUPS_WITH_CHARTS and len(sheet.groups) == 1  # a sweep has its curves
         pictures = (charts.ratios_to_the_fastest, charts.speed_against_memory, charts.step_times) if drawn else ()
@@ -78,6 +78,7 @@ def _run(name: str, results: Results, backends: dict[str, Look]) -> dict[str, An
         "answers": [(answer, _before_and_after(answer)) for answer in answers(results, shown)],
         "crossovers": (crossovers := explanations.crossover_sentences(results)),
         "few_crossovers": len(crossovers) <= explanations.FEW_CROSSOVERS,
+        "chief_findings": explanations.chief_findings(results, 3) if is_a_script else [],
         "notes": run_notes(results),
         "curves": curves[:_CURVES],
         "too_many_charts": len(curves) > _CURVES or len(ranked) > _GROUPS_WITH_CHARTS,
