@@ -19,8 +19,6 @@ WARM_UP = 5
 def time_cell(folder: str, number: str, scratch: str) -> None:
     import torch
 
-    from attnbench.loop.feed import Feed
-    from attnbench.loop.trainer import TrainingLoop
     from attnbench.timing.timer import Clock
     from attnbench.workloads.set_up import make_workload
 
@@ -36,7 +34,8 @@ def time_cell(folder: str, number: str, scratch: str) -> None:
         rate = count / (Clock(device).settled() - start)
         print(f"{cell.config.attention}, {cell.config.compile.mode}: {rate:.1f} it/s", end="", flush=True)
 
-    TrainingLoop(workload, Feed(workload.batches(0))).run(steps())
+    workload.open_batches(0)()
+    workload.run(steps())
 
 
 def main(folder: str) -> None:

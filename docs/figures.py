@@ -10,6 +10,8 @@ waits for the host. In a page, all between one of these lines and <!-- end --> i
 <!-- stored: NAME; without A, B -->  the same, less the columns A and B
 <!-- table: NAME -->                 the command and the ranking alone; it takes `without` too
 <!-- headline: NAME -->              only the speeds
+<!-- gains: NAME ... -->             a row for each script's run, with what it gains
+<!-- answer: NAME -->                a script's answer, as the terminal begins it
 <!-- winners: NAME ... -->           one table of the operator's times in all those runs
 <!-- compiles: NAME -->              which backends compiled as one graph, under each model
 <!-- versions: NAME -->              the software that it was measured with, which all GPU runs must share
@@ -25,13 +27,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from attnbench.errors import InputError
-from attnbench.numbers import significant
+from attnbench.numbers import significant, size
 from attnbench.report.advice import WAITING, answers
 from attnbench.report.html.page import render
 from attnbench.report.markdown import escape, grid_lines
 from attnbench.report.sheets import sheets
 from attnbench.report.table import Grid
-from attnbench.report.terminal import command_lines
+from attnbench.report.terminal import aligned, command_lines
 from attnbench.results import store
 from attnbench.results.ranking import partition, standings_of
 from attnbench.results.record import Cell, Results
@@ -39,7 +41,8 @@ from attnbench.results.record import Cell, Results
 DOCS = Path(__file__).parent
 STORED = DOCS / "stored"
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.rglob("*.md"))]
-PICTURED = "train"
+PICTURED = "char_gpt"
+SCRIPTS = {"mingpt": "minGPT", "llmc": "llm.c", "nanogpt": "nanoGPT"}  # by the names of their stored runs
 
 _REGION = re.compile(
     r"^(<!-- (\w+): ([\w -]+)(?:; without ([\w /,]+))? -->\n).*?^<!-- end -->$", re.DOTALL | re.MULTILINE
@@ -130,6 +133,29 @@ def headline(results: Results) -> str:
     return "\n".join(grid_lines(grid.without(set(grid.headings) - {"attention", "it/s", "vs baseline"}))[2:])
 
 
+def answer(results: Results) -> str:
+    (found,) = answers(results, sheets(results))
+    if not (grid := found.changes):
+        raise InputError(f"{results.name} recommends no change")
+    return "\n".join(["```text", textwrap.fill(found.text, 120), "", *aligned([grid.headings, *grid.rows]), "```", ""])
+
+
+def gains(*runs: Results) -> str:
+    headings = ["script", "device", "gain at its own precision", "gain in bf16", "memory", "time to the answer"]
+    return "\n".join(grid_lines(Grid("", headings, [_gains_of(results) for results in runs])))
+
+
+def _gains_of(results: Results) -> list[str]:
+    (standing,) = standings_of(results).values()
+    own, lower = standing.recommended, standing.in_lower_precision
+    as_is = next(cell for cell in results.cells if cell.id == own.baseline)
+    ratios = [f"{cell.vs_baseline.ratio:.2f}×" if cell and cell.vs_baseline else "" for cell in (own, lower)]
+    peaks = (cell.metrics.peak_memory_bytes for cell in (as_is, lower or own) if cell.metrics)
+    memory = " → ".join(dict.fromkeys(size(peak) for peak in peaks if peak))
+    minutes = f"{sum(results.timeline.values()) / 60:.0f} min"
+    return [SCRIPTS.get(results.name, results.name), results.environment.device.name, *ratios, memory, minutes]
+
+
 def winners(*runs: Results) -> str:
     """A row for each group and a column for each backend: the fastest one's time, and the others' as multiples."""
     groups = [standing for results in runs for standing in standings_of(results).values()]
@@ -175,6 +201,8 @@ _WRITERS: dict[str, Callable[..., str]] = {
     "stored": ranking,
     "table": table,
     "headline": headline,
+    "gains": gains,
+    "answer": answer,
     "winners": winners,
     "compiles": compiles,
     "versions": versions,

@@ -44,7 +44,7 @@ def test_a_row_without_tokens_has_its_group_ranked_in_steps():
     (table,) = tables(results)
     assert (table.fastest, "tok/s" in table.figure_headings) == (pytest.approx(992), False)
     assert recommendations(results, [table])[table.group] == "Use as_is, env.COMPILE=1."
-    assert any("go by it/s" in note for note in run_notes(results))
+    assert any("compared in steps a second" in note for note in run_notes(results))
     assert "width:55.2%" in render([results])  # 608 of 992, where the longest bar has 90%
 
 

@@ -160,7 +160,7 @@ def test_steps_and_tokens_are_counted_whatever_the_scripts_habits():
         # The second window of a start would have longer rows, so each row gets a start of its own.
         assert (cell.status, tokens_a_step(cell)) == ("ok", {2 * 32})
         assert [ms > 500 for ms in cell.trials[0].step_ms].count(True) * 10 == len(cell.trials[0].step_ms)
-    assert "other work, every 10 steps" in " ".join(run_notes(results))
+    assert "One step in 10 samples" in " ".join(run_notes(results))
 
 
 def test_a_compiled_script_whose_shapes_change_gets_no_tokens():
