@@ -317,14 +317,13 @@ def _padding_waste(cell: Cell) -> Iterator[str]:
 
 
 def _layout_copy(cell: Cell) -> Iterator[str]:
-    if cell.metrics and cell.copies:
+    """A built-in backend's lines are nothing that a user can change, and a script's answer has no use for them."""
+    is_built_in = cell.config.attention_name in BUILT_IN
+    if cell.metrics and cell.copies and not (is_built_in and cell.config.script):
         count, size = sum(copy.count for copy in cell.copies), sum(copy.bytes for copy in cell.copies)
         places = ", ".join(copy.where for copy in cell.copies)
-        advice = "" if cell.config.attention_name in BUILT_IN else ". Pass a view, if the kernel takes strides"
-        yield (
-            f"q, k or v is copied {counted(count, 'time')} a forward pass ({significant(size / 2**20)} MiB), "
-            f"at {places}{advice}"
-        )
+        where = "by the backend" if is_built_in else f"at {places}. Pass a view, if the kernel takes strides"
+        yield f"q, k or v is copied {counted(count, 'time')} a forward pass ({significant(size / 2**20)} MiB), {where}"
 
 
 def _attention_share(cell: Cell) -> Iterator[str]:

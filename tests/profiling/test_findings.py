@@ -15,7 +15,7 @@ from attnbench.attention.backend import Limits, UnavailableError
 from attnbench.attention.problem import Call, Problem
 from attnbench.attention.registry import get_backend, known_backends
 from attnbench.report.explanations import chief_findings
-from attnbench.results.record import Causes, CodeEvent, Power, Profile
+from attnbench.results.record import Causes, CodeEvent, Copy, Power, Profile
 from attnbench.results.summary import summarise
 from attnbench.verify.causes import causes_of, causes_of_own_calls, size_limits_as_refusals
 from tests.helpers import QUICK, ROOT, by_backend, tiny_run, workload_of
@@ -68,6 +68,13 @@ def test_a_profile_splits_the_step(cells):
     assert bool(said(cells["clean"], "launch_bound")) == bool(profile.launches), "a tiny model cannot keep a GPU busy"
     assert {"blocks.*.attention", "blocks.*.mlp"} <= profile.module_shares.keys()
     assert sum(profile.module_shares.values()) == pytest.approx(1)
+
+
+def test_a_built_in_backends_copies_name_no_line_of_ours():
+    results = timed({"sdpa": 100})
+    results.cells[0].copies = [Copy(where="sdpa.py:182", count=3, bytes=2**20)]
+    summarise(results)
+    assert said(results.cells[0], "layout_copy").endswith("(1.00 MiB), by the backend")
 
 
 def test_a_stall_is_a_step_far_above_the_median():
