@@ -4,7 +4,9 @@ python docs/figures.py             # writes them anew
 python docs/figures.py runs/gpt2   # stores that run as gpt2.json first
 
 A run is refused if it was cut short, has a crashed row or one with fewer than three trials, or if its recommended row
-waits for the host. In a page, all between one of these lines and <!-- end --> is written anew:
+waits for the host. A row that a search has given up keeps its one trial, and its table says so.
+
+In a page, all between one of these lines and <!-- end --> is written anew:
 
 <!-- stored: NAME -->                the run's command, its ranking and its recommendation
 <!-- stored: NAME; without A, B -->  the same, less the columns A and B
@@ -61,7 +63,7 @@ def objections(results: Results) -> list[str]:
         found.append("a row crashed")
     if results.name == _WITHOUT_SPEEDS:
         return found
-    if any(cell.metrics and len(cell.trials) < _LEAST_TRIALS for cell in results.cells):
+    if any(cell.metrics and not cell.given_up and len(cell.trials) < _LEAST_TRIALS for cell in results.cells):
         found.append(f"a row has fewer than {_LEAST_TRIALS} trials")
     for standing in standings_of(results).values():
         if any(finding.kind in WAITING for finding in standing.recommended.findings):
@@ -140,12 +142,12 @@ def answer(results: Results) -> str:
     return "\n".join(["```text", textwrap.fill(found.text, 120), "", *aligned([grid.headings, *grid.rows]), "```", ""])
 
 
-def gains(*runs: Results) -> str:
+def gains(*runs: Results, names: Sequence[str]) -> str:
     headings = ["script", "device", "gain at its own precision", "gain in bf16", "memory", "time to the answer"]
-    return "\n".join(grid_lines(Grid("", headings, [_gains_of(results) for results in runs])))
+    return "\n".join(grid_lines(Grid("", headings, list(map(_gains_of, names, runs)))))
 
 
-def _gains_of(results: Results) -> list[str]:
+def _gains_of(name: str, results: Results) -> list[str]:
     (standing,) = standings_of(results).values()
     own, lower = standing.recommended, standing.in_lower_precision
     as_is = next(cell for cell in results.cells if cell.id == own.baseline)
@@ -153,7 +155,7 @@ def _gains_of(results: Results) -> list[str]:
     peaks = (cell.metrics.peak_memory_bytes for cell in (as_is, lower or own) if cell.metrics)
     memory = " → ".join(dict.fromkeys(size(peak) for peak in peaks if peak))
     minutes = f"{sum(results.timeline.values()) / 60:.0f} min"
-    return [SCRIPTS.get(results.name, results.name), results.environment.device.name, *ratios, memory, minutes]
+    return [SCRIPTS.get(name, name), results.environment.device.name, *ratios, memory, minutes]
 
 
 def winners(*runs: Results) -> str:
@@ -217,6 +219,7 @@ def current(page: Path) -> str:
         if found[2] != "compiles" and any(results.name == _WITHOUT_SPEEDS for results in runs):
             raise InputError(f"{page.name}: the speeds of {_WITHOUT_SPEEDS} rank nothing")
         options = {"without": found[4].split(", ")} if found[4] else {}
+        options |= {"names": found[3].split()} if found[2] == "gains" else {}
         return f"{found[1]}\n{_WRITERS[found[2]](*runs, **options)}\n<!-- end -->"
 
     return _REGION.sub(region, page.read_text(encoding="utf-8"))
