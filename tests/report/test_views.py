@@ -17,6 +17,7 @@ from attnbench.errors import InputError
 from attnbench.report.advice import next_steps
 from attnbench.report.flat import as_csv
 from attnbench.report.html import charts
+from attnbench.report.html.charts import _rivals_together
 from attnbench.report.html.page import render
 from attnbench.report.html.palette import looks
 from attnbench.report.markdown import markdown
@@ -323,3 +324,11 @@ def test_a_large_sweep_ends_with_a_short_answer_and_breaks_no_word():
     ]
     assert (max(map(len, lines)) <= 80, sum("sdpa_efficient " in line for line in lines)) == (True, 80)
     assert render([results]).count("] overtakes [") == 40
+
+
+def test_a_large_sweeps_charts_keep_the_backends_of_one_setting_together():
+    sweep = {"attention": ["a", "b", "c"], "data.batch_size": [1, 2, 3, 4, 5], "data.seq_len": [32, 64]}
+    results = timed(lambda cell: 10, {"sweep": sweep})
+    lines = [("", [cell]) for cell in results.cells if cell.config.data.seq_len == 32]
+    charts = _rivals_together(lines, ["data.batch_size"])
+    assert [[row[0].config.attention for _, row in chart] for chart in charts] == [list("abc" * 4), list("abc")]

@@ -173,6 +173,9 @@ def _smoothed(curve: list[Point]) -> list[Point]:
     return [each[-1].model_copy(update={"loss": fmean(point.loss for point in each)}) for each in stretches]
 
 
+Line = tuple[str, list[Cell]]  # its label, and its points
+
+
 def curves(results: Results, looks: Looks) -> Iterator[Chart]:
     """Speed and memory over each number that the run sweeps."""
     drawn = [cell for cell in results.cells if cell.metrics or cell.status == "oom"]
@@ -185,18 +188,31 @@ def _curves(cells: list[Cell], looks: Looks) -> Iterator[Chart]:
     pairs = {(cell.config.data.seq_len, cell.config.data.batch_size) for cell in cells}
     if "data.seq_len" in varying and len(pairs) == len({length for length, _ in pairs}):
         varying = [key for key in varying if key != "data.batch_size"]  # it follows the length
-    for key in varying:
+    for key in sorted(varying, key=lambda key: key != "data.seq_len"):  # a report has room for only the first
         along = [cell for cell in cells if _number(cell, key) is not None]
         others = [other for other in varying if other != key]
         series = partition(along, lambda cell, others=others: cell_label(cell.config, others))  # type: ignore[misc]
         lines = [
             (label, sorted(row, key=lambda c: _number(c, key) or 0)) for label, row in series.items() if len(row) > 1
         ]
-        for start in range(0, len(lines), _SERIES_IN_A_CHART):
-            part = lines[start : start + _SERIES_IN_A_CHART]
+        for part in _rivals_together(lines, [other for other in others if other != "attention"]):
             yield _curve(key, "tokens/s", part, looks, lambda cell: cell.metrics and cell.metrics.tokens_per_s)
             axis, unit = _memory_axis(cell for _, row in part for cell in row)
             yield _curve(key, axis, part, looks, partial(_memory, unit))
+
+
+def _rivals_together(lines: list[Line], keys: list[str]) -> Iterator[list[Line]]:
+    """Split the lines among charts, so that backends with the same other settings share one."""
+    chart: list[Line] = []
+    for rivals in partition(lines, lambda line: str([setting(line[1][0].config, key) for key in keys])).values():
+        if chart and len(chart) + len(rivals) > _SERIES_IN_A_CHART:
+            yield chart
+            chart = []
+        chart += rivals
+        while len(chart) > _SERIES_IN_A_CHART:
+            yield chart[:_SERIES_IN_A_CHART]
+            chart = chart[_SERIES_IN_A_CHART:]
+    yield from filter(None, [chart])
 
 
 def _number(cell: Cell, key: str) -> float | None:
@@ -206,7 +222,7 @@ def _number(cell: Cell, key: str) -> float | None:
     return float(value) if type(value) in (int, float) else None
 
 
-def _curve(key: str, y: str, lines: list[tuple[str, list[Cell]]], looks: Looks, value: Callable[[Cell], Any]) -> Chart:
+def _curve(key: str, y: str, lines: list[Line], looks: Looks, value: Callable[[Cell], Any]) -> Chart:
     ticks = sorted({_number(cell, key) or 0 for _, row in lines for cell in row})
     failed = any(cell.status == "oom" for _, row in lines for cell in row)
     chart, uses = Chart(f"{y} over {key}." + " A cross on the axis is out of memory." * failed), dict[str, int]()
