@@ -88,6 +88,11 @@ def set_local_to_call(context: Any, name: str, function: Callable[..., Any], nod
     translator.symbolic_locals[name] = wrap_fx_proxy(translator, call)
 
 
+def is_exporting() -> bool:
+    """In torch 2.11, Dynamo takes `torch.compiler.is_exporting()` for true in all that it traces."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_tracing() -> bool:
     """Whether this runs inside Dynamo, as a `comptime` callback does."""
     return TracingContext.try_get() is not None
