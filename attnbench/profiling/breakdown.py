@@ -13,7 +13,6 @@ import time
 from collections import Counter
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
@@ -24,7 +23,6 @@ from torch.nn import functional
 from attnbench.attention.compat import inside_torch_func
 from attnbench.config.schema import MeasureSettings
 from attnbench.loop import phases
-from attnbench.processes.messages import Profiled
 from attnbench.profiling.lines import WAITING, runs_by_line, seconds_by_line
 from attnbench.profiling.modules import LOSS, REST, module_shares, parts_of
 from attnbench.profiling.trace import synchronize
@@ -40,16 +38,13 @@ _FEW_STEPS, _LINES = 3, 3
 _RUNS_OF_A_LOOP, _SECONDS_OF_A_RUN = 500, 2e-4
 
 
-def with_breakdown(
-    profiled: Profiled, workload: Workload, step_ms: float, measure: MeasureSettings
-) -> Generator[None, None, Profiled]:
+def add_breakdown(profile: Profile, workload: Workload, step_ms: float, measure: MeasureSettings) -> Iterator[None]:
     steps = math.ceil(1000 * min(_SECONDS_TO_SAMPLE, measure.seconds) / workload.ranks.highest(step_ms))
-    profile, parts = profiled.profile.model_copy(), parts_of(workload.uncompiled_models())
+    parts = parts_of(workload.uncompiled_models())
     if parts:
         profile.module_shares = yield from module_shares(parts, workload.device, min(_FEW_STEPS, steps))
     if workload.is_users_code:
         yield from _look_at_the_users_code(profile, workload, parts, steps)
-    return replace(profiled, profile=profile)
 
 
 def _look_at_the_users_code(
@@ -58,7 +53,8 @@ def _look_at_the_users_code(
     checked_passes = list[bool]()  # for each backward pass, whether anomaly detection was on
 
     def note_a_pass(phase: Phase) -> None:
-        checked_passes.extend([torch.is_anomaly_enabled()] if phase == "backward" else [])
+        if phase == "backward":
+            checked_passes.append(torch.is_anomaly_enabled())
 
     with seconds_by_line() as seconds, phases.listening(note_a_pass):
         began = time.perf_counter()

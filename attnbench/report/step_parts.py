@@ -11,11 +11,11 @@ _WORTH_A_ROW = 0.01
 
 def parts_grid(table: Table) -> Grid | None:
     """Break down a script's step as it is, or that of a model's fastest uncompiled row."""
-    titles = ("as the script is" if row.cell.config.script else f"with {row.name}" for row in table.rows)
-    grids = (
-        _parts_grid(row.cell, f"Where the time goes, {title}") for row, title in zip(table.rows, titles, strict=True)
-    )
-    return next(filter(None, grids), None)
+    for row in table.rows:
+        which = "as the script is" if row.cell.config.script else f"with {row.name}"
+        if grid := _parts_grid(row.cell, f"Where the time goes, {which}"):
+            return grid
+    return None
 
 
 def _parts_grid(cell: Cell, title: str) -> Grid | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from statistics import median
 
 from attnbench.numbers import counted, listed, roughly, significant
-from attnbench.results.record import Cell, Finding, FindingKind
+from attnbench.results.record import Cell, Finding, FindingKind, Loader
 from attnbench.results.shares import data_share, gpu_busy, gpu_waits, module_shares_of_a_step, other_work_share
 
 _WORTH_TELLING = 0.2
@@ -41,9 +41,9 @@ def _other_work(cell: Cell) -> Costed:
         yield share, f"{evidence}, and is in no row's speed. Do it less often, or on less data: {at_most(share)}"
 
 
-def _restart_share(cell: Cell) -> float:
+def _restart_share(cell: Cell, loader: Loader) -> float:
     """The share of an epoch that goes to starting the loader's workers."""
-    if not (cell.profile and (loader := cell.profile.loader) and loader.restart_ms and loader.batches):
+    if not (loader.restart_ms and loader.batches):
         return 0.0
     step_ms = median(ms for trial in cell.trials for ms in trial.step_ms)
     start_ms = max(0.0, loader.restart_ms - step_ms)  # without the time for the first batch itself
@@ -53,7 +53,8 @@ def _restart_share(cell: Cell) -> float:
 def _loader(cell: Cell) -> Costed:
     assert cell.metrics
     loader, line = (cell.profile.loader, cell.profile.loaders_line) if cell.profile else (None, None)
-    if loader and loader.restart_ms and loader.batches and (share := _restart_share(cell)) > _WORTH_A_FLAG:
+    if loader and (share := _restart_share(cell, loader)) > _WORTH_A_FLAG:
+        assert loader.restart_ms
         wait = f"{significant(loader.restart_ms / 1000, 2)} s for each epoch of {loader.batches:,} batches"
         remedy = "Give the DataLoader persistent_workers=True"
         yield share, f"starting the loader's workers takes about {wait}. {remedy}: {at_most(share)}"

@@ -37,9 +37,10 @@ def other_work_share(trials: list[Trial]) -> float:
 
 def module_shares_of_a_step(cell: Cell) -> dict[str, float]:
     """The profile has them as shares of the two passes."""
-    return (
-        {name: share * passes_share(cell) for name, share in cell.profile.module_shares.items()} if cell.profile else {}
-    )
+    if not cell.profile or not cell.profile.module_shares:
+        return {}
+    passes = passes_share(cell)
+    return {name: share * passes for name, share in cell.profile.module_shares.items()}
 
 
 def phase_share(cell: Cell, ms: float) -> float:

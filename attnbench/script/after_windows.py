@@ -15,7 +15,7 @@ from attnbench.config.schema import CompileSettings
 from attnbench.loop.compile import many_graphs
 from attnbench.processes.messages import Profiled
 from attnbench.profiling.attention_time import AttentionTimer
-from attnbench.profiling.breakdown import with_breakdown
+from attnbench.profiling.breakdown import add_breakdown
 from attnbench.profiling.kernels import families
 from attnbench.profiling.profile import profile_steps
 from attnbench.profiling.trace import Trace, traced
@@ -37,7 +37,7 @@ def verify_and_profile(
     else:
         trace = yield from traced(row.device, 1)
     if profiled and roles.is_unchanged(row.turn.config):
-        profiled = yield from with_breakdown(profiled, row, median(step.ms for step in steps), row.turn.measure)
+        yield from add_breakdown(profiled.profile, row, median(step.ms for step in steps), row.turn.measure)
     _require_proof(row, trace, row.eager_calls - calls_before)
     _require_that_changes_were_reached(row, MODEL.calls - model_calls, ADAM.calls - updates)
     apart_from_the_script(row.device, lambda: _check_again(row))

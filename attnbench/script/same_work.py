@@ -84,10 +84,9 @@ class SameWork:
         usual_calls, costs = min(step.calls_without_gradients for step in self.history), {}
         for row in self.rows:
             plain_ms = median(step.ms for step in self._usable_of(row))
-            for step in (
-                step for step in row.steps if step.number > _STEPS_OF_STARTING and self._does_other_work(step)
-            ):
-                if step.other_events > self._usual_events or step.calls_without_gradients > usual_calls:
+            for step in filter(self._does_other_work, row.steps):
+                is_more_than_slow = step.other_events > self._usual_events or step.calls_without_gradients > usual_calls
+                if is_more_than_slow and step.number > _STEPS_OF_STARTING:
                     costs[step.number] = None if step.compiled else max(0.0, step.ms - plain_ms)
         if not (known := [cost for cost in costs.values() if cost is not None]):
             return None

@@ -9,7 +9,7 @@ from statistics import median
 from attnbench.loop.compile_log import CompileTimer
 from attnbench.processes.messages import Built, CandidateJob, CellJob, Timed, TrialJob
 from attnbench.profiling.attention_time import AttentionTimer
-from attnbench.profiling.breakdown import with_breakdown
+from attnbench.profiling.breakdown import add_breakdown
 from attnbench.profiling.profile import profile_steps
 from attnbench.results.record import Peak, Trial
 from attnbench.timing.kinds import time_kinds
@@ -61,7 +61,8 @@ def _steps(
     connection.send(Timed(trial))
     if job.profile:
         profiled, _ = yield from profile_steps(workload, attention, None if ranks.index else job.trace)
-        connection.send((yield from with_breakdown(profiled, workload, median(trial.step_ms), job.measure)))
+        yield from add_breakdown(profiled.profile, workload, median(trial.step_ms), job.measure)
+        connection.send(profiled)
 
 
 def _in_the_long_run(
