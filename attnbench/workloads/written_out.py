@@ -229,7 +229,7 @@ class Search(TorchFunctionMode):
             if form not in site.proved and not _agrees(found, undropped):
                 site.why_never = "the fused formula does not give its result"
         site.proved.add(form)
-        site.masks_are_causal += [found.arguments.causal] if found.mask_could_be_causal else []
+        site.masks_are_causal += [found.arguments.causal] if found.square_mask is not None else []
         site.others.add((second := self._position_and_frame())[0])
         site.edit = site.edit or edit_for(found, origin.position, origin.operands, *second, operation)
         site.partners.update(family.origin.position for family in reading.family.partners)

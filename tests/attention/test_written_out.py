@@ -1,9 +1,11 @@
 """Attention that is written out becomes one call, and its outputs, gradients and weights stay the plain code's."""
 
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from attnbench.attention import intercept
 from attnbench.attention.backends.naive import Naive
@@ -68,6 +70,26 @@ def test_each_form_is_fused(form):
     if weights is not None:
         assert given.weights.value is None
         torch.testing.assert_close(given.weights + 0, weights)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_mask_that_stops_being_causal_gets_its_own_result(checkpointed, device):
+    def plain(q, k, v, seen):
+        return (q @ k.mT).masked_fill(seen == 0, -torch.inf).softmax(-1) @ v
+
+    form = partial(checkpoint, plain, use_reentrant=False) if checkpointed else plain
+    qkv = [x.detach().to(device).requires_grad_() for x in inputs()]
+    masks = [torch.ones(forms.TOKENS, forms.TOKENS, device=device).tril(ahead) for ahead in (0, 1, 0)]
+
+    def outcomes():
+        outputs = [form(*qkv, seen) for seen in masks]
+        return [(output, torch.autograd.grad(output.square().sum(), qkv)) for output in outputs]
+
+    expected = outcomes()
+    assert [place.is_causal for place in searched(plain, *qkv, masks[0]).places() if place.begins] == [True]
+    with swapped() as backend:
+        torch.testing.assert_close(outcomes(), expected, rtol=1e-9, atol=1e-9)
+    assert {(x.pattern.causal, x.pattern.masked) for x in backend.problems} == {(True, False), (False, True)}
 
 
 def test_a_list_as_an_index_picks_rows_of_the_weights():

@@ -19,8 +19,8 @@ from attnbench.attention.intercept.autocast import autocast_dtype, autocast_to
 from attnbench.attention.intercept.gradients import is_outside_training
 from attnbench.attention.intercept.written_out.call import attend
 from attnbench.attention.intercept.written_out.chain import NotAttentionError
-from attnbench.attention.intercept.written_out.follower import METADATA, Follower, Operation
-from attnbench.attention.intercept.written_out.fusing import fused
+from attnbench.attention.intercept.written_out.follower import METADATA, Follower, Operation, Reading
+from attnbench.attention.intercept.written_out.fusing import Fused, departs_from_causal, fused
 from attnbench.attention.intercept.written_out.products import PRODUCTS, product_of
 from attnbench.attention.intercept.written_out.rewriting import Place
 
@@ -276,8 +276,37 @@ def _attend(function: Callable[..., Any], operation: Operation) -> Tensor:
         tape.require_unchanged()
     spec = _result_of(function, operation, weights.device)
     with compat.with_subclass_functions():  # a bias or the values can be deferred too
-        arguments, restore, _ = fused(reading, spec.dtype)
-        output = restore(attend(*(x.real_tensor() if isinstance(x, Deferred) else x for x in arguments)))
+        output = _fused_output(reading, spec.dtype)
     for tape in tapes:
         tape.is_fused = True
     return output if reading.family.origin.place.takes_any_layout else spec.empty().copy_(output)
+
+
+def _fused_output(reading: Reading, dtype: torch.dtype) -> Tensor:
+    """A GPU would stand idle while its mask is read. So one that has been causal is read while that call runs."""
+    if reading.family.origin.place.is_causal:
+        expected = fused(reading, dtype, causal=True)
+        if expected.square_mask is None:
+            return _output_of(expected)
+        has_departed = _read_later(departs_from_causal(expected.square_mask))
+        output = _output_of(expected)
+        if not has_departed():
+            return output
+    return _output_of(fused(reading, dtype))
+
+
+def _output_of(call: Fused) -> Tensor:
+    return call.restore(attend(*(x.real_tensor() if isinstance(x, Deferred) else x for x in call.arguments)))
+
+
+def _read_later(flag: Tensor) -> Callable[[], bool]:
+    """Reading it waits only for what the device has been given until now."""
+    copy = flag.to("cpu", non_blocking=flag.is_cuda)
+    copied = torch.cuda.current_stream(flag.device).record_event() if flag.is_cuda else None
+
+    def read() -> bool:
+        if copied:
+            copied.synchronize()
+        return bool(copy)
+
+    return read

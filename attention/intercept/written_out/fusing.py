@@ -18,14 +18,13 @@ from attnbench.attention.intercept.written_out.follower import Reading
 from attnbench.attention.intercept.written_out.products import Factor
 from attnbench.attention.intercept.written_out.views import View, carried_back, carried_on
 
-_NO_LONGER_CAUSAL = "attnbench: this attention's mask was causal in the first steps, and is not now. Train it as_is"
 _FILL_TOO_SMALL = "attnbench: the scores have grown as large as the number that hides keys. Hide them with -inf"
 
 
 class Fused(NamedTuple):
     arguments: Arguments
     restore: Callable[[Tensor], Tensor]  # gives the call's output the axes of the second product
-    mask_could_be_causal: bool  # it is one square for all rows and heads
+    square_mask: Tensor | None  # its only mask, if that is one square for all rows and heads, and so may be causal
 
 
 @dataclass
@@ -142,8 +141,8 @@ def _permuted(x: Tensor, order: list[int]) -> Tensor:
     return x if order == sorted(order) else x.permute(*order, *range(len(order), x.ndim))
 
 
-def fused(reading: Reading, dtype: torch.dtype, *, causal_in_a_graph: bool | None = None) -> Fused:
-    """`dtype` is that of the second product. A graph cannot look at a mask, so it is told whether that is causal."""
+def fused(reading: Reading, dtype: torch.dtype, *, causal: bool | None = None, in_a_graph: bool = False) -> Fused:
+    """`dtype` is that of the second product. With `causal`, a square mask is not read, and the caller must prove it."""
     chain, (weights, values, labels, summed, *_) = reading.chain, reading.product
     assert chain.key_axis is not None
     channels = [label for label in values.labels if label not in weights.labels]
@@ -168,24 +167,23 @@ def fused(reading: Reading, dtype: torch.dtype, *, causal_in_a_graph: bool | Non
         output = carried_on(axes.of_output(output.to(dtype)), chain.views).squeeze(weights.labels.index(summed))
         return Factor(output, tuple(label for label in own_labels if label != summed)).along(labels)
 
-    arguments, could_be_causal = _with_masks(q, k, v, scores, chain, causal_in_a_graph)
-    return Fused(arguments, restore, could_be_causal)
+    arguments, square_mask = _with_masks(q, k, v, scores, chain, causal=causal, in_a_graph=in_a_graph)
+    return Fused(arguments, restore, square_mask)
 
 
 def _with_masks(
-    q: Tensor, k: Tensor, v: Tensor, scores: _Scores, chain: Chain, causal_in_a_graph: bool | None
-) -> tuple[Arguments, bool]:
-    in_a_graph, finite = causal_in_a_graph is not None, [value for _, value, _ in scores.fills if value != -math.inf]
+    q: Tensor, k: Tensor, v: Tensor, scores: _Scores, chain: Chain, *, causal: bool | None, in_a_graph: bool
+) -> tuple[Arguments, Tensor | None]:
+    finite = [value for _, value, _ in scores.fills if value != -math.inf]
     bias = _sum([x for x in scores.added if x.requires_grad])
     constant = _sum([x for x in scores.added if not x.requires_grad])
     hidden = reduce(torch.logical_or, [mask for mask, _, _ in scores.fills]) if scores.fills else None
     if hidden is not None and finite and (max(finite) > -BEYOND_ANY_SCORE or constant is not None):
         _require_that_fills_hide(max(finite), hidden, q, k, scores, in_a_graph=in_a_graph)
     only = hidden if constant is None else constant if hidden is None else None
-    could_be_causal = (
-        only is not None and tuple(only.shape) == (1, 1, k.shape[2], k.shape[2]) and q.shape[2] == k.shape[2]
-    )
-    is_causal = only is not None and could_be_causal and _is_causal(only, causal_in_a_graph)
+    is_square = only is not None and tuple(only.shape) == (1, 1, k.shape[2], k.shape[2]) and q.shape[2] == k.shape[2]
+    square = only if is_square else None
+    is_causal = square is not None and (not departs_from_causal(square) if causal is None else causal)
     mask = None if is_causal else constant
     if hidden is not None and not is_causal:
         blind = hidden.all(-1, keepdim=True) if finite and not chain.zeroes_filled else None
@@ -195,9 +193,8 @@ def _with_masks(
                 everything = _where_filled_alone(scores, blind)
                 bias, constant = (everything, None) if everything.requires_grad else (None, everything)
         mask = ~hidden if constant is None else torch.where(hidden, -math.inf, constant)
-    return Arguments(
-        q, k, v, mask, bias, is_causal, scores.scale, scores.softcap, round(1 - chain.kept, 12)
-    ), could_be_causal
+    dropout = round(1 - chain.kept, 12)
+    return Arguments(q, k, v, mask, bias, is_causal, scores.scale, scores.softcap, dropout), square
 
 
 def _sum(tensors: list[Tensor]) -> Tensor | None:
@@ -233,15 +230,11 @@ def _require_that_fills_hide(
         raise NotAttentionError(f"its keys are hidden with {value:g}, and the scores could come near that")
 
 
-def _is_causal(mask: Tensor, causal_in_a_graph: bool | None) -> bool:
-    if causal_in_a_graph is None:
-        return mask[0, 0].equal(_kept_future(mask.shape[-1], mask.dtype, mask.device))
-    if causal_in_a_graph:
-        future = _future(mask.shape[-1], mask.dtype, mask.device)
-        # Inductor fails on `==` between two booleans that it computes from indices.
-        differs = mask.logical_xor(future) if mask.dtype == torch.bool else mask != future
-        assert_on_the_device(~differs.any(), _NO_LONGER_CAUSAL)
-    return causal_in_a_graph
+def departs_from_causal(mask: Tensor, *, in_a_graph: bool = False) -> Tensor:
+    """One boolean, on the mask's device."""
+    future = (_future if in_a_graph else _kept_future)(mask.shape[-1], mask.dtype, mask.device)
+    # Inductor fails on `==` between two booleans that it computes from indices.
+    return (mask.logical_xor(future) if mask.dtype == torch.bool else mask != future).any()
 
 
 def _future(tokens: int, dtype: torch.dtype, device: torch.device) -> Tensor:

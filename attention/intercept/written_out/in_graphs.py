@@ -20,11 +20,12 @@ from attnbench.attention.compat import comptime
 from attnbench.attention.intercept.written_out.call import attend
 from attnbench.attention.intercept.written_out.chain import NotAttentionError
 from attnbench.attention.intercept.written_out.follower import FOLLOWED, METADATA, Follower, Operation
-from attnbench.attention.intercept.written_out.fusing import Fused, fused
+from attnbench.attention.intercept.written_out.fusing import Fused, departs_from_causal, fused
 from attnbench.attention.intercept.written_out.products import PRODUCTS, product_of
 from attnbench.attention.intercept.written_out.rewriting import PLACES
 
 _PLACE, _STRETCH = "attnbench_place", "attnbench_stretch"  # keys of a node's `meta`
+_NO_LONGER_CAUSAL = "attnbench: this attention's mask was causal in the first steps, and is not now. Train it as_is"
 _MOST_NODES = 200  # between the two products
 left_in_graphs: dict[str, str] = {}  # why a graph keeps the code's own lines, for the line of each such second product
 
@@ -168,11 +169,14 @@ class _Stretch:
             reading = follower.reading(_operation(self.calls[self.last], value_of))
         except NotAttentionError as refusal:
             raise first_refusal or refusal from None
-        return fused(reading, value_of(self.last).dtype, causal_in_a_graph=reading.family.origin.is_causal)
+        return fused(reading, value_of(self.last).dtype, causal=reading.family.origin.is_causal, in_a_graph=True)
 
     def tensors(self) -> Callable[..., tuple[Tensor | None, ...]]:
         def arguments_of_attention(*values: Any) -> tuple[Tensor | None, ...]:
-            return tuple(self.fused(*values).arguments[:5])
+            arguments, _, mask = self.fused(*values)
+            if arguments.causal and mask is not None:
+                compat.assert_on_the_device(~departs_from_causal(mask, in_a_graph=True), _NO_LONGER_CAUSAL)
+            return tuple(arguments[:5])
 
         return arguments_of_attention
 
