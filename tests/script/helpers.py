@@ -1,3 +1,4 @@
+import subprocess
 import sys
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from tests.helpers import QUICK, Unwatched
 
 SCRIPTS = Path(__file__).with_name("scripts")
 PLAIN = [sys.executable, str(SCRIPTS / "plain.py")]
+FP32 = [sys.executable, str(SCRIPTS / "fp32.py")]
+EXEC = [sys.executable, "-m", "attnbench", "exec"]
 BACKENDS = str(SCRIPTS / "backends.py")
 
 
@@ -17,6 +20,16 @@ def rank(command, *overrides, **measure):
     """In the working directory, into the folder `run`."""
     config = {"device": "cpu", "measure": QUICK | {"timeout": 120} | measure}
     return run_experiment(Experiment(config, overrides, command), RunFolder(Path("run")), Unwatched())
+
+
+def lines_of(*command):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return [line.split() for line in done.stdout.splitlines()]
+
+
+def losses(lines):
+    return [float(line[1]) for line in lines if line[0] == "loss"]
 
 
 def processes_with(word):

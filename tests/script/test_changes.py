@@ -1,6 +1,5 @@
 """Compiling, precision and the optimizer in unchanged scripts, in a ranking and under `exec`."""
 
-import subprocess
 import sys
 import zipfile
 from pathlib import Path
@@ -11,27 +10,15 @@ import torch
 from attnbench.report.labels import cell_label
 from attnbench.results import store
 from attnbench.runner import compile_cache
-from tests.script.helpers import PLAIN, SCRIPTS, rank
+from tests.script.helpers import EXEC, FP32, PLAIN, SCRIPTS, lines_of, losses, rank
 
 pytestmark = pytest.mark.slow
 
-FP32 = [sys.executable, str(SCRIPTS / "fp32.py")]
-EXEC = [sys.executable, "-m", "attnbench", "exec"]
 TRACED = "compile=aot_eager"
 
 
 def by_label(results):
     return {cell_label(cell.config, []).replace("torch.compile (aot_eager)", "traced"): cell for cell in results.cells}
-
-
-def lines_of(*command):
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    return [line.split() for line in done.stdout.splitlines()]
-
-
-def losses(lines):
-    return [float(line[1]) for line in lines if line[0] == "loss"]
 
 
 def test_named_rows_are_timed_and_compared_and_one_that_is_another_model_is_wrong():

@@ -10,9 +10,7 @@ from attnbench.cli.execute import _winner
 from attnbench.errors import InputError
 from attnbench.results import store
 from tests.results.made_up import timed
-from tests.script.helpers import BACKENDS, PLAIN
-
-EXEC = [sys.executable, "-m", "attnbench", "exec"]
+from tests.script.helpers import BACKENDS, EXEC, PLAIN
 
 
 def ran(*command, **options):

@@ -5,12 +5,13 @@ import sys
 import pytest
 
 from tests.helpers import by_backend
-from tests.script.helpers import PLAIN, rank
+from tests.script.helpers import EXEC, FP32, PLAIN, lines_of, losses, rank
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 ON_THE_GPU = ["--cuda", "--width=256", "--ctx=1024", "--compile", "--inductor"]
 TOKENS = 4 * 1024
+ALL_CHANGES = ["compile=reduce-overhead", "precision=bf16", "train.fused_optimizer=true"]
 
 
 def ranked(command, **measure):
@@ -42,3 +43,38 @@ def test_a_compiled_script_under_torchrun(tmp_path):
     cells = ranked([*torchrun, PLAIN[1], *ON_THE_GPU, "--may_break", "--write=written.txt"])
     assert "flash" in cells["sdpa_flash"].kernel_family.lower()
     assert not list(tmp_path.glob("written*"))
+
+
+def changed_row(*flags, changes):
+    as_is, row = rank([*FP32, "--cuda", "--tokens=128", *flags], "device=cuda", *changes, timeout=600).cells
+    assert (as_is.status, as_is.reason) == ("ok", None)
+    return row
+
+
+def test_all_changes_together_give_the_scripts_gradients():
+    row = changed_row("--dropout=0.1", changes=["attention=sdpa_flash", *ALL_CHANGES])
+    assert (row.status, row.reason) == ("ok", None)
+    assert (row.compile.fullgraph, row.compile.cuda_graphs, "flash" in row.kernel_family.lower()) == (True, True, True)
+    assert 0 < row.check.against_as_is <= 1
+
+
+def test_tf32_is_lower_precision():
+    row = changed_row(changes=["train.tf32=true"])
+    assert (row.status, row.lowers_precision, 0 < row.check.against_as_is <= 1) == ("ok", True, True)
+
+
+@pytest.mark.parametrize(
+    ("fault", "change"),
+    [("branch", "compile=inductor"), ("state", "compile=reduce-overhead"), ("cancel", "precision=bf16")],
+)
+def test_a_row_that_is_another_model_is_wrong(fault, change):
+    assert changed_row(f"--fault={fault}", changes=[change]).status == "wrong"
+
+
+def test_exec_with_all_changes_and_the_plain_script_resume_each_other():
+    plain = [*FP32, "--cuda", "--tokens=128", "--steps=10", "--checkpoint"]
+    changed = [*EXEC, "sdpa", *ALL_CHANGES, "--", *plain]
+    theirs = lines_of(*plain, "plain.pt") + lines_of(*changed, "plain.pt")
+    ours = lines_of(*changed, "ours.pt") + lines_of(*plain, "ours.pt")
+    assert len(losses(ours)) == 20
+    assert losses(ours) == pytest.approx(losses(theirs), rel=2e-3)

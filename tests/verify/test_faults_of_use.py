@@ -17,6 +17,9 @@ import torch
 import attnbench
 from attnbench.attention import Attention, Pattern, register, registry
 from attnbench.attention.check import WrongError
+from attnbench.attention.check.examples import EXAMPLES
+from tests.attention.test_backends import matrix
+from tests.helpers import installed, usual_dtype
 from tests.script.helpers import rank
 from tests.verify import used_so
 from tests.verify.generated_faults import FAULTS_OF_USE, HOW, Faulty
@@ -60,6 +63,15 @@ def under_use(fault, how, monkeypatch):
 def test_each_use_shows_a_fault_and_refuses_no_honest_backend(how, monkeypatch):
     assert changes_the_training(("scale off by 5%", "dk", how), monkeypatch)
     assert len(under_use((), how, monkeypatch)) == STEPS
+
+
+@pytest.mark.parametrize(("name", "label", "device"), list(matrix(["causal", "causal linear"])))
+def test_no_use_refuses_a_built_in_backend(name, label, device):
+    pattern, kind = EXAMPLES[label][0], {"device": device, "dtype": usual_dtype(device)}
+    installed(name, device)
+    for how in HOW:
+        attnbench.use(module := Attention(pattern, name), name)
+        assert len(used_so.train(module, how, STEPS, [], channels=64, **kind)) == STEPS
 
 
 @pytest.mark.parametrize("fault", SAMPLE, ids=", ".join)

@@ -12,20 +12,24 @@ def sdpa(q, k, v):
     )
 
 
-def train(attend, how, steps, updates):
+def train(attend, how, steps, updates, *, channels=8, **kind):
     """The first step is plain, but for a script that is ranked. Each update is appended to `updates`."""
     generator = torch.Generator().manual_seed(0)
-    weights = [torch.nn.Parameter(torch.randn(16, 48, generator=generator) / 4) for _ in range(2)]
+
+    def random(*shape):
+        return torch.randn(shape, generator=generator).to(**kind)
+
+    weights = [torch.nn.Parameter(random(16, 3 * 2 * channels) / 4) for _ in range(2)]
     optimizer = torch.optim.SGD(weights, 1e-3)
     for step in range(steps):
         way = how if step else None
         rows, tokens = 3 if way == "third row" else 2, {"remainder": 21, "long": 48}.get(way, 32)
-        x, loss = torch.randn(rows, tokens, 16, generator=generator), 0
+        x, loss = random(rows, tokens, 16), 0
         for weight in weights:
-            qkv = (x @ weight).view(rows, tokens, 3, 2, 8).unbind(2)
+            qkv = (x @ weight).view(rows, tokens, 3, 2, channels).unbind(2)
             q, k, v = qkv if way == "offset" else (part.clone() for part in qkv)
             output = attend(q.detach() if way == "frozen" else q, k, v)
-            target = torch.randn(rows, 2, tokens, 8, generator=generator)
+            target = random(rows, 2, tokens, channels)
             if way == "gradient's layout":
                 loss = loss + (output.transpose(1, 2).reshape(-1) * target.view(-1)).sum()
             else:

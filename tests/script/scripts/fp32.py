@@ -13,14 +13,15 @@ from torch.nn import functional
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--fault", choices=["branch", "state", "frozen", "cancel", "offset", "own_generator"])
-for flag in ("by_hand", "own_loss", "tell"):
+for flag in ("by_hand", "own_loss", "tell", "cuda"):
     parser.add_argument(f"--{flag}", action="store_true")
 for flag, default in (("steps", 100_000), ("tokens", 32), ("layers", 1), ("folds", 1)):
     parser.add_argument(f"--{flag}", type=int, default=default)
 parser.add_argument("--dropout", type=float, default=0.0)
 parser.add_argument("--checkpoint", type=Path, help="resume from it, and save to it")
 args = parser.parse_args()
-WIDTH, WORDS, GAINS, generator = 32, 50, [1.0], torch.Generator()
+DEVICE, WIDTH = ("cuda", 128) if args.cuda else ("cpu", 32)
+WORDS, GAINS, generator = 50, [1.0], torch.Generator()
 
 
 @torch.compiler.assume_constant_result
@@ -97,12 +98,12 @@ class OwnLoss(torch.autograd.Function):
 
 
 def batch(step):
-    ids = torch.randint(WORDS, (4, args.tokens), generator=torch.Generator().manual_seed(step))
+    ids = torch.randint(WORDS, (4, args.tokens), generator=torch.Generator().manual_seed(step)).to(DEVICE)
     return ids, (3 * ids + 1) % WORDS
 
 
 def train():
-    model = trained = Model()
+    model = trained = Model().to(DEVICE)
     optimizer, first = None if args.by_hand else torch.optim.AdamW(model.parameters(), lr=1e-4), 0
     if args.checkpoint and args.checkpoint.exists():
         saved = torch.load(args.checkpoint, weights_only=False)
