@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Generator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -59,6 +60,7 @@ class FirstStart(StepHooks):
         self._idle: set[int] = set()
         self._kinds: dict[Any, CallKind] | None = None  # while a step is recorded
         self._recorder = Recorder(Router(_TakesNoMask()))
+        self._watching, self._can_take_the_next_step = ExitStack(), False
         self._tokens = TokenCount()
         self._finder = PassFinder()
         self._slips = SlipsOfTheFirstStart()
@@ -165,14 +167,23 @@ class FirstStart(StepHooks):
 
     def _record_a_step(self) -> Generator[None, None, int]:
         """Return its backward passes. One that also evaluates has calls that training has not, so take the next."""
-        for _ in range(_STEPS_FOR_TOKENS):
+        for steps_left in reversed(range(_STEPS_FOR_TOKENS)):
             self._kinds, self._passes, before = {}, [], self.backward_passes
             self._tokens, self._recorded_shapes = TokenCount(), set()
-            with self._recorder.watching():
+            self._can_take_the_next_step = steps_left > 0
+            with self._watching:
+                self._watching.enter_context(self._recorder.watching())
                 yield
             if not self.non_training_events:
                 break
+        self._can_take_the_next_step = False
         return self.backward_passes - before
+
+    def before_evaluating(self) -> None:
+        """This step will not be used, and recording makes sampling many times as slow."""
+        if self._can_take_the_next_step:
+            self._kinds = None
+            self._watching.close()
 
     def _device(self, kinds: list[CallKind]) -> torch.device:
         weights = (x for each in self.stepped for group in each.param_groups for x in group["params"])

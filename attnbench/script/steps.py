@@ -120,6 +120,9 @@ class StepHooks(ABC):
         if not in_a_backward_pass() and not is_outside_training():
             self.on_inputs(shapes_in(given))
 
+    def before_evaluating(self) -> None:  # noqa: B027 (optional)
+        """Called when a module goes into eval mode."""
+
     def after_backward(self) -> None:  # noqa: B027 (optional)
         """Called when a backward pass has ended."""
 
@@ -189,6 +192,7 @@ class StepHooks(ABC):
         if module.training and not mode:
             self._ends.look()
             self.non_training_events += 1
+            self.before_evaluating()
         return train(module, mode)
 
     def _save(self, save: Callable[..., None], *arguments: Any, **named: Any) -> None:

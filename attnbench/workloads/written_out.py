@@ -40,6 +40,7 @@ from attnbench.workloads.written_out_edit import Named, edit_for, operands_at
 _PASSING_ON = (torch.overrides.__file__, torch.functional.__file__, torch._tensor.__file__, compat.DEVICE_MODE_FILE)
 _KEEPING_THE_LAYOUT = frozenset({"transpose", "permute", "swapaxes", "swapdims", "movedim", "mT"})
 _TAKING_ANY_LAYOUT = frozenset({"contiguous", "reshape", "flatten"})
+_PRODUCTS_OF_A_FROZEN_MODEL = 500  # more in a row without gradients are sampling, which only repeats the same lines
 
 
 @dataclass
@@ -77,6 +78,7 @@ class Search(TorchFunctionMode):
         self._without_dropout: Any = WeakIdKeyDictionary()
         self._outputs: Any = WeakIdKeyDictionary()  # of second products, and their views; each has its site
         self._codes: dict[Position, CodeType] = {}
+        self._untrained_products = 0  # in a row
 
     def __enter__(self) -> "Search":
         places.STATE.keeps_own_lines = True
@@ -120,6 +122,10 @@ class Search(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # flex_attention traces itself, also where compiling is off
+            return function(*args, **(kwargs or {}))
+        if torch.is_grad_enabled():
+            self._untrained_products = 0
+        elif self._untrained_products > _PRODUCTS_OF_A_FROZEN_MODEL:
             return function(*args, **(kwargs or {}))
         operation = Operation.of(function, tuple(args), kwargs or {})
         if operation.name == "multi_head_attention_forward":
@@ -173,6 +179,7 @@ class Search(TorchFunctionMode):
             (site := self._sites[origin.position]).lines.add(calling_line())
             origin.operands = [] if site.edit or site.why_not else operands_at(origin.position, operation)
             self._note_versions(family, operation)
+            self._untrained_products += is_outside_training()
 
     def _note_versions(self, family: Family, operation: Operation) -> None:
         others = (x for x in operation.tensors() if x not in self._follower.known and not x.is_inference())

@@ -92,6 +92,20 @@ def test_a_mask_that_stops_being_causal_gets_its_own_result(checkpointed, device
     assert {(x.pattern.causal, x.pattern.masked) for x in backend.problems} == {(True, False), (False, True)}
 
 
+def test_a_search_follows_little_of_a_long_sampling_and_all_that_comes_after_it(monkeypatch):
+    monkeypatch.setattr("attnbench.workloads.written_out._PRODUCTS_OF_A_FROZEN_MODEL", 5)
+    qkv, given = inputs(), Given()
+
+    def step():
+        with torch.no_grad():
+            for _ in range(20):
+                forms.scale_then_fill(*qkv, given)
+        with torch.no_grad():
+            forms.soft_cap(*qkv, given)
+
+    assert [site.fused for site in searched(step)._sites.values() if site.fused] == [5, 1]
+
+
 def test_a_list_as_an_index_picks_rows_of_the_weights():
     qkv, given = inputs(), Given()
     expected = results(forms.fill_in_place_then_scale, qkv, given) and given.weights[[1, 0]]
