@@ -132,6 +132,16 @@ class Router:
         finally:
             self.recorded = None
 
+    @contextmanager
+    def planning_apart(self) -> Iterator[None]:
+        """Plans that are made meanwhile are dropped afterwards, or the graphs from before would be traced again."""
+        for_rows, for_cu_seqlens = list(self._for_rows), list(self._for_cu_seqlens)
+        try:
+            yield
+        finally:
+            self._for_rows[:], self._for_cu_seqlens[:] = for_rows, for_cu_seqlens
+            self._widened.clear()
+
     def amend_recorded(self, since: int, **fields: Any) -> None:
         """Add what only a stand-in knows to the calls that it has just made."""
         assert self.recorded is not None

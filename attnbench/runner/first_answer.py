@@ -34,21 +34,22 @@ def times_alone(
 
 def time_attention_alone(
     run: RunState, cells: list[Cell], recording: Path, recorded: Recorded
-) -> tuple[float | None, dict[str, str]]:
-    """Return the milliseconds of the script's own attention, and why some cells cannot win, by their ids.
+) -> tuple[dict[str, float], dict[str, str]]:
+    """Return the milliseconds of each cell's attention, and why some cells cannot win. Both are by the cells' ids.
 
     Only a built-in backend that nobody named can lose its row.
     """
     as_is = next((cell for cell in cells if roles.is_unchanged(cell.config)), None)
     if as_is is None or recorded.why_no_call:
-        return None, {}
+        return {}, {}
     candidates = [cell for cell in cells if cell.by_default and cell.config.attention in BUILT_IN]
     run.stage("Trying each backend on its calls")
     found, refusals = times_alone(run, [as_is, *candidates], recording)
     for cell in (cell for cell in candidates if cell.id in refusals):
         run.fail(cell, refusals[cell.id], quietly=True)  # it will have no row
+    times = {cell: alone.ms for cell, alone in found.items()}
     if (own := found.pop(as_is.id, None)) is None:
-        return None, {}
+        return {}, {}
     margin = _MARGIN[run.results.environment.device.type]
     step_ms = math.inf if recorded.tuned_compile else recorded.step_ms  # CUDA graphs would take the launches away
     reasons = {cell: why for cell, alone in found.items() if (why := why_it_cannot_win(alone, own, margin, step_ms))}
@@ -59,7 +60,7 @@ def time_attention_alone(
     # Where steps differ, the recorded calls hide some costs, such as cuDNN's plan for each new shape.
     if (recorded.shapes_change or recorded.calls_change) and others:
         reasons.pop(min(others, key=lambda cell: found[cell].ms), None)
-    return own.ms, reasons
+    return times, reasons
 
 
 def _behind_another(times: list[tuple[Cell, AttentionAlone]], margin: float) -> dict[str, str]:

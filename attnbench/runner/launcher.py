@@ -33,6 +33,10 @@ class Launcher(ABC):
     def needs(self) -> Needs | None:
         """Return None if a launch must start alone."""
 
+    def split(self, turns: list[TrialJob]) -> list[list[TrialJob]]:
+        """Share out the turns of one round among launches."""
+        return [turns[first : first + self.most_turns] for first in range(0, len(turns), self.most_turns)]
+
     @abstractmethod
     def start(self, turns: list[TrialJob], place: int, wave: int) -> Launched:
         """Start the launch at this place in a wave of so many."""

@@ -87,13 +87,15 @@ class Scheduler:
     def _first_wave(self, turns: Sequence[TrialJob]) -> list[_Launch]:
         launches = []
         for (launcher, _), own in partition(turns, lambda turn: (self.launchers[turn.id], turn.round)).items():
-            size = launcher.most_turns
-            launches += [_Launch(launcher, own[start : start + size]) for start in range(0, len(own), size)]
-        return launches[: first_wave([self._needs(launch) for launch in launches], self._room())]
+            launches += [_Launch(launcher, together) for together in launcher.split(own)]
+        return launches[: first_wave([self._needs(launch.launcher) for launch in launches], self._room())]
 
-    def _needs(self, launch: _Launch) -> Needs | None:
-        is_alone = launch.launcher in self._alone or self.run.results.environment.device.exclusive
-        return None if is_alone else launch.launcher.needs()
+    def can_start_two(self, launcher: Launcher) -> bool:
+        return first_wave([self._needs(launcher)] * 2, self._room()) > 1
+
+    def _needs(self, launcher: Launcher) -> Needs | None:
+        is_alone = launcher in self._alone or self.run.results.environment.device.exclusive
+        return None if is_alone else launcher.needs()
 
     def _room(self) -> float:
         if not self.gpus:
@@ -115,7 +117,7 @@ class Scheduler:
         # The compiled ones start first, since they take longest.
         order = sorted(range(len(wave)), key=lambda place: not wave[place].turns[0].config.compile.enabled)
         with ExitStack() as stack:
-            started = start_wave([self._needs(launch) for launch in wave], order, self._room(), start)
+            started = start_wave([self._needs(launch.launcher) for launch in wave], order, self._room(), start)
             self._idle_since = time.monotonic()
             for launch, (child, gate) in zip(wave, started, strict=True):
                 # A cell may have failed since the wave began, or have an earlier turn to repeat.

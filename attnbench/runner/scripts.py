@@ -84,6 +84,7 @@ class ScriptLauncher(Launcher):
         self.script, self.most_turns = self.config.script, MAX_CELLS
         self.cache, self.log = run.folder.cache / name, run.folder.logs / f"{name}.log"
         self.recording = self.cache / "recording"
+        self.attention_ms: dict[str, float] = {}  # of the recorded calls alone, by the cells' ids
         self._needs: Needs | None = None
         self._is_short = self._some_row_compiles = self._was_held_up = False
         self._numbers: Iterator[int] = count(1)
@@ -93,6 +94,13 @@ class ScriptLauncher(Launcher):
             cell.config.compile for cell in self.cells if cell.status in ("ok", "pending") and not cell.given_up
         ]
         return None if any(each.autotunes or each.cuda_graphs for each in settings) else self._needs
+
+    def split(self, turns: list[TrialJob]) -> list[list[TrialJob]]:
+        """During a search, a row that adds a change has a start of its own, so that several can compile at once."""
+        is_searching = any(cell.search_is_due for cell in self.cells)
+        apart = {cell.id for cell in self.cells if is_searching and cell.builds_on}
+        groups, split = partition(turns, lambda turn: turn.id if turn.id in apart else None), super().split
+        return [together for group in groups.values() for together in split(group)]
 
     @cached_property
     def rules(self) -> Rules | None:
@@ -144,10 +152,11 @@ class ScriptLauncher(Launcher):
         may_compile = any(cell.search_is_due or cell.config.compile.enabled for cell in self.cells)
         self._some_row_compiles = may_compile and not self.recorded.habits.why_no_model
         unchecked = [cell for cell in self.cells if cell.status == "pending" and not cell.check and not cell.builds_on]
-        attention_ms, cannot_win = time_attention_alone(run, unchecked, recording, self.recorded)
+        self.attention_ms, cannot_win = time_attention_alone(run, unchecked, recording, self.recorded)
         for cell in (cell for cell in unchecked if cell.id in cannot_win):
             self._leave_out(cell, cannot_win[cell.id])
-        self._give_a_first_answer(None if self.recorded.calls_change else attention_ms)
+        own_ms = next((self.attention_ms.get(x.id) for x in unchecked if roles.is_unchanged(x.config)), None)
+        self._give_a_first_answer(None if self.recorded.calls_change else own_ms)
         prepare_cells(run, [x for x in unchecked if x.id not in cannot_win and x.status == "pending"], recording)
         unusable = [cell for cell in unchecked if cell.by_default and cell.status in ("missing", "unsupported")]
         # If no backend can take the script's calls, their reasons are the answer.
@@ -172,9 +181,9 @@ class ScriptLauncher(Launcher):
                 continue
             if is_repeated and cell.id not in baselines:
                 results.done_already[cell.id] = ", ".join(change.setting() for change in changes.done_already)
-                self._remove(cell)
+                self.remove(cell)
             elif why_not and cell.by_default:
-                self._remove(cell)
+                self.remove(cell)
             elif why_not:
                 self.run.fail(cell, Failed("unsupported", why_not))
         if why := self.recorded.why_no_call:
@@ -194,11 +203,12 @@ class ScriptLauncher(Launcher):
         self.cells.append(cell)
         self.run.results.cells.append(cell)
 
-    def check_row(self, cell: Cell, like: Cell | None) -> None:
+    def check_rows(self, cells: list[Cell]) -> None:
+        prepare_cells(self.run, [cell for cell in cells if cell.status == "pending" and not cell.check], self.recording)
+
+    def take_over_the_check(self, cell: Cell, like: Cell) -> None:
         """`like` has the same backend, calls and compiling, so what its check has found holds here too."""
-        if not like or not like.check:
-            prepare_cells(self.run, [cell], self.recording)
-            return
+        assert like.check
         cell.check = like.check.model_copy(update={"against_as_is": None})
         for name in ("causes", "copies", "remarks", "batch", "call_to_write", "rivals", "not_swapped"):
             setattr(cell, name, getattr(like, name))
@@ -212,13 +222,13 @@ class ScriptLauncher(Launcher):
         if (self.cache / INDUCTOR).exists():
             self._compiled_code.keep(self.cells)
 
-    def _remove(self, cell: Cell) -> None:
+    def remove(self, cell: Cell) -> None:
         self.run.results.cells.remove(cell)
         self.cells.remove(cell)
 
     def _leave_out(self, cell: Cell, why: str) -> None:
         self.run.results.left_out[cell.config.attention_name] = why
-        self._remove(cell)
+        self.remove(cell)
 
     def _give_a_first_answer(self, attention_ms: float | None) -> None:
         results, recorded = self.run.results, self.recorded

@@ -7,9 +7,13 @@ that new row its first trial. A row that fails or gains nothing is not built on.
 
 From the third stage on there are two leaders: one in the script's own precision, and one in a lower. What a stage
 decides is in the cells, so a resumed run goes through the stages again, and times only the rows that it lacks.
+
+Compiling takes most of a search's time. So where several starts fit on the machine, the rows that the second and third
+stages will probably ask for compile side by side, and are timed with the backends. Those not asked for are removed.
 """
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -37,25 +41,50 @@ class Search:
         self.recorded, self.habits = script.recorded, script.recorded.habits
         self.as_is = next(cell for cell in script.cells if cell.search_is_due)
         self.is_uneven = self.recorded.shapes_change or self.recorded.calls_change
+        self._asked_for: set[str] = set()  # the ids of the stages' rows
 
     def go(self) -> None:
         backends = [cell for cell in self.script.cells if not cell.builds_on]
-        self._time(backends, "attention")
+        expected = self._expected_leader(backends)
+        ahead = self._rows_ahead(expected) if expected else []
+        self._time([*backends, *ahead], "attention, and the next changes beside it" if ahead else "attention")
         if self.as_is.status == "ok":
-            own = self._compiled(self._best_of(backends))
+            own = self._compiled(self._best_of(backends, expected if ahead else None))
             leaders = [own, *filter(None, [self._in_lower_precision(own)])]
-            for leader in leaders:
-                self._with_a_fused_optimizer(self._with_cuda_graphs(leader))
+            self._with_a_fused_optimizer([self._with_cuda_graphs(leader) for leader in leaders])
         if self.run.out_of_time:
             return
+        for cell in [cell for cell in self.script.cells if cell.builds_on and cell.id not in self._asked_for]:
+            self.script.remove(cell)
         self.as_is.search_is_due = False
         if self.is_uneven and len(self.script.cells) > len(backends):
             self._forget_the_trials()
         self.run.save()
 
-    def _best_of(self, cells: list[Cell]) -> Cell:
+    def _expected_leader(self, backends: list[Cell]) -> Cell | None:
+        """By the times of attention alone. None if no row is to be timed ahead of its stage."""
+        if self.as_is.status != "pending" or not self.scheduler.can_start_two(self.script):
+            return None
+        ms = self.script.attention_ms
+        sound = [x for x in backends if x.id in ms and x.status == "pending" and not x.is_fragile]
+        quickest = min((x for x in sound if x is not self.as_is), key=lambda cell: ms[cell.id], default=None)
+        if quickest and (self.as_is.written_out or ms[self.as_is.id] - ms[quickest.id] > TIE * self.recorded.step_ms):
+            return quickest
+        return self.as_is if ms or len(backends) == 1 else None
+
+    def _rows_ahead(self, leader: Cell) -> list[Cell]:
+        compiled = None if self.habits.compiles_its_model else self._added(leader, _COMPILE)
+        name = next(self._backends_for_bf16(leader), None)
+        lower = self._added(compiled or leader, _BF16 | {"attention": name}) if name else None
+        self.script.check_rows(rows := [row for row in (compiled, lower) if row])
+        return rows
+
+    def _best_of(self, cells: list[Cell], expected: Cell | None) -> Cell:
+        """A tie goes to the `expected` one, whose next rows have been timed already."""
         sound = [cell for cell in cells if cell.status == "ok" and not cell.is_fragile and cell is not self.as_is]
         best = max(sound, key=lambda cell: speed_ratio(cell, self.as_is), default=self.as_is)
+        if expected and expected in sound and speed_ratio(best, expected) < 1 + TIE:
+            best = expected
         # Attention that is written out takes less memory once it is fused, so a doubt goes to the backend.
         enough = _CLEARLY_SLOWER if self.as_is.written_out else 1 + TIE
         return best if speed_ratio(best, self.as_is) > enough else self.as_is
@@ -87,22 +116,28 @@ class Search:
         return row if row and self._gains(row, leader) else None
 
     def _backends_for_bf16(self, leader: Cell) -> Iterator[str]:
-        """The flash kernels take no fp32, so the backends are timed anew on the script's calls."""
         own = leader.config.attention_name
-        if not self.recorded.bf16_is_quicker or self.habits.why_no_model or self.run.out_of_time:
+        is_possible = self.habits.precision == "32-true" and not self.habits.why_no_model
+        if not is_possible or not self.recorded.bf16_is_quicker or self.run.out_of_time:
             return
         if not self.recorded.why_no_call:
-            names = dict.fromkeys([own, *(x for x in BUILT_IN if self.run.results.left_out.get(x) != NOT_INSTALLED)])
-            cells = {name: self._cell(self.as_is, _BF16 | {"attention": name}) for name in names}
-            self.run.stage("Trying each backend in bf16")
-            found = times_alone(self.run, list(cells.values()), self.script.recording)[0]
-            ms = {name: found[cell.id].ms for name, cell in cells.items() if cell.id in found}
+            ms = self._ms_in_bf16
             quickest = min(ms, key=ms.__getitem__, default=own)
             if quickest != own and (own not in ms or ms[own] > _CLEARLY_QUICKER * ms[quickest]):
                 yield quickest
             if own not in ms and own != AS_IS:
                 own = "sdpa"
         yield own
+
+    @cached_property
+    def _ms_in_bf16(self) -> dict[str, float]:
+        """The flash kernels take no fp32, so the backends are timed anew on the script's calls."""
+        installed = [name for name in BUILT_IN if self.run.results.left_out.get(name) != NOT_INSTALLED]
+        names = dict.fromkeys([*(x.config.attention_name for x in self.script.cells if not x.builds_on), *installed])
+        cells = {name: self._cell(self.as_is, _BF16 | {"attention": name}) for name in names}
+        self.run.stage("Trying each backend in bf16")
+        found = times_alone(self.run, list(cells.values()), self.script.recording)[0]
+        return {name: found[cell.id].ms for name, cell in cells.items() if cell.id in found}
 
     def _with_cuda_graphs(self, leader: Cell) -> Cell:
         """They take the launches off the host, and need one shape."""
@@ -116,15 +151,22 @@ class Search:
         row = self._row(leader, {"compile": _GRAPHS["compile"] | scope})
         return row if row and self._gains(row, leader) else leader
 
-    def _with_a_fused_optimizer(self, leader: Cell) -> None:
+    def _with_a_fused_optimizer(self, leaders: list[Cell]) -> None:
+        pairs = [(x, row) for x in leaders if self._optimizer_matters(x) and (row := self._stages_row(x, _FUSED))]
+        for leader, row in (pair for pair in pairs if not pair[1].check):
+            self.script.take_over_the_check(row, leader)
+        self._time([row for _, row in pairs], "fused Adam")
+        for leader, row in pairs:
+            if row.compile and leader.compile:  # it has found the leader's graphs in the cache
+                row.compile.seconds = max(row.compile.seconds, leader.compile.seconds)
+            self._gains(row, leader, by=1.0)  # its gain is often too small for one trial to show
+
+    def _optimizer_matters(self, leader: Cell) -> bool:
         profile = leader.profile
         is_small = profile and profile.phases_ms.get("optimizer", 0) < TIE * profile.total_ms and not gpu_waits(leader)
         if is_small and self.habits.fused_optimizer is False:
             self.as_is.add_notes([f"Fused Adam was not tried where the optimizer takes under {TIE:.0%} of the step."])
-        if not is_small and (row := self._row(leader, _FUSED)):
-            if row.compile and leader.compile:  # it has found the leader's graphs in the cache
-                row.compile.seconds = max(row.compile.seconds, leader.compile.seconds)
-            self._gains(row, leader, by=1.0)  # its gain is often too small for one trial to show
+        return not is_small
 
     def _gains(self, row: Cell, leader: Cell, by: float = 1 + TIE) -> bool:
         if row.status != "ok":
@@ -149,20 +191,33 @@ class Search:
         )
 
     def _row(self, leader: Cell, change: dict[str, Any]) -> Cell | None:
-        """Check and time the leader with one more change. A change that the script cannot get has no row."""
+        """Check and time the leader with one more change."""
+        if cell := self._stages_row(leader, change):
+            self.script.check_rows([cell])
+            self._time([cell], self._in_words(cell, leader))
+        return cell
+
+    def _stages_row(self, leader: Cell, change: dict[str, Any]) -> Cell | None:
+        if cell := self._added(leader, change):
+            cell.builds_on = leader.id
+            self._asked_for.add(cell.id)
+        elif refusal := Changes((refused := self._cell(leader, change)).config, self.habits).refusal:
+            self.as_is.add_notes([f"Not tried: {self._in_words(refused, leader)}, since {refusal}."])
+        return cell
+
+    def _added(self, leader: Cell, change: dict[str, Any]) -> Cell | None:
+        """The run's row with that change. A change that the script cannot get, or has already, has none."""
         new = self._cell(leader, change)
         changes, before = Changes(new.config, self.habits), Changes(leader.config, self.habits)
-        if changes.refusal:
-            self.as_is.add_notes([f"Not tried: {', '.join(changes.words_beyond(before))}, since {changes.refusal}."])
         if changes.refusal or changes.settings == before.settings or self.run.out_of_time:
             return None
         if not (cell := next((cell for cell in self.script.cells if cell.id == new.id), None)):
             self.script.add(cell := new)
             self.scheduler.add(cell, self.script)
-        if cell.status == "pending" and not cell.check:
-            self.script.check_row(cell, like=leader if change is _FUSED else None)
-        self._time([cell], " and ".join(changes.words_beyond(before)))
         return cell
+
+    def _in_words(self, row: Cell, leader: Cell) -> str:
+        return " and ".join(Changes(row.config, self.habits).words_beyond(Changes(leader.config, self.habits)))
 
     def _time(self, cells: Iterable[Cell], what: str) -> None:
         if due := [cell for cell in cells if cell.status == "pending" and cell.check]:

@@ -4,8 +4,10 @@ After the script's first step, `Round.steps` goes through the turns twice:
 
 1. It applies the row's changes, lets the script compile, waits at the gate, and times a window. If the steps differ,
    `turns.py` then times this row or an earlier one for longer, until all have had the same work.
-2. It applies them again, has `after_windows.py` prove what ran and check the backend, and sends `Timed`. In the first
-   round, all rows are compared with `as_is` before that.
+2. It applies them again, has `after_windows.py` prove what ran and check the backend, and sends `Timed`.
+
+In the first round, all rows are compared with `as_is` between the two. In a wave that comes before both, since the
+starts can do it side by side.
 
 All windows come first, since the profiler leaves launches slower once it has been attached.
 """
@@ -14,9 +16,11 @@ import gc
 import math
 import time
 from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean, median, median_low
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -135,12 +139,17 @@ class Round(StepHooks):
             ScriptRow(turn, self.recording, self.recorded_in, self.device, self, self.weights)
             for turn in self.orders.turns
         ]
-        if self.orders.ahead is not None:
-            yield from self._compile_ahead(sorted(rows, key=lambda row: (self.orders.ahead or []).index(row.turn.id)))
+        verdicts = None
+        if (ahead := self.orders.ahead) is not None:
+            let_inductor_take(tuning_lock(self.folder.parent), for_good=False)
+            if not self._same_steps:
+                yield from self._compile_ahead(sorted(rows, key=lambda row: ahead.index(row.turn.id)))
+                verdicts = yield from self._compare_ahead(rows)
         windows = yield from self._windows(rows[:1] if self._same_steps else rows)
         chosen = self._chosen_steps(len(windows))
         trials = self._trials(rows, [trial for trial, _ in windows], chosen)
-        verdicts = yield from self._against_as_is(rows[: len(trials)])
+        if verdicts is None:
+            verdicts = yield from self._against_as_is(rows[: len(trials)])
         for row, trial, (_, compiled), steps in zip(rows, trials, windows, chosen, strict=False):
             if (verdict := verdicts.get(row.changes, Verdict())).failure:
                 self._switch_to(None)
@@ -167,8 +176,10 @@ class Round(StepHooks):
         self._switch_to(None)
         differs = bool(self.recording.slips.different_function)
         check = AgainstAsIs(self.recording.habits, self.device, self.ranks, is_another_function=differs)
-        self.before_backward = check.tape.before_backward
-        return (yield from check.verdicts(changes, has_steps_to_spare=not self.orders.is_short))
+        with patch.object(self, "before_backward", check.tape.before_backward), ExitStack() as plans:
+            for router in filter(None, (row.router for row in rows)):
+                plans.enter_context(router.planning_apart())
+            return (yield from check.verdicts(changes, has_steps_to_spare=not self.orders.is_short))
 
     def _windows(self, rows: list[ScriptRow]) -> Generator[None, None, list[tuple[Trial, Compile | None]]]:
         """Time the rows, or as many of them as this start can time fairly."""
@@ -249,16 +260,25 @@ class Round(StepHooks):
 
     def _compile_ahead(self, rows: list[ScriptRow]) -> Iterator[None]:
         """Other starts do this at the same time. Each finds in the cache what the others have compiled."""
-        let_inductor_take(tuning_lock(self.folder.parent), for_good=False)
-        for row in [] if self._same_steps else [row for row in rows if row.config.compile.enabled]:
+        for row in [row for row in rows if row.config.compile.enabled]:
             before = self._allocated()
             with self._compiling(row) as log:
                 for _ in range(row.starting_steps):
                     yield
             row.compiled_ahead = self._rows_graphs.summary(row, log)
             row.planned_bytes = max(0, self._allocated() - before)
-            if spoils_the_compiler(row.compiled_ahead):
+            if len(rows) > 1 and spoils_the_compiler(row.compiled_ahead):
                 raise RuntimeError("it breaks a graph, or meets the recompile limit")
+
+    def _compare_ahead(self, rows: list[ScriptRow]) -> Generator[None, None, dict[Changes, Verdict] | None]:
+        """It compiles graphs without dropout. A break in those would leave the rows other code to be timed with."""
+        if any(spoils_the_compiler(row.compiled_ahead) for row in rows):
+            return None
+        with CompileLog() as log:
+            verdicts = yield from self._against_as_is(rows)
+        if log.breaks or log.timer.limit:
+            raise RuntimeError("its comparison with as_is breaks a graph")
+        return verdicts
 
     def _allocated(self) -> int:
         return torch.cuda.memory_allocated(self.device) if self.device.type == "cuda" else 0

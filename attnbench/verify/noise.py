@@ -20,13 +20,18 @@ _DROPOUTS: dict[Any, tuple[int, str]] = {
 }
 
 
+def _traceable(function: Any) -> Any:
+    """Under any mode, Dynamo looks into this method and breaks the graph at its `super()`."""
+    return torch.unflatten if function is Tensor.unflatten else function
+
+
 class _NoiseInFp32(TorchFunctionMode):
     """Draws noise in fp32 and casts it, so that passes in two dtypes get the same numbers."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func not in _NOISE or "out" in kwargs:
-            return func(*args, **kwargs)
+            return _traceable(func)(*args, **kwargs)
         like = args[0].dtype if args and isinstance(args[0], Tensor) else torch.get_default_dtype()
         return func(*args, **{**kwargs, "dtype": torch.float32}).to(kwargs.get("dtype") or like)
 
@@ -35,7 +40,7 @@ class _NoDropout(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func not in _DROPOUTS:
-            return func(*args, **kwargs)
+            return _traceable(func)(*args, **kwargs)
         place, name = _DROPOUTS[func]
         if len(args) > place:
             return func(*args[:place], 0.0, *args[place + 1 :], **kwargs)

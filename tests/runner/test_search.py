@@ -35,8 +35,9 @@ class World:
 
     out_of_time = False
 
-    def __init__(self, monkeypatch, gains=None, *, busy=1.0, uneven=False, **habits):
+    def __init__(self, monkeypatch, gains=None, *, busy=1.0, uneven=False, has_room=False, **habits):
         self.gains, self.busy, self.timed = GAINS | (gains or {}), busy, []
+        self.has_room, self.waves = has_room, []
         self.results = planned({"script": {"command": COMMAND}}, backends=["sdpa"])
         as_is, *backends = self.results.cells
         self.results.cells = [as_is]
@@ -50,6 +51,7 @@ class World:
         )
         self.script._describe(as_is)
         self.script.add(backends[0].model_copy(update={"check": as_is.check.model_copy()}))
+        self.script.attention_ms = {as_is.id: 30, backends[0].id: 10}
         monkeypatch.setattr("attnbench.runner.scripts.prepare_cells", self._check)
         monkeypatch.setattr(search, "times_alone", self._alone)
 
@@ -57,7 +59,11 @@ class World:
     search = property(lambda self: search.Search(self.script, self, Path.cwd()))
 
     def _check(self, run, cells, recording):
-        cells[0].check = Check(operator=0.1, model=0.1)
+        for cell in cells:
+            cell.check = Check(operator=0.1, model=0.1)
+
+    def can_start_two(self, launcher):
+        return self.has_room
 
     def _alone(self, run, cells, recording):
         ms = {"sdpa": 2, "flash_attn_3": 1}
@@ -72,6 +78,9 @@ class World:
         summarise(self.results)
 
     def time(self, cells, title=None):
+        if title:
+            starts = self.script.split([SimpleNamespace(id=cell.id) for cell in cells])
+            self.waves.append(list(map(len, starts)))
         for cell in cells:
             gains, speed = [self.gains[words] for words in Changes(cell.config, cell.habits).words_beyond()], 10
             self.timed += [] if cell.trials else [cell_label(cell.config, [])]
@@ -144,6 +153,23 @@ def test_a_change_that_fails_or_gains_nothing_costs_one_row(gains, compiled_rows
     assert (sum("compile" in row for row in world.timed), world.trained_with()) == (compiled_rows, winner)
     assert [len(cell.trials) for cell in world.results.cells if cell.given_up] == [1] * (gains["torch.compile"] == 1.01)
     assert not any("unfinished" in note for note in run_notes(world.results))
+
+
+@pytest.mark.parametrize(
+    ("gains", "waves"),
+    [
+        ({}, [[2, 1, 1], [1, 1]]),
+        ({"torch.compile": "wrong"}, [[2, 1, 1], [1], [1, 1]]),
+        ({"sdpa attention": 0.5}, [[2, 1, 1], [1], [1, 1]]),
+    ],
+)
+def test_with_room_the_likely_rows_compile_side_by_side_and_the_answer_is_the_same(gains, waves, monkeypatch):
+    def rows(world):
+        return {(cell.id, cell.builds_on, cell.status, cell.given_up) for cell in world.results.cells}
+
+    in_turn, together = (World(monkeypatch, gains, has_room=has_room).finished() for has_room in (False, True))
+    assert (together.waves, rows(together)) == (waves, rows(in_turn))
+    assert together.answer.changes.rows == in_turn.answer.changes.rows
 
 
 def test_tf32_is_tried_where_bf16_is_wrong_and_is_the_users_choice_too(monkeypatch):

@@ -44,6 +44,35 @@ def test_named_rows_are_timed_and_compared_and_one_that_is_another_model_is_wron
     )
 
 
+def test_a_row_that_is_compared_before_its_window_is_timed_with_its_own_one_graph(monkeypatch):
+    monkeypatch.setattr("attnbench.runner.scripts._CORES_OF_A_START", 0.5)
+    monkeypatch.setattr("attnbench.runner.schedule.with_retries", lambda turns, width, attempt: attempt(turns, width))
+    row = rank([*FP32, "--dropout=0.1"], "attention=naive", TRACED, trials=2).cells[1]
+    assert (row.status, row.reason) == ("ok", None)
+    assert (row.compile.fullgraph, row.compile.recompiles, row.check.against_as_is <= 1) == (True, 0, True)
+
+
+@pytest.mark.extended
+def test_a_search_compiles_its_likely_rows_side_by_side_and_drops_one_that_builds_on_a_wrong_one(monkeypatch):
+    monkeypatch.setattr("attnbench.runner.scripts._CORES_OF_A_START", 0.5)
+    monkeypatch.setattr("attnbench.runner.scripts.ScriptLauncher._require_this_machine", with_quick_bf16)
+    monkeypatch.setattr("attnbench.runner.search._COMPILE", {"compile": {"mode": "aot_eager"}})
+    monkeypatch.setattr("attnbench.runner.search.Search._with_a_fused_optimizer", lambda *_: None)
+    monkeypatch.setattr("attnbench.runner.search.Search._backends_for_bf16", lambda *_: iter(["sdpa"]))
+    results = rank([*FP32, "--fault=branch", "--dropout=0.1", "--tokens=128"])
+    assert "Trying attention, and the next changes beside it" in results.timeline
+    added = [cell for cell in results.cells if cell.builds_on]
+    assert [(cell.config.compile.enabled, cell.lowers_precision, cell.status) for cell in added] == [
+        (True, False, "wrong"),
+        (False, True, "ok"),
+    ]
+    assert "It begins in blocks.0.mlp (Mlp)" in added[0].reason
+
+
+def with_quick_bf16(launcher, recorded):
+    object.__setattr__(recorded, "bf16_is_quicker", True)
+
+
 @pytest.mark.extended
 def test_a_script_that_updates_by_hand_takes_the_changes():
     as_is, changed = rank([*FP32, "--by_hand"], "attention=sdpa", TRACED, "precision=bf16").cells
@@ -66,9 +95,6 @@ def test_a_script_that_compiles_can_be_timed_without_and_gets_no_row_for_what_it
 
 @pytest.mark.extended
 def test_a_search_keeps_its_compiled_code_for_the_next_ranking_and_for_exec(tmp_path, monkeypatch):
-    def with_quick_bf16(launcher, recorded):
-        object.__setattr__(recorded, "bf16_is_quicker", True)
-
     monkeypatch.setattr("attnbench.runner.scripts.ScriptLauncher._require_this_machine", with_quick_bf16)
     results = rank(FP32)
     assert [cell.status for cell in results.cells if cell.lowers_precision][:1] == ["ok"]

@@ -25,7 +25,7 @@ def tokens_a_step(cell):
 
 
 def test_by_default_the_backends_that_can_win_are_ranked_and_a_fault_costs_its_row(tmp_path, monkeypatch):
-    monkeypatch.setattr("attnbench.runner.search.Search._row", lambda *_: None)  # test_search.py has the later stages
+    monkeypatch.setattr("attnbench.runner.search.Search._added", lambda *_: None)  # test_search.py has the later stages
     flags = ["--two_optimizers", "--accumulate=3", "--checkpoint", "--write=log.txt", f"--daemon={tmp_path}"]
     results = rank([*PLAIN, *flags], f"plugins={BACKENDS}")
     cells = by_backend(results)
