@@ -53,10 +53,22 @@ def calling_line(stack: traceback.StackSummary | None = None) -> str:
     return f"{Path(frame.filename).name}:{frame.lineno}"
 
 
+def is_ours(file: str) -> bool:
+    return Path(file).is_relative_to(Path(__file__).parent)
+
+
+@cache
+def is_the_users(file: str) -> bool:
+    return not (_is_installed(file) or is_ours(file) or is_plumbing(file))
+
+
+def _is_installed(file: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+
+
 @cache
 def is_plumbing(file: str) -> bool:
     """Whether a file is generated, or is part of Python, torch, Lightning or the code that measures."""
     path = Path(file)
-    is_installed = {"site-packages", "dist-packages"}.intersection(path.parts)
-    is_pythons = path.is_relative_to(sysconfig.get_path("stdlib")) and not is_installed
+    is_pythons = path.is_relative_to(sysconfig.get_path("stdlib")) and not _is_installed(file)
     return file.startswith("<") or is_pythons or any(map(path.is_relative_to, _PLUMBING))

@@ -32,6 +32,7 @@ class CompileTimer(logging.Handler):
         logging.getLogger("torch._dynamo.convert_frame").addHandler(self)
         self.seconds = 0.0
         self.events = 0  # tracing, code generation, autotuning, recording a CUDA graph
+        self.cuda_graphs = 0  # those of the events that recorded one
         self._started = 0.0
         torch._dynamo.callback_handler.register_start_callback(self._start)
         torch._dynamo.callback_handler.register_end_callback(self._end)
@@ -42,6 +43,7 @@ class CompileTimer(logging.Handler):
 
     def _start(self, event: Any) -> None:
         self.events += 1
+        self.cuda_graphs += event.callback_trigger.name == "CUDAGRAPH_RECORDING"
         self._started = time.perf_counter()
 
     def _end(self, event: Any) -> None:

@@ -6,20 +6,18 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from types import FrameType
 from typing import Any, Literal
 
 from attnbench.loop import phases
 from attnbench.results.record import Phase
-from attnbench.source_lines import is_plumbing
+from attnbench.source_lines import is_the_users
 
 Region = Literal["outside the model", "model", "loader"]
 
 WAITING = "waiting"  # in place of a line, for a loader that runs none of the user's here
 _SAMPLE_EVERY = 0.001
-_ATTNBENCH = str(Path(__file__).parents[1]) + "/"
 _NOT_THE_USERS_TIME = ("compile_wrapper", "dispatch", "_end_step")  # compiled code, attention, and attnbench's own work
 
 
@@ -61,7 +59,7 @@ def runs_by_line() -> Iterator[Counter[str]]:
         return count
 
     before = sys.gettrace()
-    sys.settrace(lambda frame, *_: count if _is_the_users(frame.f_code.co_filename) else None)
+    sys.settrace(lambda frame, *_: count if is_the_users(frame.f_code.co_filename) else None)
     try:
         yield named
     finally:
@@ -80,12 +78,7 @@ def _line_of(frame: FrameType | None) -> tuple[str | None, bool]:
         if frame.f_code.co_name == "_next_data":  # a DataLoader's; the lines further out only ask it for a batch
             return line or WAITING, False
         is_in_a_module |= frame.f_code.co_name == "_call_impl"
-        if not line and _is_the_users(file := frame.f_code.co_filename):
+        if not line and is_the_users(file := frame.f_code.co_filename):
             line = f"{Path(file).name}:{frame.f_lineno}"
         frame = frame.f_back
     return line, is_in_a_module
-
-
-@cache
-def _is_the_users(file: str) -> bool:
-    return "-packages" not in file and not file.startswith(_ATTNBENCH) and not is_plumbing(file)

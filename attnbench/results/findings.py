@@ -8,7 +8,7 @@ from attnbench.numbers import counted, listed, roughly, significant
 from attnbench.results.gaps import gaps_to_softmax, gaps_to_the_leaders
 from attnbench.results.ranking import partition
 from attnbench.results.record import Cell, CodeEvent, Finding, FindingKind, Results
-from attnbench.results.rest_of_the_step import FINDERS, at_most, findings_on_the_rest, waits_for_the_loader
+from attnbench.results.rest_of_the_step import FINDERS, Costed, at_most, waits_for_the_loader
 from attnbench.results.shares import gpu_busy, gpu_waits
 
 _REAL_TOKENS = 0.8
@@ -19,6 +19,7 @@ _PLANNING = 0.1  # of the step
 _VISIBLE = 0.4  # of the pairs; a causal mask shows half
 _WITHOUT_A_CORE = 0.05  # of the window
 _SHAPE_MS = 5.0
+_SHAPES_FOR_GRAPHS = 8  # beyond this, torch warns too
 _NAMED = 3  # backends in a piece of advice
 
 
@@ -28,9 +29,8 @@ def add_findings(results: Results) -> None:
     slips = _suspect_calls(results.cells)
     for cell in results.cells:
         cell.findings = [Finding(kind=kind, message=text) for kind, find in _FINDERS.items() for text in find(cell)]
-        for finding in cell.findings:
-            finding.cost = _COSTS[finding.kind](cell) if finding.kind in _COSTS else None
-        cell.findings += findings_on_the_rest(cell)
+        for kind, find_with_cost in _FINDERS_OF_A_COST.items() if cell.metrics else ():
+            cell.findings += [Finding(kind=kind, message=text, cost=cost) for cost, text in find_with_cost(cell)]
         if slip := slips.get(cell.id):
             cell.findings.insert(0, Finding(kind="suspect_call", message=slip))
         if cost := _shape_cost(cell, next((x for x in results.cells if x.id == cell.baseline), cell)):
@@ -79,13 +79,14 @@ def _planning_share(cell: Cell) -> float:
     return max(host if gpu_waits(cell) else 0.0, cell.profile.phases_ms.get("data", 0.0) / cell.metrics.step_ms)
 
 
-def _planning(cell: Cell) -> Iterator[str]:
+def _planning(cell: Cell) -> Costed:
     if cell.metrics and (share := _planning_share(cell)) > _PLANNING:
         what = "planning attention for each batch"
         remedy = "More layers would share that cost, and a backend that takes `cu_seqlens` has almost none"
         if "mask as pattern" in cell.remarks:
             what, remedy = "reading the mask tensors and planning for them", "Give all layers one tensor, or no mask"
-        yield f"{what} takes {significant(share * cell.metrics.step_ms)} ms, {share:.0%} of the step. {remedy}"
+        evidence = f"{what} takes {significant(share * cell.metrics.step_ms)} ms, {share:.0%} of the step"
+        yield share, f"{evidence}. {remedy}"
 
 
 def _mask_cost(cell: Cell) -> Iterator[str]:
@@ -217,6 +218,15 @@ def _host_sync(cell: Cell) -> Iterator[str]:
         yield f"{count} {when}, at {_places(syncs)}. Keep such values on the host, or out of the step"
 
 
+def _graphs_per_shape(cell: Cell) -> Iterator[str]:
+    shapes = max((trial.shapes or 0 for trial in cell.trials), default=0)
+    if cell.metrics and shapes > _SHAPES_FOR_GRAPHS and any(trial.cuda_graphs_recorded for trial in cell.trials):
+        yield (
+            f"a CUDA graph is recorded for each shape, and the batches have about {roughly(shapes)} shapes. Each graph "
+            "takes time to record, and keeps its memory. Pad to a few fixed lengths, or try compile=inductor"
+        )
+
+
 def _graph_break(cell: Cell) -> Iterator[str]:
     if cell.compile and cell.compile.breaks:
         count = counted(cell.compile.graph_breaks, "graph break")
@@ -239,16 +249,14 @@ def _recompile(cell: Cell) -> Iterator[str]:
         )
 
 
-def _launch_bound(cell: Cell) -> Iterator[str]:
+def _launch_bound(cell: Cell) -> Costed:
     if gpu_waits(cell) and cell.profile and not waits_for_the_loader(cell) and _planning_share(cell) <= _PLANNING:
         graphs = "compile=reduce-overhead"
         has_graphs = cell.config.compile.cuda_graphs or (cell.compile and cell.compile.cuda_graphs)
         remedy = "Use a larger batch" + ("" if has_graphs else f", or {graphs}")
-        kernels = counted(cell.profile.launches or 0, "kernel")
-        yield (
-            f"the GPU works for {gpu_busy(cell):.0%} of the step, and the host takes "
-            f"{significant(cell.profile.launch_ms or 0)} ms to launch its {kernels}. {remedy}"
-        )
+        busy, kernels = gpu_busy(cell) or 1, counted(cell.profile.launches or 0, "kernel")
+        launching = f"the host takes {significant(cell.profile.launch_ms or 0)} ms to launch its {kernels}"
+        yield 1 - busy, f"the GPU works for {busy:.0%} of the step, and {launching}. {remedy}"
 
 
 def _stall(cell: Cell) -> Iterator[str]:
@@ -304,8 +312,8 @@ def _remedy_for_a_scripts_padding(cell: Cell, real: float) -> str:
     )
 
 
-def _padding_waste(cell: Cell) -> Iterator[str]:
-    if not cell.metrics or "unpadded" in cell.remarks or not all(trial.tokens for trial in cell.trials):
+def _padding_waste(cell: Cell) -> Costed:
+    if "unpadded" in cell.remarks or not all(trial.tokens for trial in cell.trials):
         return
     if (real := _real_share(cell)) < _REAL_TOKENS:
         remedy = "Use longer rows" if cell.config.data.batching == "packed" else "Pack the documents, or unpad them"
@@ -313,7 +321,7 @@ def _padding_waste(cell: Cell) -> Iterator[str]:
             remedy = _remedy_for_a_scripts_padding(cell, real)
         if cell.causes and cell.causes.own_cu_seqlens:
             remedy = "The model takes it out for attention. That should happen once around all layers, and not in each"
-        yield f"{1 - real:.0%} of a batch's places are padding. {remedy}"
+        yield 1 - real, f"{1 - real:.0%} of a batch's places are padding. {remedy}"
 
 
 def _layout_copy(cell: Cell) -> Iterator[str]:
@@ -364,24 +372,23 @@ _FINDERS: dict[FindingKind, Callable[[Cell], Iterator[str]]] = {
     "fallback": _fallback,
     "mask_cost": _mask_cost,
     "slow_path": _slow_path,
-    "planning": _planning,
+    "graphs_per_shape": _graphs_per_shape,
     "graph_break": _graph_break,
     "recompile": _recompile,
     "host_sync": _host_sync,
-    "launch_bound": _launch_bound,
     "stall": _stall,
     "unsettled": _unsettled,
-    "padding_waste": _padding_waste,
     "attention_share": _attention_share,
     "layout_copy": _layout_copy,
 }
-_COSTS: dict[FindingKind, Callable[[Cell], float]] = {
-    "planning": _planning_share,
-    "launch_bound": lambda cell: 1 - (gpu_busy(cell) or 1),
-    "padding_waste": lambda cell: 1 - _real_share(cell),
+_FINDERS_OF_A_COST: dict[FindingKind, Callable[[Cell], Costed]] = {
+    "planning": _planning,
+    "launch_bound": _launch_bound,
+    "padding_waste": _padding_waste,
+    **FINDERS,
 }
 FAULTS = ("ruined_weights", "swapped_axes", "document_leak", "suspect_call")  # of the training, which no time outweighs
-KINDS_BY_WEIGHT = [*_FINDERS, *FINDERS, "same_kernel"]
+KINDS_BY_WEIGHT = [*_FINDERS, *_FINDERS_OF_A_COST, "same_kernel"]
 KINDS_BY_WEIGHT.insert(KINDS_BY_WEIGHT.index("fragile"), "suspect_call")
 KINDS_BY_WEIGHT.insert(KINDS_BY_WEIGHT.index("host_sync"), "gap")
 KINDS_BY_WEIGHT.insert(KINDS_BY_WEIGHT.index("gap"), "shape_cost")

@@ -50,6 +50,7 @@ FindingKind = Literal[
     "python_loop",
     "anomaly_detection",
     "ignored_labels",
+    "graphs_per_shape",
 ]
 # unpadded: padding was taken out for the whole model. in fp32: attention casts its inputs up.
 # mask as pattern: the model's mask tensor was recognised, and the backend got what it says.
@@ -135,6 +136,7 @@ class Trial(Record):
     memory: Memory | None = None
     compile_seconds: float = 0.0  # with a warm cache
     compiles_in_window: int = 0
+    cuda_graphs_recorded: int = 0  # up to the end of its window
     noise: str | None = None
     began: float | None = None  # the window, in seconds since 1970
     planning_seconds: float = 0.0  # the host's, for attention's plans

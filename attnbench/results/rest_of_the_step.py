@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from statistics import median
 
 from attnbench.numbers import counted, listed, roughly, significant
-from attnbench.results.record import Cell, Finding, FindingKind, Loader
+from attnbench.results.record import Cell, FindingKind, Loader
 from attnbench.results.shares import data_share, gpu_busy, gpu_waits, module_shares_of_a_step, other_work_share
 
 _WORTH_TELLING = 0.2
@@ -12,11 +12,6 @@ _OTHER_WORK = 0.25
 _WORTH_A_FLAG = 0.1  # where the remedy is one line
 
 Costed = Iterator[tuple[float, str]]
-
-
-def findings_on_the_rest(cell: Cell) -> list[Finding]:
-    found = ((kind, *each) for kind, find in FINDERS.items() if cell.metrics for each in find(cell))
-    return [Finding(kind=kind, message=text, cost=cost) for kind, cost, text in found]
 
 
 def at_most(share: float) -> str:

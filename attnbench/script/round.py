@@ -32,7 +32,7 @@ from attnbench.attention.intercept.gradients import in_a_backward_pass
 from attnbench.attention.intercept.written_out.places import swap_at
 from attnbench.changes import Changes
 from attnbench.loop.compile import allow_warm_starts
-from attnbench.loop.compile_log import CompileLog
+from attnbench.loop.compile_log import CompileLog, CompileTimer
 from attnbench.loop.tuning import let_inductor_take, tuning_lock
 from attnbench.nested import shapes_in
 from attnbench.processes.messages import Began, Failed, ScriptOrders, Timed
@@ -81,7 +81,7 @@ class Round(StepHooks):
         self.turns = Turns(orders.turns[0].measure, lambda steps: self.ranks.gather(steps))
         self._same_steps = SameSteps.load(folder.parent)
         self._applied: ScriptRow | None = None
-        self._current, self._graphs = self._new_step(), 0
+        self._current, self._graphs, self._compiler = self._new_step(), 0, CompileTimer()
         self._slips = SlipsOfARound()
         # All rows must measure their steps alike, and compiled or written-out attention shows no shapes.
         has_plain_calls = self.recording.kinds and not self.recording.places
@@ -103,7 +103,8 @@ class Round(StepHooks):
         step.shape, step.size = tuple(dict.fromkeys(shapes)), sum(map(math.prod, shapes)) or 1
         step.other_events, step.counts.backward_passes = self.non_training_events, self.passes_in_this_step
         step.counts.loader_seconds, self.loader_seconds = self.loader_seconds, 0.0
-        step.compiled, self._graphs = compat.graphs_compiled() != self._graphs, compat.graphs_compiled()
+        graphs = compat.graphs_compiled() + self._compiler.cuda_graphs  # a shape's second step records its CUDA graph
+        step.compiled, self._graphs = graphs != self._graphs, graphs
         self.turns.add(step)
         return True
 
@@ -239,7 +240,7 @@ class Round(StepHooks):
             trial.had_other_work = bool(self._same_steps and self._same_steps.differ_from(steps))
             if not self.orders.is_short:  # or its steps are what they are
                 trial.cycle, trial.shape_cost_ms = work.cycle, work.shape_cost_ms(own)
-            trial.shapes = None if trial.shape_cost_ms is None else work.shapes()
+            trial.shapes = work.shapes() if trial.shape_cost_ms is not None or trial.cuda_graphs_recorded else None
         return trials
 
     def _set_up(self) -> None:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask
 
-import attnbench
 from attnbench.attention import compat
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.intercept.dispatch import Route
@@ -19,13 +18,12 @@ from attnbench.attention.intercept.gradients import in_a_backward_pass, is_outsi
 from attnbench.attention.intercept.mask_reading import HIDDEN
 from attnbench.attention.intercept.router import Router
 from attnbench.attention.pattern import Pattern
-from attnbench.source_lines import frames, is_inside_compiled_code, is_plumbing
+from attnbench.source_lines import frames, is_inside_compiled_code, is_ours, is_plumbing, is_the_users
 from attnbench.verify.block_lists import lists_matter
 from attnbench.workloads.base import AsIs
 
 _MASKS_OF_A_LINE = 64  # with gradients, and as many without: an evaluation can have thousands of batches
 _FEWEST_TOKENS = 4  # smaller masks look like anything
-_OURS = Path(attnbench.__file__).parent
 
 _DROPOUT = (
     "attention has dropout although its module is in eval mode, so evaluations are noisy. The function does not know "
@@ -169,8 +167,8 @@ def _is_in_eval_mode() -> bool:
 
 def _line() -> str:
     """Name the calling line. If that is in an installed package, also name the user's line that led there."""
-    files = ((Path(x.f_code.co_filename), x.f_lineno) for x in frames() if not is_plumbing(x.f_code.co_filename))
-    lines = [(f"{file.name}:{number}", file.parts) for file, number in files if not file.is_relative_to(_OURS)]
-    own = next((line for line, parts in lines if not {"site-packages", "dist-packages"} & {*parts}), None)
+    places = ((frame.f_code.co_filename, frame.f_lineno) for frame in frames())
+    lines = [(f"{Path(file).name}:{n}", file) for file, n in places if not is_plumbing(file) and not is_ours(file)]
+    own = next((line for line, file in lines if is_the_users(file)), None)
     innermost = lines[0][0] if lines else "an unknown line"
     return innermost if own in (None, innermost) else f"{own} (through {innermost})"

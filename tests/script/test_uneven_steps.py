@@ -31,6 +31,13 @@ def test_rows_get_whole_cycles_of_the_same_sizes_and_pay_no_first_use():
     assert standing.recommended.config.attention == "as_is"  # one trial recommends no change
 
 
+def test_a_cuda_graph_for_each_shape_is_named_and_its_recording_is_not_timed():
+    (as_is,) = ranked("lengths graphs", "as_is", min_steps=8).cells
+    assert max(as_is.trials[0].step_ms) < 200
+    (said,) = [finding.message for finding in as_is.findings if finding.kind == "graphs_per_shape"]
+    assert "a CUDA graph is recorded for each shape" in said
+
+
 @pytest.mark.extended
 def test_a_training_of_ten_steps_gets_an_answer():
     results = ranked("short", "equal")
