@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from attnbench.attention.intercept.gradients import in_a_backward_pass
+from attnbench.attention.intercept.written_out.places import note_a_backward_pass
 from attnbench.script.by_hand import UpdatesByHand
 from attnbench.script.wrapping import wrap
 from attnbench.source_lines import frames
@@ -115,6 +116,7 @@ class StepEnds:
     def _make_a_pass(self, make_it: Callable[[], Any], outputs: Any) -> Any:
         if self._is_calling_back or in_a_backward_pass():  # the second is reentrant checkpointing
             return make_it()
+        note_a_backward_pass()
         self._passes += 1
         self._progress += 1
         if self._by_hand and self._updates_may_be_by_hand():

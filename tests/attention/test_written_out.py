@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from attnbench.attention import intercept
 from attnbench.attention.backends.naive import Naive
 from attnbench.attention.intercept.dispatch import redirect_to
 from attnbench.attention.intercept.router import Router
+from attnbench.attention.intercept.written_out import places
 from attnbench.attention.intercept.written_out.in_graphs import left_in_graphs
 from attnbench.attention.intercept.written_out.places import swap_at
 from attnbench.attention.registry import get_backend
@@ -104,6 +106,22 @@ def test_a_search_follows_little_of_a_long_sampling_and_all_that_comes_after_it(
             forms.soft_cap(*qkv, given)
 
     assert [site.fused for site in searched(step)._sites.values() if site.fused] == [5, 1]
+
+
+@pytest.mark.parametrize(("fewest_scores", "fused"), [(0, 12), (10**6, 6)])
+def test_a_long_sampling_keeps_its_own_lines_where_the_scores_are_few(fewest_scores, fused, monkeypatch):
+    monkeypatch.setattr(places, "_CALLS_OF_A_FROZEN_MODEL", 3)
+    monkeypatch.setattr(places, "_WORTH_FUSING", {"cpu": fewest_scores})
+    monkeypatch.setattr(places.STATE, "untrained_calls", None)
+    qkv, given = inputs(), Given()
+    expected = forms.scale_then_fill(*qkv, given)
+    searched(forms.scale_then_fill, *qkv, given)
+    with swapped(), patch.object(Naive, "call", autospec=True, side_effect=Naive.call) as calls, torch.no_grad():
+        for _ in range(2):
+            places.note_a_backward_pass()
+            for _ in range(6):
+                torch.testing.assert_close(forms.scale_then_fill(*qkv, given), expected)
+    assert calls.call_count == fused
 
 
 def test_a_list_as_an_index_picks_rows_of_the_weights():

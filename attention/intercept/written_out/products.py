@@ -1,5 +1,6 @@
 """Every way to write a product of two tensors, in the one form of an einsum."""
 
+import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -30,6 +31,11 @@ class Product(NamedTuple):
     times: Any = 1
     added: Tensor | None = None
     added_times: Any = 0
+
+    def result_size(self) -> int:
+        factors = (self.left, self.right)
+        sizes = [dict(zip(factor.labels, factor.tensor.shape, strict=True)) for factor in factors]
+        return math.prod(max(each.get(label, 1) for each in sizes) for label in self.labels)
 
 
 def product_of(name: str, arguments: tuple[Any, ...], named: dict[str, Any]) -> Product | None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from attnbench import generators
+from attnbench.attention.intercept.written_out.places import note_a_backward_pass
 from attnbench.changes.model import MODEL
 from attnbench.script.against_as_is.tape import Tape
 from attnbench.verify.noise import same_draws, without_dropout
@@ -71,6 +72,7 @@ class Passes:
             losses = [_on_the_host(x) for x, _ in ends]
             backward = inspect.unwrap(torch.autograd.backward)  # this is no pass of the script's
             backward([x for x, _ in ends], [self._scale * gradient for _, gradient in ends])
+            note_a_backward_pass()
         gradients = {
             name: _on_the_host(torch.zeros_like(x) if x.grad is None else x.grad) for name, x in self.weights.items()
         }
