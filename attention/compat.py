@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._dynamo import config as dynamo_config
@@ -86,6 +87,15 @@ def set_local_to_call(context: Any, name: str, function: Callable[..., Any], nod
     arguments = tuple(torch.fx.Proxy(node, translator.output.current_tracer) for node in nodes)
     call = translator.output.create_proxy("call_function", function, arguments, {})
     translator.symbolic_locals[name] = wrap_fx_proxy(translator, call)
+
+
+def inductor_keeping_saved_tensors(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    """A backend for `torch.compile` whose code can make a second backward pass, as eager code can.
+
+    `donated_buffer=False` would do that too, but must also be set while the user's own backward pass runs.
+    """
+    with patch("torch._functorch._aot_autograd.graph_compile.collect_bw_donated_buffer_idxs", return_value=[]):
+        return torch._dynamo.lookup_backend("inductor")(graph, inputs)
 
 
 def is_exporting() -> bool:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnbench.attention.compat import inductor_keeping_saved_tensors
+
 
 def connect(product: Any, backward: Any) -> None:
     """`product(q, k, v)` has v's shape, and `backward(q, k, v, gradient)` gives the three gradients."""
@@ -20,7 +22,7 @@ def connect(product: Any, backward: Any) -> None:
 
 def fused_on_cuda(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Compile a few elementwise steps even in an eager model, where each would be a pass over a large tensor."""
-    compiled = cache(lambda: torch.compile(function))
+    compiled = cache(lambda: torch.compile(function, backend=inductor_keeping_saved_tensors))
 
     def call(*tensors: Tensor) -> Tensor:
         if torch.compiler.is_compiling() or not tensors[0].is_cuda:

@@ -47,7 +47,8 @@ def _normalised(product: Tensor, q: Tensor, k: Tensor) -> Tensor:
     tokens = k.shape[1]
     chunks = pad(k.float(), (0, 0, 0, 0, 0, -tokens % _CHUNK)).unflatten(1, (-1, _CHUNK))
     before = pad(chunks.sum(2)[:, :-1], (0, 0, 0, 0, 1, 0)).cumsum(1)
-    keys = (chunks.cumsum(2) + before[:, :, None]).flatten(1, 2)[:, :tokens]
+    # Inductor would save a slice for the backward pass with the strides of one length, and then fail at another.
+    keys = (chunks.cumsum(2) + before[:, :, None]).flatten(1, 2)[:, :tokens].contiguous()
     normaliser: Tensor = (q.float() * keys).sum(-1, keepdim=True)
     return (product.transpose(1, 2) / normaliser).to(q.dtype)
 

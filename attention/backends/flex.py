@@ -15,6 +15,7 @@ from attnbench.attention.backend import Backend, Kernels, Limits, Plan, padded_h
 from attnbench.attention.backends.flash_attn_4 import FLASH_ATTN_4, GROUPS_NEED_EQUAL_HEADS, OnVersion4
 from attnbench.attention.bypass import unredirected
 from attnbench.attention.catalog import Option
+from attnbench.attention.compat import inductor_keeping_saved_tensors
 from attnbench.attention.layout.bias import by_distance
 from attnbench.attention.layout.block_mask import BLOCK, block_mask, block_mask_of_mod, block_mask_of_tensor, tile_order
 from attnbench.attention.layout.masks import dense_mask, whole_mask_mod
@@ -55,7 +56,7 @@ class _State:
 @cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     # Uncompiled, it builds the whole score matrix. With fullgraph, the recompile limit is an error, not that.
-    return torch.compile(function, fullgraph=True)
+    return torch.compile(function, fullgraph=True, backend=inductor_keeping_saved_tensors)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Tensor:
@@ -172,8 +173,8 @@ class FlexFlash(OnVersion4, Flex):
         if torch.__version__ < "2.13":
             if "mask" in problem.features and problem.compiled:
                 return ["before torch 2.13 it takes no mask tensor in a compiled model"]
-            if self.under_cuda_graphs and problem.features & {"padded", "packed", "padded_keys", "neighborhood"}:
-                return ["before torch 2.13 it takes no documents or neighborhoods under CUDA graphs"]
+            if self.under_cuda_graphs and problem.features - {"causal", "window", "gqa", "cross", "softcap"}:
+                return ["before torch 2.13, under CUDA graphs, it takes only causality, a window and a soft cap"]
         if problem.heads != problem.kv_heads and problem.qk_dim != problem.v_dim and problem.backward:
             return [GROUPS_NEED_EQUAL_HEADS]
         return super().refuse(problem)
@@ -183,6 +184,11 @@ class FlexFlash(OnVersion4, Flex):
 
     def slow_paths(self, problem: Problem) -> list[str]:
         return []
+
+    def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+        if not torch.compiler.is_compiling() and not q.requires_grad and (k.requires_grad or v.requires_grad):
+            q = q.detach().requires_grad_()  # Inductor cannot generate this backward kernel unless dq is wanted
+        return super().call(q, k, v, plan)
 
 
 def _score_mod(plan: Plan, shape: tuple[int, ...]) -> Callable[..., Tensor] | None:

@@ -129,3 +129,18 @@ def test_the_autotuner_tunes_through_that_method_before_a_launch():
 
 def test_torchs_key_is_computed_once():
     assert compat.torch_key() is compat.torch_key()
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_code_that_keeps_its_saved_tensors_can_make_a_second_backward_pass():
+    def train(backend):
+        function = torch.compile(lambda x: (x @ x).exp() @ x, backend=backend)
+        function(x := torch.ones(4, 4, requires_grad=True)).sum().backward()
+        (loss := function(x).sum()).backward(retain_graph=True)
+        loss.backward()
+
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        train(compat.inductor_keeping_saved_tensors)
+        with pytest.raises(RuntimeError, match="donated buffers"):
+            train("inductor")
