@@ -149,8 +149,11 @@ class Case:
         tensors = zip((inputs.q, inputs.k, inputs.v), self.plan.orders, self.strides, self.use.offsets, strict=True)
         return [with_strides(order.enter(x), strides, offset) for x, order, strides, offset in tensors]
 
-    def candidate(self, inputs: Inputs, *, between: Inputs | None = None) -> dict[str, Tensor]:
-        """The backend's results. With `between`, the call has another before and after it, as a layer has."""
+    def candidate(self, inputs: Inputs, *, between: Inputs | None = None, by_token: bool = False) -> dict[str, Tensor]:
+        """The backend's results. With `between`, the call has another before and after it, as a layer has.
+
+        `by_token` leaves out the gradients of trained operands, which are sums over all rows.
+        """
 
         def other_layer() -> None:
             if between is not None:
@@ -166,6 +169,7 @@ class Case:
         orders = dict(zip(_BY_TOKEN, (self.plan.order, *self.plan.orders), strict=True))
         leaves = self.leaves(inputs)
         results = self._run(operator, self.plan, leaves, inputs, self.use)
+        results = {name: x for name, x in results.items() if name in _BY_TOKEN or not by_token}
         for name, leaf, order in zip("qkv", leaves, self.plan.orders, strict=True):
             if not leaf.equal(order.enter(getattr(inputs, name))):
                 raise WrongError(f"it changes {name} in place, which the model may read again")

@@ -41,7 +41,7 @@ def _one_hot(case: Case, like: Tensor) -> Tensor:
 
 def check_mask(case: Case) -> None:
     inputs = probe_inputs(case)
-    results = case.candidate(inputs)
+    results = case.candidate(inputs, by_token=True)  # in fp16, these values overflow the gradient of a bias
     faint = _FAINT if case.problem.pattern.weights_can_underflow else 0.0
     parts = (case.oracle(inputs, rows) for rows in case.parts)
     seen = [{name: (x != 0, x.abs() >= faint) for name, x in part.items()} for part in parts]

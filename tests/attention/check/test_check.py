@@ -99,6 +99,12 @@ def test_a_row_at_a_time_gives_the_same_share(label, monkeypatch):
     assert check_operator(*arguments) == pytest.approx(whole, rel=1e-6)
 
 
+def test_a_bias_that_many_rows_share_passes_in_fp16(device):
+    """As Swin's windows do. The probe's large values add up in its gradient."""
+    problem = Problem(Pattern(bias="dense"), 1, 1, 16, 16, torch.float16, device, "fixed")
+    assert check_operator(get_backend("sdpa"), problem, Lengths.fixed(1024, 49)) <= 1
+
+
 def test_a_fault_in_the_last_part_is_found(device, monkeypatch):
     monkeypatch.setattr("attnbench.attention.check.case._VALUES_IN_A_PART", 1)
     problem, _ = example("causal packed", torch.float32, device)
