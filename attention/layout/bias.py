@@ -37,7 +37,7 @@ def additive(mask: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Te
     keys, bias = bias.shape[-1], bias.to(dtype)
     if bias.stride(-1) != 1:  # as in transformers' T5. SDPA would sink to its math kernel
         bias = bias.contiguous()
-    return pad(bias, (0, -keys % 8))[..., :keys] if keys % 8 else bias
+    return pad(bias, (0, -keys % 8))[..., :keys] if bias.is_cuda and keys % 8 else bias
 
 
 @cache

@@ -18,6 +18,7 @@ _BREAK = re.compile(r"in user code at (.+?):(\d+)\s+(?:Graph Break )?Reason: (.*
 _RECOMPILE = re.compile(r"Recompiling function \S+ in (.+?):(\d+).*?\n\s+- (?:\S+: )?([^\n]*)", re.DOTALL)
 _LIMIT = re.compile(r"hit config\.\w+ \((\d+)\)\s+function: .*\((.+):(\d+)\)\s+last reason: (?:\S+: )?([^\n#]*)")
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
+_NOT_THE_MODELS = re.compile(r"(^|/)(_dynamo|attnbench/attention)/")
 _GENERAL = (
     "Encountered graph break when attempting to|torch.compile cannot properly resume|Failed to handle graph break"
 )
@@ -93,8 +94,8 @@ class CompileLog(logging.Handler):
                 return
             guard, _, comment = found[3].partition("  # ")
             line = re.search(r"# (\S+\.py):(\d+)", "# " + comment)
-            # Dynamo's own guards name its files, by their paths within torch.
-            where = _where(line[1], line[2]) if line and "_dynamo" not in Path(line[1]).parts else function
+            # A line of Dynamo's or of our attention is nothing that a user can change.
+            where = _where(line[1], line[2]) if line and not _NOT_THE_MODELS.search(line[1]) else function
             self.recompiles.append((compile_id(), CodeEvent(where=where, reason=guard.strip()[:200])))
         elif "skipping cudagraph" in text:
             self.cuda_graphs_skipped = text.partition("due to ")[2].partition("\n")[0][:200] or text[:200]

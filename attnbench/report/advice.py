@@ -57,7 +57,7 @@ def next_steps(results: Results) -> dict[str, list[NextStep]]:
             command = fit_command(results, cell, varying[cell.part])
             found[group] += [_to_train("To train with it", command, {})] if command else []
             continue
-        purposes = [("To train with it", cell)]
+        purposes = [("Train as before" if roles.is_unchanged(cell.config) else "To train with it", cell)]
         if lower := standing.in_lower_precision:
             purposes = [(f"In {precision_of(cell)}, as now", cell), (f"In {precision_of(lower)}", lower)]
         found[group] += [_to_train(purpose, exec_command(results, x), x.config.env) for purpose, x in purposes]

@@ -122,9 +122,15 @@ def _of_the_rows_to_choose(found: list[tuple[Cell, Finding]], results: Results) 
             kept.setdefault((cell.group, finding.message), (cell, finding))
         elif finding.kind in _AGAINST_ANOTHER_ROW:
             continue
-        elif cell.id in chosen or finding.kind in FAULTS or (cell.id == cell.baseline and finding.cost):
+        elif cell.id in chosen or finding.kind in FAULTS or _holds_for_the_script(cell, finding, chosen):
             kept.setdefault((cell.group, finding.kind), (cell, finding))
     return list(kept.values())
+
+
+def _holds_for_the_script(cell: Cell, finding: Finding, chosen: set[str]) -> bool:
+    """Where nothing gains, a backend's slow path says why."""
+    is_the_reason = finding.kind == "slow_path" and cell.baseline in chosen
+    return is_the_reason or (cell.id == cell.baseline and bool(finding.cost))
 
 
 def chief_findings(results: Results, count: int = 5) -> list[str]:

@@ -243,10 +243,10 @@ def _recompile(cell: Cell) -> Iterator[str]:
     if cell.compile and cell.compile.failed_guards:
         count = counted(cell.compile.recompiles, "recompile")
         compiles_itself = cell.config.script and not cell.config.compile.enabled
-        dynamic = "torch.compile(dynamic=True)" if compiles_itself else "compile.dynamic: true"
-        yield (
-            f"{count}, at {_places(cell.compile.failed_guards)}. Keep that value fixed or in a tensor, or try {dynamic}"
-        )
+        dynamic = "torch.compile(dynamic=True)" if compiles_itself else "compile.dynamic=true"
+        are_sizes = all("size" in guard.reason for guard in cell.compile.failed_guards)
+        remedy = "Pad the batches to one shape" if are_sizes else "Keep that value fixed or in a tensor"
+        yield f"{count}, at {_places(cell.compile.failed_guards)}. {remedy}, or try {dynamic}"
 
 
 def _launch_bound(cell: Cell) -> Costed:
@@ -256,6 +256,8 @@ def _launch_bound(cell: Cell) -> Costed:
         remedy = "Use a larger batch" + ("" if has_graphs else f", or {graphs}")
         busy, kernels = gpu_busy(cell) or 1, counted(cell.profile.launches or 0, "kernel")
         launching = f"the host takes {significant(cell.profile.launch_ms or 0)} ms to launch its {kernels}"
+        if cell.profile.host_syncs:  # then `launch_ms` is mostly waiting
+            launching = f"after each host sync it waits for the host to launch more of its {kernels}"
         yield 1 - busy, f"the GPU works for {busy:.0%} of the step, and {launching}. {remedy}"
 
 

@@ -66,6 +66,8 @@ def time_attention_alone(
 def _behind_another(times: list[tuple[Cell, AttentionAlone]], margin: float) -> dict[str, str]:
     reasons, kept = {}, dict[frozenset[str], str]()
     quickest, least = min(times, key=lambda each: each[1].ms)
+    if least.kernels:  # of those that run them, the first keeps its row
+        quickest = next(cell for cell, alone in times if alone.kernels == least.kernels)
     for cell, alone in times:
         if alone.kernels in kept:
             reasons[cell.id] = f"{kept[alone.kernels]} runs those very kernels"

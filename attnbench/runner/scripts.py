@@ -90,15 +90,19 @@ class ScriptLauncher(Launcher):
         self._numbers: Iterator[int] = count(1)
 
     def needs(self) -> Needs | None:
-        settings = [
-            cell.config.compile for cell in self.cells if cell.status in ("ok", "pending") and not cell.given_up
-        ]
-        return None if any(each.autotunes or each.cuda_graphs for each in settings) else self._needs
+        alive = [cell for cell in self.cells if cell.status in ("ok", "pending") and not cell.given_up]
+        # In a wave all rows compile first, and one's CUDA graphs then hide the memory of all that share its start.
+        has_graphs = any(cell.config.compile.cuda_graphs for cell in alive)
+        hides_memory = has_graphs and not self._is_searching and not all(cell.trials for cell in alive)
+        return None if hides_memory or any(cell.config.compile.autotunes for cell in alive) else self._needs
+
+    @property
+    def _is_searching(self) -> bool:
+        return any(cell.search_is_due for cell in self.cells)
 
     def split(self, turns: list[TrialJob]) -> list[list[TrialJob]]:
         """During a search, a row that adds a change has a start of its own, so that several can compile at once."""
-        is_searching = any(cell.search_is_due for cell in self.cells)
-        apart = {cell.id for cell in self.cells if is_searching and cell.builds_on}
+        apart = {cell.id for cell in self.cells if self._is_searching and cell.builds_on}
         groups, split = partition(turns, lambda turn: turn.id if turn.id in apart else None), super().split
         return [together for group in groups.values() for together in split(group)]
 
@@ -119,7 +123,7 @@ class ScriptLauncher(Launcher):
     def has_work(self) -> bool:
         trials = self.run.results.measure.trials
         alive = [cell for cell in self.cells if cell.status in ("ok", "pending")]
-        return any(cell.search_is_due for cell in self.cells) or any(len(cell.trials) < trials for cell in alive)
+        return self._is_searching or any(len(cell.trials) < trials for cell in alive)
 
     def record(self) -> tuple[Failed, list[str]] | None:
         """Start the script as it is. If it does not train, return why, and its last lines."""
@@ -188,7 +192,7 @@ class ScriptLauncher(Launcher):
                 self.run.fail(cell, Failed("unsupported", why_not))
         if why := self.recorded.why_no_call:
             self.cells[0].add_notes([f"No backend was tried, since {why}."])
-        if results.shard and any(cell.search_is_due for cell in self.cells):
+        if results.shard and self._is_searching:
             self.cells[0].search_is_due = False
             self.cells[0].add_notes(["A shard ranks the backends alone, since a search needs all their times."])
 
@@ -246,8 +250,8 @@ class ScriptLauncher(Launcher):
         window = _WINDOWS_IN_A_TURN * max(measure.seconds, measure.min_steps * recorded.step_ms / 1000)
         seconds = next_look(measure.trials, done=0) * (self._seconds_to_start + rows * window)
         compiling = ", and the time to compile" if compiles or any(x.config.compile.enabled for x in self.cells) else ""
-        if any(cell.search_is_due for cell in self.cells):
-            compiling = ". The search adds a few more, and the time to compile them"
+        if self._is_searching:
+            compiling = ". The search adds compiled rows, which can take several minutes"
         rest = f"Timing {numbers.counted(rows, 'row')} takes about {numbers.roughly(seconds)} s{compiling}."
         self.run.progress.note(f"{first_answer_note(answer)} {rest}")
 

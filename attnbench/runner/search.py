@@ -8,7 +8,7 @@ that new row its first trial. A row that fails or gains nothing is not built on.
 From the third stage on there are two leaders: one in the script's own precision, and one in a lower. What a stage
 decides is in the cells, so a resumed run goes through the stages again, and times only the rows that it lacks.
 
-Compiling takes most of a search's time. So where several starts fit on the machine, the rows that the second and third
+Compiling takes most of a search's time. So where several starts fit on the machine, the rows that the later
 stages will probably ask for compile side by side, and are timed with the backends. Those not asked for are removed.
 """
 
@@ -76,7 +76,9 @@ class Search:
         compiled = None if self.habits.compiles_its_model else self._added(leader, _COMPILE)
         name = next(self._backends_for_bf16(leader), None)
         lower = self._added(compiled or leader, _BF16 | {"attention": name}) if name else None
-        self.script.check_rows(rows := [row for row in (compiled, lower) if row])
+        last = lower or compiled  # it leaves the GPU the least to do
+        graphs = self._added(last, _GRAPHS) if last and self._can_have_cuda_graphs(last) else None
+        self.script.check_rows(rows := [row for row in (compiled, lower, graphs) if row])
         return rows
 
     def _best_of(self, cells: list[Cell], expected: Cell | None) -> Cell:
@@ -139,16 +141,18 @@ class Search:
         found = times_alone(self.run, list(cells.values()), self.script.recording)[0]
         return {name: found[cell.id].ms for name, cell in cells.items() if cell.id in found}
 
+    def _can_have_cuda_graphs(self, leader: Cell) -> bool:
+        is_compiled = leader.config.compile.enabled or self.habits.compiles_its_model
+        return is_compiled and self.habits.device == "cuda" and not self.is_uneven
+
     def _with_cuda_graphs(self, leader: Cell) -> Cell:
         """They take the launches off the host, and need one shape."""
-        if (
-            not (leader.config.compile.enabled or self.habits.compiles_its_model)
-            or not gpu_waits(leader)
-            or self.is_uneven
-        ):
-            return leader
         scope = leader.config.compile.model_dump(include={"scope"}, exclude_defaults=True)
-        row = self._row(leader, {"compile": _GRAPHS["compile"] | scope})
+        change = {"compile": _GRAPHS["compile"] | scope}
+        was_timed_ahead = self._cell(leader, change).id in {cell.id for cell in self.script.cells}
+        if not self._can_have_cuda_graphs(leader) or not (gpu_waits(leader) or was_timed_ahead):
+            return leader
+        row = self._row(leader, change)
         return row if row and self._gains(row, leader) else leader
 
     def _with_a_fused_optimizer(self, leaders: list[Cell]) -> None:
@@ -225,8 +229,8 @@ class Search:
 
     def _forget_the_trials(self) -> None:
         """Where steps differ, only rows that take turns in one start get the same work."""
-        for cell in (cell for cell in self.script.cells if cell.status == "ok"):
-            cell.status, cell.trials, cell.given_up = "pending", [], False
+        for cell in (cell for cell in self.script.cells if cell.status == "ok" and not cell.given_up):
+            cell.status, cell.trials = "pending", []
             cell.reason = Cell.model_fields["reason"].default
 
 

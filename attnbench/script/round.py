@@ -163,7 +163,6 @@ class Round(StepHooks):
             profiled, trace = yield from verify_and_profile(row, steps, self.folder, profile=profile)
             if trace.graph_launches and compiled:
                 compiled.cuda_graphs = True
-                trial.memory = trial.memory if row is rows[0] else None  # all backends' CUDA graphs share one pool
             require_finite_weights(row.optimizers())
             trial.suspect_calls = self._slips.found()
             self.say(Timed(trial, compiled, verdict.share, verdict.notes))
@@ -187,10 +186,13 @@ class Round(StepHooks):
         windows: list[tuple[Trial, Compile | None]] = []
         for place, row in enumerate(rows):
             before, held = self._allocated(), sum(other.planned_bytes for other in rows if other is not row)
+            has_anothers_pool = len(rows) > 1 and self._compiler.cuda_graphs > 0
             self.turns.begin(place)
             trial, compiled = yield from self._first_window(row)
             if self.orders.ahead is not None and self._ran_short_of_memory():
                 raise RuntimeError("the other starts leave it too little memory to run at full speed")
+            if has_anothers_pool:  # all CUDA graphs of a process share one, and it is never given back
+                trial.memory = None
             if trial.memory:  # less what the other backends have planned, which is kept for their proofs
                 trial.memory.peak_bytes -= held
                 trial.memory.reserved_bytes = None if held else trial.memory.reserved_bytes
@@ -272,8 +274,8 @@ class Round(StepHooks):
                 raise RuntimeError("it breaks a graph, or meets the recompile limit")
 
     def _compare_ahead(self, rows: list[ScriptRow]) -> Generator[None, None, dict[Changes, Verdict] | None]:
-        """It compiles graphs without dropout. A break in those would leave the rows other code to be timed with."""
-        if any(spoils_the_compiler(row.compiled_ahead) for row in rows):
+        """Return None where the graphs that the comparison compiles would change the rows' own code or memory."""
+        if any(spoils_the_compiler(row.compiled_ahead) or row.config.compile.cuda_graphs for row in rows):
             return None
         with CompileLog() as log:
             verdicts = yield from self._against_as_is(rows)

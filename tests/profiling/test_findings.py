@@ -182,7 +182,10 @@ def test_what_needs_a_gpu_to_plant():
     results.cells[2].trials[1].noise = "another job kept the GPU 60% busy"
     summarise(results)
     assert [[finding.kind for finding in cell.findings] for cell in results.cells] == [["launch_bound"], [], ["noisy"]]
-    assert "works for 30% of the step" in said(results.cells[0], "launch_bound")
+    assert "works for 30% of the step, and the host takes 9.00 ms" in said(results.cells[0], "launch_bound")
+    results.cells[0].profile.host_syncs = [CodeEvent(where="train.py:9", reason="a copy that blocks")]
+    summarise(results)
+    assert " ms" not in said(results.cells[0], "launch_bound")  # the time to launch then holds the waits
 
 
 @pytest.mark.parametrize(("launch_ms", "kinds"), [(8.0, ["launch_bound"]), (3.0, [])])

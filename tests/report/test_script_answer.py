@@ -10,7 +10,7 @@ from attnbench.report.explanations import findings
 from attnbench.report.html.page import render
 from attnbench.report.script_terminal import print_for_a_script
 from attnbench.report.sheets import sheets
-from attnbench.results.record import CodeEvent
+from attnbench.results.record import Causes, CodeEvent
 from attnbench.results.summary import summarise
 from tests.results.made_up import timed
 from tests.runner.test_search import World
@@ -94,3 +94,11 @@ def test_vars_get_a_winner_by_tokens_a_second():
     first = answers(results, sheets(results))[0]
     assert first.advice.startswith("b=32 trains on the most tokens a second: 3.20× as many as b=2. Another batch size")
     assert first.steps[0].code.endswith("train.py 32")
+
+
+def test_where_nothing_gains_a_backends_slow_path_says_why(monkeypatch):
+    gains = dict.fromkeys(["sdpa attention", "flash_attn_3 attention", "torch.compile", "bf16", "TF32"], 0.8)
+    results = World(monkeypatch, gains | {"fused Adam": 0.99}).finished().results
+    results.cells[1].causes = Causes(slow_paths=["on CPU, dropout rules out its fused kernel"])
+    summarise(results)
+    assert "sdpa: on CPU, dropout rules out its fused kernel" in " ".join(terminal(results, 200))

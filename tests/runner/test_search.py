@@ -158,16 +158,16 @@ def test_a_change_that_fails_or_gains_nothing_costs_one_row(gains, compiled_rows
 @pytest.mark.parametrize(
     ("gains", "waves"),
     [
-        ({}, [[2, 1, 1], [1, 1]]),
-        ({"torch.compile": "wrong"}, [[2, 1, 1], [1], [1, 1]]),
-        ({"sdpa attention": 0.5}, [[2, 1, 1], [1], [1, 1]]),
+        ({}, [[2, 1, 1, 1], [1], [1, 1]]),
+        ({"torch.compile": "wrong"}, [[2, 1, 1, 1], [1], [1, 1]]),
+        ({"sdpa attention": 0.5}, [[2, 1, 1, 1], [1], [1], [1, 1]]),
     ],
 )
 def test_with_room_the_likely_rows_compile_side_by_side_and_the_answer_is_the_same(gains, waves, monkeypatch):
     def rows(world):
         return {(cell.id, cell.builds_on, cell.status, cell.given_up) for cell in world.results.cells}
 
-    in_turn, together = (World(monkeypatch, gains, has_room=has_room).finished() for has_room in (False, True))
+    in_turn, together = (World(monkeypatch, gains, busy=0.3, has_room=x).finished() for x in (False, True))
     assert (together.waves, rows(together)) == (waves, rows(in_turn))
     assert together.answer.changes.rows == in_turn.answer.changes.rows
 
@@ -193,6 +193,19 @@ def test_cuda_graphs_are_tried_where_the_gpu_waits_and_shapes_stay(uneven, monke
     assert ("CUDA graphs" in world.trained_with()) != uneven
     # Rows of different starts had other batches, so all are timed anew.
     assert world.timed.count("as_is") == 1 + uneven
+
+
+def test_where_steps_differ_a_row_that_is_clearly_slower_is_not_timed_again(monkeypatch):
+    world = World(monkeypatch, {"torch.compile": 0.7}, uneven=True).finished()
+    assert [len(cell.trials) for cell in world.results.cells if cell.compile] == [1]
+
+
+def test_rows_with_cuda_graphs_start_together_once_each_has_its_memory_figure(monkeypatch):
+    world = World(monkeypatch, busy=0.3).finished()
+    world.script._needs = needs = object()
+    assert world.script.needs() is needs
+    world.results.cells[0].trials = []
+    assert world.script.needs() is None
 
 
 def test_a_resumed_search_times_only_the_rows_that_it_lacks(monkeypatch):

@@ -58,6 +58,12 @@ def test_all_changes_together_give_the_scripts_gradients():
     assert 0 < row.check.against_as_is <= 1
 
 
+def test_a_row_after_one_with_cuda_graphs_is_not_charged_with_their_pool():
+    command = [*FP32, "--cuda", "--tokens=1024"]
+    as_is, _ = rank(command, "device=cuda", "compile=reduce-overhead", trials=2, timeout=600).cells
+    assert sum(trial.memory is not None for trial in as_is.trials) == 1
+
+
 def test_tf32_is_lower_precision():
     row = changed_row(changes=["train.tf32=true"])
     assert (row.status, row.lowers_precision, 0 < row.check.against_as_is <= 1) == ("ok", True, True)
