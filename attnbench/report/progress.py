@@ -46,13 +46,14 @@ class Progress:
         self._log(title)
 
     def finished(self, cell: Cell, outcome: str) -> None:
-        self._advance(self.bars.tasks[0].completed + 1, f"{self.name(cell)}: {outcome}")
+        # A script's results come in bursts, as each of its starts ends, and so have no pace.
+        self._advance(self.bars.tasks[0].completed + 1, f"{self.name(cell)}: {outcome}", paced=not cell.config.script)
 
     def reached(self, cell: Cell, step: int, outcome: str) -> None:
         self._advance(step, f"{self.name(cell)}: step {step}, {outcome}")
 
-    def _advance(self, done: float, text: str) -> None:
-        left = self._time_left(done, self.bars.tasks[0].total)
+    def _advance(self, done: float, text: str, *, paced: bool = True) -> None:
+        left = self._time_left(done, self.bars.tasks[0].total) if paced else ""
         self.bars.update(self.task, completed=done, latest=printable(text), left=left)
         self._log(f"  {text}" + (f" ({left})" if left else ""))
 

@@ -31,6 +31,7 @@ from attnbench.runner.scripts import ScriptLauncher
 
 _CLEARLY_SLOWER = 0.9  # where steps differ, the first trials of two starts tell no more than that
 _CLEARLY_QUICKER = 1.05  # attention alone
+_UNFUSED = ("naive", "sdpa_math")
 _COMPILE, _GRAPHS = {"compile": {"mode": "inductor"}}, {"compile": {"mode": "reduce-overhead"}}
 _BF16, _TF32, _FUSED = {"precision": "bf16-mixed"}, {"train": {"tf32": True}}, {"train": {"fused_optimizer": True}}
 
@@ -66,11 +67,15 @@ class Search:
         if self.as_is.status != "pending" or not self.scheduler.can_start_two(self.script):
             return None
         ms = self.script.attention_ms
-        sound = [x for x in backends if x.id in ms and x.status == "pending" and not x.is_fragile]
-        quickest = min((x for x in sound if x is not self.as_is), key=lambda cell: ms[cell.id], default=None)
+        sound = [cell for cell in backends if cell.id in ms and cell.status == "pending" and self._may_lead(cell)]
+        quickest = min(sound, key=lambda cell: ms[cell.id], default=None)
         if quickest and (self.as_is.written_out or ms[self.as_is.id] - ms[quickest.id] > TIE * self.recorded.step_ms):
             return quickest
         return self.as_is if ms or len(backends) == 1 else None
+
+    def _may_lead(self, backend: Cell) -> bool:
+        is_the_same_formula = self.as_is.written_out and backend.config.attention in _UNFUSED
+        return backend is not self.as_is and not backend.is_fragile and not is_the_same_formula
 
     def _rows_ahead(self, leader: Cell) -> list[Cell]:
         compiled = None if self.habits.compiles_its_model else self._added(leader, _COMPILE)
@@ -83,7 +88,7 @@ class Search:
 
     def _best_of(self, cells: list[Cell], expected: Cell | None) -> Cell:
         """A tie goes to the `expected` one, whose next rows have been timed already."""
-        sound = [cell for cell in cells if cell.status == "ok" and not cell.is_fragile and cell is not self.as_is]
+        sound = [cell for cell in cells if cell.status == "ok" and self._may_lead(cell)]
         best = max(sound, key=lambda cell: speed_ratio(cell, self.as_is), default=self.as_is)
         if expected and expected in sound and speed_ratio(best, expected) < 1 + TIE:
             best = expected

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 from unittest.mock import patch
 
@@ -140,6 +140,7 @@ class FirstStart(StepHooks):
         if PLACES:  # only the recorded step has made their calls
             self._calls_of_steps = self._calls_of_steps[-len(seconds) :]
         inputs_change = len({frozenset(each) for each in self._inputs[first:-1]}) > 1
+        shapes_change = inputs_change or not self._shapes <= self._recorded_shapes
         calls_change = max(self._calls_of_steps, default=0) > ALIKE_CALLS * min(self._calls_of_steps, default=0)
         gpus = self.ranks.gather(
             f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else ""
@@ -153,13 +154,13 @@ class FirstStart(StepHooks):
                 distributed=torch.distributed.is_available() and torch.distributed.is_initialized(),
                 gpu_bytes=most_taken(device) if device.type == "cuda" else 0,
                 tuned_compile=self._compiling.is_tuned,
-                step_ms=1000 * (fmean(seconds) if calls_change else min(seconds)),
+                step_ms=1000 * (fmean(seconds) if calls_change else median(seconds) if shapes_change else min(seconds)),
                 calls_change=calls_change,
                 habits=habits,
                 bf16_is_quicker=bf16_is_quicker(device),
                 written_out=search.edits(),
                 why_no_call=None if kinds else self._why_no_call(),
-                shapes_change=inputs_change or not self._shapes <= self._recorded_shapes,
+                shapes_change=shapes_change,
                 timed=timed,
                 training_began=self._training_began or time.time(),
             )

@@ -182,6 +182,13 @@ def test_tf32_is_tried_where_bf16_is_wrong_and_is_the_users_choice_too(monkeypat
         world.trained_with("precision=bf16")
 
 
+def test_written_out_attention_is_not_compiled_as_another_unfused_formula(monkeypatch):
+    world = World(monkeypatch, {"naive attention": 1.3})
+    world.script.add(naive := world.search._cell(world.results.cells[0], {"attention": "naive"}))
+    naive.builds_on, naive.check = None, Check(operator=0.1, model=0.1)
+    assert world.finished().trained_with() == "sdpa, fused Adam, torch.compile"
+
+
 def test_what_the_script_does_already_gives_no_row(monkeypatch):
     world = World(monkeypatch, compile="inductor", precision="bf16-mixed", fused_optimizer=True).finished()
     assert world.timed == ["as_is", "sdpa"]
