@@ -94,8 +94,10 @@ def inductor_keeping_saved_tensors(graph: torch.fx.GraphModule, inputs: list[Any
 
     `donated_buffer=False` would do that too, but must also be set while the user's own backward pass runs.
     """
+    inductor: Callable[..., Any] = torch._dynamo.lookup_backend("inductor")
     with patch("torch._functorch._aot_autograd.graph_compile.collect_bw_donated_buffer_idxs", return_value=[]):
-        return torch._dynamo.lookup_backend("inductor")(graph, inputs)
+        # The option also keeps this code apart from plain Inductor's in the caches, whose keys leave donating out.
+        return inductor(graph, inputs, config_patches={"inplace_buffers": False})
 
 
 def is_exporting() -> bool:

@@ -101,20 +101,22 @@ class CompileLog(logging.Handler):
             self.cuda_graphs_skipped = text.partition("due to ")[2].partition("\n")[0][:200] or text[:200]
 
     def summary(self, earlier: Compile | None = None, only: Container[str] | None = None) -> Compile:
-        """`earlier` is what the same code compiled, whole, before this log began. `only` has the graphs that count."""
+        """`earlier` is what the same code compiled before this log began. `only` has the graphs that count."""
         captured = earlier is not None or graphs_compiled() != self._graphs_before
         nothing = None if captured else "no graph was captured, so everything runs in eager mode"
         gave_up = "it recompiled up to the limit, and runs the rest in eager mode" if self.timer.limit else None
         own = [event for graph, event in self.recompiles if only is None or graph in only]
         recompiles = (earlier.failed_guards if earlier else []) + own
+        new = [event for event in self.breaks.values() if not earlier or event not in earlier.breaks]
+        breaks = (earlier.breaks if earlier else []) + new
         return Compile(
             seconds=(earlier.seconds if earlier else 0) + self.timer.seconds,
-            graph_breaks=len(self.breaks),
+            graph_breaks=len(breaks),
             recompiles=len(recompiles),
-            fullgraph=not self.breaks and captured,
-            breaks=list(self.breaks.values()),
+            fullgraph=not breaks and captured and (not earlier or earlier.fullgraph),
+            breaks=breaks,
             failed_guards=recompiles,
-            back_to_eager=gave_up or nothing,
+            back_to_eager=gave_up or nothing or (earlier.back_to_eager if earlier else None),
             cuda_graphs_skipped=(earlier.cuda_graphs_skipped if earlier else None) or self.cuda_graphs_skipped,
         )
 

@@ -93,7 +93,8 @@ class ScriptLauncher(Launcher):
         alive = [cell for cell in self.cells if cell.status in ("ok", "pending") and not cell.given_up]
         # In a wave all rows compile first, and one's CUDA graphs then hide the memory of all that share its start.
         has_graphs = any(cell.config.compile.cuda_graphs for cell in alive)
-        hides_memory = has_graphs and not self._is_searching and not all(cell.trials for cell in alive)
+        lacks_a_figure = not all(any(trial.memory for trial in cell.trials) for cell in alive)
+        hides_memory = has_graphs and lacks_a_figure and not self._is_searching
         return None if hides_memory or any(cell.config.compile.autotunes for cell in alive) else self._needs
 
     @property

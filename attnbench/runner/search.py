@@ -9,7 +9,7 @@ From the third stage on there are two leaders: one in the script's own precision
 decides is in the cells, so a resumed run goes through the stages again, and times only the rows that it lacks.
 
 Compiling takes most of a search's time. So where several starts fit on the machine, the rows that the later
-stages will probably ask for compile side by side, and are timed with the backends. Those not asked for are removed.
+stages will probably ask for compile side by side, and are timed with the backends. Those of no use are removed.
 """
 
 from collections.abc import Iterable, Iterator
@@ -51,11 +51,14 @@ class Search:
         self._time([*backends, *ahead], "attention, and the next changes beside it" if ahead else "attention")
         if self.as_is.status == "ok":
             own = self._compiled(self._best_of(backends, expected if ahead else None))
-            leaders = [own, *filter(None, [self._in_lower_precision(own)])]
-            self._with_a_fused_optimizer([self._with_cuda_graphs(leader) for leader in leaders])
+            lower = self._in_lower_precision(own)
+            own, lower = self._with_cuda_graphs(own), lower and self._with_cuda_graphs(lower)
+            own = self._faster_row_ahead(own, lowers_precision=False) or own
+            lower = self._faster_row_ahead(lower or own, lowers_precision=True) or lower
+            self._with_a_fused_optimizer([own, lower] if lower else [own])
         if self.run.out_of_time:
             return
-        for cell in [cell for cell in self.script.cells if cell.builds_on and cell.id not in self._asked_for]:
+        for cell in self._not_asked_for():
             self.script.remove(cell)
         self.as_is.search_is_due = False
         if self.is_uneven and len(self.script.cells) > len(backends):
@@ -85,6 +88,18 @@ class Search:
         graphs = self._added(last, _GRAPHS) if last and self._can_have_cuda_graphs(last) else None
         self.script.check_rows(rows := [row for row in (compiled, lower, graphs) if row])
         return rows
+
+    def _not_asked_for(self) -> list[Cell]:
+        return [cell for cell in self.script.cells if cell.builds_on and cell.id not in self._asked_for]
+
+    def _faster_row_ahead(self, leader: Cell, *, lowers_precision: bool) -> Cell | None:
+        """Compiling can gain nothing in fp32, and much in bf16."""
+        rows = [x for x in self._not_asked_for() if x.status == "ok" and x.lowers_precision == lowers_precision]
+        best = max(rows, key=lambda row: speed_ratio(row, leader), default=None)
+        if not best or speed_ratio(best, leader) < 1 + TIE:
+            return None
+        self._asked_for.add(best.id)
+        return best
 
     def _best_of(self, cells: list[Cell], expected: Cell | None) -> Cell:
         """A tie goes to the `expected` one, whose next rows have been timed already."""

@@ -171,6 +171,7 @@ class FirstStart(StepHooks):
         for steps_left in reversed(range(_STEPS_FOR_TOKENS)):
             self._kinds, self._passes, before = {}, [], self.backward_passes
             self._tokens, self._recorded_shapes = TokenCount(), set()
+            self._finder = PassFinder()
             self._can_take_the_next_step = steps_left > 0
             with self._watching:
                 self._watching.enter_context(self._recorder.watching())

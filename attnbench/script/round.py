@@ -4,10 +4,8 @@ After the script's first step, `Round.steps` goes through the turns twice:
 
 1. It applies the row's changes, lets the script compile, waits at the gate, and times a window. If the steps differ,
    `turns.py` then times this row or an earlier one for longer, until all have had the same work.
-2. It applies them again, has `after_windows.py` prove what ran and check the backend, and sends `Timed`.
-
-In the first round, all rows are compared with `as_is` between the two. In a wave that comes before both, since the
-starts can do it side by side.
+2. It applies them again, has `after_windows.py` prove what ran and check the backend, and sends `Timed`. In the first
+   round, all rows are compared with `as_is` before that. Any earlier, layers that start at zero would hide faults.
 
 All windows come first, since the profiler leaves launches slower once it has been attached.
 """
@@ -17,10 +15,10 @@ import math
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean, median, median_low
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -81,13 +79,18 @@ class Round(StepHooks):
         self.turns = Turns(orders.turns[0].measure, lambda steps: self.ranks.gather(steps))
         self._same_steps = SameSteps.load(folder.parent)
         self._applied: ScriptRow | None = None
-        self._current, self._graphs, self._compiler = self._new_step(), 0, CompileTimer()
+        self._current, self._graphs = self._new_step(), 0
         self._slips = SlipsOfARound()
         # All rows must measure their steps alike, and compiled or written-out attention shows no shapes.
         has_plain_calls = self.recording.kinds and not self.recording.places
         self._hides_shapes = self.recording.compiles or orders.some_row_compiles or not has_plain_calls
         super().__init__(folder)
         self.passes_a_step = self.recording.backward_passes
+
+    @cached_property
+    def _compiler(self) -> CompileTimer:
+        """Made after the first step, since a script's `torch.compiler.reset()` would switch it off."""
+        return CompileTimer()
 
     def _new_step(self) -> Step:
         return Step(counts=Counts(TokenCount(*self.recording.shared_pass or ())))
@@ -140,17 +143,12 @@ class Round(StepHooks):
             ScriptRow(turn, self.recording, self.recorded_in, self.device, self, self.weights)
             for turn in self.orders.turns
         ]
-        verdicts = None
-        if (ahead := self.orders.ahead) is not None:
-            let_inductor_take(tuning_lock(self.folder.parent), for_good=False)
-            if not self._same_steps:
-                yield from self._compile_ahead(sorted(rows, key=lambda row: ahead.index(row.turn.id)))
-                verdicts = yield from self._compare_ahead(rows)
+        if self.orders.ahead is not None:
+            yield from self._compile_ahead(sorted(rows, key=lambda row: (self.orders.ahead or []).index(row.turn.id)))
         windows = yield from self._windows(rows[:1] if self._same_steps else rows)
         chosen = self._chosen_steps(len(windows))
         trials = self._trials(rows, [trial for trial, _ in windows], chosen)
-        if verdicts is None:
-            verdicts = yield from self._against_as_is(rows[: len(trials)])
+        verdicts = yield from self._against_as_is(rows[: len(trials)])
         for row, trial, (_, compiled), steps in zip(rows, trials, windows, chosen, strict=False):
             if (verdict := verdicts.get(row.changes, Verdict())).failure:
                 self._switch_to(None)
@@ -176,7 +174,8 @@ class Round(StepHooks):
         self._switch_to(None)
         differs = bool(self.recording.slips.different_function)
         check = AgainstAsIs(self.recording.habits, self.device, self.ranks, is_another_function=differs)
-        with patch.object(self, "before_backward", check.tape.before_backward), ExitStack() as plans:
+        self.before_backward = check.tape.before_backward
+        with ExitStack() as plans:
             for router in filter(None, (row.router for row in rows)):
                 plans.enter_context(router.planning_apart())
             return (yield from check.verdicts(changes, has_steps_to_spare=not self.orders.is_short))
@@ -263,7 +262,8 @@ class Round(StepHooks):
 
     def _compile_ahead(self, rows: list[ScriptRow]) -> Iterator[None]:
         """Other starts do this at the same time. Each finds in the cache what the others have compiled."""
-        for row in [row for row in rows if row.config.compile.enabled]:
+        let_inductor_take(tuning_lock(self.folder.parent), for_good=False)
+        for row in [] if self._same_steps else [row for row in rows if row.config.compile.enabled]:
             before = self._allocated()
             with self._compiling(row) as log:
                 for _ in range(row.starting_steps):
@@ -272,16 +272,6 @@ class Round(StepHooks):
             row.planned_bytes = max(0, self._allocated() - before)
             if len(rows) > 1 and spoils_the_compiler(row.compiled_ahead):
                 raise RuntimeError("it breaks a graph, or meets the recompile limit")
-
-    def _compare_ahead(self, rows: list[ScriptRow]) -> Generator[None, None, dict[Changes, Verdict] | None]:
-        """Return None where the graphs that the comparison compiles would change the rows' own code or memory."""
-        if any(spoils_the_compiler(row.compiled_ahead) or row.config.compile.cuda_graphs for row in rows):
-            return None
-        with CompileLog() as log:
-            verdicts = yield from self._against_as_is(rows)
-        if log.breaks or log.timer.limit:
-            raise RuntimeError("its comparison with as_is breaks a graph")
-        return verdicts
 
     def _allocated(self) -> int:
         return torch.cuda.memory_allocated(self.device) if self.device.type == "cuda" else 0

@@ -140,7 +140,6 @@ def test_code_that_keeps_its_saved_tensors_can_make_a_second_backward_pass():
         (loss := function(x).sum()).backward(retain_graph=True)
         loss.backward()
 
-    with torch._functorch.config.patch(enable_autograd_cache=False):
-        train(compat.inductor_keeping_saved_tensors)
-        with pytest.raises(RuntimeError, match="donated buffers"):
-            train("inductor")
+    with pytest.raises(RuntimeError, match="donated buffers"):
+        train("inductor")
+    train(compat.inductor_keeping_saved_tensors)

@@ -16,6 +16,7 @@ from attnbench.attention.intercept.written_out import places
 from attnbench.attention.intercept.written_out.in_graphs import left_in_graphs
 from attnbench.attention.intercept.written_out.places import swap_at
 from attnbench.attention.registry import get_backend
+from attnbench.verify.noise import same_draws, without_dropout
 from attnbench.workloads.written_out import Search
 from tests.attention import written_out_forms as forms
 from tests.attention.written_out_forms import FORMS, Given
@@ -185,3 +186,19 @@ def test_a_dynamic_graph_may_ask_for_a_size_twice():
         found = results(torch.compile(form, backend="aot_eager", fullgraph=True), qkv, given)
     assert not left_in_graphs
     torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.slow
+def test_a_pass_without_dropout_is_one_graph_and_leaves_the_first_one_valid():
+    def form(q, k, v):
+        return torch.dropout((q @ k.mT).softmax(-1), 0.1, train=True) @ v.flatten(-2).unflatten(-1, v.shape[-2:])
+
+    qkv, function = inputs(), torch.compile(form, backend="aot_eager", fullgraph=True)
+    searched(form, *qkv)
+    redirect_to(router := Router(Naive()), "test")
+    router.plan_while_tracing()
+    function(*qkv)
+    with router.planning_apart(), without_dropout(), same_draws():
+        torch.testing.assert_close(function(*qkv), form(*qkv))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        function(*qkv)

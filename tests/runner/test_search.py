@@ -159,7 +159,7 @@ def test_a_change_that_fails_or_gains_nothing_costs_one_row(gains, compiled_rows
     ("gains", "waves"),
     [
         ({}, [[2, 1, 1, 1], [1], [1, 1]]),
-        ({"torch.compile": "wrong"}, [[2, 1, 1, 1], [1], [1, 1]]),
+        ({"torch.compile": "wrong", "torch.compile with CUDA graphs": "wrong"}, [[2, 1, 1, 1], [1], [1, 1]]),
         ({"sdpa attention": 0.5}, [[2, 1, 1, 1], [1], [1], [1, 1]]),
     ],
 )
@@ -170,6 +170,12 @@ def test_with_room_the_likely_rows_compile_side_by_side_and_the_answer_is_the_sa
     in_turn, together = (World(monkeypatch, gains, busy=0.3, has_room=x).finished() for x in (False, True))
     assert (together.waves, rows(together)) == (waves, rows(in_turn))
     assert together.answer.changes.rows == in_turn.answer.changes.rows
+
+
+def test_a_row_that_was_timed_ahead_stays_if_it_is_the_fastest(monkeypatch):
+    world = World(monkeypatch, {"torch.compile": 1.01}, has_room=True).finished()
+    assert "CUDA graphs" in world.trained_with("precision=bf16")
+    assert world.answer.changes.rows[-2][0] == "+ fused Adam"
 
 
 def test_tf32_is_tried_where_bf16_is_wrong_and_is_the_users_choice_too(monkeypatch):
@@ -211,7 +217,8 @@ def test_rows_with_cuda_graphs_start_together_once_each_has_its_memory_figure(mo
     world = World(monkeypatch, busy=0.3).finished()
     world.script._needs = needs = object()
     assert world.script.needs() is needs
-    world.results.cells[0].trials = []
+    for trial in world.results.cells[0].trials:
+        trial.memory = None
     assert world.script.needs() is None
 
 

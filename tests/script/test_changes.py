@@ -44,12 +44,16 @@ def test_named_rows_are_timed_and_compared_and_one_that_is_another_model_is_wron
     )
 
 
-def test_a_row_that_is_compared_before_its_window_is_timed_with_its_own_one_graph(monkeypatch):
+def test_a_row_that_compiles_beside_others_keeps_its_graph_break(monkeypatch):
     monkeypatch.setattr("attnbench.runner.scripts._CORES_OF_A_START", 0.5)
+    monkeypatch.setattr("attnbench.runner.scripts.ScriptLauncher.split", lambda _, turns: [[turn] for turn in turns])
     monkeypatch.setattr("attnbench.runner.schedule.with_retries", lambda turns, width, attempt: attempt(turns, width))
-    row = rank([*FP32, "--dropout=0.1"], "attention=naive", TRACED, trials=2).cells[1]
+    row = rank([*FP32, "--breaks"], TRACED).cells[1]
     assert (row.status, row.reason) == ("ok", None)
-    assert (row.compile.fullgraph, row.compile.recompiles, row.check.against_as_is <= 1) == (True, 0, True)
+    assert (row.compile.fullgraph, [event.where.partition(":")[0] for event in row.compile.breaks]) == (
+        False,
+        ["fp32.py"],
+    )
 
 
 @pytest.mark.extended

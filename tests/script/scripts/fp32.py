@@ -13,7 +13,7 @@ from torch.nn import functional
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--fault", choices=["branch", "state", "frozen", "cancel", "offset", "own_generator"])
-for flag in ("by_hand", "own_loss", "tell", "cuda"):
+for flag in ("by_hand", "own_loss", "tell", "cuda", "breaks"):
     parser.add_argument(f"--{flag}", action="store_true")
 for flag, default in (("steps", 100_000), ("tokens", 32), ("layers", 1), ("folds", 1)):
     parser.add_argument(f"--{flag}", type=int, default=default)
@@ -81,6 +81,8 @@ class Model(nn.Module):
 
     def forward(self, ids):
         y = self.head(self.blocks(self.words(ids)))
+        if args.breaks:
+            torch._dynamo.graph_break()
         if args.tell:
             return y, torch.tensor([torch.compiler.is_compiling(), y.dtype == torch.bfloat16])
         return (y + 500 if args.fault == "offset" else y), None
