@@ -186,6 +186,7 @@ class AttentionAlone:
     ms: float
     launch_ms: float  # the host's, on a GPU
     kernels: frozenset[str]  # the fused ones
+    slow_paths: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -333,7 +333,8 @@ def _script_notes(results: Results) -> list[str]:
     notes += [
         f"{name} could win, but {what_to_do}" for name, what_to_do in results.to_install.items() if name in rivals
     ]
-    listed = [name for name in results.left_out if name not in (*results.cannot_apply, *results.to_install)]
+    in_the_search = [cell.config.attention_name for cell in results.cells if cell.builds_on]  # as in bf16
+    listed = [x for x in results.left_out if x not in (*results.cannot_apply, *results.to_install, *in_the_search)]
     for reason, names in partition(listed, results.left_out.__getitem__).items():
         some = " with some of the commands" if any(cell.config.attention in names for cell in results.cells) else ""
         notes.append(f"No row for {', '.join(names)}{some}: {reason}.")

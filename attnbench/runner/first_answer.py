@@ -85,7 +85,8 @@ def why_it_cannot_win(backend: AttentionAlone, as_is: AttentionAlone, margin: fl
     if backend.kernels and backend.kernels == as_is.kernels and loss > -margin * as_is.ms:
         return "the script runs those very kernels already"
     if loss > margin * as_is.ms:
-        return f"by itself, that attention takes {backend.ms / as_is.ms:.1f}× as long as the script's own"
+        why = "".join(f" ({path})" for path in backend.slow_paths)
+        return f"by itself, that attention takes {backend.ms / as_is.ms:.1f}× as long as the script's own{why}"
     if backend.launch_ms - as_is.launch_ms > step_ms:
         return "the host takes longer to launch that attention than the whole step takes now"
     return None

@@ -102,3 +102,9 @@ def test_where_nothing_gains_a_backends_slow_path_says_why(monkeypatch):
     results.cells[1].causes = Causes(slow_paths=["on CPU, dropout rules out its fused kernel"])
     summarise(results)
     assert "sdpa: on CPU, dropout rules out its fused kernel" in " ".join(terminal(results, 200))
+
+
+def test_a_backend_that_has_a_row_in_bf16_is_not_said_to_have_none(monkeypatch):
+    results = World(monkeypatch).finished().results
+    results.left_out = dict.fromkeys(["flash_attn_3", "naive"], "it is slow")
+    assert "No row for naive: it is slow." in run_notes(results)

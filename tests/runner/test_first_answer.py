@@ -23,3 +23,8 @@ AS_IS = AttentionAlone(10, 5, frozenset({"cudnn"}))
 def test_only_what_cannot_win_is_left_out(ms, launch_ms, kernel, reason):
     why = why_it_cannot_win(AttentionAlone(ms, launch_ms, frozenset({kernel})), AS_IS, margin=0.1, step_ms=100)
     assert reason in why if reason else why is None
+
+
+def test_a_slow_path_is_named():
+    alone = AttentionAlone(15, 5, frozenset(), ("on CPU, dropout rules out its fused kernel",))
+    assert "(on CPU, dropout rules out" in why_it_cannot_win(alone, AS_IS, margin=0.1, step_ms=100)
