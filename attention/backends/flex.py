@@ -43,6 +43,7 @@ _FEATURES = frozenset(
     {"causal", "window", "padded", "packed", "mask", "neighborhood", "gqa", "cross", "padded_keys"}
     | {"softcap", "alibi", "score_mod"}
 )
+_READ_TENSORS = frozenset({"padded", "packed", "padded_keys", "neighborhood", "alibi"})  # in their mods
 _flex_attention: Any = unredirected(flex_attention)
 
 
@@ -168,13 +169,13 @@ class FlexFlash(OnVersion4, Flex):
     options = MappingProxyType(_TILE)
 
     def refuse(self, problem: Problem) -> list[str]:
-        # Inductor then does not know that the kernel reads the tensors in its mask_mod. That only works where they are
+        # Inductor then does not know that the kernel reads the tensors in its mods. That only works where they are
         # inputs of a graph that runs in one piece.
         if torch.__version__ < "2.13":
             if "mask" in problem.features and problem.compiled:
                 return ["before torch 2.13 it takes no mask tensor in a compiled model"]
-            if self.under_cuda_graphs and problem.features - {"causal", "window", "gqa", "cross", "softcap"}:
-                return ["before torch 2.13, under CUDA graphs, it takes only causality, a window and a soft cap"]
+            if self.under_cuda_graphs and problem.features & _READ_TENSORS:
+                return ["before torch 2.13 it takes no documents, neighborhoods or ALiBi under CUDA graphs"]
         if problem.heads != problem.kv_heads and problem.qk_dim != problem.v_dim and problem.backward:
             return [GROUPS_NEED_EQUAL_HEADS]
         return super().refuse(problem)

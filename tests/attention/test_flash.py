@@ -37,7 +37,7 @@ def test_each_pattern_compiles_whole_under_cuda_graphs_and_runs_its_own_kernels(
         return
     backend, problem, mode = accepting(name, problem).with_options(), replace(problem, compiled=True), "reduce-overhead"
     backend.under_cuda_graphs = True
-    reads_tensors = problem.features - {"causal", "window", "gqa", "cross", "softcap"}
+    reads_tensors = problem.features & {"padded", "packed", "padded_keys", "neighborhood", "alibi", "mask"}
     if name == "flex_flash" and torch.__version__ < "2.13" and reads_tensors:
         with pytest.raises(UnavailableError, match=r"before torch 2\.13"):
             backend.require(problem)

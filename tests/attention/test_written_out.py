@@ -95,6 +95,21 @@ def test_a_mask_that_stops_being_causal_gets_its_own_result(checkpointed, device
     assert {(x.pattern.causal, x.pattern.masked) for x in backend.problems} == {(True, False), (False, True)}
 
 
+@pytest.mark.slow
+def test_compiled_a_mask_that_stops_being_causal_is_an_error():
+    def form(q, k, v, seen):
+        return (q @ k.mT).masked_fill(seen == 0, -torch.inf).softmax(-1) @ v
+
+    qkv, function = inputs(), torch.compile(form, backend="aot_eager", fullgraph=True)
+    causal, wider = (torch.ones(forms.TOKENS, forms.TOKENS).tril(ahead) for ahead in (0, 1))
+    expected = form(*qkv, causal)
+    searched(form, *qkv, causal)
+    with swapped():
+        torch.testing.assert_close(function(*qkv, causal), expected)
+        with pytest.raises(RuntimeError, match="was causal in the first steps"):
+            function(*qkv, wider)
+
+
 def test_a_search_follows_little_of_a_long_sampling_and_all_that_comes_after_it(monkeypatch):
     monkeypatch.setattr("attnbench.workloads.written_out._PRODUCTS_OF_A_FROZEN_MODEL", 5)
     qkv, given = inputs(), Given()
