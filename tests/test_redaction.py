@@ -362,7 +362,7 @@ def test_an_interrupted_run_says_what_to_fill_in(capsys, monkeypatch):
 def test_the_command_of_an_unswapped_winner_goes_through_exec_which_checks_it(tmp_path):
     store.save(timed(lambda config: 20 if config.attention == "as_is" else 10, script(f"--hf_token={KEY}")), tmp_path)
     text = markdown([store.load(tmp_path)])
-    assert r"To train with it, first fill in \<HF_TOKEN\> (no secret is stored):" in text
+    assert r"Train as before, first fill in \<HF_TOKEN\> (no secret is stored):" in text
     assert "attnbench exec runs/made-up -- python train.py '--hf_token=<HF_TOKEN>'" in text
 
 
