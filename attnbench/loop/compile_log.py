@@ -106,18 +106,18 @@ class CompileLog(logging.Handler):
         nothing = None if captured else "no graph was captured, so everything runs in eager mode"
         gave_up = "it recompiled up to the limit, and runs the rest in eager mode" if self.timer.limit else None
         own = [event for graph, event in self.recompiles if only is None or graph in only]
-        recompiles = (earlier.failed_guards if earlier else []) + own
-        new = [event for event in self.breaks.values() if not earlier or event not in earlier.breaks]
-        breaks = (earlier.breaks if earlier else []) + new
+        before = earlier or Compile(seconds=0, graph_breaks=0, recompiles=0, fullgraph=True)
+        recompiles = before.failed_guards + own
+        breaks = before.breaks + [event for event in self.breaks.values() if event not in before.breaks]
         return Compile(
-            seconds=(earlier.seconds if earlier else 0) + self.timer.seconds,
+            seconds=before.seconds + self.timer.seconds,
             graph_breaks=len(breaks),
             recompiles=len(recompiles),
-            fullgraph=not breaks and captured and (not earlier or earlier.fullgraph),
+            fullgraph=not breaks and captured and before.fullgraph,
             breaks=breaks,
             failed_guards=recompiles,
-            back_to_eager=gave_up or nothing or (earlier.back_to_eager if earlier else None),
-            cuda_graphs_skipped=(earlier.cuda_graphs_skipped if earlier else None) or self.cuda_graphs_skipped,
+            back_to_eager=gave_up or nothing or before.back_to_eager,
+            cuda_graphs_skipped=before.cuda_graphs_skipped or self.cuda_graphs_skipped,
         )
 
 

@@ -117,9 +117,7 @@ class AttentionTimer:
                 ran = families(_run(traced(device, 1), step).kernels)
                 kernels.update(name for family, names in ran.items() if not family.fallback for name in names)
         ms = min(each["attention_forward_ms"] + each["attention_backward_ms"] for each in times)
-        backend, calls = self.workload.backend, self.workload.attention_calls()
-        slow = (path for call in calls for path in backend.slow_paths(call.problem))
-        return AttentionAlone(ms, launch_ms, frozenset(kernels), tuple(dict.fromkeys(slow)))
+        return AttentionAlone(ms, launch_ms, frozenset(kernels))
 
     def measure_within(self, phases_ms: Mapping[Phase, float]) -> dict[str, Any]:
         """Measure, and on CPU try again if attention took longer than its whole pass, as when other jobs disturb it."""

@@ -17,7 +17,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from attnbench.attention.catalog import AS_IS, BUILT_IN
+from attnbench.attention.catalog import AS_IS, BUILT_IN, UNFUSED
 from attnbench.changes import Changes
 from attnbench.config.identity import cell_id
 from attnbench.config.schema import CellConfig
@@ -31,7 +31,6 @@ from attnbench.runner.scripts import ScriptLauncher
 
 _CLEARLY_SLOWER = 0.9  # where steps differ, the first trials of two starts tell no more than that
 _CLEARLY_QUICKER = 1.05  # attention alone
-_UNFUSED = ("naive", "sdpa_math")
 _COMPILE, _GRAPHS = {"compile": {"mode": "inductor"}}, {"compile": {"mode": "reduce-overhead"}}
 _BF16, _TF32, _FUSED = {"precision": "bf16-mixed"}, {"train": {"tf32": True}}, {"train": {"fused_optimizer": True}}
 
@@ -77,7 +76,7 @@ class Search:
         return self.as_is if ms or len(backends) == 1 else None
 
     def _may_lead(self, backend: Cell) -> bool:
-        is_the_same_formula = self.as_is.written_out and backend.config.attention in _UNFUSED
+        is_the_same_formula = self.as_is.written_out and backend.config.attention in UNFUSED
         return backend is not self.as_is and not backend.is_fragile and not is_the_same_formula
 
     def _rows_ahead(self, leader: Cell) -> list[Cell]:
@@ -167,10 +166,11 @@ class Search:
 
     def _with_cuda_graphs(self, leader: Cell) -> Cell:
         """They take the launches off the host, and need one shape."""
+        if not self._can_have_cuda_graphs(leader):
+            return leader
         scope = leader.config.compile.model_dump(include={"scope"}, exclude_defaults=True)
         change = {"compile": _GRAPHS["compile"] | scope}
-        was_timed_ahead = self._cell(leader, change).id in {cell.id for cell in self.script.cells}
-        if not self._can_have_cuda_graphs(leader) or not (gpu_waits(leader) or was_timed_ahead):
+        if not gpu_waits(leader) and not self._existing(self._cell(leader, change)):  # it may have been timed ahead
             return leader
         row = self._row(leader, change)
         return row if row and self._gains(row, leader) else leader
@@ -235,10 +235,13 @@ class Search:
         changes, before = Changes(new.config, self.habits), Changes(leader.config, self.habits)
         if changes.refusal or changes.settings == before.settings or self.run.out_of_time:
             return None
-        if not (cell := next((cell for cell in self.script.cells if cell.id == new.id), None)):
+        if not (cell := self._existing(new)):
             self.script.add(cell := new)
             self.scheduler.add(cell, self.script)
         return cell
+
+    def _existing(self, like: Cell) -> Cell | None:
+        return next((cell for cell in self.script.cells if cell.id == like.id), None)
 
     def _in_words(self, row: Cell, leader: Cell) -> str:
         return " and ".join(Changes(row.config, self.habits).words_beyond(Changes(leader.config, self.habits)))

@@ -30,7 +30,7 @@ from attnbench.script.recording import CallKind, RecordedScript, Recording, Samp
 from attnbench.timing.kinds import time_kinds
 from attnbench.verify.block_lists import as_read_uncompiled
 from attnbench.verify.calls import CallCheck, idle_keys_of, remarks_on, rivals_for
-from attnbench.verify.causes import causes_of, causes_of_own_calls, size_limits_as_refusals
+from attnbench.verify.causes import causes_of, causes_of_own_calls, size_limits_as_refusals, slow_paths_of
 from attnbench.verify.live_calls import Compared, sees_a_key
 from attnbench.workloads.base import AsIs
 
@@ -61,14 +61,15 @@ def recorded_script(job: CellJob) -> RecordedScript:
 def time_alone(job: CellJob) -> AttentionAlone | None:
     """Time the recorded calls under this cell's backend. That has not been checked yet, so no row shows this time."""
     script = recorded_script(job)
-    script.attention_calls()  # it may refuse them
+    calls = script.attention_calls()  # it may refuse them
     if script.recording.has_merged_kinds:
         return None
     assert job.workplace.cache
     let_inductor_take(lock := tuning_lock(job.workplace.cache), for_good=False)
     timer = AttentionTimer(script)
     with lock:  # the backends compile side by side, and are timed in turn
-        return timer.alone()
+        alone = timer.alone()
+    return alone and replace(alone, slow_paths=tuple(slow_paths_of(script.backend, calls)))
 
 
 def time_a_scripts_kinds(job: CandidateJob) -> dict[str, float | None]:

@@ -16,7 +16,7 @@ _FAILED_LAUNCH = ("invalid configuration", "invalid argument", "65535", "mha_gra
 def causes_of(backend: Backend, calls: list[Call]) -> Causes:
     fused = [other for other in known_backends() if other.name != backend.name and _is_fused_for(other, calls)]
     masked = [call for call in calls if _computes_hidden_pairs(backend, call)]
-    slow_paths = list(dict.fromkeys(path for call in calls for path in backend.slow_paths(call.problem)))
+    slow_paths = slow_paths_of(backend, calls)
     slow_kernels = set(backend.kernels or ()) if slow_paths else set()
     return Causes(
         slow_paths=slow_paths,
@@ -26,6 +26,10 @@ def causes_of(backend: Backend, calls: list[Call]) -> Causes:
         without_mask=[other.name for other in fused if not any(_computes_hidden_pairs(other, x) for x in masked)],
         **_of_the_model(calls),
     )
+
+
+def slow_paths_of(backend: Backend, calls: list[Call]) -> list[str]:
+    return list(dict.fromkeys(path for call in calls for path in backend.slow_paths(call.problem)))
 
 
 def causes_of_own_calls(calls: list[Call]) -> Causes:
