@@ -46,6 +46,14 @@ def _fresh_compiler():
     redirect_to(None)  # an own model's redirection would outlive its test
 
 
+@pytest.fixture(autouse=True)
+def _one_tile_size_for_fla(request, monkeypatch):
+    """Trying them all takes minutes for each shape, and these tests time nothing."""
+    parameters = request.node.callspec.params.values() if hasattr(request.node, "callspec") else ()
+    if torch.cuda.is_available() and "fla" in parameters:
+        monkeypatch.setattr("triton.runtime.Autotuner.prune_configs", lambda tuner, _: tuner.configs[-1:])
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")

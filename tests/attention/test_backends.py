@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,17 +17,6 @@ from attnbench.attention.problem import Problem
 from attnbench.attention.registry import get_backend
 from tests.attention.helpers import check_operator
 from tests.helpers import CPU, accepting, installed, usual_dtype
-
-
-@pytest.fixture(autouse=True)
-def _one_tile_size_for_fla(request, monkeypatch):
-    """Trying them all takes minutes for each shape, and these tests time nothing."""
-    if (
-        "fla" in getattr(request.node, "callspec", SimpleNamespace(params={})).params.values()
-        and torch.cuda.is_available()
-    ):
-        monkeypatch.setattr("triton.runtime.Autotuner.prune_configs", lambda tuner, _: tuner.configs[-1:])
-
 
 # What a backend's limits let through and its own `refuse` does not, by backend, example and device type.
 _NOT_CAUSAL = ("linear", "linear padded", "linear packed")
