@@ -5,9 +5,9 @@ tape in order, so views and writes in place mean just what they did. From then o
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -58,11 +58,15 @@ class _Call(NamedTuple):
     result: "weakref.ref[Deferred]"
 
 
-def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
+def _mapped(change: Callable[[Any], Any], values: Iterable[Any]) -> tuple[Any, ...]:
     """Quicker than a pytree, which counts for a function that runs several times a layer."""
-    if type(value) in (tuple, list):
-        return tuple([_mapped(change, x) for x in value])
-    return {key: _mapped(change, x) for key, x in value.items()} if type(value) is dict else change(value)
+    return tuple([_mapped(change, x) if type(x) in (tuple, list) else change(x) for x in values])
+
+
+def _given(change: Callable[[Any], Any], call: Operation | _Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Its arguments and named arguments, each changed."""
+    named = dict(zip(call.named, _mapped(change, call.named.values()), strict=True)) if call.named else {}
+    return _mapped(change, call.arguments), named
 
 
 class _Tape:
@@ -85,7 +89,7 @@ class _Tape:
         def on_the_tape(x: Any) -> Any:
             return _Earlier(x.number) if isinstance(x, Deferred) and x.tape is self else x
 
-        arguments, named = _mapped(on_the_tape, (operation.arguments, operation.named))
+        arguments, named = _given(on_the_tape, operation)
         self.calls.append(_Call(function, arguments, named, autocast_dtype(self.device.type), weakref.ref(result)))
 
     def require_unchanged(self) -> None:
@@ -105,10 +109,10 @@ class _Tape:
         # Checkpointing would expect a late reading to come again when it recomputes.
         apart = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x) if self.is_fused else nullcontext()
         with torch.inference_mode(False), torch.set_grad_enabled(self.has_gradients), apart:
-            for function, arguments, named, autocast, _ in self.calls:
-                with autocast_to(self.device.type, autocast):
-                    operation = Operation.of(function, _mapped(real, arguments), _mapped(real, named))
-                    results.append(operation.result_from(function(*operation.arguments, **operation.named)))
+            for call in self.calls:
+                with autocast_to(self.device.type, call.autocast):
+                    operation = Operation.of(call.function, *_given(real, call))
+                    results.append(operation.result_from(call.function(*operation.arguments, **operation.named)))
         for call, result in zip(self.calls, results, strict=True):
             if (deferred := call.result()) is not None:
                 deferred.value = result
@@ -204,7 +208,7 @@ def _result_of(function: Callable[..., Any], operation: Operation, device: torch
             return _Slice((x.start, x.stop, x.step))
         return _Spec.of(x) if isinstance(x, Tensor) else x
 
-    arguments, named = _mapped(described, (operation.arguments, operation.named))
+    arguments, named = _given(described, operation)
     if spec := _result_without_values(function, arguments, tuple(named.items()), device, autocast_dtype(device.type)):
         return spec
     raise NotAttentionError(f"`{operation.name}` needs values")
@@ -221,14 +225,13 @@ def _result_without_values(
 
     # If the call is at fault, it fails again on the real tensors.
     with suppress(Exception), compat.without_dispatch_modes(), compat.FakeTensorMode(), torch.no_grad():
-        result = function(*_mapped(fake, arguments), **_mapped(fake, dict(named)))
+        result = function(*_mapped(fake, arguments), **dict(_mapped(fake, named)))
         return _Spec.of(result) if isinstance(result, Tensor) else None
     return None
 
 
 def _holding(operation: Operation, tape: _Tape) -> Operation:
-    arguments, named = _mapped(tape.held, (operation.arguments, operation.named))
-    return operation._replace(arguments=arguments, named=named)
+    return Operation(operation.name, *_given(tape.held, operation), operation.in_place)
 
 
 def _trained_input(operation: Operation) -> Tensor | None:
@@ -238,7 +241,7 @@ def _trained_input(operation: Operation) -> Tensor | None:
 
 def first_product(place: Place, function: Callable[..., Any], operation: Operation) -> Tensor:
     """Return a deferred tensor for a product that may begin attention, and else its real result."""
-    tensors = list(operation.tensors())
+    tensors = operation.tensors()
     are_plain = all(type(x) in (Tensor, nn.Parameter) and x.numel() and not x.is_meta for x in tensors)
     if are_plain and product_of(*operation[:3]):
         with suppress(NotAttentionError):
@@ -288,9 +291,9 @@ def _fused_output(reading: Reading, dtype: torch.dtype) -> Tensor:
         expected = fused(reading, dtype, causal=True)
         if expected.square_mask is None:
             return _output_of(expected)
-        has_departed = _read_later(departs_from_causal(expected.square_mask))
+        departs = _read_beside(expected.square_mask)
         output = _output_of(expected)
-        if not has_departed():
+        if not departs():
             return output
     return _output_of(fused(reading, dtype))
 
@@ -299,14 +302,22 @@ def _output_of(call: Fused) -> Tensor:
     return call.restore(attend(*(x.real_tensor() if isinstance(x, Deferred) else x for x in call.arguments)))
 
 
-def _read_later(flag: Tensor) -> Callable[[], bool]:
-    """Reading it waits only for what the device has been given until now."""
-    copy = flag.to("cpu", non_blocking=flag.is_cuda)
-    copied = torch.cuda.current_stream(flag.device).record_event() if flag.is_cuda else None
+def _read_beside(mask: Tensor) -> Callable[[], bool]:
+    """Give a function that says if the mask is not causal. On a GPU it does not wait for what is launched meanwhile."""
+    if not mask.is_cuda:
+        return lambda: bool(departs_from_causal(mask))
+    is_made = torch.cuda.current_stream(mask.device).record_event()
 
-    def read() -> bool:
-        if copied:
-            copied.synchronize()
-        return bool(copy)
+    def departs() -> bool:
+        with torch.cuda.stream(stream := _side_stream(mask.device)):
+            stream.wait_event(is_made)
+            flag = departs_from_causal(mask).to("cpu", non_blocking=True)
+        stream.record_event().synchronize()
+        return bool(flag)
 
-    return read
+    return departs
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)  # its small kernels do not queue behind attention's

@@ -4,7 +4,7 @@ The search feeds it a step's real tensors, eager code its deferred ones, and com
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
@@ -46,9 +46,14 @@ class Operation(NamedTuple):
         name, in_place = _name_of(function)
         return cls(name, arguments, named, in_place or bool(named.get("inplace")))
 
-    def tensors(self) -> Iterator[Tensor]:
+    def tensors(self) -> list[Tensor]:
+        found: list[Tensor] = []
         for x in (*self.arguments, *self.named.values()):
-            yield from (y for y in (x if isinstance(x, list | tuple) else (x,)) if isinstance(y, Tensor))
+            if isinstance(x, (list, tuple)):
+                found += [y for y in x if isinstance(y, Tensor)]
+            elif isinstance(x, Tensor):
+                found.append(x)
+        return found
 
     def with_template(self, change: Callable[[Any], Any]) -> "Operation":
         """Change the argument whose values do not matter, such as the scores in `mask.expand_as(scores)`."""
@@ -133,10 +138,10 @@ class Follower:
         """Note the result of an operation on known tensors, or raise NotAttentionError if that needs their values."""
         operation = self._with_the_scores_first(operation)
         name, (first, *others), named, in_place = operation
-        listed = first if isinstance(first, list | tuple) else [first]
-        if not operation.is_followed or not isinstance(result, Tensor) or "out" in named or not self._knows(*listed):
+        first, *listed = first if isinstance(first, (list, tuple)) else [first]
+        before, is_followed = self._find(first), operation.is_followed and isinstance(result, Tensor)
+        if not before or not is_followed or "out" in named or not self._knows(*listed):
             raise NotAttentionError(f"its scores or weights go into `{name}`")
-        before: Followed = self.known[listed[0]]
         # Inside an autograd.Function, whose own backward pass would be lost.
         if before.family.has_gradients != torch.is_grad_enabled():
             raise NotAttentionError("its scores or weights are used without gradients, or in an autograd.Function")
@@ -164,12 +169,15 @@ class Follower:
                 return Reading(found.family, _chain_of(found), product._replace(left=weights, right=values))
         raise NotAttentionError("a product takes its scores without a softmax")
 
+    def _find(self, x: Any) -> Followed | None:
+        return self.known.get(x) if isinstance(x, Tensor) else None
+
     def _knows(self, *values: Any) -> bool:
-        return all(isinstance(x, Tensor) and x in self.known for x in values)
+        return all(map(self._find, values))
 
     def _rank(self, x: Any) -> int:
         """Of two products that are added, q · k is the one whose factors share more axes. The other is a bias."""
-        if not self._knows(x) or (chain := self.known[x].chain) is None:
+        if not (found := self._find(x)) or (chain := found.chain) is None:
             return -1
         return len({*chain.product.left.labels} & {*chain.product.right.labels})
 
@@ -183,7 +191,7 @@ class Follower:
                 return Operation("where", (chosen, condition, other), named, in_place)
             return Operation("masked_fill", (other, condition, chosen), named, in_place)
         commutes = name in ("add", "mul") and len(arguments) == 2 and not named and not in_place
-        if commutes and self._rank(arguments[1]) > self._rank(arguments[0]):
+        if commutes and isinstance(arguments[1], Tensor) and self._rank(arguments[1]) > self._rank(arguments[0]):
             return operation._replace(arguments=arguments[::-1])
         return operation
 
@@ -195,7 +203,7 @@ class Follower:
 
     def _advanced(self, before: Followed, name: str, result: Tensor, others: list[Any], named: dict[str, Any]) -> Chain:
         chain = _chain_of(before)
-        other: Followed | None = self.known[others[0]] if others and self._knows(others[0]) else None
+        other = self._find(others[0]) if others else None
         if other and not named:
             if name == "sub" and other.maximum_over is not None and other.family is before.family:
                 return chain.with_term(LessMaximum(other.maximum_over), result)

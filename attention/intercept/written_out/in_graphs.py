@@ -141,7 +141,7 @@ class _Stretch:
             operation = _operation(node, _example)
             if operation.in_place or operation.name == "data" or "out" in operation.named:
                 used = [_example(x) for each in self.nodes if each < node for x in each.all_input_nodes]
-                written = list(operation.tensors()) if "out" in operation.named else operation.arguments[:1]
+                written = operation.tensors() if "out" in operation.named else operation.arguments[:1]
                 if any(
                     compat.share_memory(x, y)
                     for x in used
