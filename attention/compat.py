@@ -81,10 +81,12 @@ def set_local(context: Any, name: str, constant: Any) -> None:
     _translator(context).symbolic_locals[name] = SourcelessBuilder.create(_translator(context), constant)
 
 
-def set_local_to_call(context: Any, name: str, function: Callable[..., Any], nodes: Sequence[torch.fx.Node]) -> None:
+def set_local_to_call(
+    context: Any, name: str, function: Callable[..., Any], given: Sequence[torch.fx.Node | str]
+) -> None:
     """Add a call to Dynamo's graph, without tracing into it, and set a variable to its result."""
     translator = _translator(context)
-    arguments = tuple(torch.fx.Proxy(node, translator.output.current_tracer) for node in nodes)
+    arguments = tuple(x if isinstance(x, str) else torch.fx.Proxy(x, translator.output.current_tracer) for x in given)
     call = translator.output.create_proxy("call_function", function, arguments, {})
     translator.symbolic_locals[name] = wrap_fx_proxy(translator, call)
 

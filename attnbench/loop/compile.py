@@ -9,6 +9,7 @@ import torch._inductor
 from torch import nn
 
 from attnbench.attention.compat import dynamo_config, enabled_sdpa_kernels
+from attnbench.attention.intercept.written_out.in_graphs import CACHEABLE
 from attnbench.config.schema import CompileSettings
 from attnbench.errors import InputError
 
@@ -43,8 +44,10 @@ def allow_warm_starts() -> None:
     That is safe only because a cell has a cache of its own, which a change to its code or its packages replaces.
     """
     torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
-    forced_kernel = {f"torch.nn.attention.{name}": "1" for name in ("_sdpa_kernel", "_backend_from_string")}
-    torch._inductor.config.unsafe_marked_cacheable_functions = forced_kernel
+    forced_kernel = [f"torch.nn.attention.{name}" for name in ("_sdpa_kernel", "_backend_from_string")]
+    autocast = [f"torch.amp.autocast_mode.{name}" for name in ("_enter_autocast", "_exit_autocast")]
+    cacheable = [*forced_kernel, *autocast, *CACHEABLE]
+    torch._inductor.config.unsafe_marked_cacheable_functions = dict.fromkeys(cacheable, "1")
 
 
 def key_the_cache_by_sdpa_kernels() -> None:

@@ -124,6 +124,7 @@ class ScriptOrders:
     ahead: list[str] | None = None  # in a wave, it first compiles its turns, in the order of these ids
     is_short: bool = False  # the training has no steps to spare for a profile
     some_row_compiles: bool = False  # in this start or another
+    compares_in_company: bool = False  # it rests before and after it compares its rows with `as_is`
 
 
 @dataclass(frozen=True)
@@ -206,6 +207,11 @@ class AtGate:
     """It has made its first steps, and sleeps until it is released, which is when the device is its alone."""
 
     footprint: Footprint
+
+
+@dataclass(frozen=True)
+class Resting:
+    """Its windows are over, and it sleeps until it is released."""
 
 
 @dataclass(frozen=True)

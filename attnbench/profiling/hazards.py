@@ -1,7 +1,6 @@
 """Finds two things that slow a step down: places where the host waits for the device, and copies of q, k or v."""
 
 import math
-import traceback
 import warnings
 from collections import Counter
 from collections.abc import Callable, Generator
@@ -18,9 +17,10 @@ from attnbench.attention.compat import OperatorWatch
 from attnbench.attention.intercept.blind_queries import has_blind_queries
 from attnbench.attention.intercept.mask_reading import Reading, read_mask
 from attnbench.attention.intercept.router import Router
+from attnbench.attention.intercept.written_out.fusing import fused
 from attnbench.attention.problem import Call
 from attnbench.results.record import CodeEvent, Copy
-from attnbench.source_lines import calling_line
+from attnbench.source_lines import calling_line, frames
 from attnbench.workloads.base import Workload
 
 _READ_BACK = frozenset(
@@ -32,6 +32,7 @@ _OUR_READERS = {
     read_mask.__code__: "the mask is read, to give this backend its pattern",
     Reading.holds_for.__code__: "the scores are measured, since the mask hides keys with a finite number",
     has_blind_queries.__code__: "the mask is searched for queries that see no key",
+    fused.__code__: "the mask is read, to fuse this attention",
 }
 
 
@@ -49,12 +50,14 @@ def _syncs_of_one_step() -> Generator[None, None, Counter[tuple[str, str]]]:
 
     def show(message: Warning | str, *_: Any) -> None:
         if "called a synchronizing CUDA operation" in str(message):
-            in_backward = any(frame.f_code is Tensor.backward.__code__ for frame, _ in traceback.walk_stack(None))
+            in_backward = any(frame.f_code is Tensor.backward.__code__ for frame in frames())
             reason = "a copy that blocks" + (", in the backward pass" if in_backward else "")
             found[calling_line(), _for_the_backend() or reason] += 1
 
     def synchronize(device: Any = None) -> None:
-        found[calling_line(), "torch.cuda.synchronize"] += 1
+        # torch itself waits as it prepares a new shape's CUDA graph, which `graphs_per_shape` tells.
+        if not any(frame.f_code.co_filename.endswith("cudagraph_trees.py") for frame in frames()):
+            found[calling_line(), "torch.cuda.synchronize"] += 1
         real_synchronize(device)
 
     with warnings.catch_warnings(), patch.object(torch.cuda, "synchronize", synchronize):
@@ -70,8 +73,7 @@ def _syncs_of_one_step() -> Generator[None, None, Counter[tuple[str, str]]]:
 
 def _for_the_backend() -> str | None:
     """Give the reason if attnbench itself is reading a tensor just now, since the user's line shows no such read."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    return next(filter(None, (_OUR_READERS.get(frame.f_code) for frame in frames)), None)
+    return next(filter(None, (_OUR_READERS.get(frame.f_code) for frame in frames())), None)
 
 
 class _ReadBacks(TorchFunctionMode):

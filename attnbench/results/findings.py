@@ -220,7 +220,7 @@ def _host_sync(cell: Cell) -> Iterator[str]:
 
 def _graphs_per_shape(cell: Cell) -> Iterator[str]:
     shapes = max((trial.shapes or 0 for trial in cell.trials), default=0)
-    if cell.metrics and shapes > _SHAPES_FOR_GRAPHS and any(trial.cuda_graphs_recorded for trial in cell.trials):
+    if cell.metrics and shapes > _SHAPES_FOR_GRAPHS and any(trial.under_cuda_graphs for trial in cell.trials):
         yield (
             f"a CUDA graph is recorded for each shape, and the batches have about {roughly(shapes)} shapes. Each graph "
             "takes time to record, and keeps its memory. Pad to a few fixed lengths, or try compile=inductor"

@@ -136,7 +136,7 @@ class Trial(Record):
     memory: Memory | None = None
     compile_seconds: float = 0.0  # with a warm cache
     compiles_in_window: int = 0
-    cuda_graphs_recorded: int = 0  # up to the end of its window
+    under_cuda_graphs: bool = False
     noise: str | None = None
     began: float | None = None  # the window, in seconds since 1970
     planning_seconds: float = 0.0  # the host's, for attention's plans

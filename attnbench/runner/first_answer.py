@@ -15,7 +15,7 @@ from attnbench.runner.state import RunState
 _MARGIN = {"cuda": 0.1, "cpu": 0.3}
 
 
-def times_alone(
+def _times_alone(
     run: RunState, cells: list[Cell], recording: Path
 ) -> tuple[dict[str, AttentionAlone], dict[str, Failed]]:
     """Time the recorded calls under each cell's backend. Give the times, and the refusals, by the cells' ids."""
@@ -33,23 +33,25 @@ def times_alone(
 
 
 def time_attention_alone(
-    run: RunState, cells: list[Cell], recording: Path, recorded: Recorded
+    run: RunState, cells: list[Cell], in_bf16: list[Cell], recording: Path, recorded: Recorded
 ) -> tuple[dict[str, float], dict[str, str]]:
     """Return the milliseconds of each cell's attention, and why some cells cannot win. Both are by the cells' ids.
 
-    Only a built-in backend that nobody named can lose its row.
+    Only a built-in backend that nobody named can lose its row. The cells `in_bf16` are no rows, and only get times.
     """
     as_is = next((cell for cell in cells if roles.is_unchanged(cell.config)), None)
-    if as_is is None or recorded.why_no_call:
+    candidates = [cell for cell in cells if as_is and cell.by_default and cell.config.attention in BUILT_IN]
+    if not (as_is or in_bf16) or recorded.why_no_call:
         return {}, {}
-    candidates = [cell for cell in cells if cell.by_default and cell.config.attention in BUILT_IN]
     run.stage("Trying each backend on its calls")
-    found, refusals = times_alone(run, [as_is, *candidates], recording)
+    found, refusals = _times_alone(run, [*filter(None, [as_is]), *candidates, *in_bf16], recording)
     for cell in (cell for cell in candidates if cell.id in refusals):
         run.fail(cell, refusals[cell.id], quietly=True)  # it will have no row
-    times = {cell: alone.ms for cell, alone in found.items()}
-    if (own := found.pop(as_is.id, None)) is None:
-        return {}, {}
+    times = {cell.id: found.pop(cell.id).ms for cell in in_bf16 if cell.id in found}
+    if not as_is or as_is.id not in found:
+        return times, {}
+    times |= {cell: alone.ms for cell, alone in found.items()}
+    own = found.pop(as_is.id)
     margin = _MARGIN[run.results.environment.device.type]
     step_ms = math.inf if recorded.tuned_compile else recorded.step_ms  # CUDA graphs would take the launches away
     reasons = {cell: why for cell, alone in found.items() if (why := why_it_cannot_win(alone, own, margin, step_ms))}

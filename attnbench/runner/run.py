@@ -34,7 +34,7 @@ def run_experiment(
     experiment: Experiment, folder: RunFolder, progress: Progress, shard: Shard | None = None
 ) -> Results:
     with opened_run(experiment, folder, progress, shard=shard) as (run, gpus), ExitStack() as locks:
-        results, scripts = run.results, prepare_scripts(run, locks)
+        results, scripts = run.results, prepare_scripts(run, locks, experiment.folder)
         run.save()
         if for_fit := {
             key for c in results.cells for key in c.config.train.model_dump(exclude_defaults=True) if key in FIT_KEYS

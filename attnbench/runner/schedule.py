@@ -7,6 +7,9 @@ for a model, and all of a command's for a script. As many launches as fit start 
 2. It times a window. A script then goes on to its next turn, and says `AtGate` again.
 3. It sends `Timed` for each turn, in the first round followed by `Profiled`, and is closed.
 
+A search's starts rest between 2 and 3. Once all have had their windows, they compare their rows with `as_is` side by
+side, since a model with dropout compiles once more for that.
+
 A failure that may be another's fault is tried again with less company. Any other turn that got no trial is still owed.
 """
 
@@ -15,11 +18,12 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from typing import Any
 
 from attnbench import host
 from attnbench.nvml import Gpu
 from attnbench.processes.child import Launched
-from attnbench.processes.messages import AtGate, Failed, Profiled, Task, Timed, TrialJob
+from attnbench.processes.messages import AtGate, Failed, Profiled, Resting, Task, Timed, TrialJob
 from attnbench.results.ranking import partition
 from attnbench.results.record import Cell
 from attnbench.runner.launcher import Launcher, Needs
@@ -39,6 +43,15 @@ Outcome = tuple[Timed, Profiled | Failed | None] | Failed
 class _Launch:
     launcher: Launcher
     turns: list[TrialJob]
+
+
+@dataclass
+class _AfterItsWindows:
+    launch: _Launch
+    child: Launched
+    message: Resting | Timed | Failed | None  # its latest
+    loads: list[int]  # of other jobs on the GPU, before each window and after the last
+    power: PowerWatch
 
 
 class Scheduler:
@@ -119,37 +132,57 @@ class Scheduler:
         with ExitStack() as stack:
             started = start_wave([self._needs(launch.launcher) for launch in wave], order, self._room(), start)
             self._idle_since = time.monotonic()
+            resting = []
             for launch, (child, gate) in zip(wave, started, strict=True):
                 # A cell may have failed since the wave began, or have an earlier turn to repeat.
-                if all(map(self._is_next, launch.turns)):
-                    yield from self._time_launch(launch, child, gate, in_company=len(wave) > 1)
-                child.close()
+                if not all(map(self._is_next, launch.turns)):
+                    child.close()
+                elif isinstance((timed := self._give_windows(launch, child, gate)).message, Resting):
+                    timed.loads.append(self._foreign_load())
+                    resting.append(timed)
+                else:
+                    yield from self._outcomes(timed, in_company=len(wave) > 1)
+            for timed in resting:
+                timed.child.release()
+            for timed in resting:
+                timed.message = timed.child.receive()
+                if isinstance(timed.message, Failed):  # or one that hangs would disturb the others' profiles
+                    timed.child.close()
+            for timed in resting:
+                yield from self._outcomes(timed, in_company=True)
 
     def _is_next(self, turn: TrialJob) -> bool:
         return _is_alive(cell := self._cells[turn.id]) and len(cell.trials) == turn.round
 
-    def _time_launch(
-        self, launch: _Launch, child: Launched, message: AtGate | Timed | Failed | None, *, in_company: bool
-    ) -> Iterator[tuple[TrialJob, Outcome]]:
-        loads: list[int] = []  # of other jobs on the GPU, before and after each window
-        windows: list[tuple[Timed, Profiled | Failed | None]] = []
+    def _give_windows(self, launch: _Launch, child: Launched, message: Any) -> _AfterItsWindows:
+        loads: list[int] = []
         with PowerWatch(launch.launcher.gpus) as power:
-            while isinstance(message, AtGate | Timed):
-                if isinstance(message, AtGate):
-                    self._cells[launch.turns[len(loads)].id].footprint = message.footprint
-                    loads.append(self._rest())
-                    child.release()
-                else:
-                    windows.append((message, child.receive() if launch.turns[len(windows)].profile else None))
-                message = child.receive() if len(windows) < len(launch.turns) else None
+            while isinstance(message, AtGate):
+                self._cells[launch.turns[len(loads)].id].footprint = message.footprint
+                loads.append(self._rest())
+                child.release()
+                message = child.receive()
                 self._idle_since = time.monotonic()
+        return _AfterItsWindows(launch, child, message, loads, power)
+
+    def _outcomes(self, timed: _AfterItsWindows, *, in_company: bool) -> Iterator[tuple[TrialJob, Outcome]]:
+        launch, child, loads = timed.launch, timed.child, timed.loads
+        windows: list[tuple[Timed, Profiled | Failed | None]] = []
+        message: Any = timed.message
+        if isinstance(message, Resting):
+            child.release()
+            message = child.receive()
+        while isinstance(message, Timed):
+            windows.append((message, child.receive() if launch.turns[len(windows)].profile else None))
+            message = child.receive() if len(windows) < len(launch.turns) else None
+            self._idle_since = time.monotonic()
         child.close()
         loads.append(self._foreign_load() if windows else 0)
         for place, (turn, window) in enumerate(zip(launch.turns, windows, strict=False)):
             trial, profiled = window[0].trial, window[1]
             if load := loads[place] or loads[place + 1]:
                 trial.noise = f"another job kept the GPU {load}% busy"
-            power.add_to(trial)
+            timed.power.add_to(trial)
             if isinstance(profiled, Failed) and trial.memory is None and turn.config.memory_limit:
                 message = profiled  # on CPU it is the profile that holds a cell to that limit
             else:

@@ -31,6 +31,7 @@ from attnbench.runner.gpu_lock import locked
 from attnbench.runner.launcher import Launcher, Needs
 from attnbench.runner.preparation import prepare_cells
 from attnbench.runner.scripts_code import ScriptsCompiledCode
+from attnbench.runner.search_rows import backends_in_bf16
 from attnbench.runner.state import RunState
 from attnbench.script.launch import Start
 from attnbench.script.names import INDUCTOR
@@ -43,7 +44,7 @@ _WINDOWS_IN_A_TURN = 2  # with its warm-up and its profile
 _best_mechanism = cache(best_mechanism)
 
 
-def prepare_scripts(run: RunState, locks: ExitStack) -> list["ScriptLauncher"]:
+def prepare_scripts(run: RunState, locks: ExitStack, config_folder: Path) -> list["ScriptLauncher"]:
     """Record each command's calls, and check its cells on them."""
     results = run.results
     if is_finished(results):
@@ -57,7 +58,7 @@ def prepare_scripts(run: RunState, locks: ExitStack) -> list["ScriptLauncher"]:
             continue
         locks.enter_context(locked(more := {gpu.uuid for gpu in script.gpus} - used, run.progress))
         used |= more
-        script.check()
+        script.check(backends_in_bf16(script.cells, script.recorded, config_folder))
     # In a sweep, a command that does not train costs only its own rows.
     if failures and sum(len(script.cells) for script, *_ in failures) == len(results.cells):
         raise InputError(failures[0][1].reason, details=failures[0][2])
@@ -85,6 +86,7 @@ class ScriptLauncher(Launcher):
         self.cache, self.log = run.folder.cache / name, run.folder.logs / f"{name}.log"
         self.recording = self.cache / "recording"
         self.attention_ms: dict[str, float] = {}  # of the recorded calls alone, by the cells' ids
+        self.in_bf16: list[Cell] = []  # they have such times, and are no rows
         self._needs: Needs | None = None
         self._is_short = self._some_row_compiles = self._was_held_up = False
         self._numbers: Iterator[int] = count(1)
@@ -102,9 +104,13 @@ class ScriptLauncher(Launcher):
         return any(cell.search_is_due for cell in self.cells)
 
     def split(self, turns: list[TrialJob]) -> list[list[TrialJob]]:
-        """During a search, a row that adds a change has a start of its own, so that several can compile at once."""
-        apart = {cell.id for cell in self.cells if self._is_searching and cell.builds_on}
-        groups, split = partition(turns, lambda turn: turn.id if turn.id in apart else None), super().split
+        """During a search, a row that adds a change has a start of its own, so that several can compile at once.
+
+        One that only adds an optimizer runs its leader's graphs, and joins that start.
+        """
+        added = (cell for cell in self.cells if self._is_searching and cell.builds_on)
+        starts = {cell.id: cell.builds_on if cell.config.train.fused_optimizer else cell.id for cell in added}
+        groups, split = partition(turns, lambda turn: starts.get(turn.id)), super().split
         return [together for group in groups.values() for together in split(group)]
 
     @cached_property
@@ -150,14 +156,14 @@ class ScriptLauncher(Launcher):
             self._needs = Needs(footprint, 2 * host_bytes, _CORES_OF_A_START)
         return None
 
-    def check(self) -> None:
-        run, recording = self.run, self.recording
+    def check(self, in_bf16: list[Cell]) -> None:
+        run, recording, self.in_bf16 = self.run, self.recording, in_bf16
         self._fit_the_rows_to_the_script()
         self._compiled_code.restore(self.cells)
         may_compile = any(cell.search_is_due or cell.config.compile.enabled for cell in self.cells)
         self._some_row_compiles = may_compile and not self.recorded.habits.why_no_model
         unchecked = [cell for cell in self.cells if cell.status == "pending" and not cell.check and not cell.builds_on]
-        self.attention_ms, cannot_win = time_attention_alone(run, unchecked, recording, self.recorded)
+        self.attention_ms, cannot_win = time_attention_alone(run, unchecked, in_bf16, recording, self.recorded)
         for cell in (cell for cell in unchecked if cell.id in cannot_win):
             self._leave_out(cell, cannot_win[cell.id])
         own_ms = next((self.attention_ms.get(x.id) for x in unchecked if roles.is_unchanged(x.config)), None)
@@ -267,6 +273,7 @@ class ScriptLauncher(Launcher):
         turns = [replace(turn, measure=self._measure(turn.measure)) for turn in turns]
         ahead = ids[first:] + ids[:first] if wave > 1 else None
         orders = ScriptOrders(self.config, turns, ahead, self._is_short, self._some_row_compiles)
+        orders = replace(orders, compares_in_company=self._is_searching and wave > 1)
         return self._start(f"start-{next(self._numbers)}", orders)
 
     def blame(self, turns: list[TrialJob], child: Launched, failure: Failed) -> tuple[TrialJob, Failed] | None:

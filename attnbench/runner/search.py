@@ -13,26 +13,23 @@ stages will probably ask for compile side by side, and are timed with the backen
 """
 
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from attnbench.attention.catalog import AS_IS, BUILT_IN, UNFUSED
+from attnbench.attention.catalog import AS_IS, UNFUSED
 from attnbench.changes import Changes
-from attnbench.config.identity import cell_id
-from attnbench.config.schema import CellConfig
 from attnbench.results.ranking import speed_ratio
-from attnbench.results.record import NOT_INSTALLED, Cell
+from attnbench.results.record import Cell
 from attnbench.results.shares import gpu_waits
 from attnbench.results.statistics import TIE
-from attnbench.runner.first_answer import times_alone
 from attnbench.runner.schedule import Scheduler
 from attnbench.runner.scripts import ScriptLauncher
+from attnbench.runner.search_rows import BF16, may_gain_in_bf16, with_change
 
 _CLEARLY_SLOWER = 0.9  # where steps differ, the first trials of two starts tell no more than that
 _CLEARLY_QUICKER = 1.05  # attention alone
 _COMPILE, _GRAPHS = {"compile": {"mode": "inductor"}}, {"compile": {"mode": "reduce-overhead"}}
-_BF16, _TF32, _FUSED = {"precision": "bf16-mixed"}, {"train": {"tf32": True}}, {"train": {"fused_optimizer": True}}
+_TF32, _FUSED = {"train": {"tf32": True}}, {"train": {"fused_optimizer": True}}
 
 
 class Search:
@@ -49,7 +46,7 @@ class Search:
         ahead = self._rows_ahead(expected) if expected else []
         self._time([*backends, *ahead], "attention, and the next changes beside it" if ahead else "attention")
         if self.as_is.status == "ok":
-            own = self._compiled(self._best_of(backends, expected if ahead else None))
+            own = self._best_compiled(backends, expected if ahead else None)
             lower = self._in_lower_precision(own)
             own, lower = self._with_cuda_graphs(own), lower and self._with_cuda_graphs(lower)
             own = self._faster_row_ahead(own, lowers_precision=False) or own
@@ -82,10 +79,16 @@ class Search:
     def _rows_ahead(self, leader: Cell) -> list[Cell]:
         compiled = None if self.habits.compiles_its_model else self._added(leader, _COMPILE)
         name = next(self._backends_for_bf16(leader), None)
-        lower = self._added(compiled or leader, _BF16 | {"attention": name}) if name else None
+        lower = self._added(compiled or leader, BF16 | {"attention": name}) if name else None
         last = lower or compiled  # it leaves the GPU the least to do
         graphs = self._added(last, _GRAPHS) if last and self._can_have_cuda_graphs(last) else None
         self.script.check_rows(rows := [row for row in (compiled, lower, graphs) if row])
+        # Where steps differ, two rows in one start would have to wait for each other's shapes.
+        leaders = [row for row in (compiled, graphs or lower) if row and row.check and not self.is_uneven]
+        for leader_ahead in leaders:
+            if fused := self._added(leader_ahead, _FUSED):
+                self.script.take_over_the_check(fused, leader_ahead)
+                rows.append(fused)
         return rows
 
     def _not_asked_for(self) -> list[Cell]:
@@ -94,6 +97,7 @@ class Search:
     def _faster_row_ahead(self, leader: Cell, *, lowers_precision: bool) -> Cell | None:
         """Compiling can gain nothing in fp32, and much in bf16."""
         rows = [x for x in self._not_asked_for() if x.status == "ok" and x.lowers_precision == lowers_precision]
+        rows = [row for row in rows if not row.config.train.fused_optimizer]  # that stage is still to come
         best = max(rows, key=lambda row: speed_ratio(row, leader), default=None)
         if not best or speed_ratio(best, leader) < 1 + TIE:
             return None
@@ -109,6 +113,15 @@ class Search:
         # Attention that is written out takes less memory once it is fused, so a doubt goes to the backend.
         enough = _CLEARLY_SLOWER if self.as_is.written_out else 1 + TIE
         return best if speed_ratio(best, self.as_is) > enough else self.as_is
+
+    def _best_compiled(self, backends: list[Cell], expected: Cell | None) -> Cell:
+        """Only eager code pays the host's time for fusing written-out attention, so a loser may win once compiled."""
+        best = self._best_of(backends, expected)
+        if expected and expected is not best and self.as_is.written_out:
+            row = self._existing(self._cell(expected, _COMPILE))
+            if row and row.status == expected.status == "ok" and speed_ratio(row, best) > 1 + TIE:
+                best = expected
+        return self._compiled(best)
 
     def _compiled(self, leader: Cell) -> Cell:
         if self.habits.compiles_its_model or not (row := self._row(leader, _COMPILE)):
@@ -127,7 +140,7 @@ class Search:
         if not self.recorded.bf16_is_quicker:
             self.as_is.add_notes(["bf16 was not tried, since a matmul in it is no quicker on this device."])
         for name in self._backends_for_bf16(leader):
-            row = self._row(leader, _BF16 | {"attention": name})
+            row = self._row(leader, BF16 | {"attention": name})
             if row and self._gains(row, leader):
                 return row
             # Another backend helps only if this one was the trouble.
@@ -138,27 +151,17 @@ class Search:
 
     def _backends_for_bf16(self, leader: Cell) -> Iterator[str]:
         own = leader.config.attention_name
-        is_possible = self.habits.precision == "32-true" and not self.habits.why_no_model
-        if not is_possible or not self.recorded.bf16_is_quicker or self.run.out_of_time:
+        if not may_gain_in_bf16(self.recorded) or self.run.out_of_time:
             return
         if not self.recorded.why_no_call:
-            ms = self._ms_in_bf16
+            known = self.script.attention_ms
+            ms = {cell.config.attention_name: known[cell.id] for cell in self.script.in_bf16 if cell.id in known}
             quickest = min(ms, key=ms.__getitem__, default=own)
             if quickest != own and (own not in ms or ms[own] > _CLEARLY_QUICKER * ms[quickest]):
                 yield quickest
             if own not in ms and own != AS_IS:
                 own = "sdpa"
         yield own
-
-    @cached_property
-    def _ms_in_bf16(self) -> dict[str, float]:
-        """The flash kernels take no fp32, so the backends are timed anew on the script's calls."""
-        installed = [name for name in BUILT_IN if self.run.results.left_out.get(name) != NOT_INSTALLED]
-        names = dict.fromkeys([*(x.config.attention_name for x in self.script.cells if not x.builds_on), *installed])
-        cells = {name: self._cell(self.as_is, _BF16 | {"attention": name}) for name in names}
-        self.run.stage("Trying each backend in bf16")
-        found = times_alone(self.run, list(cells.values()), self.script.recording)[0]
-        return {name: found[cell.id].ms for name, cell in cells.items() if cell.id in found}
 
     def _can_have_cuda_graphs(self, leader: Cell) -> bool:
         is_compiled = leader.config.compile.enabled or self.habits.compiles_its_model
@@ -189,7 +192,7 @@ class Search:
         profile = leader.profile
         is_small = profile and profile.phases_ms.get("optimizer", 0) < TIE * profile.total_ms and not gpu_waits(leader)
         if is_small and self.habits.fused_optimizer is False:
-            self.as_is.add_notes([f"Fused Adam was not tried where the optimizer takes under {TIE:.0%} of the step."])
+            self.as_is.add_notes([f"Fused Adam gets no row where the optimizer takes under {TIE:.0%} of the step."])
         return not is_small
 
     def _gains(self, row: Cell, leader: Cell, by: float = 1 + TIE) -> bool:
@@ -200,19 +203,7 @@ class Search:
         return not row.given_up
 
     def _cell(self, leader: Cell, change: dict[str, Any]) -> Cell:
-        settings = leader.config.model_dump(mode="json")
-        settings |= {key: settings.get(key, {}) | x if isinstance(x, dict) else x for key, x in change.items()}
-        config = CellConfig.model_validate(settings)
-        own = cell_id(config, self.folder)
-        return Cell(
-            id=own,
-            group=leader.group,
-            baseline=self.as_is.baseline,
-            config=config,
-            part=leader.part,
-            by_default=True,
-            builds_on=leader.id,
-        )
+        return with_change(leader, change, self.folder)
 
     def _row(self, leader: Cell, change: dict[str, Any]) -> Cell | None:
         """Check and time the leader with one more change."""

@@ -33,7 +33,8 @@ from attnbench.loop.compile import allow_warm_starts
 from attnbench.loop.compile_log import CompileLog, CompileTimer
 from attnbench.loop.tuning import let_inductor_take, tuning_lock
 from attnbench.nested import shapes_in
-from attnbench.processes.messages import Began, Failed, ScriptOrders, Timed
+from attnbench.processes.messages import Began, Failed, Resting, ScriptOrders, Timed
+from attnbench.profiling.trace import synchronize
 from attnbench.results.record import Compile, Trial
 from attnbench.script import channel
 from attnbench.script.after_windows import verify_and_profile
@@ -139,16 +140,19 @@ class Round(StepHooks):
 
     def steps(self) -> Generator[None, None, None]:
         self._set_up()
-        rows = [
-            ScriptRow(turn, self.recording, self.recorded_in, self.device, self, self.weights)
-            for turn in self.orders.turns
-        ]
+        rows: list[ScriptRow] = []
+        for turn in self.orders.turns:
+            rows.append(ScriptRow(turn, self.recording, self.recorded_in, self.device, self, self.weights, rows))
         if self.orders.ahead is not None:
             yield from self._compile_ahead(sorted(rows, key=lambda row: (self.orders.ahead or []).index(row.turn.id)))
         windows = yield from self._windows(rows[:1] if self._same_steps else rows)
         chosen = self._chosen_steps(len(windows))
         trials = self._trials(rows, [trial for trial, _ in windows], chosen)
+        self._rest()
         verdicts = yield from self._against_as_is(rows[: len(trials)])
+        if self.orders.compares_in_company:
+            self._require_room()
+        self._rest()
         for row, trial, (_, compiled), steps in zip(rows, trials, windows, chosen, strict=False):
             if (verdict := verdicts.get(row.changes, Verdict())).failure:
                 self._switch_to(None)
@@ -167,6 +171,14 @@ class Round(StepHooks):
             if row.turn.profile:
                 self.say(profiled or _NO_PROFILE)
 
+    def _rest(self) -> None:
+        if self.orders.compares_in_company:
+            synchronize(self.device)
+            if self.device.type == "cuda":
+                torch.cuda.empty_cache()
+            self.say(Resting())
+            channel.receive()
+
     def _against_as_is(self, rows: list[ScriptRow]) -> Generator[None, None, dict[Changes, Verdict]]:
         changes = [row.changes for row in rows if row.turn.round == 0 and row.changes.words_beyond()]
         if not changes:
@@ -184,12 +196,13 @@ class Round(StepHooks):
         """Time the rows, or as many of them as this start can time fairly."""
         windows: list[tuple[Trial, Compile | None]] = []
         for place, row in enumerate(rows):
-            before, held = self._allocated(), sum(other.planned_bytes for other in rows if other is not row)
-            has_anothers_pool = len(rows) > 1 and self._compiler.cuda_graphs > 0
+            others = _with_other_graphs(rows, row)
+            before, held = self._allocated(), sum(other.planned_bytes for other in others)
+            has_anothers_pool = bool(others) and self._compiler.cuda_graphs > 0
             self.turns.begin(place)
             trial, compiled = yield from self._first_window(row)
-            if self.orders.ahead is not None and self._ran_short_of_memory():
-                raise RuntimeError("the other starts leave it too little memory to run at full speed")
+            if self.orders.ahead is not None:
+                self._require_room()
             if has_anothers_pool:  # all CUDA graphs of a process share one, and it is never given back
                 trial.memory = None
             if trial.memory:  # less what the other backends have planned, which is kept for their proofs
@@ -207,7 +220,7 @@ class Round(StepHooks):
                 if not self.ranks.index:
                     self._same_steps.save(self.folder.parent)
                 return windows[:1]
-            if is_spoilt:
+            if is_spoilt and others:
                 break
         self.turns.begin(None)
         return windows
@@ -241,7 +254,7 @@ class Round(StepHooks):
             trial.had_other_work = bool(self._same_steps and self._same_steps.differ_from(steps))
             if not self.orders.is_short:  # or its steps are what they are
                 trial.cycle, trial.shape_cost_ms = work.cycle, work.shape_cost_ms(own)
-            trial.shapes = work.shapes() if trial.shape_cost_ms is not None or trial.cuda_graphs_recorded else None
+            trial.shapes = work.shapes() if trial.shape_cost_ms is not None or trial.under_cuda_graphs else None
         return trials
 
     def _set_up(self) -> None:
@@ -270,14 +283,15 @@ class Round(StepHooks):
                     yield
             row.compiled_ahead = self._rows_graphs.summary(row, log)
             row.planned_bytes = max(0, self._allocated() - before)
-            if len(rows) > 1 and spoils_the_compiler(row.compiled_ahead):
+            if _with_other_graphs(rows, row) and spoils_the_compiler(row.compiled_ahead):
                 raise RuntimeError("it breaks a graph, or meets the recompile limit")
 
     def _allocated(self) -> int:
         return torch.cuda.memory_allocated(self.device) if self.device.type == "cuda" else 0
 
-    def _ran_short_of_memory(self) -> bool:
-        return self.device.type == "cuda" and bool(torch.cuda.memory_stats(self.device)["num_alloc_retries"])
+    def _require_room(self) -> None:
+        if self.device.type == "cuda" and torch.cuda.memory_stats(self.device)["num_alloc_retries"]:
+            raise RuntimeError("the other starts leave it too little memory to run at full speed")
 
     def _switch_to(self, row: ScriptRow | None) -> None:
         if self._applied:
@@ -308,6 +322,8 @@ class Round(StepHooks):
                 yield
             trial = yield from timed_trial(row, clock, turn.measure, log.timer, lambda: None, turn.round, exactly)
         self.turns.add_window(trial.step_ms)
+        # A graph is recorded when its shape comes for the second time, which few do in a window.
+        trial.under_cuda_graphs |= row.asks_for_cuda_graphs and not log.cuda_graphs_skipped
         trial.compile_seconds += row.compiled_ahead.seconds if row.compiled_ahead else 0
         return trial, self._rows_graphs.summary(row, log) if row.config.compile.enabled else None
 
@@ -319,3 +335,7 @@ class Round(StepHooks):
         short = {"min_steps": _STEPS_OF_A_FURTHER_WINDOW, "seconds": row.turn.measure.seconds / 4}
         window = yield from time_window(clock_of(row), row.turn.measure.model_copy(update=short), step_seconds)
         return window.step_ms
+
+
+def _with_other_graphs(rows: list[ScriptRow], row: ScriptRow) -> list[ScriptRow]:
+    return [other for other in rows if other is not row and not other.shares_graphs_with(row)]

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from attnbench.attention.intercept.dispatch import traced_graphs
 from attnbench.changes.backend import BackendChange
 from attnbench.changes.model import MODEL
+from attnbench.config.schema import CompileSettings
 from attnbench.processes.messages import TrialJob
 from attnbench.results.record import Compile, Loader, Trial
 from attnbench.script.recording import ALIKE_CALLS, RecordedScript, Recording
@@ -46,11 +47,14 @@ class ScriptRow(RecordedScript):
         device: torch.device,
         hooks: StepHooks,
         weights: list[Tensor],
+        earlier: "list[ScriptRow]",
     ) -> None:
         super().__init__(turn.config, recording, folder, device, hooks.ranks)
         self.turn, self._hooks, self._weights = turn, hooks, weights
         self.compiled_ahead: Compile | None = None
         self.planned_bytes = self.eager_calls = 0
+        if twin := next((row for row in earlier if self.shares_graphs_with(row)), None):
+            self.changes.by_name["backend"] = twin.changes.by_name["backend"]  # a graph holds for one router only
         backend = self.changes.by_name["backend"]
         assert isinstance(backend, BackendChange)
         self.router, self.label = backend.router, backend.label
@@ -82,6 +86,17 @@ class ScriptRow(RecordedScript):
         return json.dumps(
             {key: x for key, x in self.changes.settings.items() if key != "train"}
             | {"tf32": "tf32" in self.changes.by_name}
+        )
+
+    def shares_graphs_with(self, other: "ScriptRow") -> bool:
+        return self.config.compile.enabled and self.graphs == other.graphs
+
+    @property
+    def asks_for_cuda_graphs(self) -> bool:
+        own = CompileSettings(mode=self.recording.habits.compile)
+        return (
+            self.device.type == "cuda"
+            and (self.config.compile if "compile" in self.changes.by_name else own).cuda_graphs
         )
 
     def weights(self) -> list[Tensor]:

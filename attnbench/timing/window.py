@@ -73,7 +73,7 @@ def timed_trial(
     require_finite_weights(workload.optimizers())
     warming = {"warmup_steps": workload.starting_steps + warm.steps, "steady": warm.steady}
     compiled = {"compile_seconds": compile_seconds, "compiles_in_window": compiles, "recompile_limit": compiling.limit}
-    compiled["cuda_graphs_recorded"] = compiling.cuda_graphs
+    compiled["under_cuda_graphs"] = compiling.cuda_graphs > 0
     return trial_of(workload, window, round=number, loss=loss, began=began, **warming, **compiled, **host)
 
 

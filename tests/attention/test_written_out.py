@@ -16,6 +16,7 @@ from attnbench.attention.intercept.written_out import places
 from attnbench.attention.intercept.written_out.in_graphs import left_in_graphs
 from attnbench.attention.intercept.written_out.places import swap_at
 from attnbench.attention.registry import get_backend
+from attnbench.loop.compile import allow_warm_starts
 from attnbench.verify.noise import same_draws, without_dropout
 from attnbench.workloads.written_out import Search
 from tests.attention import written_out_forms as forms
@@ -108,6 +109,30 @@ def test_compiled_a_mask_that_stops_being_causal_is_an_error():
         torch.testing.assert_close(function(*qkv, causal), expected)
         with pytest.raises(RuntimeError, match="was causal in the first steps"):
             function(*qkv, wider)
+
+
+@pytest.mark.slow
+def test_the_compilers_cache_holds_a_fused_graph_and_tells_a_causal_place_from_another(tmp_path, monkeypatch):
+    def form(q, k, v, seen):
+        return (q @ k.mT).masked_fill(seen == 0, -torch.inf).softmax(-1) @ v
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    qkv, hits = [x.detach() for x in inputs(dtype=torch.float32)], []
+    causal, wider = (torch.ones(forms.TOKENS, forms.TOKENS).tril(ahead) for ahead in (0, 1))
+    with (
+        torch._inductor.config.patch(unsafe_marked_cacheable_functions={}),
+        torch._functorch.config.patch(autograd_cache_allow_custom_autograd_functions=False),
+    ):
+        allow_warm_starts()
+        for seen in (causal, causal, wider):
+            expected = form(*qkv, seen)
+            searched(form, *qkv, seen)
+            torch.compiler.reset()
+            torch._dynamo.utils.counters.clear()
+            with swapped(get_backend("sdpa")):
+                torch.testing.assert_close(torch.compile(form, fullgraph=True)(*qkv, seen), expected)
+            hits.append(torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
+    assert hits == [0, 1, 0]
 
 
 def test_a_search_follows_little_of_a_long_sampling_and_all_that_comes_after_it(monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 from attnbench.changes import Changes
 from attnbench.cli.execute import _changes_in, _winner
 from attnbench.errors import InputError
-from attnbench.processes.messages import AttentionAlone, Recorded
+from attnbench.processes.messages import Recorded
 from attnbench.report.advice import answers, run_notes
 from attnbench.report.labels import cell_label
 from attnbench.report.sheets import sheets
@@ -20,6 +20,7 @@ from attnbench.results.record import Check, Compile, Habits, Profile, WrittenOut
 from attnbench.results.summary import summarise
 from attnbench.runner import search
 from attnbench.runner.scripts import ScriptLauncher
+from attnbench.runner.search_rows import backends_in_bf16
 from tests.results.made_up import add_trial, planned
 
 COMMAND = [sys.executable, "train.py"]
@@ -51,9 +52,10 @@ class World:
         )
         self.script._describe(as_is)
         self.script.add(backends[0].model_copy(update={"check": as_is.check.model_copy()}))
-        self.script.attention_ms = {as_is.id: 30, backends[0].id: 10}
+        self.script.in_bf16 = backends_in_bf16(self.script.cells, self.script.recorded, Path.cwd())
+        in_bf16 = {x.id: {"sdpa": 2, "flash_attn_3": 1}.get(x.config.attention, 9) for x in self.script.in_bf16}
+        self.script.attention_ms = {as_is.id: 30, backends[0].id: 10} | in_bf16
         monkeypatch.setattr("attnbench.runner.scripts.prepare_cells", self._check)
-        monkeypatch.setattr(search, "times_alone", self._alone)
 
     folder = SimpleNamespace(cache=Path(), logs=Path())
     search = property(lambda self: search.Search(self.script, self, Path.cwd()))
@@ -64,10 +66,6 @@ class World:
 
     def can_start_two(self, launcher):
         return self.has_room
-
-    def _alone(self, run, cells, recording):
-        ms = {"sdpa": 2, "flash_attn_3": 1}
-        return {x.id: AttentionAlone(ms.get(x.config.attention, 9), 0, frozenset()) for x in cells}, {}
 
     def add(self, *_):
         pass
@@ -158,9 +156,9 @@ def test_a_change_that_fails_or_gains_nothing_costs_one_row(gains, compiled_rows
 @pytest.mark.parametrize(
     ("gains", "waves"),
     [
-        ({}, [[2, 1, 1, 1], [1], [1, 1]]),
-        ({"torch.compile": "wrong", "torch.compile with CUDA graphs": "wrong"}, [[2, 1, 1, 1], [1], [1, 1]]),
-        ({"sdpa attention": 0.5}, [[2, 1, 1, 1], [1], [1], [1, 1]]),
+        ({}, [[2, 2, 1, 2], [1], [1]]),
+        ({"torch.compile": "wrong", "torch.compile with CUDA graphs": "wrong"}, [[2, 2, 1, 2], [1], [1, 1]]),
+        ({"sdpa attention": 0.5}, [[2, 2, 1, 2], [1], [1], [1]]),
     ],
 )
 def test_with_room_the_likely_rows_compile_side_by_side_and_the_answer_is_the_same(gains, waves, monkeypatch):
@@ -170,6 +168,17 @@ def test_with_room_the_likely_rows_compile_side_by_side_and_the_answer_is_the_sa
     in_turn, together = (World(monkeypatch, gains, busy=0.3, has_room=x).finished() for x in (False, True))
     assert (together.waves, rows(together)) == (waves, rows(in_turn))
     assert together.answer.changes.rows == in_turn.answer.changes.rows
+
+
+def test_where_the_gpu_is_busy_one_wave_is_the_whole_search(monkeypatch):
+    world = World(monkeypatch, has_room=True).finished()
+    assert (world.waves, world.trained_with()) == ([[2, 2, 1, 2]], "sdpa, fused Adam, torch.compile")
+    assert world.trained_with("precision=bf16") == "flash_attn_3, fused Adam, bf16, torch.compile with CUDA graphs"
+
+
+def test_fused_attention_that_wins_only_once_it_is_compiled_is_built_on(monkeypatch):
+    world = World(monkeypatch, {"sdpa attention": 0.8}, has_room=True).finished()
+    assert (len(world.waves), world.trained_with()) == (1, "sdpa, fused Adam, torch.compile")
 
 
 def test_a_row_that_was_timed_ahead_stays_if_it_is_the_fastest(monkeypatch):

@@ -5,10 +5,14 @@ nodes stay in it, and the compiler drops those that nothing reads. Two nodes are
 follows the chain anew whenever it runs, which is on the compiler's fake tensors, so that sizes can stay symbols.
 """
 
+import hashlib
 import math
 import operator
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -28,6 +32,7 @@ _PLACE, _STRETCH = "attnbench_place", "attnbench_stretch"  # keys of a node's `m
 _NO_LONGER_CAUSAL = "attnbench: this attention's mask was causal in the first steps, and is not now. Train it as_is"
 _MOST_NODES = 200  # between the two products
 left_in_graphs: dict[str, str] = {}  # why a graph keeps the code's own lines, for the line of each such second product
+_stretches: "WeakValueDictionary[str, _Stretch]" = WeakValueDictionary()  # by their keys
 
 
 def fused_in_the_graph(number: int, result: Tensor) -> Tensor:
@@ -54,15 +59,41 @@ def _read(context: Any) -> None:
         if not place.begins:
             left_in_graphs[place.where] = str(error)
         return
-    last.meta[_STRETCH] = stretch
+    last.meta[_STRETCH] = stretch, _stretches.setdefault(stretch.key, stretch)  # the graph keeps both alive
     compat.set_local(context, "constants", tuple(arguments[5:]))
-    compat.set_local_to_call(context, "tensors", stretch.tensors(), stretch.inputs)
+    compat.set_local_to_call(context, "tensors", arguments_of_attention, [stretch.key, *stretch.inputs])
 
 
 def _restore(context: Any) -> None:
-    stretch: _Stretch = context.get_local("result").as_proxy().node.meta.pop(_STRETCH)
+    stretch: _Stretch = context.get_local("result").as_proxy().node.meta[_STRETCH][0]
     output = context.get_local("output").as_proxy().node
-    compat.set_local_to_call(context, "output", stretch.restoring(), [output, *stretch.inputs])
+    compat.set_local_to_call(context, "output", output_of_attention, [stretch.key, output, *stretch.inputs])
+
+
+def arguments_of_attention(key: str, *values: Any) -> tuple[Tensor | None, ...]:
+    arguments, _, mask = _stretches[key].fused(*values)
+    if arguments.causal and mask is not None:
+        compat.assert_on_the_device(~departs_from_causal(mask, in_a_graph=True), _NO_LONGER_CAUSAL)
+    return tuple(arguments[:5])
+
+
+def output_of_attention(key: str, output: Tensor, *values: Any) -> Tensor:
+    stretch = _stretches[key]
+    plain = values[stretch.inputs.index(stretch.last)]
+    restored = stretch.fused(*values).restore(output)
+    return output.new_empty_strided(plain.shape, plain.stride(), dtype=plain.dtype).copy_(restored)
+
+
+# The compiler's cache may know these two by their names, since the key that they get says all that they will do.
+CACHEABLE = [f"{__name__}.{function.__name__}" for function in (arguments_of_attention, output_of_attention)]
+
+
+@cache
+def _own_source() -> bytes:
+    """The cache outlasts an upgrade of this package."""
+    return hashlib.sha256(
+        b"".join(file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py")))
+    ).digest()
 
 
 class _AsTraced(NamedTuple):
@@ -134,6 +165,11 @@ class _Stretch:
         if any(x.meta.get("example_value") is None for x in self.inputs) or min(self.firsts) not in before:
             raise NotAttentionError("a part of it is hidden from the compiler")
         self._require_unchanged_inputs([node for node in before if node not in self.nodes])
+        calls = {node: _operation(call, lambda x: x) for node, call in self.calls.items()}
+        causal = {node: place.is_causal for node, place in self.firsts.items()}
+        self.key = hashlib.sha256(
+            _own_source() + repr((calls, self.inputs, sorted(causal.items()))).encode()
+        ).hexdigest()
 
     def _require_unchanged_inputs(self, others: list[Node]) -> None:
         """The fused call reads q, k and the masks later than the model did."""
@@ -170,24 +206,6 @@ class _Stretch:
         except NotAttentionError as refusal:
             raise first_refusal or refusal from None
         return fused(reading, value_of(self.last).dtype, causal=reading.family.origin.is_causal, in_a_graph=True)
-
-    def tensors(self) -> Callable[..., tuple[Tensor | None, ...]]:
-        def arguments_of_attention(*values: Any) -> tuple[Tensor | None, ...]:
-            arguments, _, mask = self.fused(*values)
-            if arguments.causal and mask is not None:
-                compat.assert_on_the_device(~departs_from_causal(mask, in_a_graph=True), _NO_LONGER_CAUSAL)
-            return tuple(arguments[:5])
-
-        return arguments_of_attention
-
-    def restoring(self) -> Callable[..., Tensor]:
-        def output_of_attention(output: Tensor, *values: Any) -> Tensor:
-            plain = values[self.inputs.index(self.last)]
-            return output.new_empty_strided(plain.shape, plain.stride(), dtype=plain.dtype).copy_(
-                self.fused(*values).restore(output)
-            )
-
-        return output_of_attention
 
 
 def _firsts_of(last: Node) -> list[Node]:

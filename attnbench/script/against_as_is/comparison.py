@@ -117,6 +117,8 @@ def _norm(tensors: Iterable[Tensor]) -> float:
 def _distance(found: Tensor, true: Tensor) -> float:
     if found.shape != true.shape:
         return math.inf
+    if math.isfinite(distance := _norm([found - true])):
+        return distance
     is_same = (found == true) | (found.isnan() & true.isnan())  # a mask holds infinities
     distance = _norm([(found - true).masked_fill(is_same, 0)])
     return math.inf if math.isnan(distance) else distance

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -29,9 +30,9 @@ class Outcome:
     gradients: dict[str, Tensor]
     state: dict[str, Tensor]  # what the model carries into its next pass
 
-    @property
+    @cached_property
     def is_finite(self) -> bool:
-        return all(x.isfinite().all() for x in self.gradients.values())
+        return all(x.sum(dtype=torch.float64).isfinite() for x in self.gradients.values())
 
 
 class Passes:

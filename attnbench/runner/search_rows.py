@@ -1,0 +1,40 @@
+"""Makes the cells that a search adds to a script's."""
+
+from pathlib import Path
+from typing import Any
+
+from attnbench.attention.catalog import BUILT_IN
+from attnbench.config.identity import cell_id
+from attnbench.config.schema import CellConfig
+from attnbench.processes.messages import Recorded
+from attnbench.results.record import Cell
+
+BF16 = {"precision": "bf16-mixed"}
+
+
+def with_change(leader: Cell, change: dict[str, Any], config_folder: Path) -> Cell:
+    settings = leader.config.model_dump(mode="json")
+    settings |= {key: settings.get(key, {}) | x if isinstance(x, dict) else x for key, x in change.items()}
+    config = CellConfig.model_validate(settings)
+    return Cell(
+        id=cell_id(config, config_folder),
+        group=leader.group,
+        baseline=leader.baseline,
+        config=config,
+        part=leader.part,
+        by_default=True,
+        builds_on=leader.id,
+    )
+
+
+def may_gain_in_bf16(recorded: Recorded) -> bool:
+    return recorded.habits.precision == "32-true" and not recorded.habits.why_no_model and recorded.bf16_is_quicker
+
+
+def backends_in_bf16(cells: list[Cell], recorded: Recorded, config_folder: Path) -> list[Cell]:
+    """The flash kernels take no fp32, so a search also times each backend on the script's calls in bf16."""
+    as_is = next((cell for cell in cells if cell.search_is_due), None)
+    if not as_is or not may_gain_in_bf16(recorded):
+        return []
+    names = dict.fromkeys([*(cell.config.attention_name for cell in cells if not cell.builds_on), *BUILT_IN])
+    return [with_change(as_is, BF16 | {"attention": name}, config_folder) for name in names]
