@@ -126,6 +126,8 @@ def _step(before: Cell, cell: Cell) -> str:
         more = f" and {len(cell.written_out) - 1} more" if len(cell.written_out) > 1 else ""
         words[0] += f" at {cell.written_out[0].where}{more}"
     text = ", ".join(words)
+    if before.config.compile.enabled and text == "torch.compile with CUDA graphs":
+        return "CUDA graphs"
     if cell.compile and cell.config.compile.model_dump() != before.config.compile.model_dump():
         breaks = numbers.counted(cell.compile.graph_breaks, "graph break") if cell.compile.graph_breaks else None
         text += f" ({cell.compile.seconds:.0f} s, {breaks or 'no graph break'})"

@@ -3,7 +3,14 @@
 from attnbench import numbers
 from attnbench.report.table import Grid, Table
 from attnbench.results.record import Cell
-from attnbench.results.shares import data_share, module_shares_of_a_step, other_work_share, passes_share, phase_share
+from attnbench.results.shares import (
+    data_share,
+    line_shares_of_a_step,
+    module_shares_of_a_step,
+    other_work_share,
+    passes_share,
+    phase_share,
+)
 
 _MODULES = 6
 _WORTH_A_ROW = 0.01
@@ -25,7 +32,7 @@ def _parts_grid(cell: Cell, title: str) -> Grid | None:
     step_ms, modules = cell.metrics.step_ms, module_shares_of_a_step(cell)
     parts = dict(list(modules.items())[:_MODULES])
     parts["the other modules" if modules else "the model"] = passes_share(cell) - sum(parts.values())
-    parts |= {f"the line {line}": share for line, share in profile.line_shares.items()}
+    parts |= {f"the line {line}": share for line, share in line_shares_of_a_step(cell).items()}
     parts |= {"the optimizer": phase_share(cell, profile.phases_ms.get("optimizer", 0)), "the loader": data_share(cell)}
     other = other_work_share(cell.trials)
     rows = [

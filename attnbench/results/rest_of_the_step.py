@@ -5,7 +5,14 @@ from statistics import median
 
 from attnbench.numbers import counted, listed, roughly, significant
 from attnbench.results.record import Cell, FindingKind, Loader
-from attnbench.results.shares import data_share, gpu_busy, gpu_waits, module_shares_of_a_step, other_work_share
+from attnbench.results.shares import (
+    data_share,
+    gpu_busy,
+    gpu_waits,
+    line_shares_of_a_step,
+    module_shares_of_a_step,
+    other_work_share,
+)
 
 _WORTH_TELLING = 0.2
 _OTHER_WORK = 0.25
@@ -68,12 +75,10 @@ def _loader(cell: Cell) -> Costed:
 
 
 def _host_work(cell: Cell) -> Costed:
-    """A line that only waits for the GPU takes none of its time."""
-    if not (profile := cell.profile) or not _host_sets_the_pace(cell):
+    if not cell.profile or not _host_sets_the_pace(cell):
         return
-    waits = {event.where for event in profile.host_syncs if profile.launches}
     attention = {line for place in cell.written_out for line in place.lines}
-    line, share = next((each for each in profile.line_shares.items() if each[0] not in waits | attention), ("", 0.0))
+    line, share = next((each for each in line_shares_of_a_step(cell).items() if each[0] not in attention), ("", 0.0))
     if share > _WORTH_TELLING:
         remedy = (
             "Do it less often. If it prepares data, do that beforehand, for whole batches, or in a loader's workers"

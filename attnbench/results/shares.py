@@ -50,6 +50,17 @@ def phase_share(cell: Cell, ms: float) -> float:
     return ms / (cell.metrics.step_ms if cell.profile.launches else cell.profile.total_ms)
 
 
+def line_shares_of_a_step(cell: Cell) -> dict[str, float]:
+    """On a GPU, the host's time at a line costs the step only as much as the GPU stands idle."""
+    assert cell.profile
+    if (busy := gpu_busy(cell)) is None:
+        return cell.profile.line_shares
+    waits = {event.where for event in cell.profile.host_syncs}
+    shares = {line: share for line, share in cell.profile.line_shares.items() if line not in waits}
+    idle = max(0.0, 1 - busy)
+    return {line: share * min(1.0, idle / sum(shares.values())) for line, share in shares.items() if share}
+
+
 def passes_share(cell: Cell) -> float:
     """The share of the forward and backward pass. On CPU, the former includes the user's lines outside the model."""
     profile = cell.profile
