@@ -43,7 +43,7 @@ def test_a_region_leaves_out_the_columns_that_it_names(tmp_path):
 
 def test_the_table_of_gains_gives_the_recommended_rows_ratio():
     last = FIGURES.gains(store.load(FIGURES.STORED / "nanogpt.json"), names=["nanogpt"]).splitlines()[-1]
-    assert last == "| nanoGPT | NVIDIA H200 | 1.01× |  | 11.5 GiB | 3 min |"
+    assert last == "| nanoGPT | NVIDIA H200 | 1.01× |  | 11.5 GiB | 2.8 min |"
 
 
 def test_a_table_is_the_ranking_without_its_recommendation():
