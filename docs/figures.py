@@ -37,7 +37,7 @@ from attnbench.report.sheets import sheets
 from attnbench.report.table import Grid
 from attnbench.report.terminal import aligned, command_lines
 from attnbench.results import store
-from attnbench.results.ranking import is_finished, partition, standings_of
+from attnbench.results.ranking import partition, standings_of
 from attnbench.results.record import Cell, Results
 
 DOCS = Path(__file__).parent
@@ -154,8 +154,7 @@ def _gains_of(name: str, results: Results) -> list[str]:
     ratios = [f"{cell.vs_baseline.ratio:.2f}×" if cell and cell.vs_baseline else "" for cell in (own, lower)]
     peaks = (cell.metrics.peak_memory_bytes for cell in (as_is, lower or own) if cell.metrics)
     memory = " → ".join(dict.fromkeys(size(peak) for peak in peaks if peak))
-    seconds = sum(results.timeline.values())
-    minutes = f"{seconds / 60:.1f} min" if is_finished(results) else f"over {seconds // 60:.0f} min"
+    minutes = f"{sum(results.timeline.values()) / 60:.1f} min"
     return [SCRIPTS.get(name, name), results.environment.device.name, *ratios, memory, minutes]
 
 

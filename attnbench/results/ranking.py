@@ -202,6 +202,12 @@ def _is_open(estimate: Estimate | Comparison) -> bool:
     return estimate.verdict == "undecided" and (not estimate.ci or estimate.ci[0] <= 1 <= estimate.ci[1])
 
 
+def _built_on_by(cell: Cell, group: list[Cell]) -> set[str]:
+    """The ids of the rows that a search has gone through to this one, without the script as it is."""
+    leader = next((each for each in group if each.id == cell.builds_on and not roles.is_unchanged(each.config)), None)
+    return {leader.id} | _built_on_by(leader, group) if leader else set()
+
+
 def is_finished(results: Results) -> bool:
     cells = results.cells
     is_open = any(cell.status == "pending" or cell.search_is_due for cell in cells)
@@ -219,8 +225,11 @@ def next_round(cells: list[Cell], max_trials: int) -> list[Cell]:
         undecided = {own for own, comparison in comparisons.items() if _is_open(comparison)}
         for group in judge.groups.values():
             standing = _standing(group, judge)
+            # A search's last change stays whether or not its gain is sure, so more rounds would change no answer.
+            stages = _built_on_by(standing.best, group)
             for cell, verdict in standing.others:
-                if verdict == "undecided" and _is_open(judge(cell, standing.best, judge.runners_up)):
+                is_a_rival = verdict == "undecided" and cell.id not in stages
+                if is_a_rival and _is_open(judge(cell, standing.best, judge.runners_up)):
                     undecided |= {cell.id, standing.best.id}
         undecided |= {comparisons[own].cell for own in undecided}
         due = [cell for cell in alive if cell.id in undecided and len(cell.trials) < max_trials]

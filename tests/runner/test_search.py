@@ -231,6 +231,18 @@ def test_rows_with_cuda_graphs_start_together_once_each_has_its_memory_figure(mo
     assert world.script.needs() is None
 
 
+def test_a_scattered_row_gets_no_more_rounds_if_the_fastest_builds_on_it(monkeypatch):
+    world = World(monkeypatch, busy=0.3).finished()
+    cells, fastest = world.results.cells, _winner(world.results, COMMAND, "runs/train", _changes_in(["precision=bf16"]))
+    stage = next(cell for cell in cells if cell.id == fastest.builds_on)
+    for trial, factor in zip(stage.trials, (0.97, 1, 1.03), strict=True):
+        trial.seconds, trial.step_ms = trial.seconds * factor, [ms * factor for ms in trial.step_ms]
+    world.save()
+    assert not next_round(cells, 5)
+    fastest.builds_on = None
+    assert {fastest.id, stage.id} <= {cell.id for cell in next_round(cells, 5)}
+
+
 def test_a_resumed_search_times_only_the_rows_that_it_lacks(monkeypatch):
     whole, world = World(monkeypatch).finished(), World(monkeypatch)
     monkeypatch.setattr(World, "out_of_time", property(lambda self: len(self.timed) == 3))
