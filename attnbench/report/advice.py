@@ -316,7 +316,9 @@ def _script_notes(results: Results) -> list[str]:
     if results.protection == "none":
         notes.append("With script.protect=false, the script's files stay, from a training that was cut short.")
     trials = [trial for cell in results.cells if cell.config.script for trial in cell.trials]
-    if any(trial.tokens for trial in trials) and common_unit(results.cells) == "steps":
+    starts = [roles.settings_of_the_start(cell.config) for cell in results.cells]
+    may_differ = any(start != starts[0] for start in starts)  # the rows of one command all get the same work
+    if may_differ and any(trial.tokens for trial in trials) and common_unit(results.cells) == "steps":
         notes.append("Speeds are compared in steps a second, since some rows' tokens could not be counted.")
     if untimed_ms := [ms for trial in trials for ms in trial.left_out_ms]:
         notes.append(

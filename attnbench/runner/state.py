@@ -81,7 +81,8 @@ class RunState:
         cell.trials.append(trial)
         cell.status, cell.reason = "ok", None
         self.save()
-        self.progress.finished(cell, f"{trial.it_per_s:.4g} it/s")
+        in_ms = f"{1000 / trial.it_per_s:.4g} ms a step"  # as a script's answer has it
+        self.progress.finished(cell, in_ms if cell.config.script else f"{trial.it_per_s:.4g} it/s")
 
     def save(self) -> None:
         self._count_time()

@@ -48,6 +48,12 @@ def test_a_row_without_tokens_has_its_group_ranked_in_steps():
     assert "width:55.2%" in render([results])  # 608 of 992, where the longest bar has 90%
 
 
+def test_the_rows_of_one_command_need_no_word_on_their_unit():
+    results = measured([EAGER, COMPILED], {"compile": "inductor"})
+    assert [cell.unit for cell in results.cells] == ["steps"] * 2
+    assert not any("steps a second" in note for note in run_notes(results))
+
+
 def test_rounds_go_on_for_rows_that_are_close_in_steps():
     results = measured([(1000, 3000), (1000, None)])
     results.cells[1].trials[0].seconds *= 1.1
