@@ -61,7 +61,6 @@ def test_a_row_that_only_adds_an_optimizer_runs_the_same_graph():
     assert [(cell.status, cell.compile.recompiles) for cell in cells] == [("ok", 0)] * 2
 
 
-@pytest.mark.extended
 def test_a_search_compiles_its_likely_rows_side_by_side_and_drops_one_that_builds_on_a_wrong_one(monkeypatch):
     monkeypatch.setattr("attnbench.runner.scripts._CORES_OF_A_START", 0.5)
     monkeypatch.setattr("attnbench.runner.scripts.ScriptLauncher._require_this_machine", with_quick_bf16)
