@@ -27,7 +27,7 @@ def print_for_a_script(console: Console, results: Results, files: Sequence[str])
     last: list[Block] = [partial(say, console, line) for line in files]
     # In the order in which they get room.
     failed = [cell for cell in results.cells if cell.status != "ok"]
-    texts = [(f"- {name(x)} is {x.status}: {x.reason}", "red" if x.status == "wrong" else "yellow") for x in failed]
+    texts = [(f"- {name(x)} ({x.status}): {x.reason}", "red" if x.status == "wrong" else "yellow") for x in failed]
     findings = [(f"- {line}", "") for line in chief_findings(results, _FINDINGS)]
     optional: list[Block] = [partial(paragraph, console, *each, "  ") for each in [*texts[:2], *findings[:1]]]
     if not any(answer.changes for answer in found) or not any(cell.builds_on for cell in results.cells):
