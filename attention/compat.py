@@ -102,11 +102,6 @@ def inductor_keeping_saved_tensors(graph: torch.fx.GraphModule, inputs: list[Any
         return inductor(graph, inputs, config_patches={"inplace_buffers": False})
 
 
-def is_exporting() -> bool:
-    """In torch 2.11, Dynamo takes `torch.compiler.is_exporting()` for true in all that it traces."""
-    return torch.compiler._is_exporting_flag
-
-
 def is_tracing() -> bool:
     """Whether this runs inside Dynamo, as a `comptime` callback does."""
     return TracingContext.try_get() is not None

@@ -135,6 +135,21 @@ def test_the_compilers_cache_holds_a_fused_graph_and_tells_a_causal_place_from_a
     assert hits == [0, 1, 0]
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_keeps_the_models_own_lines(strict):
+    class Model(torch.nn.Module):
+        def forward(self, q, k, v):
+            return (q @ k.mT).softmax(-1) @ v
+
+    model, qkv = Model(), tuple(inputs())
+    searched(model, *qkv)
+    with swapped() as backend:
+        torch.export.export(model, qkv, strict=strict)
+        assert not backend.problems
+        torch.compile(model, backend="eager", fullgraph=True)(*qkv)
+        assert backend.problems
+
+
 def test_a_search_follows_little_of_a_long_sampling_and_all_that_comes_after_it(monkeypatch):
     monkeypatch.setattr("attnbench.workloads.written_out._PRODUCTS_OF_A_FROZEN_MODEL", 5)
     qkv, given = inputs(), Given()

@@ -165,10 +165,18 @@ def test_xformers_without_its_kernels_is_broken(cuda, needs_a_runtime, build, mo
 
 
 @pytest.mark.parametrize(
-    ("version", "causal", "empty"), [("2.14.1", False, False), ("2.14.1", True, True), ("2.13.0", False, True)]
+    ("version", "cudnn", "causal", "empty"),
+    [
+        ("2.13.0", 92400, False, True),
+        ("2.14.1", 92400, False, False),
+        ("2.14.1", 92400, True, True),
+        ("2.16.0", 92400, True, False),
+        ("2.16.0", 92500, True, True),
+    ],
 )
-def test_no_empty_document_reaches_cudnn(version, causal, empty, build):
+def test_no_empty_document_reaches_a_cudnn_that_cannot_take_it(version, cudnn, causal, empty, build, monkeypatch):
     build(version, "13.0")
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: cudnn)
     problem = Problem(Pattern(causal=causal), 1, 1, 64, 64, batching="packed")
     plan = get_backend("torch_varlen").plan(problem, Lengths.packed([[200, 56]], 256))
     assert (plan.cu_seqlens.diff() == 0).any() == empty

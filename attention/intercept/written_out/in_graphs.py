@@ -48,6 +48,8 @@ def fused_in_the_graph(number: int, result: Tensor) -> Tensor:
 
 
 def _read(context: Any) -> None:
+    if torch.compiler.is_exporting():  # asked here, since in traced code torch 2.11 always says yes
+        return
     last: Node = context.get_local("result").as_proxy().node
     if (place := PLACES[context.get_local("number").as_python_constant()]).begins:
         last.meta[_PLACE] = place

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attnbench.attention.bypass import REDIRECTION
-from attnbench.attention.compat import inside_torch_func, is_exporting
+from attnbench.attention.compat import inside_torch_func
 from attnbench.attention.intercept import dispatch
 from attnbench.attention.intercept.gradients import is_outside_training
 from attnbench.attention.intercept.written_out.deferred import first_product
@@ -56,7 +56,7 @@ def product(number: int, function: Callable[..., Any] | None, /, *arguments: Any
     if torch.compiler.is_dynamo_compiling():
         result = arguments[0] @ arguments[1] if function is None else function(*arguments, **named)
         dispatch.note_graph(())
-        return fused_in_the_graph(number, result) if is_swapped and not is_exporting() else result
+        return fused_in_the_graph(number, result) if is_swapped else result
     if number < len(PLACES) and PLACES[number].begins:  # a pickled function can come to a process without places
         called, given = _unbound(function, arguments)
         if STATE.observer:
