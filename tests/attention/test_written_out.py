@@ -219,6 +219,7 @@ def test_each_form_compiles_as_one_graph_without_its_own_scores(form):
 
 @pytest.mark.slow
 @pytest.mark.extended
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch 2.11 cannot compile SDPA's backward in float64 on CPU")
 @pytest.mark.parametrize("form", FORMS)
 def test_inductor_compiles_each_form(form):
     qkv, given = inputs(), Given()
