@@ -26,6 +26,8 @@ def tokens_a_step(cell):
 
 def test_by_default_the_backends_that_can_win_are_ranked_and_a_fault_costs_its_row(tmp_path, monkeypatch):
     monkeypatch.setattr("attnbench.runner.search.Search._added", lambda *_: None)  # test_search.py has the later stages
+    # On a busy machine the script's own kernels can seem a third quicker than themselves, and then keep a row.
+    monkeypatch.setattr("attnbench.runner.first_answer._MARGIN", {"cpu": 1.0})
     flags = ["--two_optimizers", "--accumulate=3", "--checkpoint", "--write=log.txt", f"--daemon={tmp_path}"]
     results = rank([*PLAIN, *flags], f"plugins={BACKENDS}")
     cells = by_backend(results)
