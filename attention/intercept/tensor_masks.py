@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.compat import inside_torch_func
-from attnbench.attention.intercept.blind_queries import attend_with_blind_queries, with_causality
+from attnbench.attention.intercept.blind_queries import attend_with_blind_queries, cannot_wait_for, with_causality
 from attnbench.attention.intercept.router import BatchPlans, Router, autocast_input
 from attnbench.attention.layout.masks import real_tokens
 from attnbench.attention.layout.order import upload
@@ -59,9 +59,7 @@ def _may_have_blind_queries(router: Router, mask: Tensor, pattern: Pattern) -> b
     # A sink takes a blind query's weight, and the oracle needs no help.
     if pattern.sinks or not router.backend.may_get_patterns or router.recorded is not None:
         return False
-    if torch.compiler.is_compiling() or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return True  # a graph cannot ask
-    return not inside_torch_func() and router.has_blind_queries(mask, pattern.causal)
+    return cannot_wait_for(mask) or (not inside_torch_func() and router.has_blind_queries(mask, pattern.causal))
 
 
 @torch.compiler.disable(reason="a mask tensor is read on the host, to give this backend the pattern in it")  # type: ignore[untyped-decorator]

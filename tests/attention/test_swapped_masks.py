@@ -100,14 +100,36 @@ def test_padding_on_the_left_in_fp32(name, hidden, grouped):
     assert_alike(swapped(router_for(name), *leaves, mask), formula(q, k, v, mask), leaves, 1e-5)
 
 
+def compiled_call(leaves, mask, backend, causal=False):
+    torch.compiler.reset()
+    (router := router_for("sdpa")).plan_while_tracing()
+    return torch.compile(lambda: swapped(router, *leaves, mask, causal), backend=backend, fullgraph=True)()
+
+
 @pytest.mark.parametrize("hidden", [None, -1e9, LOWEST])
-def test_a_graph_treats_blind_queries_alike(hidden):
-    router, mask = router_for("sdpa"), additive(torch.ones(1, 1, 8, 8, dtype=torch.bool).tril(-2), hidden)
-    router.plan_while_tracing()
-    q, k, v = torch.randn(1, 2, 8, 4, requires_grad=True), torch.randn(1, 2, 8, 4), torch.randn(1, 2, 8, 4)
-    compiled = torch.compile(lambda: swapped(router, q, k, v, mask), backend="eager", fullgraph=True)
-    v.requires_grad_()
-    assert_alike(compiled(), formula(q, k, v, mask), [q, v], 1e-5)
+@pytest.mark.parametrize("shape", ["square", "for each head", "one row"])
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_graph_treats_blind_queries_alike(hidden, shape, grouped):
+    real = torch.arange(8) >= torch.tensor([3, 0, 8])[:, None, None, None]
+    seen = real if shape == "one row" else real & torch.ones(8, 8, dtype=torch.bool).tril()
+    if shape == "for each head":
+        seen = seen & (torch.arange(8) >= torch.arange(4)[:, None, None])
+    leaves = [torch.randn(3, heads, 8, 4, requires_grad=True) for heads in (4, *[2 if grouped else 4] * 2)]
+    q, k, v = (x.repeat_interleave(4 // x.shape[1], 1) for x in leaves)
+    mask = additive(seen, hidden)
+    assert_alike(compiled_call(leaves, mask, "aot_eager"), formula(q, k, v, mask), leaves, 1e-5)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_graph_stops_if_the_loss_reads_blind_queries_that_weigh_other_keys(backend):
+    mask = additive(torch.arange(8) >= torch.tensor([3, 0])[:, None, None, None], LOWEST)
+    leaves = [torch.randn(2, 2, 8, 4, requires_grad=True) for _ in "qkv"]
+    for first_read in (3, 2):  # no padded position, and the last of them
+        ours, truth = compiled_call(leaves, mask, backend, causal=True), formula(*leaves, mask, causal=True)
+        assert_alike(ours[:, :, first_read:], truth[:, :, first_read:], leaves, 1e-5)
+    compiled_call(leaves, mask, backend, causal=True).mul(torch.nan).sum().backward()  # as after an overflow in fp16
+    with pytest.raises(RuntimeError, match="the loss reads padded positions"):
+        compiled_call(leaves, mask, backend, causal=True).sum().backward()
 
 
 def test_a_finite_mask_is_proved_for_each_call():
