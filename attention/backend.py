@@ -416,6 +416,13 @@ def attend_in_order(q: Tensor, k: Tensor, v: Tensor, plan: Plan, **operands: Ten
     return queries.leave(attend(queries.enter(q), keys.enter(k), values.enter(v), plan, **operands))
 
 
+def differ(size: int, other: int) -> bool:
+    """Compare by a branch, since in a graph even bool() of a symbol is a symbol, which no kernel takes as a flag."""
+    if size != other:  # noqa: SIM103
+        return True
+    return False
+
+
 def repeat_kv(x: Tensor, heads: int) -> Tensor:
     """A KV head for every query head, for kernels that know no groups."""
     groups = heads // x.shape[2]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from attnbench.attention.backend import Backend, Kernels, Limits, Plan, padded_heads
+from attnbench.attention.backend import Backend, Kernels, Limits, Plan, differ, padded_heads
 from attnbench.attention.backends.flash_attn_4 import FLASH_ATTN_4, GROUPS_NEED_EQUAL_HEADS, OnVersion4
 from attnbench.attention.bypass import unredirected
 from attnbench.attention.catalog import Option
@@ -142,7 +142,7 @@ class Flex(Backend):
             "score_mod": _score_mod(plan, (q.shape[0], q.shape[2], q.shape[1], k.shape[1])),
             "block_mask": plan.state.block_mask,
             "scale": plan.scale,
-            "enable_gqa": bool(q.shape[2] != k.shape[2]),
+            "enable_gqa": differ(q.shape[2], k.shape[2]),
             "kernel_options": plan.state.kernel_options,
         }
         if plan.sinks is not None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from attnbench.attention.backend import Backend, Kernels, Limits, Plan, keywords, padded_heads, repeat_kv
+from attnbench.attention.backend import Backend, Kernels, Limits, Plan, differ, keywords, padded_heads, repeat_kv
 from attnbench.attention.backends import tensor_masked
 from attnbench.attention.compat import sdpa_choice, torch_sdpa
 from attnbench.attention.lengths import Lengths
@@ -187,7 +187,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         dropout_p=plan.dropout,
         is_causal=plan.causal and plan.bias is None,
         scale=plan.scale,
-        enable_gqa=bool(k.shape[2] != heads),
+        enable_gqa=differ(k.shape[2], heads),
     ).transpose(1, 2)
 
 

@@ -20,8 +20,18 @@ from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from attnbench.attention.backend import Backend, Plan, Planner, UnavailableError, attend, attend_in_order, repeat_kv
+from attnbench.attention.backend import (
+    Backend,
+    Plan,
+    Planner,
+    UnavailableError,
+    attend,
+    attend_in_order,
+    differ,
+    repeat_kv,
+)
 from attnbench.attention.compat import (
     RestartAnalysis,
     comptime,
@@ -189,7 +199,7 @@ class Router:
                 return self._note(q, k, v, signature, Lengths.fixed(*shape), "rows", operands)
             return self._note(q, k, v, signature, documents.lengths, "documents", operands)
         if self.number is not None and documents is None and torch.compiler.is_compiling():
-            _plan_at_trace_time(self.number, q, k, v, _fields_of(pattern), "rows")
+            _plan_at_trace_time(self.number, q, k, v, pattern, "rows")
         if torch.compiler.is_compiling():
             return self._attend_by_rows(q, k, v, signature, shape, documents, operands)
         run = partial(self._attend_by_rows, q, k, v, signature, shape, documents, operands)
@@ -278,7 +288,7 @@ class Router:
             return self._note(q, k, v, signature, self._read_back(cu_seqlens, q.shape[1]), "cu_seqlens", operands)
         if torch.compiler.is_compiling():
             if self.number is not None:
-                _plan_at_trace_time(self.number, q, k, v, _fields_of(pattern), "cu_seqlens")
+                _plan_at_trace_time(self.number, q, k, v, pattern, "cu_seqlens")
             return self._attend_between(q, k, v, signature, cu_seqlens, max_seqlen, operands)
         run = partial(self._attend_between, q, k, v, signature, cu_seqlens, max_seqlen, operands)
         return self.watch((q, k, v), signature, partial(self._read_back, cu_seqlens, q.shape[1]), run)
@@ -389,11 +399,14 @@ class Router:
 _routers: list[Router] = []  # Dynamo hands a callback constants, and no objects
 
 
-def _fields_of(pattern: Pattern) -> tuple[Any, ...]:
-    return tuple(getattr(pattern, name) for name in _PATTERN_FIELDS)
+def _as_a_constant(value: Any) -> Any:
+    """Under `dynamic=True`, Dynamo makes a symbol of each number that it reads from an object or a default."""
+    return guard_scalar(value) if isinstance(value, int | float) else value
 
 
-def _plan_at_trace_time(number: int, q: Tensor, k: Tensor, v: Tensor, fields: tuple[Any, ...], bounds: Bounds) -> None:
+def _plan_at_trace_time(number: int, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, bounds: Bounds) -> None:
+    number = _as_a_constant(number)
+    fields = tuple(_as_a_constant(getattr(pattern, name)) for name in _PATTERN_FIELDS)  # noqa: F841 (for the callback)
     comptime(_plan_and_restart)
 
 
@@ -457,9 +470,7 @@ def _find(plans: list[tuple[Signature, Plan]], signature: Signature) -> Plan | N
 
 
 def _signature(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Signature:
-    cross = False
-    if q.shape[1] != k.shape[1]:  # a branch, since in a graph even bool() of a symbol is a symbol
-        cross = True
+    cross = differ(q.shape[1], k.shape[1])
     return Signature(pattern, q.shape[2], k.shape[2], q.shape[3], v.shape[3], q.dtype, q.device, cross)
 
 

@@ -1,0 +1,55 @@
+"""Under `torch.compile(dynamic=True)` every size is a symbol, and so is every number that is read from an object."""
+
+import pytest
+import torch
+from torch import nn
+
+from attnbench.attention import intercept
+from attnbench.attention.intercept.router import Router
+from attnbench.attention.intercept.written_out.in_graphs import left_in_graphs
+from attnbench.attention.registry import get_backend
+from tests.attention import written_out_forms as forms
+from tests.attention.test_swapped_masks import LOWEST, additive, assert_alike, formula
+from tests.attention.test_written_out import inputs, results, searched, swapped
+
+pytestmark = pytest.mark.slow
+
+
+class Attention(nn.Module):
+    def __init__(self, scale):
+        super().__init__()
+        self.scale, self.dropout = scale, 0.0
+
+    def forward(self, q, k, v, mask):
+        scale = q.shape[-1] ** -0.5 if self.scale == "computed" else self.scale
+        return nn.functional.scaled_dot_product_attention(q, k, v, mask, self.dropout, mask is None, scale=scale)
+
+
+def dynamic(function):
+    for _ in range(2):  # Dynamo makes no symbol of 0 or 1, and routers are numbered
+        Router(get_backend("sdpa")).plan_while_tracing()
+    return torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
+
+
+@pytest.mark.parametrize("scale", [None, 8**-0.5, "computed"])
+@pytest.mark.parametrize("hidden", ["no mask", None, LOWEST])
+def test_sdpa_gives_the_formulas_gradients_at_each_length(scale, hidden):
+    intercept.install()
+    model = dynamic(Attention(scale))
+    with swapped(get_backend("sdpa")):
+        for length in (11, 14):
+            leaves = [torch.randn(2, 3, length, 8, requires_grad=True) for _ in "qkv"]
+            seen = torch.ones(2, 1, length, length, dtype=torch.bool).tril()
+            mask = None if hidden == "no mask" else additive(seen.tril(-2), hidden)
+            assert_alike(model(*leaves, mask), formula(*leaves, seen if mask is None else mask), leaves, 1e-5)
+
+
+@pytest.mark.parametrize("form", forms.FORMS)
+def test_written_out_attention_is_fused(form):
+    qkv, given, function = inputs(), forms.Given(), dynamic(form)
+    expected = results(form, qkv, given)
+    searched(form, *qkv, given)
+    with swapped() as backend:
+        found = results(function, qkv, given)
+    assert (bool(backend.problems), left_in_graphs) == (True, {})
+    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9)
