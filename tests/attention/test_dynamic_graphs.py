@@ -10,7 +10,7 @@ from attnbench.attention.intercept.written_out.in_graphs import left_in_graphs
 from attnbench.attention.registry import get_backend
 from tests.attention import written_out_forms as forms
 from tests.attention.test_swapped_masks import LOWEST, additive, assert_alike, formula
-from tests.attention.test_written_out import inputs, results, searched, swapped
+from tests.attention.test_written_out import FORMS_TO_COMPILE, inputs, results, searched, swapped
 
 pytestmark = pytest.mark.slow
 
@@ -44,7 +44,7 @@ def test_sdpa_gives_the_formulas_gradients_at_each_length(scale, hidden):
             assert_alike(model(*leaves, mask), formula(*leaves, seen if mask is None else mask), leaves, 1e-5)
 
 
-@pytest.mark.parametrize("form", forms.FORMS)
+@pytest.mark.parametrize("form", FORMS_TO_COMPILE)
 def test_written_out_attention_is_fused(form):
     qkv, given, function = inputs(), forms.Given(), dynamic(form)
     expected = results(form, qkv, given)

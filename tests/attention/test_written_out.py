@@ -203,10 +203,11 @@ def softmaxes_in(graphs):
 
 
 IN_CI = (forms.scale_then_fill, forms.queries_that_see_nothing)
+FORMS_TO_COMPILE = [x if x in IN_CI else pytest.param(x, marks=pytest.mark.extended) for x in FORMS]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", [x if x in IN_CI else pytest.param(x, marks=pytest.mark.extended) for x in FORMS])
+@pytest.mark.parametrize("form", FORMS_TO_COMPILE)
 def test_each_form_compiles_as_one_graph_without_its_own_scores(form):
     qkv, given, graphs = inputs(), Given(), []
     expected, stores_weights = results(form, qkv, given), given.weights is not None
