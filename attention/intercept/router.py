@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
 from traceback import StackSummary
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -41,6 +41,7 @@ from attnbench.attention.compat import (
 )
 from attnbench.attention.intercept.blind_queries import has_blind_queries
 from attnbench.attention.intercept.gradients import is_outside_training, when_differentiated
+from attnbench.attention.intercept.kept_plans import KeptPlans, Shape, Signature
 from attnbench.attention.intercept.key_bounds import require_the_same_bounds
 from attnbench.attention.intercept.mask_reading import HIDDEN, MaskReader, read_mask
 from attnbench.attention.lengths import Lengths
@@ -51,32 +52,14 @@ from attnbench.attention.registry import get_backend
 _PATTERN_FIELDS = tuple(field.name for field in dataclasses.fields(Pattern))
 _READINGS_IN_VAIN = 8
 _UNDER_TORCH_FUNC = "attention is called inside a transform of torch.func, such as vmap or jvp, and cannot be checked"
-Shape = tuple[int, int, int]  # rows, queries, keys
-
-
-class Signature(NamedTuple):
-    """The part of a Problem that a call's tensors tell. It is a tuple, since a graph can build and compare those."""
-
-    pattern: Pattern
-    heads: int
-    kv_heads: int
-    qk_dim: int
-    v_dim: int
-    dtype: torch.dtype
-    device: torch.device
-    cross: bool
-
-    @classmethod
-    def of(cls, problem: Problem) -> Self:
-        return cls(*(getattr(problem, name) for name in cls._fields))
 
 
 class BatchPlans:
     """A batch's lengths, with the plans made for them."""
 
-    def __init__(self, lengths: Lengths, plans: list[tuple[Signature, Plan]]) -> None:
+    def __init__(self, lengths: Lengths) -> None:
         self.lengths, self.shape = lengths, _shape_of(lengths)
-        self.plans, self.packed = plans, lengths.batching == "packed"
+        self.plans, self.packed = KeptPlans(), lengths.batching == "packed"
 
 
 class Router:
@@ -100,8 +83,7 @@ class Router:
         self.read_mask, self._has_used_a_reading = MaskReader(read_mask), False
         self.has_blind_queries = MaskReader(has_blind_queries)
         self.documents: BatchPlans | None = None
-        self._for_rows: list[tuple[Signature, Shape | None, Plan]] = []
-        self._for_cu_seqlens: list[tuple[Signature, Plan]] = []
+        self._for_rows, self._for_cu_seqlens = KeptPlans(), KeptPlans()
         self._on_documents: list[Signature] = []
         self._latest_cu_seqlens: tuple[Tensor, int, Lengths] | None = None
         self._planner = Planner(backend)
@@ -129,8 +111,10 @@ class Router:
     def documents_of(self, lengths: Lengths) -> BatchPlans | None:
         if lengths.of_keys.batching == "fixed":
             return None
-        known = [] if lengths.key_lengths else self._on_documents
-        return BatchPlans(lengths, [(signature, self._plan(signature, lengths)) for signature in known])
+        documents = BatchPlans(lengths)
+        for signature in [] if lengths.key_lengths else self._on_documents:
+            documents.plans.add(signature, self._plan(signature, lengths))
+        return documents
 
     @contextmanager
     def recording(self) -> Iterator[list[Call]]:
@@ -141,16 +125,6 @@ class Router:
             yield calls
         finally:
             self.recorded = None
-
-    @contextmanager
-    def planning_apart(self) -> Iterator[None]:
-        """Plans that are made meanwhile are dropped afterwards, or the graphs from before would be traced again."""
-        for_rows, for_cu_seqlens = list(self._for_rows), list(self._for_cu_seqlens)
-        try:
-            yield
-        finally:
-            self._for_rows[:], self._for_cu_seqlens[:] = for_rows, for_cu_seqlens
-            self._widened.clear()
 
     def amend_recorded(self, since: int, **fields: Any) -> None:
         """Add what only a stand-in knows to the calls that it has just made."""
@@ -169,12 +143,12 @@ class Router:
             return
         plan = self._plan(signature, lengths)
         if bounds == "cu_seqlens":
-            if _find(self._for_cu_seqlens, signature) is None:
-                self._for_cu_seqlens.append((signature, plan))
+            if not self._for_cu_seqlens.has(signature):
+                self._for_cu_seqlens.add(signature, plan)
             return
         shape = None if plan.backend.fits_any_shape(plan) else _shape_of(lengths)
-        if (signature, shape) not in [entry[:2] for entry in self._for_rows]:
-            self._for_rows.append((signature, shape, plan))
+        if self._for_rows.find(signature, shape) is None:
+            self._for_rows.add(signature, plan, shape)
 
     def _problem(self, signature: Signature, lengths: Lengths) -> Problem:
         batch: dict[str, Any] = {"batching": lengths.batching, "padded_keys": lengths.key_lengths is not None}
@@ -215,7 +189,7 @@ class Router:
         documents: BatchPlans | None,
         operands: dict[str, Any],
     ) -> Tensor:
-        plan = self._known(signature, shape) if documents is None else _find(documents.plans, signature)
+        plan = self._known(signature, shape, documents)
         if plan is None:
             plan = self._plan_now(signature, shape, documents)
         return attend_in_order(q, k, v, plan, **operands)
@@ -303,20 +277,17 @@ class Router:
         max_seqlen: int,
         operands: dict[str, Any],
     ) -> Tensor:
-        plan = _find(self._for_cu_seqlens, signature)
-        if plan is not None:
-            plan = plan.backend.with_cu_seqlens(plan, cu_seqlens, max_seqlen)
+        kept = self._for_cu_seqlens.find(signature)
+        plan = None if kept is None else kept.plan.backend.with_cu_seqlens(kept.plan, cu_seqlens, max_seqlen)
         if plan is None:
             plan = self._plan_from_cu_seqlens(signature, cu_seqlens, q.shape[1])
         return attend(q, k, v, plan, **operands)
 
-    def _known(self, signature: Signature, shape: Shape) -> Plan | None:
-        for known, known_shape, plan in self._for_rows:
-            if known == signature and known_shape is None:
-                return self._as_wide_as(plan, shape[1])
-            if known == signature and known_shape == shape:
-                return plan
-        return None
+    def _known(self, signature: Signature, shape: Shape, documents: BatchPlans | None) -> Plan | None:
+        kept = self._for_rows.find(signature, shape) if documents is None else documents.plans.find(signature)
+        if kept is None:
+            return None
+        return self._as_wide_as(kept.plan, shape[1]) if documents is None and kept.shape is None else kept.plan
 
     def _as_wide_as(self, plan: Plan, width: int) -> Plan:
         if torch.compiler.is_compiling():  # where the width can be a symbol
@@ -362,10 +333,10 @@ class Router:
     def _plan_now(self, signature: Signature, shape: Shape, documents: BatchPlans | None) -> Plan:
         if documents is not None:
             self._learn(signature, documents.lengths, "documents")
-            documents.plans.append((signature, self._plan(signature, documents.lengths)))
-            return documents.plans[-1][1]
-        # Only a first shape is kept, since each entry makes compiled code start again.
-        if all(known != signature for known, _, _ in self._for_rows):
+            documents.plans.add(signature, plan := self._plan(signature, documents.lengths))
+            return plan
+        # Only a first shape is kept, since a training can have any number of them.
+        if not self._for_rows.has(signature):
             self._learn(signature, Lengths.fixed(*shape), "rows")
         return self._plan(signature, Lengths.fixed(*shape))
 
@@ -424,9 +395,9 @@ def _plan_and_restart(context: Any) -> None:
     (rows, queries, heads, qk_dim), (_, keys, kv_heads, _), (*_, v_dim) = sizes
     signature = Signature(pattern, heads, kv_heads, qk_dim, v_dim, q.dtype, q.device, queries != keys)
     bounds = context.get_local("bounds").as_python_constant()
-    known, lengths = router._known(signature, (rows, queries, keys)), Lengths.fixed(rows, queries, keys)
+    known, lengths = router._for_rows.find(signature, (rows, queries, keys)), Lengths.fixed(rows, queries, keys)
     if bounds == "cu_seqlens":  # a graph does not show its documents, and brings them to the plan in each call
-        known = _find(router._for_cu_seqlens, signature)
+        known = router._for_cu_seqlens.find(signature)
         lengths = Lengths.two_documents(queries)
     if known is None:
         with unset_fake_temporarily():
@@ -459,14 +430,6 @@ def _shape_of(lengths: Lengths) -> Shape:
 
 def _router_for(backend: str | dict[str, str]) -> Router:
     return Router(get_backend(backend))
-
-
-def _find(plans: list[tuple[Signature, Plan]], signature: Signature) -> Plan | None:
-    # Compared one by one, since sizes can be symbols in a graph, and those have no hash.
-    for known, plan in plans:
-        if known == signature:
-            return plan
-    return None
 
 
 def _signature(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Signature:

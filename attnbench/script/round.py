@@ -14,7 +14,6 @@ import gc
 import math
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean, median, median_low
@@ -187,10 +186,7 @@ class Round(StepHooks):
         differs = bool(self.recording.slips.different_function)
         check = AgainstAsIs(self.recording.habits, self.device, self.ranks, is_another_function=differs)
         self.before_backward = check.tape.before_backward
-        with ExitStack() as plans:
-            for router in filter(None, (row.router for row in rows)):
-                plans.enter_context(router.planning_apart())
-            return (yield from check.verdicts(changes, has_steps_to_spare=not self.orders.is_short))
+        return (yield from check.verdicts(changes, has_steps_to_spare=not self.orders.is_short))
 
     def _windows(self, rows: list[ScriptRow]) -> Generator[None, None, list[tuple[Trial, Compile | None]]]:
         """Time the rows, or as many of them as this start can time fairly."""

@@ -27,7 +27,8 @@ from attnbench.attention.check.case import circumstances
 from attnbench.attention.check.second_derivative import require_second_derivative
 from attnbench.attention.check.tolerance import check_values
 from attnbench.attention.intercept.gradients import in_a_backward_pass, is_outside_training, when_differentiated
-from attnbench.attention.intercept.router import Router, Signature
+from attnbench.attention.intercept.kept_plans import Signature
+from attnbench.attention.intercept.router import Router
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Call, Problem, Use
 from attnbench.source_lines import calling_line

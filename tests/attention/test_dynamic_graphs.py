@@ -53,3 +53,15 @@ def test_written_out_attention_is_fused(form):
         found = results(function, qkv, given)
     assert (bool(backend.problems), left_in_graphs) == (True, {})
     torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9)
+
+
+def test_a_new_kind_of_call_leaves_the_graphs_of_the_others_valid():
+    """Or five kinds of block, each compiled by itself, would meet the recompile limit."""
+    intercept.install()
+    blocks = [torch.compile(Attention(1 / number), backend="eager", fullgraph=True) for number in range(2, 9)]
+    qkv = torch.randn(3, 2, 3, 11, 8)
+    with swapped(get_backend("sdpa")):
+        for stance in ("default", "fail_on_recompile"):
+            with torch.compiler.set_stance(stance):
+                found = [block(*qkv, None) for block in blocks]
+    torch.testing.assert_close(found, [Attention(block.scale)(*qkv, None) for block in blocks])

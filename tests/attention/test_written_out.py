@@ -255,7 +255,7 @@ def test_a_pass_without_dropout_is_one_graph_and_leaves_the_first_one_valid():
     redirect_to(router := Router(Naive()), "test")
     router.plan_while_tracing()
     function(*qkv)
-    with router.planning_apart(), without_dropout(), same_draws():
+    with without_dropout(), same_draws():
         torch.testing.assert_close(function(*qkv), form(*qkv))
     with torch.compiler.set_stance("fail_on_recompile"):
         function(*qkv)
