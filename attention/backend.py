@@ -446,6 +446,9 @@ class Stopwatch:
 PLANNING = Stopwatch()  # the host's time for all plans in this process
 
 
+_without_numbers = lru_cache(maxsize=64)(Problem.without_numbers)
+
+
 class Planner:
     """Makes a backend's plans, and keeps the latest ones."""
 
@@ -454,16 +457,16 @@ class Planner:
         self._require = lru_cache(maxsize=64)(backend.require)
         self._for_rows = lru_cache(maxsize=_SHAPES)(self._plan)
         # Documents seldom come again, and a dense mask is large.
-        self._for_documents: dict[Problem, tuple[Lengths, Plan]] = {}
+        self._for_documents: dict[Problem, tuple[Problem, Lengths, Plan]] = {}
         self._max_seqlens: set[int] = set()
 
     def __call__(self, problem: Problem, lengths: Lengths) -> Plan:
         if lengths.batching == "fixed":
             return self._for_rows(problem, lengths)
-        latest = self._for_documents.get(problem)
-        if latest is None or latest[0] != lengths:
-            latest = self._for_documents[problem] = (lengths, self._plan(problem, self._in_few_steps(lengths)))
-        return latest[1]
+        latest = self._for_documents.get(alike := _without_numbers(problem))
+        if latest is None or latest[:2] != (problem, lengths):
+            latest = self._for_documents[alike] = (problem, lengths, self._plan(problem, self._in_few_steps(lengths)))
+        return latest[2]
 
     def _in_few_steps(self, lengths: Lengths) -> Lengths:
         """The first values of `max_seqlen` are granted. Later batches take the next one up, or the row's width."""

@@ -4,7 +4,7 @@ import math
 import operator
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import reduce
 from typing import Any, Literal
 
@@ -143,6 +143,10 @@ class Pattern:
             raise PatternError("prefix", "a window would hide the prefix. Write both as one mask_mod")
         if self.prefix and self.causal:
             object.__setattr__(self, "causal", False)  # a kernel's causal flag would cut the prefix
+
+    def without_numbers(self) -> "Pattern":
+        """The same for all patterns that differ only in how large their scale, dropout or cap is."""
+        return replace(self, scale=None, dropout=0.5 if self.dropout else 0.0, softcap=1.0 if self.softcap else None)
 
     def sees(self, query: Any, key: Any) -> Any:
         """The masks that are rules about places in a document, beyond `causal` and `window`. None if it has none.

@@ -48,6 +48,9 @@ class Problem:
         if (self.cross or self.padded_keys) and (self.pattern.alibi or self.pattern.sees(0, 0) is not None):
             raise ValueError("ALiBi, a prefix and chunks need the queries and the keys to be one sequence")
 
+    def without_numbers(self) -> "Problem":
+        return replace(self, pattern=self.pattern.without_numbers())
+
     @property
     def kind(self) -> str:
         """Its features in one name, as a mix of backends takes it."""

@@ -11,6 +11,7 @@ One call, `router.attend(q, k, v, Pattern(causal=True))`, with [batch, tokens, h
 """
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -44,6 +45,7 @@ from attnbench.attention.intercept.gradients import is_outside_training, when_di
 from attnbench.attention.intercept.kept_plans import KeptPlans, Shape, Signature
 from attnbench.attention.intercept.key_bounds import require_the_same_bounds
 from attnbench.attention.intercept.mask_reading import HIDDEN, MaskReader, read_mask
+from attnbench.attention.intercept.schedules import Numbers, without_numbers
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.pattern import Pattern
 from attnbench.attention.problem import Bounds, Call, Problem, Use
@@ -87,11 +89,12 @@ class Router:
         self._on_documents: list[Signature] = []
         self._latest_cu_seqlens: tuple[Tensor, int, Lengths] | None = None
         self._planner = Planner(backend)
+        self._numbers: defaultdict[Signature, Numbers] = defaultdict(Numbers)
         # All layers of a pass ask for the same plan, so the latest answers are kept.
         self._widened: dict[int, Plan] = {}
-        self._as_read: dict[Signature, tuple[Lengths, Plan]] = {}
+        self._as_read: dict[Signature, tuple[Signature, Lengths, Plan]] = {}
         self._accepts: dict[Problem, bool] = {}
-        self._planned: dict[tuple[Problem, str], Lengths] = {}  # the last lengths of each problem, and the longest
+        self._planned: dict[tuple[Problem, str], Call] = {}  # the last call, and the one with the longest document
 
     def plan_while_tracing(self) -> None:
         """Plan new calls from inside Dynamo, for code that is compiled before any pass could record them."""
@@ -99,8 +102,8 @@ class Router:
         _routers.append(self)
 
     def calls_planned(self) -> list[Call]:
-        """Each problem that has been served, with its last lengths and with those of the longest document."""
-        return list(dict.fromkeys(Call(problem, lengths) for (problem, _), lengths in self._planned.items()))
+        """Each problem that has been served, whatever its numbers: its last call, and its longest document's."""
+        return list(dict.fromkeys(self._planned.values()))
 
     def begin(self, lengths: Lengths | None) -> None:
         """Plan for the next forward pass. `lengths` is None for rows without padding or packing."""
@@ -203,6 +206,9 @@ class Router:
     def watch_graph(self, signature: Signature, lengths: Lengths, *, is_dynamic: bool) -> None:
         """A subclass can look at a call that is being compiled. A dynamic graph takes other lengths too."""
 
+    def watch_numbers(self, call: Call) -> None:
+        """A subclass can look at a call that is like an earlier one, but for its scale, dropout or cap."""
+
     def reads_masks(self, device: torch.device) -> bool:
         """Whether to look for a pattern in mask tensors, which takes time and breaks a graph."""
         if not self.backend.may_get_patterns:
@@ -220,7 +226,7 @@ class Router:
         """Whether the backend is better served by this reading of a mask than by the tensor."""
         if not self.takes_masks(q.device):
             return True  # if it cannot do the pattern either, that is the refusal which helps
-        problem = self._problem(_signature(q, k, v, pattern), lengths)
+        problem = self._problem(without_numbers(_signature(q, k, v, pattern)), lengths)
         if problem not in self._accepts:
             try:
                 self.backend.require(problem)
@@ -238,9 +244,10 @@ class Router:
             return self._note(q, k, v, signature, lengths, "mask", operands)
 
         def run() -> Tensor:
-            if (latest := self._as_read.get(signature)) is None or latest[0] is not lengths:
-                latest = self._as_read[signature] = lengths, self._plan(signature, lengths)
-            return attend_in_order(q, k, v, latest[1], **operands)
+            latest = self._as_read.get(alike := without_numbers(signature))
+            if latest is None or latest[1] is not lengths or latest[0] != signature:
+                latest = self._as_read[alike] = signature, lengths, self._plan(signature, lengths)
+            return attend_in_order(q, k, v, latest[2], **operands)
 
         return self.watch((q, k, v), signature, lambda: lengths, run)
 
@@ -331,12 +338,14 @@ class Router:
 
     @torch.compiler.disable(reason="attention is planned on the host for a shape or a pattern that is new")  # type: ignore[untyped-decorator]
     def _plan_now(self, signature: Signature, shape: Shape, documents: BatchPlans | None) -> Plan:
+        is_lasting = self._numbers[without_numbers(signature)].will_come_again(signature)
         if documents is not None:
-            self._learn(signature, documents.lengths, "documents")
+            if is_lasting:
+                self._learn(signature, documents.lengths, "documents")
             documents.plans.add(signature, plan := self._plan(signature, documents.lengths))
             return plan
         # Only a first shape is kept, since a training can have any number of them.
-        if not self._for_rows.has(signature):
+        if is_lasting and not self._for_rows.has(signature):
             self._learn(signature, Lengths.fixed(*shape), "rows")
         return self._plan(signature, Lengths.fixed(*shape))
 
@@ -361,9 +370,12 @@ class Router:
     def _plan(self, signature: Signature, lengths: Lengths) -> Plan:
         problem = self._problem(signature, lengths)
         plan = self._planner(problem, lengths)
-        longest = self._planned.get((problem, "longest"), lengths)
-        self._planned[problem, "longest"] = max(lengths, longest, key=lambda x: max(x.documents, default=0))
-        self._planned[problem, "last"] = lengths
+        call, alike = Call(problem, lengths), self._problem(without_numbers(signature), lengths)
+        longest = self._planned.get((alike, "longest"), call)
+        self._planned[alike, "longest"] = max(call, longest, key=lambda x: max(x.lengths.documents, default=0))
+        self._planned[alike, "last"] = call
+        if self._numbers[without_numbers(signature)].add(signature):
+            self.watch_numbers(call)
         return plan
 
 

@@ -3,6 +3,7 @@
 Before an eager call, `watch` asks whether the call is new:
 - A first call, a new batch size and a new layout or set of trained inputs are checked on all rows.
 - A new longest or shortest length, and a new remainder of the length by 16, are checked on one row.
+- A new scale, dropout or cap is checked as it is planned, and under a schedule ever more seldom.
 
 A hook on the call's output then sees how the gradient lies, and whether a second backward pass comes. Those checks wait
 until the backward pass is over, and run before the optimizer's update.
@@ -29,6 +30,7 @@ from attnbench.attention.check.tolerance import check_values
 from attnbench.attention.intercept.gradients import in_a_backward_pass, is_outside_training, when_differentiated
 from attnbench.attention.intercept.kept_plans import Signature
 from attnbench.attention.intercept.router import Router
+from attnbench.attention.intercept.schedules import without_numbers
 from attnbench.attention.lengths import Lengths
 from attnbench.attention.problem import Call, Problem, Use
 from attnbench.source_lines import calling_line
@@ -49,7 +51,7 @@ class _Due(NamedTuple):
 
 @dataclass
 class _Met:
-    """What one problem has been checked with."""
+    """What one problem has been checked with, whatever its numbers."""
 
     ways: set[Hashable] = field(default_factory=set)  # batch sizes and layouts
     remainders: set[tuple[str, int]] = field(default_factory=set)
@@ -95,7 +97,7 @@ class CheckingRouter(Router):
             return run()
         trains = torch.is_grad_enabled() or not is_outside_training()
         strides, use = tuple(x.stride() for x in qkv), Use.of(*qkv)
-        key = (signature, trains, qkv[0].shape, qkv[1].shape, strides, use.offsets, use.trained)
+        key = (without_numbers(signature), trains, qkv[0].shape, qkv[1].shape, strides, use.offsets, use.trained)
 
         def consider(use: Use, *, twice: bool = False) -> None:
             if (known := (key, use.gradient_strides, use.repeated, twice)) not in self._seen:
@@ -115,8 +117,8 @@ class CheckingRouter(Router):
         return output
 
     def _consider(self, call: Call, where: str) -> None:
-        is_first = call.problem not in self._met
-        met = self._met.setdefault(call.problem, _Met())
+        is_first = (alike := call.problem.without_numbers()) not in self._met
+        met = self._met.setdefault(alike, _Met())
         has_new_lengths = met.has_new_lengths(call.lengths, 1 if call.problem.backward else _GROWTH_WITHOUT_GRADIENTS)
         if met.has_a_new_way(call):
             self._due.append(_Due(call, where, is_first))
@@ -132,10 +134,17 @@ class CheckingRouter(Router):
             packed = lengths.batching == "packed"
             self._consider(Call(problem, Lengths.two_documents(shorter.width) if packed else shorter), where)
 
+    def watch_numbers(self, call: Call) -> None:
+        tracing = compat.is_tracing()
+        where = _line_being_traced() if tracing else calling_line()
+        self._due.append(_Due(replace(call, lengths=call.lengths.take(slice(_FEW_ROWS))), where, is_first=True))
+        if not tracing:
+            self.check()
+
     def _plan(self, signature: Signature, lengths: Lengths) -> Plan:
         """Compiled code is not watched, so its calls are checked as they are planned."""
         problem, tracing = self._problem(signature, lengths), compat.is_tracing()
-        if problem in self._met or replace(problem, backward=False) in self._met:
+        if (alike := problem.without_numbers()) in self._met or replace(alike, backward=False) in self._met:
             return super()._plan(signature, lengths)
         where = _line_being_traced() if tracing else calling_line()
         try:

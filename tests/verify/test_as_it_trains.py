@@ -1,15 +1,18 @@
 """Faults that show only in the way that a training uses a call: under `use`, under `exec`'s router and in `run`."""
 
 import os
+import weakref
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import attnbench
-from attnbench.attention import Attention, Pattern
+from attnbench.attention import Attention, Lengths, Pattern
 from attnbench.attention.backend import Backend, Limits
+from attnbench.attention.backends.naive import Naive
 from attnbench.attention.check import Case, WrongError, check_case
 from attnbench.attention.intercept.router import Router
 from attnbench.attention.registry import get_backend
@@ -160,3 +163,48 @@ def test_compiled_code_is_checked_for_each_graph_and_a_dynamic_one_on_all_remain
     step(32)
     with pytest.raises(WrongError):
         step(second_length)
+
+
+def with_a_schedule(router, number, steps, lengths=None):
+    for value in (0.2 + step / 1000 for step in range(steps)):
+        router.begin(lengths)
+        q = torch.randn(2, 16, 2, 8, requires_grad=True)
+        router.attend(q, q, q, Pattern(causal=True, **{number: value}), documents=router.documents).sum().backward()
+
+
+@pytest.mark.parametrize("lengths", [None, Lengths.packed([[6, 10], [16]], 16)], ids=["rows", "documents"])
+@pytest.mark.parametrize("number", ["scale", "dropout", "softcap"])
+def test_a_schedule_costs_ever_fewer_checks_and_keeps_no_plans(number, lengths, monkeypatch):
+    checked, plans, backend = set(), [], Naive()
+    monkeypatch.setattr(as_it_trains, "_check", lambda _, call, is_first: checked.add(call.problem.pattern))
+    backend.plan = lambda *what: plans.append(weakref.ref(plan := Naive().plan(*what))) or plan
+    with_a_schedule(router := as_it_trains.CheckingRouter(backend), number, 200, lengths)
+    assert sorted(round(1000 * getattr(x, number)) - 199 for x in checked) == [1, 2, 3, 4, 8, 16, 32, 64, 128]
+    assert sum(plan() is not None for plan in plans) <= 12
+    assert len(plans) <= 5 * 200
+    assert len(router.calls_planned()) <= 2
+
+
+def test_a_backend_that_keeps_its_first_scale_is_caught():
+    class KeepsItsScale(Naive):
+        scale = None
+
+        def call(self, q, k, v, plan):
+            self.scale = self.scale or plan.scale
+            return super().call(q, k, v, replace(plan, scale=self.scale))
+
+    router = as_it_trains.CheckingRouter(KeepsItsScale())
+    with_a_schedule(router, "scale", 1)
+    with pytest.raises(WrongError):
+        with_a_schedule(router, "scale", 4)
+
+
+def test_each_layers_own_scale_is_planned_no_more_after_two_steps():
+    plans, backend, q = [], Naive(), torch.randn(2, 16, 2, 8)
+    backend.plan = lambda *what: plans.append(what) or Naive().plan(*what)
+    router = Router(backend)
+    for _ in range(3):
+        plans.clear()
+        for layer in range(1, 25):
+            router.attend(q, q, q, Pattern(scale=1 / layer))
+    assert not plans
