@@ -55,6 +55,19 @@ def test_written_out_attention_is_fused(form):
     torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9)
 
 
+def test_written_out_attention_stays_as_it_is_if_the_data_chooses_its_rows():
+    def form(q, k, v):
+        rows = (q[:, 0, 0, 0] < 9).nonzero()[:, 0]
+        return (q[rows] @ k[rows].mT).softmax(-1) @ v[rows]
+
+    qkv = inputs()
+    expected = form(*qkv)
+    searched(form, *qkv)
+    with swapped(), torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        torch.testing.assert_close(torch.compile(form, backend="eager", fullgraph=True)(*qkv), expected)
+    assert "depends on the data" in left_in_graphs.popitem()[1]
+
+
 def test_a_new_kind_of_call_leaves_the_graphs_of_the_others_valid():
     """Or five kinds of block, each compiled by itself, would meet the recompile limit."""
     intercept.install()

@@ -17,6 +17,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_arg
 
 from attnbench.attention import compat
@@ -166,6 +167,8 @@ class _Stretch:
         self.inputs = [x for x in dict.fromkeys(used) if x.target is not operator.setitem]  # that has no result
         if any(x.meta.get("example_value") is None for x in self.inputs) or min(self.firsts) not in before:
             raise NotAttentionError("a part of it is hidden from the compiler")
+        if any(free_unbacked_symbols(x.shape) for x in map(_example, self.inputs) if isinstance(x, Tensor)):
+            raise NotAttentionError("one of its sizes depends on the data, and is hidden from the compiler")
         self._require_unchanged_inputs([node for node in before if node not in self.nodes])
         calls = {node: _operation(call, lambda x: x) for node, call in self.calls.items()}
         causal = {node: place.is_causal for node, place in self.firsts.items()}
