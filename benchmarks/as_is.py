@@ -1,4 +1,4 @@
-"""What being ranked costs a script's step, and what swapping its written-out attention costs its other operators.
+"""What being ranked costs a script's step, and what swapping its written-out attention costs.
 
     python benchmarks/as_is.py [--starts 10] [--width 128]
 
@@ -88,14 +88,12 @@ def main() -> None:
     args = parser.parse_args()
     ranking = ["run", "attention=as_is", "device=cpu", "measure={trials: 1, min_steps: 80}"]
     # A ranking's first start only records the calls.
-    for title, command, skipped, part in (
-        ("as_is, a step", ranking, 1, 0),
-        ("exec sdpa, the others", ["exec", "sdpa"], 0, 1),
-    ):
+    for title, command, skipped in (("as_is", ranking, 1), ("exec sdpa", ["exec", "sdpa"], 0)):
         starts = [one_start(command, skipped, args.width) for _ in range(args.starts)]
-        ratio, (low, high) = mean_interval([statistics.median(a[part] / b[part] for a, b in x) for x in starts])
-        plain_ms = 1000 * statistics.median(twin[part] for steps in starts for _, twin in steps)
-        print(f"{title}: {ratio - 1:+.1%} ({low - 1:+.1%} to {high - 1:+.1%}) of {plain_ms:.1f} ms")
+        for part, name in enumerate(("a step", "the other operators")):
+            ratio, (low, high) = mean_interval([statistics.median(a[part] / b[part] for a, b in x) for x in starts])
+            plain_ms = 1000 * statistics.median(twin[part] for steps in starts for _, twin in steps)
+            print(f"{title}, {name}: {ratio - 1:+.1%} ({low - 1:+.1%} to {high - 1:+.1%}) of {plain_ms:.1f} ms")
 
 
 if __name__ == "__main__":
