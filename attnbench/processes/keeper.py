@@ -9,6 +9,7 @@ import os
 import select
 import signal
 import sys
+import time
 import traceback
 from abc import ABC, abstractmethod
 from contextlib import suppress
@@ -63,7 +64,11 @@ class Kept(ABC):
         """Return a descriptor to wait for, if there is one."""
         return None
 
-    def attend(self, is_readable: bool) -> bool:
+    def serve(self) -> bool:
+        """Called whenever that descriptor is readable. Return False to end the child."""
+        return True
+
+    def attend(self) -> bool:
         """Called many times a second. Return False to end the child."""
         return True
 
@@ -135,6 +140,7 @@ class Keeper:
         other, waiting = self.kept.started(), select.poll()
         for descriptor in filter(None, (self.main.fileno(), self._output, other)):
             waiting.register(descriptor, select.POLLIN)
+        next_tick = 0.0
         while not self._is_told_to_end:
             events = dict(waiting.poll(_TICK_MS))
             if self._output in events:
@@ -147,8 +153,12 @@ class Keeper:
             if ended == self._child:
                 self._status = os.waitstatus_to_exitcode(status)
                 return
-            if not self.kept.attend(bool(other and events.get(other, 0) & select.POLLIN)):
+            if other and events.get(other, 0) & select.POLLIN and not self.kept.serve():
                 return
+            if time.monotonic() >= next_tick:  # the child waits for each of thousands of calls, so not after each
+                if not self.kept.attend():
+                    return
+                next_tick = time.monotonic() + _TICK_MS / 1000
 
     def _kill_all(self) -> None:
         while processes := psutil.Process().children(recursive=True):

@@ -21,7 +21,7 @@ from attnbench.protection.view import View
 
 
 class Protection:
-    """Make it, fork, and call `apply` in the child and `connect` in the parent. Then `attend` to it."""
+    """Make it, fork, and call `apply` in the child and `connect` in the parent. Then `serve` and `attend`."""
 
     def __init__(self, rules: Rules, directory: Path, made_a_named_file: Callable[[], None], *, lookups: bool) -> None:
         """With `lookups`, every look at a file is held too, to find repeated work. That is for an untimed start."""
@@ -52,10 +52,12 @@ class Protection:
         self._listener = Listener(descriptors[0])
         return descriptors[0]
 
-    def attend(self, *, has_a_call: bool) -> None:
-        """Call this many times a second. It can raise StopError or StartAgainError, and then leaves the call held."""
-        if has_a_call:
-            self._listener.serve(self._answer, self.lookups.looked_for if self.lookups else lambda process, path: None)
+    def serve(self) -> None:
+        """Answer one call. This can raise StopError or StartAgainError, and then leaves the call held."""
+        self._listener.serve(self._answer, self.lookups.looked_for if self.lookups else lambda process, path: None)
+
+    def attend(self) -> None:
+        """Call this many times a second. It can raise the same errors."""
         self.mechanism.attend()
 
     def _answer(self, request: Request) -> int | None:

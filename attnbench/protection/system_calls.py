@@ -93,7 +93,6 @@ CALLS = {
     "faccessat2": SystemCall((439, 439), Action.ASK_TO_WRITE, _AT, True, flags=2),
     "chdir": SystemCall((80, 49), Action.ENTER, _PATH, True),
     "stat": SystemCall((4, None), Action.LOOK, _PATH),
-    "lstat": SystemCall((6, None), Action.LOOK, _PATH),
     "newfstatat": SystemCall((262, 79), Action.LOOK, _AT, flags=3),
     "statx": SystemCall((332, 291), Action.LOOK, _AT, flags=2),
 }
@@ -168,7 +167,8 @@ def _rule(call: SystemCall, with_lookups: bool) -> list[_Instruction]:
     if call.action == Action.LOOK and not with_lookups:
         return [(_RETURN, 0, 0, _ALLOW)]
     if call.action == Action.LOOK and call.flags is not None:
-        return by_flags(_AT_EMPTY_PATH, _ALLOW, _HOLD)  # the C library's `fstat` names no file
+        # The C library's `fstat` names no file. Its `lstat` resolves paths, which is half of all looks as torch loads.
+        return by_flags(_AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW, _ALLOW, _HOLD)
     if call.action in ONLY_WITH and call.flags is not None and not with_lookups:
         return by_flags(ONLY_WITH[call.action], _HOLD, _ALLOW)
     return [(_RETURN, 0, 0, _HOLD)]

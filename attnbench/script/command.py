@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from multiprocessing.connection import Connection
@@ -71,12 +72,22 @@ class Command(Kept):
     def started(self) -> int | None:
         return self._protection.connect() if self._protection else None
 
-    def attend(self, is_readable: bool) -> bool:
+    def serve(self) -> bool:
+        assert self._protection
+        return self._may_go_on_after(self._protection.serve)
+
+    def attend(self) -> bool:
+        return self._may_go_on_after(self._look_around)
+
+    def _look_around(self) -> None:
+        if self._protection:
+            self._protection.attend()
+        if not self.is_timed and (why := self._escapes.look(psutil.Process())):
+            raise StopError(why)
+
+    def _may_go_on_after(self, work: Callable[[], None]) -> bool:
         try:
-            if self._protection:
-                self._protection.attend(has_a_call=is_readable)
-            if not self.is_timed and (why := self._escapes.look(psutil.Process())):
-                raise StopError(why)
+            work()
         except StopError as stop:
             tell(self._main, Stopped(str(stop)))
         except StartAgainError as again:
