@@ -13,6 +13,7 @@ it is. For any other, `SameWork` sorts the steps:
 `row_that_needs_more` says which row has too few steps left after that, and is to be timed for longer.
 """
 
+import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,12 +22,13 @@ from operator import attrgetter
 from statistics import fmean, median, median_low
 
 from attnbench.script.special_steps import special_steps
-from attnbench.script.timed_steps import Row, Step, seconds_of
+from attnbench.script.timed_steps import MOST_SECONDS, Row, Step, seconds_of
 from attnbench.timing.shapes import hardly_any_repeat, shapes_in_all
 
 _ALIKE, _ALIKE_IN_ALL = 1.05, 1.02  # the sizes of two steps, and of two rows' steps together
 _STEPS_OF_STARTING = 5  # in which a script may evaluate its untrained model, or find its loss scale
 _ENOUGH_MATCHES = 0.7  # of the steps that the earlier rows have in common
+_COSTLY_FIRST_USE = 1.5  # times the quickest step of any row
 
 
 class SameWork:
@@ -35,8 +37,14 @@ class SameWork:
         self.history, self.rows, self.min_steps, self.seconds = history, rows, min_steps, seconds
         self.has_a_trend = rows[0].is_exhausted() and _has_a_trend([step.size for step in history])
         hardly_repeat = hardly_any_repeat([step.shape for step in history])
-        self.new_shapes_are_usual = self.has_a_trend or any(
-            row.is_exhausted() and (hardly_repeat or all(step.is_first_use for step in row.timed)) for row in rows
+        lacking = [row for row in rows if hardly_repeat or all(step.is_first_use for step in row.timed)]
+        # Where a new shape costs a second, a row's usual time ends long before one of some hundred shapes comes again.
+        patience = 3 * MOST_SECONDS if hardly_repeat else math.inf
+        self._waiting_for_repeats = [
+            row for row in lacking if _has_costly_first_uses(row, rows) and not row.is_exhausted(None, patience)
+        ]
+        self.new_shapes_are_usual = self.has_a_trend or (
+            not self._waiting_for_repeats and any(row.is_exhausted() for row in lacking)
         )
         self._usual_events = median_low(step.other_events for row in rows for step in row.timed)
         self._special, self.cycle, self._would_tell, self._pattern = special_steps(history, rows, self._usual_events)
@@ -62,7 +70,7 @@ class SameWork:
     def row_that_needs_more(self) -> int | None:
         matches = self._paired()[1] if self._sizes_vary else []
         for place, (row, steps) in enumerate(zip(self.rows, self._usable, strict=True)):
-            if row.is_exhausted(self.cycle) or self.has_a_trend:
+            if self.has_a_trend or (row.is_exhausted(self.cycle) and row not in self._waiting_for_repeats):
                 continue
             counting = [step for step in self._whole_cycles(steps) if self._counts(step)]
             is_cut = len(counting) < len(row.timed)
@@ -180,6 +188,15 @@ def have_size(steps: Sequence[Step], size: float) -> bool:
 
 def _are_within(first: float, second: float, factor: float) -> bool:
     return max(first, second) <= factor * min(first, second)
+
+
+def _has_costly_first_uses(row: Row, rows: Sequence[Row]) -> bool:
+    if not (first_uses := [step for step in row.timed if step.is_first_use]):
+        return False
+    size = median_low(step.size for step in first_uses)
+    # A smaller batch is quicker anyway, by at most the square of its size.
+    quickest = min(step.ms * max(1.0, size / step.size) ** 2 for each in rows for step in each.timed)
+    return median(step.ms for step in first_uses) > _COSTLY_FIRST_USE * quickest
 
 
 def _has_a_trend(sizes: list[float]) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-_MOST_STEPS, _MOST_SECONDS = 128, 20  # that are added to a row's window
+_MOST_STEPS, MOST_SECONDS = 128, 20  # that are added to a row's window
 
 
 @dataclass(eq=False)
@@ -29,10 +29,10 @@ class Row:
     timed: list[Step] = field(default_factory=list)
     first_window: int = 0  # how many of the timed ones came before any were added
 
-    def is_exhausted(self, cycle: float | None = None) -> bool:
+    def is_exhausted(self, cycle: float | None = None, most_seconds: float = MOST_SECONDS) -> bool:
         """Say whether it is to get no more steps. It gets two cycles, however long they take."""
         added = self.timed[self.first_window :]
-        is_long = len(added) >= _MOST_STEPS or seconds_of(added) >= _MOST_SECONDS
+        is_long = len(added) >= _MOST_STEPS or seconds_of(added) >= most_seconds
         return is_long and len(self.timed) >= 2 * (cycle or 0)
 
 

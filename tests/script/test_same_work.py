@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from attnbench.config.schema import MeasureSettings
 from attnbench.processes.messages import AtGate, Timed
 from attnbench.results.ranking import next_round
 from attnbench.results.record import Footprint, Trial
@@ -172,6 +173,20 @@ def test_what_a_row_pays_for_each_new_shape_is_shown_beside_its_speed():
 def test_a_cost_for_shapes_that_never_repeat_is_part_of_the_long_run():
     cells = ranked(Script(range(100_000, 110_000), rows_shape_ms=20_000), 0)
     assert cells["equal"].vs_baseline.ratio == pytest.approx(21 / 41, rel=0.05)
+
+
+@pytest.mark.parametrize("cost", ["rows_shape_ms", "scripts_shape_ms"])
+def test_a_second_for_each_of_some_hundred_shapes_is_no_part_of_the_long_run(cost):
+    """As with cuDNN's plans. Few shapes come twice in a row's usual time."""
+    measure = MeasureSettings()
+    for seed in range(20):
+        names = random.Random(seed).sample(list(FACTORS), 3)
+        jobs = [
+            SimpleNamespace(config=SimpleNamespace(attention=x), measure=measure, round=0, profile=0) for x in names
+        ]
+        start = Start(Script(range(200, 500), **{cost: 1000}), seed).start(jobs, 0, 1)
+        steps = [ms for message in start.events if isinstance(message, Timed) for ms in message.trial.step_ms]
+        assert max(steps) < 200, seed
 
 
 @pytest.mark.parametrize("every", [20, 40])
