@@ -2,6 +2,7 @@
 
 import tempfile
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
 from attnbench.config.expand import Machine, PlannedCell
@@ -33,22 +34,31 @@ def device_name(environment: Environment) -> str:
     return "cpu" if environment.device.type == "cpu" else f"cuda:{environment.device.index}"
 
 
-def probe(workplace: Workplace, timeout: float = _TIMEOUT, with_options: tuple[str, ...] = ()) -> Probed:
+def probe(
+    workplace: Workplace,
+    timeout: float = _TIMEOUT,
+    with_options: tuple[str, ...] = (),
+    import_meanwhile: tuple[str, ...] = (),
+) -> Probed:
+    """It takes seconds, since it waits for torch to load. This process can spend them on its own slow imports."""
     job = BackendsJob(Task.PROBE, workplace, with_options)
     with tempfile.TemporaryDirectory() as scratch, Forked(job, Path(scratch) / "log", timeout) as child:
+        for module in import_meanwhile:
+            import_module(module)
         answer: Probed | Failed = child.receive()
     if isinstance(answer, Failed):
         raise InputError(f"cannot {'load the plugins' if workplace.plugins else 'query the device'}: {answer.reason}")
     return answer
 
 
-def survey(experiment: Experiment) -> Survey:
+def survey(experiment: Experiment, import_meanwhile: tuple[str, ...] = ()) -> Survey:
     settings = experiment.settings
     with_options = tuple(
         {name for cell in experiment.early_cells if cell.config.options for name in cell.config.backend_names}
     )
     try:
-        found = probe(Workplace(settings.device, settings.plugins), max(60, settings.measure.timeout), with_options)
+        workplace, timeout = Workplace(settings.device, settings.plugins), max(60, settings.measure.timeout)
+        found = probe(workplace, timeout, with_options, import_meanwhile)
     except InputError as error:
         raise experiment.located(error) from None
     machine = Machine(found.environment.device.type, found.precision, found.backends, options=found.options)

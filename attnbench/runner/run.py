@@ -29,6 +29,8 @@ from attnbench.runner.search import Search
 from attnbench.runner.side_by_side import answers
 from attnbench.runner.state import RunState, require_a_usable_source, source_of
 
+_NEEDED_LATER = ("scipy.special", "attnbench.report.html.page")  # for the verdicts and the report
+
 
 def run_experiment(
     experiment: Experiment, folder: RunFolder, progress: Progress, shard: Shard | None = None
@@ -61,7 +63,7 @@ def opened_run(
     with folder.held():
         progress.stage("Loading torch")
         start = time.monotonic()
-        found = survey(experiment)
+        found = survey(experiment, _NEEDED_LATER)
         results = folder.resumed(new_results(kind, experiment, found.plan, found.environment, shard), progress.note)
         results.timeline.setdefault("Loading torch", round(time.monotonic() - start, 3))
         run = RunState(results, folder, found.workplace(folder.cache), progress)

@@ -304,7 +304,6 @@ class Round(StepHooks):
 
     def _first_window(self, row: ScriptRow) -> Generator[None, None, tuple[Trial, Compile | None]]:
         log = self._compiling(row)
-        gc.collect()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
         clock, turn = clock_of(row), row.turn

@@ -27,9 +27,8 @@ def wait_at_the_gate(
 ) -> None:
     """Sleep until the scheduler gives this turn the device."""
     clock.settled()
-    footprint = footprint_at_rest(workload)
     gc.collect()  # or what compiling left behind would stall a step of the window
-    send(AtGate(footprint))
+    send(AtGate(footprint_at_rest(workload)))
     wait()
 
 
