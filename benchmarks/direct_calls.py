@@ -66,11 +66,13 @@ SHAPES = {
 KERNEL = (5, 7, 7)
 
 
+@torch.compiler.disable  # pinned memory cannot be traced
 def cu_seqlens(shape: Shape) -> Tensor:
     sizes = shape.documents or [shape.tokens] * shape.rows
     return torch.tensor([0, *accumulate(sizes)], dtype=torch.int32).pin_memory().to(DEVICE, non_blocking=True)
 
 
+@torch.compiler.disable
 def document_ids(shape: Shape) -> Tensor:
     return torch.repeat_interleave(torch.tensor(shape.documents)).pin_memory().to(DEVICE, non_blocking=True)
 
@@ -122,11 +124,12 @@ def torch_varlen(name: str, shape: Shape) -> Attend:
 
     longest = max(shape.documents, default=shape.tokens)
     grouped = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}) else {}
+    once = cu_seqlens(shape)
 
     def call(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         flat, bounds = (
             [x.flatten(0, 1) for x in (q, *((k, v) if grouped else with_all_heads(shape, k, v)))],
-            cu_seqlens(shape),
+            cu_seqlens(shape) if shape.documents else once,
         )
         return varlen_attn(*flat, bounds, bounds, longest, longest, window_size=(-1, 0), **grouped).view(q.shape)
 
@@ -134,10 +137,11 @@ def torch_varlen(name: str, shape: Shape) -> Attend:
 
 
 def nested(name: str, shape: Shape) -> Attend:
-    sizes = shape.documents or [shape.tokens]
+    sizes, once = shape.documents or [shape.tokens], cu_seqlens(shape)
 
     def call(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        bounds, known = cu_seqlens(shape), {"min_seqlen": min(sizes), "max_seqlen": max(sizes)}
+        bounds = cu_seqlens(shape) if shape.documents else once
+        known = {"min_seqlen": min(sizes), "max_seqlen": max(sizes)}
         jagged = [
             torch.nested.nested_tensor_from_jagged(x.flatten(0, 1), bounds, **known).transpose(1, 2)
             for x in (q, *with_all_heads(shape, k, v))
