@@ -175,6 +175,7 @@ class Recorded:
     written_out: list[WrittenOut]
     why_no_call: str | None  # that a backend could get
     shapes_change: bool  # in its first steps
+    only_new_shapes: bool  # in the steps of `step_ms`
     calls_change: bool  # some of them make far more attention calls than others, as when they sample
     training_began: float  # its first attention call once it had an optimizer, in seconds since 1970
     timed: tuple[float, float] = (0.0, 0.0)  # from when to when `step_ms` was taken, on the same clock

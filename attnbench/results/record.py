@@ -465,6 +465,7 @@ class FirstAnswer(Record):
     attention_ms: float | None
     uncompiled: bool  # although the script compiles
     held_up: bool = False  # by the watch on its files, which only the first start has. Then `step_ms` is too long
+    new_shapes: bool = False  # each of those steps had one, and may have paid for it. That too makes `step_ms` a bound
     written_out: bool = False  # then attention's time is that of the plain formula, and not of the script's own lines
 
 

@@ -1,12 +1,14 @@
 """What the recorded calls say before any window is timed: how much there is to gain, and which backends cannot win."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 from attnbench.attention.catalog import BUILT_IN
 from attnbench.config import roles
 from attnbench.processes.child import Launched
 from attnbench.processes.messages import AttentionAlone, CellJob, Failed, Recorded, Task
+from attnbench.results.ranking import partition
 from attnbench.results.record import Cell
 from attnbench.runner.side_by_side import answers
 from attnbench.runner.state import RunState
@@ -34,59 +36,81 @@ def _times_alone(
 
 def time_attention_alone(
     run: RunState, cells: list[Cell], in_bf16: list[Cell], recording: Path, recorded: Recorded
-) -> tuple[dict[str, float], dict[str, str]]:
-    """Return the milliseconds of each cell's attention, and why some cells cannot win. Both are by the cells' ids.
-
-    Only a built-in backend that nobody named can lose its row. The cells `in_bf16` are no rows, and only get times.
-    """
-    as_is = next((cell for cell in cells if roles.is_unchanged(cell.config)), None)
-    candidates = [cell for cell in cells if as_is and cell.by_default and cell.config.attention in BUILT_IN]
+) -> dict[str, AttentionAlone]:
+    """Give the times by the cells' ids. The cells `in_bf16` are no rows, and only get times."""
+    as_is, candidates = _as_is_and_candidates(cells)
     if not (as_is or in_bf16) or recorded.why_no_call:
-        return {}, {}
+        return {}
     run.stage("Trying each backend on its calls")
     found, refusals = _times_alone(run, [*filter(None, [as_is]), *candidates, *in_bf16], recording)
     for cell in (cell for cell in candidates if cell.id in refusals):
         run.fail(cell, refusals[cell.id], quietly=True)  # it will have no row
-    times = {cell.id: found.pop(cell.id).ms for cell in in_bf16 if cell.id in found}
     if not as_is or as_is.id not in found:
-        return times, {}
-    times |= {cell: alone.ms for cell, alone in found.items()}
-    own = found.pop(as_is.id)
-    margin = _MARGIN[run.results.environment.device.type]
+        return {cell.id: found[cell.id] for cell in in_bf16 if cell.id in found}
+    return found
+
+
+def _as_is_and_candidates(cells: list[Cell]) -> tuple[Cell | None, list[Cell]]:
+    """Only a built-in backend that nobody named can lose its row."""
+    as_is = next((cell for cell in cells if roles.is_unchanged(cell.config)), None)
+    return as_is, [cell for cell in cells if as_is and cell.by_default and cell.config.attention in BUILT_IN]
+
+
+def that_cannot_win(
+    cells: list[Cell], found: dict[str, AttentionAlone], recorded: Recorded, device: str
+) -> dict[str, str]:
+    """Give the reasons by the cells' ids. Ask again after a check, since a backend that fails it beats no other."""
+    as_is, candidates = _as_is_and_candidates(cells)
+    if not as_is or as_is.id not in found:
+        return {}
+    own, margin = found[as_is.id], _MARGIN[device]
+    if recorded.written_out:  # a backend with the kernels of the script's other calls still fuses that attention
+        own = replace(own, kernels=frozenset())
+    times = [(cell, found[cell.id]) for cell in candidates if cell.id in found and cell.status == "pending"]
     step_ms = math.inf if recorded.tuned_compile else recorded.step_ms  # CUDA graphs would take the launches away
-    reasons = {cell: why for cell, alone in found.items() if (why := why_it_cannot_win(alone, own, margin, step_ms))}
-    if recorded.written_out:  # nearly every backend beats that, and few can beat the others
-        left = [(cell, found[cell.id]) for cell in candidates if cell.id in found and cell.id not in reasons]
-        reasons |= _behind_another(left, margin) if left else {}
-    others = [cell for cell, alone in found.items() if alone.kernels and alone.kernels != own.kernels]
+    reasons = {cell.id: why for cell, alone in times if (why := why_it_cannot_win(alone, own, margin, step_ms))}
+    reasons |= _with_anothers_kernels([each for each in times if each[0].id not in reasons], margin)
+    reasons |= _behind_another([each for each in times if each[0].id not in reasons], margin)
+    others = [(alone.ms, cell.id) for cell, alone in times if alone.kernels and alone.kernels != own.kernels]
     # Where steps differ, the recorded calls hide some costs, such as cuDNN's plan for each new shape.
-    if (recorded.shapes_change or recorded.calls_change) and others:
-        reasons.pop(min(others, key=lambda cell: found[cell].ms), None)
-    return times, reasons
-
-
-def _behind_another(times: list[tuple[Cell, AttentionAlone]], margin: float) -> dict[str, str]:
-    reasons, kept = {}, dict[frozenset[str], str]()
-    quickest, least = min(times, key=lambda each: each[1].ms)
-    if least.kernels:  # of those that run them, the first keeps its row
-        quickest = next(cell for cell, alone in times if alone.kernels == least.kernels)
-    for cell, alone in times:
-        if alone.kernels in kept:
-            reasons[cell.id] = f"{kept[alone.kernels]} runs those very kernels"
-        elif alone.ms - least.ms - max(0.0, least.launch_ms - alone.launch_ms) > margin * least.ms:
-            name = quickest.config.attention_name
-            reasons[cell.id] = f"by itself, that attention takes {alone.ms / least.ms:.1f}× as long as {name}"
-        elif alone.kernels:
-            kept[alone.kernels] = cell.config.attention_name
+    if (recorded.shapes_change or recorded.calls_change) and others and all(x in reasons for _, x in others):
+        del reasons[min(others)[1]]
     return reasons
 
 
-def why_it_cannot_win(backend: AttentionAlone, as_is: AttentionAlone, margin: float, step_ms: float) -> str | None:
+def _with_anothers_kernels(times: list[tuple[Cell, AttentionAlone]], margin: float) -> dict[str, str]:
+    """Of the backends that run the same kernels, the first keeps its row, unless another is clearly quicker."""
+    reasons: dict[str, str] = {}
+    for alike in partition((each for each in times if each[1].kernels), lambda each: each[1].kernels).values():
+        least = min(alone.ms + alone.launch_ms for _, alone in alike)
+        kept = next(cell for cell, alone in alike if alone.ms + alone.launch_ms <= (1 + margin) * least)
+        why = f"{kept.config.attention_name} runs those very kernels"
+        reasons |= {cell.id: why for cell, _ in alike if cell is not kept}
+    return reasons
+
+
+def _behind_another(times: list[tuple[Cell, AttentionAlone]], margin: float) -> dict[str, str]:
+    if not (sound := [each for each in times if not each[0].is_fragile]):
+        return {}
+    quickest, least = min(sound, key=lambda each: each[1].ms)
+    name = quickest.config.attention_name
+    return {
+        cell.id: f"by itself, that attention takes {alone.ms / least.ms:.1f}× as long as {name}"
+        for cell, alone in times
+        if _loss_ms(alone, least) > margin * least.ms
+    }
+
+
+def _loss_ms(backend: AttentionAlone, other: AttentionAlone) -> float:
     """Where the host sets the pace, a backend that is quicker to launch can win with slower kernels."""
-    loss = backend.ms - as_is.ms - max(0.0, as_is.launch_ms - backend.launch_ms)
-    if backend.kernels and backend.kernels == as_is.kernels and loss > -margin * as_is.ms:
+    return backend.ms - other.ms - max(0.0, other.launch_ms - backend.launch_ms)
+
+
+def why_it_cannot_win(backend: AttentionAlone, as_is: AttentionAlone, margin: float, step_ms: float) -> str | None:
+    # Launches do not count here: a backend can only seem quicker to launch the script's own kernels.
+    if backend.kernels and backend.kernels == as_is.kernels and backend.ms > (1 - margin) * as_is.ms:
         return "the script runs those very kernels already"
-    if loss > margin * as_is.ms:
+    if _loss_ms(backend, as_is) > margin * as_is.ms:
         why = "".join(f" ({path})" for path in backend.slow_paths)
         return f"by itself, that attention takes {backend.ms / as_is.ms:.1f}× as long as the script's own{why}"
     if backend.launch_ms - as_is.launch_ms > step_ms:

@@ -19,14 +19,14 @@ from attnbench.config.schema import MeasureSettings
 from attnbench.errors import InputError
 from attnbench.nvml import Gpu
 from attnbench.processes.child import Launched
-from attnbench.processes.messages import NO_OPTIMIZER, Failed, Recorded, ScriptOrders, TrialJob
+from attnbench.processes.messages import NO_OPTIMIZER, AttentionAlone, Failed, Recorded, ScriptOrders, TrialJob
 from attnbench.protection.probe import best_mechanism
 from attnbench.protection.rules import Rules, caches_for
 from attnbench.report.advice import first_answer_note, repeated_work_note
 from attnbench.results.ranking import is_finished, partition
 from attnbench.results.record import NOT_INSTALLED, Cell, FirstAnswer, Footprint
 from attnbench.results.statistics import next_look
-from attnbench.runner.first_answer import time_attention_alone
+from attnbench.runner.first_answer import that_cannot_win, time_attention_alone
 from attnbench.runner.gpu_lock import locked
 from attnbench.runner.launcher import Launcher, Needs
 from attnbench.runner.preparation import prepare_cells
@@ -163,12 +163,11 @@ class ScriptLauncher(Launcher):
         may_compile = any(cell.search_is_due or cell.config.compile.enabled for cell in self.cells)
         self._some_row_compiles = may_compile and not self.recorded.habits.why_no_model
         unchecked = [cell for cell in self.cells if cell.status == "pending" and not cell.check and not cell.builds_on]
-        self.attention_ms, cannot_win = time_attention_alone(run, unchecked, in_bf16, recording, self.recorded)
+        alone = time_attention_alone(run, unchecked, in_bf16, recording, self.recorded)
+        self.attention_ms = {own: times.ms for own, times in alone.items()}
+        cannot_win = self._check_what_can_win(unchecked, alone)
         for cell in (cell for cell in unchecked if cell.id in cannot_win):
             self._leave_out(cell, cannot_win[cell.id])
-        own_ms = next((self.attention_ms.get(x.id) for x in unchecked if roles.is_unchanged(x.config)), None)
-        self._give_a_first_answer(None if self.recorded.calls_change else own_ms)
-        prepare_cells(run, [x for x in unchecked if x.id not in cannot_win and x.status == "pending"], recording)
         unusable = [cell for cell in unchecked if cell.by_default and cell.status in ("missing", "unsupported")]
         # If no backend can take the script's calls, their reasons are the answer.
         if cannot_win or len(unusable) < sum(cell.by_default for cell in self.cells):
@@ -178,6 +177,16 @@ class ScriptLauncher(Launcher):
                 run.results.to_install |= {name: cause} if cell.status == "missing" else {}
                 self._leave_out(cell, NOT_INSTALLED if cell.status == "missing" else cause)
         run.save()
+
+    def _check_what_can_win(self, cells: list[Cell], alone: dict[str, AttentionAlone]) -> dict[str, str]:
+        """Return why the others cannot, by their ids."""
+        cannot_win = that_cannot_win(cells, alone, self.recorded, self.recorded.habits.device)
+        own_ms = next((self.attention_ms.get(x.id) for x in cells if roles.is_unchanged(x.config)), None)
+        self._give_a_first_answer(None if self.recorded.calls_change else own_ms, rows_left_out=len(cannot_win))
+        while due := [x for x in cells if x.id not in cannot_win and x.status == "pending" and not x.check]:
+            prepare_cells(self.run, due, self.recording)
+            cannot_win = that_cannot_win(cells, alone, self.recorded, self.recorded.habits.device)
+        return cannot_win
 
     def _fit_the_rows_to_the_script(self) -> None:
         """What it does already gives no row, and what it cannot get costs one."""
@@ -241,7 +250,7 @@ class ScriptLauncher(Launcher):
         self.run.results.left_out[cell.config.attention_name] = why
         self.remove(cell)
 
-    def _give_a_first_answer(self, attention_ms: float | None) -> None:
+    def _give_a_first_answer(self, attention_ms: float | None, rows_left_out: int) -> None:
         results, recorded = self.run.results, self.recorded
         compiles = recorded.habits.compile != "eager"
         answer = FirstAnswer(
@@ -249,11 +258,13 @@ class ScriptLauncher(Launcher):
             attention_ms=attention_ms,
             uncompiled=compiles,
             held_up=self._was_held_up,
+            new_shapes=recorded.only_new_shapes,
             written_out=bool(recorded.written_out),
         )
         answer = results.first_answers.setdefault(self.cells[0].baseline, answer)
         self.run.save()
-        measure, rows = self._measure(results.measure), sum(cell.status in ("ok", "pending") for cell in self.cells)
+        measure = self._measure(results.measure)
+        rows = sum(cell.status in ("ok", "pending") for cell in self.cells) - rows_left_out
         window = _WINDOWS_IN_A_TURN * max(measure.seconds, measure.min_steps * recorded.step_ms / 1000)
         seconds = next_look(measure.trials, done=0) * (self._seconds_to_start + rows * window)
         compiling = ", and the time to compile" if compiles or any(x.config.compile.enabled for x in self.cells) else ""

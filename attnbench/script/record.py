@@ -106,14 +106,16 @@ class FirstStart(StepHooks):
         shared = next((each for each in self._passes if each[0] not in ([], [0])), None)
         self._slips.stop_reading_masks()
         seconds, clock, first = list[float](), Clock(device), len(self._inputs) - 2
+        with_known_shapes = list[float]()
         timed_from = time.time()
         while len(seconds) < _STEPS_FOR_TOKENS and (
             self._compiling.mode != "eager" or sum(seconds) < _SECONDS_FOR_A_FIRST_ANSWER
         ):
             counts.append(tokens := TokenCount(*shared or ()))
-            self._tokens, began = tokens, clock.settled()
+            self._tokens, known, began = tokens, self._shapes_so_far(), clock.settled()
             yield
             seconds.append(self.ranks.highest(clock.settled() - began))
+            with_known_shapes += [] if self.ranks.highest(self._shapes_so_far() - known) else seconds[-1:]
         timed = timed_from, time.time()
         # The timed steps ran their written-out attention as it is, so only the recorded one has counted its tokens.
         counts = ([] if shared else counts[:1]) if PLACES else counts[1:]
@@ -142,6 +144,7 @@ class FirstStart(StepHooks):
         inputs_change = len({frozenset(each) for each in self._inputs[first:-1]}) > 1
         shapes_change = inputs_change or not self._shapes <= self._recorded_shapes
         calls_change = max(self._calls_of_steps, default=0) > ALIKE_CALLS * min(self._calls_of_steps, default=0)
+        typical = median if shapes_change else min
         gpus = self.ranks.gather(
             f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else ""
         )
@@ -154,7 +157,8 @@ class FirstStart(StepHooks):
                 distributed=torch.distributed.is_available() and torch.distributed.is_initialized(),
                 gpu_bytes=most_taken(device) if device.type == "cuda" else 0,
                 tuned_compile=self._compiling.is_tuned,
-                step_ms=1000 * (fmean(seconds) if calls_change else median(seconds) if shapes_change else min(seconds)),
+                step_ms=1000 * (fmean(seconds) if calls_change else typical(with_known_shapes or seconds)),
+                only_new_shapes=not with_known_shapes,
                 calls_change=calls_change,
                 habits=habits,
                 bf16_is_quicker=bf16_is_quicker(device),
@@ -165,6 +169,9 @@ class FirstStart(StepHooks):
                 training_began=self._training_began or time.time(),
             )
         )
+
+    def _shapes_so_far(self) -> int:
+        return len(self._shapes) + len({shape for shapes in self._inputs for shape in shapes})
 
     def _record_a_step(self) -> Generator[None, None, int]:
         """Return its backward passes. One that also evaluates has calls that training has not, so take the next."""

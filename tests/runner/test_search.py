@@ -46,6 +46,7 @@ class World:
         self.script.recorded = Recorded(
             **dict.fromkeys(["torch", "gpus", "distributed", "gpu_bytes", "tuned_compile", "calls_change"], False),
             **{"step_ms": 100, "training_began": 0, "shapes_change": uneven, "bf16_is_quicker": True},
+            only_new_shapes=uneven,
             habits=Habits(**FP32 | {"why_no_model": None, "compiles_its_model": "compile" in habits} | habits),
             written_out=[WrittenOut(where="train.py:79", last_line=83, call="F.scaled_dot_product_attention(q, k, v)")],
             why_no_call=None,

@@ -35,7 +35,7 @@ def test_by_default_the_backends_that_can_win_are_ranked_and_a_fault_costs_its_r
     assert all("as long as the script's own" in results.left_out[name] for name in unfused - cells.keys())
     assert results.left_out["sdpa_flash"] == "the script runs those very kernels already"
     (answer,) = results.first_answers.values()
-    assert 0 < answer.attention_ms < answer.step_ms
+    assert (0 < answer.attention_ms < answer.step_ms, answer.new_shapes) == (True, False)
     assert {name: cell.status for name, cell in cells.items() if name not in unfused} == {
         **dict.fromkeys(["as_is", "takes_no_mask"], "ok"),
         **dict.fromkeys(["wrong_gradient", "wrong_on_real_activations"], "wrong"),

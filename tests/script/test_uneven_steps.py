@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from attnbench.report.advice import run_notes
+from attnbench.report.advice import first_answer_note, run_notes
 from attnbench.results.ranking import standings_of
 from tests.helpers import by_backend
 from tests.script.helpers import SCRIPTS, rank
@@ -29,6 +29,13 @@ def test_rows_get_whole_cycles_of_the_same_sizes_and_pay_no_first_use():
     assert "shape_cost" in [finding.kind for finding in by_backend(results)["plans_once"].findings]
     (standing,) = standings_of(results).values()
     assert standing.recommended.config.attention == "as_is"  # one trial recommends no change
+    assert "Each step so far had a new shape" in first_answer_note(*results.first_answers.values())
+
+
+@pytest.mark.extended
+def test_the_first_answer_leaves_out_the_steps_that_pay_for_a_new_shape():
+    (answer,) = ranked("one_repeats first_uses", "as_is").first_answers.values()
+    assert (answer.new_shapes, 40 < answer.step_ms < 80) == (False, True)
 
 
 def test_a_cuda_graph_for_each_shape_is_named_and_its_recording_is_not_timed():
