@@ -18,7 +18,7 @@ from attnbench.errors import InputError
 from attnbench.processes import server
 from attnbench.processes.child import Child, Team
 from attnbench.processes.launchers import Rank
-from attnbench.processes.messages import BadInput, CellJob, Failed, Job, TrainingJob
+from attnbench.processes.messages import BadInput, CellJob, Failed, Job, Task, TrainingJob
 from attnbench.redaction import ambient_secrets, redact_message
 from attnbench.versions import require_recent
 
@@ -61,13 +61,20 @@ def _server_for(env: Mapping[str, str]) -> _Server:
     return _servers[key]
 
 
+def _kind_of(job: Job) -> bytes:
+    if not (isinstance(job, CellJob) and job.task.is_for_a_model):
+        return server.PLAIN_JOB
+    if job.task.trains or job.config.is_intercepted:  # such a model needs it, or transformers, to be built
+        return server.LIGHTNING_JOB
+    return server.LAST_PLAIN_JOB if job.task == Task.PREPARE else server.PLAIN_JOB
+
+
 class Forked(Child):
     def __init__(self, job: Job, log: Path, timeout: float | None, *, forgiving: bool = False) -> None:
         """Bad input raises InputError. With `forgiving`, it is a failure of this job alone."""
         self.job, self.forgiving = job, forgiving
-        if job.task.needs_lightning:
+        if job.task.is_for_a_model:
             require_recent("lightning", "a run without a script")
-        kind = server.LIGHTNING_JOB if job.task.needs_lightning else server.PLAIN_JOB
         self.server = _server_for(job.config.env if isinstance(job, CellJob) else {})
         (worker, their_worker), (keeper, their_keeper) = Pipe(), Pipe()
         with their_worker, their_keeper:
@@ -76,7 +83,7 @@ class Forked(Child):
             if self._deadline:  # the server may have to import first. The keeper's first message restarts the clock
                 self._deadline += _IMPORT_SECONDS
             with suppress(ConnectionError):
-                socket.send_fds(self.server.control, [kind], [their_worker.fileno(), their_keeper.fileno()])
+                socket.send_fds(self.server.control, [_kind_of(job)], [their_worker.fileno(), their_keeper.fileno()])
                 worker.send((job, Path.cwd()))
         self._inside.append(worker)
 

@@ -60,9 +60,13 @@ class Task(StrEnum):
     FIT = "fit.train:train"
 
     @property
-    def needs_lightning(self) -> bool:
+    def is_for_a_model(self) -> bool:
         """A script's ranking has no such task."""
         return not self.startswith(("verify.backends:", "script."))
+
+    @property
+    def trains(self) -> bool:
+        return self in (Task.SIZE, Task.TRIAL, Task.FIT)
 
 
 @dataclass(frozen=True)

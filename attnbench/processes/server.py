@@ -1,15 +1,17 @@
 """The fork server: imports torch once, never touches CUDA, and forks a keeper for each job.
 
-It imports Lightning before the first job that needs it.
+It imports Lightning before the first job that needs it, or while built-in models are checked, which need none.
 multiprocessing has one too, but only one for all environments, and its children run the user's `__main__` again.
 """
 
 import gc
 import os
+import select
 import signal
 import socket
 import sys
 import traceback
+from functools import cache
 from importlib import import_module
 from multiprocessing.connection import Connection
 
@@ -18,18 +20,17 @@ from attnbench.processes.keeper import Keeper, Kept
 
 # Apple's frameworks do not survive a fork, so there each worker starts a new interpreter.
 SPAWN = sys.platform == "darwin"
-PLAIN_JOB, LIGHTNING_JOB = b"p", b"l"
+PLAIN_JOB, LAST_PLAIN_JOB, LIGHTNING_JOB = b"p", b"t", b"l"  # the second is one that trials will follow
+_SECONDS_BETWEEN_JOBS = 0.2  # of those that start side by side
 
 
 def serve(descriptor: int) -> None:
     control = socket.socket(fileno=descriptor)
-    imported_for = set[bytes]()
+    load = cache(_import_unless_orphaned)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while (received := socket.recv_fds(control, 1, 2))[1]:
         kind, descriptors, *_ = received
-        if not SPAWN and kind not in imported_for:
-            _import_unless_orphaned(with_lightning=kind == LIGHTNING_JOB)
-            imported_for.add(kind)
+        load(with_lightning=kind == LIGHTNING_JOB)
         if os.fork() == 0:
             try:
                 control.close()
@@ -41,10 +42,14 @@ def serve(descriptor: int) -> None:
             os._exit(0)
         for passed in descriptors:
             os.close(passed)
+        if kind == LAST_PLAIN_JOB and not select.select([control], [], [], _SECONDS_BETWEEN_JOBS)[0]:
+            load(with_lightning=True)
     os._exit(0)
 
 
 def _import_unless_orphaned(*, with_lightning: bool) -> None:
+    if SPAWN:
+        return
     parent = os.getppid()
     signal.signal(signal.SIGALRM, lambda *_: None if os.getppid() == parent else os._exit(0))
     signal.setitimer(signal.ITIMER_REAL, 0.2, 0.2)

@@ -32,8 +32,10 @@ _ADVICE = ("Hint:", "Search for `", "CUDA kernel errors might", "For debugging",
 def preload(*, with_lightning: bool) -> None:
     """Import what every child would otherwise spend seconds on. Lightning brings transformers and matplotlib along."""
     for task in jobs.Task:
-        if with_lightning or not task.needs_lightning:
+        if with_lightning or task != jobs.Task.FIT:
             resolve_name(f"attnbench.{task}")
+    if with_lightning:
+        import_module("attnbench.workloads.user_model")
     known_backends()
     for module in ("torch._dynamo", "torch._inductor.compile_fx", "torch.nn.attention.flex_attention"):
         import_module(module)

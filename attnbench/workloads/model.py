@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 import torch
@@ -16,16 +16,18 @@ from attnbench.generators import seed_all
 from attnbench.loop import phases
 from attnbench.loop.compile import compile_arguments, compiled, key_the_cache_by_sdpa_kernels
 from attnbench.loop.precision import exact_frequencies
-from attnbench.loop.trainer import TrainingLoop
 from attnbench.models.fast.loss import IGNORE
 from attnbench.workloads.steppable import SteppableWorkload
+
+if TYPE_CHECKING:
+    from attnbench.loop.trainer import TrainingLoop
 
 _CHECKED_ROWS = 2
 _TOKENS_IN_A_PIECE = 2048
 
 
 class ModelWorkload(SteppableWorkload):
-    loop: TrainingLoop | None = None  # while it trains
+    loop: "TrainingLoop | None" = None  # while it trains
     takes_gradients_itself = False  # inside its forward pass
     swaps_written_out = False  # some attention that it writes out with matmuls goes to the backend
     _last_loss: Tensor | None = None
@@ -71,7 +73,9 @@ class ModelWorkload(SteppableWorkload):
         self.loop = self.new_loop()
         self.loop.run(steps)
 
-    def new_loop(self, first_step: int = 0, last_step: int = -1) -> TrainingLoop:
+    def new_loop(self, first_step: int = 0, last_step: int = -1) -> "TrainingLoop":
+        from attnbench.loop.trainer import TrainingLoop  # the check goes without Lightning, which loads meanwhile
+
         return TrainingLoop(self, self.feed, first_step, last_step)
 
     def step(self, batch: Batch) -> None:

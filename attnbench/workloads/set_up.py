@@ -19,7 +19,6 @@ from attnbench.workloads.base import AsIs
 from attnbench.workloads.builtin import BuiltInWorkload
 from attnbench.workloads.operator import OperatorWorkload
 from attnbench.workloads.steppable import SteppableWorkload
-from attnbench.workloads.user_model import UserModelWorkload
 
 
 def make_workload(
@@ -29,6 +28,8 @@ def make_workload(
     if config.op:
         kind = OperatorWorkload
     elif isinstance(config.model, OwnSettings):
+        from attnbench.workloads.user_model import UserModelWorkload  # it needs Lightning
+
         intercept.install()
         kind = UserModelWorkload
     elif isinstance(config.model, HfSettings):

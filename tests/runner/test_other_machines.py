@@ -246,8 +246,8 @@ def test_nccl_kernels_are_no_part_of_a_phase():
 def test_a_card_in_exclusive_mode_gets_one_process_at_a_time(tmp_path, monkeypatch):
     survey, start, close, alive, most = runner.survey, child.Child.__init__, child.Child.close, set(), []
 
-    def exclusive(experiment):
-        (found := survey(experiment)).environment.device.exclusive = True
+    def exclusive(*arguments):
+        (found := survey(*arguments)).environment.device.exclusive = True
         return found
 
     def started(process, *arguments, **named):

@@ -43,8 +43,8 @@ def test_another_setup_is_never_mixed_in(tmp_path, monkeypatch):
         assert (out / "results.json").read_bytes() == before
 
     def on_a_machine_where(change):
-        def changed(experiment):
-            change((found := survey(experiment)).environment)
+        def changed(*arguments):
+            change((found := survey(*arguments)).environment)
             return found
 
         monkeypatch.setattr(runner, "survey", changed)
