@@ -74,7 +74,7 @@ def _route(
     mask = None if attn_mask is None else _as_4d(attn_mask, leading)
     before = len(router.recorded or ())
     pattern = pattern_of_call(causal=is_causal, scale=scale, dropout=dropout_p)
-    output = attend_with_tensor(router, q, k, v, mask, pattern)
+    output = attend_with_tensor(router, q, k, v, _for_all_heads(mask), pattern)
     if q.stride(2) < q.stride(1) and output.stride(2) > output.stride(1):
         output = output.contiguous()  # the fused kernels keep a token's heads together, and scripts `view` that
     output = output.transpose(1, 2)
@@ -97,6 +97,13 @@ def _broadcast(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
         x if (x.shape[0], x.shape[2]) == (rows, heads) else x.expand(rows, -1, heads, -1)
         for x, heads in ((q, max(q.shape[2], kv_heads)), (k, kv_heads), (v, kv_heads))
     ]
+
+
+def _for_all_heads(mask: Tensor | None) -> Tensor | None:
+    """A mask that is only expanded over the heads is handed on once, since SDPA would copy it for each."""
+    if mask is None or mask.requires_grad or mask.shape[1] == 1 or mask.stride(1):
+        return mask
+    return mask[:, :1]
 
 
 def _slow_paths(mask: Tensor | None) -> tuple[str, ...]:

@@ -227,6 +227,7 @@ class Timed:
     compile: Compile | None = None  # of a script, which compiles in its turn
     against_as_is: float | None = None  # a script's row's largest error, as a share of its tolerance
     notes: list[str] = field(default_factory=list)
+    began_alike: bool = True  # the steps from `trial.began` on were like those that count, so their power holds
 
 
 @dataclass(frozen=True)

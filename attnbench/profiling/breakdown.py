@@ -24,8 +24,9 @@ from attnbench.attention.compat import inside_torch_func
 from attnbench.config.schema import MeasureSettings
 from attnbench.loop import phases
 from attnbench.profiling.lines import WAITING, runs_by_line, seconds_by_line
-from attnbench.profiling.modules import LOSS, REST, module_shares, parts_of
+from attnbench.profiling.modules import LOSS, REST, module_shares, module_times, parts_of
 from attnbench.profiling.trace import synchronize
+from attnbench.profiling.usual_steps import until_usual
 from attnbench.results.record import IgnoredLabels, Phase, Profile, PythonLoop
 from attnbench.source_lines import calling_line
 from attnbench.workloads.base import Workload
@@ -42,7 +43,10 @@ def add_breakdown(profile: Profile, workload: Workload, step_ms: float, measure:
     steps = math.ceil(1000 * min(_SECONDS_TO_SAMPLE, measure.seconds) / workload.ranks.highest(step_ms))
     parts = parts_of(workload.uncompiled_models())
     if parts:
-        profile.module_shares = yield from module_shares(parts, workload.device, min(_FEW_STEPS, steps))
+        times = yield from until_usual(workload, lambda: module_times(parts, workload.device))
+        while len(times) < min(_FEW_STEPS, steps):
+            times.append((yield from module_times(parts, workload.device)))
+        profile.module_shares = module_shares(times)
     if workload.is_users_code:
         yield from _look_at_the_users_code(profile, workload, parts, steps)
 

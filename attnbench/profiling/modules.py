@@ -1,11 +1,12 @@
 """Times the parts of an uncompiled model, in both passes."""
 
+import operator
 import re
 import time
 from collections import Counter
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, reduce
 from itertools import pairwise
 from typing import Any
 
@@ -43,17 +44,13 @@ def _repeats(module: nn.Module) -> bool:
     return isinstance(module, nn.Sequential) and len(set(kinds)) < len(kinds)
 
 
-def module_shares(
-    parts: Mapping[nn.Module, str], device: torch.device, steps: int
-) -> Generator[None, None, dict[str, float]]:
+def module_shares(steps: Sequence[Counter[str]]) -> dict[str, float]:
     """Give each part's share of the two passes. Other jobs only add time, so its quickest step counts."""
-    least = yield from _module_times(parts, device)
-    for _ in range(steps - 1):
-        least &= yield from _module_times(parts, device)
+    least = reduce(operator.and_, steps)
     return {part: time / least.total() for part, time in least.most_common()}
 
 
-def _module_times(parts: Mapping[nn.Module, str], device: torch.device) -> Generator[None, None, Counter[str]]:
+def module_times(parts: Mapping[nn.Module, str], device: torch.device) -> Generator[None, None, Counter[str]]:
     """Time one step by part, without the parts inside it."""
     marks: list[tuple[Any, str | None]] = []  # from each on, the time goes to that part
     running: list[str] = []

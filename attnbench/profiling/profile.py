@@ -13,6 +13,7 @@ from attnbench.profiling.hazards import syncs_in_a_step, syncs_that_a_gpu_would_
 from attnbench.profiling.kernels import families, short_name
 from attnbench.profiling.memory import lasting_parts, require_within_limit
 from attnbench.profiling.trace import Trace, synchronize, traced
+from attnbench.profiling.usual_steps import until_usual
 from attnbench.results.record import Profile
 from attnbench.workloads.base import Workload
 
@@ -34,6 +35,8 @@ def profile_steps(
     syncs = (yield from syncs_in_a_step()) if on_gpu else syncs_that_a_gpu_would_have(workload)
     uncompiled = UNCOMPILED.calls
     trace = yield from traced(device, _STEPS, file)
+    if not workload.made_usual_steps(_STEPS):
+        trace = (yield from until_usual(workload, lambda: traced(device, 1, file)))[-1]
     fused = {family: names for family, names in families(trace.kernels).items() if not family.fallback}
     # An unfused path that ran although the backend is meant to be fused.
     unfused = None if _is_unfused(backend) else next((x for x in families(trace.operators) if x.fallback), None)
@@ -66,14 +69,19 @@ def profile_steps(
 
 def _launch_ms(workload: Workload) -> Generator[None, None, float]:
     """Time how long the host takes to hand an idle GPU one step. Other jobs only add to that, so the least counts."""
-    times, began = list[float](), phases.timed_seconds()
-    while len(times) < _MOST_LAUNCHES:
+
+    def launch() -> Generator[None, None, float]:
         synchronize(workload.device)
-        if len(times) > _STEPS and workload.ranks.highest(phases.timed_seconds() - began) > _SECONDS_OF_LAUNCHES:
-            break
         start = phases.timed_seconds()
         yield
-        times.append(phases.timed_seconds() - start)
+        return phases.timed_seconds() - start
+
+    began = phases.timed_seconds()
+    times = yield from until_usual(workload, launch)
+    while len(times) < _MOST_LAUNCHES:
+        if len(times) > _STEPS and workload.ranks.highest(phases.timed_seconds() - began) > _SECONDS_OF_LAUNCHES:
+            break
+        times.append((yield from launch()))
     return 1000 * min(times)
 
 

@@ -42,7 +42,7 @@ class PowerWatch:
                 if not readings or energy != readings[-1].millijoules or (not energy and now > readings[-1].at + 0.1):
                     readings.append(_Reading(now, energy, gpu.sm_mhz(), gpu.limits()))
 
-    def add_to(self, trial: Trial) -> None:
+    def add_to(self, trial: Trial, *, with_watts: bool = True) -> None:
         """Give a trial the figures of its window, and mark it if anything but the power cap slowed a card down."""
         start = trial.began or 0
         cards = [[x for x in list(own) if start <= x.at <= start + trial.seconds] for own in self._readings.values()]
@@ -51,9 +51,8 @@ class PowerWatch:
         watts = [_watts(own) for own in cards]
         clocks = [x.sm_mhz for own in cards for x in own if x.sm_mhz]
         limits = sorted({limit for own in cards for x in own for limit in x.limits})
-        trial.power = Power(
-            watts=sum(watts) if all(watts) else None, sm_mhz=median(clocks) if clocks else None, limited_by=limits
-        )
+        total = sum(watts) if with_watts and all(watts) else None
+        trial.power = Power(watts=total, sm_mhz=median(clocks) if clocks else None, limited_by=limits)
         if slowed := [limit for limit in limits if limit != POWER_CAP]:
             trial.noise = trial.noise or f"the GPU was slowed down ({', '.join(slowed)})"
 

@@ -182,7 +182,7 @@ class Scheduler:
             trial, profiled = window[0].trial, window[1]
             if load := loads[place] or loads[place + 1]:
                 trial.noise = f"another job kept the GPU {load}% busy"
-            timed.power.add_to(trial)
+            timed.power.add_to(trial, with_watts=window[0].began_alike)
             if isinstance(profiled, Failed) and trial.memory is None and turn.config.memory_limit:
                 message = profiled  # on CPU it is the profile that holds a cell to that limit
             else:

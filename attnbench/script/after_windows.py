@@ -34,6 +34,7 @@ def verify_and_profile(
         file = folder / row.turn.trace.name if row.turn.trace and not row.ranks.index else None
         profiled, trace = yield from profile_steps(row, None, file)
         profiled.profile.loader = row.loader
+        profiled = profiled if row.made_usual_steps(1) else None
     else:
         trace = yield from traced(row.device, 1)
     if profiled and roles.is_unchanged(row.turn.config):

@@ -14,7 +14,7 @@ import gc
 import math
 import time
 from collections.abc import Callable, Generator, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from statistics import fmean, median, median_low
 from typing import Any
@@ -57,7 +57,9 @@ from attnbench.user_code import run_file
 
 _STEPS_AFTER_THE_GATE = 3  # where the window has its fixed place
 _STEPS_OF_A_FURTHER_WINDOW = 3  # often a row lacks only one or two
-_NO_PROFILE = Failed("unsupported", "the training is too short for one")
+_TOO_SHORT = Failed("unsupported", "the training is too short for one")
+_NO_USUAL_STEP = Failed("unsupported", "each step that was tried for it had a new shape, or an unusual size")
+_LIKE_PACE = 0.03
 
 
 def follow_orders(folder: Path) -> None:
@@ -152,12 +154,16 @@ class Round(StepHooks):
         if self.orders.compares_in_company:
             self._require_room()
         self._rest()
-        for row, trial, (_, compiled), steps in zip(rows, trials, windows, chosen, strict=False):
+        for place, (row, trial, (window, compiled), steps) in enumerate(
+            zip(rows, trials, windows, chosen, strict=False)
+        ):
             if (verdict := verdicts.get(row.changes, Verdict())).failure:
                 self._switch_to(None)
                 self.say(Began(id=row.turn.id))
                 self.halt(verdict.failure())
             self._switch_to(row)
+            self.turns.begin(place)
+            row.are_latest_usual = partial(self.turns.are_latest_usual, steps)
             if len(trials) > 1:
                 yield
             profile = row.turn.profile and not self.orders.is_short
@@ -166,9 +172,9 @@ class Round(StepHooks):
                 compiled.cuda_graphs = True
             require_finite_weights(row.optimizers())
             trial.suspect_calls = self._slips.found()
-            self.say(Timed(trial, compiled, verdict.share, verdict.notes))
+            self.say(Timed(trial, compiled, verdict.share, verdict.notes, _is_alike(window, trial)))
             if row.turn.profile:
-                self.say(profiled or _NO_PROFILE)
+                self.say(profiled or (_NO_USUAL_STEP if profile else _TOO_SHORT))
 
     def _rest(self) -> None:
         if self.orders.compares_in_company:
@@ -330,6 +336,10 @@ class Round(StepHooks):
         short = {"min_steps": _STEPS_OF_A_FURTHER_WINDOW, "seconds": row.turn.measure.seconds / 4}
         window = yield from time_window(clock_of(row), row.turn.measure.model_copy(update=short), step_seconds)
         return window.step_ms
+
+
+def _is_alike(first_window: Trial, trial: Trial) -> bool:
+    return math.isclose(first_window.it_per_s, trial.it_per_s, rel_tol=_LIKE_PACE)
 
 
 def _with_other_graphs(rows: list[ScriptRow], row: ScriptRow) -> list[ScriptRow]:

@@ -1,6 +1,7 @@
 """One row in a start of a script: the script with that row's changes, as a workload that the timer can time."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import mean
@@ -52,6 +53,7 @@ class ScriptRow(RecordedScript):
         super().__init__(turn.config, recording, folder, device, hooks.ranks)
         self.turn, self._hooks, self._weights = turn, hooks, weights
         self.compiled_ahead: Compile | None = None
+        self.are_latest_usual: Callable[[int], bool] = lambda count: True  # until it has been timed
         self.planned_bytes = self.eager_calls = 0
         if twin := next((row for row in earlier if self.shares_graphs_with(row)), None):
             self.changes.by_name["backend"] = twin.changes.by_name["backend"]  # a graph holds for one router only
@@ -68,6 +70,9 @@ class ScriptRow(RecordedScript):
     @property
     def loader(self) -> Loader | None:
         return self._hooks.loaders.latest(batches_a_step=max(1, self.recording.backward_passes))
+
+    def made_usual_steps(self, count: int) -> bool:
+        return self.are_latest_usual(count)
 
     def load_samples_here(self, seconds: float) -> None:
         self._hooks.loaders.load_samples(seconds)

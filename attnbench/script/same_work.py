@@ -112,6 +112,16 @@ class SameWork:
         costs = [x.ms - min(repeats, key=lambda like: abs(like.size - x.size)).ms for x in firsts]
         return max(0.0, median([cost for cost, x in zip(costs, firsts, strict=True) if x.is_new] or costs))
 
+    def is_usual(self, step: Step, row: Row, counted: Sequence[Step]) -> bool:
+        """Say whether a later step can stand for the row's `counted` ones in a profile."""
+        costs_ms = self.shape_cost_ms(row) or 0.0
+        pays_once = step.is_first_use and costs_ms > (_ALIKE - 1) * median(each.ms for each in counted)
+        if pays_once or (step.compiled and not self.new_shapes_are_usual):
+            return False
+        sizes = sorted(each.size for each in counted)
+        quarter = len(sizes) // 4
+        return self.has_a_trend or sizes[quarter] / _ALIKE <= step.size <= sizes[-1 - quarter] * _ALIKE
+
     def shapes(self) -> int:
         return shapes_in_all([step.shape for step in self.history])
 

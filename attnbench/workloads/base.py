@@ -116,6 +116,10 @@ class Workload(ABC):
         """List the calls of the batches to check again after a window."""
         return {"last": self.attention_calls()}
 
+    def made_usual_steps(self, count: int) -> bool:
+        """Say whether so many of the latest steps were like the timed ones. All ranks must ask, and get one answer."""
+        return True
+
     def unswapped(self) -> list[Unswapped]:
         return []
 

@@ -145,3 +145,18 @@ def test_scores_beyond_fp16s_limit(name):
     leaves = [(torch.randn(2, 2, 16, 16) * size).half().requires_grad_() for size in (300, 300, 1)]
     ours = _route(router_for(name), *leaves, None, 0.0, True, None, False)
     assert_alike(ours, formula(*leaves, torch.zeros(1), causal=True), leaves[2:], 2e-3)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_mask_that_is_expanded_over_the_heads_reaches_sdpa_once(compiled):
+    q, k, v = torch.randn(3, 2, 4, 16, 8, requires_grad=True)
+    mask = (torch.rand(2, 1, 16, 16) > 0.3).expand(-1, 4, -1, -1)
+    (router := router_for("sdpa")).plan_while_tracing()
+    call = torch.compile(swapped, backend="aot_eager", fullgraph=True) if compiled else swapped
+    with torch.profiler.profile(record_shapes=True) as trace:
+        output = call(router, q, k, v, mask)
+    masks = [
+        x for event in trace.events() if "scaled_dot" in event.name for x in event.input_shapes if x[2:] == [16, 16]
+    ]
+    assert {x[1] for x in masks} == {1}
+    assert_alike(output, formula(q, k, v, mask), [q, k, v], 1e-5)

@@ -9,7 +9,7 @@ from torch import nn
 
 from attnbench.loop import phases
 from attnbench.profiling.lines import seconds_by_line
-from attnbench.profiling.modules import module_shares, parts_of
+from attnbench.profiling.modules import module_shares, module_times, parts_of
 
 
 class Slow(torch.autograd.Function):
@@ -42,24 +42,24 @@ def model():
 
 
 def test_both_passes_count_for_the_part_that_made_them_and_blocks_are_summed():
-    net = model()
-    steps = module_shares(parts_of({"": net}), torch.device("cpu"), 3)
+    net, times = model(), []
     for _ in range(3):
-        next(steps)
+        next(steps := module_times(parts_of({"": net}), torch.device("cpu")))
         loss = Slow.apply(net(torch.randn(2, 4))).sum()
         phases.begin("backward")
         loss.backward()
         phases.begin("optimizer")
-    with pytest.raises(StopIteration) as stop:
-        next(steps)
-    assert list(stop.value.value)[:3] == ["*.second", "the loss", "*.first"]
+        with pytest.raises(StopIteration) as stop:
+            next(steps)
+        times.append(stop.value.value)
+    assert list(module_shares(times))[:3] == ["*.second", "the loss", "*.first"]
 
 
 def test_a_part_that_the_model_compiles_stays_one_graph():
     net = model()
     net[0].compile(backend="eager", fullgraph=True)
     net[0].first.__class__ = net[0].second.__class__ = nn.Linear
-    steps = module_shares(parts_of({"": net}), torch.device("cpu"), 1)
+    steps = module_times(parts_of({"": net}), torch.device("cpu"))
     next(steps)
     net(torch.randn(2, 4))
     with pytest.raises(StopIteration) as stop:

@@ -38,6 +38,12 @@ def test_the_first_answer_leaves_out_the_steps_that_pay_for_a_new_shape():
     assert (answer.new_shapes, 40 < answer.step_ms < 80) == (False, True)
 
 
+def test_the_profile_is_of_a_step_like_the_timed_ones():
+    (as_is,) = ranked("mostly_new first_uses", "as_is", min_steps=2).cells
+    assert 50 < as_is.metrics.step_ms < 80
+    assert 50 < as_is.profile.total_ms < 80
+
+
 def test_a_cuda_graph_for_each_shape_is_named_and_its_recording_is_not_timed():
     (as_is,) = ranked("lengths graphs", "as_is", min_steps=8).cells
     assert max(as_is.trials[0].step_ms) < 200

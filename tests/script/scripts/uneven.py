@@ -27,6 +27,7 @@ for step in range(10 if "short" in sys.argv else 100_000):
     length = random.randrange(16, 36, 2) if "lengths" in sys.argv else 25
     length = 16 + step % 10 * 2 if "buckets" in sys.argv else 16 + step // 2 if "sorted" in sys.argv else length
     length = (25, 26, 27, 25, 28)[step % 5] if "one_repeats" in sys.argv else length
+    length = 26 + step if "mostly_new" in sys.argv and step % 6 else length
     if "first_uses" in sys.argv:
         first_use(length)
     uses[length] += 1
