@@ -446,6 +446,21 @@ class Stopwatch:
 PLANNING = Stopwatch()  # the host's time for all plans in this process
 
 
+@contextmanager
+def planning_for(device: torch.device) -> Iterator[None]:
+    """Plans for a GPU are made on one thread. The others would go on spinning, and slow the one that launches."""
+    threads = torch.get_num_threads()
+    is_narrowed = device.type != "cpu" and threads > 1
+    if is_narrowed:
+        torch.set_num_threads(1)
+    try:
+        with PLANNING.running():
+            yield
+    finally:
+        if is_narrowed:
+            torch.set_num_threads(threads)
+
+
 _without_numbers = lru_cache(maxsize=64)(Problem.without_numbers)
 
 
@@ -478,5 +493,5 @@ class Planner:
     def _plan(self, problem: Problem, lengths: Lengths) -> Plan:
         self._require(problem)
         # A plan outlives its forward pass, so it must not be made of inference tensors.
-        with torch.inference_mode(False), PLANNING.running():
+        with torch.inference_mode(False), planning_for(problem.device):
             return self.backend.plan(problem, lengths)

@@ -17,7 +17,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from attnbench.attention.backend import PLANNING
+from attnbench.attention.backend import PLANNING, planning_for
 from attnbench.attention.compat import without_dispatch_modes
 from attnbench.attention.layout.masks import sequence_span
 from attnbench.attention.lengths import Lengths
@@ -63,7 +63,7 @@ def read_mask(mask: Tensor, rows: int, queries: int, keys: int) -> Reading | Non
     # The wait for a GPU is for all that it has queued, and is no cost of planning.
     with PLANNING.running() if mask.is_cpu else nullcontext():
         first, count, usable = _spans(mask, keys)
-    with PLANNING.running():
+    with planning_for(mask.device):
         if not usable.all() or (first != first[:, :1]).any() or (count != count[:, :1]).any():
             return None
         first, count = (x[:, 0].expand(rows, queries) for x in (first, count))

@@ -1,6 +1,8 @@
 """A mask that is recognised is exactly the pattern that it is taken for."""
 
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from attnbench.attention import Pattern, register, registry
-from attnbench.attention.backend import PLANNING, attend
+from attnbench.attention.backend import PLANNING, UnavailableError, attend, planning_for
 from attnbench.attention.backends.flash_common import FLASH_FEATURES
 from attnbench.attention.backends.naive import Naive
 from attnbench.attention.check.oracle import Visibility
@@ -141,3 +143,13 @@ def test_the_reader_copies_no_more_than_a_mask_holds_and_keeps_that_no_longer():
     assert [values.numel() for _, _, values, _ in reader._latest] == [64]
     del real
     assert not reader._latest
+
+
+@pytest.mark.parametrize(("device", "threads"), [("cuda", 1), ("cpu", 3)])
+def test_plans_for_a_gpu_wake_no_other_thread_and_the_script_gets_its_threads_back(device, threads, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(3)
+    with suppress(UnavailableError), planning_for(torch.device(device)):
+        meanwhile = torch.get_num_threads()
+        raise UnavailableError("unsupported", "a refusal")
+    assert (meanwhile, torch.get_num_threads()) == (threads, 3)
