@@ -39,7 +39,7 @@ def test_what_needs_a_newer_release_says_so(monkeypatch, tmp_path):
 def test_a_scripts_ranking_imports_neither():
     program = (
         "import sys, attnbench.cli.commands, attnbench.script.execute, attnbench.script.round;"
-        "from attnbench.processes.worker import preload; preload(with_lightning=False);"
+        "from attnbench.processes.worker import jobs, preload; preload(jobs.Imports.COMPILER);"
         "print(*{'lightning', 'transformers', 'torchmetrics'} & set(sys.modules), end='.')"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "."

@@ -18,7 +18,7 @@ from attnbench.errors import InputError
 from attnbench.processes import server
 from attnbench.processes.child import Child, Team
 from attnbench.processes.launchers import Rank
-from attnbench.processes.messages import BadInput, CellJob, Failed, Job, Task, TrainingJob
+from attnbench.processes.messages import BadInput, CellJob, Failed, Imports, Job, Task, TrainingJob
 from attnbench.redaction import ambient_secrets, redact_message
 from attnbench.versions import require_recent
 
@@ -61,12 +61,15 @@ def _server_for(env: Mapping[str, str]) -> _Server:
     return _servers[key]
 
 
-def _kind_of(job: Job) -> bytes:
+def _imports_for(job: Job) -> tuple[Imports, Imports]:
+    """Those that it needs, and those that the jobs after it will."""
+    if job.task == Task.PROBE:
+        return Imports.TORCH, Imports.COMPILER
     if not (isinstance(job, CellJob) and job.task.is_for_a_model):
-        return server.PLAIN_JOB
-    if job.task.trains or job.config.is_intercepted:  # such a model needs it, or transformers, to be built
-        return server.LIGHTNING_JOB
-    return server.LAST_PLAIN_JOB if job.task == Task.PREPARE else server.PLAIN_JOB
+        return Imports.COMPILER, Imports.COMPILER
+    if job.task.trains or job.config.is_intercepted:  # such a model needs Lightning or transformers to be built
+        return Imports.LIGHTNING, Imports.LIGHTNING
+    return Imports.COMPILER, Imports.LIGHTNING if job.task == Task.PREPARE else Imports.COMPILER
 
 
 class Forked(Child):
@@ -83,7 +86,9 @@ class Forked(Child):
             if self._deadline:  # the server may have to import first. The keeper's first message restarts the clock
                 self._deadline += _IMPORT_SECONDS
             with suppress(ConnectionError):
-                socket.send_fds(self.server.control, [_kind_of(job)], [their_worker.fileno(), their_keeper.fileno()])
+                socket.send_fds(
+                    self.server.control, [bytes(_imports_for(job))], [their_worker.fileno(), their_keeper.fileno()]
+                )
                 worker.send((job, Path.cwd()))
         self._inside.append(worker)
 

@@ -1,7 +1,7 @@
 """The jobs that the main process gives a child, and the events that it gets back. They need no torch."""
 
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import IntEnum, StrEnum, auto
 from pathlib import Path
 
 from attnbench.attention.catalog import Option
@@ -37,6 +37,14 @@ class Workplace:
     plugins: tuple[str, ...] = ()
     cache: Path | None = None  # the run's; each cell has a compile cache in it
     backends: tuple[str, ...] = ()  # all that are known there
+
+
+class Imports(IntEnum):
+    """How much the fork server has imported. Each stage takes seconds."""
+
+    TORCH = auto()
+    COMPILER = auto()
+    LIGHTNING = auto()  # it brings transformers and matplotlib along
 
 
 class Task(StrEnum):

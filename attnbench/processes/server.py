@@ -1,6 +1,6 @@
 """The fork server: imports torch once, never touches CUDA, and forks a keeper for each job.
 
-It imports Lightning before the first job that needs it, or while built-in models are checked, which need none.
+It imports in stages. Each job says which it needs, and which to import while it runs, for the jobs that will follow.
 multiprocessing has one too, but only one for all environments, and its children run the user's `__main__` again.
 """
 
@@ -20,17 +20,16 @@ from attnbench.processes.keeper import Keeper, Kept
 
 # Apple's frameworks do not survive a fork, so there each worker starts a new interpreter.
 SPAWN = sys.platform == "darwin"
-PLAIN_JOB, LAST_PLAIN_JOB, LIGHTNING_JOB = b"p", b"t", b"l"  # the second is one that trials will follow
 _SECONDS_BETWEEN_JOBS = 0.2  # of those that start side by side
 
 
 def serve(descriptor: int) -> None:
     control = socket.socket(fileno=descriptor)
-    load = cache(_import_unless_orphaned)
+    import_once = cache(_import_unless_orphaned)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while (received := socket.recv_fds(control, 1, 2))[1]:
-        kind, descriptors, *_ = received
-        load(with_lightning=kind == LIGHTNING_JOB)
+    while (received := socket.recv_fds(control, 2, 2))[1]:
+        (needed, needed_next), descriptors, *_ = received
+        import_once(needed)
         if os.fork() == 0:
             try:
                 control.close()
@@ -42,19 +41,19 @@ def serve(descriptor: int) -> None:
             os._exit(0)
         for passed in descriptors:
             os.close(passed)
-        if kind == LAST_PLAIN_JOB and not select.select([control], [], [], _SECONDS_BETWEEN_JOBS)[0]:
-            load(with_lightning=True)
+        if needed_next > needed and not select.select([control], [], [], _SECONDS_BETWEEN_JOBS)[0]:
+            import_once(needed_next)
     os._exit(0)
 
 
-def _import_unless_orphaned(*, with_lightning: bool) -> None:
+def _import_unless_orphaned(stage: int) -> None:
     if SPAWN:
         return
     parent = os.getppid()
     signal.signal(signal.SIGALRM, lambda *_: None if os.getppid() == parent else os._exit(0))
     signal.setitimer(signal.ITIMER_REAL, 0.2, 0.2)
     gc.disable()  # collecting would take a quarter of the imports' time, and find little
-    import_module("attnbench.processes.worker").preload(with_lightning=with_lightning)
+    import_module("attnbench.processes.worker").preload(stage)
     gc.freeze()  # no child then has to look through all that was imported
     gc.enable()
     signal.setitimer(signal.ITIMER_REAL, 0)

@@ -29,8 +29,11 @@ _ATTENTION = Path(intercept.__file__).parent.parent
 _ADVICE = ("Hint:", "Search for `", "CUDA kernel errors might", "For debugging", "Compile with `")
 
 
-def preload(*, with_lightning: bool) -> None:
-    """Import what every child would otherwise spend seconds on. Lightning brings transformers and matplotlib along."""
+def preload(stage: int) -> None:
+    """Import what every child would otherwise spend seconds on, up to this one of `Imports`."""
+    if stage < jobs.Imports.COMPILER:
+        return
+    with_lightning = stage >= jobs.Imports.LIGHTNING
     for task in jobs.Task:
         if with_lightning or task != jobs.Task.FIT:
             resolve_name(f"attnbench.{task}")

@@ -53,11 +53,13 @@ class _Starter:
 def start_wave(
     needs: Sequence[Needs | None], order: Iterable[int], room: float, start: Callable[[int], Launched]
 ) -> list[Started]:
-    """Start the launches at these places in this order, one for each core at a time, and wait for their gates."""
+    """Start the launches at these places in this order, about one for each core at a time, and wait for their gates."""
     waiting, footprints = list(order), [each.footprint if each else _UNKNOWN for each in needs]
     starting: dict[Launched, _Starter] = {}
     started: dict[int, Started] = {}
-    width = host.cores()
+    # A few that are left over would take as long to start as all before them, so they go with those.
+    passes = max(1, round(len(waiting) / host.cores()))
+    width = max(host.cores(), math.ceil(len(waiting) / passes))
     while waiting or starting:
         while (
             waiting and len(starting) < width and _fits(footprints[waiting[0]].waiting_bytes, room, starting.values())
