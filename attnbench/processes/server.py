@@ -20,7 +20,7 @@ from attnbench.processes.keeper import Keeper, Kept
 
 # Apple's frameworks do not survive a fork, so there each worker starts a new interpreter.
 SPAWN = sys.platform == "darwin"
-_SECONDS_BETWEEN_JOBS = 0.2  # of those that start side by side
+_SECONDS_BETWEEN_JOBS = 0.1  # of those that start side by side
 
 
 def serve(descriptor: int) -> None:
