@@ -120,7 +120,7 @@ class SameWork:
             return False
         sizes = sorted(each.size for each in counted)
         quarter = len(sizes) // 4
-        return self.has_a_trend or sizes[quarter] / _ALIKE <= step.size <= sizes[-1 - quarter] * _ALIKE
+        return sizes[quarter] / _ALIKE <= step.size <= sizes[-1 - quarter] * _ALIKE
 
     def shapes(self) -> int:
         return shapes_in_all([step.shape for step in self.history])
