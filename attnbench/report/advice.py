@@ -358,11 +358,10 @@ def first_answer_note(answer: FirstAnswer) -> str:
         f"A step takes about {numbers.significant(answer.step_ms, 2)} ms{', uncompiled' if answer.uncompiled else ''}."
     )
     if answer.new_shapes:
-        attention = f" Its attention takes {numbers.significant(answer.attention_ms or 0, 2)} ms."
-        return (
-            f"{text}{attention if answer.attention_ms else ''} Each step so far had a new shape, which can cost far "
-            "more than the step itself. The timing will tell."
-        )
+        if answer.attention_ms:
+            text += f" Its attention takes {numbers.significant(answer.attention_ms, 2)} ms."
+        why = "Each step so far had a new shape, which can cost far more than the step itself"
+        return f"{text} {why}. The timing will tell."
     if answer.attention_ms is None or (share := answer.attention_ms / answer.step_ms) > _SHARE_THAT_IS_NO_ESTIMATE:
         return text
     if answer.written_out:

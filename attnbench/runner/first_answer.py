@@ -56,14 +56,12 @@ def _as_is_and_candidates(cells: list[Cell]) -> tuple[Cell | None, list[Cell]]:
     return as_is, [cell for cell in cells if as_is and cell.by_default and cell.config.attention in BUILT_IN]
 
 
-def that_cannot_win(
-    cells: list[Cell], found: dict[str, AttentionAlone], recorded: Recorded, device: str
-) -> dict[str, str]:
+def that_cannot_win(cells: list[Cell], found: dict[str, AttentionAlone], recorded: Recorded) -> dict[str, str]:
     """Give the reasons by the cells' ids. Ask again after a check, since a backend that fails it beats no other."""
     as_is, candidates = _as_is_and_candidates(cells)
     if not as_is or as_is.id not in found:
         return {}
-    own, margin = found[as_is.id], _MARGIN[device]
+    own, margin = found[as_is.id], _MARGIN[recorded.habits.device]
     if recorded.written_out:  # a backend with the kernels of the script's other calls still fuses that attention
         own = replace(own, kernels=frozenset())
     times = [(cell, found[cell.id]) for cell in candidates if cell.id in found and cell.status == "pending"]

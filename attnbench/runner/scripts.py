@@ -180,12 +180,12 @@ class ScriptLauncher(Launcher):
 
     def _check_what_can_win(self, cells: list[Cell], alone: dict[str, AttentionAlone]) -> dict[str, str]:
         """Return why the others cannot, by their ids."""
-        cannot_win = that_cannot_win(cells, alone, self.recorded, self.recorded.habits.device)
+        cannot_win = that_cannot_win(cells, alone, self.recorded)
         own_ms = next((self.attention_ms.get(x.id) for x in cells if roles.is_unchanged(x.config)), None)
         self._give_a_first_answer(None if self.recorded.calls_change else own_ms, rows_left_out=len(cannot_win))
         while due := [x for x in cells if x.id not in cannot_win and x.status == "pending" and not x.check]:
             prepare_cells(self.run, due, self.recording)
-            cannot_win = that_cannot_win(cells, alone, self.recorded, self.recorded.habits.device)
+            cannot_win = that_cannot_win(cells, alone, self.recorded)
         return cannot_win
 
     def _fit_the_rows_to_the_script(self) -> None:

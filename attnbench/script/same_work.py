@@ -114,8 +114,8 @@ class SameWork:
 
     def is_usual(self, step: Step, row: Row, counted: Sequence[Step]) -> bool:
         """Say whether a later step can stand for the row's `counted` ones in a profile."""
-        costs_ms = self.shape_cost_ms(row) or 0.0
-        pays_once = step.is_first_use and costs_ms > (_ALIKE - 1) * median(each.ms for each in counted)
+        costs_ms = (self.shape_cost_ms(row) or 0.0) if step.is_first_use else 0.0
+        pays_once = costs_ms > (_ALIKE - 1) * median(each.ms for each in counted)
         if pays_once or (step.compiled and not self.new_shapes_are_usual):
             return False
         sizes = sorted(each.size for each in counted)
