@@ -136,7 +136,10 @@ def _measure(run: RunState, scripts: list[ScriptLauncher], gpus: list[Gpu], conf
         # Nothing is decided between two looks, so those rounds are known ahead. A budget may end after any of them.
         until = next_look(settings.trials, done)
         in_step = all(len(cell.trials) not in range(done + 1, until) for cell in cells if not cell.given_up)
-        scheduler.time(due, until - done if in_step and not settings.budget else 1)
+        if in_step and not settings.budget:
+            scheduler.time(due, until - done, further=settings.trials - until)
+        else:
+            scheduler.time(due)
     run.save()
 
 

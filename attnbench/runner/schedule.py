@@ -7,6 +7,9 @@ for a model, and all of a command's for a script. As many launches as fit start 
 2. It times a window. A script then goes on to its next turn, and says `AtGate` again.
 3. It sends `Timed` for each turn, in the first round followed by `Profiled`, and is closed.
 
+A script is slow to start. So where one wave has room for them too, the rounds that a verdict may still need start with
+the others, and are closed at their gates if it does not.
+
 A search's starts rest between 2 and 3. Once all have had their windows, they compare their rows with `as_is` side by
 side, since a model with dropout compiles once more for that.
 
@@ -24,7 +27,7 @@ from attnbench import host
 from attnbench.nvml import Gpu
 from attnbench.processes.child import Launched
 from attnbench.processes.messages import AtGate, Failed, Profiled, Resting, Task, Timed, TrialJob
-from attnbench.results.ranking import partition
+from attnbench.results.ranking import next_round, partition
 from attnbench.results.record import Cell
 from attnbench.runner.launcher import Launcher, Needs
 from attnbench.runner.power import PowerWatch
@@ -35,6 +38,7 @@ from attnbench.runner.waves import first_wave, start_wave
 _SHARE_OF_FREE_MEMORY = 0.92
 # A card at its power cap is fast after a pause. Without one before each window, some would be 5% slower than others.
 _REST_SECONDS = 0.2
+_FEW_ROWS = range(2, 4)  # of more rows, some are nearly always decided, and the others then need new starts
 
 Outcome = tuple[Timed, Profiled | Failed | None] | Failed
 
@@ -63,20 +67,37 @@ class Scheduler:
         self._alone: set[Launcher] = set()  # those that have failed in a wave
         self._repeated: set[tuple[str, int]] = set()
         self._idle_since = 0.0
+        self._rounds = range(0)  # those that are being timed
 
     def add(self, cell: Cell, launcher: Launcher) -> None:
         self._cells[cell.id], self.launchers[cell.id] = cell, launcher
         self._order.insert(random.randint(0, len(self._order)), cell.id)
 
-    def time(self, cells: list[Cell], rounds: int = 1, title: str | None = None) -> None:
-        """Give each cell so many more trials."""
-        first = len(cells[0].trials)
-        which = f"round {first + 1}" if rounds == 1 else f"rounds {first + 1} to {first + rounds}"
-        self.run.stage(title or f"Timing, {which}", rounds * len(cells))
-        while not self.run.out_of_time and (owed := self._owed(cells, range(first, first + rounds))):
-            turns = [turn for launch in self._first_wave(owed) for turn in launch.turns]
+    def time(self, cells: list[Cell], rounds: int = 1, title: str | None = None, further: int = 0) -> None:
+        """Give each cell so many more trials. If all are undecided then, `further` rounds may follow."""
+        results, first = self.run.results, len(cells[0].trials)
+        due, later = range(first, first + rounds), range(first + rounds, first + rounds + further)
+        self._begin(due, cells, title)
+        while not self.run.out_of_time and (owed := self._owed(cells, due)):
+            turns = self._with_later_rounds(owed, cells, later) or _turns_of(self._first_wave(owed))
             for turn, outcome in with_retries(turns, len(turns), self._attempt):
                 self._keep(turn, outcome)
+                is_at_a_look = turns[-1].round in later and all(len(cell.trials) == later.start for cell in cells)
+                if is_at_a_look and next_round(results.cells, results.measure.trials) == cells:
+                    self._begin(later, cells)
+
+    def _begin(self, rounds: range, cells: list[Cell], title: str | None = None) -> None:
+        self._rounds = rounds
+        which = f"round {rounds.stop}" if len(rounds) == 1 else f"rounds {rounds.start + 1} to {rounds.stop}"
+        self.run.stage(title or f"Timing, {which}", len(rounds) * len(cells))
+
+    def _with_later_rounds(self, owed: list[TrialJob], cells: list[Cell], later: range) -> list[TrialJob] | None:
+        """Return None unless each round is one launch, and all of them fit into one wave."""
+        if not later or len(cells) not in _FEW_ROWS or not all(map(_is_alive, cells)):
+            return None
+        wave = self._first_wave(turns := owed + self._owed(cells, later))
+        are_whole_rounds = all(len(launch.turns) == len(cells) for launch in wave)
+        return turns if are_whole_rounds and _turns_of(wave) == turns else None
 
     def _owed(self, cells: list[Cell], rounds: range) -> list[TrialJob]:
         """List the turns, round by round.
@@ -134,7 +155,7 @@ class Scheduler:
             self._idle_since = time.monotonic()
             resting = []
             for launch, (child, gate) in zip(wave, started, strict=True):
-                # A cell may have failed since the wave began, or have an earlier turn to repeat.
+                # A cell may have failed or got its verdict since the wave began, or have an earlier turn to repeat.
                 if not all(map(self._is_next, launch.turns)):
                     child.close()
                 elif isinstance((timed := self._give_windows(launch, child, gate)).message, Resting):
@@ -152,7 +173,8 @@ class Scheduler:
                 yield from self._outcomes(timed, in_company=True)
 
     def _is_next(self, turn: TrialJob) -> bool:
-        return _is_alive(cell := self._cells[turn.id]) and len(cell.trials) == turn.round
+        cell = self._cells[turn.id]
+        return _is_alive(cell) and len(cell.trials) == turn.round and turn.round in self._rounds
 
     def _give_windows(self, launch: _Launch, child: Launched, message: Any) -> _AfterItsWindows:
         loads: list[int] = []
@@ -213,6 +235,10 @@ class Scheduler:
             self.run.progress.note(f"Repeating a trial: {noise}")
         else:
             self.run.keep(cell, *outcome)
+
+
+def _turns_of(wave: list[_Launch]) -> list[TrialJob]:
+    return [turn for launch in wave for turn in launch.turns]
 
 
 def _is_alive(cell: Cell) -> bool:

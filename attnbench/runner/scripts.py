@@ -37,7 +37,7 @@ from attnbench.script.launch import Start
 from attnbench.script.names import INDUCTOR
 from attnbench.script.own_starts import FEWEST_STEPS, SameSteps
 
-_CORES_OF_A_START = 4  # with its loader's and its compiler's workers
+_CORES_OF_A_START = 3  # with its loader's and its compiler's workers
 _SLOW_STEP_MS, _FEWEST_SLOW_STEPS = 1000, 3
 _STEPS_OF_A_TURN = 30  # to start, warm up, time and profile one row
 _WINDOWS_IN_A_TURN = 2  # with its warm-up and its profile

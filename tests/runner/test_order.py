@@ -226,6 +226,56 @@ def test_each_window_of_a_script_starts_on_a_rested_card(make_run, monkeypatch):
     assert [later - earlier >= 0.05 for earlier, later in pairwise(script.releases)] == [True, True]
 
 
+class ScriptInWaves(Script):
+    """`ms` gives a turn's time."""
+
+    def __init__(self, ms, cores=0.5):
+        super().__init__()
+        self.ms, self.cores, self.waves, self.closed = ms, cores, [], set()
+
+    def needs(self):
+        return Needs(SMALL, 1, self.cores)
+
+    def start(self, turns, place, wave):
+        self.waves.append(wave)
+        child = super().start(turns, place, wave)
+        child.close = lambda: self.closed.add(turns[0].round)
+        return child
+
+    def _events(self, turns):
+        yield from (AtGate(SMALL) for _ in turns)
+        for turn in turns:
+            times = {"seconds": self.ms(turn) / 1000, "step_ms": [self.ms(turn)]}
+            yield from (Timed(Trial(round=turn.round, **SAMPLES | times)), *([None] if turn.profile else []))
+
+
+def scattered(turn):
+    return 100 + 10 * ((turn.round + (turn.config.attention == "a")) % 2)
+
+
+def clear(turn):
+    return {"a": 100, "b": 200}[turn.config.attention] + 0.01 * turn.round
+
+
+@pytest.mark.parametrize(
+    ("ms", "cores", "started", "trials"),
+    [(scattered, 0.5, 5, 5), (clear, 0.5, 5, 3), (scattered, 1, 3, 3)],
+    ids=["undecided", "decided", "no room"],
+)
+def test_a_scripts_last_rounds_start_with_the_first_and_are_timed_only_if_needed(make_run, ms, cores, started, trials):
+    run, _ = make_run(["a", "b"], trial)
+    cells, script = run.results.cells, ScriptInWaves(ms, cores)
+    schedule.Scheduler(run, {cell.id: script for cell in cells}, []).time(cells, 3, further=2)
+    assert (script.waves, script.closed) == ([started] * started, set(range(started)))
+    assert (len(script.releases), [len(cell.trials) for cell in cells]) == (2 * trials, [trials] * 2)
+
+
+def test_a_models_last_rounds_start_only_when_they_are_needed(make_run):
+    run, events = make_run(["a", "b"], trial)
+    scheduler(run, None).time(run.results.cells, 3, further=2)
+    assert {number for _, _, number in events} == {0, 1, 2}
+
+
 @pytest.mark.parametrize(("alone_too", "status"), [(True, "crashed"), (False, "ok")])
 def test_a_row_that_fails_after_others_is_tried_alone(make_run, monkeypatch, alone_too, status):
     monkeypatch.setattr("random.sample", lambda cells, count: cells)

@@ -94,6 +94,16 @@ def test_rounds_start_together_and_are_timed_in_turn_with_one_whole_graph_for_ea
         assert [event.reason for event in cell.compile.failed_guards] == ["GLOBAL_STATE changed: grad_mode"]
 
 
+@pytest.mark.parametrize("is_open", [True, False])
+def test_the_last_rounds_load_beside_the_first_and_leave_no_process(is_open, many_cores, monkeypatch, tmp_path):
+    monkeypatch.setattr("attnbench.runner.scripts._CORES_OF_A_START", 0.1)
+    monkeypatch.setattr("attnbench.results.ranking._is_open", lambda estimate: is_open)
+    results = rank([*PLAIN, f"--daemon={tmp_path}"], "attention=naive", trials=4)
+    assert many_cores == [4] * 4
+    assert [len(cell.trials) for cell in results.cells] == [4 if is_open else 3] * 2
+    assert not processes_with(str(tmp_path))
+
+
 @pytest.mark.extended
 @pytest.mark.parametrize(
     ("flags", "backend", "status"),
