@@ -76,10 +76,14 @@ def start_loop(stack: ExitStack, folder: Path, mechanism: str | None, arguments:
         return stack.enter_context(server.accept()[0].makefile("rw"))
 
 
-def step_seconds(folder: Path, arguments: list[str]) -> list[dict[str | None, float]]:
-    """Start the three loops, and give each one's step in every turn."""
+def step_seconds(folder: Path, arguments: list[str], first: int) -> list[dict[str | None, float]]:
+    """Start the three loops, and give each one's step in every turn.
+
+    Of two equal loops, the one that starts later is up to 1% quicker. So they start in turn from the `first`.
+    """
     with ExitStack() as stack:
-        loops = {mechanism: start_loop(stack, folder, mechanism, arguments) for mechanism in MECHANISMS}
+        rotated = MECHANISMS[first:] + MECHANISMS[:first]
+        loops = {mechanism: start_loop(stack, folder, mechanism, arguments) for mechanism in rotated}
 
         def turn(mechanism: str | None) -> float:
             print(file=loops[mechanism], flush=True)
@@ -99,7 +103,7 @@ def main() -> None:
         for number in range(20_000):
             (data / str(number)).write_bytes(number.to_bytes(4) * 256)
         arguments = [str(args.files), str(args.workers), str(args.width)]
-        starts = [step_seconds(Path(name), arguments) for _ in range(args.starts)]
+        starts = [step_seconds(Path(name), arguments, number % len(MECHANISMS)) for number in range(args.starts)]
     print(f"unprotected: {1000 * statistics.median(turn[None] for turns in starts for turn in turns):.3f} ms a step")
     for mechanism in MECHANISMS[1:]:
         ratios = [statistics.median(turn[mechanism] / turn[None] for turn in turns) for turns in starts]
