@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from attnbench.attention.compat import inductor_keeping_saved_tensors
+
+Result = TypeVar("Result")
 
 
 def connect(product: Any, backward: Any) -> None:
@@ -20,11 +22,11 @@ def connect(product: Any, backward: Any) -> None:
     )
 
 
-def fused_on_cuda(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def fused_on_cuda(function: Callable[..., Result]) -> Callable[..., Result]:
     """Compile a few elementwise steps even in an eager model, where each would be a pass over a large tensor."""
     compiled = cache(lambda: torch.compile(function, backend=inductor_keeping_saved_tensors))
 
-    def call(*tensors: Tensor) -> Tensor:
+    def call(*tensors: Tensor) -> Result:
         if torch.compiler.is_compiling() or not tensors[0].is_cuda:
             return function(*tensors)
         return compiled()(*tensors)

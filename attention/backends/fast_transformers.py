@@ -37,8 +37,9 @@ custom_ops.connect(_product, _product_backward)
 
 
 @custom_ops.fused_on_cuda
-def _as_it_takes(x: Tensor) -> Tensor:
-    return x.transpose(1, 2).to(torch.float32, memory_format=torch.contiguous_format)
+def _as_it_takes(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    """All three at once, since each compiled call costs the host a tenth of a millisecond."""
+    return [x.transpose(1, 2).to(torch.float32, memory_format=torch.contiguous_format) for x in (q, k, v)]
 
 
 @custom_ops.fused_on_cuda
@@ -81,7 +82,7 @@ class FastTransformers(Backend):
         return []
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
-        return _normalised(_product(_as_it_takes(q), _as_it_takes(k), _as_it_takes(v)), q, k)
+        return _normalised(_product(*_as_it_takes(q, k, v)), q, k)
 
 
 BACKENDS = [FastTransformers()]
