@@ -22,6 +22,7 @@ def _parts(value: Any) -> dict[Any, Any]:
 def tensors_in(value: Any, kind: Any = Tensor) -> Iterator[Any]:
     if isinstance(value, kind):
         yield value
+        return
     for part in _parts(value).values():
         yield from tensors_in(part, kind)
 

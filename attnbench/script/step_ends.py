@@ -134,7 +134,7 @@ class StepEnds:
             return
         if optimizer not in self.optimizers:  # it was unpickled, or copied
             self.optimizers[optimizer] = next(self._numbers)
-        calls = self._calls.get(optimizer, _Calls())
+        calls = self._calls.get(optimizer) or _Calls()
         if calls.progress != self._progress or not calls.follow_a_pass:
             # The last update tells how many calls this one has. So the very first ends with its first call.
             calls = _Calls(self._progress, 0, calls.made or 1, self._passes > calls.passes, self._passes)

@@ -113,7 +113,7 @@ class StepHooks(ABC):
         places.STATE.observer = None if MODEL.roots else self._note_inputs
 
     def _on_the_models_call(self, root: Root, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        self._note_inputs((arguments, named))
+        self._note_inputs((*arguments, *named.values()))
         return root.changed(*arguments, **named)
 
     def _note_inputs(self, given: Any) -> None:

@@ -57,11 +57,13 @@ def product(number: int, function: Callable[..., Any] | None, /, *arguments: Any
         result = arguments[0] @ arguments[1] if function is None else function(*arguments, **named)
         dispatch.note_graph(())
         return fused_in_the_graph(number, result) if is_swapped else result
-    if number < len(PLACES) and PLACES[number].begins:  # a pickled function can come to a process without places
+    is_wanted = is_swapped or STATE.is_recording
+    # A pickled function can come to a process without places.
+    if (is_wanted or STATE.observer) and number < len(PLACES) and PLACES[number].begins:
         called, given = _unbound(function, arguments)
         if STATE.observer:
             STATE.observer((given, named))
-        if (is_swapped or STATE.is_recording) and not STATE.keeps_own_lines and _is_plain_eager():
+        if is_wanted and not STATE.keeps_own_lines and _is_plain_eager():
             operation = Operation.of(called, given, named)
             if operation.name in PRODUCTS and (STATE.is_recording or not _is_quicker_as_written(operation)):
                 return first_product(PLACES[number], called, operation)
