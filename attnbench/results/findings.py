@@ -289,12 +289,13 @@ def _shape_cost(cell: Cell, baseline: Cell) -> str | None:
     shapes = max(trial.shapes or 0 for trial in cell.trials)
     text = (
         f"each new shape costs it {roughly(cost)} ms, once, which its speed leaves out. "
-        f"With about {roughly(shapes)} shapes, that is {significant(cost * shapes / 1000, 2)} s in all"
+        f"With {roughly(shapes)} shapes or more, that is at least {significant(cost * shapes / 1000, 2)} s in all"
     )
     gain = baseline.metrics.step_ms - cell.metrics.step_ms if baseline.metrics else 0
     more = shapes * (cost - _cost_of_a_shape(baseline))
     if gain > 0 and more > 0:
-        return f"{text}, which it has won back from {baseline.config.attention_name} after {roughly(more / gain)} steps"
+        name = baseline.config.attention_name
+        return f"{text}. Winning that back from {name} takes {roughly(more / gain)} steps or more"
     return f"{text}. Padding to a multiple of 64 gives fewer shapes"
 
 

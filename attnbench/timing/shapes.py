@@ -12,6 +12,9 @@ def hardly_any_repeat(shapes: Sequence[Hashable]) -> bool:
 
 
 def shapes_in_all(shapes: Sequence[Hashable]) -> int:
-    """Estimate their number from how many came only once or twice, as Chao does for species."""
+    """Estimate their number from how many came only once or twice, as Chao does for species.
+
+    Where a few shapes make most batches and the others are rare, there can be several times as many.
+    """
     times = Counter(Counter(shapes).values())
     return round(times.total() + times[1] * (times[1] - 1) / (2 * (times[2] + 1)))
