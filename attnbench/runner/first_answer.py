@@ -57,14 +57,14 @@ def _as_is_and_candidates(cells: list[Cell]) -> tuple[Cell | None, list[Cell]]:
 
 
 def that_cannot_win(cells: list[Cell], found: dict[str, AttentionAlone], recorded: Recorded) -> dict[str, str]:
-    """Give the reasons by the cells' ids. Ask again after a check, since a backend that fails it beats no other."""
+    """Give the reasons by the cells' ids. Ask again once a backend has failed, since it then beats no other."""
     as_is, candidates = _as_is_and_candidates(cells)
     if not as_is or as_is.id not in found:
         return {}
     own, margin = found[as_is.id], _MARGIN[recorded.habits.device]
     if recorded.written_out:  # a backend with the kernels of the script's other calls still fuses that attention
         own = replace(own, kernels=frozenset())
-    times = [(cell, found[cell.id]) for cell in candidates if cell.id in found and cell.status == "pending"]
+    times = [(cell, found[cell.id]) for cell in candidates if cell.id in found and cell.status in ("ok", "pending")]
     step_ms = math.inf if recorded.tuned_compile else recorded.step_ms  # CUDA graphs would take the launches away
     reasons = {cell.id: why for cell, alone in times if (why := why_it_cannot_win(alone, own, margin, step_ms))}
     reasons |= _with_anothers_kernels([each for each in times if each[0].id not in reasons], margin)

@@ -87,6 +87,8 @@ class ScriptLauncher(Launcher):
         self.recording = self.cache / "recording"
         self.attention_ms: dict[str, float] = {}  # of the recorded calls alone, by the cells' ids
         self.in_bf16: list[Cell] = []  # they have such times, and are no rows
+        self._tried_alone: list[Cell] = []
+        self._times_alone: dict[str, AttentionAlone] = {}
         self._needs: Needs | None = None
         self._is_short = self._some_row_compiles = self._was_held_up = False
         self._numbers: Iterator[int] = count(1)
@@ -165,6 +167,7 @@ class ScriptLauncher(Launcher):
         unchecked = [cell for cell in self.cells if cell.status == "pending" and not cell.check and not cell.builds_on]
         alone = time_attention_alone(run, unchecked, in_bf16, recording, self.recorded)
         self.attention_ms = {own: times.ms for own, times in alone.items()}
+        self._tried_alone, self._times_alone = unchecked, alone
         cannot_win = self._check_what_can_win(unchecked, alone)
         for cell in (cell for cell in unchecked if cell.id in cannot_win):
             self._leave_out(cell, cannot_win[cell.id])
@@ -187,6 +190,21 @@ class ScriptLauncher(Launcher):
             prepare_cells(self.run, due, self.recording)
             cannot_win = that_cannot_win(cells, alone, self.recorded)
         return cannot_win
+
+    def bring_back(self) -> list[Cell]:
+        """Give rows to the backends that were left out for one that has failed since, and return them."""
+        cannot_win = that_cannot_win(self._tried_alone, self._times_alone, self.recorded)
+        left_out, back = self.run.results.left_out, []
+        for cell in self._tried_alone:
+            if cell.status != "pending" or (name := cell.config.attention_name) not in left_out:
+                continue
+            if cell.id in cannot_win:
+                left_out[name] = cannot_win[cell.id]
+            else:
+                del left_out[name]
+                self.add(cell)
+                back.append(cell)
+        return back
 
     def _fit_the_rows_to_the_script(self) -> None:
         """What it does already gives no row, and what it cannot get costs one."""
@@ -280,7 +298,8 @@ class ScriptLauncher(Launcher):
 
     def start(self, turns: list[TrialJob], place: int, wave: int) -> Launched:
         ids = sorted(turn.id for turn in turns)
-        first = place * len(ids) // wave  # so that each start of a wave compiles other rows first
+        # Each start compiles other rows first. The last may never be timed, so no row's cold compile is theirs alone.
+        first = place * len(ids) // min(wave, len(ids)) % len(ids)
         turns = [replace(turn, measure=self._measure(turn.measure)) for turn in turns]
         ahead = ids[first:] + ids[:first] if wave > 1 else None
         orders = ScriptOrders(self.config, turns, ahead, self._is_short, self._some_row_compiles)

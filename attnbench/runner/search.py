@@ -46,7 +46,7 @@ class Search:
         ahead = self._rows_ahead(expected) if expected else []
         self._time([*backends, *ahead], "attention, and the next changes beside it" if ahead else "attention")
         if self.as_is.status == "ok":
-            own = self._best_compiled(backends, expected if ahead else None)
+            own = self._best_compiled([*backends, *self._in_place_of_failed_ones()], expected if ahead else None)
             lower = self._in_lower_precision(own)
             own, lower = self._with_cuda_graphs(own), lower and self._with_cuda_graphs(lower)
             own = self._faster_row_ahead(own, lowers_precision=False) or own
@@ -60,6 +60,17 @@ class Search:
         if self.is_uneven and len(self.script.cells) > len(backends):
             self._forget_the_trials()
         self.run.save()
+
+    def _in_place_of_failed_ones(self) -> list[Cell]:
+        """Time the backends that had no row because of one that has now failed inside the script."""
+        found: list[Cell] = []
+        while not self.run.out_of_time and (back := self.script.bring_back()):
+            for cell in back:
+                self.scheduler.add(cell, self.script)
+            self.script.check_rows(back)
+            self._time(back, "other backends")
+            found += back
+        return found
 
     def _expected_leader(self, backends: list[Cell]) -> Cell | None:
         """By the times of attention alone. None if no row is to be timed ahead of its stage."""

@@ -10,7 +10,7 @@ import pytest
 from attnbench.changes import Changes
 from attnbench.cli.execute import _changes_in, _winner
 from attnbench.errors import InputError
-from attnbench.processes.messages import Recorded
+from attnbench.processes.messages import AttentionAlone, Recorded
 from attnbench.report.advice import answers, run_notes
 from attnbench.report.labels import cell_label
 from attnbench.report.sheets import sheets
@@ -203,6 +203,24 @@ def test_written_out_attention_is_not_compiled_as_another_unfused_formula(monkey
     world.script.add(naive := world.search._cell(world.results.cells[0], {"attention": "naive"}))
     naive.builds_on, naive.check = None, Check(operator=0.1, model=0.1)
     assert world.finished().trained_with() == "sdpa, fused Adam, torch.compile"
+
+
+@pytest.mark.parametrize(("sdpa", "winner"), [(1.2, "sdpa"), ("crashed", "xformers"), ("wrong", "xformers")])
+def test_a_backend_that_was_left_out_for_another_gets_a_row_if_that_one_fails_in_the_script(sdpa, winner, monkeypatch):
+    world = World(monkeypatch, {"sdpa attention": sdpa, "xformers attention": 1.2})
+    as_is, _ = world.script.cells
+    twin, slow = (world.search._cell(as_is, {"attention": name}) for name in ("xformers", "flex"))
+    world.script._tried_alone = cells = [*world.script.cells, twin, slow]
+    for cell in cells[1:]:
+        cell.builds_on, cell.by_default = None, True
+    times = [(30, "matmul"), (10, "flash"), (10, "flash"), (20, "flex")]
+    world.script._times_alone = {
+        cell.id: AttentionAlone(ms, 1, frozenset({kernel})) for cell, (ms, kernel) in zip(cells, times, strict=True)
+    }
+    world.results.left_out = dict.fromkeys(["xformers", "flex"], "sdpa beats it")
+    assert world.finished().trained_with() == f"{winner}, fused Adam, torch.compile"
+    assert world.results.left_out["flex"].endswith(f"2.0× as long as {winner}")
+    assert ("xformers" in world.results.left_out) == (winner == "sdpa")
 
 
 def test_what_the_script_does_already_gives_no_row(monkeypatch):

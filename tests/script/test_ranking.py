@@ -98,9 +98,13 @@ def test_rounds_start_together_and_are_timed_in_turn_with_one_whole_graph_for_ea
 def test_the_last_rounds_load_beside_the_first_and_leave_no_process(is_open, many_cores, monkeypatch, tmp_path):
     monkeypatch.setattr("attnbench.runner.scripts._CORES_OF_A_START", 0.1)
     monkeypatch.setattr("attnbench.results.ranking._is_open", lambda estimate: is_open)
-    results = rank([*PLAIN, f"--daemon={tmp_path}"], "attention=naive", trials=4)
-    assert many_cores == [4] * 4
-    assert [len(cell.trials) for cell in results.cells] == [4 if is_open else 3] * 2
+    orders, start = [], ScriptLauncher._start
+    monkeypatch.setattr(ScriptLauncher, "_start", lambda *given: orders.append(given[-1]) or start(*given))
+    results = rank([*PLAIN, f"--daemon={tmp_path}"], "attention=naive", trials=5)
+    assert many_cores == [5] * 5
+    # A row's seconds of compiling come from the starts that are timed, so one of those must compile it first.
+    assert {each.ahead[0] for each in orders[1:4]} == {cell.id for cell in results.cells}
+    assert [len(cell.trials) for cell in results.cells] == [5 if is_open else 3] * 2
     assert not processes_with(str(tmp_path))
 
 
