@@ -107,7 +107,8 @@ def main() -> None:
         starts = [one_start(command, args.width, twin_first=bool(number % 2)) for number in range(2 * args.pairs)]
         for part, name in enumerate(("a step", "the other operators")):
             ratios = [statistics.median(ours[part] / twin[part] for ours, twin in steps) for steps in starts]
-            ratio, (low, high) = mean_interval(list(map(statistics.geometric_mean, zip(ratios[::2], ratios[1::2]))))
+            pairs = zip(ratios[::2], ratios[1::2], strict=True)
+            ratio, (low, high) = mean_interval([statistics.geometric_mean(pair) for pair in pairs])
             plain_ms = 1000 * statistics.median(twin[part] for steps in starts for _, twin in steps)
             print(f"{title}, {name}: {ratio - 1:+.1%} ({low - 1:+.1%} to {high - 1:+.1%}) of {plain_ms:.1f} ms")
 
