@@ -192,6 +192,10 @@ class Recorded:
     training_began: float  # its first attention call once it had an optimizer, in seconds since 1970
     timed: tuple[float, float] = (0.0, 0.0)  # from when to when `step_ms` was taken, on the same clock
 
+    @property
+    def is_uneven(self) -> bool:
+        return self.shapes_change or self.calls_change
+
 
 @dataclass(frozen=True)
 class AttentionAlone:

@@ -71,7 +71,7 @@ def that_cannot_win(cells: list[Cell], found: dict[str, AttentionAlone], recorde
     reasons |= _behind_another([each for each in times if each[0].id not in reasons], margin)
     others = [(alone.ms, cell.id) for cell, alone in times if alone.kernels and alone.kernels != own.kernels]
     # Where steps differ, the recorded calls hide some costs, such as cuDNN's plan for each new shape.
-    if (recorded.shapes_change or recorded.calls_change) and others and all(x in reasons for _, x in others):
+    if recorded.is_uneven and others and all(x in reasons for _, x in others):
         del reasons[min(others)[1]]
     return reasons
 

@@ -37,7 +37,7 @@ class Search:
         self.script, self.scheduler, self.run, self.folder = script, scheduler, script.run, config_folder
         self.recorded, self.habits = script.recorded, script.recorded.habits
         self.as_is = next(cell for cell in script.cells if cell.search_is_due)
-        self.is_uneven = self.recorded.shapes_change or self.recorded.calls_change
+        self.is_uneven = self.recorded.is_uneven
         self._asked_for: set[str] = set()  # the ids of the stages' rows
 
     def go(self) -> None:

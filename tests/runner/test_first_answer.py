@@ -55,7 +55,7 @@ def rows(times=ALONE, *, shapes_change=False, written_out=False, **outcomes):
         found[cell.id] = AttentionAlone(ms, launch_ms, frozenset({kernel}))
         cell.status = "wrong" if outcomes.get(name) == "wrong" else "pending"
         cell.check = Check(operator=0, model=0, fragile=["it"]) if outcomes.get(name) == "fragile" else None
-    recorded = SimpleNamespace(tuned_compile=False, step_ms=100, shapes_change=shapes_change, calls_change=False)
+    recorded = SimpleNamespace(tuned_compile=False, step_ms=100, is_uneven=shapes_change)
     recorded.written_out, recorded.habits = written_out, SimpleNamespace(device="cuda")
     reasons = that_cannot_win([as_is, *cells], found, recorded)
     kept = {cell.config.attention for cell in cells if cell.id not in reasons and cell.status == "pending"}
