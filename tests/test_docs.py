@@ -163,7 +163,7 @@ def test_links_lead_somewhere_and_commands_are_accepted(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     for command in re.findall(r"^attnbench (?:run|fit) (.+)$", text.replace("\\\n", ""), re.MULTILINE):
         ours, _, script = command.removeprefix("-- ").rpartition(" -- ") if "-- " in command else (command, "", "")
-        words = shlex.split(ours.partition(" --")[0], comments=True)
+        words = shlex.split(f" {ours}".partition(" --")[0], comments=True)
         config = None if script and (not words or "=" in words[0]) else words.pop(0)
         if "runs/" not in ours.partition(" --")[0]:
             Experiment(config, words, shlex.split(script, comments=True))
