@@ -14,6 +14,7 @@ from attnbench.results.record import Cell, Finding, Phase, Results, compute_diff
 FEW_CROSSOVERS = 6  # more would bury the answer
 _OF_COMPILING = ("graph_break", "recompile")
 _AGAINST_ANOTHER_ROW = ("gap", "same_kernel")  # a script's answer says what each change adds
+_OF_THE_TIMING = ("busy_host", "noisy")  # every row keeps these, since it may have lost only for that
 _LENGTH_KEYS = ("data.seq_len", "data.batch_size", "model.grid", "op.grid")
 
 
@@ -96,13 +97,14 @@ def _compile_outcome(cell: Cell) -> str:
 def findings(results: Results) -> list[tuple[str, Finding]]:
     """Give each with its cell's name: faults first, then those whose cost is known, by it, and then by kind.
 
-    Within a kind the fastest cell comes first, or for slow paths the slowest.
+    Within a kind the fastest cell comes first, or the slowest for what may explain a loss.
     """
     name = CellNames(results.cells)
     ranked = sorted(results.cells, key=lambda cell: -cell.vs_baseline.ratio if cell.vs_baseline else 0)
-    found = [(cell, x) for cell in ranked for x in cell.findings if x.kind != "slow_path"]
+    found = [(cell, x) for cell in ranked for x in cell.findings if x.kind not in ("slow_path", *_OF_THE_TIMING)]
     found += [(cell, x) for cell in ranked[::-1] for x in cell.findings if x.kind == "slow_path"]
     found = _of_the_rows_to_choose(found, results)
+    found += [(cell, x) for cell in ranked[::-1] for x in cell.findings if x.kind in _OF_THE_TIMING]
     costs = {kind: max(x.cost or 0 for _, x in own) for kind, own in partition(found, lambda x: x[1].kind).items()}
     found.sort(key=lambda x: (x[1].kind not in FAULTS, -costs[x[1].kind], KINDS_BY_WEIGHT.index(x[1].kind)))
     return [(name(cell), finding) for cell, finding in found]

@@ -49,6 +49,15 @@ def test_findings_come_once_and_by_their_cost(monkeypatch):
     assert ("Pad to the longest row" in found[0].message, "10× fewer" in found[0].message) == (True, True)
 
 
+def test_a_row_that_lost_on_a_busy_machine_is_told_first(monkeypatch):
+    results = World(monkeypatch, {"sdpa attention": 0.3}, compile="inductor", precision="bf16-mixed").finished().results
+    for cell, share in zip(results.cells, (0.1, 0.5), strict=False):
+        for trial in cell.trials:
+            trial.waiting_seconds = share * trial.seconds
+    summarise(results)
+    assert "sdpa: the training thread waited for a free core 50%" in " ".join(terminal(results, width=200))
+
+
 def test_a_script_with_nothing_to_gain_is_told_so(monkeypatch):
     gains = dict.fromkeys(["sdpa attention", "flash_attn_3 attention", "torch.compile", "bf16", "TF32"], 0.8)
     lines = " ".join(terminal(World(monkeypatch, gains | {"fused Adam": 0.99}).finished().results, 200))
