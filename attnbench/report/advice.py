@@ -287,8 +287,8 @@ def run_notes(results: Results) -> list[str]:
         notes.append("unpadded: padding is taken out around all blocks, so these rows also have smaller MLPs.")
     if any("mask as pattern" in cell.remarks for cell in results.cells):
         notes.append(
-            "mask as pattern: the model's mask tensor only says what a kernel can be told directly, so these rows do "
-            "without it. Some of their gain comes from that, and reading the mask is in their time."
+            "mask as pattern: where a mask tensor only says what a kernel can be told directly, these rows do without "
+            "it. That can be part of a gain, and reading the mask is in their time."
         )
     if any(cell.vs_baseline and cell.vs_baseline.stand_in for cell in results.cells):
         notes.append(

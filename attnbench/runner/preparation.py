@@ -92,7 +92,7 @@ def _check(run: RunState, cells: list[Cell], width: int, recording: Path | None)
         if answer.tuned and cell.id not in run.restored and company[cell.id] > 1:
             tuned.append(cell)
         run.save()
-        run.progress.finished(cell, "its attention calls passed the check" if recording else "passed the check")
+        run.progress.finished(cell, "no fault found in its attention calls" if recording else "passed the check")
     return tuned
 
 

@@ -19,6 +19,7 @@ from attnbench.workloads.base import Unswapped
 
 _PRODUCTS = ("aten::bmm", "aten::baddbmm")
 _SOFTMAXES = ("aten::_softmax", "aten::_safe_softmax")
+_CUTTING_OR_PADDING = ("aten::slice", "aten::cat", "aten::constant_pad_nd")  # weights, as for a sink
 _LIBRARY_CALL = re.compile(r"attention|attn|natten|fmha")
 
 
@@ -68,6 +69,8 @@ class UnswappedSearch(OperatorWatch):
         elif isinstance(result, Tensor):
             # Scaling, masking, casts, dropout and views keep the number of scores.
             sources = [self._scores[x] for x in tensors if x in self._scores and x.numel() == result.numel()]
+            if not sources and name in _CUTTING_OR_PADDING:
+                sources = [self._scores[x] for x in tensors if x in self._scores and self._scores[x].place]
             if sources:
                 self._scores[result] = replace(sources[0], place=_place()) if name in _SOFTMAXES else sources[0]
         elif name == "aten::native_dropout" and tensors[0] in self._scores:

@@ -18,6 +18,7 @@ from attnbench.timing.timer import Clock
 from attnbench.user_code import function_named, run_file
 from attnbench.verify.model_check import candidate_of, check_live_calls, check_model, gradients, nudge_zeros
 from attnbench.verify.prepare import prepare_workload
+from attnbench.workloads.unswapped import UnswappedSearch
 from tests.helpers import CPU, FAULTS, by_backend, cells_of, tiny_fit, tiny_run, workload_of
 from tests.results.made_up import timed
 from tests.verify.generated_faults import ThroughAWorkspace
@@ -149,6 +150,14 @@ def test_attention_that_no_kernel_computes_is_found_with_its_line_and_cause_and_
     assert (found.event.where, found.shapes) == (line("by hand"), ((4, 48, 32), (4, 32, 48), (4, 48, 32)))
     assert found.event.reason.endswith(f"not swapped since its scores or weights go into `square` at {line('by hand')}")
     assert workload_of(tmp_path, **net("experts")).unswapped() == []
+
+
+def test_attention_whose_weights_are_cut_and_joined_is_counted():
+    q = torch.randn(2, 8, 4)
+    with (search := UnswappedSearch({})):
+        weights = (q @ q.mT).softmax(-1)
+        torch.cat([torch.zeros(2, 1, 8), weights[:, 1:]], dim=1) @ q
+    assert [each.event.count for each in search.found()] == [1]
 
 
 def one_steps_work(workload):

@@ -171,8 +171,10 @@ def _softmax(chain: Chain, result: Tensor, dim: Any = None, *others: Any, **name
     if chain.key_axis is not None:
         raise NotAttentionError("the weights pass a second softmax")
     axis, product = chain.first_axis(named.get("axis", dim)), chain.product
-    if axis is None or (product.labels[axis] in product.left.labels) == (product.labels[axis] in product.right.labels):
-        raise NotAttentionError("the softmax is not over the keys")
+    if axis is None:
+        raise NotAttentionError("the softmax is not over one whole axis of the product")
+    if (product.labels[axis] in product.left.labels) == (product.labels[axis] in product.right.labels):
+        raise NotAttentionError("the softmax is over a batch axis of the product")
     return replace(chain, key_axis=axis)
 
 
