@@ -13,6 +13,8 @@ import time
 from collections import Counter
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import compress
+from statistics import fmean
 from typing import Any
 from unittest.mock import patch
 
@@ -23,7 +25,7 @@ from torch.nn import functional
 from attnbench.attention.compat import inside_torch_func
 from attnbench.config.schema import MeasureSettings
 from attnbench.loop import phases
-from attnbench.profiling.lines import WAITING, runs_by_line, seconds_by_line
+from attnbench.profiling.lines import WAITING, Sample, runs_by_line, sampling, seconds_by_line
 from attnbench.profiling.modules import LOSS, REST, module_shares, module_times, parts_of
 from attnbench.profiling.trace import synchronize
 from attnbench.profiling.usual_steps import until_usual
@@ -60,13 +62,12 @@ def _look_at_the_users_code(
         if phase == "backward":
             checked_passes.append(torch.is_anomaly_enabled())
 
-    with seconds_by_line() as seconds, phases.listening(note_a_pass):
-        began = time.perf_counter()
-        for _ in range(steps):
-            yield
-        whole = time.perf_counter() - began
-    if whole < _FEWEST_SECONDS:
-        seconds.clear()
+    with phases.listening(note_a_pass):
+        samples, usual_steps = yield from _sample_usual_steps(workload, steps)
+    if not usual_steps:  # as where the only one had a new shape
+        samples, usual_steps = (yield from until_usual(workload, lambda: _sample_usual_steps(workload, 1)))[-1]
+    whole = sum(usual_steps)
+    seconds = seconds_by_line(samples if whole >= _FEWEST_SECONDS else [])
     profile.line_shares = {line: there / whole for line, there in seconds["outside the model"].most_common(_LINES)}
     profile.loaders_line = _heaviest_in_the_loader(workload, seconds["loader"], whole)
     if parts:
@@ -74,17 +75,32 @@ def _look_at_the_users_code(
             yield
         profile.ignored_labels = max(ignored, key=lambda each: each.labels, default=None)
         shares = {line: there / whole for line, there in seconds["model"].most_common()}
-        profile.python_loop = _loop_among(shares, runs, whole / steps, max(1, len(checked_passes) / steps))
+        profile.python_loop = _loop_among(shares, runs, fmean(usual_steps or [0]), max(1, len(checked_passes) / steps))
     if any(workload.ranks.gather(any(checked_passes))):
         profile.anomaly_share = yield from _share_of_anomaly_detection(workload.device)
+
+
+def _sample_usual_steps(workload: Workload, steps: int) -> Generator[None, None, tuple[list[Sample], list[float]]]:
+    """Make so many steps. Give the samples of those that were like the timed ones, and the seconds of each.
+
+    What a script does at an epoch's end is in no row's speed, so it is no share of a step either.
+    """
+    made: list[tuple[list[Sample], float]] = []
+    with sampling() as samples:
+        for _ in range(steps):
+            first, began = len(samples), time.perf_counter()
+            yield
+            made.append((samples[first:], time.perf_counter() - began))
+    usual = list(compress(made, workload.which_steps_were_usual(steps)))
+    return [sample for own, _ in usual for sample in own], [seconds for _, seconds in usual]
 
 
 def _heaviest_in_the_loader(workload: Workload, seconds: Counter[str], whole: float) -> str | None:
     """Name the line that has most of the loader's time. Workers cannot be sampled, so their work is repeated here."""
     if seconds[WAITING] > _WORTH_SAMPLING * whole:
-        with seconds_by_line(phase="data") as found:
+        with sampling(phase="data") as samples:
             workload.load_samples_here(_SECONDS_TO_SAMPLE)
-        seconds = found["loader"]
+        seconds = seconds_by_line(samples)["loader"]
     heaviest = seconds.most_common(1)
     return next((line for line, there in heaviest if line != WAITING and there > seconds.total() / 2), None)
 

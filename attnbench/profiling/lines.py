@@ -4,11 +4,11 @@ import sys
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from attnbench.loop import phases
 from attnbench.results.record import Phase
@@ -18,13 +18,27 @@ Region = Literal["outside the model", "model", "loader"]
 
 WAITING = "waiting"  # in place of a line, for a loader that runs none of the user's here
 _SAMPLE_EVERY = 0.001
+_OF_A_DATALOADER = ("_next_data", "_get_iterator")
 _NOT_THE_USERS_TIME = ("compile_wrapper", "dispatch", "_end_step")  # compiled code, attention, and attnbench's own work
 
 
+class Sample(NamedTuple):
+    region: Region
+    line: str
+    seconds: float
+
+
+def seconds_by_line(samples: Iterable[Sample]) -> dict[Region, Counter[str]]:
+    found = defaultdict[Region, Counter[str]](Counter)
+    for region, line, seconds in samples:
+        found[region][line] += seconds  # type: ignore[assignment]
+    return found
+
+
 @contextmanager
-def seconds_by_line(phase: Phase = "forward") -> Iterator[dict[Region, Counter[str]]]:
+def sampling(phase: Phase = "forward") -> Iterator[list[Sample]]:
     """Meanwhile, sample this thread ahead of each backward pass. A library's time counts for the line that calls it."""
-    seconds = defaultdict[Region, Counter[str]](Counter)
+    samples: list[Sample] = []
     thread, is_over, begun = threading.get_ident(), threading.Event(), [phase]
 
     def sample() -> None:
@@ -34,15 +48,15 @@ def seconds_by_line(phase: Phase = "forward") -> Iterator[dict[Region, Counter[s
             now = time.perf_counter()
             line, is_in_a_module = _line_of(sys._current_frames()[thread])
             if line and begun[-1] == "data":
-                seconds["loader"][line] += now - before  # type: ignore[assignment]
+                samples.append(Sample("loader", line, now - before))
             elif line and begun[-1] == "forward":
-                seconds["model" if is_in_a_module else "outside the model"][line] += now - before  # type: ignore[assignment]
+                samples.append(Sample("model" if is_in_a_module else "outside the model", line, now - before))
             before = now
 
     (sampler := threading.Thread(target=sample, daemon=True)).start()
     try:
         with phases.listening(begun.append):
-            yield seconds
+            yield samples
     finally:
         is_over.set()
         sampler.join()
@@ -75,7 +89,7 @@ def _line_of(frame: FrameType | None) -> tuple[str | None, bool]:
             return line, False
         if frame.f_code.co_name in _NOT_THE_USERS_TIME:
             return None, False
-        if frame.f_code.co_name == "_next_data":  # a DataLoader's; the lines further out only ask it for a batch
+        if frame.f_code.co_name in _OF_A_DATALOADER:  # the lines further out only ask it for a batch
             return line or WAITING, False
         is_in_a_module |= frame.f_code.co_name == "_call_impl"
         if not line and is_the_users(file := frame.f_code.co_filename):

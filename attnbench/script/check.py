@@ -183,7 +183,7 @@ def _calls_as_written(script: RecordedScript, kind: CallKind) -> list[Call]:
 
 def _in_words(recording: Recording, calls: list[Call]) -> str:
     words = [f"{numbers.counted(sum(kind.count for kind in recording.kinds), 'attention call')} a step"]
-    if len({(len(call.lengths.rows), call.lengths.width) for call in calls}) == 1:
+    if len({(len(call.lengths.rows), call.lengths.width) for call in calls}) == 1 and not recording.heads_come_first:
         words[0] += f" on {len(calls[0].lengths.rows)} × {calls[0].lengths.width} tokens"
     words += dict.fromkeys(str(call.problem.dtype).removeprefix("torch.") for call in calls)
     words += ["compiled" if recording.compiles else "eager"]

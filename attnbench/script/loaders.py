@@ -1,6 +1,6 @@
 """What a script's DataLoader spends its time on.
 
-A ranking seldom reaches a second epoch, so the wait for an iterator's first batch stands for each epoch's start.
+A ranking seldom reaches a second epoch, so the wait for the first one stands for each epoch's start.
 """
 
 import time
@@ -27,10 +27,19 @@ class Loaders:
     def __init__(self) -> None:
         self._epochs: dict[int, _Epoch] = {}  # each dataset's latest, by its id
         self._latest: _Epoch | None = None
+        self._starting: dict[int, float] = {}  # the seconds that its workers took to start
+        self._stopping: dict[int, float] = {}
+
+    def add_a_start(self, dataset: object, seconds: float) -> None:
+        self._starting[id(dataset)] = seconds
+
+    def add_an_end(self, iterator: compat.LoaderIterator, seconds: float) -> None:
+        self._stopping[id(compat.loader_of(iterator)[0])] = seconds
 
     def add_a_batch(self, iterator: compat.LoaderIterator, seconds: float) -> None:
         dataset, workers, keeps_workers = compat.loader_of(iterator)
         if not (epoch := self._epochs.get(id(dataset))) or epoch.iterator() is not iterator:
+            seconds += self._starting.pop(id(dataset), 0) + self._stopping.pop(id(dataset), 0)
             restart_ms = 1000 * seconds if workers and not keeps_workers else None
             epoch = _Epoch(weakref.ref(iterator), workers, restart_ms, epoch.batches if epoch else 0)
         epoch.batches += 1

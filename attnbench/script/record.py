@@ -28,7 +28,7 @@ from attnbench.script.own_slips import SlipsOfTheFirstStart
 from attnbench.script.passes import PassFinder
 from attnbench.script.recording import ALIKE_CALLS, CallKind, Recording, Sample, first_tensor, library_folders
 from attnbench.script.steps import StepHooks
-from attnbench.script.tokens import TokenCount
+from attnbench.script.tokens import TokenCount, has_its_heads_first
 from attnbench.source_lines import calling_line
 from attnbench.timing.timer import Clock
 from attnbench.workloads.recorder import Recorder
@@ -39,6 +39,7 @@ _STEPS_FOR_TOKENS = 3
 _SECONDS_FOR_A_FIRST_ANSWER = 2
 _MANY_KINDS = 32  # from here on, a new shape joins the kind that is nearest in size
 _MUCH_LARGER = 1.25
+_NO_CALL = "the script's steps make no attention call that can be swapped"
 _UNDER_TORCH_FUNC = (
     "the script calls attention inside a transform of torch.func, such as vmap or jvp, where attnbench cannot record "
     "it. `attnbench exec` can still run it with a backend in plain PyTorch, such as naive"
@@ -134,6 +135,7 @@ class FirstStart(StepHooks):
             recomputes=self._recomputed,
             shared_pass=shared,
             tokens=counts[0].slots if counts and steady else None,
+            heads_come_first=any(has_its_heads_first(kind.shape, inputs) for kind in kinds),
             unswapped=self._recorder.unswapped,
             ranks=self.ranks.count,
             library_folders=library_folders(),
@@ -163,7 +165,7 @@ class FirstStart(StepHooks):
                 habits=habits,
                 bf16_is_quicker=bf16_is_quicker(device),
                 written_out=search.edits(),
-                why_no_call=None if kinds else self._why_no_call(),
+                why_no_call=None if kinds else _NO_CALL,
                 shapes_change=shapes_change,
                 timed=timed,
                 training_began=self._training_began or time.time(),
@@ -263,12 +265,6 @@ class FirstStart(StepHooks):
         if q.numel() > _MUCH_LARGER * max(sizes.values(), default=0):
             return None
         return min(sizes, key=lambda other: abs(sizes[other] - q.numel()))
-
-    def _why_no_call(self) -> str:
-        lines = ", ".join(f"{each.event.where} ({each.event.reason})" for each in self._recorder.unswapped)
-        return "the script's steps make no attention call that can be swapped" + (
-            f". It has attention at {lines}" if lines else ""
-        )
 
 
 def _count_backward_pass(kind: CallKind, gradient: Tensor, earlier_passes: int) -> None:

@@ -172,6 +172,7 @@ class Recording:
     recomputes: bool
     shared_pass: tuple[list[int], int] | None  # where forward passes share a backward pass: what `TokenCount` takes
     tokens: int | None  # in each step, if that is one number
+    heads_come_first: bool  # so that its calls do not tell its tokens
     unswapped: list[Unswapped]
     ranks: int
     library_folders: list[str]  # where it found its attention libraries, which may be a checkout on its own path

@@ -53,7 +53,7 @@ class ScriptRow(RecordedScript):
         super().__init__(turn.config, recording, folder, device, hooks.ranks)
         self.turn, self._hooks, self._weights = turn, hooks, weights
         self.compiled_ahead: Compile | None = None
-        self.are_latest_usual: Callable[[int], bool] = lambda count: True  # until it has been timed
+        self.are_latest_usual: Callable[[int], list[bool]] = lambda count: [True] * count  # until it has been timed
         self.planned_bytes = self.eager_calls = 0
         if twin := next((row for row in earlier if self.shares_graphs_with(row)), None):
             self.changes.by_name["backend"] = twin.changes.by_name["backend"]  # a graph holds for one router only
@@ -71,7 +71,7 @@ class ScriptRow(RecordedScript):
     def loader(self) -> Loader | None:
         return self._hooks.loaders.latest(batches_a_step=max(1, self.recording.backward_passes))
 
-    def made_usual_steps(self, count: int) -> bool:
+    def which_steps_were_usual(self, count: int) -> list[bool]:
         return self.are_latest_usual(count)
 
     def load_samples_here(self, seconds: float) -> None:
@@ -118,6 +118,8 @@ class ScriptRow(RecordedScript):
 
     def tokens_in(self, steps: list[Step]) -> tuple[int, int] | None:
         """Count the real tokens of these steps, and their places with padding. This is all ranks' sum, where known."""
+        if self.recording.heads_come_first:
+            return None
         counts: list[Counts] = [step.counts for step in steps]
         own: tuple[int, int] | None = None
         if not self.hides_its_calls:

@@ -28,6 +28,7 @@ from attnbench.timing.shapes import hardly_any_repeat, shapes_in_all
 _ALIKE, _ALIKE_IN_ALL = 1.05, 1.02  # the sizes of two steps, and of two rows' steps together
 _STEPS_OF_STARTING = 5  # in which a script may evaluate its untrained model, or find its loss scale
 _ENOUGH_MATCHES = 0.7  # of the steps that the earlier rows have in common
+_SIGNS_OF_OTHER_WORK = ("other_events", "calls_without_gradients")
 _COSTLY_FIRST_USE = 1.5  # times the quickest step of any row
 
 
@@ -117,6 +118,9 @@ class SameWork:
         costs_ms = (self.shape_cost_ms(row) or 0.0) if step.is_first_use else 0.0
         pays_once = costs_ms > (_ALIKE - 1) * median(each.ms for each in counted)
         if pays_once or (step.compiled and not self.new_shapes_are_usual):
+            return False
+        # Its time tells nothing, since watching a step slows it.
+        if any(getattr(step, sign) > max(getattr(each, sign) for each in counted) for sign in _SIGNS_OF_OTHER_WORK):
             return False
         sizes = sorted(each.size for each in counted)
         quarter = len(sizes) // 4

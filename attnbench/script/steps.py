@@ -28,6 +28,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from attnbench.attention import compat
 from attnbench.attention.intercept.dispatch import Route, observe_with
@@ -139,6 +140,7 @@ class StepHooks(ABC):
         observe_with(torch.compiler.disable(self._on_call))
         MODEL.before_a_call = self._ends.in_a_forward_pass
         wrap(torch.amp.GradScaler, "step", self._step_if_finite)
+        wrap(DataLoader, "__iter__", self._start_an_epoch)
         wrap(compat.LoaderIterator, "__next__", self._load)
         wrap(nn.Module, "train", self._set_mode)
         wrap(torch.serialization, "_save", self._save)
@@ -172,21 +174,38 @@ class StepHooks(ABC):
         self.non_training_events += before == (self.step, len(self.stepped))
         return result
 
+    def _start_an_epoch(self, start_it: Callable[[Any], Any], loader: DataLoader[Any]) -> Any:
+        start = self._enter_a_loader()
+        try:
+            return start_it(loader)
+        finally:
+            self.loaders.add_a_start(loader.dataset, phases.timed_seconds() - start)
+            self._leave_a_loader(start)
+
     def _load(self, load: Callable[[Any], Any], loader: Any) -> Any:
         self._ends.look()
-        self._open_loaders += 1  # one loader can read another
-        start = phases.timed_seconds()
-        phases.begin("data")
+        start = self._enter_a_loader()
         try:
             batch = load(loader)
             self.loaders.add_a_batch(loader, phases.timed_seconds() - start)
             self.on_batch(batch)
             return batch
+        except StopIteration:
+            self.loaders.add_an_end(loader, phases.timed_seconds() - start)
+            raise
         finally:
-            self._open_loaders -= 1
-            if not self._open_loaders:
-                self.loader_seconds += phases.timed_seconds() - start
-                phases.begin("forward")
+            self._leave_a_loader(start)
+
+    def _enter_a_loader(self) -> float:
+        self._open_loaders += 1  # one loader can read another
+        phases.begin("data")
+        return phases.timed_seconds()
+
+    def _leave_a_loader(self, start: float) -> None:
+        self._open_loaders -= 1
+        if not self._open_loaders:
+            self.loader_seconds += phases.timed_seconds() - start
+            phases.begin("forward")
 
     def _set_mode(self, train: Callable[..., nn.Module], module: nn.Module, mode: bool = True) -> nn.Module:
         if module.training and not mode:

@@ -51,6 +51,16 @@ class _Count(NamedTuple):
     is_known: bool
 
 
+def has_its_heads_first(q: Sequence[int], inputs: Sequence[Sequence[int]]) -> bool:
+    """Whether the shapes of a model's inputs say that q is [heads, rows, ...]. Attention is the same, but not tokens.
+
+    A q with windows or views has a multiple of the rows, and some inputs have their rows on the second axis.
+    """
+    if len(q) != 4 or any(q[0] in shape[:2] for shape in inputs):
+        return False
+    return any(len(shape) > 1 and shape[0] == q[1] and q[0] % q[1] for shape in inputs)
+
+
 class TokenCount:
     """One step's. Padding is what a mask hides even from itself, and is counted on the device, without waiting."""
 

@@ -44,12 +44,12 @@ class Turns:
     def work(self) -> SameWork:
         return SameWork(self.history, self.rows, self.measure.min_steps, self.measure.seconds)
 
-    def are_latest_usual(self, counted: list[Step], count: int) -> bool:
-        """Say whether so many of the latest steps were like `counted`, the steps of the row whose turn it is."""
+    def are_latest_usual(self, counted: list[Step], count: int) -> list[bool]:
+        """Say which of so many latest steps were like `counted`, the steps of the row whose turn it is."""
         assert self._row
         self._take_in()
         work = self.work
-        return all(work.is_usual(step, self._row, counted) for step in self.history[-count:])
+        return [work.is_usual(step, self._row, counted) for step in self.history[-count:]]
 
     def even_out(self, time_window: Callable[[int], Generator[None, None, list[float]]]) -> Iterator[None]:
         """Give further windows to the rows that need them. `time_window` times the row at a place."""

@@ -116,9 +116,12 @@ class Workload(ABC):
         """List the calls of the batches to check again after a window."""
         return {"last": self.attention_calls()}
 
+    def which_steps_were_usual(self, count: int) -> list[bool]:
+        """Say which of so many latest steps were like the timed ones. All ranks must ask, and get one answer."""
+        return [True] * count
+
     def made_usual_steps(self, count: int) -> bool:
-        """Say whether so many of the latest steps were like the timed ones. All ranks must ask, and get one answer."""
-        return True
+        return all(self.which_steps_were_usual(count))
 
     def unswapped(self) -> list[Unswapped]:
         return []

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from attnbench.loop import phases
-from attnbench.profiling.lines import seconds_by_line
+from attnbench.profiling.lines import sampling, seconds_by_line
 from attnbench.profiling.modules import module_shares, module_times, parts_of
 
 
@@ -69,11 +69,11 @@ def test_a_part_that_the_model_compiles_stays_one_graph():
 
 def test_the_users_line_is_named_and_the_models_time_is_not():
     net = model()
-    with seconds_by_line() as regions:
+    with sampling() as samples:
         for _ in range(3):
             time.sleep(0.05)
             net(torch.randn(2, 4))
-    seconds = regions["outside the model"]
+    seconds = seconds_by_line(samples)["outside the model"]
     ((line, time_there),) = seconds.most_common(1)
     assert "time.sleep(0.05)" in Path(__file__).read_text().splitlines()[int(line.split(":")[1]) - 1]
     assert time_there > 0.8 * seconds.total()

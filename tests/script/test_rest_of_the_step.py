@@ -37,11 +37,20 @@ def ranked(*faults):
         pytest.param("collects", "host_work", line("collects"), marks=extended),
         pytest.param("loader", "input_bound", f"1 worker. Most of its work is at {line('loader')}", marks=extended),
         pytest.param("restarts", "input_bound", "epoch of 10 batches. Give the DataLoader persistent", marks=extended),
+        ("forks", "input_bound", "epoch of 10 batches. Give the DataLoader persistent"),
     ],
 )
 def test_the_costliest_finding_is_the_planted_one(fault, kind, words):
     _, (first, *_) = ranked(fault)
     assert (first.kind, words in first.message) == (kind, True), first.message
+
+
+@pytest.mark.slow
+def test_work_at_an_epochs_end_is_no_share_of_a_step_and_heads_are_no_rows():
+    (cell,) = ranked("plots", "heads first")[0].cells
+    assert max(cell.profile.line_shares, key=cell.profile.line_shares.get) == line("each step")
+    assert line("plots") not in cell.profile.line_shares
+    assert cell.trials[0].tokens is None
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from attnbench.attention.intercept import sdpa_calls
 from attnbench.script.passes import PassFinder
-from attnbench.script.tokens import TokenCount
+from attnbench.script.tokens import TokenCount, has_its_heads_first
 
 
 @pytest.mark.parametrize(
@@ -24,6 +24,20 @@ def test_tokens_are_counted_only_where_the_layout_is_clear(shape, tokens):
     count.add(sdpa_calls._route, (q, q, q, None, 0.0, True, None, False), {})
     count.end_pass()
     assert (count.real if count.is_right else None) == tokens
+
+
+@pytest.mark.parametrize(
+    ("q", "inputs", "found"),
+    [
+        ((8, 16, 20, 4), [(16, 20, 2)], True),
+        ((16, 8, 20, 4), [(16, 20, 2)], False),
+        ((8, 8, 20, 4), [(8, 20)], False),
+        ((192, 3, 49, 4), [(3, 3, 56, 56)], False),  # windows
+        ((5, 8, 8, 4), [(8, 5)], False),  # an input of [tokens, rows]
+    ],
+)
+def test_heads_are_not_counted_as_rows(q, inputs, found):
+    assert has_its_heads_first(q, inputs) == found
 
 
 class Layer(torch.nn.Module):

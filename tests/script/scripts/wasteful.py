@@ -16,7 +16,7 @@ torch.autograd.set_detect_anomaly("anomaly" in FAULTS)
 
 class Rows(torch.utils.data.Dataset):
     def __len__(self):
-        return 20 if "restarts" in FAULTS else 10**5
+        return 20 if {"restarts", "forks", "plots"} & {*FAULTS} else 10**5
 
     def __getitem__(self, index):
         time.sleep(0.02 * ("loader" in FAULTS))  # loader
@@ -32,7 +32,10 @@ class Model(nn.Module):
 
     def forward(self, ids):
         x = self.words(ids).unflatten(-1, (2, 8)).transpose(1, 2)
-        x = functional.scaled_dot_product_attention(x, x, x).transpose(1, 2).flatten(2)
+        if "heads first" in FAULTS:
+            x = functional.scaled_dot_product_attention(*[x.transpose(0, 1)] * 3).permute(1, 2, 0, 3).flatten(2)
+        else:
+            x = functional.scaled_dot_product_attention(x, x, x).transpose(1, 2).flatten(2)
         counts = torch.zeros(8)
         for _ in range(2000 * ("loop" in FAULTS)):
             counts[0] += 1  # loop
@@ -43,12 +46,19 @@ class Model(nn.Module):
 
 model = Model()
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-workers = int("restarts" in FAULTS or "loader" in FAULTS)
+workers = int(bool({"restarts", "forks", "loader"} & {*FAULTS}))
+if "forks" in FAULTS:
+    os.register_at_fork(before=lambda: time.sleep(0.3))  # as a large process does
 start_slowly = (lambda _: time.sleep(0.3)) if "restarts" in FAULTS else None
-loader = DataLoader(Rows(), batch_size=2, num_workers=workers, worker_init_fn=start_slowly)
+rows = 3 if "heads first" in FAULTS else 2
+loader = DataLoader(Rows(), batch_size=rows, num_workers=workers, worker_init_fn=start_slowly)
 while True:
     for ids in loader:
         model(ids).backward()
         optimizer.step()
         if "collects" in FAULTS:
             gc.collect()  # collects
+        time.sleep(0.01 * ("plots" in FAULTS))  # each step
+    if "plots" in FAULTS:
+        time.sleep(0.3)  # plots
+        model.eval().train()
