@@ -82,9 +82,10 @@ def described(step, x):
             Block()(torch.empty_like(x, device="meta"))
         model(x[:0])
         layer = nn.TransformerEncoderLayer(16, 2, 16, 0.0)
-        torch.testing.assert_close(torch.jit.script(layer)(x), layer(x))
-        for copy in (torch.jit.trace(model, x), torch.export.export(model, (x,)).module()):
-            torch.testing.assert_close(copy(x), model(x))
+        if hasattr(torch.jit, "script"):  # torch 2.16 has no TorchScript
+            torch.testing.assert_close(torch.jit.script(layer)(x), layer(x))
+            torch.testing.assert_close(torch.jit.trace(model, x)(x), model(x))
+        torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), model(x))
         torch.fx.symbolic_trace(model, {"mask": None})
     return model(x).square().mean()
 

@@ -58,7 +58,8 @@ while True:
         optimizer.step()
         if "collects" in FAULTS:
             gc.collect()  # collects
-        time.sleep(0.01 * ("plots" in FAULTS))  # each step
+        if "plots" in FAULTS:
+            time.sleep(0.01)  # each step
     if "plots" in FAULTS:
         time.sleep(0.3)  # plots
         model.eval().train()
