@@ -70,7 +70,7 @@ class CompileChange(Change):
         from attnbench.loop.compile import blocks_in
 
         if self.config.compile.scope == "model":
-            return {root: self._compiled(root.module) for root in MODEL.roots}
+            return {root: self._for_any_size(self._compiled(root.module), n) for n, root in enumerate(MODEL.roots)}
         stacks = {root: blocks_in(root.module) for root in MODEL.roots}
         if not any(stacks.values()):
             raise UnavailableError("unsupported", "the model keeps no blocks in a ModuleList or a Sequential")
@@ -79,6 +79,20 @@ class CompileChange(Change):
         # The rest of such a root runs uncompiled, also where the script compiles it.
         functions: dict[Wrapper, Function] = {root: _uncompiled(root.module) for root in stacks if stacks[root]}
         return functions | {Block(block): self._compiled(block) for block in blocks}
+
+    def _for_any_size(self, function: "Function", root: int) -> "Function":
+        from attnbench.changes.changing_sizes import mark
+        from attnbench.changes.model import MODEL
+
+        sizes = [size for size in MODEL.changing_sizes if size.root == root]
+        if not sizes or self.config.compile.dynamic is not None:
+            return function
+
+        def marked(*arguments: Any, **named: Any) -> Any:
+            mark(sizes, (arguments, named))
+            return function(*arguments, **named)
+
+        return marked
 
     def _compiled(self, module: "nn.Module") -> "Function":
         import torch

@@ -18,6 +18,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from attnbench.attention.intercept.gradients import in_a_backward_pass, is_outside_training
+from attnbench.results.record import InputSize
 from attnbench.source_lines import is_inside_compiled_code
 
 Function = Callable[..., Any]
@@ -88,6 +89,7 @@ class ScriptModel:
         self.autocast_dtypes: set[torch.dtype] = set()  # of the script's own autocast, around any of its modules
         self.is_compiled = False  # by the script, as a whole or in parts
         self.has_replicas = False  # DataParallel copies a module's attributes, and our wrapper with them
+        self.changing_sizes: list[InputSize] = []  # as a ranking has found them
         self.calls = 0  # that changes were applied to
         self.is_running = False
         self.before_a_call: Callable[[], None] = lambda: None

@@ -76,8 +76,10 @@ def execute(choice: str, arguments: list[str], plugins: list[str], command: list
     require_startable(command, str(Path.cwd()), env)
     if not roles.is_unchanged(config):
         changes = {"script": _ANY_SCRIPT} | roles.settings_of_changes(config)
-        orders = {"task": "exec", "config": changes, "plugins": list(dict.fromkeys(plugins))}
-        env = env | {ORDERS: json.dumps(orders | {"writes_out": bool(row.written_out) if row else None})}
+        orders: dict[str, Any] = {"task": "exec", "config": changes, "plugins": list(dict.fromkeys(plugins))}
+        orders["writes_out"] = bool(row.written_out) if row else None
+        orders["changing_sizes"] = row.habits.changing_sizes if row and row.habits else []
+        env = env | {ORDERS: json.dumps(orders)}
         if entry:
             _start_warm(entry, os.environ | env)
         end_this_process_if_it_escapes()

@@ -17,6 +17,7 @@ from attnbench.results.record import (
     Fit,
     Footprint,
     Habits,
+    InputSize,
     Memory,
     Profile,
     Remark,
@@ -29,6 +30,7 @@ NO_OPTIMIZER = (
     "no optimizer made a step and no weight changed, and that is how attnbench tells where a step ends. "
     "Update the weights in place, or with a torch.optim.Optimizer"
 )
+SECONDS_FOR_RARE_SHAPES = 2  # for which a script's first start may go on after `Recorded`
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,7 @@ class ScriptOrders:
     is_short: bool = False  # the training has no steps to spare for a profile
     some_row_compiles: bool = False  # in this start or another
     compares_in_company: bool = False  # it rests before and after it compares its rows with `as_is`
+    changing_sizes: list[InputSize] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
 
@@ -361,6 +361,14 @@ class Fit(Record):
         return fmean(point.loss for point in self.curve[-max(1, len(self.curve) // 20) :])
 
 
+class InputSize(NamedTuple):
+    """One size of a tensor that a script gives its model."""
+
+    root: int  # among the outermost modules, in the order of their first calls
+    tensor: int  # among those in the call's arguments
+    dim: int
+
+
 class Habits(Record):
     """What a script does by itself, of all that a row could change."""
 
@@ -371,6 +379,7 @@ class Habits(Record):
     tf32: bool
     fused_optimizer: bool | None  # None if it has none that could be fused
     why_no_model: str | None  # that could be compiled, or put under autocast
+    changing_sizes: list[InputSize] = []
 
 
 class WrittenOut(Record):

@@ -19,7 +19,15 @@ from attnbench.config.schema import MeasureSettings
 from attnbench.errors import InputError
 from attnbench.nvml import Gpu
 from attnbench.processes.child import Launched
-from attnbench.processes.messages import NO_OPTIMIZER, AttentionAlone, Failed, Recorded, ScriptOrders, TrialJob
+from attnbench.processes.messages import (
+    NO_OPTIMIZER,
+    SECONDS_FOR_RARE_SHAPES,
+    AttentionAlone,
+    Failed,
+    Recorded,
+    ScriptOrders,
+    TrialJob,
+)
 from attnbench.protection.probe import best_mechanism
 from attnbench.protection.rules import Rules, caches_for
 from attnbench.report.advice import first_answer_note, repeated_work_note
@@ -105,6 +113,10 @@ class ScriptLauncher(Launcher):
     def _is_searching(self) -> bool:
         return any(cell.search_is_due for cell in self.cells)
 
+    @property
+    def _may_compile(self) -> bool:
+        return self._is_searching or any(cell.config.compile.enabled for cell in self.cells)
+
     def split(self, turns: list[TrialJob]) -> list[list[TrialJob]]:
         """During a search, a row that adds a change has a start of its own, so that several can compile at once.
 
@@ -139,16 +151,18 @@ class ScriptLauncher(Launcher):
         self.run.stage("Recording the script's calls")
         SameSteps.forget(self.cache)  # a resumed run finds out again
         began = time.monotonic()
-        with self._start("recording", ScriptOrders(self.config)) as start:
+        with self._start("recording", ScriptOrders(self.config, some_row_compiles=self._may_compile)) as start:
             answer = start.receive()
-            host_bytes = start.host_bytes()
+            host_bytes, self._seconds_to_start = start.host_bytes(), time.monotonic() - began
+            if self._may_compile and isinstance(answer, Recorded):
+                later = start.receive_within(2 * SECONDS_FOR_RARE_SHAPES)
+                answer = later if isinstance(later, Recorded) else answer
         if start.start_again:
             return self.record()
         if isinstance(answer, Failed):
             return self._why_it_does_not_train(start, answer), start.last_lines()
         self._require_this_machine(answer)
-        self.recorded, self._seconds_to_start = answer, time.monotonic() - began
-        self._was_held_up = start.was_held_up
+        self.recorded, self._was_held_up = answer, start.was_held_up
         self.gpus = [Gpu(uuid) for uuid in dict.fromkeys(answer.gpus)]
         # Process groups would meet on one port. Autotuning needs a quiet card, and CUDA graphs hide a row's memory.
         is_alone = answer.distributed or answer.tuned_compile or any(gpu.is_exclusive() for gpu in self.gpus)
@@ -162,8 +176,7 @@ class ScriptLauncher(Launcher):
         run, recording, self.in_bf16 = self.run, self.recording, in_bf16
         self._fit_the_rows_to_the_script()
         self._compiled_code.restore(self.cells)
-        may_compile = any(cell.search_is_due or cell.config.compile.enabled for cell in self.cells)
-        self._some_row_compiles = may_compile and not self.recorded.habits.why_no_model
+        self._some_row_compiles = self._may_compile and not self.recorded.habits.why_no_model
         unchecked = [cell for cell in self.cells if cell.status == "pending" and not cell.check and not cell.builds_on]
         alone = time_attention_alone(run, unchecked, in_bf16, recording, self.recorded)
         self.attention_ms = {own: times.ms for own, times in alone.items()}
@@ -303,7 +316,8 @@ class ScriptLauncher(Launcher):
         turns = [replace(turn, measure=self._measure(turn.measure)) for turn in turns]
         ahead = ids[first:] + ids[:first] if wave > 1 else None
         orders = ScriptOrders(self.config, turns, ahead, self._is_short, self._some_row_compiles)
-        orders = replace(orders, compares_in_company=self._is_searching and wave > 1)
+        sizes = self.recorded.habits.changing_sizes
+        orders = replace(orders, compares_in_company=self._is_searching and wave > 1, changing_sizes=sizes)
         return self._start(f"start-{next(self._numbers)}", orders)
 
     def blame(self, turns: list[TrialJob], child: Launched, failure: Failed) -> tuple[TrialJob, Failed] | None:

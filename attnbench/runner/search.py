@@ -89,11 +89,17 @@ class Search:
 
     def _rows_ahead(self, leader: Cell) -> list[Cell]:
         compiled = None if self.habits.compiles_its_model else self._added(leader, _COMPILE)
-        name = next(self._backends_for_bf16(leader), None)
-        lower = self._added(compiled or leader, BF16 | {"attention": name}) if name else None
+        in_bf16 = [BF16 | {"attention": name} for name in self._backends_for_bf16(leader)]
+        lower = self._added(compiled or leader, in_bf16[0]) if in_bf16 else None
+        self.script.check_rows(rows := [row for row in (compiled, lower) if row])
+        if compiled and _reads_masks(compiled):
+            compiled = self._added(leader, self._compiled_in_place_of(leader))
+        if lower and _reads_masks(lower):
+            lower = self._added(compiled or leader, in_bf16[-1])
         last = lower or compiled  # it leaves the GPU the least to do
         graphs = self._added(last, _GRAPHS) if last and self._can_have_cuda_graphs(last) else None
-        self.script.check_rows(rows := [row for row in (compiled, lower, graphs) if row])
+        rows += [row for row in (compiled, lower, graphs) if row and row not in rows]
+        self.script.check_rows(rows)
         # Where steps differ, two rows in one start would have to wait for each other's shapes.
         leaders = [row for row in (compiled, graphs or lower) if row and row.check and not self.is_uneven]
         for leader_ahead in leaders:
@@ -137,26 +143,32 @@ class Search:
     def _compiled(self, leader: Cell) -> Cell:
         if self.habits.compiles_its_model or not (row := self._row(leader, _COMPILE)):
             return leader
-        if row.status == "unsupported" and leader is not self.as_is:  # as where its backend must read a mask
-            other = "sdpa" if self.as_is.written_out and leader.config.attention != "sdpa" else AS_IS
-            row = self._row(leader, _COMPILE | {"attention": other}) or row
+        other = None
+        if leader is not self.as_is and (row.status == "unsupported" or _reads_masks(row)):
+            other = self._row(leader, self._compiled_in_place_of(leader))
         elif row.status in ("compile_failed", "crashed") or (row.compile and row.compile.back_to_eager):
-            self._gains(row, leader)
-            row = self._row(leader, {"compile": {"mode": "inductor", "scope": "block"}}) or row
-        return row if self._gains(row, leader) else leader
+            other = self._row(leader, {"compile": {"mode": "inductor", "scope": "block"}})
+        return self._best_gain([row, other] if other else [row], leader) or leader
+
+    def _compiled_in_place_of(self, leader: Cell) -> dict[str, Any]:
+        is_still_fused = self.as_is.written_out and leader.config.attention != "sdpa"
+        return _COMPILE | {"attention": "sdpa" if is_still_fused else AS_IS}
 
     def _in_lower_precision(self, leader: Cell) -> Cell | None:
         if self.habits.precision != "32-true":
             return None
         if not self.recorded.bf16_is_quicker:
             self.as_is.add_notes(["bf16 was not tried, since a matmul in it is no quicker on this device."])
+        tried = []
         for name in self._backends_for_bf16(leader):
-            row = self._row(leader, BF16 | {"attention": name})
-            if row and self._gains(row, leader):
-                return row
-            # Another backend helps only if this one was the trouble.
-            if not row or (row.status in ("ok", "wrong") and row.check and not _breaks_more(row, leader)):
+            if not (row := self._row(leader, BF16 | {"attention": name})):
                 break
+            tried.append(row)
+            # Another backend helps only if this one was the trouble.
+            if row.status in ("ok", "wrong") and row.check and not _breaks_more(row, leader):
+                break
+        if best := self._best_gain(tried, leader):
+            return best
         row = self._row(leader, _TF32) if self.habits.device == "cuda" else None
         return row if row and self._gains(row, leader) else None
 
@@ -205,6 +217,14 @@ class Search:
         if is_small and self.habits.fused_optimizer is False:
             self.as_is.add_notes([f"Fused Adam gets no row where the optimizer takes under {TIE:.0%} of the step."])
         return not is_small
+
+    def _best_gain(self, rows: list[Cell], leader: Cell) -> Cell | None:
+        """Of several ways to make one change, only the fastest is timed again."""
+        gaining = [row for row in rows if self._gains(row, leader)]
+        best = max(gaining, key=lambda row: speed_ratio(row, leader), default=None)
+        for row in gaining:
+            row.given_up = row is not best
+        return best
 
     def _gains(self, row: Cell, leader: Cell, by: float = 1 + TIE) -> bool:
         if row.status != "ok":
@@ -257,6 +277,11 @@ class Search:
         for cell in (cell for cell in self.script.cells if cell.status == "ok" and not cell.given_up):
             cell.status, cell.trials = "pending", []
             cell.reason = Cell.model_fields["reason"].default
+
+
+def _reads_masks(row: Cell) -> bool:
+    """Its backend takes no mask tensor, and reading one on the host breaks the graph in each layer."""
+    return row.config.compile.enabled and "mask as pattern" in row.remarks
 
 
 def _breaks_more(row: Cell, leader: Cell) -> bool:

@@ -78,7 +78,7 @@ def _enter_with_torch(orders: dict[str, Any]) -> None:
     if orders["task"] == "exec":
         from attnbench.script.execute import make_changes
 
-        make_changes(orders["config"], orders["plugins"], orders["writes_out"])
+        make_changes(orders["config"], orders["plugins"], orders["writes_out"], orders["changing_sizes"])
     else:
         from attnbench.script.round import follow_orders
 

@@ -30,6 +30,7 @@ from attnbench.config.schema import BACKEND, CellConfig
 from attnbench.errors import InputError
 from attnbench.loop.compile import allow_warm_starts
 from attnbench.processes.messages import NO_OPTIMIZER
+from attnbench.results.record import InputSize
 from attnbench.script.habits import OwnCompiling, habits_of
 from attnbench.script.step_ends import PASSES_WITHOUT_AN_UPDATE, StepEnds
 from attnbench.source_lines import calling_line
@@ -56,8 +57,11 @@ class _StoppingRouter(CheckingRouter):
         _stop(f"at {calling_line()}, {error}" if lacks_a_line else str(error))
 
 
-def make_changes(config: dict[str, Any], plugins: list[str], writes_out: bool | None) -> None:
+def make_changes(
+    config: dict[str, Any], plugins: list[str], writes_out: bool | None, changing_sizes: list[list[int]]
+) -> None:
     """`writes_out` says whether a ranking has found attention that is written out. It is None without one."""
+    MODEL.changing_sizes = [InputSize(*size) for size in changing_sizes]
     try:
         for plugin in plugins:
             run_file(Path(plugin))

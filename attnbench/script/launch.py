@@ -10,10 +10,11 @@ import struct
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import Pipe
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
@@ -130,6 +131,13 @@ class Start(Child):
             return Failed("crashed", message.reason)
         self.close()
         raise InputError(message.reason, details=self.last_lines())
+
+    def receive_within(self, seconds: float) -> Any:
+        """Give the next message as it is, or None if none comes in time."""
+        deadline = time.monotonic() + seconds
+        while not self.has_news() and (left := deadline - time.monotonic()) > 0:
+            wait(self.pipes, timeout=left)
+        return self._news.popleft() if self._news else None
 
     def _read_one(self) -> bool:
         if not select.select([self._door], [], [], 0)[0]:

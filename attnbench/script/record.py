@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Generator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean, median
@@ -20,7 +21,9 @@ from attnbench.attention.intercept.gradients import in_a_backward_pass, when_dif
 from attnbench.attention.intercept.router import Router
 from attnbench.attention.intercept.written_out import places
 from attnbench.attention.intercept.written_out.rewriting import PLACES
-from attnbench.processes.messages import Recorded
+from attnbench.changes.changing_sizes import SizeWatch
+from attnbench.changes.model import MODEL, Root
+from attnbench.processes.messages import SECONDS_FOR_RARE_SHAPES, Recorded
 from attnbench.profiling.memory import most_taken
 from attnbench.script.channel import Stopped
 from attnbench.script.habits import OwnCompiling, bf16_is_quicker, habits_of
@@ -37,6 +40,8 @@ from attnbench.workloads.written_out import Search
 _OPTIMIZER_STEPS = 15  # repeated ones, after which an optimizer that has not stepped is taken to be unused
 _STEPS_FOR_TOKENS = 3
 _SECONDS_FOR_A_FIRST_ANSWER = 2
+_STEPS_FOR_RARE_SHAPES = 32
+_SHAPES_OF_EVEN_BATCHES = 2  # an epoch's last batch is often smaller
 _MANY_KINDS = 32  # from here on, a new shape joins the kind that is nearest in size
 _MUCH_LARGER = 1.25
 _NO_CALL = "the script's steps make no attention call that can be swapped"
@@ -56,7 +61,9 @@ class _TakesNoMask(Backend):
 
 
 class FirstStart(StepHooks):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, looks_further: bool) -> None:
+        """With `looks_further`, a second `Recorded` follows if later steps show that the shapes change."""
+        self._looks_further, self._sizes = looks_further, SizeWatch()
         self._needed = 0  # optimizers in a step, once the first has shown it
         self._idle: set[int] = set()
         self._kinds: dict[Any, CallKind] | None = None  # while a step is recorded
@@ -143,8 +150,8 @@ class FirstStart(StepHooks):
         )
         if PLACES:  # only the recorded step has made their calls
             self._calls_of_steps = self._calls_of_steps[-len(seconds) :]
-        inputs_change = len({frozenset(each) for each in self._inputs[first:-1]}) > 1
-        shapes_change = inputs_change or not self._shapes <= self._recorded_shapes
+        own_shapes_change = self._kinds_of_inputs(first) > 1 or not self._shapes <= self._recorded_shapes
+        shapes_change = any(self.ranks.gather(own_shapes_change))
         calls_change = max(self._calls_of_steps, default=0) > ALIKE_CALLS * min(self._calls_of_steps, default=0)
         typical = median if shapes_change else min
         gpus = self.ranks.gather(
@@ -152,25 +159,47 @@ class FirstStart(StepHooks):
         )
         if not self.ranks.index:
             recording.save(self.folder)
-        self.say(
-            Recorded(
-                torch=str(torch.__version__),
-                gpus=list(filter(None, gpus)),
-                distributed=torch.distributed.is_available() and torch.distributed.is_initialized(),
-                gpu_bytes=most_taken(device) if device.type == "cuda" else 0,
-                tuned_compile=self._compiling.is_tuned,
-                step_ms=1000 * (fmean(seconds) if calls_change else typical(with_known_shapes or seconds)),
-                only_new_shapes=not with_known_shapes,
-                calls_change=calls_change,
-                habits=habits,
-                bf16_is_quicker=bf16_is_quicker(device),
-                written_out=search.edits(),
-                why_no_call=None if kinds else _NO_CALL,
-                shapes_change=shapes_change,
-                timed=timed,
-                training_began=self._training_began or time.time(),
-            )
+        recorded = Recorded(
+            torch=str(torch.__version__),
+            gpus=list(filter(None, gpus)),
+            distributed=torch.distributed.is_available() and torch.distributed.is_initialized(),
+            gpu_bytes=most_taken(device) if device.type == "cuda" else 0,
+            tuned_compile=self._compiling.is_tuned,
+            step_ms=1000 * (fmean(seconds) if calls_change else typical(with_known_shapes or seconds)),
+            only_new_shapes=not with_known_shapes,
+            calls_change=calls_change,
+            habits=habits,
+            bf16_is_quicker=bf16_is_quicker(device),
+            written_out=search.edits(),
+            why_no_call=None if kinds else _NO_CALL,
+            shapes_change=shapes_change,
+            timed=timed,
+            training_began=self._training_began or time.time(),
         )
+        self.say(self._with_the_changing_sizes(recorded) if shapes_change else recorded)
+        if self._looks_further and MODEL.roots and not shapes_change:
+            yield from self._look_for_rare_shapes(recorded, first)
+
+    def _look_for_rare_shapes(self, recorded: Recorded, first: int) -> Generator[None, None, None]:
+        """Batches that are padded to their longest row may nearly all have the full length.
+
+        The script may end meanwhile, so all else has been said before.
+        """
+        began = time.monotonic()
+        for _ in range(_STEPS_FOR_RARE_SHAPES):
+            if self.ranks.highest(time.monotonic() - began + recorded.step_ms / 1000) > SECONDS_FOR_RARE_SHAPES:
+                return
+            yield
+            if self.ranks.highest(self._kinds_of_inputs(first)) > _SHAPES_OF_EVEN_BATCHES:
+                self.say(self._with_the_changing_sizes(replace(recorded, shapes_change=True)))
+                return
+
+    def _kinds_of_inputs(self, first: int) -> int:
+        return len({frozenset(each) for each in self._inputs[first:-1]})
+
+    def _with_the_changing_sizes(self, recorded: Recorded) -> Recorded:
+        sizes = sorted(set().union(*self.ranks.gather(self._sizes.changing)))
+        return replace(recorded, habits=recorded.habits.model_copy(update={"changing_sizes": sizes}))
 
     def _shapes_so_far(self) -> int:
         return len(self._shapes) + len({shape for shapes in self._inputs for shape in shapes})
@@ -199,6 +228,10 @@ class FirstStart(StepHooks):
     def _device(self, kinds: list[CallKind]) -> torch.device:
         weights = (x for each in self.stepped for group in each.param_groups for x in group["params"])
         return kinds[0].device if kinds else next(weights).device
+
+    def on_the_models_call(self, root: Root, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        self._sizes.add(MODEL.roots.index(root), (arguments, named))
+        return super().on_the_models_call(root, arguments, named)
 
     def on_inputs(self, shapes: list[torch.Size]) -> None:
         self._training_began = self._training_began or time.time()

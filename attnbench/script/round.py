@@ -28,6 +28,7 @@ from attnbench.attention.intercept.dispatch import Route, forward
 from attnbench.attention.intercept.gradients import in_a_backward_pass
 from attnbench.attention.intercept.written_out.places import swap_at
 from attnbench.changes import Changes
+from attnbench.changes.model import MODEL
 from attnbench.loop.compile import allow_warm_starts
 from attnbench.loop.compile_log import CompileLog, CompileTimer
 from attnbench.loop.tuning import let_inductor_take, tuning_lock
@@ -71,7 +72,7 @@ def follow_orders(folder: Path) -> None:
     if orders.turns:
         Round(folder, orders)
     else:
-        FirstStart(folder)
+        FirstStart(folder, looks_further=orders.some_row_compiles)
 
 
 class Round(StepHooks):
@@ -228,7 +229,8 @@ class Round(StepHooks):
         return windows
 
     def _needs_own_starts(self, row: ScriptRow) -> bool:
-        are_hidden = row.compiles_other_shapes and len({step.shape for step in self.turns.history}) == 1
+        shows_no_change = not self.orders.changing_sizes and len({step.shape for step in self.turns.history}) == 1
+        are_hidden = row.compiles_other_shapes and shows_no_change
         work = self.turns.work
         return any(self.ranks.gather(are_hidden)) or work.has_a_trend or not all(work.chosen())
 
@@ -269,6 +271,7 @@ class Round(StepHooks):
         for plugin in self.orders.turns[0].workplace.plugins:
             run_file(Path(plugin))
         swap_at(self.recording.places)
+        MODEL.changing_sizes = self.orders.changing_sizes
         if self._hides_shapes:
             self.watch_inputs()
         allow_warm_starts()

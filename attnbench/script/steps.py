@@ -110,10 +110,10 @@ class StepHooks(ABC):
 
     def watch_inputs(self) -> None:
         """Without modules, the first products of attention that is written out are all that shows a step's size."""
-        MODEL.watcher = self._on_the_models_call
+        MODEL.watcher = self.on_the_models_call
         places.STATE.observer = None if MODEL.roots else self._note_inputs
 
-    def _on_the_models_call(self, root: Root, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    def on_the_models_call(self, root: Root, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
         self._note_inputs((*arguments, *named.values()))
         return root.changed(*arguments, **named)
 

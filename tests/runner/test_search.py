@@ -39,6 +39,7 @@ class World:
     def __init__(self, monkeypatch, gains=None, *, busy=1.0, uneven=False, has_room=False, **habits):
         self.gains, self.busy, self.timed = GAINS | (gains or {}), busy, []
         self.has_room, self.waves = has_room, []
+        self.reads_masks, self.with_breaks = None, 1  # a backend, and what is left of its speed once compiled
         self.results = planned({"script": {"command": COMMAND}}, backends=["sdpa"])
         as_is, *backends = self.results.cells
         self.results.cells = [as_is]
@@ -64,6 +65,7 @@ class World:
     def _check(self, run, cells, recording):
         for cell in cells:
             cell.check = Check(operator=0.1, model=0.1)
+            cell.remarks = ["mask as pattern"] if cell.config.attention == self.reads_masks else []
 
     def can_start_two(self, launcher):
         return self.has_room
@@ -86,14 +88,15 @@ class World:
             if failure := next((gain for gain in gains if isinstance(gain, str)), None):
                 cell.status, cell.reason = failure, "planted"
                 continue
-            for gain in gains:
+            breaks = int(bool(cell.remarks and cell.config.compile.enabled))
+            for gain in [*gains, self.with_breaks**breaks]:
                 speed *= gain
             add_trial(cell, speed * (1 + len(cell.trials) / 1e4))
             busy = 1 if cell.config.compile.cuda_graphs else self.busy
             cell.profile = Profile(phases_ms=dict.fromkeys(["forward", "optimizer"], busy * 500 / speed), launches=9)
             cell.check.against_as_is = 0.1 if gains else None
             if cell.config.compile.enabled:
-                cell.compile = Compile(seconds=37, graph_breaks=0, recompiles=0, fullgraph=True)
+                cell.compile = Compile(seconds=37, graph_breaks=breaks, recompiles=0, fullgraph=not breaks)
         self.save()
 
     def finished(self):
@@ -180,6 +183,26 @@ def test_where_the_gpu_is_busy_one_wave_is_the_whole_search(monkeypatch):
 def test_fused_attention_that_wins_only_once_it_is_compiled_is_built_on(monkeypatch):
     world = World(monkeypatch, {"sdpa attention": 0.8}, has_room=True).finished()
     assert (len(world.waves), world.trained_with()) == (1, "sdpa, fused Adam, torch.compile")
+
+
+@pytest.mark.parametrize("has_room", [False, True])
+@pytest.mark.parametrize(
+    ("backend", "with_breaks", "winner"),
+    [
+        ("flash_attn_3", 0.8, "sdpa"),
+        ("flash_attn_3", 1, "flash_attn_3"),
+        ("sdpa", 0.75, "as_is"),
+        ("sdpa", 0.9, "sdpa"),
+    ],
+)
+def test_a_backend_that_breaks_the_graph_for_a_mask_must_beat_one_that_does_not(
+    backend, with_breaks, winner, has_room, monkeypatch
+):
+    precision = "bf16-mixed" if backend == "sdpa" else "32-true"
+    world = World(monkeypatch, has_room=has_room, uneven=True, precision=precision)
+    world.reads_masks, world.with_breaks = backend, with_breaks
+    assert world.finished().trained_with("precision=bf16").startswith(f"{winner}, fused Adam")
+    assert not has_room or len(world.waves) <= 2  # the second is for the optimizer
 
 
 def test_a_row_that_was_timed_ahead_stays_if_it_is_the_fastest(monkeypatch):

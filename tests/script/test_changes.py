@@ -1,5 +1,6 @@
 """Compiling, precision and the optimizer in unchanged scripts, in a ranking and under `exec`."""
 
+import subprocess
 import sys
 import zipfile
 from pathlib import Path
@@ -59,6 +60,28 @@ def test_a_row_that_compiles_beside_others_keeps_its_graph_break(monkeypatch):
 def test_a_row_that_only_adds_an_optimizer_runs_the_same_graph():
     cells = rank(FP32, "attention=sdpa", TRACED, "train.fused_optimizer=false,true").cells[1:]
     assert [(cell.status, cell.compile.recompiles) for cell in cells] == [("ok", 0)] * 2
+
+
+def test_a_length_that_seldom_changes_gets_the_graph_of_the_long_run_at_once_also_under_exec(monkeypatch):
+    script = [*FP32, "--short", "30", "27"]
+    results = rank(script, "attention=sdpa", TRACED)
+    row = store.load("run").cells[1]
+    assert (row.status, row.habits.changing_sizes, row.compile.recompiles) == ("ok", [(0, 0, 1)], 0)
+    assert results.cells[1].check.against_as_is <= 1
+    monkeypatch.setenv("TORCH_LOGS", "recompiles")
+    for choice, recompiles in (("run", 0), ("sdpa", 1)):
+        command = [*EXEC, choice, TRACED, "--", *script, "--steps=18"]
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
+        assert done.stderr.count(f"Recompiling function forward in {FP32[1]}") == recompiles
+        assert losses(map(str.split, done.stdout.splitlines())) == pytest.approx(
+            losses(lines_of(*script, "--steps=18")), abs=1e-5
+        )
+
+
+@pytest.mark.parametrize("flags", [["--short", "30"], ["--steps=12"]])
+def test_one_other_shape_or_an_early_end_is_no_sign_that_the_shapes_change(flags):
+    as_is, row = rank([*FP32, *flags], TRACED).cells
+    assert (as_is.status, row.status, row.habits.changing_sizes) == ("ok", "ok", [])
 
 
 def test_a_search_compiles_its_likely_rows_side_by_side_and_drops_one_that_builds_on_a_wrong_one(monkeypatch):

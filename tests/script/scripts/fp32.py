@@ -17,6 +17,7 @@ for flag in ("by_hand", "own_loss", "tell", "cuda", "breaks"):
     parser.add_argument(f"--{flag}", action="store_true")
 for flag, default in (("steps", 100_000), ("tokens", 32), ("layers", 1), ("folds", 1)):
     parser.add_argument(f"--{flag}", type=int, default=default)
+parser.add_argument("--short", type=int, nargs="+", help="the tokens of every eighth step, in turn")
 parser.add_argument("--dropout", type=float, default=0.0)
 parser.add_argument("--checkpoint", type=Path, help="resume from it, and save to it")
 args = parser.parse_args()
@@ -33,7 +34,8 @@ class Attention(nn.Module):
     def __init__(self):
         super().__init__()
         self.qkv, self.out, self.drop = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH), nn.Dropout(args.dropout)
-        self.register_buffer("seen", torch.ones(args.tokens, args.tokens).tril())
+        size = args.tokens + bool(args.short)  # a slice that is the whole would get a graph of its own
+        self.register_buffer("seen", torch.ones(size, size).tril())
 
     def forward(self, x):
         q, k, v = self.qkv(x).unflatten(-1, (3, 2, -1)).unbind(2)
@@ -100,7 +102,8 @@ class OwnLoss(torch.autograd.Function):
 
 
 def batch(step):
-    ids = torch.randint(WORDS, (4, args.tokens), generator=torch.Generator().manual_seed(step)).to(DEVICE)
+    tokens = args.short[step // 8 % len(args.short)] if args.short and step % 8 == 7 else args.tokens
+    ids = torch.randint(WORDS, (4, tokens), generator=torch.Generator().manual_seed(step)).to(DEVICE)
     return ids, (3 * ids + 1) % WORDS
 
 

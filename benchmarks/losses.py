@@ -1,0 +1,36 @@
+"""Run a training script, and print its mean loss over each hundred backward passes.
+
+    python benchmarks/losses.py train.py --steps 500
+    attnbench exec runs/train precision=bf16-mixed -- python benchmarks/losses.py train.py --steps 500
+
+Scripts log at different rates, and some print only a running average, so the loss is read where `backward` is called.
+"""
+
+import runpy
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_PASSES = 100
+
+
+def main() -> None:
+    backward, losses = torch.Tensor.backward, list[torch.Tensor]()
+
+    def with_its_loss_kept(loss: torch.Tensor, *arguments: Any, **named: Any) -> None:
+        losses.append(loss.detach().float().clone())
+        backward(loss, *arguments, **named)
+        if len(losses) % _PASSES == 0:
+            mean = torch.stack(losses[-_PASSES:]).mean()
+            print(f"passes {len(losses) - _PASSES + 1} to {len(losses)}: mean loss {mean:.4f}", file=sys.stderr)
+
+    torch.Tensor.backward = with_its_loss_kept
+    sys.argv = sys.argv[1:]
+    sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()
