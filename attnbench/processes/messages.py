@@ -139,6 +139,7 @@ class ScriptOrders:
     is_short: bool = False  # the training has no steps to spare for a profile
     some_row_compiles: bool = False  # in this start or another
     compares_in_company: bool = False  # it rests before and after it compares its rows with `as_is`
+    compared: list[str] = field(default_factory=list)  # the ids of the rows that have passed that, in an earlier start
     changing_sizes: list[InputSize] = field(default_factory=list)
 
 

@@ -58,6 +58,11 @@ def traced(device: torch.device, steps: int, file: Path | None = None) -> Genera
     return trace
 
 
+def load_the_profiler(device: torch.device) -> None:
+    """A process's first trace is slow to begin, and others need not wait for that."""
+    list(traced(device, 0))
+
+
 def _mark(phase: Phase) -> None:
     with record_function(_MARK + phase):
         pass

@@ -67,7 +67,7 @@ def that_cannot_win(cells: list[Cell], found: dict[str, AttentionAlone], recorde
     times = [(cell, found[cell.id]) for cell in candidates if cell.id in found and cell.status in ("ok", "pending")]
     step_ms = math.inf if recorded.tuned_compile else recorded.step_ms  # CUDA graphs would take the launches away
     reasons = {cell.id: why for cell, alone in times if (why := why_it_cannot_win(alone, own, margin, step_ms))}
-    reasons |= _with_anothers_kernels([each for each in times if each[0].id not in reasons], margin)
+    reasons |= with_anothers_kernels([each for each in times if each[0].id not in reasons], recorded)
     reasons |= _behind_another([each for each in times if each[0].id not in reasons], margin)
     others = [(alone.ms, cell.id) for cell, alone in times if alone.kernels and alone.kernels != own.kernels]
     # Where steps differ, the recorded calls hide some costs, such as cuDNN's plan for each new shape.
@@ -76,9 +76,9 @@ def that_cannot_win(cells: list[Cell], found: dict[str, AttentionAlone], recorde
     return reasons
 
 
-def _with_anothers_kernels(times: list[tuple[Cell, AttentionAlone]], margin: float) -> dict[str, str]:
+def with_anothers_kernels(times: list[tuple[Cell, AttentionAlone]], recorded: Recorded) -> dict[str, str]:
     """Of the backends that run the same kernels, the first keeps its row, unless another is clearly quicker."""
-    reasons: dict[str, str] = {}
+    reasons, margin = dict[str, str](), _MARGIN[recorded.habits.device]
     for alike in partition((each for each in times if each[1].kernels), lambda each: each[1].kernels).values():
         least = min(alone.ms + alone.launch_ms for _, alone in alike)
         kept = next(cell for cell, alone in alike if alone.ms + alone.launch_ms <= (1 + margin) * least)

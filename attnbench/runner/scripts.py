@@ -93,10 +93,9 @@ class ScriptLauncher(Launcher):
         self.script, self.most_turns = self.config.script, MAX_CELLS
         self.cache, self.log = run.folder.cache / name, run.folder.logs / f"{name}.log"
         self.recording = self.cache / "recording"
-        self.attention_ms: dict[str, float] = {}  # of the recorded calls alone, by the cells' ids
+        self.times_alone: dict[str, AttentionAlone] = {}  # of the recorded calls, by the cells' ids
         self.in_bf16: list[Cell] = []  # they have such times, and are no rows
         self._tried_alone: list[Cell] = []
-        self._times_alone: dict[str, AttentionAlone] = {}
         self._needs: Needs | None = None
         self._is_short = self._some_row_compiles = self._was_held_up = False
         self._numbers: Iterator[int] = count(1)
@@ -179,8 +178,7 @@ class ScriptLauncher(Launcher):
         self._some_row_compiles = self._may_compile and not self.recorded.habits.why_no_model
         unchecked = [cell for cell in self.cells if cell.status == "pending" and not cell.check and not cell.builds_on]
         alone = time_attention_alone(run, unchecked, in_bf16, recording, self.recorded)
-        self.attention_ms = {own: times.ms for own, times in alone.items()}
-        self._tried_alone, self._times_alone = unchecked, alone
+        self._tried_alone, self.times_alone = unchecked, alone
         cannot_win = self._check_what_can_win(unchecked, alone)
         for cell in (cell for cell in unchecked if cell.id in cannot_win):
             self._leave_out(cell, cannot_win[cell.id])
@@ -197,7 +195,7 @@ class ScriptLauncher(Launcher):
     def _check_what_can_win(self, cells: list[Cell], alone: dict[str, AttentionAlone]) -> dict[str, str]:
         """Return why the others cannot, by their ids."""
         cannot_win = that_cannot_win(cells, alone, self.recorded)
-        own_ms = next((self.attention_ms.get(x.id) for x in cells if roles.is_unchanged(x.config)), None)
+        own_ms = next((alone[x.id].ms for x in cells if x.id in alone and roles.is_unchanged(x.config)), None)
         self._give_a_first_answer(None if self.recorded.calls_change else own_ms, rows_left_out=len(cannot_win))
         while due := [x for x in cells if x.id not in cannot_win and x.status == "pending" and not x.check]:
             prepare_cells(self.run, due, self.recording)
@@ -206,7 +204,7 @@ class ScriptLauncher(Launcher):
 
     def bring_back(self) -> list[Cell]:
         """Give rows to the backends that were left out for one that has failed since, and return them."""
-        cannot_win = that_cannot_win(self._tried_alone, self._times_alone, self.recorded)
+        cannot_win = that_cannot_win(self._tried_alone, self.times_alone, self.recorded)
         left_out, back = self.run.results.left_out, []
         for cell in self._tried_alone:
             if cell.status != "pending" or (name := cell.config.attention_name) not in left_out:
@@ -258,8 +256,10 @@ class ScriptLauncher(Launcher):
         prepare_cells(self.run, [cell for cell in cells if cell.status == "pending" and not cell.check], self.recording)
 
     def take_over_the_check(self, cell: Cell, like: Cell) -> None:
-        """`like` has the same backend, calls and compiling, so what its check has found holds here too."""
+        """`like` has the same backend and calls, and compiles them alike, so its check holds here too."""
         assert like.check
+        if cell.check:  # in a resumed run
+            return
         cell.check = like.check.model_copy(update={"against_as_is": None})
         for name in ("causes", "copies", "remarks", "batch", "call_to_write", "rivals", "not_swapped"):
             setattr(cell, name, getattr(like, name))
@@ -316,8 +316,12 @@ class ScriptLauncher(Launcher):
         turns = [replace(turn, measure=self._measure(turn.measure)) for turn in turns]
         ahead = ids[first:] + ids[:first] if wave > 1 else None
         orders = ScriptOrders(self.config, turns, ahead, self._is_short, self._some_row_compiles)
-        sizes = self.recorded.habits.changing_sizes
-        orders = replace(orders, compares_in_company=self._is_searching and wave > 1, changing_sizes=sizes)
+        orders = replace(
+            orders,
+            compares_in_company=self._is_searching and wave > 1,
+            compared=[cell.id for cell in self.cells if cell.check and cell.check.against_as_is is not None],
+            changing_sizes=self.recorded.habits.changing_sizes,
+        )
         return self._start(f"start-{next(self._numbers)}", orders)
 
     def blame(self, turns: list[TrialJob], child: Launched, failure: Failed) -> tuple[TrialJob, Failed] | None:

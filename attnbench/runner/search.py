@@ -22,6 +22,7 @@ from attnbench.results.ranking import speed_ratio
 from attnbench.results.record import Cell
 from attnbench.results.shares import gpu_waits
 from attnbench.results.statistics import TIE
+from attnbench.runner.first_answer import with_anothers_kernels
 from attnbench.runner.schedule import Scheduler
 from attnbench.runner.scripts import ScriptLauncher
 from attnbench.runner.search_rows import BF16, may_gain_in_bf16, with_change
@@ -76,7 +77,7 @@ class Search:
         """By the times of attention alone. None if no row is to be timed ahead of its stage."""
         if self.as_is.status != "pending" or not self.scheduler.can_start_two(self.script):
             return None
-        ms = self.script.attention_ms
+        ms = {own: alone.ms for own, alone in self.script.times_alone.items()}
         sound = [cell for cell in backends if cell.id in ms and cell.status == "pending" and self._may_lead(cell)]
         quickest = min(sound, key=lambda cell: ms[cell.id], default=None)
         if quickest and (self.as_is.written_out or ms[self.as_is.id] - ms[quickest.id] > TIE * self.recorded.step_ms):
@@ -96,17 +97,24 @@ class Search:
             compiled = self._added(leader, self._compiled_in_place_of(leader))
         if lower and _reads_masks(lower):
             lower = self._added(compiled or leader, in_bf16[-1])
-        last = lower or compiled  # it leaves the GPU the least to do
-        graphs = self._added(last, _GRAPHS) if last and self._can_have_cuda_graphs(last) else None
-        rows += [row for row in (compiled, lower, graphs) if row and row not in rows]
+        rows += [row for row in (compiled, lower) if row and row not in rows]
         self.script.check_rows(rows)
-        # Where steps differ, two rows in one start would have to wait for each other's shapes.
-        leaders = [row for row in (compiled, graphs or lower) if row and row.check and not self.is_uneven]
-        for leader_ahead in leaders:
-            if fused := self._added(leader_ahead, _FUSED):
-                self.script.take_over_the_check(fused, leader_ahead)
+        for row in (row for row in (compiled, lower) if row and row.check):
+            # The last leaves the GPU the least to do.
+            may_wait = row is (lower or compiled) or self._is_launch_bound()
+            if may_wait and self._can_have_cuda_graphs(row) and (graphs := self._added(row, _GRAPHS)):
+                self.script.take_over_the_check(graphs, row)
+                rows.append(row := graphs)
+            # Where steps differ, two rows in one start would have to wait for each other's shapes.
+            if not self.is_uneven and (fused := self._added(row, _FUSED)):
+                self.script.take_over_the_check(fused, row)
                 rows.append(fused)
         return rows
+
+    def _is_launch_bound(self) -> bool:
+        """No step has been profiled yet, so the script's attention stands for it."""
+        own = self.script.times_alone.get(self.as_is.id)
+        return bool(own and own.launch_ms > own.ms)
 
     def _not_asked_for(self) -> list[Cell]:
         return [cell for cell in self.script.cells if cell.builds_on and cell.id not in self._asked_for]
@@ -159,27 +167,45 @@ class Search:
             return None
         if not self.recorded.bf16_is_quicker:
             self.as_is.add_notes(["bf16 was not tried, since a matmul in it is no quicker on this device."])
-        tried = []
-        for name in self._backends_for_bf16(leader):
-            if not (row := self._row(leader, BF16 | {"attention": name})):
+        if row := self._in_bf16(leader):
+            return row
+        row = self._row(leader, _TF32) if self.habits.device == "cuda" else None
+        return row if row and self._gains(row, leader) else None
+
+    def _in_bf16(self, leader: Cell) -> Cell | None:
+        base, tried = self._base_for_bf16(leader), []
+        for name in self._backends_for_bf16(base):
+            if not (row := self._row(base, BF16 | {"attention": name})):
                 break
             tried.append(row)
             # Another backend helps only if this one was the trouble.
-            if row.status in ("ok", "wrong") and row.check and not _breaks_more(row, leader):
+            if row.status in ("ok", "wrong") and row.check and not _breaks_more(row, base):
                 break
         if best := self._best_gain(tried, leader):
             return best
-        row = self._row(leader, _TF32) if self.habits.device == "cuda" else None
-        return row if row and self._gains(row, leader) else None
+        # Where the host sets the pace, autocast only adds launches until CUDA graphs take them away.
+        sound = next((row for row in tried if row.status == "ok"), None)
+        graphs = self._with_cuda_graphs(sound) if sound else None
+        return graphs if graphs and graphs is not sound and self._gains(graphs, leader) else None
+
+    def _base_for_bf16(self, leader: Cell) -> Cell:
+        """If compiling has tied in fp32, and has been timed ahead in bf16, no eager row in bf16 is worth a start."""
+        compiled = self._existing(self._cell(leader, _COMPILE))
+        if not compiled or compiled.status != "ok" or speed_ratio(compiled, leader) < 1 - TIE:
+            return leader
+        return compiled if any(x.builds_on == compiled.id and x.lowers_precision for x in self.script.cells) else leader
 
     def _backends_for_bf16(self, leader: Cell) -> Iterator[str]:
         own = leader.config.attention_name
         if not may_gain_in_bf16(self.recorded) or self.run.out_of_time:
             return
         if not self.recorded.why_no_call:
-            known = self.script.attention_ms
-            ms = {cell.config.attention_name: known[cell.id] for cell in self.script.in_bf16 if cell.id in known}
-            quickest = min(ms, key=ms.__getitem__, default=own)
+            known = self.script.times_alone
+            times = [(cell, known[cell.id]) for cell in self.script.in_bf16 if cell.id in known]
+            ms = {cell.config.attention_name: alone.ms for cell, alone in times}
+            twins = with_anothers_kernels(times, self.recorded)
+            names = [cell.config.attention_name for cell, _ in times if cell.id not in twins]
+            quickest = min(names, key=ms.__getitem__, default=own)
             if quickest != own and (own not in ms or ms[own] > _CLEARLY_QUICKER * ms[quickest]):
                 yield quickest
             if own not in ms and own != AS_IS:
@@ -203,7 +229,7 @@ class Search:
 
     def _with_a_fused_optimizer(self, leaders: list[Cell]) -> None:
         pairs = [(x, row) for x in leaders if self._optimizer_matters(x) and (row := self._stages_row(x, _FUSED))]
-        for leader, row in (pair for pair in pairs if not pair[1].check):
+        for leader, row in pairs:
             self.script.take_over_the_check(row, leader)
         self._time([row for _, row in pairs], "fused Adam")
         for leader, row in pairs:

@@ -25,6 +25,7 @@ from attnbench.loop.tuning import let_inductor_take, tuning_lock
 from attnbench.processes.messages import AttentionAlone, CandidateJob, CellJob, Prepared
 from attnbench.profiling.attention_time import AttentionTimer
 from attnbench.profiling.hazards import layout_copies
+from attnbench.profiling.trace import load_the_profiler
 from attnbench.results.record import Check
 from attnbench.script.recording import CallKind, RecordedScript, Recording, Sample
 from attnbench.timing.kinds import time_kinds
@@ -67,6 +68,7 @@ def time_alone(job: CellJob) -> AttentionAlone | None:
     assert job.workplace.cache
     let_inductor_take(lock := tuning_lock(job.workplace.cache), for_good=False)
     timer = AttentionTimer(script)
+    load_the_profiler(script.device)
     with lock:  # the backends compile side by side, and are timed in turn
         alone = timer.alone()
     return alone and replace(alone, slow_paths=tuple(slow_paths_of(script.backend, calls)))

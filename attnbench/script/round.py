@@ -186,7 +186,8 @@ class Round(StepHooks):
             channel.receive()
 
     def _against_as_is(self, rows: list[ScriptRow]) -> Generator[None, None, dict[Changes, Verdict]]:
-        changes = [row.changes for row in rows if row.turn.round == 0 and row.changes.words_beyond()]
+        due = [row for row in rows if row.turn.round == 0 and row.turn.id not in self.orders.compared]
+        changes = [row.changes for row in due if row.changes.words_beyond()]
         if not changes:
             return {}
         self._switch_to(None)

@@ -56,7 +56,8 @@ class World:
         self.script.add(backends[0].model_copy(update={"check": as_is.check.model_copy()}))
         self.script.in_bf16 = backends_in_bf16(self.script.cells, self.script.recorded, Path.cwd())
         in_bf16 = {x.id: {"sdpa": 2, "flash_attn_3": 1}.get(x.config.attention, 9) for x in self.script.in_bf16}
-        self.script.attention_ms = {as_is.id: 30, backends[0].id: 10} | in_bf16
+        ms = {as_is.id: 30, backends[0].id: 10} | in_bf16
+        self.script.times_alone = {own: AttentionAlone(each, 1, frozenset()) for own, each in ms.items()}
         monkeypatch.setattr("attnbench.runner.scripts.prepare_cells", self._check)
 
     folder = SimpleNamespace(cache=Path(), logs=Path())
@@ -205,10 +206,30 @@ def test_a_backend_that_breaks_the_graph_for_a_mask_must_beat_one_that_does_not(
     assert not has_room or len(world.waves) <= 2  # the second is for the optimizer
 
 
-def test_a_row_that_was_timed_ahead_stays_if_it_is_the_fastest(monkeypatch):
-    world = World(monkeypatch, {"torch.compile": 1.01}, has_room=True).finished()
+@pytest.mark.parametrize(("in_fp32", "eager_rows"), [(1.01, 0), (0.9, 1)])
+def test_a_row_that_was_timed_ahead_stays_if_it_is_the_fastest(in_fp32, eager_rows, monkeypatch):
+    world = World(monkeypatch, {"torch.compile": in_fp32}, has_room=True).finished()
     assert "CUDA graphs" in world.trained_with("precision=bf16")
     assert world.answer.changes.rows[-2][0] == "+ fused Adam"
+    assert world.timed.count("flash_attn_3, bf16") == eager_rows
+
+
+@pytest.mark.parametrize("has_room", [False, True])
+def test_where_the_host_sets_the_pace_bf16_gains_only_with_cuda_graphs_and_tf32_is_not_tried(has_room, monkeypatch):
+    world = World(monkeypatch, {"bf16": 0.9, "flash_attn_3 attention": 1.2}, busy=0.3, has_room=has_room)
+    world.script.times_alone[world.results.cells[0].id] = AttentionAlone(30, 60, frozenset())
+    world.finished()
+    assert "flash_attn_3, fused Adam, bf16, torch.compile with CUDA graphs" in world.timed
+    assert world.trained_with() == "sdpa, fused Adam, torch.compile with CUDA graphs"
+    assert not any("TF32" in row for row in world.timed)
+    assert not has_room or world.waves == [[2, 1, 1, 2, 2]]
+
+
+def test_of_backends_with_the_same_kernels_in_bf16_one_that_is_slow_to_launch_is_not_taken(monkeypatch):
+    world, times = World(monkeypatch), {"sdpa_flash": (0.26, 1), "nested": (0.25, 40)}
+    for cell in (cell for cell in world.script.in_bf16 if cell.config.attention in times):
+        world.script.times_alone[cell.id] = AttentionAlone(*times[cell.config.attention], frozenset({"flash"}))
+    assert next(world.search._backends_for_bf16(world.results.cells[1])) == "sdpa_flash"
 
 
 def test_tf32_is_tried_where_bf16_is_wrong_and_is_the_users_choice_too(monkeypatch):
@@ -237,7 +258,7 @@ def test_a_backend_that_was_left_out_for_another_gets_a_row_if_that_one_fails_in
     for cell in cells[1:]:
         cell.builds_on, cell.by_default = None, True
     times = [(30, "matmul"), (10, "flash"), (10, "flash"), (20, "flex")]
-    world.script._times_alone = {
+    world.script.times_alone = {
         cell.id: AttentionAlone(ms, 1, frozenset({kernel})) for cell, (ms, kernel) in zip(cells, times, strict=True)
     }
     world.results.left_out = dict.fromkeys(["xformers", "flex"], "sdpa beats it")
