@@ -60,7 +60,8 @@ def traced(device: torch.device, steps: int, file: Path | None = None) -> Genera
 
 def load_the_profiler(device: torch.device) -> None:
     """A process's first trace is slow to begin, and others need not wait for that."""
-    list(traced(device, 0))
+    for _ in traced(device, 1):
+        pass
 
 
 def _mark(phase: Phase) -> None:
