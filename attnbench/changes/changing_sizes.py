@@ -19,16 +19,20 @@ class SizeWatch:
         self.changing: set[InputSize] = set()
         self._first: dict[int, list[torch.Size]] = {}  # by the root
 
-    def add(self, root: int, given: Any) -> None:
+    def add(self, root: int, given: Any) -> set[InputSize]:
+        """Return the sizes that have changed for the first time."""
         shapes = shapes_in(given)
         first = self._first.setdefault(root, shapes)
-        if list(map(len, shapes)) == list(map(len, first)):  # a call with other arguments gets a graph of its own
-            self.changing |= {
-                InputSize(root, tensor, dim)
-                for tensor, shape in enumerate(shapes)
-                for dim, size in enumerate(shape)
-                if size != first[tensor][dim]
-            }
+        if list(map(len, shapes)) != list(map(len, first)):  # a call with other arguments gets a graph of its own
+            return set()
+        new = {
+            InputSize(root, tensor, dim)
+            for tensor, shape in enumerate(shapes)
+            for dim, size in enumerate(shape)
+            if size != first[tensor][dim]
+        } - self.changing
+        self.changing |= new
+        return new
 
 
 def mark(sizes: Iterable[InputSize], given: Any) -> None:

@@ -30,7 +30,6 @@ NO_OPTIMIZER = (
     "no optimizer made a step and no weight changed, and that is how attnbench tells where a step ends. "
     "Update the weights in place, or with a torch.optim.Optimizer"
 )
-SECONDS_FOR_RARE_SHAPES = 2  # for which a script's first start may go on after `Recorded`
 
 
 @dataclass(frozen=True)

@@ -19,15 +19,7 @@ from attnbench.config.schema import MeasureSettings
 from attnbench.errors import InputError
 from attnbench.nvml import Gpu
 from attnbench.processes.child import Launched
-from attnbench.processes.messages import (
-    NO_OPTIMIZER,
-    SECONDS_FOR_RARE_SHAPES,
-    AttentionAlone,
-    Failed,
-    Recorded,
-    ScriptOrders,
-    TrialJob,
-)
+from attnbench.processes.messages import NO_OPTIMIZER, AttentionAlone, Failed, Recorded, ScriptOrders, TrialJob
 from attnbench.protection.probe import best_mechanism
 from attnbench.protection.rules import Rules, caches_for
 from attnbench.report.advice import first_answer_note, repeated_work_note
@@ -49,6 +41,7 @@ _CORES_OF_A_START = 3  # with its loader's and its compiler's workers
 _SLOW_STEP_MS, _FEWEST_SLOW_STEPS = 1000, 3
 _STEPS_OF_A_TURN = 30  # to start, warm up, time and profile one row
 _WINDOWS_IN_A_TURN = 2  # with its warm-up and its profile
+_SECONDS_FOR_RARE_SHAPES = 3
 _best_mechanism = cache(best_mechanism)
 
 
@@ -154,7 +147,7 @@ class ScriptLauncher(Launcher):
             answer = start.receive()
             host_bytes, self._seconds_to_start = start.host_bytes(), time.monotonic() - began
             if self._may_compile and isinstance(answer, Recorded):
-                later = start.receive_within(2 * SECONDS_FOR_RARE_SHAPES)
+                later = start.receive_within(_SECONDS_FOR_RARE_SHAPES)
                 answer = later if isinstance(later, Recorded) else answer
         if start.start_again:
             return self.record()

@@ -23,7 +23,7 @@ from attnbench.attention.intercept.written_out import places
 from attnbench.attention.intercept.written_out.rewriting import PLACES
 from attnbench.changes.changing_sizes import SizeWatch
 from attnbench.changes.model import MODEL, Root
-from attnbench.processes.messages import SECONDS_FOR_RARE_SHAPES, Recorded
+from attnbench.processes.messages import Recorded
 from attnbench.profiling.memory import most_taken
 from attnbench.script.channel import Stopped
 from attnbench.script.habits import OwnCompiling, bf16_is_quicker, habits_of
@@ -41,7 +41,6 @@ _OPTIMIZER_STEPS = 15  # repeated ones, after which an optimizer that has not st
 _STEPS_FOR_TOKENS = 3
 _SECONDS_FOR_A_FIRST_ANSWER = 2
 _STEPS_FOR_RARE_SHAPES = 32
-_SHAPES_OF_EVEN_BATCHES = 2  # an epoch's last batch is often smaller
 _MANY_KINDS = 32  # from here on, a new shape joins the kind that is nearest in size
 _MUCH_LARGER = 1.25
 _NO_CALL = "the script's steps make no attention call that can be swapped"
@@ -64,6 +63,7 @@ class FirstStart(StepHooks):
     def __init__(self, folder: Path, *, looks_further: bool) -> None:
         """With `looks_further`, a second `Recorded` follows if later steps show that the shapes change."""
         self._looks_further, self._sizes = looks_further, SizeWatch()
+        self._with_even_shapes: Recorded | None = None  # what has been said, while it looks further
         self._needed = 0  # optimizers in a step, once the first has shown it
         self._idle: set[int] = set()
         self._kinds: dict[Any, CallKind] | None = None  # while a step is recorded
@@ -150,8 +150,8 @@ class FirstStart(StepHooks):
         )
         if PLACES:  # only the recorded step has made their calls
             self._calls_of_steps = self._calls_of_steps[-len(seconds) :]
-        own_shapes_change = self._kinds_of_inputs(first) > 1 or not self._shapes <= self._recorded_shapes
-        shapes_change = any(self.ranks.gather(own_shapes_change))
+        inputs_change = len({frozenset(each) for each in self._inputs[first:-1]}) > 1
+        shapes_change = inputs_change or not self._shapes <= self._recorded_shapes
         calls_change = max(self._calls_of_steps, default=0) > ALIKE_CALLS * min(self._calls_of_steps, default=0)
         typical = median if shapes_change else min
         gpus = self.ranks.gather(
@@ -176,30 +176,17 @@ class FirstStart(StepHooks):
             timed=timed,
             training_began=self._training_began or time.time(),
         )
-        self.say(self._with_the_changing_sizes(recorded) if shapes_change else recorded)
-        if self._looks_further and MODEL.roots and not shapes_change:
-            yield from self._look_for_rare_shapes(recorded, first)
+        self.say(self._with_changing_shapes(recorded) if shapes_change else recorded)
+        if self._looks_further and MODEL.roots and not any(self.ranks.gather(shapes_change)):
+            # Batches that are padded to their longest row may nearly all have the full length. The script may end
+            # meanwhile, so all else has been said before.
+            self._with_even_shapes = recorded
+            for _ in range(_STEPS_FOR_RARE_SHAPES):
+                yield
 
-    def _look_for_rare_shapes(self, recorded: Recorded, first: int) -> Generator[None, None, None]:
-        """Batches that are padded to their longest row may nearly all have the full length.
-
-        The script may end meanwhile, so all else has been said before.
-        """
-        began = time.monotonic()
-        for _ in range(_STEPS_FOR_RARE_SHAPES):
-            if self.ranks.highest(time.monotonic() - began + recorded.step_ms / 1000) > SECONDS_FOR_RARE_SHAPES:
-                return
-            yield
-            if self.ranks.highest(self._kinds_of_inputs(first)) > _SHAPES_OF_EVEN_BATCHES:
-                self.say(self._with_the_changing_sizes(replace(recorded, shapes_change=True)))
-                return
-
-    def _kinds_of_inputs(self, first: int) -> int:
-        return len({frozenset(each) for each in self._inputs[first:-1]})
-
-    def _with_the_changing_sizes(self, recorded: Recorded) -> Recorded:
-        sizes = sorted(set().union(*self.ranks.gather(self._sizes.changing)))
-        return replace(recorded, habits=recorded.habits.model_copy(update={"changing_sizes": sizes}))
+    def _with_changing_shapes(self, recorded: Recorded) -> Recorded:
+        habits = recorded.habits.model_copy(update={"changing_sizes": sorted(self._sizes.changing)})
+        return replace(recorded, habits=habits, shapes_change=True)
 
     def _shapes_so_far(self) -> int:
         return len(self._shapes) + len({shape for shapes in self._inputs for shape in shapes})
@@ -230,7 +217,10 @@ class FirstStart(StepHooks):
         return kinds[0].device if kinds else next(weights).device
 
     def on_the_models_call(self, root: Root, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        self._sizes.add(MODEL.roots.index(root), (arguments, named))
+        new = self._sizes.add(MODEL.roots.index(root), (arguments, named))
+        # It is said before the call, since a new shape can cost seconds. Fewer rows may be just an epoch's last batch.
+        if self._with_even_shapes and any(size.dim > 0 for size in new):
+            self.say(self._with_changing_shapes(self._with_even_shapes))
         return super().on_the_models_call(root, arguments, named)
 
     def on_inputs(self, shapes: list[torch.Size]) -> None:

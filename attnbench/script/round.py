@@ -10,6 +10,7 @@ After the script's first step, `Round.steps` goes through the turns twice:
 All windows come first, since the profiler leaves launches slower once it has been attached.
 """
 
+import faulthandler
 import gc
 import math
 import time
@@ -61,10 +62,12 @@ _STEPS_OF_A_FURTHER_WINDOW = 3  # often a row lacks only one or two
 _TOO_SHORT = Failed("unsupported", "the training is too short for one")
 _NO_USUAL_STEP = Failed("unsupported", "each step that was tried for it had a new shape, or an unusual size")
 _LIKE_PACE = 0.03
+_STDERR = 2  # the script may have replaced sys.stderr
 
 
 def follow_orders(folder: Path) -> None:
     """Called in each Python of a ranked command, once it has imported torch."""
+    faulthandler.enable(_STDERR)  # a crash's log then says where
     channel.send(channel.AsksForOrders())
     while (orders := channel.receive()) is None:  # that opened a gate, for another process
         pass

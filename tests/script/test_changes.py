@@ -78,8 +78,8 @@ def test_a_length_that_seldom_changes_gets_the_graph_of_the_long_run_at_once_als
         )
 
 
-@pytest.mark.parametrize("flags", [["--short", "30"], ["--steps=12"]])
-def test_one_other_shape_or_an_early_end_is_no_sign_that_the_shapes_change(flags):
+@pytest.mark.parametrize("flags", [["--last_rows=3"], ["--steps=12"]])
+def test_a_smaller_last_batch_or_an_early_end_is_no_sign_that_the_shapes_change(flags):
     as_is, row = rank([*FP32, *flags], TRACED).cells
     assert (as_is.status, row.status, row.habits.changing_sizes) == ("ok", "ok", [])
 
