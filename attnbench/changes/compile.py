@@ -34,10 +34,15 @@ class CompileChange(Change):
         settings = self.config.compile
         if not settings.enabled:
             return 'torch.compiler.set_stance("force_eager")'
-        arguments = settings.model_dump(exclude_defaults=True, include={"fullgraph", "dynamic", "options"})
-        if settings.mode != "inductor":
-            arguments = {"backend" if settings.mode == "aot_eager" else "mode": settings.mode} | arguments
-        call = f"compile({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
+        given = settings.model_dump(exclude_defaults=True, include={"fullgraph", "dynamic", "options"})
+        arguments, mode = {key: repr(value) for key, value in given.items()}, repr(settings.mode)
+        if settings.mode == "aot_eager":
+            arguments = {"backend": mode} | arguments
+        elif settings.mode != "inductor" and settings.options:  # torch.compile takes a mode or options, not both
+            arguments["options"] = f"torch._inductor.list_mode_options({mode}) | {arguments['options']}"
+        elif settings.mode != "inductor":
+            arguments = {"mode": mode} | arguments
+        call = f"compile({', '.join(f'{key}={value}' for key, value in arguments.items())})"
         return f"for block in blocks: block.{call}" if settings.scope == "block" else f"model.{call}"
 
     def apply(self) -> None:

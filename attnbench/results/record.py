@@ -379,6 +379,7 @@ class Habits(Record):
     tf32: bool
     fused_optimizer: bool | None  # None if it has none that could be fused
     why_no_model: str | None  # that could be compiled, or put under autocast
+    has_pointwise_convolutions: bool = False  # with a good part of its weights
     changing_sizes: list[InputSize] = []
 
 

@@ -3,7 +3,7 @@
 A grid of all changes would compile dozens of times. So each stage adds one change to the fastest row so far, and gives
 that new row its first trial. A row that fails or gains nothing is not built on. The later rounds then time the others.
 
-    attention -> torch.compile -> bf16, or else TF32 -> CUDA graphs -> the fused optimizer
+    attention -> torch.compile -> bf16, or else TF32 -> convolutions as matmuls -> CUDA graphs -> the fused optimizer
 
 From the third stage on there are two leaders: one in the script's own precision, and one in a lower. What a stage
 decides is in the cells, so a resumed run goes through the stages again, and times only the rows that it lacks.
@@ -25,11 +25,19 @@ from attnbench.results.statistics import TIE
 from attnbench.runner.first_answer import with_anothers_kernels
 from attnbench.runner.schedule import Scheduler
 from attnbench.runner.scripts import ScriptLauncher
-from attnbench.runner.search_rows import BF16, may_gain_in_bf16, with_change
+from attnbench.runner.search_rows import (
+    BF16,
+    breaks_more,
+    may_gain_by_matmuls,
+    may_gain_in_bf16,
+    reads_masks,
+    with_change,
+)
 
 _CLEARLY_SLOWER = 0.9  # where steps differ, the first trials of two starts tell no more than that
 _CLEARLY_QUICKER = 1.05  # attention alone
 _COMPILE, _GRAPHS = {"compile": {"mode": "inductor"}}, {"compile": {"mode": "reduce-overhead"}}
+_MATMULS = {"compile": {"options": {"conv_1x1_as_mm": True}}}
 _TF32, _FUSED = {"train": {"tf32": True}}, {"train": {"fused_optimizer": True}}
 
 
@@ -49,7 +57,8 @@ class Search:
         if self.as_is.status == "ok":
             own = self._best_compiled([*backends, *self._in_place_of_failed_ones()], expected if ahead else None)
             lower = self._in_lower_precision(own)
-            own, lower = self._with_cuda_graphs(own), lower and self._with_cuda_graphs(lower)
+            for stage in (self._with_matmuls, self._with_cuda_graphs):
+                own, lower = stage(own), lower and stage(lower)
             own = self._faster_row_ahead(own, lowers_precision=False) or own
             lower = self._faster_row_ahead(lower or own, lowers_precision=True) or lower
             self._with_a_fused_optimizer([own, lower] if lower else [own])
@@ -93,15 +102,18 @@ class Search:
         in_bf16 = [BF16 | {"attention": name} for name in self._backends_for_bf16(leader)]
         lower = self._added(compiled or leader, in_bf16[0]) if in_bf16 else None
         self.script.check_rows(rows := [row for row in (compiled, lower) if row])
-        if compiled and _reads_masks(compiled):
+        if compiled and reads_masks(compiled):
             compiled = self._added(leader, self._compiled_in_place_of(leader))
-        if lower and _reads_masks(lower):
+        if lower and reads_masks(lower):
             lower = self._added(compiled or leader, in_bf16[-1])
         rows += [row for row in (compiled, lower) if row and row not in rows]
         self.script.check_rows(rows)
         for row in (row for row in (compiled, lower) if row and row.check):
             # The last leaves the GPU the least to do.
             may_wait = row is (lower or compiled) or self._is_launch_bound()
+            if may_gain_by_matmuls(row) and (matmuls := self._added(row, _MATMULS)):
+                self.script.take_over_the_check(matmuls, row)
+                rows.append(row := matmuls)
             if may_wait and self._can_have_cuda_graphs(row) and (graphs := self._added(row, _GRAPHS)):
                 self.script.take_over_the_check(graphs, row)
                 rows.append(row := graphs)
@@ -152,7 +164,7 @@ class Search:
         if self.habits.compiles_its_model or not (row := self._row(leader, _COMPILE)):
             return leader
         other = None
-        if leader is not self.as_is and (row.status == "unsupported" or _reads_masks(row)):
+        if leader is not self.as_is and (row.status == "unsupported" or reads_masks(row)):
             other = self._row(leader, self._compiled_in_place_of(leader))
         elif row.status in ("compile_failed", "crashed") or (row.compile and row.compile.back_to_eager):
             other = self._row(leader, {"compile": {"mode": "inductor", "scope": "block"}})
@@ -179,7 +191,7 @@ class Search:
                 break
             tried.append(row)
             # Another backend helps only if this one was the trouble.
-            if row.status in ("ok", "wrong") and row.check and not _breaks_more(row, base):
+            if row.status in ("ok", "wrong") and row.check and not breaks_more(row, base):
                 break
         if best := self._best_gain(tried, leader):
             return best
@@ -211,6 +223,10 @@ class Search:
             if own not in ms and own != AS_IS:
                 own = "sdpa"
         yield own
+
+    def _with_matmuls(self, leader: Cell) -> Cell:
+        row = self._row(leader, _MATMULS) if may_gain_by_matmuls(leader) else None
+        return row if row and self._gains(row, leader) else leader
 
     def _can_have_cuda_graphs(self, leader: Cell) -> bool:
         is_compiled = leader.config.compile.enabled or self.habits.compiles_its_model
@@ -303,12 +319,3 @@ class Search:
         for cell in (cell for cell in self.script.cells if cell.status == "ok" and not cell.given_up):
             cell.status, cell.trials = "pending", []
             cell.reason = Cell.model_fields["reason"].default
-
-
-def _reads_masks(row: Cell) -> bool:
-    """Its backend takes no mask tensor, and reading one on the host breaks the graph in each layer."""
-    return row.config.compile.enabled and "mask as pattern" in row.remarks
-
-
-def _breaks_more(row: Cell, leader: Cell) -> bool:
-    return bool(row.compile and leader.compile and row.compile.graph_breaks > leader.compile.graph_breaks)

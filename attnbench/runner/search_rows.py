@@ -1,4 +1,4 @@
-"""Makes the cells that a search adds to a script's."""
+"""Makes the cells that a search adds to a script's, and says which of them are worth making."""
 
 from pathlib import Path
 from typing import Any
@@ -38,3 +38,19 @@ def backends_in_bf16(cells: list[Cell], recorded: Recorded, config_folder: Path)
         return []
     names = dict.fromkeys([*(cell.config.attention_name for cell in cells if not cell.builds_on), *BUILT_IN])
     return [with_change(as_is, BF16 | {"attention": name}, config_folder) for name in names]
+
+
+def may_gain_by_matmuls(row: Cell) -> bool:
+    """In place of its pointwise convolutions. In fp32, cuDNN uses TF32 for those, and a matmul would not."""
+    if not row.habits or row.habits.device != "cuda" or not row.habits.has_pointwise_convolutions:
+        return False
+    return row.config.compile.enabled and (row.habits.precision != "32-true" or row.lowers_precision)
+
+
+def reads_masks(row: Cell) -> bool:
+    """Its backend takes no mask tensor, and reading one on the host breaks the graph in each layer."""
+    return row.config.compile.enabled and "mask as pattern" in row.remarks
+
+
+def breaks_more(row: Cell, leader: Cell) -> bool:
+    return bool(row.compile and leader.compile and row.compile.graph_breaks > leader.compile.graph_breaks)

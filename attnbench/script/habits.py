@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from torch import nn
 from torch._inductor import config as inductor
 from torch.optim import Optimizer
 
@@ -18,6 +19,7 @@ from attnbench.source_lines import is_inside_compiled_code
 
 _NAMES = {torch.bfloat16: "bf16", torch.float16: "16", torch.float32: "32", torch.float64: "64"}
 _SIDE, _REPEATS, _CLEAR_GAIN = 256, 4, 1.3
+_GOOD_PART = 0.1
 _TUNINGS = (*TUNING_OPTIONS, "triton.cudagraphs")
 
 
@@ -68,6 +70,17 @@ def habits_of(optimizers: Iterable[Optimizer], compile_mode: CompileMode, device
         tf32=torch.backends.cuda.matmul.fp32_precision == "tf32",
         fused_optimizer=all(group.get("fused") for group in groups) if groups else None,
         why_no_model=_why_no_model(),
+        has_pointwise_convolutions=_share_of_pointwise_convolutions() > _GOOD_PART,
+    )
+
+
+def _share_of_pointwise_convolutions() -> float:
+    """Of the model's weights. Many transformers for time series and speech write their linear layers so."""
+    modules = {module for root in MODEL.roots for module in root.module.modules()}
+    convolutions = (x for x in modules if isinstance(x, nn.Conv1d | nn.Conv2d | nn.Conv3d) and x.groups == 1)
+    pointwise = (x for x in convolutions if {*x.kernel_size, *x.stride} == {1})
+    return sum(x.in_channels * x.out_channels for x in pointwise) / max(
+        1, sum(map(torch.numel, MODEL.weights().values()))
     )
 
 

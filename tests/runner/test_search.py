@@ -225,6 +225,17 @@ def test_where_the_host_sets_the_pace_bf16_gains_only_with_cuda_graphs_and_tf32_
     assert not has_room or world.waves == [[2, 1, 1, 2, 2]]
 
 
+@pytest.mark.parametrize("has_room", [False, True])
+@pytest.mark.parametrize("gain", [1.0, 1.06])
+def test_pointwise_convolutions_are_tried_as_matmuls_in_bf16_alone(gain, has_room, monkeypatch):
+    option = ", options={'conv_1x1_as_mm': True}"
+    gains = {f"torch.compile{option}": 1.5 * gain, f"torch.compile with CUDA graphs{option}": 1.5 * gain}
+    world = World(monkeypatch, gains, has_room=has_room, has_pointwise_convolutions=True).finished()
+    assert all("bf16" in row for row in world.timed if option in row)
+    assert world.trained_with("precision=bf16").endswith(option) == (gain > 1)
+    assert any(option in row for row in world.timed)
+
+
 def test_of_backends_with_the_same_kernels_in_bf16_one_that_is_slow_to_launch_is_not_taken(monkeypatch):
     world, times = World(monkeypatch), {"sdpa_flash": (0.26, 1), "nested": (0.25, 40)}
     for cell in (cell for cell in world.script.in_bf16 if cell.config.attention in times):
