@@ -79,9 +79,8 @@ def _share_of_pointwise_convolutions() -> float:
     modules = {module for root in MODEL.roots for module in root.module.modules()}
     convolutions = (x for x in modules if isinstance(x, nn.Conv1d | nn.Conv2d | nn.Conv3d) and x.groups == 1)
     pointwise = (x for x in convolutions if {*x.kernel_size, *x.stride} == {1})
-    return sum(x.in_channels * x.out_channels for x in pointwise) / max(
-        1, sum(map(torch.numel, MODEL.weights().values()))
-    )
+    in_all = sum(weight.numel() for weight in MODEL.weights().values())
+    return sum(x.in_channels * x.out_channels for x in pointwise) / max(1, in_all)
 
 
 def _precision() -> str:
