@@ -101,10 +101,10 @@ def findings(results: Results) -> list[tuple[str, Finding]]:
     """
     name = CellNames(results.cells)
     ranked = sorted(results.cells, key=lambda cell: -cell.vs_baseline.ratio if cell.vs_baseline else 0)
-    found = [(cell, x) for cell in ranked for x in cell.findings if x.kind not in ("slow_path", *_OF_THE_TIMING)]
-    found += [(cell, x) for cell in ranked[::-1] for x in cell.findings if x.kind == "slow_path"]
+    slowest_first = ("slow_path", *_OF_THE_TIMING)
+    found = [(cell, x) for cell in ranked for x in cell.findings if x.kind not in slowest_first]
+    found += [(cell, x) for cell in ranked[::-1] for x in cell.findings if x.kind in slowest_first]
     found = _of_the_rows_to_choose(found, results)
-    found += [(cell, x) for cell in ranked[::-1] for x in cell.findings if x.kind in _OF_THE_TIMING]
     costs = {kind: max(x.cost or 0 for _, x in own) for kind, own in partition(found, lambda x: x[1].kind).items()}
     found.sort(key=lambda x: (x[1].kind not in FAULTS, -costs[x[1].kind], KINDS_BY_WEIGHT.index(x[1].kind)))
     return [(name(cell), finding) for cell, finding in found]
@@ -116,17 +116,16 @@ def _of_the_rows_to_choose(found: list[tuple[Cell, Finding]], results: Results) 
     How each row compiles is what its user has asked, so that stays.
     """
     chosen = {x.id for each in standings_of(results).values() for x in (each.recommended, each.in_lower_precision) if x}
+    by_sharing = partition(found, lambda x: bool(x[0].habits) and x[1].kind not in _OF_THE_TIMING)
     kept: dict[object, tuple[Cell, Finding]] = {}
-    for number, (cell, finding) in enumerate(sorted(found, key=lambda x: bool(x[0].habits) and x[0].id not in chosen)):
-        if not cell.habits:
-            kept[number] = cell, finding
-        elif finding.kind in _OF_COMPILING:
+    for cell, finding in sorted(by_sharing.get(True, []), key=lambda x: x[0].id not in chosen):
+        if finding.kind in _OF_COMPILING:
             kept.setdefault((cell.group, finding.message), (cell, finding))
         elif finding.kind in _AGAINST_ANOTHER_ROW:
             continue
         elif cell.id in chosen or finding.kind in FAULTS or _holds_for_the_script(cell, finding, chosen):
             kept.setdefault((cell.group, finding.kind), (cell, finding))
-    return list(kept.values())
+    return [*by_sharing.get(False, []), *kept.values()]
 
 
 def _holds_for_the_script(cell: Cell, finding: Finding, chosen: set[str]) -> bool:

@@ -39,7 +39,7 @@ from attnbench.verify.as_it_trains import CheckingRouter
 from attnbench.verify.calls import idle_keys_of
 from attnbench.workloads.written_out import Search
 
-_STEPS_UNTIL_A_WARNING = 10
+_UNCHANGED_STEPS, _STEPS_UNTIL_A_WARNING = 2, 10
 
 
 def _say(text: str) -> None:
@@ -206,9 +206,9 @@ class _Training:
                 self._ends.stop_looking()
 
     def _at_exit(self) -> None:
-        if self._steps and not self._has_made_all and self._changes_more:
+        if self._waits and 0 < self._steps <= _UNCHANGED_STEPS:
             _say("the script has ended within its first two steps, before all changes were made.")
-        if 0 < self._steps < _STEPS_UNTIL_A_WARNING:
+        elif 0 < self._steps < _STEPS_UNTIL_A_WARNING:
             self._warn_if_unused()
 
     def _warn_if_unused(self) -> None:

@@ -190,6 +190,12 @@ def test_exec_gives_the_losses_of_attention_that_is_written_out(flag):
     assert ours[-2] == ["call", "4"]
 
 
+def test_exec_says_that_a_script_has_ended_before_its_changes_and_blames_nothing_else():
+    done = subprocess.run([*EXEC, "sdpa", TRACED, "--", *FP32, "--steps=2"], capture_output=True, text=True, check=True)
+    (said,) = [line for line in done.stderr.splitlines() if line.startswith("attnbench exec")]
+    assert "within its first two steps" in said
+
+
 @pytest.mark.extended
 def test_exec_goes_on_with_the_next_model_of_a_script():
     lines = lines_of(*EXEC, "as_is", "precision=bf16", "--", *FP32, "--steps=30", "--tell", "--folds=2")
