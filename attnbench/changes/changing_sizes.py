@@ -5,7 +5,9 @@ then runs that one to its end. Told in advance, it makes only the second, so a r
 and compiles once. `dynamic=True` would not do: it makes every size and float symbolic, and traces BERT twice as long.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -35,9 +37,26 @@ class SizeWatch:
         return new
 
 
-def mark(sizes: Iterable[InputSize], given: Any) -> None:
-    """`sizes` are those of the root that is `given` this. The compiler still fixes one if the model needs that."""
+@contextmanager
+def marked(sizes: Iterable[InputSize], given: Any) -> Iterator[None]:
+    """`sizes` are those of the root that is `given` this. The compiler still fixes one if the model needs that.
+
+    A mark is an attribute of the script's own tensor. If it stayed, it would be saved with that, and would change what
+    the script compiles by itself.
+    """
     tensors = [x for x in tensors_in(given) if not x.is_nested]
+    before = [(x, deepcopy(_marks_of(x))) for x in tensors]
     for size in sizes:
         if size.tensor < len(tensors) and size.dim < tensors[size.tensor].dim():
             torch._dynamo.maybe_mark_dynamic(tensors[size.tensor], size.dim)
+    try:
+        yield
+    finally:
+        for x, own in before:
+            for name in _marks_of(x):
+                delattr(x, name)
+            vars(x).update(own)
+
+
+def _marks_of(x: torch.Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(x).items() if "_dynamo_" in name}

@@ -86,18 +86,18 @@ class CompileChange(Change):
         return functions | {Block(block): self._compiled(block) for block in blocks}
 
     def _for_any_size(self, function: "Function", root: int) -> "Function":
-        from attnbench.changes.changing_sizes import mark
+        from attnbench.changes.changing_sizes import marked
         from attnbench.changes.model import MODEL
 
         sizes = [size for size in MODEL.changing_sizes if size.root == root]
         if not sizes or self.config.compile.dynamic is not None:
             return function
 
-        def marked(*arguments: Any, **named: Any) -> Any:
-            mark(sizes, (arguments, named))
-            return function(*arguments, **named)
+        def call(*arguments: Any, **named: Any) -> Any:
+            with marked(sizes, (arguments, named)):
+                return function(*arguments, **named)
 
-        return marked
+        return call
 
     def _compiled(self, module: "nn.Module") -> "Function":
         import torch

@@ -189,7 +189,7 @@ class Recorded:
     bf16_is_quicker: bool
     written_out: list[WrittenOut]
     why_no_call: str | None  # that a backend could get
-    shapes_change: bool  # in its first steps
+    shapes_change: bool
     only_new_shapes: bool  # in the steps of `step_ms`
     calls_change: bool  # some of them make far more attention calls than others, as when they sample
     training_began: float  # its first attention call once it had an optimizer, in seconds since 1970
@@ -198,6 +198,13 @@ class Recorded:
     @property
     def is_uneven(self) -> bool:
         return self.shapes_change or self.calls_change
+
+
+@dataclass(frozen=True)
+class ChangingSizes:
+    """Any rank of a script's first start may say this, before or after `Recorded`."""
+
+    sizes: set[InputSize]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import compress
 from statistics import fmean
 from typing import Any
@@ -71,13 +71,18 @@ def _look_at_the_users_code(
     profile.line_shares = {line: there / whole for line, there in seconds["outside the model"].most_common(_LINES)}
     profile.loaders_line = _heaviest_in_the_loader(workload, seconds["loader"], whole)
     if parts:
-        with runs_by_line() as runs, _ignored_labels(parts) as ignored:
+        with runs_by_line() as runs, _ignored_labels(parts) as ignored, _without_recompiling(workload):
             yield
         profile.ignored_labels = max(ignored, key=lambda each: each.labels, default=None)
         shares = {line: there / whole for line, there in seconds["model"].most_common()}
         profile.python_loop = _loop_among(shares, runs, fmean(usual_steps or [0]), max(1, len(checked_passes) / steps))
     if any(workload.ranks.gather(any(checked_passes))):
         profile.anomaly_share = yield from _share_of_anomaly_detection(workload.device)
+
+
+def _without_recompiling(workload: Workload) -> AbstractContextManager[Any]:
+    """A script may compile its loss. A graph for our `cross_entropy` would count towards its limit."""
+    return torch.compiler.set_stance("eager_on_recompile") if workload.config.script else nullcontext()
 
 
 def _sample_usual_steps(workload: Workload, steps: int) -> Generator[None, None, tuple[list[Sample], list[float]]]:

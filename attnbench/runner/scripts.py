@@ -146,14 +146,16 @@ class ScriptLauncher(Launcher):
         with self._start("recording", ScriptOrders(self.config, some_row_compiles=self._may_compile)) as start:
             answer = start.receive()
             host_bytes, self._seconds_to_start = start.host_bytes(), time.monotonic() - began
-            if self._may_compile and isinstance(answer, Recorded):
-                later = start.receive_within(_SECONDS_FOR_RARE_SHAPES)
-                answer = later if isinstance(later, Recorded) else answer
+            if self._may_compile and isinstance(answer, Recorded) and not answer.shapes_change:
+                start.wait_for_changing_sizes(_SECONDS_FOR_RARE_SHAPES)
         if start.start_again:
             return self.record()
         if isinstance(answer, Failed):
             return self._why_it_does_not_train(start, answer), start.last_lines()
         self._require_this_machine(answer)
+        if start.changing_sizes:
+            habits = answer.habits.model_copy(update={"changing_sizes": sorted(start.changing_sizes)})
+            answer = replace(answer, habits=habits, shapes_change=True)
         self.recorded, self._was_held_up = answer, start.was_held_up
         self.gpus = [Gpu(uuid) for uuid in dict.fromkeys(answer.gpus)]
         # Process groups would meet on one port. Autotuning needs a quiet card, and CUDA graphs hide a row's memory.

@@ -24,6 +24,8 @@ from attnbench.script.timed_steps import Step
 from attnbench.verify.apart import apart_from_the_script
 from attnbench.verify.calls import CallCheck
 
+_LEFT = "the script has gone on to another model, and a ranking changes only its first. Let that one train for longer"
+
 
 def verify_and_profile(
     row: ScriptRow, steps: list[Step], folder: Path, *, profile: bool
@@ -74,7 +76,7 @@ def _require_proof(row: ScriptRow, trace: Trace, eager_calls: int) -> None:
 
 def _require_that_changes_were_reached(row: ScriptRow, model_calls: int, updates: int) -> None:
     if row.changes.wraps_the_model and not model_calls:
-        raise UnavailableError("unsupported", UNREACHED_MODEL)
+        raise UnavailableError("unsupported", UNREACHED_MODEL if row.recording.habits.compiles_its_model else _LEFT)
     if "optimizer" in row.changes.by_name and not updates:
         raise UnavailableError("unsupported", UNREACHED_ADAM)
 

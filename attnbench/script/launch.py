@@ -25,9 +25,10 @@ from attnbench.config.secrets import secrets_of
 from attnbench.errors import InputError
 from attnbench.processes.child import Child
 from attnbench.processes.keeper import Gone
-from attnbench.processes.messages import Began, Ended, Failed, Recorded, ScriptOrders
+from attnbench.processes.messages import Began, ChangingSizes, Ended, Failed, Recorded, ScriptOrders
 from attnbench.protection.repeated_work import RepeatedWork
 from attnbench.protection.rules import Rules, StartAgainError
+from attnbench.results.record import InputSize
 from attnbench.script import offline
 from attnbench.script.channel import AsksForOrders, Stopped, SwitchedOff
 from attnbench.script.command import Command, FirstSteps, HeldUp, MadeANamedFile, keep
@@ -59,6 +60,7 @@ class Start(Child):
         self._first_steps: FirstSteps | None = None
         self.was_held_up = False  # in those steps, by the watch on its files
         self._is_beside_others = orders.ahead is not None
+        self.changing_sizes: set[InputSize] = set()
         self._door = _door()
         keeper, theirs = Pipe()
         super().__init__(keeper, log, secrets_of(orders.config), timeout)
@@ -132,12 +134,11 @@ class Start(Child):
         self.close()
         raise InputError(message.reason, details=self.last_lines())
 
-    def receive_within(self, seconds: float) -> Any:
-        """Give the next message as it is, or None if none comes in time."""
+    def wait_for_changing_sizes(self, seconds: float) -> None:
+        """The wait also ends when the script has looked far enough, or has ended."""
         deadline = time.monotonic() + seconds
-        while not self.has_news() and (left := deadline - time.monotonic()) > 0:
+        while not self.has_news() and not self.changing_sizes and (left := deadline - time.monotonic()) > 0:
             wait(self.pipes, timeout=left)
-        return self._news.popleft() if self._news else None
 
     def _read_one(self) -> bool:
         if not select.select([self._door], [], [], 0)[0]:
@@ -162,6 +163,8 @@ class Start(Child):
                 self.switched_off.append(message.name)
             case RepeatedWork():
                 self.repeated_work.append(message)
+            case ChangingSizes():
+                self.changing_sizes |= message.sizes
             case HeldUp():
                 self.was_held_up = True
             case StartAgainError():

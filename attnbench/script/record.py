@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Generator
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean, median
@@ -23,8 +22,9 @@ from attnbench.attention.intercept.written_out import places
 from attnbench.attention.intercept.written_out.rewriting import PLACES
 from attnbench.changes.changing_sizes import SizeWatch
 from attnbench.changes.model import MODEL, Root
-from attnbench.processes.messages import Recorded
+from attnbench.processes.messages import ChangingSizes, Recorded
 from attnbench.profiling.memory import most_taken
+from attnbench.script import channel
 from attnbench.script.channel import Stopped
 from attnbench.script.habits import OwnCompiling, bf16_is_quicker, habits_of
 from attnbench.script.own_slips import SlipsOfTheFirstStart
@@ -61,9 +61,8 @@ class _TakesNoMask(Backend):
 
 class FirstStart(StepHooks):
     def __init__(self, folder: Path, *, looks_further: bool) -> None:
-        """With `looks_further`, a second `Recorded` follows if later steps show that the shapes change."""
-        self._looks_further, self._sizes = looks_further, SizeWatch()
-        self._with_even_shapes: Recorded | None = None  # what has been said, while it looks further
+        """With `looks_further`, the script goes on after `Recorded`, since a size may change only seldom."""
+        self._looks_further, self._has_answered, self._sizes = looks_further, False, SizeWatch()
         self._needed = 0  # optimizers in a step, once the first has shown it
         self._idle: set[int] = set()
         self._kinds: dict[Any, CallKind] | None = None  # while a step is recorded
@@ -151,6 +150,8 @@ class FirstStart(StepHooks):
         if PLACES:  # only the recorded step has made their calls
             self._calls_of_steps = self._calls_of_steps[-len(seconds) :]
         inputs_change = len({frozenset(each) for each in self._inputs[first:-1]}) > 1
+        if inputs_change:
+            channel.send(ChangingSizes(self._sizes.changing))
         shapes_change = inputs_change or not self._shapes <= self._recorded_shapes
         calls_change = max(self._calls_of_steps, default=0) > ALIKE_CALLS * min(self._calls_of_steps, default=0)
         typical = median if shapes_change else min
@@ -159,34 +160,29 @@ class FirstStart(StepHooks):
         )
         if not self.ranks.index:
             recording.save(self.folder)
-        recorded = Recorded(
-            torch=str(torch.__version__),
-            gpus=list(filter(None, gpus)),
-            distributed=torch.distributed.is_available() and torch.distributed.is_initialized(),
-            gpu_bytes=most_taken(device) if device.type == "cuda" else 0,
-            tuned_compile=self._compiling.is_tuned,
-            step_ms=1000 * (fmean(seconds) if calls_change else typical(with_known_shapes or seconds)),
-            only_new_shapes=not with_known_shapes,
-            calls_change=calls_change,
-            habits=habits,
-            bf16_is_quicker=bf16_is_quicker(device),
-            written_out=search.edits(),
-            why_no_call=None if kinds else _NO_CALL,
-            shapes_change=shapes_change,
-            timed=timed,
-            training_began=self._training_began or time.time(),
+        self.say(
+            Recorded(
+                torch=str(torch.__version__),
+                gpus=list(filter(None, gpus)),
+                distributed=torch.distributed.is_available() and torch.distributed.is_initialized(),
+                gpu_bytes=most_taken(device) if device.type == "cuda" else 0,
+                tuned_compile=self._compiling.is_tuned,
+                step_ms=1000 * (fmean(seconds) if calls_change else typical(with_known_shapes or seconds)),
+                only_new_shapes=not with_known_shapes,
+                calls_change=calls_change,
+                habits=habits,
+                bf16_is_quicker=bf16_is_quicker(device),
+                written_out=search.edits(),
+                why_no_call=None if kinds else _NO_CALL,
+                shapes_change=shapes_change,
+                timed=timed,
+                training_began=self._training_began or time.time(),
+            )
         )
-        self.say(self._with_changing_shapes(recorded) if shapes_change else recorded)
-        if self._looks_further and MODEL.roots and not any(self.ranks.gather(shapes_change)):
-            # Batches that are padded to their longest row may nearly all have the full length. The script may end
-            # meanwhile, so all else has been said before.
-            self._with_even_shapes = recorded
-            for _ in range(_STEPS_FOR_RARE_SHAPES):
-                yield
-
-    def _with_changing_shapes(self, recorded: Recorded) -> Recorded:
-        habits = recorded.habits.model_copy(update={"changing_sizes": sorted(self._sizes.changing)})
-        return replace(recorded, habits=habits, shapes_change=True)
+        # Batches that are padded to their longest row may nearly all have the full length.
+        self._has_answered = True
+        for _ in range(_STEPS_FOR_RARE_SHAPES if self._looks_further and MODEL.roots else 0):
+            yield
 
     def _shapes_so_far(self) -> int:
         return len(self._shapes) + len({shape for shapes in self._inputs for shape in shapes})
@@ -219,8 +215,8 @@ class FirstStart(StepHooks):
     def on_the_models_call(self, root: Root, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
         new = self._sizes.add(MODEL.roots.index(root), (arguments, named))
         # It is said before the call, since a new shape can cost seconds. Fewer rows may be just an epoch's last batch.
-        if self._with_even_shapes and any(size.dim > 0 for size in new):
-            self.say(self._with_changing_shapes(self._with_even_shapes))
+        if self._has_answered and any(size.dim > 0 for size in new):
+            channel.send(ChangingSizes(self._sizes.changing))
         return super().on_the_models_call(root, arguments, named)
 
     def on_inputs(self, shapes: list[torch.Size]) -> None:

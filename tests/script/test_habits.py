@@ -1,14 +1,15 @@
-"""What is read off a script's model, and the line that compiles it by hand."""
+"""What is read off a script's model, how its sizes are marked, and the line that compiles it by hand."""
 
 import pytest
 import torch
 from torch import nn
 
-from attnbench.changes.changing_sizes import SizeWatch
+from attnbench.changes.changing_sizes import SizeWatch, marked
 from attnbench.changes.compile import CompileChange
 from attnbench.changes.model import ScriptModel
 from attnbench.config.schema import CellConfig
 from attnbench.loop.compile import compile_arguments
+from attnbench.results.record import InputSize
 from attnbench.script import habits
 
 
@@ -35,6 +36,20 @@ def test_a_changing_size_is_found_once_and_not_in_a_call_with_other_arguments():
 
     found = [call(0, 8), call(1, 5), call(0, 7, memory=torch.ones(3)), call(0, 7), call(0, 6), call(1, 5)]
     assert found == [set(), set(), set(), {(0, 1, 1)}, set(), set()]
+
+
+def test_a_marked_size_is_dynamic_in_that_call_alone_and_the_scripts_own_marks_stay():
+    plain, own, symbolic = torch.ones(4, 8), torch.ones(5, 9), []
+    torch._dynamo.maybe_mark_dynamic(own, 0)
+
+    def backend(graph, inputs):
+        symbolic.append(sum(isinstance(x, torch.SymInt) for x in inputs))
+        return graph.forward
+
+    with marked([InputSize(0, 0, 1), InputSize(0, 1, 1)], [plain, own]):
+        torch.compile(lambda x, y: x.sum() + y.sum(), backend=backend)(plain, own)
+    torch.compile(lambda x, y: x.sum() - y.sum(), backend=backend)(plain, own)
+    assert (symbolic, vars(plain)) == ([3, 1], {})
 
 
 @pytest.mark.parametrize("mode", ["inductor", "reduce-overhead", "max-autotune"])

@@ -54,6 +54,12 @@ def test_work_at_an_epochs_end_is_no_share_of_a_step_and_heads_are_no_rows():
 
 
 @pytest.mark.slow
+def test_looking_at_the_labels_takes_none_of_the_graphs_that_a_compiled_loss_may_have():
+    (cell,) = ranked("compiled loss")[0].cells
+    assert (cell.status, cell.reason, bool(cell.profile.module_shares)) == ("ok", None, True)
+
+
+@pytest.mark.slow
 @extended
 def test_a_sound_script_has_none_of_them():
     results, found = ranked()

@@ -17,12 +17,13 @@ for flag in ("by_hand", "own_loss", "tell", "cuda", "breaks"):
     parser.add_argument(f"--{flag}", action="store_true")
 for flag, default in (("steps", 100_000), ("tokens", 32), ("layers", 1), ("folds", 1)):
     parser.add_argument(f"--{flag}", type=int, default=default)
-parser.add_argument("--short", type=int, nargs="+", help="the tokens of every eighth step, in turn")
+parser.add_argument("--short", type=int, nargs="+", help="the tokens of the last rank's every eighth step, in turn")
 parser.add_argument("--last_rows", type=int, default=4, help="of every eighth step")
 parser.add_argument("--dropout", type=float, default=0.0)
 parser.add_argument("--checkpoint", type=Path, help="resume from it, and save to it")
 args = parser.parse_args()
 DEVICE, WIDTH = ("cuda", 128) if args.cuda else ("cpu", 32)
+IS_LAST = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
 WORDS, GAINS, generator = 50, [1.0], torch.Generator()
 
 
@@ -103,7 +104,7 @@ class OwnLoss(torch.autograd.Function):
 
 
 def batch(step):
-    tokens = args.short[step // 8 % len(args.short)] if args.short and step % 8 == 7 else args.tokens
+    tokens = args.short[step // 8 % len(args.short)] if args.short and step % 8 == 7 and IS_LAST else args.tokens
     rows = args.last_rows if step % 8 == 7 else 4
     ids = torch.randint(WORDS, (rows, tokens), generator=torch.Generator().manual_seed(step)).to(DEVICE)
     return ids, (3 * ids + 1) % WORDS

@@ -12,6 +12,9 @@ from torch.utils.data import DataLoader
 
 FAULTS, WORDS = sys.argv[1:], 4000
 torch.autograd.set_detect_anomaly("anomaly" in FAULTS)
+if "compiled loss" in FAULTS:
+    torch._dynamo.config.recompile_limit = 1
+    compiled_loss = torch.compile(lambda x, y: functional.cross_entropy(x, y), backend="eager", fullgraph=True)
 
 
 class Rows(torch.utils.data.Dataset):
@@ -41,6 +44,8 @@ class Model(nn.Module):
             counts[0] += 1  # loop
         labels = ids % self.head.out_features
         labels[:, 8:] = -100 if "labels" in FAULTS else 0
+        if "compiled loss" in FAULTS:
+            return compiled_loss(self.head(x).flatten(0, 1), labels.flatten())
         return functional.cross_entropy(self.head(x).flatten(0, 1), labels.flatten())  # labels
 
 
