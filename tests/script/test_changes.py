@@ -78,18 +78,21 @@ def test_a_length_that_seldom_changes_gets_the_graph_of_the_long_run_at_once_als
         )
 
 
+@pytest.mark.extended
 def test_a_length_that_changes_on_another_rank_alone_is_found():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     row = rank([*torchrun, FP32[1], "--short", "30", "27"], TRACED).cells[1]
     assert (row.status, row.habits.changing_sizes) == ("ok", [(0, 0, 1)])
 
 
+@pytest.mark.extended
 def test_a_script_that_goes_on_to_another_model_is_told_so():
     row = rank([*FP32, "--steps=10", "--folds=1000"], "precision=bf16").cells[1]
     assert (row.status, "gone on to another model" in row.reason) == ("unsupported", True)
 
 
 @pytest.mark.parametrize("flags", [["--last_rows=3"], ["--steps=12"]])
+@pytest.mark.extended
 def test_a_smaller_last_batch_or_an_early_end_is_no_sign_that_the_shapes_change(flags):
     as_is, row = rank([*FP32, *flags], TRACED).cells
     assert (as_is.status, row.status, row.habits.changing_sizes) == ("ok", "ok", [])
