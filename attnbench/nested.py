@@ -27,8 +27,12 @@ def tensors_in(value: Any, kind: Any = Tensor) -> Iterator[Any]:
         yield from tensors_in(part, kind)
 
 
+def tensors_with_a_shape(value: Any) -> list[Tensor]:
+    return [x for x in tensors_in(value) if not x.is_nested]
+
+
 def shapes_in(value: Any) -> list[Size]:
-    return [x.shape for x in tensors_in(value) if not x.is_nested]
+    return [x.shape for x in tensors_with_a_shape(value)]
 
 
 def map_tensors(change: Callable[[Any], Any], value: Any, kind: Any = Tensor) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from attnbench.nested import shapes_in, tensors_in
+from attnbench.nested import shapes_in, tensors_with_a_shape
 from attnbench.results.record import InputSize
 
 
@@ -44,7 +44,7 @@ def marked(sizes: Iterable[InputSize], given: Any) -> Iterator[None]:
     A mark is an attribute of the script's own tensor. If it stayed, it would be saved with that, and would change what
     the script compiles by itself.
     """
-    tensors = [x for x in tensors_in(given) if not x.is_nested]
+    tensors = tensors_with_a_shape(given)
     before = [(x, deepcopy(_marks_of(x))) for x in tensors]
     for size in sizes:
         if size.tensor < len(tensors) and size.dim < tensors[size.tensor].dim():

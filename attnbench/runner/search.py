@@ -110,18 +110,22 @@ class Search:
         self.script.check_rows(rows)
         for row in (row for row in (compiled, lower) if row and row.check):
             # The last leaves the GPU the least to do.
-            may_wait = row is (lower or compiled) or self._is_launch_bound()
-            if may_gain_by_matmuls(row) and (matmuls := self._added(row, _MATMULS)):
-                self.script.take_over_the_check(matmuls, row)
-                rows.append(row := matmuls)
-            if may_wait and self._can_have_cuda_graphs(row) and (graphs := self._added(row, _GRAPHS)):
-                self.script.take_over_the_check(graphs, row)
-                rows.append(row := graphs)
-            # Where steps differ, two rows in one start would have to wait for each other's shapes.
-            if not self.is_uneven and (fused := self._added(row, _FUSED)):
-                self.script.take_over_the_check(fused, row)
-                rows.append(fused)
+            rows += self._later_rows_ahead(row, gpu_may_wait=row is (lower or compiled) or self._is_launch_bound())
         return rows
+
+    def _later_rows_ahead(self, leader: Cell, *, gpu_may_wait: bool) -> list[Cell]:
+        """Each builds on the one before. None changes the attention, so the leader's check holds for all."""
+        stages: list[tuple[dict[str, Any], bool]] = [
+            (_MATMULS, may_gain_by_matmuls(leader)),
+            (_GRAPHS, gpu_may_wait and self._can_have_cuda_graphs(leader)),
+            (_FUSED, not self.is_uneven),  # or two rows in one start would have to wait for each other's shapes
+        ]
+        rows = [leader]
+        for change, is_likely in stages:
+            if is_likely and (row := self._added(rows[-1], change)):
+                self.script.take_over_the_check(row, leader)
+                rows.append(row)
+        return rows[1:]
 
     def _is_launch_bound(self) -> bool:
         """No step has been profiled yet, so the script's attention stands for it."""
@@ -181,8 +185,7 @@ class Search:
             self.as_is.add_notes(["bf16 was not tried, since a matmul in it is no quicker on this device."])
         if row := self._in_bf16(leader):
             return row
-        row = self._row(leader, _TF32) if self.habits.device == "cuda" else None
-        return row if row and self._gains(row, leader) else None
+        return self._row_that_gains(leader, _TF32) if self.habits.device == "cuda" else None
 
     def _in_bf16(self, leader: Cell) -> Cell | None:
         base, tried = self._base_for_bf16(leader), []
@@ -225,8 +228,9 @@ class Search:
         yield own
 
     def _with_matmuls(self, leader: Cell) -> Cell:
-        row = self._row(leader, _MATMULS) if may_gain_by_matmuls(leader) else None
-        return row if row and self._gains(row, leader) else leader
+        if not may_gain_by_matmuls(leader):
+            return leader
+        return self._row_that_gains(leader, _MATMULS) or leader
 
     def _can_have_cuda_graphs(self, leader: Cell) -> bool:
         is_compiled = leader.config.compile.enabled or self.habits.compiles_its_model
@@ -240,8 +244,7 @@ class Search:
         change = {"compile": _GRAPHS["compile"] | scope}
         if not gpu_waits(leader) and not self._existing(self._cell(leader, change)):  # it may have been timed ahead
             return leader
-        row = self._row(leader, change)
-        return row if row and self._gains(row, leader) else leader
+        return self._row_that_gains(leader, change) or leader
 
     def _with_a_fused_optimizer(self, leaders: list[Cell]) -> None:
         pairs = [(x, row) for x in leaders if self._optimizer_matters(x) and (row := self._stages_row(x, _FUSED))]
@@ -259,6 +262,10 @@ class Search:
         if is_small and self.habits.fused_optimizer is False:
             self.as_is.add_notes([f"Fused Adam gets no row where the optimizer takes under {TIE:.0%} of the step."])
         return not is_small
+
+    def _row_that_gains(self, leader: Cell, change: dict[str, Any]) -> Cell | None:
+        row = self._row(leader, change)
+        return row if row and self._gains(row, leader) else None
 
     def _best_gain(self, rows: list[Cell], leader: Cell) -> Cell | None:
         """Of several ways to make one change, only the fastest is timed again."""

@@ -68,14 +68,13 @@ def test_a_length_that_seldom_changes_gets_the_graph_of_the_long_run_at_once_als
     row = store.load("run").cells[1]
     assert (row.status, row.habits.changing_sizes, row.compile.recompiles) == ("ok", [(0, 0, 1)], 0)
     assert results.cells[1].check.against_as_is <= 1
+    plain = losses(lines_of(*script, "--steps=18"))
     monkeypatch.setenv("TORCH_LOGS", "recompiles")
     for choice, recompiles in (("run", 0), ("sdpa", 1)):
         command = [*EXEC, choice, TRACED, "--", *script, "--steps=18"]
         done = subprocess.run(command, capture_output=True, text=True, check=True)
         assert done.stderr.count(f"Recompiling function forward in {FP32[1]}") == recompiles
-        assert losses(map(str.split, done.stdout.splitlines())) == pytest.approx(
-            losses(lines_of(*script, "--steps=18")), abs=1e-5
-        )
+        assert losses(map(str.split, done.stdout.splitlines())) == pytest.approx(plain, abs=1e-5)
 
 
 @pytest.mark.extended
