@@ -18,7 +18,7 @@ from attnbench.report.sheets import Sheet
 from attnbench.report.table import Grid, Table
 from attnbench.results.ranking import Judge, Standing, partition, ranked_speeds, standings_of
 from attnbench.results.record import NOT_INSTALLED, Cell, FirstAnswer, Results, common_unit
-from attnbench.results.shares import other_work_share
+from attnbench.results.shares import has_cuda_graphs, other_work_share
 from attnbench.results.statistics import next_look
 
 _UNMEASURED = ("missing", "broken", "pending", "timeout")
@@ -153,9 +153,11 @@ def _recommend(standing: Standing | None, table: Table, results: Results) -> str
     if standing:
         chosen = standing.recommended
         sentences = _which_to_use(standing, table, wants_trials=results.measure.trials > 1)
+        answer = ScriptAnswer.of(standing, cells)
+        chosen = answer.fastest if answer else chosen
         cost = _cost_of_an_own_cause(chosen, cells)
-        if answer := ScriptAnswer.of(standing, cells):
-            sentences, chosen = answer.sentences(needs_an_edit=bool(cost)), answer.fastest
+        if answer:
+            sentences = answer.sentences(needs_an_edit=bool(cost))
         elif left_out and len(cells) == 1 and roles.is_unchanged(chosen.config):
             sentences = [f"Use {AS_IS}. No backend that is installed can beat it, and the notes say why."]
         sentences += _different_functions(standing, table)
@@ -190,8 +192,12 @@ def _unmeasured_name(cell: Cell) -> str:
 
 def _cost_of_an_own_cause(chosen: Cell, cells: list[Cell]) -> float | None:
     """Give the largest share of a script's time that a finding could save, if that belongs into the answer."""
-    rows = [cell for cell in cells if cell.habits and cell.id in (chosen.id, chosen.baseline)]
-    cost = max((finding.cost or 0 for cell in rows for finding in cell.findings), default=0)
+    if not chosen.habits:
+        return None
+    # Some causes are only looked for in the script as it is. But its wait for the host is what a row may have mended.
+    settled = {"launch_bound", *(finding.kind for finding in chosen.findings)}
+    inherited = [x for cell in cells if cell.id == chosen.baseline for x in cell.findings if x.kind not in settled]
+    cost = max((finding.cost or 0 for finding in (*chosen.findings, *inherited)), default=0)
     return cost if cost > _WORTH_AN_EDIT else None
 
 
@@ -254,7 +260,7 @@ def _held_back(standing: Standing, table: Table) -> list[str]:
         return []
     return [
         f"But {cell_label(cell.config, table.keys)} needs only {share:.0%} of the fastest's GPU time, and waits for "
-        "the host: it may lead with a larger batch or CUDA graphs."
+        f"the host: it may lead with a larger batch{'' if has_cuda_graphs(cell) else ' or CUDA graphs'}."
     ]
 
 

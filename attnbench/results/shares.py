@@ -25,6 +25,11 @@ def gpu_waits(cell: Cell) -> bool:
     return busy < (_SURELY_BUSY if tight else _BUSY)
 
 
+def has_cuda_graphs(cell: Cell) -> bool:
+    """By its settings, or because its script compiles with them."""
+    return cell.config.compile.cuda_graphs or bool(cell.compile and cell.compile.cuda_graphs)
+
+
 def data_share(cell: Cell) -> float:
     return sum(trial.data_seconds for trial in cell.trials) / sum(trial.seconds for trial in cell.trials)
 

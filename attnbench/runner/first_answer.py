@@ -67,7 +67,7 @@ def that_cannot_win(cells: list[Cell], found: dict[str, AttentionAlone], recorde
     times = [(cell, found[cell.id]) for cell in candidates if cell.id in found and cell.status in ("ok", "pending")]
     step_ms = math.inf if recorded.tuned_compile else recorded.step_ms  # CUDA graphs would take the launches away
     reasons = {cell.id: why for cell, alone in times if (why := why_it_cannot_win(alone, own, margin, step_ms))}
-    reasons |= with_anothers_kernels([each for each in times if each[0].id not in reasons], recorded)
+    reasons |= _with_anothers_kernels([each for each in times if each[0].id not in reasons], recorded)
     reasons |= _behind_another([each for each in times if each[0].id not in reasons], margin)
     others = [(alone.ms, cell.id) for cell, alone in times if alone.kernels and alone.kernels != own.kernels]
     # Where steps differ, the recorded calls hide some costs, such as cuDNN's plan for each new shape.
@@ -76,7 +76,18 @@ def that_cannot_win(cells: list[Cell], found: dict[str, AttentionAlone], recorde
     return reasons
 
 
-def with_anothers_kernels(times: list[tuple[Cell, AttentionAlone]], recorded: Recorded) -> dict[str, str]:
+def worth_a_row(times: list[tuple[Cell, AttentionAlone]], recorded: Recorded) -> list[str]:
+    """Name the backends that neither run another's kernels, nor add a whole step's time in launches."""
+    twins = _with_anothers_kernels(times, recorded)
+    least = min((alone for _, alone in times), key=lambda alone: alone.launch_ms, default=None)
+    return [
+        cell.config.attention_name
+        for cell, alone in times
+        if least and cell.id not in twins and not _is_too_slow_to_launch(alone, least, recorded.step_ms)
+    ]
+
+
+def _with_anothers_kernels(times: list[tuple[Cell, AttentionAlone]], recorded: Recorded) -> dict[str, str]:
     """Of the backends that run the same kernels, the first keeps its row, unless another is clearly quicker."""
     reasons, margin = dict[str, str](), _MARGIN[recorded.habits.device]
     for alike in partition((each for each in times if each[1].kernels), lambda each: each[1].kernels).values():
@@ -111,6 +122,10 @@ def why_it_cannot_win(backend: AttentionAlone, as_is: AttentionAlone, margin: fl
     if _loss_ms(backend, as_is) > margin * as_is.ms:
         why = "".join(f" ({path})" for path in backend.slow_paths)
         return f"by itself, that attention takes {backend.ms / as_is.ms:.1f}× as long as the script's own{why}"
-    if backend.launch_ms - as_is.launch_ms > step_ms:
+    if _is_too_slow_to_launch(backend, as_is, step_ms):
         return "the host takes longer to launch that attention than the whole step takes now"
     return None
+
+
+def _is_too_slow_to_launch(backend: AttentionAlone, other: AttentionAlone, step_ms: float) -> bool:
+    return backend.launch_ms - other.launch_ms > step_ms

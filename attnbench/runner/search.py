@@ -22,7 +22,7 @@ from attnbench.results.ranking import speed_ratio
 from attnbench.results.record import Cell
 from attnbench.results.shares import gpu_waits
 from attnbench.results.statistics import TIE
-from attnbench.runner.first_answer import with_anothers_kernels
+from attnbench.runner.first_answer import worth_a_row
 from attnbench.runner.schedule import Scheduler
 from attnbench.runner.scripts import ScriptLauncher
 from attnbench.runner.search_rows import (
@@ -218,9 +218,7 @@ class Search:
             known = self.script.times_alone
             times = [(cell, known[cell.id]) for cell in self.script.in_bf16 if cell.id in known]
             ms = {cell.config.attention_name: alone.ms for cell, alone in times}
-            twins = with_anothers_kernels(times, self.recorded)
-            names = [cell.config.attention_name for cell, _ in times if cell.id not in twins]
-            quickest = min(names, key=ms.__getitem__, default=own)
+            quickest = min(worth_a_row(times, self.recorded), key=ms.__getitem__, default=own)
             if quickest != own and (own not in ms or ms[own] > _CLEARLY_QUICKER * ms[quickest]):
                 yield quickest
             if own not in ms and own != AS_IS:

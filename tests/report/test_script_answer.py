@@ -3,6 +3,7 @@
 import io
 import sys
 
+import pytest
 from rich.console import Console
 
 from attnbench.report.advice import answers, run_notes
@@ -71,6 +72,21 @@ def test_a_script_that_only_an_edit_can_speed_up_is_not_told_to_stay(monkeypatch
     )
     lines = " ".join(terminal(with_troubles(World(monkeypatch, gains).finished()), 400))
     assert ("an edit of your own could save 95% of its time" in lines, "Leave the script" in lines) == (True, False)
+
+
+def test_a_wait_for_the_host_that_cuda_graphs_have_mended_asks_for_no_edit(monkeypatch):
+    world = World(monkeypatch, busy=0.3).finished()
+    assert [x.cost for x in world.results.cells[0].findings if x.kind == "launch_bound"] == [pytest.approx(0.7, 0.01)]
+    assert "CUDA graphs" in world.trained_with()
+    assert "an edit of your own" not in world.answer.advice
+
+
+def test_a_row_with_cuda_graphs_is_not_told_that_it_may_lead_with_them(monkeypatch):
+    world = World(monkeypatch, busy=0.3).finished()
+    waits = next(x for x in world.results.cells if x.config.compile.cuda_graphs and not x.lowers_precision)
+    waits.profile.phases_ms = {"forward": 0.01}
+    summarise(world.results)
+    assert world.answer.advice.endswith("it may lead with a larger batch.")
 
 
 def test_an_interrupted_search_says_what_it_has_and_what_it_lacks(monkeypatch):

@@ -236,11 +236,18 @@ def test_pointwise_convolutions_are_tried_as_matmuls_in_bf16_alone(gain, has_roo
     assert any(option in row for row in world.timed)
 
 
-def test_of_backends_with_the_same_kernels_in_bf16_one_that_is_slow_to_launch_is_not_taken(monkeypatch):
-    world, times = World(monkeypatch), {"sdpa_flash": (0.26, 1), "nested": (0.25, 40)}
+@pytest.mark.parametrize(
+    ("kernel", "launch_ms", "taken"),
+    [("flash", 40, "sdpa_flash"), ("varlen", 40, "nested"), ("varlen", 120, "sdpa_flash")],
+)
+def test_in_bf16_a_backend_that_is_slow_to_launch_needs_its_own_kernels_and_a_longer_step(
+    kernel, launch_ms, taken, monkeypatch
+):
+    world = World(monkeypatch)
+    times = {"sdpa_flash": (0.26, 1, frozenset({"flash"})), "nested": (0.25, launch_ms, frozenset({kernel}))}
     for cell in (cell for cell in world.script.in_bf16 if cell.config.attention in times):
-        world.script.times_alone[cell.id] = AttentionAlone(*times[cell.config.attention], frozenset({"flash"}))
-    assert next(world.search._backends_for_bf16(world.results.cells[1])) == "sdpa_flash"
+        world.script.times_alone[cell.id] = AttentionAlone(*times[cell.config.attention])
+    assert next(world.search._backends_for_bf16(world.results.cells[1])) == taken
 
 
 def test_tf32_is_tried_where_bf16_is_wrong_and_is_the_users_choice_too(monkeypatch):
