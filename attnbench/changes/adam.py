@@ -19,10 +19,34 @@ _as_written = _MODULE.adam
 _LAYOUTS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 UNREACHED_ADAM = "the script compiles its optimizer's step, or makes it without torch's own function"
 _OF_AN_UPDATE = 1e-3
+_ONE = torch.tensor(1.0, device="cpu")  # torch would wrap a Python number anew for each tensor that it is added to
+
+
+class CountsOfSteps:
+    """The fused kernel wants them on its device, and the script keeps them on the host.
+
+    A copy in each update would cost a small model a tenth of its step. So a group's copies count along, and are made
+    anew only if the script's differ from them, as after it has loaded a checkpoint.
+    """
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[int, torch.device], tuple[list[float], list[Tensor]]] = {}
+
+    @contextmanager
+    def for_an_update(self, weights: list[Tensor], steps: list[Tensor]) -> Iterator[list[Tensor]]:
+        """The update must add one to each copy, as torch's does. The script's own counts then follow."""
+        group, counts = (id(weights[0]), weights[0].device), torch.stack(steps)
+        known, copies = self._kept.pop(group, ([], []))
+        if counts.tolist() != known:
+            copies = list(counts.to(weights[0].device, torch.float32, non_blocking=True, copy=True).unbind())
+        yield copies
+        torch._foreach_add_(steps, _ONE, alpha=1.0)
+        self._kept[group] = (counts + 1).tolist(), copies
 
 
 class _Adam:
     def __init__(self) -> None:
+        self._counts = CountsOfSteps()
         self.calls = 0
         self._fused = False
         self._accepted: set[tuple[int, int]] = set()
@@ -70,10 +94,9 @@ class _Adam:
             _as_written(*tensors, **settings | {"fused": None, "capturable": capturable})
         elif steps[0].device == device:
             _as_written(*tensors, **settings | {"fused": True, "foreach": False})
-        else:  # the kernel wants the counts on its device, and the script keeps them on the host
-            copies = torch.stack(steps).float().to(device, non_blocking=True).unbind()
-            _as_written(*others, list(copies), **settings | {"fused": True, "foreach": False})
-            torch._foreach_add_(steps, 1)
+        else:
+            with self._counts.for_an_update(others[0], steps) as copies:
+                _as_written(*others, copies, **settings | {"fused": True, "foreach": False})
 
     def _error(self, tensors: list[list[Tensor]], settings: dict[str, Any]) -> float:
         """Make one weight's update both ways, on copies."""

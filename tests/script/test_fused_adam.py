@@ -1,0 +1,69 @@
+"""Fused Adam with its counts of steps apart from the script's, as on a GPU."""
+
+import copy
+
+import pytest
+import torch
+
+from attnbench.changes.adam import ADAM, CountsOfSteps
+
+
+def update(counts, weights, steps):
+    with counts.for_an_update(weights, steps) as copies:
+        seen = [float(x) for x in copies]
+        torch._foreach_add_(copies, 1)
+    return seen, copies
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_copies_are_kept_until_the_script_changes_its_counts(dtype):
+    counts, weights = CountsOfSteps(), [torch.zeros(2), torch.zeros(2)]
+    steps = [torch.tensor(3, dtype=dtype), torch.tensor(5, dtype=dtype)]
+    (first, copies), (second, again) = (update(counts, weights, steps) for _ in range(2))
+    assert (first, second, again is copies, copies[0].dtype) == ([3, 5], [4, 6], True, torch.float32)
+    steps[1].data.zero_()
+    assert update(counts, weights, steps)[0] == [5, 0]
+    assert update(counts, weights[:1], steps[:1])[0] == [6]
+    assert update(counts, weights, steps)[0] == [7, 1]
+    assert [(float(x), x.dtype, x.untyped_storage().nbytes()) for x in steps] == [
+        (n, dtype, dtype.itemsize) for n in (8, 2)
+    ]
+
+
+def test_an_update_that_fails_leaves_no_wrong_count():
+    counts, weights, steps = CountsOfSteps(), [torch.zeros(2)], [torch.tensor(3.0)]
+    update(counts, weights, steps)
+
+    def fail():
+        with counts.for_an_update(weights, steps) as copies:
+            copies[0] += 1
+            raise MemoryError
+
+    with pytest.raises(MemoryError):
+        fail()
+    assert update(counts, weights, steps)[0] == [4]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_it_trains_as_the_script_does_through_a_rollback_and_weights_without_gradients(device):
+    def train():
+        torch.manual_seed(0)
+        weights = [torch.randn(8, device=device, requires_grad=True) for _ in range(4)]
+        optimizer = torch.optim.AdamW([{"params": weights[:2]}, {"params": weights[2:]}], lr=0.1)
+        for step in range(12):
+            optimizer.zero_grad()
+            sum((x * torch.randn_like(x)).sum() for n, x in enumerate(weights) if n != step % 7).backward()
+            optimizer.step()
+            if step == 2:
+                saved = copy.deepcopy(optimizer.state_dict())
+            if step == 5:
+                optimizer.load_state_dict(saved)
+        return weights, optimizer.state_dict()["state"]
+
+    expected, calls = train(), ADAM.calls
+    ADAM.redirect(fused=True)
+    try:
+        torch.testing.assert_close(train(), expected)
+    finally:
+        ADAM.restore()
+    assert ADAM.calls == calls + 24
