@@ -216,19 +216,20 @@ def is_finished(results: Results) -> bool:
 
 def next_round(cells: list[Cell], max_trials: int) -> list[Cell]:
     """Choose which summarised cells to time next: all until the first verdicts, then those that are undecided."""
-    cells = [cell for cell in cells if not cell.given_up]
+    given_up = {cell.id for cell in cells if cell.given_up}  # they count among the comparisons, as for the verdicts
     alive = [cell for cell in cells if cell.status == "ok" or (cell.status == "pending" and cell.check)]
+    alive = [cell for cell in alive if cell.id not in given_up]
     first_look = next_look(max_trials, done=0)
     due = [cell for cell in alive if len(cell.trials) < first_look]
     if not due:
         comparisons, judge = against_baselines(cells, max_trials), Judge(cells, max_trials, "rounds")
-        undecided = {own for own, comparison in comparisons.items() if _is_open(comparison)}
+        undecided = {own for own, comparison in comparisons.items() if _is_open(comparison)} - given_up
         for group in judge.groups.values():
             standing = _standing(group, judge)
             # A search's last change stays whether or not its gain is sure, so more rounds would change no answer.
             stages = _built_on_by(standing.best, group)
             for cell, verdict in standing.others:
-                is_a_rival = verdict == "undecided" and cell.id not in stages
+                is_a_rival = verdict == "undecided" and cell.id not in stages | given_up
                 if is_a_rival and _is_open(judge(cell, standing.best, judge.runners_up)):
                     undecided |= {cell.id, standing.best.id}
         undecided |= {comparisons[own].cell for own in undecided}

@@ -182,3 +182,14 @@ def test_the_advice_names_a_better_kernel_that_the_host_holds_back(kernel_ms, na
     (advice,) = recommendations(results, tables(results)).values()
     assert advice.startswith("Use leader, eager.")
     assert ("But waits, eager needs only 51% of the fastest's GPU time" in advice) == ("But" in advice) == named
+
+
+def test_rows_that_were_given_up_make_the_choice_of_further_rounds_as_strict_as_the_verdict():
+    outcomes = set()
+    for scatter in (x / 1000 for x in range(2, 30)):
+        speeds = {"as_is": [10, 10, 10], "b": [12 - 12 * scatter, 12, 12 + 12 * scatter]} | {x: [9] for x in "cdef"}
+        results = timed(speeds, {"script": {"command": ["/bin/sh", "train.sh"]}})
+        for cell in results.cells[2:]:
+            cell.given_up = True
+        outcomes.add((results.cells[1].vs_baseline.verdict, len(next_round(results.cells, 5))))
+    assert outcomes == {("faster", 0), ("undecided", 2)}
