@@ -4,7 +4,8 @@ python docs/figures.py             # writes them anew
 python docs/figures.py runs/gpt2   # stores that run as gpt2.json first
 
 A run is refused if it was cut short, has a crashed row or one with fewer than three trials, or if its recommended row
-waits for the host. A row that a search has given up keeps its one trial, and its table says so.
+waits for the host, which can hide the best kernel. A search may wait, since it ranks the remedies for that too. A row
+that it has given up keeps its one trial, and its table says so.
 
 In a page, all between one of these lines and <!-- end --> is written anew:
 
@@ -65,7 +66,8 @@ def objections(results: Results) -> list[str]:
         return found
     if any(cell.metrics and not cell.given_up and len(cell.trials) < _LEAST_TRIALS for cell in results.cells):
         found.append(f"a row has fewer than {_LEAST_TRIALS} trials")
-    for standing in standings_of(results).values():
+    is_a_search = any(cell.builds_on for cell in results.cells)
+    for standing in () if is_a_search else standings_of(results).values():
         if any(finding.kind in WAITING for finding in standing.recommended.findings):
             found.append(f"the recommended {standing.recommended.config.attention_name} waits for the host")
     return found

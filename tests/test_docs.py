@@ -143,6 +143,8 @@ def test_what_is_not_published():
     results.cells[0].trials.pop()
     results.cells[1].findings.append(Finding(kind="launch_bound", message="at /home/me/model.py:3, 5 it/s"))
     assert len(FIGURES.objections(results)) == 4
+    results.cells[1].builds_on = results.cells[0].id  # as in a search
+    assert len(FIGURES.objections(results)) == 3
     cell = Results.model_validate_json(FIGURES.without_the_machine(results)).cells[1]
     assert (cell.config.script.command, cell.findings[-1].message) == (("sh", "x/t.sh"), "at model.py:3, 5 it/s")
 

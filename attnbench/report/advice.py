@@ -18,7 +18,7 @@ from attnbench.report.sheets import Sheet
 from attnbench.report.table import Grid, Table
 from attnbench.results.ranking import Judge, Standing, partition, ranked_speeds, standings_of
 from attnbench.results.record import NOT_INSTALLED, Cell, FirstAnswer, Results, common_unit
-from attnbench.results.shares import has_cuda_graphs, other_work_share
+from attnbench.results.shares import may_gain_by_cuda_graphs, other_work_share
 from attnbench.results.statistics import next_look
 
 _UNMEASURED = ("missing", "broken", "pending", "timeout")
@@ -260,7 +260,7 @@ def _held_back(standing: Standing, table: Table) -> list[str]:
         return []
     return [
         f"But {cell_label(cell.config, table.keys)} needs only {share:.0%} of the fastest's GPU time, and waits for "
-        f"the host: it may lead with a larger batch{'' if has_cuda_graphs(cell) else ' or CUDA graphs'}."
+        f"the host: it may lead with a larger batch{' or CUDA graphs' if may_gain_by_cuda_graphs(cell) else ''}."
     ]
 
 

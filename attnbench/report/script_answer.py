@@ -12,6 +12,7 @@ from attnbench.results.ranking import Standing
 from attnbench.results.record import Cell, Metrics
 
 _PRECISIONS = {"32-true": "fp32", "bf16-mixed": "bf16", "16-mixed": "fp16", "bf16-true": "bf16", "16-true": "fp16"}
+_WORTH_MORE_TRIALS = 1.05
 
 
 def changes_of(cell: Cell) -> Changes:
@@ -51,6 +52,11 @@ class ScriptAnswer:
         return self.lower or self.own
 
     def sentences(self, *, needs_an_edit: bool = False) -> list[str]:
+        if self.fastest is self.as_is and (row := self._likely_gain()):
+            return [
+                f"The script seemed {_gain(row)} as fast with {numbers.listed(changes_of(row).words_beyond())}, but "
+                "the trials scatter too much to be sure. Run more of them (measure.trials) before you change it."
+            ]
         if self.fastest is self.as_is and needs_an_edit:
             return [f"attnbench cannot speed this script up by itself: {self._why_nothing_gains()}."]
         if self.fastest is self.as_is:
@@ -68,6 +74,12 @@ class ScriptAnswer:
             f"In {precision_of(self.as_is)}, as now, {rest}.",
         ]
 
+    def _likely_gain(self) -> Cell | None:
+        rows = (cell for cell in self.cells.values() if not cell.given_up and not cell.is_fragile)
+        gains = {x.id: gain.ratio for x in rows if (gain := x.vs_baseline) and gain.verdict == "undecided"}
+        best = max(gains, key=gains.__getitem__, default=None)
+        return self.cells[best] if best and gains[best] > _WORTH_MORE_TRIALS else None
+
     def _why_nothing_gains(self) -> str:
         others = [cell for cell in self.cells.values() if cell is not self.as_is]
         if not (timed := [cell for cell in others if cell.status == "ok"]):
@@ -80,6 +92,8 @@ class ScriptAnswer:
         path = [self.fastest]
         while path[0] is not self.as_is:
             path.insert(0, self.cells.get(path[0].builds_on or "", self.as_is))
+        if self.fastest.config.attention == self.as_is.config.attention:  # the search may have left a backend again
+            path = [cell for cell in path if cell.config.attention == self.as_is.config.attention]
         return [cell for cell in path if cell.metrics]
 
     def grid(self) -> Grid | None:
@@ -94,6 +108,15 @@ class ScriptAnswer:
                 _row(f"in {precision_of(self.own)}: {', '.join(changes_of(self.own).words_beyond())}", self.own)
             )
         return Grid("", ["what changes", "ms", "gain", "memory", "check"], rows).without_blank_columns()
+
+    def tried_in_vain(self) -> list[str]:
+        """The changes that a search has given up. One that the answer has in another row is named with its row."""
+        taken = {words for cell in (self.own, self.fastest) for words in changes_of(cell).words_beyond()}
+        shown, tried = {cell.id for cell in self.path()}, []
+        for cell in (cell for cell in self.cells.values() if cell.given_up and cell.id not in shown):
+            words = changes_of(cell).words_beyond(changes_of(self.cells.get(cell.builds_on or "", self.as_is)))
+            tried.append(" with ".join(changes_of(cell).words_beyond() if taken.issuperset(words) else words))
+        return list(dict.fromkeys(tried))
 
     def edits(self) -> list[tuple[str, str]]:
         """What to write in the script in place of `exec`, each with where."""
@@ -128,6 +151,8 @@ def _step(before: Cell, cell: Cell) -> str:
     text = ", ".join(words)
     if before.config.compile.enabled and text == "torch.compile with CUDA graphs":
         return "CUDA graphs"
+    if before.config.compile.enabled and cell.config.compile.options != before.config.compile.options:
+        return text.removeprefix("torch.compile, ")
     if cell.compile and cell.config.compile.model_dump() != before.config.compile.model_dump():
         breaks = numbers.counted(cell.compile.graph_breaks, "graph break") if cell.compile.graph_breaks else None
         text += f" ({cell.compile.seconds:.0f} s, {breaks or 'no graph break'})"
@@ -140,4 +165,5 @@ def _row(what: str, cell: Cell) -> list[str]:
     check = "" if roles.is_unchanged(cell.config) else "same attention"
     if cell.check and cell.check.against_as_is is not None:
         check = f"gradients within {precision_of(cell)}'s rounding" if cell.lowers_precision else "same gradients"
-    return [what, numbers.significant(metrics.step_ms), "" if is_plain else _gain(cell), memory, check]
+    gain = "" if is_plain else _gain(cell) + (" in one trial" if len(cell.trials) == 1 else "")
+    return [what, numbers.significant(metrics.step_ms), gain, memory, check]

@@ -6,11 +6,9 @@ from functools import partial
 
 from rich.console import Console
 
-from attnbench import numbers
 from attnbench.report.advice import Answer, answers, run_notes
 from attnbench.report.explanations import chief_findings
 from attnbench.report.labels import CellNames
-from attnbench.report.script_answer import changes_of
 from attnbench.report.sheets import sheets
 from attnbench.report.terminal import SPARE_IN_A_RANKING, paragraph, print_grid, say
 from attnbench.results.record import Results
@@ -33,7 +31,7 @@ def print_for_a_script(console: Console, results: Results, files: Sequence[str])
     if not any(answer.changes for answer in found) or not any(cell.builds_on for cell in results.cells):
         grids = [replace(sheet.table.grid, title="") for sheet in shown]
         optional[:0] = [partial(print_grid, console, grid, SPARE_IN_A_RANKING) for grid in grids]
-    rest = [*findings[1:], *texts[2:], *((note, "dim") for note in [*_given_up(results), *run_notes(results)])]
+    rest = [*findings[1:], *texts[2:], *((note, "dim") for note in [*_given_up(found), *run_notes(results)])]
     optional += [partial(_print_answer, console, answer) for answer in found[1:]]
     optional += [partial(paragraph, console, *each, "  ") for each in rest]
     room = _LINES - 1 - sum(_height(console, block) for block in (*needed, *last))
@@ -65,10 +63,6 @@ def _print_answer(console: Console, answer: Answer) -> None:
     say(console, "")
 
 
-def _given_up(results: Results) -> list[str]:
-    cells = {cell.id: cell for cell in results.cells}
-    steps = (
-        changes_of(x).words_beyond(changes_of(cells[x.builds_on])) for x in cells.values() if x.given_up and x.builds_on
-    )
-    words = list(dict.fromkeys(" with ".join(each) for each in steps))
-    return [f"Tried, without a further gain: {numbers.listed(words)}."] if words else []
+def _given_up(found: list[Answer]) -> list[str]:
+    words = [words for answer in found if answer.script for words in answer.script.tried_in_vain()]
+    return [f"Tried, without a further gain: {'; '.join(dict.fromkeys(words))}."] if words else []

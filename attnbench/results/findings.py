@@ -9,7 +9,7 @@ from attnbench.results.gaps import gaps_to_softmax, gaps_to_the_leaders
 from attnbench.results.ranking import partition
 from attnbench.results.record import Cell, CodeEvent, Finding, FindingKind, Results
 from attnbench.results.rest_of_the_step import FINDERS, Costed, at_most, waits_for_the_loader
-from attnbench.results.shares import gpu_busy, gpu_waits, has_cuda_graphs
+from attnbench.results.shares import gpu_busy, gpu_waits, may_gain_by_cuda_graphs
 
 _REAL_TOKENS = 0.8
 _SMALL_SHARE = 0.25
@@ -251,7 +251,7 @@ def _recompile(cell: Cell) -> Iterator[str]:
 
 def _launch_bound(cell: Cell) -> Costed:
     if gpu_waits(cell) and cell.profile and not waits_for_the_loader(cell) and _planning_share(cell) <= _PLANNING:
-        remedy = "Use a larger batch" + ("" if has_cuda_graphs(cell) else ", or compile=reduce-overhead")
+        remedy = "Use a larger batch" + (", or compile=reduce-overhead" if may_gain_by_cuda_graphs(cell) else "")
         busy, kernels = gpu_busy(cell) or 1, counted(cell.profile.launches or 0, "kernel")
         launching = f"the host takes {significant(cell.profile.launch_ms or 0)} ms to launch its {kernels}"
         if cell.profile.host_syncs:  # then `launch_ms` is mostly waiting

@@ -25,9 +25,10 @@ def gpu_waits(cell: Cell) -> bool:
     return busy < (_SURELY_BUSY if tight else _BUSY)
 
 
-def has_cuda_graphs(cell: Cell) -> bool:
-    """By its settings, or because its script compiles with them."""
-    return cell.config.compile.cuda_graphs or bool(cell.compile and cell.compile.cuda_graphs)
+def may_gain_by_cuda_graphs(cell: Cell) -> bool:
+    """Not if it has them, by its settings or its script's, or would need one for each of its script's shapes."""
+    has_them = cell.config.compile.cuda_graphs or (cell.compile and cell.compile.cuda_graphs)
+    return not has_them and not (cell.habits and cell.habits.changing_sizes)
 
 
 def data_share(cell: Cell) -> float:

@@ -31,6 +31,7 @@ from attnbench.runner.search_rows import (
     may_gain_by_matmuls,
     may_gain_in_bf16,
     reads_masks,
+    saves_gpu_time,
     with_change,
 )
 
@@ -136,9 +137,11 @@ class Search:
         return [cell for cell in self.script.cells if cell.builds_on and cell.id not in self._asked_for]
 
     def _faster_row_ahead(self, leader: Cell, *, lowers_precision: bool) -> Cell | None:
-        """Compiling can gain nothing in fp32, and much in bf16."""
+        """Compiling can gain nothing in fp32, and much in bf16. And two small gains can add up to one that counts."""
         rows = [x for x in self._not_asked_for() if x.status == "ok" and x.lowers_precision == lowers_precision]
-        rows = [row for row in rows if not row.config.train.fused_optimizer]  # that stage is still to come
+        given_up = {cell.id for cell in self.script.cells if cell.given_up}
+        # The stage for the optimizer is still to come, but only for the leaders.
+        rows = [row for row in rows if not row.config.train.fused_optimizer or row.builds_on in given_up]
         best = max(rows, key=lambda row: speed_ratio(row, leader), default=None)
         if not best or speed_ratio(best, leader) < 1 + TIE:
             return None
@@ -245,6 +248,7 @@ class Search:
         return self._row_that_gains(leader, change) or leader
 
     def _with_a_fused_optimizer(self, leaders: list[Cell]) -> None:
+        leaders = [leader for leader in leaders if not leader.config.train.fused_optimizer]
         pairs = [(x, row) for x in leaders if self._optimizer_matters(x) and (row := self._stages_row(x, _FUSED))]
         for leader, row in pairs:
             self.script.take_over_the_check(row, leader)
@@ -252,7 +256,8 @@ class Search:
         for leader, row in pairs:
             if row.compile and leader.compile:  # it has found the leader's graphs in the cache
                 row.compile.seconds = max(row.compile.seconds, leader.compile.seconds)
-            self._gains(row, leader, by=1.0)  # its gain is often too small for one trial to show
+            if not saves_gpu_time(row, leader, "optimizer"):
+                self._gains(row, leader, by=1.0)  # its gain is often too small for one trial to show
 
     def _optimizer_matters(self, leader: Cell) -> bool:
         profile = leader.profile

@@ -7,7 +7,8 @@ from attnbench.attention.catalog import BUILT_IN
 from attnbench.config.identity import cell_id
 from attnbench.config.schema import CellConfig
 from attnbench.processes.messages import Recorded
-from attnbench.results.record import Cell
+from attnbench.results.record import Cell, Phase
+from attnbench.results.statistics import TIE
 
 BF16 = {"precision": "bf16-mixed"}
 
@@ -54,3 +55,10 @@ def reads_masks(row: Cell) -> bool:
 
 def breaks_more(row: Cell, leader: Cell) -> bool:
     return bool(row.compile and leader.compile and row.compile.graph_breaks > leader.compile.graph_breaks)
+
+
+def saves_gpu_time(row: Cell, leader: Cell, phase: Phase) -> bool:
+    """Whether its kernels in that phase save more than a tie. They scatter far less than one trial does."""
+    if not (row.status == "ok" and row.profile and leader.profile and leader.profile.launches and leader.metrics):
+        return False
+    return leader.profile.phases_ms.get(phase, 0) - row.profile.phases_ms.get(phase, 0) > TIE * leader.metrics.step_ms

@@ -89,6 +89,21 @@ def test_a_row_with_cuda_graphs_is_not_told_that_it_may_lead_with_them(monkeypat
     assert world.answer.advice.endswith("it may lead with a larger batch.")
 
 
+def test_cuda_graphs_are_no_advice_for_a_script_whose_sizes_change(monkeypatch):
+    world = World(monkeypatch, busy=0.3, uneven=True, changing_sizes=[(0, 0, 1)]).finished()
+    assert [x.message.rpartition(". ")[2] for _, x in findings(world.results) if x.kind == "launch_bound"] == [
+        "Use a larger batch"
+    ]
+
+
+def test_a_large_gain_without_a_verdict_is_no_reason_to_leave_the_script(monkeypatch):
+    world = World(monkeypatch, {"fused Adam": 0.9}, compile="inductor", precision="bf16-mixed").finished()
+    for trial, slowdown in zip(world.results.cells[1].trials, (0.85, 1, 1 / 0.85), strict=True):
+        trial.seconds *= slowdown
+    summarise(world.results)
+    assert world.answer.advice.startswith("The script seemed 1.20× as fast with sdpa attention, but the trials scatter")
+
+
 def test_an_interrupted_search_says_what_it_has_and_what_it_lacks(monkeypatch):
     results = World(monkeypatch).finished().results
     for cell in results.cells:

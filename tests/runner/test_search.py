@@ -181,6 +181,40 @@ def test_where_the_gpu_is_busy_one_wave_is_the_whole_search(monkeypatch):
     assert world.trained_with("precision=bf16") == "flash_attn_3, fused Adam, bf16, torch.compile with CUDA graphs"
 
 
+def test_two_small_gains_that_were_timed_together_are_kept(monkeypatch):
+    gains = {"torch.compile with CUDA graphs": 1.5 * 1.015, "fused Adam": 1.015}
+    world = World(monkeypatch, gains, has_room=True, precision="bf16-mixed").finished()
+    assert (len(world.waves), world.trained_with()) == (1, "sdpa, fused Adam, torch.compile with CUDA graphs")
+    assert [row[:3:2] for row in world.answer.changes.rows[-2:]] == [
+        ["+ CUDA graphs", "1.83× in one trial"],
+        ["+ fused Adam", "1.85×"],
+    ]
+    assert not world.answer.script.tried_in_vain()
+
+
+@pytest.mark.parametrize(("optimizer_ms", "trials"), [(1, 3), (27.5, 1)])
+def test_fused_adam_that_loses_one_trial_is_timed_again_if_its_kernels_save_time(optimizer_ms, trials, monkeypatch):
+    world = World(monkeypatch, {"fused Adam": 0.97}, precision="bf16-mixed")
+    time = world.time
+
+    def with_that_profile(cells, title=None):
+        time(cells, title)
+        for cell in (cell for cell in cells if cell.config.train.fused_optimizer):
+            cell.profile.phases_ms["optimizer"] = optimizer_ms
+
+    world.time = with_that_profile
+    assert len(world.finished().results.cells[-1].trials) == trials
+    assert world.trained_with() == "sdpa, torch.compile"
+
+
+def test_a_backend_that_the_search_has_left_again_is_no_step_of_the_answer(monkeypatch):
+    world = World(monkeypatch, uneven=True, precision="bf16-mixed")
+    world.reads_masks, world.with_breaks = "sdpa", 0.75
+    steps = [row[0] for row in world.finished().answer.changes.rows]
+    assert steps == ["nothing", "torch.compile (37 s, no graph break)", "+ fused Adam"]
+    assert world.answer.script.tried_in_vain() == ["sdpa attention with torch.compile"]
+
+
 def test_fused_attention_that_wins_only_once_it_is_compiled_is_built_on(monkeypatch):
     world = World(monkeypatch, {"sdpa attention": 0.8}, has_room=True).finished()
     assert (len(world.waves), world.trained_with()) == (1, "sdpa, fused Adam, torch.compile")
