@@ -76,6 +76,11 @@ def fake_mode_of(context: Any) -> Any:
     return _translator(context).fake_mode
 
 
+def allow_another_path(context: Any) -> None:
+    """Dynamo expects a trace that starts again to go the same way."""
+    _translator(context).speculation_log.clear()
+
+
 def set_local(context: Any, name: str, constant: Any) -> None:
     """Set a variable of the function that Dynamo is tracing."""
     _translator(context).symbolic_locals[name] = SourcelessBuilder.create(_translator(context), constant)

@@ -11,6 +11,7 @@ A model calls `flash_attn_func(q, k, v, causal=True)`:
 import inspect
 import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from torch import Tensor
 
 from attnbench.attention.bypass import REDIRECTION
 from attnbench.attention.compat import FakeTensor, compile_id, comptime
+from attnbench.attention.intercept.left_calls import LeftCalls
 from attnbench.attention.intercept.router import Router
 
 Route = Callable[..., Any]  # a library's function, with a router as its first argument
@@ -97,13 +99,27 @@ def dispatch(route: Route, original: Callable[..., Any], arguments: tuple[Any, .
     if not torch.compiler.is_compiling():
         return (_TARGET.observer or forward)(route, original, arguments, named)
     note_graph(arguments[:1])
+    if not torch.is_grad_enabled() and (left := _left_calls()) is not None and left.in_all_graphs:
+        return original(*arguments, **named)
     return forward(route, original, arguments, named)
+
+
+def _left_calls() -> LeftCalls | None:
+    return None if _TARGET.router is None else _TARGET.router.left
 
 
 def forward(route: Route, original: Callable[..., Any], arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
     """Make a call where it is redirected to."""
     router = _TARGET.router
     return original(*arguments, **named) if router is None else route(router, *arguments, **named)
+
+
+def forward_untrained(
+    route: Route, original: Callable[..., Any], arguments: tuple[Any, ...], named: dict[str, Any]
+) -> Any:
+    """Make an eager call of a script's evaluation or sampling, with its own attention if the backend refuses."""
+    redirected, left = partial(forward, route, original, arguments, named), _left_calls()
+    return left.attempt(redirected, partial(original, *arguments, **named)) if left else redirected()
 
 
 def stand_in(route: Route, original: Callable[..., Any]) -> Callable[..., Any]:

@@ -35,6 +35,7 @@ from attnbench.attention.backend import (
 )
 from attnbench.attention.compat import (
     RestartAnalysis,
+    allow_another_path,
     comptime,
     inside_torch_func,
     unset_fake_temporarily,
@@ -44,6 +45,7 @@ from attnbench.attention.intercept.blind_queries import has_blind_queries
 from attnbench.attention.intercept.gradients import is_outside_training, when_differentiated
 from attnbench.attention.intercept.kept_plans import KeptPlans, Shape, Signature
 from attnbench.attention.intercept.key_bounds import require_the_same_bounds
+from attnbench.attention.intercept.left_calls import LeftCalls
 from attnbench.attention.intercept.mask_reading import HIDDEN, MaskReader, read_mask
 from attnbench.attention.intercept.schedules import Numbers, without_numbers
 from attnbench.attention.lengths import Lengths
@@ -70,6 +72,7 @@ class Router:
         self.recorded: list[Call] | None = None
         self.unfused_as_written: list[StackSummary] = []  # recorded SDPA calls that only redirection makes fused
         self.number: int | None = None  # set by `plan_while_tracing`
+        self.left: LeftCalls | None = None  # only a script has an attention of its own to go back to
         self.switch(backend)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -213,8 +216,8 @@ class Router:
         """Whether to look for a pattern in mask tensors, which takes time and breaks a graph."""
         if not self.backend.may_get_patterns:
             return False
-        if not self.takes_masks(device):
-            return True
+        if not self.takes_masks(device):  # after that graph break, a refused call could no longer be left
+            return not (torch.compiler.is_compiling() and not torch.is_grad_enabled() and self.left is not None)
         if self.compiled or torch.compiler.is_compiling():
             return False
         return self._has_used_a_reading or self.read_mask.readings < _READINGS_IN_VAIN
@@ -413,7 +416,10 @@ def _plan_and_restart(context: Any) -> None:
         lengths = Lengths.two_documents(queries)
     if known is None:
         with unset_fake_temporarily():
-            router._learn(signature, lengths, bounds)
+            if router.left and router.left.takes_over(router.backend, router._problem(signature, lengths)):
+                allow_another_path(context)
+            else:
+                router._learn(signature, lengths, bounds)
         raise RestartAnalysis(restart_reason="attention has been planned for a new call")
     router.watch_graph(signature, lengths, is_dynamic=isinstance(q.shape[1], torch.SymInt))
 

@@ -21,6 +21,7 @@ class BackendChange(Change):
 
     @cached_property
     def router(self) -> "Router | None":
+        from attnbench.attention.intercept.left_calls import LeftCalls
         from attnbench.attention.intercept.router import Router
         from attnbench.attention.registry import get_backend
 
@@ -31,6 +32,7 @@ class BackendChange(Change):
         backend.under_cuda_graphs = self.config.compile.cuda_graphs
         router = (self.router_kind or Router)(backend)
         router.plan_while_tracing()
+        router.left = LeftCalls()
         return router
 
     def words(self) -> str:

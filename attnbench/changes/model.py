@@ -68,8 +68,11 @@ class Root(Wrapper):
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         if torch.compiler.is_compiling() or MODEL.is_running or torch.jit.is_tracing():
             return self.as_written(*arguments, **named)
-        if is_outside_training() or self.module.training != self._trains_in:
+        if is_outside_training():
             return self.as_written(*arguments, **named)
+        if self.module.training != self._trains_in:
+            with MODEL.evaluating_with_gradients():
+                return self.as_written(*arguments, **named)
         MODEL.before_a_call()
         MODEL.calls += 1
         return MODEL.watcher(self, arguments, named) if MODEL.watcher else self.changed(*arguments, **named)
@@ -91,7 +94,7 @@ class ScriptModel:
         self.has_replicas = False  # DataParallel copies a module's attributes, and our wrapper with them
         self.changing_sizes: list[InputSize] = []  # as a ranking has found them
         self.calls = 0  # that changes were applied to
-        self.is_running = False
+        self.is_running = self._is_evaluating = False
         self.before_a_call: Callable[[], None] = lambda: None
         self.watcher: Callable[[Root, tuple[Any, ...], dict[str, Any]], Any] | None = None  # it makes the call
 
@@ -129,6 +132,18 @@ class ScriptModel:
         self.roots = [] if self.has_replicas else list(found.values())
         for root in self.roots:
             root.put_in()
+
+    @contextmanager
+    def evaluating_with_gradients(self) -> Iterator[None]:
+        before, self._is_evaluating = self._is_evaluating, True
+        try:
+            yield
+        finally:
+            self._is_evaluating = before
+
+    @property
+    def is_training(self) -> bool:
+        return not (self._is_evaluating or is_outside_training())
 
     def weights(self) -> dict[str, nn.Parameter]:
         return {name: x for root in self.roots for name, x in root.module.named_parameters(self.name_of(root))}

@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from attnbench.attention import compat
 from attnbench.attention.backend import UnavailableError
-from attnbench.attention.intercept.dispatch import Route, forward, observe_with, traced_graphs
+from attnbench.attention.intercept.dispatch import Route, forward, forward_untrained, observe_with, traced_graphs
 from attnbench.attention.intercept.gradients import in_a_backward_pass
 from attnbench.attention.intercept.written_out.in_graphs import left_in_graphs
 from attnbench.attention.intercept.written_out.places import swap_at
@@ -53,6 +53,8 @@ def _stop(reason: str) -> NoReturn:
 
 class _StoppingRouter(CheckingRouter):
     def stop(self, error: Exception) -> NoReturn:
+        if isinstance(error, UnavailableError) and self.left and self.left.is_trying and not self.has_failed:
+            raise error
         lacks_a_line = isinstance(error, UnavailableError) and not error.where
         _stop(f"at {calling_line()}, {error}" if lacks_a_line else str(error))
 
@@ -77,6 +79,8 @@ class _Training:
         assert isinstance(backend, BackendChange)
         backend.router_kind = _StoppingRouter
         self._backend, self._router = backend, backend.router
+        if self._router and self._router.left:
+            self._router.left.tell = _say
         self._changes_more = len(named.by_name) > 1
         self._steps = self._passes = self._eager_calls = 0
         self._has_made_all = self._has_updated_in_a_pass = False
@@ -169,7 +173,7 @@ class _Training:
         if self._compiling and not self._has_made_all:
             self._compiling.note_a_call()
         try:
-            return forward(route, original, arguments, named)
+            return (forward if MODEL.is_training else forward_untrained)(route, original, arguments, named)
         except UnavailableError as error:
             _stop(f"at {calling_line()}, {error}")
 

@@ -25,7 +25,7 @@ from torch import nn
 
 from attnbench.attention import compat
 from attnbench.attention.backend import UnavailableError
-from attnbench.attention.intercept.dispatch import Route, forward
+from attnbench.attention.intercept.dispatch import Route, forward, forward_untrained
 from attnbench.attention.intercept.gradients import in_a_backward_pass
 from attnbench.attention.intercept.written_out.places import swap_at
 from attnbench.changes import Changes
@@ -139,7 +139,7 @@ class Round(StepHooks):
         step.counts.tokens.add(route, arguments, named)
         self._slips.add(route, arguments, named, self.non_training_events, step.calls_without_gradients)
         try:
-            return forward(route, original, arguments, named)
+            return (forward if MODEL.is_training else forward_untrained)(route, original, arguments, named)
         except UnavailableError as error:
             self.halt(failure_in_the_script(error.at(calling_line())))
 
@@ -176,7 +176,8 @@ class Round(StepHooks):
                 compiled.cuda_graphs = True
             require_finite_weights(row.optimizers())
             trial.suspect_calls = self._slips.found()
-            self.say(Timed(trial, compiled, verdict.share, verdict.notes, _is_alike(window, trial)))
+            notes = verdict.notes + (row.router.left.notes if row.router and row.router.left else [])
+            self.say(Timed(trial, compiled, verdict.share, notes, _is_alike(window, trial)))
             if row.turn.profile:
                 self.say(profiled or (_NO_USUAL_STEP if profile else _TOO_SHORT))
 

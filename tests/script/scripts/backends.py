@@ -35,3 +35,8 @@ def dies_in_the_script(q, k, v, plan):
 @register("takes_no_mask", supports={"causal", "padded_keys"})
 def takes_no_mask(q, k, v, plan):
     return attend(q, k, v, plan)
+
+
+@register("needs_16_bits", supports={"causal"}, refuse=lambda problem: [] if problem.half else ["it needs 16 bits"])
+def needs_16_bits(q, k, v, plan):
+    return attend(q, k, v, plan)

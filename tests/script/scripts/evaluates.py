@@ -1,0 +1,48 @@
+"""A script that evaluates every few steps with other attention calls than it trains with."""
+
+import argparse
+import contextlib
+import math
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+parser = argparse.ArgumentParser()
+for flag in ("written_out", "compile", "autocast", "with_gradients", "last_query", "mask", "trains_in_fp32_later"):
+    parser.add_argument(f"--{flag}", action="store_true")
+parser.add_argument("--steps", type=int, default=100_000)
+args = parser.parse_args()
+MASK = torch.arange(256).view(16, 16) % 3 > 0
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.out = nn.Linear(32, 96), nn.Linear(32, 1)
+
+    def forward(self, x, queries=16):
+        q, k, v = self.qkv(x).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        q = q[:, :, -queries:]
+        if args.written_out:
+            y = (q @ k.mT / math.sqrt(16)).softmax(-1) @ v
+        else:
+            y = functional.scaled_dot_product_attention(q, k, v, MASK if args.mask and not self.training else None)
+        return self.out(y.transpose(1, 2).flatten(2)).float().square().mean()
+
+
+torch.manual_seed(0)
+model, x = Model(), torch.randn(4, 16, 32)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.0)  # so an evaluation's result does not depend on the training
+if args.compile:
+    model.compile(backend="aot_eager", fullgraph=True)
+for step in range(args.steps):
+    with torch.autocast("cpu", enabled=args.autocast and not (args.trains_in_fp32_later and step > 5)):
+        loss = model.train()(x)
+    loss.backward()
+    optimizer.step()
+    if step % 4 == 0:
+        with contextlib.nullcontext() if args.with_gradients else torch.no_grad():
+            result = model.eval()(x, 1 if args.last_query else 16)
+        if args.steps < 100:
+            print(f"loss {result.item():.9f}")

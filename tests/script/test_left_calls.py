@@ -1,0 +1,51 @@
+"""An evaluation's call that the backend refuses keeps the script's own attention, and ends nothing."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.script.helpers import BACKENDS, EXEC, SCRIPTS, lines_of, losses, rank
+
+pytestmark = pytest.mark.slow
+
+SCRIPT = [sys.executable, str(SCRIPTS / "evaluates.py")]
+NOTE = "A call outside the training keeps the script's own attention, since needs_16_bits cannot run it: "
+
+
+def under_exec(changes, flags):
+    command = [*EXEC, "needs_16_bits", *changes, "--plugin", BACKENDS, "--", *SCRIPT, "--steps=12", *flags]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300)
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags"),
+    [
+        (["precision=bf16"], ["--written_out", "--with_gradients"]),
+        ([], ["--autocast", "--compile", "--mask"]),
+        pytest.param([], ["--autocast", "--compile"], marks=pytest.mark.extended),
+        pytest.param([], ["--autocast", "--mask"], marks=pytest.mark.extended),
+        pytest.param(["precision=bf16", "compile=aot_eager"], ["--written_out"], marks=pytest.mark.extended),
+        pytest.param(["precision=bf16"], ["--written_out", "--compile"], marks=pytest.mark.extended),
+        pytest.param([], ["--autocast", "--last_query"], marks=pytest.mark.extended),
+    ],
+)
+def test_exec_evaluates_in_fp32_as_the_script_does_and_says_so_once(changes, flags):
+    done = under_exec(changes, flags)
+    assert (done.returncode, done.stderr.count(NOTE)) == (0, 1), done.stderr
+    ours, plain = losses(map(str.split, done.stdout.splitlines())), losses(lines_of(*SCRIPT, "--steps=12", *flags))
+    assert (len(ours), ours) == (3, pytest.approx(plain, rel=1e-5))
+
+
+@pytest.mark.parametrize("flags", [[], pytest.param(["--compile"], marks=pytest.mark.extended)])
+def test_a_trained_call_that_is_refused_still_stops_the_script(flags):
+    done = under_exec([], ["--autocast", "--trains_in_fp32_later", *flags])
+    assert (done.returncode, NOTE in done.stderr, len(done.stdout.splitlines())) == (1, True, 2)
+    assert "needs_16_bits cannot run this: it needs 16 bits" in done.stderr
+
+
+def test_a_row_in_bf16_is_ranked_although_the_script_evaluates_in_fp32():
+    rows = ["attention=needs_16_bits", "precision=bf16", f"plugins=[{BACKENDS}]"]
+    row = rank([*SCRIPT, "--written_out"], *rows).cells[-1]
+    assert (row.status, row.reason) == ("ok", None)
+    assert f"{NOTE}it needs 16 bits." in row.notes
