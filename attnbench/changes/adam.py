@@ -18,6 +18,7 @@ _MODULE: Any = sys.modules["torch.optim.adam"]  # the package hides it
 _as_written = _MODULE.adam
 _LAYOUTS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 UNREACHED_ADAM = "the script compiles its optimizer's step, or makes it without torch's own function"
+_SETTINGS_OF_THE_KERNEL = ("amsgrad", "lr", "beta1", "beta2", "weight_decay", "eps", "maximize")
 _OF_AN_UPDATE = 1e-3
 _ONE = torch.tensor(1.0, device="cpu")  # torch would wrap a Python number anew for each tensor that it is added to
 
@@ -38,7 +39,8 @@ class CountsOfSteps:
         group, counts = (id(weights[0]), weights[0].device), torch.stack(steps)
         known, copies = self._kept.pop(group, ([], []))
         if counts.tolist() != known:
-            copies = list(counts.to(weights[0].device, torch.float32, non_blocking=True, copy=True).unbind())
+            with torch.inference_mode(False):  # they outlast the script's mode
+                copies = list(counts.to(weights[0].device, torch.float32, non_blocking=True, copy=True).unbind())
         yield copies
         torch._foreach_add_(steps, _ONE, alpha=1.0)
         self._kept[group] = (counts + 1).tolist(), copies
@@ -85,18 +87,17 @@ class _Adam:
 
     def _changed(self, tensors: Any, settings: dict[str, Any]) -> None:
         *others, steps = tensors
-        device = others[0][0].device
         if not self._fused:
             if settings["grad_scale"] is not None or settings["found_inf"] is not None:
                 raise UnavailableError("unsupported", "its GradScaler leaves unscaling to the fused optimizer")
             # Unfused, it would read each count of steps from the device.
             capturable = settings["capturable"] or steps[0].is_cuda
             _as_written(*tensors, **settings | {"fused": None, "capturable": capturable})
-        elif steps[0].device == device:
+        elif not steps[0].is_cpu:
             _as_written(*tensors, **settings | {"fused": True, "foreach": False})
         else:
             with self._counts.for_an_update(others[0], steps) as copies:
-                _as_written(*others, copies, **settings | {"fused": True, "foreach": False})
+                _update_fused(others, copies, settings)
 
     def _error(self, tensors: list[list[Tensor]], settings: dict[str, Any]) -> float:
         """Make one weight's update both ways, on copies."""
@@ -108,6 +109,17 @@ class _Adam:
         error = float((ours[0][0].float() - after).norm())
         allowed = float(_OF_AN_UPDATE * (after - before).norm() + rounding)
         return 0.0 if not error else error / allowed if allowed and math.isfinite(error) else math.inf
+
+
+def _update_fused(tensors: list[list[Tensor]], counts: list[Tensor], settings: dict[str, Any]) -> None:
+    """Where it can, this spares the host what torch does first: sorting by dtype, and adding to each count."""
+    if len({x.dtype for x in tensors[0]}) > 1 or any(isinstance(value, Tensor) for value in settings.values()):
+        _as_written(*tensors, counts, **settings | {"fused": True, "foreach": False})
+        return
+    assert counts[0]._base is not None
+    counts[0]._base.add_(1)  # all are views of one tensor
+    kernel = torch._fused_adamw_ if settings["decoupled_weight_decay"] else torch._fused_adam_
+    kernel(*tensors, counts, **{name: settings[name] for name in _SETTINGS_OF_THE_KERNEL})
 
 
 def _require_fusable(tensors: tuple[list[Tensor], ...], settings: dict[str, Any]) -> None:

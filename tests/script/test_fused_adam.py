@@ -45,15 +45,31 @@ def test_an_update_that_fails_leaves_no_wrong_count():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_it_trains_as_the_script_does_through_a_rollback_and_weights_without_gradients(device):
+@pytest.mark.parametrize(
+    ("kind", "settings", "last_dtype"),
+    [
+        (torch.optim.AdamW, {}, torch.float32),
+        (torch.optim.AdamW, {"amsgrad": True, "betas": (0.5, 0.7), "eps": 0.1, "weight_decay": 0.5}, torch.float32),
+        (torch.optim.Adam, {"maximize": True, "weight_decay": 0.5}, torch.float32),
+        (torch.optim.Adam, {"decoupled_weight_decay": True, "weight_decay": 0.5}, torch.float32),
+        (torch.optim.AdamW, {"lr": torch.tensor(0.2), "foreach": False}, torch.float32),
+        (torch.optim.AdamW, {}, torch.float64),
+    ],
+)
+def test_it_trains_as_the_script_does_through_a_rollback_and_weights_without_gradients(
+    kind, settings, last_dtype, device
+):
     def train():
         torch.manual_seed(0)
-        weights = [torch.randn(8, device=device, requires_grad=True) for _ in range(4)]
-        optimizer = torch.optim.AdamW([{"params": weights[:2]}, {"params": weights[2:]}], lr=0.1)
+        weights = [
+            torch.randn(8, device=device, dtype=x, requires_grad=True) for x in [torch.float32] * 3 + [last_dtype]
+        ]
+        optimizer = kind([{"params": weights[:2]}, {"params": weights[2:]}], **{"lr": 0.1} | settings)
         for step in range(12):
             optimizer.zero_grad()
             sum((x * torch.randn_like(x)).sum() for n, x in enumerate(weights) if n != step % 7).backward()
-            optimizer.step()
+            with torch.inference_mode(step == 6):
+                optimizer.step()
             if step == 2:
                 saved = copy.deepcopy(optimizer.state_dict())
             if step == 5:
