@@ -45,7 +45,7 @@ DOCS = Path(__file__).parent
 STORED = DOCS / "stored"
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.rglob("*.md"))]
 PICTURED = "char_gpt"
-SCRIPTS = {"mingpt": "minGPT", "llmc": "llm.c", "nanogpt": "nanoGPT"}  # by the names of their stored runs
+SCRIPTS = {"mingpt": "minGPT", "llmc": "llm.c", "nanogpt": "nanoGPT", "patchtst": "PatchTST"}  # by their stored runs
 
 _REGION = re.compile(
     r"^(<!-- (\w+): ([\w -]+)(?:; without ([\w /,]+))? -->\n).*?^<!-- end -->$", re.DOTALL | re.MULTILINE

@@ -20,13 +20,12 @@ _LAYOUTS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d
 UNREACHED_ADAM = "the script compiles its optimizer's step, or makes it without torch's own function"
 _SETTINGS_OF_THE_KERNEL = ("amsgrad", "lr", "beta1", "beta2", "weight_decay", "eps", "maximize")
 _OF_AN_UPDATE = 1e-3
-_ONE = torch.tensor(1.0, device="cpu")  # torch would wrap a Python number anew for each tensor that it is added to
 
 
 class CountsOfSteps:
     """The fused kernel wants them on its device, and the script keeps them on the host.
 
-    A copy in each update would cost a small model a tenth of its step. So a group's copies count along, and are made
+    A copy in each update would slow a small model down. So a group's copies count along, and are made
     anew only if the script's differ from them, as after it has loaded a checkpoint.
     """
 
@@ -42,7 +41,7 @@ class CountsOfSteps:
             with torch.inference_mode(False):  # they outlast the script's mode
                 copies = list(counts.to(weights[0].device, torch.float32, non_blocking=True, copy=True).unbind())
         yield copies
-        torch._foreach_add_(steps, _ONE, alpha=1.0)
+        torch._foreach_add_(steps, counts.new_ones(()), alpha=1)  # a Python number would be wrapped anew for each
         self._kept[group] = (counts + 1).tolist(), copies
 
 
@@ -118,7 +117,7 @@ def _update_fused(tensors: list[list[Tensor]], counts: list[Tensor], settings: d
         return
     assert counts[0]._base is not None
     counts[0]._base.add_(1)  # all are views of one tensor
-    kernel = torch._fused_adamw_ if settings["decoupled_weight_decay"] else torch._fused_adam_
+    kernel: Any = torch._fused_adamw_ if settings["decoupled_weight_decay"] else torch._fused_adam_
     kernel(*tensors, counts, **{name: settings[name] for name in _SETTINGS_OF_THE_KERNEL})
 
 

@@ -15,7 +15,7 @@ def update(counts, weights, steps):
     return seen, copies
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
 def test_the_copies_are_kept_until_the_script_changes_its_counts(dtype):
     counts, weights = CountsOfSteps(), [torch.zeros(2), torch.zeros(2)]
     steps = [torch.tensor(3, dtype=dtype), torch.tensor(5, dtype=dtype)]
