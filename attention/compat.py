@@ -81,6 +81,11 @@ def allow_another_path(context: Any) -> None:
     _translator(context).speculation_log.clear()
 
 
+def kept_between_restarts(context: Any) -> dict[str, Any]:
+    """What is put here lasts as long as the tracing of one graph."""
+    return vars(_translator(context).speculation_log)  # type: ignore[no-any-return]
+
+
 def set_local(context: Any, name: str, constant: Any) -> None:
     """Set a variable of the function that Dynamo is tracing."""
     _translator(context).symbolic_locals[name] = SourcelessBuilder.create(_translator(context), constant)

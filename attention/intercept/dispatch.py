@@ -20,7 +20,8 @@ from torch import Tensor
 
 from attnbench.attention.bypass import REDIRECTION
 from attnbench.attention.compat import FakeTensor, compile_id, comptime
-from attnbench.attention.intercept.left_calls import LeftCalls
+from attnbench.attention.intercept.gradients import is_outside_training
+from attnbench.attention.intercept.left_calls import graph_is_marked
 from attnbench.attention.intercept.router import Router
 
 Route = Callable[..., Any]  # a library's function, with a router as its first argument
@@ -99,13 +100,9 @@ def dispatch(route: Route, original: Callable[..., Any], arguments: tuple[Any, .
     if not torch.compiler.is_compiling():
         return (_TARGET.observer or forward)(route, original, arguments, named)
     note_graph(arguments[:1])
-    if not torch.is_grad_enabled() and (left := _left_calls()) is not None and left.in_all_graphs:
+    if not torch.is_grad_enabled() and graph_is_marked():
         return original(*arguments, **named)
     return forward(route, original, arguments, named)
-
-
-def _left_calls() -> LeftCalls | None:
-    return None if _TARGET.router is None else _TARGET.router.left
 
 
 def forward(route: Route, original: Callable[..., Any], arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
@@ -114,12 +111,20 @@ def forward(route: Route, original: Callable[..., Any], arguments: tuple[Any, ..
     return original(*arguments, **named) if router is None else route(router, *arguments, **named)
 
 
-def forward_untrained(
-    route: Route, original: Callable[..., Any], arguments: tuple[Any, ...], named: dict[str, Any]
+def forward_or_leave(
+    route: Route, original: Callable[..., Any], arguments: tuple[Any, ...], named: dict[str, Any], *, evaluates: bool
 ) -> Any:
-    """Make an eager call of a script's evaluation or sampling, with its own attention if the backend refuses."""
-    redirected, left = partial(forward, route, original, arguments, named), _left_calls()
-    return left.attempt(redirected, partial(original, *arguments, **named)) if left else redirected()
+    """Make a script's eager call. One that is not trained keeps its own attention if the backend refuses it."""
+    if not _TARGET.router or not _TARGET.router.left or not (evaluates or _is_untrained(arguments, named)):
+        return forward(route, original, arguments, named)
+    redirected = partial(forward, route, original, arguments, named)
+    return _TARGET.router.left.attempt(redirected, partial(original, *arguments, **named))
+
+
+def _is_untrained(arguments: tuple[Any, ...], named: dict[str, Any]) -> bool:
+    if not torch.is_grad_enabled():
+        return is_outside_training()
+    return not any(isinstance(x, Tensor) and x.requires_grad for x in (*arguments, *named.values()))
 
 
 def stand_in(route: Route, original: Callable[..., Any]) -> Callable[..., Any]:

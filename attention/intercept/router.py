@@ -35,7 +35,6 @@ from attnbench.attention.backend import (
 )
 from attnbench.attention.compat import (
     RestartAnalysis,
-    allow_another_path,
     comptime,
     inside_torch_func,
     unset_fake_temporarily,
@@ -216,8 +215,8 @@ class Router:
         """Whether to look for a pattern in mask tensors, which takes time and breaks a graph."""
         if not self.backend.may_get_patterns:
             return False
-        if not self.takes_masks(device):  # after that graph break, a refused call could no longer be left
-            return not (torch.compiler.is_compiling() and not torch.is_grad_enabled() and self.left is not None)
+        if not self.takes_masks(device):
+            return True
         if self.compiled or torch.compiler.is_compiling():
             return False
         return self._has_used_a_reading or self.read_mask.readings < _READINGS_IN_VAIN
@@ -416,9 +415,8 @@ def _plan_and_restart(context: Any) -> None:
         lengths = Lengths.two_documents(queries)
     if known is None:
         with unset_fake_temporarily():
-            if router.left and router.left.takes_over(router.backend, router._problem(signature, lengths)):
-                allow_another_path(context)
-            else:
+            problem = router._problem(signature, lengths)
+            if not (router.left and router.left.marks_the_graph(context, router.backend, problem)):
                 router._learn(signature, lengths, bounds)
         raise RestartAnalysis(restart_reason="attention has been planned for a new call")
     router.watch_graph(signature, lengths, is_dynamic=isinstance(q.shape[1], torch.SymInt))

@@ -9,6 +9,7 @@ from torch import Tensor
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.compat import inside_torch_func
 from attnbench.attention.intercept.blind_queries import attend_with_blind_queries, cannot_wait_for, with_causality
+from attnbench.attention.intercept.left_calls import may_be_left_in_a_graph
 from attnbench.attention.intercept.router import BatchPlans, Router, autocast_input
 from attnbench.attention.layout.masks import real_tokens
 from attnbench.attention.layout.order import upload
@@ -30,7 +31,9 @@ def attend_with_tensor(
 ) -> Tensor:
     """`pattern` says all but the mask and the bias, and `operands` are its own."""
     alone = bias is None and documents is None and not pattern.limits_span and not pattern.has_mask_mod
-    if mask is not None and alone and not mask.requires_grad and router.reads_masks(q.device):
+    # After the graph break for reading a mask, a refused call could no longer be left to the script.
+    is_readable = alone and not (router.left is not None and may_be_left_in_a_graph(pattern))
+    if mask is not None and is_readable and not mask.requires_grad and router.reads_masks(q.device):
         output: Tensor | None = _attend_as_pattern(router, q, k, v, mask, pattern, operands)
         if output is not None:
             return output

@@ -5,8 +5,9 @@ The optimizer itself is not touched. Its groups and its state stay as the script
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -49,6 +50,7 @@ class _Adam:
     def __init__(self) -> None:
         self._counts = CountsOfSteps()
         self.calls = 0
+        self.on_refusal: Callable[[str], object] = lambda reason: None
         self._fused = False
         self._accepted: set[tuple[int, int]] = set()
 
@@ -79,10 +81,19 @@ class _Adam:
             _as_written(*tensors, **settings)
             return
         self.calls += 1
-        if self._fused and (key := (id(tensors[0][0]), len(tensors[0]))) not in self._accepted:
-            _require_fusable(tensors, settings)
-            self._accepted.add(key)
-        self._changed(tensors, settings)
+        try:
+            # A script can change a layout at any time, and the CPU's kernel would mix up the elements.
+            key, are_in_order = (
+                (id(tensors[0][0]), len(tensors[0])),
+                all(map(Tensor.is_contiguous, chain(*tensors[:4]))),
+            )
+            if self._fused and (key not in self._accepted or not are_in_order):
+                _require_fusable(tensors, settings)
+                self._accepted.add(key)
+            self._changed(tensors, settings)
+        except UnavailableError as error:
+            self.on_refusal(str(error))
+            raise
 
     def _changed(self, tensors: Any, settings: dict[str, Any]) -> None:
         *others, steps = tensors
@@ -92,7 +103,7 @@ class _Adam:
             # Unfused, it would read each count of steps from the device.
             capturable = settings["capturable"] or steps[0].is_cuda
             _as_written(*tensors, **settings | {"fused": None, "capturable": capturable})
-        elif not steps[0].is_cpu:
+        elif not steps[0].is_cpu or settings["fused"]:
             _as_written(*tensors, **settings | {"fused": True, "foreach": False})
         else:
             with self._counts.for_an_update(others[0], steps) as copies:

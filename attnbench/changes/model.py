@@ -17,7 +17,8 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from attnbench.attention.intercept.gradients import in_a_backward_pass, is_outside_training
+from attnbench.attention.intercept.gradients import in_a_backward_pass, is_outside_training, when_differentiated
+from attnbench.nested import tensors_in
 from attnbench.results.record import InputSize
 from attnbench.source_lines import is_inside_compiled_code
 
@@ -59,7 +60,18 @@ class Root(Wrapper):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self.around: Callable[..., Any] | None = None  # it gets the function to call, and that one's arguments
-        self._trains_in = module.training  # a frozen part may stay in eval mode
+        self._was_in_train_mode = module.training
+        self._modes: set[bool] = set()  # a script may train a pass in eval mode, to have one without dropout
+
+    def note_a_call(self, output: Any) -> None:
+        """A mode counts as the training's once a pass in it has been differentiated."""
+        mode = self.module.training
+        self._was_in_train_mode |= mode
+        for x in (x for x in tensors_in(output) if not x.is_leaf):  # a weight would keep the hook
+            when_differentiated(x, lambda *_: self._modes.add(mode))
+
+    def _is_in_a_trainings_mode(self) -> bool:
+        return self.module.training in (self._modes or {self._was_in_train_mode})  # a frozen part may stay in eval mode
 
     @cached_property
     def device(self) -> torch.device:
@@ -70,8 +82,8 @@ class Root(Wrapper):
             return self.as_written(*arguments, **named)
         if is_outside_training():
             return self.as_written(*arguments, **named)
-        if self.module.training != self._trains_in:
-            with MODEL.evaluating_with_gradients():
+        if not self._is_in_a_trainings_mode():
+            with MODEL.evaluating():
                 return self.as_written(*arguments, **named)
         MODEL.before_a_call()
         MODEL.calls += 1
@@ -94,7 +106,7 @@ class ScriptModel:
         self.has_replicas = False  # DataParallel copies a module's attributes, and our wrapper with them
         self.changing_sizes: list[InputSize] = []  # as a ranking has found them
         self.calls = 0  # that changes were applied to
-        self.is_running = self._is_evaluating = False
+        self.is_running = self.is_evaluating = False
         self.before_a_call: Callable[[], None] = lambda: None
         self.watcher: Callable[[Root, tuple[Any, ...], dict[str, Any]], Any] | None = None  # it makes the call
 
@@ -118,11 +130,13 @@ class ScriptModel:
                 self.autocast_dtypes.add(torch.get_autocast_dtype(kind))
             self.is_compiled = self.is_compiled or is_inside_compiled_code()
             if len(running) == 1 and not isinstance(module, torch.jit.ScriptModule):
-                found[module] = Root(module)
+                found[module] = found.get(module) or Root(module)
 
-        def leave(module: nn.Module, *_: Any) -> None:
+        def leave(module: nn.Module, _: Any, output: Any) -> None:
             if running and running[-1] is module:
                 running.pop()
+                if not running and module in found and not is_outside_training() and not in_a_backward_pass():
+                    found[module].note_a_call(output)
 
         warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
         with ExitStack() as hooks:
@@ -134,16 +148,12 @@ class ScriptModel:
             root.put_in()
 
     @contextmanager
-    def evaluating_with_gradients(self) -> Iterator[None]:
-        before, self._is_evaluating = self._is_evaluating, True
+    def evaluating(self) -> Iterator[None]:
+        before, self.is_evaluating = self.is_evaluating, True
         try:
             yield
         finally:
-            self._is_evaluating = before
-
-    @property
-    def is_training(self) -> bool:
-        return not (self._is_evaluating or is_outside_training())
+            self.is_evaluating = before
 
     def weights(self) -> dict[str, nn.Parameter]:
         return {name: x for root in self.roots for name, x in root.module.named_parameters(self.name_of(root))}

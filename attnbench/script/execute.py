@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from attnbench.attention import compat
 from attnbench.attention.backend import UnavailableError
-from attnbench.attention.intercept.dispatch import Route, forward, forward_untrained, observe_with, traced_graphs
+from attnbench.attention.intercept.dispatch import Route, forward_or_leave, observe_with, traced_graphs
 from attnbench.attention.intercept.gradients import in_a_backward_pass
 from attnbench.attention.intercept.written_out.in_graphs import left_in_graphs
 from attnbench.attention.intercept.written_out.places import swap_at
@@ -97,7 +97,7 @@ class _Training:
             self._watching.enter_context(MODEL.finding())
         self._ends, self._plan = StepEnds(self._after_update, self._backward), self._after_each_step()
         self._stepped, self._in_this_step = WeakSet[Optimizer](), WeakSet[Optimizer]()
-        MODEL.before_a_call = self._ends.in_a_forward_pass
+        MODEL.before_a_call, ADAM.on_refusal = self._ends.in_a_forward_pass, self._stop_in_an_update
         observe_with(torch.compiler.disable(self._on_call))
         register_optimizer_step_pre_hook(torch.compiler.disable(lambda *_: self._check()))
         atexit.register(self._at_exit)
@@ -163,6 +163,10 @@ class _Training:
         torch.compiler.set_stance("default")
         return self._make_the_rest()
 
+    def _stop_in_an_update(self, reason: str) -> NoReturn:
+        atexit.unregister(self._at_exit)
+        _stop(reason)
+
     def _check(self) -> None:
         if isinstance(self._router, CheckingRouter):
             self._router.check()
@@ -173,7 +177,7 @@ class _Training:
         if self._compiling and not self._has_made_all:
             self._compiling.note_a_call()
         try:
-            return (forward if MODEL.is_training else forward_untrained)(route, original, arguments, named)
+            return forward_or_leave(route, original, arguments, named, evaluates=MODEL.is_evaluating)
         except UnavailableError as error:
             _stop(f"at {calling_line()}, {error}")
 

@@ -25,7 +25,7 @@ from torch import nn
 
 from attnbench.attention import compat
 from attnbench.attention.backend import UnavailableError
-from attnbench.attention.intercept.dispatch import Route, forward, forward_untrained
+from attnbench.attention.intercept.dispatch import Route, forward_or_leave
 from attnbench.attention.intercept.gradients import in_a_backward_pass
 from attnbench.attention.intercept.written_out.places import swap_at
 from attnbench.changes import Changes
@@ -139,7 +139,7 @@ class Round(StepHooks):
         step.counts.tokens.add(route, arguments, named)
         self._slips.add(route, arguments, named, self.non_training_events, step.calls_without_gradients)
         try:
-            return (forward if MODEL.is_training else forward_untrained)(route, original, arguments, named)
+            return forward_or_leave(route, original, arguments, named, evaluates=MODEL.is_evaluating)
         except UnavailableError as error:
             self.halt(failure_in_the_script(error.at(calling_line())))
 

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+from attnbench.attention.backend import UnavailableError
 from attnbench.changes.adam import ADAM, CountsOfSteps
 
 
@@ -83,3 +84,32 @@ def test_it_trains_as_the_script_does_through_a_rollback_and_weights_without_gra
     finally:
         ADAM.restore()
     assert ADAM.calls == calls + 24
+
+
+@pytest.fixture
+def fused():
+    ADAM.redirect(fused=True)
+    yield
+    ADAM.restore()
+
+
+def test_a_weight_whose_layout_changes_later_is_refused_before_it_is_updated(fused):
+    weight = torch.randn(4, 3, requires_grad=True)
+    optimizer = torch.optim.AdamW([weight])
+    weight.sum().backward()
+    optimizer.step()
+    weight.data = (before := weight.data.clone()).T.contiguous().T
+    with pytest.raises(UnavailableError, match="lie in memory"):
+        optimizer.step()
+    assert torch.equal(weight, before)
+
+
+def test_an_update_that_a_scaler_skips_in_an_optimizer_that_is_fused_already_is_not_counted(fused):
+    weight = torch.randn(4, requires_grad=True)
+    optimizer, scaler = torch.optim.AdamW([weight], fused=True), torch.amp.GradScaler("cpu")
+    for factor in (1, torch.inf, 1):
+        optimizer.zero_grad()
+        scaler.scale(factor * weight.sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert optimizer.state[weight]["step"] == 2

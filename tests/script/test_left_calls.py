@@ -10,7 +10,7 @@ from tests.script.helpers import BACKENDS, EXEC, SCRIPTS, lines_of, losses, rank
 pytestmark = pytest.mark.slow
 
 SCRIPT = [sys.executable, str(SCRIPTS / "evaluates.py")]
-NOTE = "A call outside the training keeps the script's own attention, since needs_16_bits cannot run it: "
+NOTE = "in eval mode keeps the script's own attention, since needs_16_bits cannot run it: "
 
 
 def under_exec(changes, flags):
@@ -27,6 +27,7 @@ def under_exec(changes, flags):
         pytest.param([], ["--autocast", "--mask"], marks=pytest.mark.extended),
         pytest.param(["precision=bf16", "compile=aot_eager"], ["--written_out"], marks=pytest.mark.extended),
         pytest.param(["precision=bf16"], ["--written_out", "--compile"], marks=pytest.mark.extended),
+        pytest.param([], ["--autocast", "--teacher", "--with_gradients"], marks=pytest.mark.extended),
         pytest.param([], ["--autocast", "--last_query"], marks=pytest.mark.extended),
     ],
 )
@@ -39,13 +40,24 @@ def test_exec_evaluates_in_fp32_as_the_script_does_and_says_so_once(changes, fla
 
 @pytest.mark.parametrize("flags", [[], pytest.param(["--compile"], marks=pytest.mark.extended)])
 def test_a_trained_call_that_is_refused_still_stops_the_script(flags):
-    done = under_exec([], ["--autocast", "--trains_in_fp32_later", *flags])
-    assert (done.returncode, NOTE in done.stderr, len(done.stdout.splitlines())) == (1, True, 2)
+    done = under_exec([], ["--autocast", "--fp32_later", *flags])
+    assert (done.returncode, NOTE in done.stderr, done.stdout.count("loss")) == (1, True, 2)
     assert "needs_16_bits cannot run this: it needs 16 bits" in done.stderr
+
+
+def test_the_first_pass_of_reentrant_checkpointing_keeps_the_backend_after_an_evaluation():
+    done = under_exec([], ["--autocast", "--compile", "--reentrant"])
+    graphs = [line.split()[1] for line in done.stdout.splitlines() if line.startswith("graph")]
+    assert graphs[-9:] == ["backend", "backend", "own", *["backend"] * 6], done.stderr
+
+
+def test_a_pass_in_eval_mode_that_is_trained_gets_the_changes_as_the_other_does():
+    done = under_exec(["precision=bf16"], ["--twice", "--steps=4"])  # its one evaluation comes before the changes
+    assert (done.returncode, NOTE in done.stderr) == (0, False), done.stderr
 
 
 def test_a_row_in_bf16_is_ranked_although_the_script_evaluates_in_fp32():
     rows = ["attention=needs_16_bits", "precision=bf16", f"plugins=[{BACKENDS}]"]
     row = rank([*SCRIPT, "--written_out"], *rows).cells[-1]
     assert (row.status, row.reason) == ("ok", None)
-    assert f"{NOTE}it needs 16 bits." in row.notes
+    assert f"A call without gradients or {NOTE}it needs 16 bits." in row.notes

@@ -39,4 +39,4 @@ def takes_no_mask(q, k, v, plan):
 
 @register("needs_16_bits", supports={"causal"}, refuse=lambda problem: [] if problem.half else ["it needs 16 bits"])
 def needs_16_bits(q, k, v, plan):
-    return attend(q, k, v, plan)
+    return torch.positive(attend(q, k, v, plan))  # by which a script can tell it in a graph

@@ -7,9 +7,21 @@ import math
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 parser = argparse.ArgumentParser()
-for flag in ("written_out", "compile", "autocast", "with_gradients", "last_query", "mask", "trains_in_fp32_later"):
+for flag in (
+    "written_out",
+    "compile",
+    "autocast",
+    "with_gradients",
+    "last_query",
+    "mask",
+    "fp32_later",
+    "reentrant",
+    "teacher",
+    "twice",
+):
     parser.add_argument(f"--{flag}", action="store_true")
 parser.add_argument("--steps", type=int, default=100_000)
 args = parser.parse_args()
@@ -31,18 +43,24 @@ class Model(nn.Module):
         return self.out(y.transpose(1, 2).flatten(2)).float().square().mean()
 
 
+def telling(graph, _):
+    kind = "backend" if "positive" in graph.code else "own"
+    return lambda *inputs: print("graph", kind) or graph(*inputs)
+
+
 torch.manual_seed(0)
-model, x = Model(), torch.randn(4, 16, 32)
+model, teacher, x = Model(), Model().requires_grad_(False), torch.randn(4, 16, 32, requires_grad=args.reentrant)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.0)  # so an evaluation's result does not depend on the training
 if args.compile:
-    model.compile(backend="aot_eager", fullgraph=True)
+    model.compile(backend=telling, fullgraph=True)
 for step in range(args.steps):
-    with torch.autocast("cpu", enabled=args.autocast and not (args.trains_in_fp32_later and step > 5)):
-        loss = model.train()(x)
+    with torch.autocast("cpu", enabled=args.autocast and not (args.fp32_later and step > 5)):
+        loss = checkpoint(model.train(), x, use_reentrant=True) if args.reentrant else model.train()(x)
+        loss = loss + model.eval()(x) if args.twice else loss
     loss.backward()
     optimizer.step()
     if step % 4 == 0:
         with contextlib.nullcontext() if args.with_gradients else torch.no_grad():
-            result = model.eval()(x, 1 if args.last_query else 16)
+            result = (teacher if args.teacher else model).eval()(x, 1 if args.last_query else 16)
         if args.steps < 100:
             print(f"loss {result.item():.9f}")
