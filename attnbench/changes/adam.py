@@ -26,8 +26,8 @@ _OF_AN_UPDATE = 1e-3
 class CountsOfSteps:
     """The fused kernel wants them on its device, and the script keeps them on the host.
 
-    A copy in each update would slow a small model down. So a group's copies count along, and are made
-    anew only if the script's differ from them, as after it has loaded a checkpoint.
+    A copy in each update would slow a small model down. So a group's copies count along, and are made anew only
+    if the script's differ from them, as after it has loaded a checkpoint.
     """
 
     def __init__(self) -> None:
@@ -82,18 +82,19 @@ class _Adam:
             return
         self.calls += 1
         try:
-            # A script can change a layout at any time, and the CPU's kernel would mix up the elements.
-            key, are_in_order = (
-                (id(tensors[0][0]), len(tensors[0])),
-                all(map(Tensor.is_contiguous, chain(*tensors[:4]))),
-            )
-            if self._fused and (key not in self._accepted or not are_in_order):
-                _require_fusable(tensors, settings)
-                self._accepted.add(key)
+            if self._fused:
+                self._look_at_the_group(tensors, settings)
             self._changed(tensors, settings)
         except UnavailableError as error:
             self.on_refusal(str(error))
             raise
+
+    def _look_at_the_group(self, tensors: tuple[list[Tensor], ...], settings: dict[str, Any]) -> None:
+        """A script can change a layout at any time, and the CPU's kernel would then mix up the elements."""
+        group = id(tensors[0][0]), len(tensors[0])
+        if group not in self._accepted or not all(map(Tensor.is_contiguous, chain(*tensors[:4]))):
+            _require_fusable(tensors, settings)
+            self._accepted.add(group)
 
     def _changed(self, tensors: Any, settings: dict[str, Any]) -> None:
         *others, steps = tensors
