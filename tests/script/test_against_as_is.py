@@ -148,8 +148,8 @@ def test_a_loss_in_chunks_hides_no_fault_of_the_model_before_it(chunks):
 
 
 def test_a_wrong_update_is_wrong(monkeypatch):
-    fused = _MODULE._fused_adam
-    monkeypatch.setattr(_MODULE, "_fused_adam", lambda *given, **named: fused(*given, **named | {"weight_decay": 9.0}))
+    fused = torch._fused_adamw_
+    monkeypatch.setattr(torch, "_fused_adamw_", lambda *given, **named: fused(*given, **named | {"weight_decay": 9.0}))
     assert "its update of a weight is off" in verdict_on_the_script(monkeypatch, FUSED)[0].failure().reason
     assert _MODULE.adam is _as_written
 
