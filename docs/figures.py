@@ -66,8 +66,9 @@ def objections(results: Results) -> list[str]:
         return found
     if any(cell.metrics and not cell.given_up and len(cell.trials) < _LEAST_TRIALS for cell in results.cells):
         found.append(f"a row has fewer than {_LEAST_TRIALS} trials")
-    is_a_search = any(cell.builds_on for cell in results.cells)
-    for standing in () if is_a_search else standings_of(results).values():
+    if any(cell.builds_on for cell in results.cells):  # a search
+        return found
+    for standing in standings_of(results).values():
         if any(finding.kind in WAITING for finding in standing.recommended.findings):
             found.append(f"the recommended {standing.recommended.config.attention_name} waits for the host")
     return found

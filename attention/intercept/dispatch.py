@@ -6,6 +6,7 @@ A model calls `flash_attn_func(q, k, v, causal=True)`:
 3. An eager call goes to the observer, if one is set. A call that is being compiled is noted in `traced_graphs`.
 4. `forward` calls the real function if no router is set. Otherwise it calls the library's route, here in
    flash_calls.py, which turns the arguments into a Pattern for the router.
+5. In a script, a call that is not trained and that the backend refuses goes to the real function (left_calls.py).
 """
 
 import inspect

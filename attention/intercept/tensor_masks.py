@@ -31,9 +31,7 @@ def attend_with_tensor(
 ) -> Tensor:
     """`pattern` says all but the mask and the bias, and `operands` are its own."""
     alone = bias is None and documents is None and not pattern.limits_span and not pattern.has_mask_mod
-    # After the graph break for reading a mask, a refused call could no longer be left to the script.
-    is_readable = alone and not (router.left is not None and may_be_left_in_a_graph(pattern))
-    if mask is not None and is_readable and not mask.requires_grad and router.reads_masks(q.device):
+    if mask is not None and alone and not mask.requires_grad and _reads_the_mask(router, q.device, pattern):
         output: Tensor | None = _attend_as_pattern(router, q, k, v, mask, pattern, operands)
         if output is not None:
             return output
@@ -56,6 +54,11 @@ def attend_with_tensor(
     if pattern.causal:
         mask = with_causality(mask, q.shape[1], k.shape[1])
     return attend_with_blind_queries(attend, q, k, v, mask, pattern.scale or q.shape[-1] ** -0.5)
+
+
+def _reads_the_mask(router: Router, device: torch.device, pattern: Pattern) -> bool:
+    """After the graph break for that, a refused call could no longer be left to the script."""
+    return router.reads_masks(device) and not (router.left is not None and may_be_left_in_a_graph(pattern))
 
 
 def _may_have_blind_queries(router: Router, mask: Tensor, pattern: Pattern) -> bool:

@@ -116,7 +116,7 @@ class ScriptAnswer:
         for cell in (cell for cell in self.cells.values() if cell.given_up and cell.id not in shown):
             words = changes_of(cell).words_beyond(changes_of(self.cells.get(cell.builds_on or "", self.as_is)))
             tried.append(" with ".join(changes_of(cell).words_beyond() if taken.issuperset(words) else words))
-        return list(dict.fromkeys(tried))
+        return tried
 
     def edits(self) -> list[tuple[str, str]]:
         """What to write in the script in place of `exec`, each with where."""
