@@ -23,6 +23,27 @@ _SETTINGS_OF_THE_KERNEL = ("amsgrad", "lr", "beta1", "beta2", "weight_decay", "e
 _OF_AN_UPDATE = 1e-3
 
 
+class _CountsOfAGroup:
+    def __init__(self, steps: list[Tensor], device: torch.device) -> None:
+        if any(x.element_size() < torch.float32.itemsize for x in steps):
+            raise UnavailableError("unsupported", "fused Adam counts its steps in fp32, and the script in fewer bits")
+        self._addresses = list(map(Tensor.data_ptr, steps))
+        # Through their memory, the script's counts are read and raised six times as quickly as through torch.
+        self._scripts = [x.numpy().reshape(1).data for x in steps]
+        self._expected = [x[0] for x in self._scripts]
+        with torch.inference_mode(False):  # they outlast the script's mode
+            on_the_host = torch.tensor(self._expected, dtype=torch.float32, device="cpu")
+            self.copies = list(on_the_host.to(device, non_blocking=True).unbind())
+
+    def agree_with(self, steps: list[Tensor]) -> bool:
+        return list(map(Tensor.data_ptr, steps)) == self._addresses and [x[0] for x in self._scripts] == self._expected
+
+    def raise_the_scripts(self) -> None:
+        for count in self._scripts:
+            count[0] += 1
+        self._expected = [count + 1 for count in self._expected]
+
+
 class CountsOfSteps:
     """The fused kernel wants them on its device, and the script keeps them on the host.
 
@@ -31,19 +52,18 @@ class CountsOfSteps:
     """
 
     def __init__(self) -> None:
-        self._kept: dict[tuple[int, torch.device], tuple[list[float], list[Tensor]]] = {}
+        self._kept: dict[tuple[int, torch.device], _CountsOfAGroup] = {}
 
     @contextmanager
     def for_an_update(self, weights: list[Tensor], steps: list[Tensor]) -> Iterator[list[Tensor]]:
         """The update must add one to each copy, as torch's does. The script's own counts then follow."""
-        group, counts = (id(weights[0]), weights[0].device), torch.stack(steps)
-        known, copies = self._kept.pop(group, ([], []))
-        if counts.tolist() != known:
-            with torch.inference_mode(False):  # they outlast the script's mode
-                copies = list(counts.to(weights[0].device, torch.float32, non_blocking=True, copy=True).unbind())
-        yield copies
-        torch._foreach_add_(steps, counts.new_ones(()), alpha=1)  # a Python number would be wrapped anew for each
-        self._kept[group] = (counts + 1).tolist(), copies
+        group = id(weights[0]), weights[0].device
+        counts = self._kept.pop(group, None)
+        if not counts or not counts.agree_with(steps):
+            counts = _CountsOfAGroup(steps, weights[0].device)
+        yield counts.copies
+        counts.raise_the_scripts()
+        self._kept[group] = counts
 
 
 class _Adam:

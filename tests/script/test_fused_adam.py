@@ -31,6 +31,23 @@ def test_the_copies_are_kept_until_the_script_changes_its_counts(dtype):
     ]
 
 
+def test_counts_that_move_are_raised_in_their_new_place():
+    counts, weights, steps = CountsOfSteps(), [torch.zeros(2)], [torch.tensor(3.0)]
+    update(counts, weights, steps)
+    earlier, steps[0] = steps[0], steps[0].clone()
+    update(counts, weights, steps)
+    steps[0].data = steps[0].double()
+    update(counts, weights, steps)
+    steps[0].share_memory_()
+    assert (update(counts, weights, steps)[0], float(steps[0]), float(earlier)) == ([6], 7, 4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_counts_that_would_stall_in_the_script_are_refused(dtype):
+    with pytest.raises(UnavailableError, match="fewer bits"):
+        update(CountsOfSteps(), [torch.zeros(2)], [torch.tensor(3, dtype=dtype)])
+
+
 def test_an_update_that_fails_leaves_no_wrong_count():
     counts, weights, steps = CountsOfSteps(), [torch.zeros(2)], [torch.tensor(3.0)]
     update(counts, weights, steps)
