@@ -21,7 +21,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 
 from attnbench.attention.backend import (
     Backend,
@@ -300,7 +300,8 @@ class Router:
 
     def _as_wide_as(self, plan: Plan, width: int) -> Plan:
         if torch.compiler.is_compiling():  # where the width can be a symbol
-            return replace(plan, width=width, max_seqlen=width)
+            # Tracing `replace` adds hundreds of guards, which each step pays for.
+            return plan if statically_known_true(plan.width == width) else replace(plan, width=width, max_seqlen=width)
         if (widened := self._widened.get(id(plan), plan)).width != width:
             widened = self._widened[id(plan)] = replace(plan, width=width, max_seqlen=width)
         return widened

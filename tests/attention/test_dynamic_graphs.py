@@ -78,3 +78,20 @@ def test_a_new_kind_of_call_leaves_the_graphs_of_the_others_valid():
             with torch.compiler.set_stance(stance):
                 found = [block(*qkv, None) for block in blocks]
     torch.testing.assert_close(found, [Attention(block.scale)(*qkv, None) for block in blocks])
+
+
+def test_a_graph_of_the_plans_own_width_guards_none_of_its_unused_fields():
+    """Each step pays for each guard."""
+    intercept.install()
+    guarded = []
+
+    def note(guards):
+        guarded.append([guard.name for guard in guards])
+        return [True] * len(guards)
+
+    model = torch.compile(Attention(None), backend="eager", dynamic=False, options={"guard_filter_fn": note})
+    with swapped(get_backend("sdpa")):
+        for length in (11, 14):
+            qkv = torch.randn(3, 2, 3, length, 8, dtype=torch.float64)
+            torch.testing.assert_close(model(*qkv, None), formula(*qkv, torch.ones(length, length).tril().bool()))
+    assert [any("max_seqlen_k" in name for name in names) for names in guarded] == [False, True]
