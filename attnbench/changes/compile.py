@@ -8,7 +8,7 @@ from attnbench.config.schema import CompileSettings
 from attnbench.results.record import Habits
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
     from attnbench.changes.model import Function, Wrapper
 
@@ -75,7 +75,7 @@ class CompileChange(Change):
         from attnbench.loop.compile import blocks_in
 
         if self.config.compile.scope == "model":
-            return {root: self._for_any_size(self._compiled(root.module), n) for n, root in enumerate(MODEL.roots)}
+            return {root: self._for_any_size(self._compiled(root), n) for n, root in enumerate(MODEL.roots)}
         stacks = {root: blocks_in(root.module) for root in MODEL.roots}
         if not any(stacks.values()):
             raise UnavailableError("unsupported", "the model keeps no blocks in a ModuleList or a Sequential")
@@ -83,7 +83,7 @@ class CompileChange(Change):
         blocks = dict.fromkeys(block for stack in stacks.values() for block in stack if block not in roots)
         # The rest of such a root runs uncompiled, also where the script compiles it.
         functions: dict[Wrapper, Function] = {root: _uncompiled(root.module) for root in stacks if stacks[root]}
-        return functions | {Block(block): self._compiled(block) for block in blocks}
+        return functions | {wrapper: self._compiled(wrapper) for wrapper in map(Block, blocks)}
 
     def _for_any_size(self, function: "Function", root: int) -> "Function":
         from attnbench.changes.changing_sizes import marked
@@ -99,17 +99,19 @@ class CompileChange(Change):
 
         return call
 
-    def _compiled(self, module: "nn.Module") -> "Function":
-        import torch
-
+    def _compiled(self, wrapper: "Wrapper") -> "Function":
         from attnbench.loop.compile import compiled
         from attnbench.nested import map_tensors
 
-        function = compiled(_traceable(module), self.config.compile)
+        function = compiled(_traceable(wrapper.module), self.config.compile)
         if not self.config.compile.cuda_graphs:
             return function
-        # The next replay overwrites a graph's outputs, and the script may keep them, as in a list of losses.
-        return lambda *arguments, **named: map_tensors(torch.clone, function(*arguments, **named))
+
+        def to_keep(output: "Tensor") -> "Tensor":
+            """The next replay overwrites a graph's outputs, and the script may keep them, as in a list of losses."""
+            return output if output.dtype == wrapper.dtype_that_is_cast else output.clone()
+
+        return lambda *arguments, **named: map_tensors(to_keep, function(*arguments, **named))
 
 
 def _uncompiled(module: "nn.Module") -> "Function":

@@ -32,6 +32,7 @@ class Wrapper:
         self.module = module
         self.own: Function | None = vars(module).get(_ATTRIBUTE)  # what the script's own `compile()` has put there
         self.compiled: Function | None = None
+        self.dtype_that_is_cast: torch.dtype | None = None  # the script gets such outputs as copies in another
 
     def put_in(self) -> None:
         vars(self.module)[_ATTRIBUTE] = self  # not by setattr, which torch.compile's module hands on to its inner one

@@ -27,16 +27,18 @@ class PrecisionChange(Change):
         return "with torch.autocast(device.type, torch.bfloat16): output = model(batch)  # then output.float()"
 
     def apply(self) -> None:
+        import torch
+
         from attnbench.changes.model import MODEL
 
         for root in MODEL.roots:
-            root.around = partial(_in_bf16, root.device.type)
+            root.around, root.dtype_that_is_cast = partial(_in_bf16, root.device.type), torch.bfloat16
 
     def undo(self) -> None:
         from attnbench.changes.model import MODEL
 
         for root in MODEL.roots:
-            root.around = None
+            root.around = root.dtype_that_is_cast = None
 
 
 def _in_bf16(device: str, function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:

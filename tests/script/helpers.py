@@ -4,7 +4,9 @@ from pathlib import Path
 
 import psutil
 
+from attnbench.changes import Changes
 from attnbench.config.experiment import Experiment
+from attnbench.config.schema import CellConfig
 from attnbench.runner.folder import RunFolder
 from attnbench.runner.run import run_experiment
 from tests.helpers import QUICK, Unwatched
@@ -20,6 +22,11 @@ def rank(command, *overrides, **measure):
     """In the working directory, into the folder `run`."""
     config = {"device": "cpu", "measure": QUICK | {"timeout": 120} | measure}
     return run_experiment(Experiment(config, overrides, command), RunFolder(Path("run")), Unwatched())
+
+
+def changes_of(settings, habits):
+    script = {"script": {"command": ["script"], "directory": "."}, "attention": "as_is"}
+    return Changes(CellConfig.model_validate(script | settings), habits)
 
 
 def lines_of(*command):

@@ -5,30 +5,18 @@ import sys
 import pytest
 import torch
 
-from attnbench.changes import Changes
 from attnbench.changes.adam import _MODULE, _as_written
 from attnbench.changes.model import MODEL
-from attnbench.config.schema import CellConfig
 from attnbench.loop.ranks import Ranks
 from attnbench.script.against_as_is.rows import AgainstAsIs
 from attnbench.script.habits import habits_of
-from tests.script.helpers import SCRIPTS
+from tests.script.helpers import SCRIPTS, changes_of
 
 CPU = torch.device("cpu")
 TRACED, BF16 = {"compile": {"mode": "aot_eager"}}, {"precision": "bf16-mixed"}
 FUSED = {"train": {"fused_optimizer": True}}
 
-
-@pytest.fixture(autouse=True)
-def _no_model_is_left():
-    yield
-    with MODEL.finding():
-        pass
-
-
-def changes_of(settings, habits):
-    script = {"script": {"command": ["script"], "directory": "."}, "attention": "as_is"}
-    return Changes(CellConfig.model_validate(script | settings), habits)
+pytestmark = pytest.mark.usefixtures("no_model_is_left")
 
 
 def verdict_on(settings, loss_of, optimizer):
