@@ -327,9 +327,12 @@ def _script_notes(results: Results) -> list[str]:
     if may_differ and any(trial.tokens for trial in trials) and common_unit(results.cells) == "steps":
         notes.append("Speeds are compared in steps a second, since some rows' tokens could not be counted.")
     if untimed_ms := [ms for trial in trials for ms in trial.left_out_ms]:
+        telling = (cell for cell in results.cells if any(x.left_out_ms or x.left_out_every for x in cell.trials))
+        shares = sorted(other_work_share(cell.trials) for cell in telling)  # a faster row leaves it a larger one
+        span = " to ".join(dict.fromkeys(f"{share:.0%}" for share in (shares[0], shares[-1])))
         notes.append(
             f"Left out of the speeds: {numbers.counted(len(untimed_ms), 'step')} in which the script also evaluated, "
-            f"sampled, saved or skipped an update. Such work has about {other_work_share(trials):.0%} of the time."
+            f"sampled, saved or skipped an update. Such work has about {span} of a row's time."
         )
     if cycles := [trial.cycle for trial in trials if trial.cycle]:
         notes.append(
@@ -378,8 +381,8 @@ def first_answer_note(answer: FirstAnswer) -> str:
 
 def repeated_work_note(path: str, seconds: float, script: ScriptSettings) -> str:
     return (
-        f"Every start of the script spends {numbers.roughly(seconds)} s making {path}, since its files are thrown "
-        f"away. To keep that one, add before `--`: {argument_to_allow([*script.may_write, path])}"
+        f"Every start of the script spends {numbers.roughly(seconds)} s making `{path}`, since its files are "
+        f"thrown away. To keep that one, add before `--`: {argument_to_allow([*script.may_write, path])}"
     )
 
 

@@ -4,11 +4,13 @@ import sys
 
 import pytest
 
-from attnbench.report.advice import first_answer_note
+from attnbench.report.advice import first_answer_note, run_notes
+from attnbench.results import store
 from attnbench.results.rest_of_the_step import FINDERS
 from attnbench.results.shares import other_work_share
 from attnbench.script.same_work import SameWork
 from attnbench.script.timed_steps import Row, Step
+from tests.helpers import ROOT
 from tests.results.made_up import timed
 from tests.script.helpers import SCRIPTS, rank
 
@@ -85,3 +87,12 @@ def test_a_start_that_ended_before_the_first_evaluation_does_not_lower_its_share
     trials = timed({"cell": 100}).cells[0].trials
     trials[0].left_out_share, trials[0].left_out_every = 0.6, 50
     assert other_work_share(trials) == 0.6
+
+
+def test_the_note_on_evaluation_spans_the_rows_whose_starts_got_to_one():
+    results = store.load(ROOT / "docs/stored/mingpt_defaults.json")
+    for cell, share in zip(results.cells, [0.2, 0.45, 0.3] + [0] * len(results.cells), strict=False):
+        for trial in cell.trials:
+            trial.left_out_share, trial.left_out_every, trial.left_out_ms = share, 500 if share else None, []
+    results.cells[2].trials[0].left_out_ms = [3000.0]
+    assert any(note.endswith("about 20% to 45% of a row's time.") for note in run_notes(results))
