@@ -11,7 +11,8 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from attnbench.attention import compat
 from attnbench.attention.backend import Backend, Limits, Plan, UnavailableError
@@ -80,6 +81,7 @@ class FirstStart(StepHooks):
         self._recomputed = False
         self._training_began: float | None = None
         super().__init__(folder)
+        self._first_step.enter_context(register_module_forward_pre_hook(self._on_a_modules_call))
 
     def ends_a_step(self) -> bool:
         stepped = len(set(self.stepped))
@@ -94,6 +96,7 @@ class FirstStart(StepHooks):
         return True
 
     def after_backward(self) -> None:
+        self._training_began = self._training_began or time.time()
         self._tokens.end_pass()
         if self._kinds is not None:
             self._passes.append(self._finder.summary())
@@ -220,14 +223,20 @@ class FirstStart(StepHooks):
         return super().on_the_models_call(root, arguments, named)
 
     def on_inputs(self, shapes: list[torch.Size]) -> None:
-        self._training_began = self._training_began or time.time()
         self._inputs[-1] += shapes
+
+    def _on_a_modules_call(self, module: nn.Module, _: Any) -> None:
+        if not self._training_began and next(module.parameters(), None) is not None:  # a transform has no weights
+            self._note_a_forward_pass()
+
+    def _note_a_forward_pass(self) -> None:
+        if not self._training_began and self.optimizers:  # an earlier one may be preprocessing, by a frozen encoder
+            self._training_began = time.time()
 
     def on_call(self, route: Route, original: Callable[..., Any], arguments: Any, named: Any) -> Any:
         if compat.inside_torch_func():
             self.halt(Stopped(reason=f"at {calling_line()}, {_UNDER_TORCH_FUNC}"))
-        if not self._training_began and self.optimizers:  # an earlier call may be preprocessing, by a frozen encoder
-            self._training_began = time.time()
+        self._note_a_forward_pass()
         self._calls += 1
         if torch.is_grad_enabled() and not (q := first_tensor(arguments, named)).is_nested:
             self._shapes.add(q.shape)

@@ -121,6 +121,26 @@ def test_no_process_outlives_attnbench(place, number):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("saves", ["before", pytest.param("after", marks=pytest.mark.extended)])
+def test_a_checkpoint_of_the_first_step_is_not_taken_for_preprocessing(place, saves):
+    """Allowed to stay, it could be resumed. This attention is written out, so no call of it shows the training."""
+    Path("train.py").write_text(
+        "import os, sys, time, torch\n"
+        "os.path.exists('saved') or os.mkdir('saved')\n"
+        "x, model = torch.randn(1, 2, 16, 8), torch.nn.Linear(8, 8)\n"
+        "optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)\n"
+        "def loss(q): return ((q @ q.mT).softmax(-1) @ q).sum()\n"
+        "def save(): time.sleep(2.1); torch.save(model.state_dict(), 'saved/model.pt')\n"
+        "if sys.argv[1] == 'before': loss(model(x)); save()\n"
+        "for step in range(10**6):\n"
+        "    loss(x @ model.weight).backward(); time.sleep(0.01); optimizer.step()\n"
+        "    if sys.argv[1] == 'after' and not step: save()\n"
+    )
+    done = place.rank(sys.executable, "train.py", saves, keys=["attention=as_is"])
+    assert (done.returncode, "may_write" in done.stdout) == (0, False)
+
+
+@pytest.mark.slow
 @pytest.mark.extended
 def test_costly_preprocessing_is_named_with_the_path_that_keeps_it(place):
     Path("train.py").write_text(
