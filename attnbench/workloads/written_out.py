@@ -215,6 +215,13 @@ class Search(TorchFunctionMode):
                 self._note_reading(family, f"{error} at {calling_line()}", operation)
             if operation.name in PRODUCTS:
                 self._begin(operation, result)
+        finally:
+            self._forget_the_undropped([x for x in families if x.origin.is_fused or x.is_read])
+
+    def _forget_the_undropped(self, families: list[Family]) -> None:
+        """The backward pass keeps each layer's weights. With a copy of each, a model that just fits would not."""
+        for weights in [x for x in self._without_dropout if self._follower.known[x].family in families]:
+            del self._without_dropout[weights]
 
     def _note_reading(self, family: Family, why: str, operation: Operation) -> None:
         origin, site = family.origin, self._sites[family.origin.position]
@@ -230,6 +237,9 @@ class Search(TorchFunctionMode):
     def _attend(self, operation: Operation, result: Tensor, undropped: Tensor) -> None:
         reading = self._follower.reading(operation)
         origin, site = reading.family.origin, self._sites[reading.family.origin.position]
+        if origin.has_dropout:  # each fused call would draw its own
+            site.why_never = "its weights go into two products after their dropout"
+            return
         with torch.no_grad(), torch.autocast(result.device.type, enabled=False):
             found = fused(reading, result.dtype)
             form = (*map(type, reading.chain.terms), len(reading.chain.views), found.arguments.causal)

@@ -1,6 +1,6 @@
 """Attention that is written out becomes one call, and its outputs, gradients and weights stay the plain code's."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from unittest.mock import patch
 
@@ -17,6 +17,7 @@ from attnbench.attention.intercept.written_out.in_graphs import left_in_graphs
 from attnbench.attention.intercept.written_out.places import swap_at
 from attnbench.attention.registry import get_backend
 from attnbench.loop.compile import allow_warm_starts
+from attnbench.profiling.trace import traced
 from attnbench.verify.noise import same_draws, without_dropout
 from attnbench.workloads.written_out import Search
 from tests.attention import written_out_forms as forms
@@ -178,6 +179,39 @@ def test_a_long_sampling_keeps_its_own_lines_where_the_scores_are_few(fewest_sco
             for _ in range(6):
                 torch.testing.assert_close(forms.scale_then_fill(*qkv, given), expected)
     assert calls.call_count == fused
+
+
+@pytest.mark.parametrize(("rate", "is_fused"), [(0.0, True), (0.5, False)])
+def test_two_products_of_the_same_weights_get_the_same_dropout(rate, is_fused):
+    def form(q, k, v):
+        weights = torch.dropout((q @ k.mT).softmax(-1), rate, train=True)
+        return weights @ v, weights @ (2 * v)
+
+    qkv = inputs()
+    search = searched(form, *qkv)
+    with swapped() as backend:
+        once, twice = form(*qkv)
+    torch.testing.assert_close(2 * once, twice)
+    assert (bool(backend.problems), "two products" in str(search.reasons())) == (is_fused, not is_fused)
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.1])
+def test_a_search_keeps_no_copy_of_each_layers_weights(rate):
+    def rise_bytes(search):
+        x = torch.randn(2, 4, 128, 4, requires_grad=True)
+        next(steps := traced(torch.device("cpu"), 1))
+        with search:
+            for _ in range(12):
+                x = x + torch.dropout((x @ x.mT).softmax(-1), rate, train=True) @ x
+            x.sum().backward()
+        next(steps)
+        with pytest.raises(StopIteration) as end:
+            next(steps)
+        return end.value.value.rise_bytes
+
+    one_layers_weights = 2 * 4 * 128 * 128 * 4
+    assert rise_bytes(search := Search()) < rise_bytes(nullcontext()) + one_layers_weights
+    assert search.places()
 
 
 def test_a_list_as_an_index_picks_rows_of_the_weights():
