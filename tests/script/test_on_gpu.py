@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.helpers import by_backend
-from tests.script.helpers import EXEC, FP32, PLAIN, lines_of, losses, rank
+from tests.script.helpers import EXEC, FP32, PLAIN, SCRIPTS, lines_of, losses, rank
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -84,3 +84,11 @@ def test_exec_with_all_changes_and_the_plain_script_resume_each_other():
     ours = lines_of(*changed, "ours.pt") + lines_of(*plain, "ours.pt")
     assert len(losses(ours)) == 20
     assert losses(ours) == pytest.approx(losses(theirs), rel=2e-3)
+
+
+@pytest.mark.parametrize("backend", ["sdpa", "sdpa_flash"])
+def test_each_replay_of_a_cuda_graph_draws_new_dropout_of_the_scripts_strength(backend):
+    plain = [sys.executable, str(SCRIPTS / "one_batch.py"), "cuda"]
+    changed = [*EXEC, backend, "compile=reduce-overhead", "precision=bf16", "--", *plain]
+    ours, theirs = ([float(x) for x in lines_of(*command)[-1]] for command in (changed, plain))
+    assert ours == pytest.approx(theirs, rel=0.05)
