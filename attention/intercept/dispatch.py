@@ -21,8 +21,7 @@ from torch import Tensor
 
 from attnbench.attention.bypass import REDIRECTION
 from attnbench.attention.compat import FakeTensor, compile_id, comptime
-from attnbench.attention.intercept.gradients import is_outside_training
-from attnbench.attention.intercept.left_calls import graph_is_marked
+from attnbench.attention.intercept.left_calls import WhenLeft, graph_is_marked
 from attnbench.attention.intercept.router import Router
 
 Route = Callable[..., Any]  # a library's function, with a router as its first argument
@@ -113,19 +112,13 @@ def forward(route: Route, original: Callable[..., Any], arguments: tuple[Any, ..
 
 
 def forward_or_leave(
-    route: Route, original: Callable[..., Any], arguments: tuple[Any, ...], named: dict[str, Any], *, evaluates: bool
+    route: Route, original: Callable[..., Any], arguments: tuple[Any, ...], named: dict[str, Any], when_left: WhenLeft
 ) -> Any:
-    """Make a script's eager call. One that is not trained keeps its own attention if the backend refuses it."""
-    if not _TARGET.router or not _TARGET.router.left or not (evaluates or _is_untrained(arguments, named)):
+    """Make a script's eager call. It keeps its own attention if the backend refuses it."""
+    if not _TARGET.router or not _TARGET.router.left:
         return forward(route, original, arguments, named)
     redirected = partial(forward, route, original, arguments, named)
-    return _TARGET.router.left.attempt(redirected, partial(original, *arguments, **named))
-
-
-def _is_untrained(arguments: tuple[Any, ...], named: dict[str, Any]) -> bool:
-    if not torch.is_grad_enabled():
-        return is_outside_training()
-    return not any(isinstance(x, Tensor) and x.requires_grad for x in (*arguments, *named.values()))
+    return _TARGET.router.left.attempt(redirected, partial(original, *arguments, **named), when_left)
 
 
 def stand_in(route: Route, original: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from attnbench.attention import compat
 from attnbench.attention.backend import Backend, UnavailableError
@@ -18,25 +19,28 @@ from attnbench.attention.intercept.gradients import is_outside_training
 from attnbench.attention.pattern import Pattern
 from attnbench.attention.problem import Problem
 
+WhenLeft = Callable[[UnavailableError, Tensor], None]  # it gets the refusal, and the output of the own attention
 _MARK = "attnbench_leaves_calls"
 
 
 class LeftCalls:
     def __init__(self) -> None:
         self.notes: list[str] = []
-        self.tell: Callable[[str], None] = lambda note: None
         self.is_trying = False  # a refusal now only means that the call is left
 
-    def attempt(self, redirected: Callable[[], Any], own: Callable[[], Any]) -> Any:
-        """Make an eager call that is not trained."""
+    def attempt(self, redirected: Callable[[], Any], own: Callable[[], Any], when_left: WhenLeft) -> Any:
+        """Make an eager call."""
         self.is_trying = True
         try:
             return redirected()
         except UnavailableError as error:
             self._note(error)
+            refusal = error.with_traceback(None)  # whose frames would keep the call's tensors
         finally:
             self.is_trying = False
-        return own()
+        result = own()
+        when_left(refusal, result if isinstance(result, Tensor) else result[0])
+        return result
 
     def marks_the_graph(self, context: Any, backend: Backend, problem: Problem) -> bool:
         """Called in a `comptime` callback. A graph that has the mark already begins too late to leave the call."""
@@ -53,10 +57,9 @@ class LeftCalls:
 
     def _note(self, error: UnavailableError) -> None:
         why = f"{error.backend} cannot run it: {error.reason}" if error.backend else error.reason
-        note = f"A call without gradients or in eval mode keeps the script's own attention, since {why}."
+        note = f"A call that is not trained keeps the script's own attention, since {why}."
         if note not in self.notes:
             self.notes.append(note)
-            self.tell(note)
 
 
 def may_be_left_in_a_graph(pattern: Pattern) -> bool:

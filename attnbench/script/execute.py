@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from attnbench.attention import compat
 from attnbench.attention.backend import UnavailableError
-from attnbench.attention.intercept.dispatch import Route, forward_or_leave, observe_with, traced_graphs
+from attnbench.attention.intercept.dispatch import Route, observe_with, traced_graphs
 from attnbench.attention.intercept.gradients import in_a_backward_pass
 from attnbench.attention.intercept.written_out.in_graphs import left_in_graphs
 from attnbench.attention.intercept.written_out.places import swap_at
@@ -32,6 +32,7 @@ from attnbench.loop.compile import allow_warm_starts
 from attnbench.processes.messages import NO_OPTIMIZER
 from attnbench.results.record import InputSize
 from attnbench.script.habits import OwnCompiling, habits_of
+from attnbench.script.refusals import make_the_call
 from attnbench.script.step_ends import PASSES_WITHOUT_AN_UPDATE, StepEnds
 from attnbench.source_lines import calling_line
 from attnbench.user_code import run_file
@@ -79,10 +80,8 @@ class _Training:
         assert isinstance(backend, BackendChange)
         backend.router_kind = _StoppingRouter
         self._backend, self._router = backend, backend.router
-        if self._router and self._router.left:
-            self._router.left.tell = _say
         self._changes_more = len(named.by_name) > 1
-        self._steps = self._passes = self._eager_calls = 0
+        self._steps = self._passes = self._eager_calls = self._notes_told = 0
         self._has_made_all = self._has_updated_in_a_pass = False
         self._compiling, self._watching = OwnCompiling() if self._changes_more else None, ExitStack()
         named.apply_at_the_start()
@@ -97,7 +96,7 @@ class _Training:
             self._watching.enter_context(MODEL.finding())
         self._ends, self._plan = StepEnds(self._after_update, self._backward), self._after_each_step()
         self._stepped, self._in_this_step = WeakSet[Optimizer](), WeakSet[Optimizer]()
-        MODEL.before_a_call, ADAM.on_refusal = self._ends.in_a_forward_pass, self._stop_in_an_update
+        MODEL.before_a_call, ADAM.on_refusal = self._ends.in_a_forward_pass, self._stop_in_a_step
         observe_with(torch.compiler.disable(self._on_call))
         register_optimizer_step_pre_hook(torch.compiler.disable(lambda *_: self._check()))
         atexit.register(self._at_exit)
@@ -163,7 +162,7 @@ class _Training:
         torch.compiler.set_stance("default")
         return self._make_the_rest()
 
-    def _stop_in_an_update(self, reason: str) -> NoReturn:
+    def _stop_in_a_step(self, reason: str) -> NoReturn:
         atexit.unregister(self._at_exit)
         _stop(reason)
 
@@ -176,10 +175,14 @@ class _Training:
         self._eager_calls += self._has_made_all or not self._waits
         if self._compiling and not self._has_made_all:
             self._compiling.note_a_call()
-        try:
-            return forward_or_leave(route, original, arguments, named, evaluates=MODEL.is_evaluating)
-        except UnavailableError as error:
-            _stop(f"at {calling_line()}, {error}")
+        return make_the_call(route, original, arguments, named, lambda error: self._stop_in_a_step(str(error)))
+
+    def _tell_of_left_calls(self) -> None:
+        """Not before a backward pass is over, since that shows whether such a call was trained."""
+        if self._router and self._router.left:
+            for note in self._router.left.notes[self._notes_told :]:
+                _say(note)
+                self._notes_told += 1
 
     def _backward(self, make_the_pass: Callable[[], Any], outputs: Any) -> Any:
         self._check()
@@ -188,6 +191,7 @@ class _Training:
             _stop(f"in {self._passes} backward passes, {NO_OPTIMIZER}")
         self._has_updated_in_a_pass = False
         gradients = make_the_pass()
+        self._tell_of_left_calls()
         if self._has_updated_in_a_pass:  # its optimizers step in the gradients' hooks
             self._end_step()
         return gradients
@@ -214,6 +218,7 @@ class _Training:
                 self._ends.stop_looking()
 
     def _at_exit(self) -> None:
+        self._tell_of_left_calls()
         if self._waits and 0 < self._steps <= _UNCHANGED_STEPS:
             _say("the script has ended within its first two steps, before all changes were made.")
         elif 0 < self._steps < _STEPS_UNTIL_A_WARNING:

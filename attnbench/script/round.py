@@ -24,8 +24,7 @@ import torch
 from torch import nn
 
 from attnbench.attention import compat
-from attnbench.attention.backend import UnavailableError
-from attnbench.attention.intercept.dispatch import Route, forward_or_leave
+from attnbench.attention.intercept.dispatch import Route
 from attnbench.attention.intercept.gradients import in_a_backward_pass
 from attnbench.attention.intercept.written_out.places import swap_at
 from attnbench.changes import Changes
@@ -45,13 +44,13 @@ from attnbench.script.own_slips import SlipsOfARound
 from attnbench.script.own_starts import SameSteps
 from attnbench.script.record import FirstStart
 from attnbench.script.recording import Recording
+from attnbench.script.refusals import make_the_call
 from attnbench.script.row import Counts, ScriptRow
 from attnbench.script.same_work import mean_size
 from attnbench.script.steps import StepHooks, failure_in_the_script
 from attnbench.script.timed_steps import Step
 from attnbench.script.tokens import TokenCount
 from attnbench.script.turns import Turns
-from attnbench.source_lines import calling_line
 from attnbench.timing.finite_weights import require_finite_weights
 from attnbench.timing.timer import time_window
 from attnbench.timing.window import clock_of, timed_trial, wait_at_the_gate
@@ -138,10 +137,7 @@ class Round(StepHooks):
             step.counts.shapes.append(q.shape)
         step.counts.tokens.add(route, arguments, named)
         self._slips.add(route, arguments, named, self.non_training_events, step.calls_without_gradients)
-        try:
-            return forward_or_leave(route, original, arguments, named, evaluates=MODEL.is_evaluating)
-        except UnavailableError as error:
-            self.halt(failure_in_the_script(error.at(calling_line())))
+        return make_the_call(route, original, arguments, named, lambda error: self.halt(failure_in_the_script(error)))
 
     def steps(self) -> Generator[None, None, None]:
         self._set_up()

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import copy
 import math
 
 import torch
@@ -21,6 +22,8 @@ for flag in (
     "reentrant",
     "teacher",
     "twice",
+    "copy",
+    "saliency",
 ):
     parser.add_argument(f"--{flag}", action="store_true")
 parser.add_argument("--steps", type=int, default=100_000)
@@ -61,6 +64,9 @@ for step in range(args.steps):
     optimizer.step()
     if step % 4 == 0:
         with contextlib.nullcontext() if args.with_gradients else torch.no_grad():
-            result = (teacher if args.teacher else model).eval()(x, 1 if args.last_query else 16)
+            evaluated = teacher if args.teacher else copy.deepcopy(model) if args.copy else model
+            result = evaluated.eval()(x, 1 if args.last_query else 16)
+        if args.saliency and step:
+            result.backward()
         if args.steps < 100:
             print(f"loss {result.item():.9f}")
