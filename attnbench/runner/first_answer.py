@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from attnbench.attention.catalog import BUILT_IN
+from attnbench.attention.catalog import AS_IS, BUILT_IN, UNFUSED
 from attnbench.config import roles
 from attnbench.processes.child import Launched
 from attnbench.processes.messages import AttentionAlone, CellJob, Failed, Recorded, Task
@@ -85,6 +85,14 @@ def worth_a_row(times: list[tuple[Cell, AttentionAlone]], recorded: Recorded) ->
         for cell, alone in times
         if least and cell.id not in twins and not _is_too_slow_to_launch(alone, least, recorded.step_ms)
     ]
+
+
+def other_fused_backends(name: str, times: list[tuple[Cell, AttentionAlone]], recorded: Recorded) -> list[str]:
+    """Name those that are worth a row and do not run this backend's kernels, the quickest first."""
+    by_name = {cell.config.attention_name: alone for cell, alone in times}
+    kernels = by_name[name].kernels if name in by_name else frozenset()
+    others = [each for each in worth_a_row(times, recorded) if each not in (name, AS_IS, *UNFUSED)]
+    return sorted((x for x in others if not kernels or by_name[x].kernels != kernels), key=lambda x: by_name[x].ms)
 
 
 def _with_anothers_kernels(times: list[tuple[Cell, AttentionAlone]], recorded: Recorded) -> dict[str, str]:

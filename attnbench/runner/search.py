@@ -18,11 +18,12 @@ from typing import Any
 
 from attnbench.attention.catalog import AS_IS, UNFUSED
 from attnbench.changes import Changes
+from attnbench.processes.messages import AttentionAlone
 from attnbench.results.ranking import speed_ratio
 from attnbench.results.record import Cell
 from attnbench.results.shares import gpu_waits
 from attnbench.results.statistics import TIE
-from attnbench.runner.first_answer import worth_a_row
+from attnbench.runner.first_answer import other_fused_backends, worth_a_row
 from attnbench.runner.schedule import Scheduler
 from attnbench.runner.scripts import ScriptLauncher
 from attnbench.runner.search_rows import (
@@ -107,6 +108,8 @@ class Search:
             compiled = self._added(leader, self._compiled_in_place_of(leader))
         if lower and reads_masks(lower):
             lower = self._added(compiled or leader, in_bf16[-1])
+        if lower and (sound := self._in_place_of_a_fragile(lower, compiled or leader)):
+            rows, lower = [row for row in rows if row is not lower], sound
         rows += [row for row in (compiled, lower) if row and row not in rows]
         self.script.check_rows(rows)
         for row in (row for row in (compiled, lower) if row and row.check):
@@ -192,7 +195,7 @@ class Search:
 
     def _in_bf16(self, leader: Cell) -> Cell | None:
         base, tried = self._base_for_bf16(leader), []
-        for name in self._backends_for_bf16(base):
+        for name in self._sound_ones_first(self._backends_for_bf16(base), base):
             if not (row := self._row(base, BF16 | {"attention": name})):
                 break
             tried.append(row)
@@ -218,8 +221,7 @@ class Search:
         if not may_gain_in_bf16(self.recorded) or self.run.out_of_time:
             return
         if not self.recorded.why_no_call:
-            known = self.script.times_alone
-            times = [(cell, known[cell.id]) for cell in self.script.in_bf16 if cell.id in known]
+            times = self._times_in_bf16()
             ms = {cell.config.attention_name: alone.ms for cell, alone in times}
             quickest = min(worth_a_row(times, self.recorded), key=ms.__getitem__, default=own)
             if quickest != own and (own not in ms or ms[own] > _CLEARLY_QUICKER * ms[quickest]):
@@ -227,6 +229,32 @@ class Search:
             if own not in ms and own != AS_IS:
                 own = "sdpa"
         yield own
+
+    def _times_in_bf16(self) -> list[tuple[Cell, AttentionAlone]]:
+        known = self.script.times_alone
+        return [(cell, known[cell.id]) for cell in self.script.in_bf16 if cell.id in known]
+
+    def _sound_ones_first(self, names: Iterable[str], base: Cell) -> Iterator[str]:
+        for name in names:
+            row = self._added(base, BF16 | {"attention": name})
+            if row and (sound := self._in_place_of_a_fragile(row, base)):
+                yield sound.config.attention_name
+            yield name
+
+    def _in_place_of_a_fragile(self, row: Cell, base: Cell) -> Cell | None:
+        """A backend can run another kernel in bf16, as SDPA does cuDNN's, whose dropout is not the script's."""
+        self.script.check_rows([row])
+        if not row.check or not row.is_fragile:
+            return None
+        for name in other_fused_backends(row.config.attention_name, self._times_in_bf16(), self.recorded):
+            if not (other := self._added(base, BF16 | {"attention": name})):
+                break
+            self.script.check_rows([other])
+            if other.check and not other.is_fragile and not reads_masks(other):
+                why = f"{row.config.attention_name} is fragile there: {'; '.join(row.check.fragile)}"
+                self.as_is.add_notes([f"In bf16 the search prefers {name}, since {why}."])
+                return other
+        return None
 
     def _with_matmuls(self, leader: Cell) -> Cell:
         if not may_gain_by_matmuls(leader):

@@ -40,6 +40,7 @@ class World:
         self.gains, self.busy, self.timed = GAINS | (gains or {}), busy, []
         self.has_room, self.waves = has_room, []
         self.reads_masks, self.with_breaks = None, 1  # a backend, and what is left of its speed once compiled
+        self.fragile_in_bf16, self.checked = (), []
         self.results = planned({"script": {"command": COMMAND}}, backends=["sdpa"])
         as_is, *backends = self.results.cells
         self.results.cells = [as_is]
@@ -65,7 +66,9 @@ class World:
 
     def _check(self, run, cells, recording):
         for cell in cells:
-            cell.check = Check(operator=0.1, model=0.1)
+            is_fragile = cell.lowers_precision and cell.config.attention in self.fragile_in_bf16
+            cell.check = Check(operator=0.1, model=0.1, fragile=["its dropout is odd"] * is_fragile)
+            self.checked.append(cell.config.attention)
             cell.remarks = ["mask as pattern"] if cell.config.attention == self.reads_masks else []
 
     def can_start_two(self, launcher):
@@ -282,6 +285,44 @@ def test_in_bf16_a_backend_that_is_slow_to_launch_needs_its_own_kernels_and_a_lo
     for cell in (cell for cell in world.script.in_bf16 if cell.config.attention in times):
         world.script.times_alone[cell.id] = AttentionAlone(*times[cell.config.attention])
     assert next(world.search._backends_for_bf16(world.results.cells[1])) == taken
+
+
+def with_cudnn_quickest_in_bf16(monkeypatch, gains=None, **more):
+    """As for a script with dropout on Hopper, where SDPA takes cuDNN's kernel in bf16."""
+    world = World(monkeypatch, {"sdpa_flash attention": 1.15, "sdpa_efficient attention": 1.1} | (gains or {}), **more)
+    world.fragile_in_bf16 = ("sdpa", "sdpa_cudnn")
+    times = {"sdpa": (1, "cudnn"), "sdpa_cudnn": (0.8, "cudnn"), "sdpa_flash": (1.3, "flash"), "naive": (1.2, "mm")}
+    times |= {"sdpa_efficient": (2, "efficient")}
+    for cell in world.script.in_bf16:
+        del world.script.times_alone[cell.id]
+        if alone := times.get(cell.config.attention):
+            world.script.times_alone[cell.id] = AttentionAlone(alone[0], 5, frozenset({alone[1]}))
+    return world
+
+
+@pytest.mark.parametrize("has_room", [False, True])
+@pytest.mark.parametrize(("reads_masks", "winner"), [(None, "sdpa_flash"), ("sdpa_flash", "sdpa_efficient")])
+def test_a_backend_that_is_fragile_in_bf16_is_passed_over_there(reads_masks, winner, has_room, monkeypatch):
+    world = with_cudnn_quickest_in_bf16(monkeypatch, has_room=has_room)
+    world.reads_masks = reads_masks
+    assert world.finished().trained_with("precision=bf16").startswith(f"{winner}, fused Adam, bf16")
+    assert world.trained_with() == "sdpa, fused Adam, torch.compile"
+    assert all(row.startswith(winner) for row in world.timed if "bf16" in row)
+    assert {cell.status for cell in world.results.cells} == {"ok"}
+    assert not {"naive", "sdpa_cudnn"} & set(world.checked)
+    notes = [note for note in run_notes(world.results) if "fragile" in note]
+    assert notes == [f"In bf16 the search prefers {winner}, since sdpa is fragile there: its dropout is odd."]
+    assert not has_room or len(world.waves) == 1
+
+
+@pytest.mark.parametrize("has_room", [False, True])
+@pytest.mark.parametrize("others", ["fragile", "crashed"])
+def test_a_fragile_backend_serves_for_bf16_if_no_other_can_and_the_answer_says_so(others, has_room, monkeypatch):
+    gains = {"sdpa_flash attention": "crashed"} if others == "crashed" else {}
+    world = with_cudnn_quickest_in_bf16(monkeypatch, gains, has_room=has_room)
+    world.fragile_in_bf16 += ("sdpa_flash", "sdpa_efficient") * (others == "fragile")
+    assert world.finished().trained_with("precision=bf16").startswith("sdpa, fused Adam, bf16")
+    assert "sdpa is fragile" in world.answer.text
 
 
 def test_tf32_is_tried_where_bf16_is_wrong_and_is_the_users_choice_too(monkeypatch):
