@@ -129,9 +129,9 @@ def _of_the_rows_to_choose(found: list[tuple[Cell, Finding]], results: Results) 
 
 
 def _holds_for_the_script(cell: Cell, finding: Finding, chosen: set[str]) -> bool:
-    """Where nothing gains, a backend's slow path says why."""
+    """Where nothing gains, a backend's slow path says why. A wait for the host is what a row may have mended."""
     is_the_reason = finding.kind == "slow_path" and cell.baseline in chosen
-    return is_the_reason or (cell.id == cell.baseline and bool(finding.cost))
+    return is_the_reason or (cell.id == cell.baseline and bool(finding.cost) and finding.kind != "launch_bound")
 
 
 def chief_findings(results: Results, count: int = 5) -> list[str]:

@@ -20,6 +20,7 @@ _VISIBLE = 0.4  # of the pairs; a causal mask shows half
 _WITHOUT_A_CORE = 0.05  # of the window
 _SHAPE_MS = 5.0
 _SHAPES_FOR_GRAPHS = 8  # beyond this, torch warns too
+_BACKENDS_BREAK = " on the host"  # in the reason of each break that planning or reading a mask makes
 _NAMED = 3  # backends in a piece of advice
 
 
@@ -230,7 +231,10 @@ def _graphs_per_shape(cell: Cell) -> Iterator[str]:
 def _graph_break(cell: Cell) -> Iterator[str]:
     if cell.compile and cell.compile.breaks:
         count = counted(cell.compile.graph_breaks, "graph break")
-        yield f"{count}, at {_places(cell.compile.breaks)}. Rewrite the line, or wrap the call as a custom op"
+        remedy = "Rewrite the line, or wrap the call as a custom op"
+        if all(_BACKENDS_BREAK in event.reason for event in cell.compile.breaks):
+            remedy = "The line is not at fault. A backend that needs nothing from the host keeps the graph whole"
+        yield f"{count}, at {_places(cell.compile.breaks)}. {remedy}"
 
 
 def _recompile(cell: Cell) -> Iterator[str]:

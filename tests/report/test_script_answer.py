@@ -79,6 +79,20 @@ def test_a_wait_for_the_host_that_cuda_graphs_have_mended_asks_for_no_edit(monke
     assert [x.cost for x in world.results.cells[0].findings if x.kind == "launch_bound"] == [pytest.approx(0.7, 0.01)]
     assert "CUDA graphs" in world.trained_with()
     assert "an edit of your own" not in world.answer.advice
+    assert "launch_bound" not in [x.kind for _, x in findings(world.results)]
+
+
+@pytest.mark.parametrize(
+    ("reason", "blames_the_line"),
+    [("a mask tensor is read on the host, to give this backend the pattern in it", False), ("Tensor.item()", True)],
+)
+def test_a_graph_break_that_the_backend_makes_asks_for_no_edit(reason, blames_the_line, monkeypatch):
+    world = World(monkeypatch).finished()
+    record = next(cell.compile for cell in world.results.cells if cell.compile)
+    record.graph_breaks, record.breaks = 1, [CodeEvent(where="train.py:9", reason=reason, count=1)]
+    summarise(world.results)
+    [message] = [x.message for _, x in findings(world.results) if x.kind == "graph_break"]
+    assert ("Rewrite the line" in message) == blames_the_line
 
 
 def test_a_row_with_cuda_graphs_is_not_told_that_it_may_lead_with_them(monkeypatch):
