@@ -5,15 +5,19 @@ Those that compiled code can reach are aliases and not wrappers, since Dynamo kn
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from importlib import import_module
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch._dynamo import config as dynamo_config
+from torch._dynamo import variables
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._dynamo.comptime import comptime
 from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.builder import SourcelessBuilder, wrap_fx_proxy
 from torch._guards import CompileContext, TracingContext
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake, unset_fake_temporarily
@@ -160,6 +164,41 @@ def recompile_limits() -> tuple[int, int]:
 
 def set_recompile_limits(each: int, together: int) -> None:
     dynamo_config.recompile_limit, dynamo_config.accumulated_recompile_limit = each, together
+
+
+def skipped_guards() -> tuple[bool, bool]:
+    """Whether Dynamo trusts a module to get no hooks, and its weights to stay frozen or trained."""
+    return dynamo_config.skip_nnmodule_hook_guards, dynamo_config.skip_tensor_guards_with_matching_dict_tags
+
+
+def set_skipped_guards(on_hooks: bool, on_weights: bool) -> None:
+    dynamo_config.skip_nnmodule_hook_guards = on_hooks
+    dynamo_config.skip_tensor_guards_with_matching_dict_tags = on_weights
+
+
+@cache
+def guard_class_attributes() -> None:
+    """Before torch 2.13, a graph takes a class's number, such as `Config.temperature`, for a constant."""
+    if torch.__version__ >= "2.13":
+        return
+    kind: Any = variables.UserDefinedClassVariable
+    read = kind.var_getattr
+
+    def guarded(variable: Any, translator: Any, name: str) -> Any:
+        value = read(variable, translator, name)
+        is_constant = variable.source and isinstance(value, variables.ConstantVariable)
+        if is_constant and hasattr(variable.value, name) and getattr(variable.value, name) is value.value:
+            install_guard(AttrSource(variable.source, name).make_guard(GuardBuilder.CONSTANT_MATCH))
+        return value
+
+    kind.var_getattr = guarded
+
+
+def global_hooks() -> tuple[int, ...]:
+    """The ids of the hooks that run around every module."""
+    hooks: Any = torch.nn.modules.module
+    forward = (*hooks._global_forward_pre_hooks, *hooks._global_forward_hooks)
+    return (*forward, *hooks._global_backward_pre_hooks, *hooks._global_backward_hooks)
 
 
 def autotuner() -> tuple[Any, str]:

@@ -18,6 +18,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
+from attnbench.attention import compat
 from attnbench.attention.intercept.dispatch import redirect_to
 
 
@@ -66,3 +67,10 @@ def _sharing_the_gpu(request):
         if not request.node.get_closest_marker("alone"):
             patch.setattr("attnbench.runner.run._gpus_to_ourselves", lambda run, uuids: contextlib.nullcontext([]))
         yield
+
+
+@pytest.fixture
+def dynamos_own_guards():
+    """An earlier test's model may have added to them for this process."""
+    torch.compiler.reset()
+    compat.set_skipped_guards(on_hooks=True, on_weights=True)

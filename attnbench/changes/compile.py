@@ -1,5 +1,6 @@
 """Compiles the script's model, as a whole or block by block. `eager` switches the script's own compiling off."""
 
+import warnings
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,9 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from attnbench.changes.model import Function, Wrapper
+
+
+_OTHER_HOOKS = "attnbench: the model runs uncompiled while a hook on all modules is set that its graphs do not have"
 
 
 class CompileChange(Change):
@@ -48,9 +52,12 @@ class CompileChange(Change):
     def apply(self) -> None:
         import torch
 
+        from attnbench.loop.compile import follow_later_edits
+
         if not self.config.compile.enabled:
             torch.compiler.set_stance("force_eager")
             return
+        self._restore_the_guards = follow_later_edits()
         for wrapper, function in self._functions.items():
             wrapper.compiled = function
             wrapper.put_in()
@@ -63,6 +70,7 @@ class CompileChange(Change):
         if not self.config.compile.enabled:
             torch.compiler.set_stance("default")
             return
+        self._restore_the_guards()
         for wrapper in self._functions:
             wrapper.compiled = None
             if isinstance(wrapper, Block):
@@ -103,7 +111,7 @@ class CompileChange(Change):
         from attnbench.loop.compile import compiled
         from attnbench.nested import map_tensors
 
-        function = compiled(_traceable(wrapper.module), self.config.compile)
+        function = _minding_global_hooks(compiled(_traceable(wrapper.module), self.config.compile), wrapper.module)
         if not self.config.compile.cuda_graphs:
             return function
 
@@ -112,6 +120,25 @@ class CompileChange(Change):
             return output if output.dtype == wrapper.dtype_that_is_cast else output.clone()
 
         return lambda *arguments, **named: map_tensors(to_keep, function(*arguments, **named))
+
+
+def _minding_global_hooks(function: "Function", module: "nn.Module") -> "Function":
+    """A graph that was compiled without hooks on all modules has no guard that would notice one."""
+    from attnbench.attention.compat import global_hooks
+
+    compiled_with: tuple[int, ...] | None = None
+
+    def call(*arguments: Any, **named: Any) -> Any:
+        nonlocal compiled_with
+        hooks = global_hooks()
+        if compiled_with is None or not hooks:
+            compiled_with = hooks
+        if hooks == compiled_with:
+            return function(*arguments, **named)
+        warnings.warn(_OTHER_HOOKS, stacklevel=1)
+        return _uncompiled(module)(*arguments, **named)
+
+    return call
 
 
 def _uncompiled(module: "nn.Module") -> "Function":

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 import torch._inductor
 from torch import nn
 
-from attnbench.attention.compat import dynamo_config, enabled_sdpa_kernels
+from attnbench.attention import compat
 from attnbench.attention.intercept.written_out.in_graphs import CACHEABLE
 from attnbench.config.schema import CompileSettings
 from attnbench.errors import InputError
@@ -52,7 +53,7 @@ def allow_warm_starts() -> None:
 
 def key_the_cache_by_sdpa_kernels() -> None:
     """Add SDPA's enabled kernels to the compile cache's key, which lacks them although a model can switch them."""
-    torch.compiler.config.cache_key_tag = " ".join(kernel.name for kernel in enabled_sdpa_kernels())
+    torch.compiler.config.cache_key_tag = " ".join(kernel.name for kernel in compat.enabled_sdpa_kernels())
 
 
 def without_cuda_graphs(settings: CompileSettings) -> CompileSettings:
@@ -61,6 +62,17 @@ def without_cuda_graphs(settings: CompileSettings) -> CompileSettings:
     return settings.model_copy(update={"options": settings.options | {"triton.cudagraphs": False}})
 
 
+def follow_later_edits() -> Callable[[], None]:
+    """Add guards that Dynamo leaves out, to what is compiled from now on. Return the function that ends this.
+
+    Without them a graph runs on without a hook that is added later, and on torch 2.11 leaves thawed weights frozen.
+    """
+    before = compat.skipped_guards()
+    compat.set_skipped_guards(on_hooks=False, on_weights=False)
+    compat.guard_class_attributes()
+    return partial(compat.set_skipped_guards, *before)
+
+
 def many_graphs() -> AbstractContextManager[Any]:
     """Lift Dynamo's limit for our operator, which has a graph for each kind of call, and would then run eagerly."""
-    return dynamo_config.patch(recompile_limit=1024, accumulated_recompile_limit=1024)  # type: ignore[no-any-return]
+    return compat.dynamo_config.patch(recompile_limit=1024, accumulated_recompile_limit=1024)  # type: ignore[no-any-return]

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from attnbench.data.batch import Batch
 from attnbench.generators import seed_all
 from attnbench.loop import phases
-from attnbench.loop.compile import compile_arguments, compiled, key_the_cache_by_sdpa_kernels
+from attnbench.loop.compile import compile_arguments, compiled, follow_later_edits, key_the_cache_by_sdpa_kernels
 from attnbench.loop.precision import exact_frequencies
 from attnbench.models.fast.loss import IGNORE
 from attnbench.workloads.steppable import SteppableWorkload
@@ -53,6 +53,8 @@ class ModelWorkload(SteppableWorkload):
     def forward(self) -> Callable[..., Any]:
         """`entry`, compiled as the cell asks."""
         settings = self.config.compile
+        if settings.enabled and self.is_users_code:
+            follow_later_edits()
         if settings.scope == "model":
             return compiled(self.entry, settings)
         for block in self.blocks():

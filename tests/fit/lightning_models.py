@@ -50,6 +50,23 @@ class Distilling(lightning.LightningModule):
         return [optimizer], [{"scheduler": scheduler, "interval": "step", "frequency": 2}]
 
 
+class Edited(Distilling):
+    """Thaws a layer after three steps, and hooks another after six."""
+
+    def __init__(self):
+        super().__init__()
+        self.student.qkv.requires_grad_(False)
+
+    def training_step(self, batch, batch_idx):
+        return {"loss": (self.student(batch["x"]) - 1).square().mean() + self.aux**2, "decay": 0.9}
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if self.global_step == 3:
+            self.student.qkv.requires_grad_(True)
+        if self.global_step == 6:
+            self.student.norm.register_forward_hook(lambda _, inputs, output: 3 * output)
+
+
 class Watched(Distilling):
     """Notes each hook in CALLS, and keeps a count where no snapshot of a module looks."""
 

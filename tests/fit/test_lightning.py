@@ -28,7 +28,7 @@ VALIDATION = {"validate_every": 3, "validation_batches": 2}
 @pytest.fixture(autouse=True)
 def without_traces(monkeypatch):
     monkeypatch.setattr(gc, "freeze", lambda: None)
-    monkeypatch.setattr(gc, "collect", lambda: None)  # it takes longer than these trainings
+    monkeypatch.setattr(gc, "collect", lambda *_: None)  # it takes longer than these trainings
     yield
     redirect_to(None)
 
@@ -86,6 +86,13 @@ def test_the_weights_are_lightnings_also_after_resuming(train, tmp_path):
     fit(tmp_path / "half", "Distilling", steps=3, **train)
     resumed = fit(tmp_path / "rest", "Distilling", steps=6, resume=str(tmp_path / "half/checkpoint.pt"), **train)
     torch.testing.assert_close(resumed["model"], whole["model"], rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("dynamos_own_guards")
+def test_a_compiled_module_follows_its_later_edits(tmp_path):
+    expected = under_lightning("Edited", 9)
+    fitting(tmp_path, config_of("Edited", train=VALIDATION | {"steps": 9}, compile="aot_eager")).run()
+    torch.testing.assert_close(checkpoint.load(tmp_path / "checkpoint.pt")["model"], expected)
 
 
 def test_every_honoured_hook_is_called_as_lightning_calls_it(tmp_path):
