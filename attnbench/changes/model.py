@@ -82,6 +82,7 @@ class Root(Wrapper):
         if torch.compiler.is_compiling() or MODEL.is_running or torch.jit.is_tracing():
             return self.as_written(*arguments, **named)
         if is_outside_training():
+            MODEL.calls_without_gradients += 1
             return self.as_written(*arguments, **named)
         if not self._is_in_a_trainings_mode():
             with MODEL.evaluating():
@@ -107,6 +108,7 @@ class ScriptModel:
         self.has_replicas = False  # DataParallel copies a module's attributes, and our wrapper with them
         self.changing_sizes: list[InputSize] = []  # as a ranking has found them
         self.calls = 0  # that changes were applied to
+        self.calls_without_gradients = 0  # in this step of a ranking
         self.is_running = self.is_evaluating = False
         self.before_a_call: Callable[[], None] = lambda: None
         self.watcher: Callable[[Root, tuple[Any, ...], dict[str, Any]], Any] | None = None  # it makes the call

@@ -25,7 +25,7 @@ from torch import nn
 
 from attnbench.attention import compat
 from attnbench.attention.intercept.dispatch import Route
-from attnbench.attention.intercept.gradients import in_a_backward_pass
+from attnbench.attention.intercept.gradients import in_a_backward_pass, is_outside_training
 from attnbench.attention.intercept.written_out.places import swap_at
 from attnbench.changes import Changes
 from attnbench.changes.model import MODEL
@@ -89,6 +89,8 @@ class Round(StepHooks):
         # All rows must measure their steps alike, and compiled or written-out attention shows no shapes.
         has_plain_calls = self.recording.kinds and not self.recording.places
         self._hides_shapes = self.recording.compiles or orders.some_row_compiles or not has_plain_calls
+        changes = (Changes(turn.config, self.recording.habits) for turn in orders.turns)
+        self._some_row_stops_compiling = any("compile" in x.by_name and not x.compiles_the_model for x in changes)
         super().__init__(folder)
         self.passes_a_step = self.recording.backward_passes
 
@@ -110,11 +112,19 @@ class Round(StepHooks):
         shapes = (step.counts.inputs or step.counts.batches) if self._hides_shapes else step.counts.shapes
         step.shape, step.size = tuple(dict.fromkeys(shapes)), sum(map(math.prod, shapes)) or 1
         step.other_events, step.counts.backward_passes = self.non_training_events, self.passes_in_this_step
+        step.calls_without_gradients, MODEL.calls_without_gradients = self._signs_of_sampling(step.counts), 0
         step.counts.loader_seconds, self.loader_seconds = self.loader_seconds, 0.0
         graphs = compat.graphs_compiled() + self._compiler.cuda_graphs  # a shape's second step records its CUDA graph
         step.compiled, self._graphs = graphs != self._graphs, graphs
         self.turns.add(step)
         return True
+
+    def _signs_of_sampling(self, counts: Counts) -> int:
+        """Count only calls that every row would show. Or one row's sampling would be timed, and another's left out."""
+        if self._some_row_stops_compiling:
+            return 0
+        # Attention that is written out makes a call only where it is swapped.
+        return MODEL.calls_without_gradients + (0 if self.recording.places else counts.calls_beside_the_training)
 
     def on_batch(self, batch: Any) -> None:
         if self._hides_shapes:
@@ -132,11 +142,12 @@ class Round(StepHooks):
             self._applied.eager_calls += 1
         step.counts.calls += not in_a_backward_pass()
         if not torch.is_grad_enabled():
-            step.calls_without_gradients += 1
+            step.counts.calls_without_gradients += 1
+            step.counts.calls_beside_the_training += is_outside_training() and not MODEL.is_running
         elif not q.is_nested:
             step.counts.shapes.append(q.shape)
         step.counts.tokens.add(route, arguments, named)
-        self._slips.add(route, arguments, named, self.non_training_events, step.calls_without_gradients)
+        self._slips.add(route, arguments, named, self.non_training_events, step.counts.calls_without_gradients)
         return make_the_call(route, original, arguments, named, lambda error: self.halt(failure_in_the_script(error)))
 
     def steps(self) -> Generator[None, None, None]:

@@ -28,6 +28,8 @@ class Counts:
 
     tokens: TokenCount
     calls: int = 0  # of attention, without those that are compiled or that checkpointing repeats
+    calls_without_gradients: int = 0  # those among them
+    calls_beside_the_training: int = 0  # those of the last kind that are not within a trained call of the model
     backward_passes: int = 0
     loader_seconds: float = 0.0
     shapes: list[torch.Size] = field(default_factory=list)  # of its trained calls' first tensors

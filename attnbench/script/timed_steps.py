@@ -13,7 +13,7 @@ class Step:
     ms: float = 0.0
     shape: Hashable = None  # of its batch, where that is known
     size: float = 1.0  # its tokens with padding, or some other measure of its batch
-    calls_without_gradients: int = 0
+    calls_without_gradients: int = 0  # of its model, or of attention
     other_events: int = 0  # how often it saved, put a module into eval mode or skipped an update
     is_new: bool = False  # no earlier step of the start had its shape
     is_first_use: bool = False  # no earlier step of its row had its shape

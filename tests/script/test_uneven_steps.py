@@ -32,6 +32,21 @@ def test_rows_get_whole_cycles_of_the_same_sizes_and_pay_no_first_use():
     assert "Each step so far had a new shape" in first_answer_note(*results.first_answers.values())
 
 
+@pytest.mark.parametrize(
+    ("habits", "change"),
+    [
+        ("written_out", "attention=sdpa"),
+        ("teacher", "compile=aot_eager"),
+        pytest.param("written_out copy", "attention=sdpa", marks=pytest.mark.extended),
+        pytest.param("compile", "compile=eager", marks=pytest.mark.extended),
+    ],
+)
+def test_sampling_counts_in_all_rows_although_only_some_show_their_attention(habits, change):
+    cells = rank([sys.executable, str(SCRIPTS / "rollouts.py"), *habits.split()], change, min_steps=8).cells
+    assert [(cell.status, cell.trials[0].cycle, cell.trials[0].left_out_ms) for cell in cells] == [("ok", 4, [])] * 2
+    assert all(40 < cell.metrics.step_ms < 60 for cell in cells)
+
+
 @pytest.mark.extended
 def test_the_first_answer_leaves_out_the_steps_that_pay_for_a_new_shape():
     (answer,) = ranked("one_repeats first_uses", "as_is").first_answers.values()
