@@ -53,7 +53,7 @@ class Change(ABC):
         """As an argument would give it."""
         return " ".join(arguments_for(roles.settings_of_changes(self.config, [self.name])))
 
-    def by_hand(self) -> str | None:
+    def by_hand(self, script: Habits) -> str | None:
         """The line that makes the same change in the script."""
         return None
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from attnbench.changes.model import Function, Wrapper
 
 
+_MOST_PARTS = 8
 _OTHER_HOOKS = "attnbench: the model runs uncompiled while a hook on all modules is set that its graphs do not have"
 
 
@@ -34,7 +35,7 @@ class CompileChange(Change):
         rest = "".join(f", {key}={value}" for key, value in others.items())
         return f"torch.compile{' of each block' if settings.scope == 'block' else ''}{how}{rest}"
 
-    def by_hand(self) -> str:
+    def by_hand(self, script: Habits) -> str:
         settings = self.config.compile
         if not settings.enabled:
             return 'torch.compiler.set_stance("force_eager")'
@@ -47,7 +48,10 @@ class CompileChange(Change):
         elif settings.mode != "inductor":
             arguments = {"mode": mode} | arguments
         call = f"compile({', '.join(f'{key}={value}' for key, value in arguments.items())})"
-        return f"for block in blocks: block.{call}" if settings.scope == "block" else f"model.{call}"
+        if settings.scope == "block":
+            return f"for block in blocks: block.{call}"
+        # `compile` changes only a module's `__call__`, so it does nothing for a model whose methods the script calls.
+        return f"for part in parts: part.{call}  # {_listed(script.parts)}" if script.parts else f"model.{call}"
 
     def apply(self) -> None:
         import torch
@@ -120,6 +124,11 @@ class CompileChange(Change):
             return output if output.dtype == wrapper.dtype_that_is_cast else output.clone()
 
         return lambda *arguments, **named: map_tensors(to_keep, function(*arguments, **named))
+
+
+def _listed(parts: list[str]) -> str:
+    more = f" and {len(parts) - _MOST_PARTS} more" if len(parts) > _MOST_PARTS else ""
+    return f"the script calls {', '.join(parts[:_MOST_PARTS])}{more}"
 
 
 def _minding_global_hooks(function: "Function", module: "nn.Module") -> "Function":

@@ -18,6 +18,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from attnbench.attention.intercept.gradients import in_a_backward_pass, is_outside_training, when_differentiated
+from attnbench.attention.live_objects import live_objects
 from attnbench.nested import tensors_in
 from attnbench.results.record import InputSize
 from attnbench.source_lines import is_inside_compiled_code
@@ -77,6 +78,23 @@ class Root(Wrapper):
     @cached_property
     def device(self) -> torch.device:
         return next(self.module.parameters()).device
+
+    @cached_property
+    def place(self) -> str | None:
+        """Such as `Agent.critic`, if it is a part of a module that the script does not call as a whole."""
+        modules = live_objects(nn.Module, with_subclasses=True)
+        holders = (x for x in modules if not type(x).__module__.startswith("torch.") and "_modules" in vars(x))
+        places = (
+            f"{type(holder).__name__}.{path}"
+            for holder in holders
+            for path, part in holder.named_modules()
+            if path and part is self.module
+        )
+        return max(places, key=lambda place: (place.count("."), place), default=None)
+
+    @property
+    def name(self) -> str:
+        return self.place or type(getattr(self.module, "_orig_mod", self.module)).__name__
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         if torch.compiler.is_compiling() or MODEL.is_running or torch.jit.is_tracing():
@@ -165,8 +183,12 @@ class ScriptModel:
         """What the names of its parts begin with. Nothing, if it is the whole model."""
         if len(self.roots) == 1:
             return ""
-        namesakes = [other for other in self.roots if type(other.module) is type(root.module)]
-        return type(root.module).__name__ + (f"[{namesakes.index(root)}]" if len(namesakes) > 1 else "")
+        namesakes = [other for other in self.roots if other.name == root.name]
+        return root.name + (f"[{namesakes.index(root)}]" if len(namesakes) > 1 else "")
+
+    def parts(self) -> list[str]:
+        """Name the roots, unless the script calls one whole model."""
+        return [self.name_of(root) or root.name for root in self.roots if root.place or len(self.roots) > 1]
 
 
 def _only_passes_on(module: nn.Module) -> bool:

@@ -14,7 +14,7 @@ class OptimizerChange(Change):
     def words(self) -> str:
         return "fused Adam" if self.config.train.fused_optimizer else "unfused Adam"
 
-    def by_hand(self) -> str:
+    def by_hand(self, script: Habits) -> str:
         return f"optimizer = torch.optim.AdamW(..., fused={self.config.train.fused_optimizer})  # or Adam, as it is now"
 
     def apply(self) -> None:

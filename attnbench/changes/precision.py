@@ -23,7 +23,7 @@ class PrecisionChange(Change):
     def words(self) -> str:
         return "bf16" if self.lowers_precision() else "fp32"
 
-    def by_hand(self) -> str:
+    def by_hand(self, script: Habits) -> str:
         return "with torch.autocast(device.type, torch.bfloat16): output = model(batch)  # then output.float()"
 
     def apply(self) -> None:

@@ -17,7 +17,7 @@ class Tf32Change(Change):
     def words(self) -> str:
         return "TF32" if self.config.train.tf32 else "no TF32"
 
-    def by_hand(self) -> str:
+    def by_hand(self, script: Habits) -> str:
         return f'torch.set_float32_matmul_precision("{self._setting}")'
 
     @property

@@ -128,7 +128,8 @@ class ScriptAnswer:
                 edits.append((f"By hand, in place of the two products and all between them at {lines}", place.call))
             if cell.call_to_write and not (cell.written_out and cell.config.attention == "sdpa"):
                 edits.append((f"By hand, for {cell.config.attention_name}, call", cell.call_to_write))
-        lines_by_hand = ((change.words(), change.by_hand()) for change in changes.by_name.values())
+        assert cell.habits
+        lines_by_hand = ((change.words(), change.by_hand(cell.habits)) for change in changes.by_name.values())
         return edits + [(f"By hand, for {words}", line) for words, line in lines_by_hand if line]
 
 

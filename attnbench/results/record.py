@@ -381,6 +381,7 @@ class Habits(Record):
     why_no_model: str | None  # that could be compiled, or put under autocast
     has_pointwise_convolutions: bool = False  # with a good part of its weights
     changing_sizes: list[InputSize] = []
+    parts: list[str] = []  # the modules that it calls, unless that is one whole model
 
 
 class WrittenOut(Record):

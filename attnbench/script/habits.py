@@ -71,6 +71,7 @@ def habits_of(optimizers: Iterable[Optimizer], compile_mode: CompileMode, device
         fused_optimizer=all(group.get("fused") for group in groups) if groups else None,
         why_no_model=_why_no_model(),
         has_pointwise_convolutions=_share_of_pointwise_convolutions() > _GOOD_PART,
+        parts=MODEL.parts(),
     )
 
 

@@ -204,7 +204,7 @@ class Round(StepHooks):
         self._switch_to(None)
         differs = bool(self.recording.slips.different_function)
         check = AgainstAsIs(self.recording.habits, self.device, self.ranks, is_another_function=differs)
-        self.before_backward = check.tape.before_backward
+        self.before_backward = check.before_backward
         return (yield from check.verdicts(changes, has_steps_to_spare=not self.orders.is_short))
 
     def _windows(self, rows: list[ScriptRow]) -> Generator[None, None, list[tuple[Trial, Compile | None]]]:

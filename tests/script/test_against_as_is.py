@@ -28,7 +28,7 @@ def verdict_on(settings, loss_of, optimizer):
         made = loss_of(next(numbers))
         for loss in [made] if isinstance(made, torch.Tensor) else made:
             if check:
-                check.tape.before_backward(loss)
+                check.before_backward(loss)
             loss.backward()
         losses.append(loss)
         optimizer.step()
@@ -115,6 +115,46 @@ def test_a_model_whose_choices_turn_on_rounding_is_not_called_wrong():
 
     failure = verdict_on(BF16, loss_of, torch.optim.SGD(scores.parameters(), lr=1e-4))[0].failure()
     assert (failure.status, "changes one of the model's choices" in failure.reason) == ("unsupported", True)
+
+
+@pytest.mark.parametrize(("cancelling_steps", "is_wrong"), [({2}, False), ({2, 3}, False), (range(9), True)])
+def test_a_small_weights_gradient_that_is_near_zero_in_one_batch_is_no_fault(cancelling_steps, is_wrong):
+    torch.manual_seed(0)
+    critic = torch.nn.Linear(256, 1)
+    critic.bias.data.fill_(1.003)  # 1 in bf16
+
+    def loss_of(step):
+        states, errors = torch.randn(64, 256), torch.randn(64, 1) / 10
+        errors = errors - errors.mean() + (0 if step in cancelling_steps else 0.02)
+        returns = states @ critic.weight.detach().T + 1.003 + errors
+        returns = torch.tensor(returns.tolist())  # data, and nothing that a repeated pass computes again
+        return (critic(states) - returns).square().mean()
+
+    verdict, _ = verdict_on(BF16, loss_of, torch.optim.SGD(critic.parameters(), lr=1e-6))
+    assert bool(verdict.failure) == is_wrong
+    assert not is_wrong or "the gradient of bias differs" in verdict.failure().reason
+
+
+def test_the_line_to_compile_by_hand_names_the_parts_of_a_model_that_is_not_called_as_a_whole():
+    class Agent(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.heads = torch.nn.ModuleDict({name: torch.nn.Linear(4, 1) for name in ("actor", "critic")})
+
+        def forward(self, x):
+            return sum(head(x) for head in self.heads.values())
+
+    def line_for(call):
+        with MODEL.finding():
+            call(torch.randn(4))
+        habits = habits_of([], "eager", CPU)
+        return changes_of({"compile": {"mode": "inductor"}}, habits).by_name["compile"].by_hand(habits)
+
+    agent, others = Agent(), [torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)]
+    assert line_for(agent) == "model.compile()"
+    assert line_for(agent.forward).endswith("part.compile()  # the script calls Agent.heads.actor, Agent.heads.critic")
+    assert list(MODEL.weights())[-1] == "Agent.heads.critic.bias"
+    assert line_for(lambda x: others[1](others[0](x))).endswith("# the script calls Linear[0], Linear[1]")
 
 
 @pytest.mark.parametrize("chunks", [2, 8])

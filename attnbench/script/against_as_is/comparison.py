@@ -6,6 +6,8 @@ There is no exact result to compare both with, since a script's model may not ru
   rounding error after each of its layers, and the row may differ by a few times what that does.
 - That test would excuse a model whose sums cancel. So a row in lower precision has fixed bounds, and gets
   more only if such errors change a *choice* of the model's, such as a token's expert or a sampled action.
+- A small weight's gradient, such as that of a critic's bias, can come near zero in one batch, and then any error is
+  large beside it. So if only single weights are out of bounds in lower precision, another batch decides.
 """
 
 import math
@@ -24,7 +26,7 @@ from attnbench.nested import map_tensors, tensors_in
 from attnbench.results.record import Habits
 from attnbench.script.against_as_is.passes import Outcome
 
-_LOSS, _ALL_GRADIENTS = "the loss", "the whole gradient"
+_LOSS, _ALL_GRADIENTS, _GRADIENT_OF = "the loss", "the whole gradient", "the gradient of "
 _FACTOR = 3
 _ROUNDINGS = 4
 _TYPICAL = 0.1  # of the typical gradient; one that is far smaller is mostly rounding, as that of the keys' bias
@@ -50,6 +52,7 @@ class Difference(NamedTuple):
     what: str
     share: float  # of its tolerance
     relative: float  # to its size
+    is_of_single_weights: bool = False  # nothing else is out of bounds, and all is finite
 
 
 def rounding_of(script: Habits) -> float:
@@ -78,7 +81,7 @@ class Reference:
         slope = _norm(x * _like(x, weights[name]) for name, x in gradients.items() if not weights[name].is_complex())
         sizes = {_LOSS: _norm(outcome.losses) + slope, _ALL_GRADIENTS: whole}
         for name, x in gradients.items():
-            sizes[f"the gradient of {name}"] = _norm([x]) + _TYPICAL * typical * math.sqrt(x.numel())
+            sizes[_GRADIENT_OF + name] = _norm([x]) + _TYPICAL * typical * math.sqrt(x.numel())
         # A number that differs each time, such as a time, is no part of the model.
         steady = (name for name, x in outcome.state.items() if x.ndim or torch.equal(x, again.state.get(name, x + 1)))
         sizes |= {f"the value of {name}": _norm([outcome.state[name].nan_to_num(0, 0, 0)]) for name in steady}
@@ -99,7 +102,9 @@ class Reference:
                 bound = {_LOSS: of_the_loss, _ALL_GRADIENTS: bounds.whole}.get(what, bounds.each)
                 allowed = bound * size + _FACTOR * scatter.get(what, 0)
                 differences.append(Difference(what, _ratio(error, allowed), _ratio(error, size)))
-        return max(differences, key=lambda difference: difference.share)
+        beyond = [each for each in differences if each.share > 1]
+        are_single = all(each.what.startswith(_GRADIENT_OF) and each.share < math.inf for each in beyond)
+        return max(differences, key=lambda each: each.share)._replace(is_of_single_weights=are_single)
 
 
 def _like(x: Tensor, weight: Tensor) -> Tensor:
@@ -125,7 +130,7 @@ def _distance(found: Tensor, true: Tensor) -> float:
 
 
 def _distances(found: Outcome, true: Outcome) -> dict[str, float]:
-    each = {f"the gradient of {name}": _distance(found.gradients[name], x) for name, x in true.gradients.items()}
+    each = {_GRADIENT_OF + name: _distance(found.gradients[name], x) for name, x in true.gradients.items()}
     # A cache that compiled code leaves empty is no fault unless it shows in the gradients.
     state = {f"the value of {x}": _distance(found.state[x], true.state[x]) for x in true.state.keys() & found.state}
     loss = math.hypot(*map(_distance, found.losses, true.losses))

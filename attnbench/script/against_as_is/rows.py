@@ -28,6 +28,7 @@ from attnbench.script.steps import failure_in_the_script
 
 _BLIND = 0.02  # two passes of `as_is` that differ by this much leave a tolerance that hides real faults
 _DISTURBED_PASSES = 4
+_FURTHER_BATCHES = 2
 _OF_AN_ACTIVATION = 0.1  # in lower precision
 
 
@@ -40,6 +41,7 @@ class Verdict:
     share: float | None = None  # of the tolerance; None if the row was not compared
     notes: list[str] = field(default_factory=list)
     failure: Callable[[], Failed] | None = None  # finding where it begins spoils the compiler, so that is put off
+    may_be_chance: bool = False  # the failure, on this batch
 
 
 class AgainstAsIs:
@@ -48,20 +50,22 @@ class AgainstAsIs:
     def __init__(
         self, script: Habits, device: torch.device, ranks: Ranks, *, is_another_function: bool = False
     ) -> None:
-        self._script, self._ranks, self.tape = script, ranks, Tape(device)
+        self._script, self._device, self._ranks, self.tape = script, device, ranks, Tape(device)
         self._is_another_function = is_another_function  # than the backends compute
         self._references: dict[bool, tuple[Reference, dict[str, float]]] = {}  # by whether nothing was compiled
+
+    def before_backward(self, outputs: Any) -> None:
+        self.tape.before_backward(outputs)
 
     def verdicts(
         self, rows: list[Changes], *, has_steps_to_spare: bool
     ) -> Generator[None, None, dict[Changes, Verdict]]:
         """It lets the script make one step as it is, or a few."""
         optimizers = [row for row in rows if "optimizer" in row.by_name]
-        with _uncompiled(), self.tape.recording(), ExitStack() as stack:
+        with ExitStack() as stack:
             if optimizers:  # all such rows have the same setting, which is not the script's
                 errors = stack.enter_context(ADAM.comparing(fused=optimizers[0].config.train.fused_optimizer))
-            yield
-        self.tape.is_whole = all(self._ranks.gather(self.tape.is_whole))
+            yield from self._record_a_step()
         found = self._at_these_weights(rows)
         # Without dropout a row has a new graph, which cannot show yet that it has frozen what the script changes.
         again = [row for row in rows if row.compiles_the_model and self._passes.is_noisy and not found[row].failure]
@@ -69,9 +73,19 @@ class AgainstAsIs:
             with _uncompiled():
                 yield
             found |= self._at_these_weights(again)
+        for _ in range(_FURTHER_BATCHES if has_steps_to_spare else 0):
+            if doubtful := [row for row in rows if found[row].may_be_chance]:
+                yield from self._record_a_step()
+                found |= self._at_these_weights(doubtful)
         for row in (row for row in optimizers if not found[row].failure):
             found[row] = _with_the_update(found[row], self._ranks.highest(max(errors, default=0)))
         return found
+
+    def _record_a_step(self) -> Iterator[None]:
+        self.tape = Tape(self._device)
+        with _uncompiled(), self.tape.recording():
+            yield
+        self.tape.is_whole = all(self._ranks.gather(self.tape.is_whole))
 
     def _at_these_weights(self, rows: list[Changes]) -> dict[Changes, Verdict]:
         self._passes, self._references = Passes(self.tape), {}
@@ -140,7 +154,9 @@ class AgainstAsIs:
             return self._passes.outcome()
 
     def _largest(self, difference: Difference) -> Difference:
-        return max(self._ranks.gather(difference), key=lambda each: each.share)
+        of_all = self._ranks.gather(difference)
+        are_single = all(each.is_of_single_weights for each in of_all)
+        return max(of_all, key=lambda each: each.share)._replace(is_of_single_weights=are_single)
 
     def _reference(self, *, uncompiled: bool) -> tuple[Reference, dict[str, float]]:
         if uncompiled not in self._references:
@@ -167,7 +183,9 @@ class AgainstAsIs:
                 module = self._origin(row, of_an_activation)
             return Failed("wrong", cause + (f". It begins in {module}" if module else ""), is_the_rows_own=True)
 
-        return Verdict(difference.share) if difference.share <= 1 else Verdict(failure=failure)
+        if difference.share <= 1:
+            return Verdict(difference.share)
+        return Verdict(failure=failure, may_be_chance=row.lowers_precision and difference.is_of_single_weights)
 
     def _origin(self, row: Changes, bound: float) -> str | None:
         config = row.config
