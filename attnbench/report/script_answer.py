@@ -166,5 +166,6 @@ def _row(what: str, cell: Cell) -> list[str]:
     check = "" if roles.is_unchanged(cell.config) else "same attention"
     if cell.check and cell.check.against_as_is is not None:
         check = f"gradients within {precision_of(cell)}'s rounding" if cell.lowers_precision else "same gradients"
-    gain = "" if is_plain else _gain(cell) + (" in one trial" if len(cell.trials) == 1 else "")
+    doubt = ", undecided" if cell.vs_baseline and cell.vs_baseline.verdict == "undecided" else ""
+    gain = "" if is_plain else _gain(cell) + (" in one trial" if len(cell.trials) == 1 else doubt)
     return [what, numbers.significant(metrics.step_ms), gain, memory, check]

@@ -16,6 +16,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from attnbench import numbers
 from attnbench.attention import compat
 from attnbench.attention.backend import UnavailableError
 from attnbench.attention.intercept.dispatch import Route, observe_with, traced_graphs
@@ -83,6 +84,7 @@ class _Training:
         self._changes_more = len(named.by_name) > 1
         self._steps = self._passes = self._eager_calls = self._notes_told = 0
         self._has_made_all = self._has_updated_in_a_pass = False
+        self._in_force = ""  # the changes in words, if there are more than a backend
         self._compiling, self._watching = OwnCompiling() if self._changes_more else None, ExitStack()
         named.apply_at_the_start()
         if writes_out is not None:
@@ -138,6 +140,7 @@ class _Training:
             _stop(changes.refusal)
         changes.by_name[BACKEND] = self._backend
         changes.begin_turn()
+        self._in_force = numbers.listed(changes.words_beyond())
         return changes
 
     def _as_long_as_they_are_reached(self, changes: Changes) -> Generator[None, None, Changes]:
@@ -219,7 +222,10 @@ class _Training:
 
     def _at_exit(self) -> None:
         self._tell_of_left_calls()
-        if self._waits and 0 < self._steps <= _UNCHANGED_STEPS:
+        has_crashed = isinstance(getattr(sys, "last_value", None), Exception)
+        if has_crashed and self._in_force:
+            _say(f"the script has failed while it ran with {self._in_force}. Try it without, to see if that is why.")
+        elif self._waits and 0 < self._steps <= _UNCHANGED_STEPS:
             _say("the script has ended within its first two steps, before all changes were made.")
         elif 0 < self._steps < _STEPS_UNTIL_A_WARNING:
             self._warn_if_unused()

@@ -68,6 +68,7 @@ def _call_for(found: Fused, frame: FrameType, operands: list[Named]) -> str:
         words.append("attn_mask=seen" if is_boolean else "attn_mask=added")
         hidden = ", with -inf for a hidden key" if mask is not None or causal else ""
         remarks.append("seen is True where a key counts" if is_boolean else f"added is all that the scores get{hidden}")
+        remarks += ["a query that sees no key then gets zeros, and not the mean of v"] * found.fills_with_a_number
     elif causal:
         words.append("is_causal=True")
     if dropout:

@@ -293,3 +293,13 @@ def test_a_pass_without_dropout_is_one_graph_and_leaves_the_first_one_valid():
         torch.testing.assert_close(function(*qkv), form(*qkv))
     with torch.compiler.set_stance("fail_on_recompile"):
         function(*qkv)
+
+
+@pytest.mark.parametrize("fill", [-1e9, -torch.inf])
+def test_the_edit_by_hand_says_where_sdpa_treats_a_query_without_keys_otherwise(fill):
+    def form(q, k, v, hidden):
+        return (q @ k.mT).masked_fill(hidden, fill).softmax(-1) @ v
+
+    (edit,) = searched(form, *torch.randn(3, 2, 2, 8, 4, requires_grad=True), torch.arange(8) > 5).edits()
+    assert "attn_mask=seen" in edit.call
+    assert ("sees no key then gets zeros" in edit.call) == (fill == -1e9)

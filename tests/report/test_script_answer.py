@@ -9,8 +9,10 @@ from rich.console import Console
 from attnbench.report.advice import answers, run_notes
 from attnbench.report.explanations import findings
 from attnbench.report.html.page import render
+from attnbench.report.script_answer import ScriptAnswer
 from attnbench.report.script_terminal import print_for_a_script
 from attnbench.report.sheets import sheets
+from attnbench.results.ranking import standings_of
 from attnbench.results.record import Causes, CodeEvent
 from attnbench.results.summary import summarise
 from tests.results.made_up import timed
@@ -162,3 +164,11 @@ def test_a_backend_that_has_a_row_in_bf16_is_not_said_to_have_none(monkeypatch):
     results = World(monkeypatch).finished().results
     results.left_out = dict.fromkeys(["flash_attn_3", "naive"], "it is slow")
     assert "No row for naive: it is slow." in run_notes(results)
+
+
+def test_a_gain_on_the_way_that_the_trials_do_not_show_is_marked(monkeypatch):
+    results = World(monkeypatch).finished().results
+    answer = ScriptAnswer.of(*standings_of(results).values(), results.cells)
+    assert not any("undecided" in row[2] for row in answer.grid().rows)
+    answer.own.vs_baseline.verdict = "undecided"
+    assert sum(row[2].endswith("×, undecided") for row in answer.grid().rows) == 1

@@ -209,6 +209,20 @@ def test_exec_says_that_a_script_has_ended_before_its_changes_and_blames_nothing
     assert "within its first two steps" in said
 
 
+def test_exec_names_its_changes_when_the_script_fails_with_them(tmp_path):
+    (script := tmp_path / "penalty.py").write_text(
+        "import torch\n"
+        "model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh()), torch.randn(4, requires_grad=True)\n"
+        "optimizer = torch.optim.SGD(model.parameters(), 0.1)\n"
+        "for _ in range(3):\n"
+        "    torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].norm().backward()\n"
+        "    optimizer.step()\n"
+    )
+    done = subprocess.run([*EXEC, "as_is", TRACED, "--", sys.executable, script], capture_output=True, text=True)
+    (said,) = [line for line in done.stderr.splitlines() if line.startswith("attnbench exec")]
+    assert (done.returncode, "has failed while it ran with torch.compile" in said) == (1, True)
+
+
 @pytest.mark.extended
 def test_exec_goes_on_with_the_next_model_of_a_script():
     lines = lines_of(*EXEC, "as_is", "precision=bf16", "--", *FP32, "--steps=30", "--tell", "--folds=2")

@@ -25,6 +25,7 @@ class Fused(NamedTuple):
     arguments: Arguments
     restore: Callable[[Tensor], Tensor]  # gives the call's output the axes of the second product
     square_mask: Tensor | None  # its only mask, if that is one square for all rows and heads, and so may be causal
+    fills_with_a_number: bool  # and not with -inf, so a query that sees no key gets the mean of all values
 
 
 @dataclass
@@ -168,7 +169,8 @@ def fused(reading: Reading, dtype: torch.dtype, *, causal: bool | None = None, i
         return Factor(output, tuple(label for label in own_labels if label != summed)).along(labels)
 
     arguments, square_mask = _with_masks(q, k, v, scores, chain, causal=causal, in_a_graph=in_a_graph)
-    return Fused(arguments, restore, square_mask)
+    is_finite = any(value != -math.inf for _, value, _ in scores.fills) and not chain.zeroes_filled
+    return Fused(arguments, restore, square_mask, is_finite)
 
 
 def _with_masks(
