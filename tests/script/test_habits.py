@@ -52,6 +52,7 @@ def test_a_marked_size_is_dynamic_in_that_call_alone_and_the_scripts_own_marks_s
     assert (symbolic, vars(plain)) == ([3, 1], {})
 
 
+@pytest.mark.usefixtures("no_model_is_left")
 @pytest.mark.parametrize("mode", ["inductor", "reduce-overhead", "max-autotune"])
 def test_the_line_by_hand_compiles_with_the_rows_options(mode):
     compile = {"mode": mode, "options": {"conv_1x1_as_mm": True}}
@@ -62,5 +63,6 @@ def test_the_line_by_hand_compiles_with_the_rows_options(mode):
             torch.compile(lambda: None, **arguments)  # it refuses a mode beside options
             return arguments
 
-    by_hand = eval(CompileChange(config).by_hand(), {"model": Model(), "torch": torch})
+    script = habits.habits_of([], "eager", torch.device("cpu"))
+    by_hand = eval(CompileChange(config).by_hand(script), {"model": Model(), "torch": torch})
     assert by_hand == {"options": compile_arguments(config.compile)["options"]}
