@@ -192,7 +192,7 @@ class Recorded:
     shapes_change: bool
     only_new_shapes: bool  # in the steps of `step_ms`
     calls_change: bool  # some of them make far more attention calls than others, as when they sample
-    training_began: float  # its first pass with an optimizer, or backward pass, in seconds since 1970
+    training_began: float  # its first pass or checkpoint with an optimizer, or backward pass, in seconds since 1970
     timed: tuple[float, float] = (0.0, 0.0)  # from when to when `step_ms` was taken, on the same clock
 
     @property

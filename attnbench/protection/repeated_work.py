@@ -11,6 +11,7 @@ from pathlib import Path
 from attnbench.protection.rules import Rules
 
 _COSTLY_SECONDS = 2.0
+_STAMP_LAG = 0.02  # seconds; Linux stamps a file with a clock that may tick only every 10 ms
 _MOST_PATHS = 200_000
 _LOOKS_THAT_SLOW = 1000  # a second; each holds its process for some tens of microseconds
 _CODE = (".py", ".pyc", ".so")
@@ -60,7 +61,7 @@ class Lookups:
             with suppress(OSError):
                 finished = max(file.stat().st_mtime for file in files)
                 is_output = path.is_dir() and made - looked < _COSTLY_SECONDS and all(map(_is_a_note, files))
-                if looked + _COSTLY_SECONDS <= finished <= training_began and not is_output:
+                if looked + _COSTLY_SECONDS <= finished <= training_began - _STAMP_LAG and not is_output:
                     found[path] = max(found.get(path, 0), finished - looked)
         # A folder that is only made for such a file is named by that file.
         innermost = [path for path in found if not any(path in other.parents for other in found)]

@@ -33,6 +33,7 @@ from attnbench.script.passes import PassFinder
 from attnbench.script.recording import ALIKE_CALLS, CallKind, Recording, Sample, first_tensor, library_folders
 from attnbench.script.steps import StepHooks
 from attnbench.script.tokens import TokenCount, has_its_heads_first
+from attnbench.script.wrapping import wrap
 from attnbench.source_lines import calling_line
 from attnbench.timing.timer import Clock
 from attnbench.workloads.recorder import Recorder
@@ -82,6 +83,8 @@ class FirstStart(StepHooks):
         self._training_began: float | None = None
         super().__init__(folder)
         self._first_step.enter_context(register_module_forward_pre_hook(self._on_a_modules_call))
+        for way_to_save in ("state_dict", "__getstate__"):
+            wrap(nn.Module, way_to_save, self._give_the_weights)
 
     def ends_a_step(self) -> bool:
         stepped = len(set(self.stepped))
@@ -227,16 +230,21 @@ class FirstStart(StepHooks):
 
     def _on_a_modules_call(self, module: nn.Module, _: Any) -> None:
         if not self._training_began and next(module.parameters(), None) is not None:  # a transform has no weights
-            self._note_a_forward_pass()
+            self._note_a_use_of_weights()
 
-    def _note_a_forward_pass(self) -> None:
+    def _give_the_weights(self, give: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        """A script may save a checkpoint before its first pass."""
+        self._note_a_use_of_weights()
+        return give(*arguments, **named)
+
+    def _note_a_use_of_weights(self) -> None:
         if not self._training_began and self.optimizers:  # an earlier one may be preprocessing, by a frozen encoder
             self._training_began = time.time()
 
     def on_call(self, route: Route, original: Callable[..., Any], arguments: Any, named: Any) -> Any:
         if compat.inside_torch_func():
             self.halt(Stopped(reason=f"at {calling_line()}, {_UNDER_TORCH_FUNC}"))
-        self._note_a_forward_pass()
+        self._note_a_use_of_weights()
         self._calls += 1
         if torch.is_grad_enabled() and not (q := first_tensor(arguments, named)).is_nested:
             self._shapes.add(q.shape)

@@ -121,7 +121,9 @@ def test_no_process_outlives_attnbench(place, number):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("saves", ["before", pytest.param("after", marks=pytest.mark.extended)])
+@pytest.mark.parametrize(
+    "saves", ["before", *(pytest.param(x, marks=pytest.mark.extended) for x in ("after", "untrained", "pickled"))]
+)
 def test_a_checkpoint_of_the_first_step_is_not_taken_for_preprocessing(place, saves):
     """Allowed to stay, it could be resumed. This attention is written out, so no call of it shows the training."""
     Path("train.py").write_text(
@@ -130,7 +132,9 @@ def test_a_checkpoint_of_the_first_step_is_not_taken_for_preprocessing(place, sa
         "x, model = torch.randn(1, 2, 16, 8), torch.nn.Linear(8, 8)\n"
         "optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)\n"
         "def loss(q): return ((q @ q.mT).softmax(-1) @ q).sum()\n"
-        "def save(): time.sleep(2.1); torch.save(model.state_dict(), 'saved/model.pt')\n"
+        "def save(take=model.state_dict): time.sleep(2.1); torch.save(take(), 'saved/model.pt')\n"
+        "if sys.argv[1] == 'untrained': save()\n"
+        "if sys.argv[1] == 'pickled': save(lambda: model)\n"
         "if sys.argv[1] == 'before': loss(model(x)); save()\n"
         "for step in range(10**6):\n"
         "    loss(x @ model.weight).backward(); time.sleep(0.01); optimizer.step()\n"
