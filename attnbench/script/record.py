@@ -84,6 +84,8 @@ class FirstStart(StepHooks):
         super().__init__(folder)
         self._first_step.enter_context(register_module_forward_pre_hook(self._on_a_modules_call))
         for way_to_save in ("state_dict", "__getstate__"):
+            # Put back before the timed steps, in each of which an EMA may ask every module for its weights.
+            self._first_step.enter_context(patch.object(nn.Module, way_to_save, getattr(nn.Module, way_to_save)))
             wrap(nn.Module, way_to_save, self._give_the_weights)
 
     def ends_a_step(self) -> bool:
