@@ -208,6 +208,18 @@ def _built_on_by(cell: Cell, group: list[Cell]) -> set[str]:
     return {leader.id} | _built_on_by(leader, group) if leader else set()
 
 
+def _overtaken_stages(standing: Standing, group: list[Cell], judge: Judge) -> set[str]:
+    """The ids of the rows that a faster, recommended row of their precision builds on. None can become an answer."""
+    return {
+        cell.id
+        for answer in filter(None, (standing.recommended, standing.in_lower_precision))
+        for cell in group
+        if cell.id in _built_on_by(answer, group)
+        and cell.lowers_precision == answer.lowers_precision
+        and judge.level(cell) < judge.level(answer)
+    }
+
+
 def is_finished(results: Results) -> bool:
     cells = results.cells
     is_open = any(cell.status == "pending" or cell.search_is_due for cell in cells)
@@ -226,6 +238,7 @@ def next_round(cells: list[Cell], max_trials: int) -> list[Cell]:
         undecided = {own for own, comparison in comparisons.items() if _is_open(comparison)} - given_up
         for group in judge.groups.values():
             standing = _standing(group, judge)
+            undecided -= _overtaken_stages(standing, group, judge)
             # A search's last change stays whether or not its gain is sure, so more rounds would change no answer.
             stages = _built_on_by(standing.best, group)
             for cell, verdict in standing.others:

@@ -387,16 +387,29 @@ def test_rows_with_cuda_graphs_start_together_once_each_has_its_memory_figure(mo
     assert world.script.needs() is None
 
 
-def test_a_scattered_row_gets_no_more_rounds_if_the_fastest_builds_on_it(monkeypatch):
+def scatter(world, cell, factors):
+    for trial, factor in zip(cell.trials, factors, strict=True):
+        trial.seconds, trial.step_ms = trial.seconds * factor, [ms * factor for ms in trial.step_ms]
+    world.save()
+
+
+@pytest.mark.parametrize(("factors", "against_as_is"), [((0.97, 1, 1.03), "faster"), ((0.7, 1, 1.4), "undecided")])
+def test_a_scattered_row_gets_no_more_rounds_if_the_fastest_builds_on_it(monkeypatch, factors, against_as_is):
     world = World(monkeypatch, busy=0.3).finished()
     cells, fastest = world.results.cells, _winner(world.results, COMMAND, "runs/train", _changes_in(["precision=bf16"]))
     stage = next(cell for cell in cells if cell.id == fastest.builds_on)
-    for trial, factor in zip(stage.trials, (0.97, 1, 1.03), strict=True):
-        trial.seconds, trial.step_ms = trial.seconds * factor, [ms * factor for ms in trial.step_ms]
-    world.save()
-    assert not next_round(cells, 5)
+    scatter(world, stage, factors)
+    assert (stage.vs_baseline.verdict, next_round(cells, 5)) == (against_as_is, [])
     fastest.builds_on = None
     assert {fastest.id, stage.id} <= {cell.id for cell in next_round(cells, 5)}
+
+
+def test_a_scattered_row_gets_more_rounds_if_it_may_be_the_answer_in_the_scripts_precision(monkeypatch):
+    world = World(monkeypatch, fused_optimizer=True).finished()
+    as_is, own = world.results.cells[0], _winner(world.results, COMMAND, "runs/train", _changes_in([]))
+    assert own.id in {cell.builds_on for cell in world.results.cells if cell.lowers_precision}
+    scatter(world, own, (0.9, 1, 1.1))
+    assert next_round(world.results.cells, 5) == [as_is, own]
 
 
 def test_a_resumed_search_times_only_the_rows_that_it_lacks(monkeypatch):
