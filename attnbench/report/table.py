@@ -188,7 +188,9 @@ def versus(comparison: Comparison) -> str:
 
 def _what_is_known(interval: tuple[float, float]) -> str:
     """For an interval that is neither within the tie's bounds, nor beyond them."""
-    low, high = (100 * (min(end, 11) - 1) for end in interval)
+    if interval[1] > 2:  # a few scattered trials can put that end at any height
+        return f"unclear, {interval[0]:.2f}× or more"
+    low, high = (100 * (end - 1) for end in interval)
     places = 1 if high - low < 5 else 0
     if low > 0:
         return f"{low:.{places}f} to {high:.{places}f}% faster"

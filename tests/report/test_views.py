@@ -263,6 +263,7 @@ def test_a_sweep_is_one_table_without_columns_that_say_nothing(config, heading):
         ((0.978, 0.99), "1.0 to 2.2% slower"),
         ((1.005, 1.03), "0.5 to 3.0% faster"),
         ((0.9, 1.2), "unclear, -10 to +20%"),
+        ((0.97, 26), "unclear, 0.97× or more"),
     ],
 )
 def test_without_a_verdict_it_says_what_is_known(interval, words):
