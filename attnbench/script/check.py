@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from attnbench import numbers
-from attnbench.attention.backend import Plan, UnavailableError
+from attnbench.attention.backend import Backend, Plan, UnavailableError
 from attnbench.attention.catalog import AS_IS, BEST
 from attnbench.attention.check.case import WrongError, circumstances
 from attnbench.attention.check.oracle import Oracle
@@ -34,6 +34,7 @@ from attnbench.verify.calls import CallCheck, idle_keys_of, remarks_on, rivals_f
 from attnbench.verify.causes import causes_of, causes_of_own_calls, size_limits_as_refusals, slow_paths_of
 from attnbench.verify.live_calls import Compared, sees_a_key
 from attnbench.workloads.base import AsIs
+from attnbench.workloads.written_out_edit import NO_DROPOUT_IN_EVALUATION
 
 _NO_BACKWARD = "The script does not call `backward`, so the profile counts its backward pass as `forward`."
 
@@ -110,8 +111,18 @@ def prepare(job: CellJob) -> Prepared:
         causes=causes_of(backend, calls) if calls else causes_of_own_calls(described),
         rivals=rivals_for([call.problem for call in calls]),
         not_swapped=[each.event for each in recording.unswapped],
-        call_to_write=backend.call_to_write(max(calls, key=lambda call: call.count).problem) if calls else None,
+        call_to_write=_call_to_write(backend, calls) if calls else None,
     )
+
+
+def _call_to_write(backend: Backend, calls: list[Call]) -> str:
+    """The backend's line ends in a comment, which goes on to say what the line does not cover."""
+    problem = max(calls, key=lambda call: call.count).problem
+    line = backend.call_to_write(problem)
+    remarks = [NO_DROPOUT_IN_EVALUATION] if problem.pattern.dropout else []
+    if any(backend.call_to_write(call.problem) != line for call in calls):
+        remarks.append("this is the script's most frequent call, and its others need other arguments")
+    return "; ".join([line, *remarks])
 
 
 def _on_real_activations(script: RecordedScript, kind: CallKind) -> list[float]:

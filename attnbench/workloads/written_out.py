@@ -35,7 +35,7 @@ from attnbench.attention.intercept.written_out.products import PRODUCTS, product
 from attnbench.attention.intercept.written_out.rewriting import PLACES, Place, Position, can_rewrite
 from attnbench.results.record import WrittenOut
 from attnbench.source_lines import calling_line, frames
-from attnbench.workloads.written_out_edit import Named, edit_for, operands_at
+from attnbench.workloads.written_out_edit import Edit, Named, Settings, edit_for, operands_at
 
 _PASSING_ON = (torch.overrides.__file__, torch.functional.__file__, torch._tensor.__file__, compat.DEVICE_MODE_FILE)
 _KEEPING_THE_LAYOUT = frozenset({"transpose", "permute", "swapaxes", "swapdims", "movedim", "mT"})
@@ -57,7 +57,13 @@ class _Site:
     proved: set[Hashable] = field(default_factory=set)
     why_not: str | None = None  # for the first call that could not be fused
     why_never: str | None = None
-    edit: WrittenOut | None = None
+    edit: Edit | None = None
+    settings: set[Settings] = field(default_factory=set)  # of its fused calls
+
+    @property
+    def has_its_edit(self) -> bool:
+        """A trained call shows the layout best, since sampling may have a single row and token."""
+        return any(call.is_trained for call in self.settings) or (bool(self.edit) and is_outside_training())
 
 
 @dataclass
@@ -99,7 +105,8 @@ class Search(TorchFunctionMode):
         return list(found.values())
 
     def edits(self) -> list[WrittenOut]:
-        return [site.edit for position, site in self._sites.items() if site.edit and not self._why_left(position)]
+        swapped = (site for position, site in self._sites.items() if not self._why_left(position))
+        return [site.edit.for_all_of(site.settings) for site in swapped if site.edit]
 
     def reasons(self) -> dict[str, str]:
         """Say for each line with a product why its attention stays as it is."""
@@ -177,7 +184,7 @@ class Search(TorchFunctionMode):
                 return
             family = self._follower.begin(product, result, origin := _Origin(self._position()))
             (site := self._sites[origin.position]).lines.add(calling_line())
-            origin.operands = [] if site.edit or site.why_not else operands_at(origin.position, operation)
+            origin.operands = [] if site.has_its_edit or site.why_not else operands_at(origin.position, operation)
             self._note_versions(family, operation)
             self._untrained_products += is_outside_training()
 
@@ -248,7 +255,9 @@ class Search(TorchFunctionMode):
         site.proved.add(form)
         site.masks_are_causal += [found.arguments.causal] if found.square_mask is not None else []
         site.others.add((second := self._position_and_frame())[0])
-        site.edit = site.edit or edit_for(found, origin.position, origin.operands, *second, operation)
+        if not site.has_its_edit:
+            site.edit = edit_for(found, origin.position, origin.operands, *second, operation)
+        site.settings.add(Settings.of(found, is_trained=not is_outside_training()))
         site.partners.update(family.origin.position for family in reading.family.partners)
         site.fused += 1
         origin.is_fused, origin.has_dropout, origin.versions = True, bool(found.arguments.dropout), []

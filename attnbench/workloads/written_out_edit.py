@@ -3,10 +3,12 @@
 import ast
 import linecache
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import permutations
 from pathlib import Path
 from types import FrameType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +20,8 @@ from attnbench.results.record import WrittenOut
 from attnbench.source_lines import calling_line
 
 Named = tuple[str, Tensor]  # an expression, and its value
+Argument = tuple[str | None, str | None]  # its text, and a remark on it
+NO_DROPOUT_IN_EVALUATION = "pass no dropout in evaluation"
 
 
 def operands_at(position: Position, operation: Operation) -> list[Named]:
@@ -39,45 +43,121 @@ def _paired(nodes: list[ast.expr], operation: Operation) -> Iterator[Named]:
             yield f"({ast.unparse(node)})" if isinstance(node, ast.BinOp | ast.UnaryOp) else ast.unparse(node), value
 
 
+class Settings(NamedTuple):
+    """What SDPA needs for one call, beside q, k and v."""
+
+    is_trained: bool
+    has_one_key: bool  # it is causal and not causal alike
+    mask: torch.dtype | None
+    has_bias: bool
+    fills_with_a_number: bool
+    causal: bool
+    scale: float | None  # None if it is SDPA's default
+    softcap: float | None
+    dropout: float
+    gqa: bool
+
+    @classmethod
+    def of(cls, found: Fused, *, is_trained: bool) -> "Settings":
+        q, k, _, mask, bias, causal, scale, softcap, dropout = found.arguments
+        return cls(
+            is_trained=is_trained,
+            has_one_key=k.shape[2] == 1,
+            mask=None if mask is None else mask.dtype,
+            has_bias=bias is not None,
+            fills_with_a_number=found.fills_with_a_number,
+            causal=causal,
+            scale=None if math.isclose(scale, q.shape[3] ** -0.5) else scale,
+            softcap=softcap,
+            dropout=dropout,
+            gqa=k.shape[1] != q.shape[1],
+        )
+
+
+@dataclass(frozen=True)
+class Edit:
+    """The place, and its names for q, k and v. Its calls can differ, as an encoder's, a decoder's and sampling's do."""
+
+    where: str
+    last_line: int | None = None
+    operands: Sequence[str] = ()  # none inside nn.MultiheadAttention
+    after: str = ""  # what gives the result the code's layout
+    knows_the_layout: bool = True
+    is_in_a_module: bool = False
+
+    def for_all_of(self, calls: Collection[Settings]) -> WrittenOut:
+        if not self.operands:
+            return WrittenOut(where=self.where, call="attention(query, key, value, ..., need_weights=False)")
+        words = list(self.operands)
+        remarks = [] if self.knows_the_layout else ["q, k, v and the result are [batch, heads, tokens, channels]"]
+        for argument, remark in (_mask(calls), _dropout(calls, self.is_in_a_module), _scale(calls)):
+            words += [argument] if argument else []
+            remarks += [remark] if remark else []
+        words += ["enable_gqa=True"] if any(call.gqa for call in calls) else []
+        if softcap := max(call.softcap or 0 for call in calls):
+            remarks.append(f"but SDPA lacks the cap of {softcap:g}, which flash-attn takes as `softcap`")
+        comment = f"  # {'; '.join(remarks)}" if remarks else ""
+        call = f"F.scaled_dot_product_attention({', '.join(words)}){self.after}{comment}"
+        return WrittenOut(where=self.where, last_line=self.last_line, call=call)
+
+
 def edit_for(
     found: Fused, first: Position, operands: list[Named], second: Position, frame: FrameType, operation: Operation
-) -> WrittenOut:
+) -> Edit:
     """`operands` are the first product's. The frame and the operation are the second's, whose result the call gives."""
     if frame.f_code.co_name == "multi_head_attention_forward":
-        return WrittenOut(where=calling_line(), call="attention(query, key, value, ..., need_weights=False)")
+        return Edit(calling_line())
     is_below = first.file == second.file and frame.f_code.co_firstlineno <= first.line < second.line
-    call = _call_for(
-        found, frame, (operands if is_below or first.line == second.line else []) + operands_at(second, operation)
-    )
-    return WrittenOut(
-        where=f"{Path(first.file).name}:{first.line}", last_line=second.line if is_below else None, call=call
-    )
-
-
-def _call_for(found: Fused, frame: FrameType, operands: list[Named]) -> str:
-    q, k, v, mask, bias, causal, scale, softcap, dropout = found.arguments
-    known = [(name, x) for name, x in frame.f_locals.items() if type(x) is Tensor] + operands
+    known = [(name, x) for name, x in frame.f_locals.items() if type(x) is Tensor]
+    known += (operands if is_below or first.line == second.line else []) + operands_at(second, operation)
+    q, k, v, *_ = found.arguments
     views = [_view_among(known, x) for x in (q, k, v)]
-    words, remarks = [view or name for view, name in zip(views, "qkv", strict=True)], []
     output = torch.empty(*q.shape[:3], v.shape[3], dtype=q.dtype, device="meta")
     after = _view_among([("", output)], found.restore(output))
-    if not all(views) or after is None:
-        remarks.append("q, k, v and the result are [batch, heads, tokens, channels]")
-    if mask is not None or bias is not None:
-        is_boolean = bias is None and mask is not None and mask.dtype == torch.bool
-        words.append("attn_mask=seen" if is_boolean else "attn_mask=added")
-        hidden = ", with -inf for a hidden key" if mask is not None or causal else ""
-        remarks.append("seen is True where a key counts" if is_boolean else f"added is all that the scores get{hidden}")
-        remarks += ["a query that sees no key then gets zeros, and not the mean of v"] * found.fills_with_a_number
-    elif causal:
-        words.append("is_causal=True")
-    if dropout:
-        words.append(f"dropout_p={dropout:g}" + (" if self.training else 0.0" if "self" in frame.f_locals else ""))
-    words += [] if math.isclose(scale, q.shape[3] ** -0.5) else [f"scale={scale:.8g}"]
-    words += ["enable_gqa=True"] if k.shape[1] != q.shape[1] else []
-    remarks += [f"but SDPA lacks the cap of {softcap:g}, which flash-attn takes as `softcap`"] if softcap else []
-    comment = f"  # {'; '.join(remarks)}" if remarks else ""
-    return f"F.scaled_dot_product_attention({', '.join(words)}){after or ''}{comment}"
+    return Edit(
+        where=f"{Path(first.file).name}:{first.line}",
+        last_line=second.line if is_below else None,
+        operands=[view or name for view, name in zip(views, "qkv", strict=True)],
+        after=after or "",
+        knows_the_layout=all(views) and after is not None,
+        is_in_a_module=isinstance(frame.f_locals.get("self"), torch.nn.Module),
+    )
+
+
+def _mask(calls: Collection[Settings]) -> Argument:
+    with_a_tensor = [call for call in calls if call.mask is not None or call.has_bias]
+    if not with_a_tensor:
+        causal = {call.causal for call in calls if not call.has_one_key}
+        if len(causal) > 1:
+            return "is_causal=is_causal", "is_causal is True only for the calls that hide later keys"
+        return "is_causal=True" if any(causal) else None, None
+    if all(call.mask == torch.bool and not call.has_bias for call in with_a_tensor):
+        name, remark = "seen", "seen is True where a key counts"
+    else:
+        hides_keys = any(call.mask is not None or call.causal for call in calls)
+        name, remark = "added", "added is all that the scores get" + ", with -inf for a hidden key" * hides_keys
+    if any(call.fills_with_a_number for call in with_a_tensor):
+        remark += "; a query that sees no key then gets zeros, and not the mean of v"
+    return f"attn_mask={name}", remark
+
+
+def _dropout(calls: Collection[Settings], is_in_a_module: bool) -> Argument:
+    """SDPA does not know of eval mode. A call without gradients and without dropout is taken to be in it."""
+    rates = sorted({call.dropout for call in calls if call.is_trained or call.dropout})
+    if not any(rates):
+        return None, None
+    if len(rates) > 1:
+        return "dropout_p=rate", f"rate is each call's own, from {rates[0]:g} to {rates[-1]:g}, and 0 in evaluation"
+    if is_in_a_module:
+        return f"dropout_p={rates[0]:g} if self.training else 0.0", None
+    return f"dropout_p={rates[0]:g}", NO_DROPOUT_IN_EVALUATION
+
+
+def _scale(calls: Collection[Settings]) -> Argument:
+    scale, *others = {call.scale for call in calls}
+    if others:
+        return "scale=factor", "factor is what each call multiplies its scores by"
+    return None if scale is None else f"scale={scale:.8g}", None
 
 
 def _view_among(known: Iterable[Named], wanted: Tensor) -> str | None:

@@ -303,3 +303,49 @@ def test_the_edit_by_hand_says_where_sdpa_treats_a_query_without_keys_otherwise(
     (edit,) = searched(form, *torch.randn(3, 2, 2, 8, 4, requires_grad=True), torch.arange(8) > 5).edits()
     assert "attn_mask=seen" in edit.call
     assert ("sees no key then gets zeros" in edit.call) == (fill == -1e9)
+
+
+class Layer(torch.nn.Module):
+    def forward(self, q, k, v, causal=True, rate=0.1, scale=0.5, seen=None):
+        scores = torch.einsum("bqhc,bkhc->bhqk", q, k) * scale
+        if causal:
+            seen = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+        if seen is not None:
+            scores = scores.masked_fill(~seen, -torch.inf)
+        weights = torch.nn.functional.dropout(scores.softmax(-1), rate, self.training)
+        return torch.einsum("bhqk,bkhc->bqhc", weights, v)
+
+
+SAMPLING, DROPOUT = {"is_trained": False}, "dropout_p=0.1 if self.training else 0.0"
+
+
+@pytest.mark.parametrize(
+    ("calls", "arguments"),
+    [
+        ([SAMPLING, {}], f"is_causal=True, {DROPOUT}"),
+        ([{}, SAMPLING], f"is_causal=True, {DROPOUT}"),
+        ([SAMPLING | {"queries": 1, "keys": 1, "heads": 1}, {}], f"is_causal=True, {DROPOUT}"),
+        ([{}, SAMPLING | {"queries": 1, "causal": False}], f"is_causal=is_causal, {DROPOUT}"),
+        ([{"causal": False}, {}], f"is_causal=is_causal, {DROPOUT}"),
+        ([{}, {"causal": False, "seen": torch.arange(8) < 5}], f"attn_mask=seen, {DROPOUT}"),
+        ([{"rate": 0.0}, {"rate": 0.2}], "is_causal=True, dropout_p=rate"),
+        ([{}, {"scale": 0.25}], f"is_causal=True, {DROPOUT}, scale=factor"),
+    ],
+)
+def test_the_edit_by_hand_holds_for_all_calls_at_its_place(calls, arguments):
+    def call(is_trained=True, queries=8, keys=8, heads=2, **settings):
+        q, k, v = (torch.randn(3, tokens, heads, 4, requires_grad=True) for tokens in (queries, keys, keys))
+        with torch.set_grad_enabled(is_trained):
+            Layer().train(is_trained)(q, k, v, **settings)
+
+    (edit,) = searched(lambda: [call(**each) for each in calls]).edits()
+    operands = ", ".join(f"{name}.transpose(1, 2)" for name in "qkv")
+    assert edit.call.split("  #")[0] == f"F.scaled_dot_product_attention({operands}, {arguments}).transpose(1, 2)"
+
+
+def test_outside_a_module_the_edit_by_hand_warns_of_dropout_in_evaluation():
+    def form(q, k, v):
+        return torch.dropout((q @ k.mT).softmax(-1), 0.1, train=True) @ v
+
+    (edit,) = searched(form, *inputs()).edits()
+    assert edit.call.endswith("dropout_p=0.1, scale=1)  # pass no dropout in evaluation")
