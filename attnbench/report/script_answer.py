@@ -125,7 +125,7 @@ class ScriptAnswer:
         if cell.config.attention != self.as_is.config.attention:
             for place in cell.written_out:
                 lines = place.where + (f" to {place.last_line}" if place.last_line else "")
-                edits.append((f"By hand, in place of the two products and all between them at {lines}", place.call))
+                edits.append((f"By hand, in place of the two products and the scores' steps at {lines}", place.call))
             if cell.call_to_write and not (cell.written_out and cell.config.attention == "sdpa"):
                 edits.append((f"By hand, for {cell.config.attention_name}, call", cell.call_to_write))
         assert cell.habits

@@ -3,9 +3,10 @@
 import ast
 import linecache
 import math
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import permutations
+from itertools import dropwhile, permutations
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attnbench.attention.intercept.written_out.chain import Plus, PlusProduct, Times, TimesTensor
 from attnbench.attention.intercept.written_out.follower import Operation
 from attnbench.attention.intercept.written_out.fusing import Fused
 from attnbench.attention.intercept.written_out.rewriting import Position
@@ -22,11 +24,18 @@ from attnbench.source_lines import calling_line
 Named = tuple[str, Tensor]  # an expression, and its value
 Argument = tuple[str | None, str | None]  # its text, and a remark on it
 NO_DROPOUT_IN_EVALUATION = "pass no dropout in evaluation"
+# Not q, k and v: the code may well have those, with other values, and the call would then run and be wrong.
+_PLACEHOLDERS = ("sdpa_q", "sdpa_k", "sdpa_v")
+_LAYOUT = "[batch, heads, tokens, channels]"
+
+
+def _nodes_of(file: str) -> Iterator[ast.AST]:
+    return ast.walk(ast.parse("".join(linecache.getlines(file))))
 
 
 def operands_at(position: Position, operation: Operation) -> list[Named]:
     """Pair the tensors of a product with their expressions."""
-    for node in ast.walk(ast.parse("".join(linecache.getlines(position.file)))):
+    for node in _nodes_of(position.file):
         if (getattr(node, "end_lineno", 0), getattr(node, "end_col_offset", 0)) != (position.line, position.column):
             continue
         if isinstance(node, ast.BinOp) and position.is_operator and isinstance(node.op, ast.MatMult):
@@ -50,6 +59,7 @@ class Settings(NamedTuple):
     has_one_key: bool  # it is causal and not causal alike
     mask: torch.dtype | None
     has_bias: bool
+    scales_the_sum: bool  # SDPA scales only the product, and adds to it afterwards
     fills_with_a_number: bool
     causal: bool
     scale: float | None  # None if it is SDPA's default
@@ -60,11 +70,13 @@ class Settings(NamedTuple):
     @classmethod
     def of(cls, found: Fused, *, is_trained: bool) -> "Settings":
         q, k, _, mask, bias, causal, scale, softcap, dropout = found.arguments
+        from_the_first_sum = dropwhile(lambda term: not isinstance(term, Plus), found.terms)
         return cls(
             is_trained=is_trained,
             has_one_key=k.shape[2] == 1,
             mask=None if mask is None else mask.dtype,
             has_bias=bias is not None,
+            scales_the_sum=any(isinstance(term, Times | TimesTensor) for term in from_the_first_sum),
             fills_with_a_number=found.fills_with_a_number,
             causal=causal,
             scale=None if math.isclose(scale, q.shape[3] ** -0.5) else scale,
@@ -82,14 +94,13 @@ class Edit:
     last_line: int | None = None
     operands: Sequence[str] = ()  # none inside nn.MultiheadAttention
     after: str = ""  # what gives the result the code's layout
-    knows_the_layout: bool = True
+    remarks: Sequence[str] = ()  # on the operands and the result
     is_in_a_module: bool = False
 
     def for_all_of(self, calls: Collection[Settings]) -> WrittenOut:
         if not self.operands:
             return WrittenOut(where=self.where, call="attention(query, key, value, ..., need_weights=False)")
-        words = list(self.operands)
-        remarks = [] if self.knows_the_layout else ["q, k, v and the result are [batch, heads, tokens, channels]"]
+        words, remarks = list(self.operands), list(self.remarks)
         for argument, remark in (_mask(calls), _dropout(calls, self.is_in_a_module), _scale(calls)):
             words += [argument] if argument else []
             remarks += [remark] if remark else []
@@ -107,21 +118,50 @@ def edit_for(
     """`operands` are the first product's. The frame and the operation are the second's, whose result the call gives."""
     if frame.f_code.co_name == "multi_head_attention_forward":
         return Edit(calling_line())
-    is_below = first.file == second.file and frame.f_code.co_firstlineno <= first.line < second.line
+    is_above = first.file == second.file and frame.f_code.co_firstlineno <= first.line <= second.line
+    is_in_one_call = is_above and first != second  # a helper can take both products at one position
     known = [(name, x) for name, x in frame.f_locals.items() if type(x) is Tensor]
-    known += (operands if is_below or first.line == second.line else []) + operands_at(second, operation)
-    q, k, v, *_ = found.arguments
-    views = [_view_among(known, x) for x in (q, k, v)]
+    known += (_not_assigned_anew(operands, first, second) if is_in_one_call else []) + operands_at(second, operation)
+    views = [_view_among(known, x) for x in found.arguments[:3]]
+    remarks = []
+    if first == second or not (is_in_one_call or all(views)):  # it belongs in a caller, which has other names
+        views = [None] * 3
+    elif not is_in_one_call:
+        remarks.append(f"write it at {Path(second.file).name}:{second.line}")
+    remarks += _on_placeholders([name for name, view in zip(_PLACEHOLDERS, views, strict=True) if not view], found)
+    q, _, v = found.arguments[:3]
     output = torch.empty(*q.shape[:3], v.shape[3], dtype=q.dtype, device="meta")
-    after = _view_among([("", output)], found.restore(output))
+    if (after := _view_among([("", output)], found.restore(output))) is None:
+        remarks.append(f"the result is {_LAYOUT}, so give it the second product's axes")
     return Edit(
         where=f"{Path(first.file).name}:{first.line}",
-        last_line=second.line if is_below else None,
-        operands=[view or name for view, name in zip(views, "qkv", strict=True)],
+        last_line=second.line if is_in_one_call and first.line < second.line else None,
+        operands=[view or name for view, name in zip(views, _PLACEHOLDERS, strict=True)],
         after=after or "",
-        knows_the_layout=all(views) and after is not None,
+        remarks=remarks,
         is_in_a_module=isinstance(frame.f_locals.get("self"), torch.nn.Module),
     )
+
+
+def _not_assigned_anew(operands: list[Named], first: Position, second: Position) -> list[Named]:
+    """The call stands where the second product does, and there a name may have another value."""
+    names = (x for x in _nodes_of(first.file) if isinstance(x, ast.Name) and first.line < x.lineno < second.line)
+    assigned = {x.id for x in names if not isinstance(x.ctx, ast.Load)}
+    return [(text, x) for text, x in operands if assigned.isdisjoint(re.findall(r"(?<![.\w])\w+", text))]
+
+
+def _on_placeholders(missing: list[str], found: Fused) -> list[str]:
+    """Say how to make the operands that the code has no name for."""
+    if not missing:
+        return []
+    remarks = [f"for {' and '.join(missing)}, pass what goes into the product, as {_LAYOUT}"]
+    if any(isinstance(term, PlusProduct) for term in found.terms):
+        remarks.append("append the added product's factors to the channels, so that one product gives the sum")
+    if any(isinstance(term, TimesTensor) for term in found.terms):
+        remarks.append("scale the queries by the tensor that scales the scores")
+    if math.prod(term.factor for term in found.terms if isinstance(term, Times)) < 0:
+        remarks.append("negate the queries, since the scores are negated")
+    return remarks
 
 
 def _mask(calls: Collection[Settings]) -> Argument:
@@ -135,7 +175,9 @@ def _mask(calls: Collection[Settings]) -> Argument:
         name, remark = "seen", "seen is True where a key counts"
     else:
         hides_keys = any(call.mask is not None or call.causal for call in calls)
-        name, remark = "added", "added is all that the scores get" + ", with -inf for a hidden key" * hides_keys
+        name, remark = "added", "added is all that the scores get"
+        remark += ", times the factors that follow" * any(call.scales_the_sum for call in calls)
+        remark += ", with -inf for a hidden key" * hides_keys
     if any(call.fills_with_a_number for call in with_a_tensor):
         remark += "; a query that sees no key then gets zeros, and not the mean of v"
     return f"attn_mask={name}", remark

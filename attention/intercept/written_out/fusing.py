@@ -26,6 +26,7 @@ class Fused(NamedTuple):
     restore: Callable[[Tensor], Tensor]  # gives the call's output the axes of the second product
     square_mask: Tensor | None  # its only mask, if that is one square for all rows and heads, and so may be causal
     fills_with_a_number: bool  # and not with -inf, so a query that sees no key gets the mean of all values
+    terms: tuple[terms.Term, ...]  # what the code does to the scores, which its arguments have taken up
 
 
 @dataclass
@@ -170,7 +171,7 @@ def fused(reading: Reading, dtype: torch.dtype, *, causal: bool | None = None, i
 
     arguments, square_mask = _with_masks(q, k, v, scores, chain, causal=causal, in_a_graph=in_a_graph)
     is_finite = any(value != -math.inf for _, value, _ in scores.fills) and not chain.zeroes_filled
-    return Fused(arguments, restore, square_mask, is_finite)
+    return Fused(arguments, restore, square_mask, is_finite, chain.terms)
 
 
 def _with_masks(

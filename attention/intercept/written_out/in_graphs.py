@@ -74,7 +74,7 @@ def _restore(context: Any) -> None:
 
 
 def arguments_of_attention(key: str, *values: Any) -> tuple[Tensor | None, ...]:
-    arguments, _, mask, _ = _stretches[key].fused(*values)
+    arguments, _, mask, *_ = _stretches[key].fused(*values)
     if arguments.causal and mask is not None:
         compat.assert_on_the_device(~departs_from_causal(mask, in_a_graph=True), _NO_LONGER_CAUSAL)
     return tuple(arguments[:5])
