@@ -20,6 +20,12 @@ def cores() -> int:
     return min(counts)
 
 
+def seconds_without_a_core() -> float:
+    """How long this thread has been ready to run, and has not. Only Linux tells."""
+    statistics = Path("/proc/thread-self/schedstat")
+    return int(statistics.read_text().split()[1]) / 1e9 if statistics.exists() else 0.0
+
+
 def available_bytes() -> int:
     amounts = [psutil.virtual_memory().available]
     for group in _groups("memory"):

@@ -17,6 +17,7 @@ from torch import Tensor
 from attnbench.attention.backend import Plan, attend, attend_in_order
 from attnbench.attention.check.case import Case, differentiate, step_arguments
 from attnbench.attention.problem import Call
+from attnbench.host import seconds_without_a_core
 from attnbench.loop import phases
 from attnbench.loop.compile import compiled, many_graphs, without_cuda_graphs
 from attnbench.processes.messages import AttentionAlone
@@ -29,6 +30,8 @@ from attnbench.workloads.base import Term, Workload
 _REPEATS = 3
 _PASSES: tuple[Phase, ...] = ("forward", "backward")
 _SCATTER = 1.25
+_WAITING_SHARE = 0.2  # one of two threads on a core waits half of the time
+_PATIENCE_SECONDS = 5.0
 
 
 Step = Callable[[], None]
@@ -45,11 +48,16 @@ class AttentionTimer:
         self._unswapped: list[Term] = []
         self.failure: str | None = None
         self.out_of_memory = False
+        self._disturbed_seconds = 0.0
         if workload.needs_second_derivative:
             self.failure = "the training takes its second derivative, which is only timed in the whole step"
             return
         with self._ignoring_failures():
             self._compile(workload.attention_calls() if calls is None else calls)
+
+    @property
+    def _cores_are_taken(self) -> bool:
+        return self._disturbed_seconds > _PATIENCE_SECONDS
 
     @contextmanager
     def _ignoring_failures(self) -> Iterator[None]:
@@ -108,7 +116,7 @@ class AttentionTimer:
         """Give the least of a few times, since a neighbour may disturb one, and what else tells two backends apart."""
         device, kernels, launch_ms = self.workload.device, set[str](), 0.0
         times = [self.measure() for _ in range(_REPEATS)]
-        if not all(times):
+        if not all(times) or self._cores_are_taken:
             return None
         with many_graphs():
             for make, count, *_ in self._terms:
@@ -125,6 +133,9 @@ class AttentionTimer:
             return self.measure()
         for _ in range(_REPEATS):
             times = self.measure()
+            if self._cores_are_taken:
+                self.failure = "other work kept taking the cores"
+                return {}
             if all(times.get(f"attention_{x}_ms", 0) <= _SCATTER * phases_ms.get(x, math.inf) for x in _PASSES):
                 return times
         self.failure = "alone, it took longer than the whole model"
@@ -137,11 +148,26 @@ class AttentionTimer:
             step = make()
             step()
             on_gpu = device.type == "cuda"
-            times = _run(traced(device, _REPEATS), step).phases_ms if on_gpu else _run(clocked(_REPEATS), step)
+            times = _run(traced(device, _REPEATS), step).phases_ms if on_gpu else self._on_free_cores(step)
             forward += count * train.accumulate * times.get("forward", 0.0)
             repeated = times.get("forward", 0.0) if train.checkpointing and trains else 0.0
             backward += count * train.accumulate * (times.get("backward", 0.0) + repeated)
         return forward, backward
+
+    def _on_free_cores(self, step: Step) -> dict[Phase, float]:
+        """Linux can leave two OpenMP threads on one core for a second or so, even on an idle machine.
+
+        Each spins while it waits for the other, and a small operator then takes a hundred times as long.
+        """
+        while True:
+            began, waited = phases.timed_seconds(), seconds_without_a_core()
+            times = _run(clocked(_REPEATS), step)
+            seconds, waited = phases.timed_seconds() - began, seconds_without_a_core() - waited
+            if torch.get_num_threads() == 1 or waited <= _WAITING_SHARE * seconds:
+                return times
+            self._disturbed_seconds += seconds
+            if self._cores_are_taken:
+                return times
 
     def _whole_call(self, case: Case, call: Call, function: Callable[..., Tensor]) -> Step:
         arguments, gradient = step_arguments(case, in_order=call.shares_plan or bool(call.strides))

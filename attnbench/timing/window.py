@@ -5,12 +5,12 @@ import math
 import time
 from collections.abc import Callable, Generator
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from attnbench.attention.backend import PLANNING
 from attnbench.attention.check.case import WrongError
 from attnbench.config.schema import MeasureSettings
+from attnbench.host import seconds_without_a_core
 from attnbench.loop.compile_log import CompileTimer
 from attnbench.processes.messages import AtGate
 from attnbench.profiling.memory import footprint_at_rest, forget_peak, lasting_parts, with_cuda_peak
@@ -61,11 +61,11 @@ def timed_trial(
         take_timed_batches()
         forget_peak(device)
         compile_seconds, compiles = compiling.seconds, compilations()
-        began, planned, waited = time.time(), PLANNING.seconds, _seconds_without_a_core()
+        began, planned, waited = time.time(), PLANNING.seconds, seconds_without_a_core()
         window = yield from time_window(clock, measure, warm.step_seconds)
         if not (compiles := compilations() - compiles) or exactly:
             break
-    host = {"planning_seconds": PLANNING.seconds - planned, "waiting_seconds": _seconds_without_a_core() - waited}
+    host = {"planning_seconds": PLANNING.seconds - planned, "waiting_seconds": seconds_without_a_core() - waited}
     loss = None if workload.last_loss is None else float(workload.last_loss)
     if loss is not None and not math.isfinite(loss):
         raise WrongError(f"the loss became {loss}, and NaNs are not timed. Lower the learning rate if all rows say so")
@@ -74,12 +74,6 @@ def timed_trial(
     compiled = {"compile_seconds": compile_seconds, "compiles_in_window": compiles, "recompile_limit": compiling.limit}
     compiled["under_cuda_graphs"] = compiling.cuda_graphs > 0
     return trial_of(workload, window, round=number, loss=loss, began=began, **warming, **compiled, **host)
-
-
-def _seconds_without_a_core() -> float:
-    """How long this thread has been ready to run, and has not. Only Linux tells."""
-    statistics = Path("/proc/thread-self/schedstat")
-    return int(statistics.read_text().split()[1]) / 1e9 if statistics.exists() else 0.0
 
 
 def trial_of(workload: Workload, window: Window, **fields: Any) -> Trial:

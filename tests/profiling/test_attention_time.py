@@ -74,3 +74,32 @@ def test_a_time_that_exceeds_its_whole_pass_is_taken_again_or_left_out(measured,
     timer = AttentionTimer(workload_of(tmp_path, model={"name": "gpt2", "preset": "tiny"}), calls=[])
     timer.measure = iter({"attention_forward_ms": ms} for ms in measured).__next__
     assert timer.measure_within({"forward": 16}).get("attention_forward_ms") == kept
+
+
+def timer_whose_threads_share_a_core(tmp_path, monkeypatch, seconds):
+    """A call takes 1 ms. In the first seconds it takes 100 ms, and waits for a core for half of them."""
+    config = {"model": {"name": "gpt2", "preset": "tiny", "layers": 1}, "data": {"batch_size": 1, "seq_len": 16}}
+    timer = AttentionTimer(workload_of(tmp_path, **config, attention="naive"))
+    clock, call = {"now": 0.0, "waited": 0.0}, Naive.call
+
+    def timed(*arguments):
+        is_shared = clock["now"] < seconds
+        clock["now"] += 0.1 if is_shared else 0.001
+        clock["waited"] += 0.05 * is_shared
+        return call(*arguments)
+
+    monkeypatch.setattr(Naive, "call", timed)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr("attnbench.loop.phases.timed_seconds", lambda: clock["now"])
+    monkeypatch.setattr("attnbench.profiling.attention_time.seconds_without_a_core", lambda: clock["waited"])
+    return timer
+
+
+def test_a_time_that_waited_for_a_core_is_taken_again(tmp_path, monkeypatch):
+    assert timer_whose_threads_share_a_core(tmp_path, monkeypatch, seconds=2).alone().ms == pytest.approx(1)
+
+
+def test_on_cores_that_stay_taken_attention_has_no_time(tmp_path, monkeypatch):
+    timer = timer_whose_threads_share_a_core(tmp_path, monkeypatch, seconds=1000)
+    assert timer.alone() is None
+    assert (timer.measure_within({"forward": 1000}), timer.failure) == ({}, "other work kept taking the cores")
